@@ -1,0 +1,1 @@
+"""Cache geometry and page allocation. Only storage.py imports torch."""

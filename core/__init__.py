@@ -1,0 +1,1 @@
+"""Settings and the types that every layer shares."""

@@ -1,0 +1,13 @@
+"""Errors that are the user's to fix. Each message names the cause."""
+
+
+class ConfigError(ValueError):
+    """The settings or the model cannot be served."""
+
+
+class RequestError(ValueError):
+    """One field of a request is wrong."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field

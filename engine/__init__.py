@@ -1,0 +1,1 @@
+"""One worker: its scheduler, and the rank that executes what it decides."""

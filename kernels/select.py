@@ -1,0 +1,37 @@
+"""Choose the device and the back end."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+import torch
+
+from ..core.errors import ConfigError
+from .interface import Ops
+from .reference import TorchOps
+
+log = logging.getLogger(__name__)
+
+
+def select_ops(dtype: str, name: str | None = None) -> Ops:
+    """Triton if there is a GPU, else C, else torch. `name` or KVSPAN_KERNELS insists on one."""
+    name = name or os.environ.get("KVSPAN_KERNELS") or "auto"
+    element: torch.dtype = getattr(torch, dtype)
+    if name == "triton" or (name == "auto" and torch.cuda.is_available()):
+        from .triton.ops import TritonOps
+
+        return TritonOps(element)
+    if name in ("c", "auto"):
+        from .c.build import BuildError
+        from .c.ops import COps
+
+        try:
+            return COps(element)
+        except BuildError as error:
+            if name == "c":
+                raise
+            log.warning("Using torch kernels, which are several times slower: %s", error)
+    elif name != "torch":
+        raise ConfigError(f"KVSPAN_KERNELS: expected auto, triton, c or torch, got {name!r}")
+    return TorchOps(element)

@@ -1,0 +1,1 @@
+"""The shared decoder, and the families that describe it."""

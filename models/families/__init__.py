@@ -1,0 +1,1 @@
+"""Config readers. They import neither torch nor Ray."""

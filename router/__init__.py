@@ -1,0 +1,1 @@
+"""The gRPC and HTTP fronts, placement, and each request's life."""

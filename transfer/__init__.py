@@ -1,0 +1,1 @@
+"""Spans: how cache leaves one worker and enters another."""
