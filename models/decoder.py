@@ -1,0 +1,93 @@
+"""The one decoder that every family shares.
+
+Its passes do nothing but call ops on buffers that were allocated once, so a back end can record
+a pass and replay it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..cache.storage import Storage
+from ..kernels.interface import Batch, Ops, Paged
+from .attention import AttentionModule
+from .feed_forward import MlpModule
+from .source import Source
+from .spec import Attention, Block, Branch, Mlp, ModelSpec
+from .weights import Weights, file_reader, shape_reader
+from .workspace import Module, RmsNorm, Step, Workspace
+
+
+class Decoder:
+    """A step has at most `max_tokens` tokens, at positions below `max_length`.
+
+    Given a bare ModelSpec, it is built without weights, for a back end on the meta device.
+    """
+
+    def __init__(
+        self,
+        source: Source | ModelSpec,
+        ops: Ops,
+        storage: Storage,
+        max_tokens: int,
+        max_length: int,
+    ) -> None:
+        if isinstance(source, Source):
+            spec, weights = source.spec, Weights(file_reader(source.folder), ops)
+        else:
+            spec, weights = source, Weights(shape_reader, ops)
+        space = Workspace(ops, weights, max_tokens, max_length)
+        self.spec, self.ops = spec, ops
+        self.embedding = weights.linear(spec.embedding)
+        self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
+        self.branches = [
+            _BranchModule(branch, space, storage.layer(index), spec.hidden_size)
+            for index, layer in enumerate(spec.layers)
+            for branch in (layer.mixer, layer.feed_forward)
+        ]
+        self.norm = RmsNorm(spec.norm, space)
+        self.hidden = space.buffer("hidden", spec.hidden_size, dtype=torch.float32)
+        self.chosen = space.buffer("result", spec.hidden_size, dtype=torch.float32)
+        self.normed = space.buffer("normed", spec.hidden_size)
+
+    def forward(self, ids: Tensor, batch: Batch) -> None:
+        """Run int32 ids[T] through every layer, and write what they cache."""
+        step = Step(self.ops, batch)
+        hidden = step[self.hidden]
+        self.ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
+        for branch in self.branches:
+            branch(step, hidden)
+
+    def logits(self, out: Tensor, index: Tensor) -> None:
+        """Write float32 out[S, vocab_size] for the tokens index[S] of the last forward pass."""
+        chosen, normed = self.chosen[: len(index)], self.normed[: len(index)]
+        self.ops.take(chosen, self.hidden, index)
+        self.norm(normed, chosen)
+        self.ops.matmul(out, normed, self.head)
+
+
+class _BranchModule:
+    def __init__(self, spec: Branch, space: Workspace, cache: dict[str, Paged], width: int) -> None:
+        self.before = RmsNorm(spec.before, space)
+        self.block = _load(spec.block, space, cache)
+        self.after = spec.after and RmsNorm(spec.after, space)
+        self.normed = space.buffer("normed", width)
+        self.result = space.buffer("result", width, dtype=torch.float32)
+
+    def __call__(self, step: Step, hidden: Tensor) -> None:
+        normed = step[self.normed]
+        self.before(normed, hidden)
+        if self.after:
+            self.block(step, step[self.result], normed, add=False)
+            self.after(hidden, step[self.result], add=True)
+        else:
+            self.block(step, hidden, normed, add=True)
+
+
+def _load(block: Block, space: Workspace, cache: dict[str, Paged]) -> Module:
+    match block:
+        case Attention():
+            return AttentionModule(block, space, cache)
+        case Mlp():
+            return MlpModule(block, space)

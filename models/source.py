@@ -1,0 +1,95 @@
+"""Find a model, and refuse it now if it cannot be served. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cache.geometry import LayerCaches
+from ..core.dtypes import ITEM_SIZE
+from ..core.errors import ConfigError
+from .checkpoint import (
+    DTYPES,
+    Checkpoint,
+    check_tensors,
+    fingerprint,
+    read_checkpoint,
+    read_json,
+    weight_files,
+)
+from .config import describe, read_config
+from .families.common import Config
+from .spec import ModelSpec
+from .stored import tensors_of
+
+# The config, the index of the shards, the tokenizer and the chat template.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that is on disk and has been checked."""
+
+    name: str
+    folder: Path
+    spec: ModelSpec
+    dtype: str
+    fingerprint: str
+
+    @property
+    def caches(self) -> LayerCaches:
+        return self.spec.caches(self.dtype)
+
+
+def open_model(name: str, dtype: str = "auto") -> Source:
+    """Open a folder or a hub repository. Its config is checked before weights are downloaded."""
+    local = Path(name).expanduser()
+    on_hub = not local.is_dir()
+    if on_hub and (local.exists() or name.startswith(("/", ".", "~"))):
+        raise ConfigError(f"{name}: no such folder")
+    folder = _download(name, _SMALL_FILES) if on_hub else local.resolve()
+
+    config = read_config(folder / "config.json")
+    describe(config, name)
+    _refuse_quantised(config, name)
+    wanted = config.get("dtype") if dtype == "auto" else dtype
+    if wanted is not None and wanted not in ITEM_SIZE:
+        raise ConfigError(f"{name}: dtype {wanted} is not supported; use {', '.join(ITEM_SIZE)}")
+
+    if on_hub:
+        _download(name, weight_files(folder), revision=folder.name)
+    checkpoint = read_checkpoint(folder)
+    if _has_own_head(checkpoint):
+        config = {**config, "tie_word_embeddings": False}
+    spec = describe(config, name, checkpoint)
+    check_tensors(checkpoint, tensors_of(spec), name)
+    stored = DTYPES[checkpoint[spec.embedding.parts[0].name].dtype]
+    mark = fingerprint(read_json(folder / "config.json"), checkpoint)
+    return Source(name, folder, spec, wanted or stored, mark)
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    """Fetch top-level files into the hub cache. If the hub is out of reach, use what is there."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=files, ignore_patterns="*/*"
+        )
+    except Exception as error:  # the hub's own errors, and those of its HTTP client
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"{name}: not a folder, and not found on the hub: {cause}") from None
+    return Path(folder)
+
+
+def _refuse_quantised(config: Config, origin: str) -> None:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if settings := config.get(key):
+            method = settings.get("quant_method", key) if isinstance(settings, dict) else settings
+            raise ConfigError(f"{origin}: quantised weights ({method}) are not supported")
+
+
+def _has_own_head(checkpoint: Checkpoint) -> bool:
+    """Like transformers, believe a stored head that differs over a config that says "tied"."""
+    head, embedding = checkpoint.get("lm_head.weight"), checkpoint.get("embed_tokens.weight")
+    return head is not None and embedding is not None and not head.same_values(embedding)

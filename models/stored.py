@@ -1,0 +1,71 @@
+"""A weight map as data: where in a checkpoint each matrix and vector of a model comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the checkpoint, or a part of one. Only that part is ever read."""
+
+    name: str  # without the prefixes that wrappers add: "layers.0.mlp.up_proj.weight"
+    shape: tuple[int, ...]  # of the whole tensor
+    cut: tuple[int | range, ...]  # what is kept of each axis; an integer drops the axis
+    transposed: bool = False  # applied after the cut
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> Stored:
+        return cls(name, shape, tuple(range(size) for size in shape))
+
+    def rows(self, start: int, stop: int, step: int = 1) -> Stored:
+        return self._narrow(0, slice(start, stop, step))
+
+    def at(self, index: int) -> Stored:
+        return self._narrow(0, index)
+
+    def transpose(self) -> Stored:
+        return replace(self, transposed=not self.transposed)
+
+    def _narrow(self, axis: int, key: int | slice) -> Stored:
+        kept = [(index, part) for index, part in enumerate(self.cut) if isinstance(part, range)]
+        index, part = (kept[::-1] if self.transposed else kept)[axis]
+        return replace(self, cut=(*self.cut[:index], part[key], *self.cut[index + 1 :]))
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One matmul: the rows of its parts, one part after the other."""
+
+    parts: tuple[Stored, ...]
+    biases: tuple[Stored, ...] = ()  # one for each part, or none
+
+    @classmethod
+    def named(cls, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+        biases = (Stored.whole(f"{name}.bias", outputs),) if bias else ()
+        return cls((Stored.whole(f"{name}.weight", outputs, inputs),), biases)
+
+    def __add__(self, other: Linear) -> Linear:
+        return Linear(self.parts + other.parts, self.biases + other.biases)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm whose gain is the stored one plus `offset`."""
+
+    gain: Stored
+    epsilon: float
+    offset: float = 0.0
+
+
+def tensors_of(description: object) -> Iterator[Stored]:
+    """Every stored tensor that a description refers to, however deep."""
+    if isinstance(description, Stored):
+        yield description
+    elif isinstance(description, tuple):
+        for item in description:
+            yield from tensors_of(item)
+    elif is_dataclass(description):
+        for field in fields(description):
+            yield from tensors_of(getattr(description, field.name))

@@ -1,0 +1,65 @@
+"""Bring stored tensors to a back end, one at a time."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import Ops, Weight
+from .checkpoint import DTYPES, read_checkpoint
+from .stored import Linear, Stored
+
+# Gives a whole stored tensor, without reading it yet.
+Reader = Callable[[Stored], Tensor]
+
+
+def file_reader(folder: Path) -> Reader:
+    """Map each tensor by itself. A mapping ends with its last view; only touched pages are read."""
+    checkpoint = read_checkpoint(folder)
+
+    def read(tensor: Stored) -> Tensor:
+        entry = checkpoint[tensor.name]
+        lead = entry.start % mmap.ALLOCATIONGRANULARITY
+        with entry.file.open("rb") as stream:
+            mapping = mmap.mmap(
+                stream.fileno(),
+                lead + entry.size,
+                access=mmap.ACCESS_COPY,
+                offset=entry.start - lead,
+            )
+        dtype = getattr(torch, DTYPES[entry.dtype])
+        return torch.frombuffer(mapping, dtype=dtype, offset=lead).view(entry.shape)
+
+    return read
+
+
+def shape_reader(tensor: Stored) -> Tensor:
+    """No files and no values, for a back end on the meta device."""
+    return torch.empty(tensor.shape, device="meta")
+
+
+class Weights:
+    def __init__(self, read: Reader, ops: Ops) -> None:
+        self._read, self._ops = read, ops
+
+    def linear(self, linear: Linear) -> Weight:
+        """Every matrix of a model reaches its back end through here."""
+        bias = self._joined(linear.biases) if linear.biases else None
+        return self._ops.pack(self._joined(linear.parts), bias)
+
+    def floats(self, *parts: Stored) -> Tensor:
+        """Small tensors that ops read as they are: float32, on the device."""
+        return self._joined(parts).to(self._ops.device, torch.float32)
+
+    def _joined(self, parts: Sequence[Stored]) -> Tensor:
+        """Always a copy, so that no back end can keep a file mapped."""
+        return torch.cat([self._view(part) for part in parts]).contiguous()
+
+    def _view(self, part: Stored) -> Tensor:
+        cut = tuple(c if isinstance(c, int) else slice(c.start, c.stop, c.step) for c in part.cut)
+        view = self._read(part)[cut]
+        return view.T if part.transposed else view

@@ -1,0 +1,80 @@
+"""What the blocks of a decoder share: the back end, the weights' source, and scratch buffers."""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import Batch, Ops
+from .rope import angle_table
+from .spec import Rope
+from .stored import Norm
+from .weights import Weights
+
+
+class Step(dict[Tensor, Tensor]):
+    """One forward pass. `step[buffer]` is the buffer's rows for this step's tokens."""
+
+    def __init__(self, ops: Ops, batch: Batch) -> None:
+        self.ops, self.batch, self.tokens = ops, batch, len(batch.positions)
+
+    def __missing__(self, buffer: Tensor) -> Tensor:
+        rows = self[buffer] = buffer[: self.tokens]
+        return rows
+
+
+class Module(Protocol):
+    """A block with its weights loaded. A call does nothing but call ops."""
+
+    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None: ...
+
+
+class Workspace:
+    """Equal requests get the very same tensor, so layers share memory and a step slices it once."""
+
+    def __init__(self, ops: Ops, weights: Weights, max_tokens: int, max_length: int) -> None:
+        self.ops, self.weights = ops, weights
+        self.max_tokens, self.max_length = max_tokens, max_length
+        self._tensors: dict[object, Tensor] = {}
+
+    def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[max_tokens, *shape], for activations unless `dtype` says otherwise."""
+        key = (name, shape, dtype or self.ops.activation)
+        if key not in self._tensors:
+            size = (self.max_tokens, *shape)
+            self._tensors[key] = torch.zeros(size, dtype=key[2], device=self.ops.device)
+        return self._tensors[key]
+
+    def split(self, buffer: Tensor, *shapes: int | tuple[int, ...]) -> list[Tensor]:
+        """Consecutive pieces of the buffer's last axis, from its start, each in a given shape."""
+        pieces, start = [], 0
+        for shape in (shape if isinstance(shape, tuple) else (shape,) for shape in shapes):
+            piece = buffer.narrow(-1, start, math.prod(shape)).unflatten(-1, shape)
+            pieces.append(self._tensors.setdefault((id(buffer), start, shape), piece))
+            start += math.prod(shape)
+        return pieces
+
+    def angles(self, rope: Rope) -> Tensor:
+        if rope not in self._tensors:
+            self._tensors[rope] = angle_table(rope, self.max_length).to(self.ops.device)
+        return self._tensors[rope]
+
+
+class RmsNorm:
+    def __init__(self, spec: Norm, space: Workspace) -> None:
+        self.ops, self.epsilon = space.ops, spec.epsilon
+        self.gain = space.weights.floats(spec.gain) + spec.offset
+
+    def __call__(self, out: Tensor, x: Tensor, add: bool = False) -> None:
+        self.ops.rms_norm(out, x, self.gain, self.epsilon, add)
+
+
+class Rotation:
+    def __init__(self, spec: Rope, space: Workspace) -> None:
+        self.angles, self.interleaved = space.angles(spec), spec.interleaved
+
+    def __call__(self, step: Step, x: Tensor) -> None:
+        step.ops.rope(x, self.angles, step.batch.positions, self.interleaved)
