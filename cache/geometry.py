@@ -79,5 +79,9 @@ class Geometry:
         return rows * self.row_bytes
 
 
+# The kinds that a sparse layer keeps only to choose what to attend to: one pooled key for every
+# few tokens, and the tokens of the unfinished pool. Published cache sizes leave them out.
+INDEX, INDEX_TAIL = "index", "index-tail"
+
 # For each layer of a model, in order, what it caches. A tensor's name is unique in its layer.
 LayerCaches = tuple[tuple[Geometry, ...], ...]

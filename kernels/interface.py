@@ -1,6 +1,7 @@
 """The ops that models, the sampler and transfer are built from. reference.py defines their values.
 
-Shapes: T tokens in the step, S sequences, H heads, D head size, K inputs, N outputs, V vocabulary.
+Shapes: T tokens in the step, S sequences, H heads, D head size, K inputs, N outputs, V vocabulary,
+E experts, C experts chosen per token.
 
 Every back end keeps these rules:
 
@@ -13,21 +14,26 @@ Every back end keeps these rules:
   point anywhere. Neither may reach a result.
 - Padding is a token or sequence whose seat is negative. It touches no page, and its output is
   unspecified.
+- An output overlaps no input, unless its op allows it.
 """
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NewType
 
 import torch
 from torch import Tensor
 
+from .parameters import Balance, Decay, Pooling, Routing, Selection
+
 # A matrix and its bias, in whatever form the back end that packed them likes.
 Weight = NewType("Weight", object)
-Activation = Literal["silu", "gelu_tanh"]
+Stack = NewType("Stack", object)  # several Weights of one shape
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -138,8 +144,20 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
-        """out[T, N] = activation(gate) * up. `out` may be `gate` or `up`."""
+    def gate(
+        self,
+        out: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        activation: Activation,
+        limit: float = math.inf,
+        slope: float = 1.0,
+        shift: float = 0.0,
+    ) -> None:
+        """out[T, N] = activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift).
+
+        silu(x) is x * sigmoid(slope * x); the others have no slope. `out` may be `gate` or `up`.
+        """
 
     @abstractmethod
     def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
@@ -159,12 +177,153 @@ class Ops(ABC):
         batch: Batch,
         scale: float,
         sight: Sight,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention of queries[T, H, D] over the cache, which already holds this step.
 
         Consecutive query heads share a KV head. Keys and values share a table, and a page has a
-        multiple of 16 rows.
+        multiple of 16 rows. float32 sinks[H] is one more score for each head, not scaled, whose
+        value is zero.
         """
+
+    # Recurrent layers. A sequence's one row of a cache is `data[table[seat, 0], :, 0]`. It is read
+    # as zeros if the sequence's first position in the step is 0, and then holds the new state.
+
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
+    ) -> None:
+        """out[t] = silu(bias + sum(taps[w] * x[t - (W - 1) + w])), for out and x [T, H, D].
+
+        taps[W, H, D] and bias[H, D] are float32 and dense, and W is at least 2. A row of `tail` is
+        [W - 1, D]: the inputs before the step, oldest first. x is rounded to the tail's dtype
+        before use, so that it makes no difference where a step ends.
+        """
+        raise NotImplementedError
+
+    def gated_delta(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        forget: Tensor,
+        write: Tensor,
+        decay: Decay,
+        state: Paged,
+        batch: Batch,
+    ) -> None:
+        """The gated delta rule. A row of `state` is a float32 matrix S[K, D]. For each token:
+
+            q, k = each divided by sqrt(its sum of squares + 1e-6)
+            S *= exp(g)[:, None]
+            S += outer(k, sigmoid(write) * (v - k @ S))
+            out = q @ S / sqrt(K)
+
+        out and values are [T, H, D], write [T, H], and forget [T, H, 1] or [T, H, K], like the
+        decay's bias. queries and keys are [T, G, K]: H / G consecutive heads share each.
+        """
+        raise NotImplementedError
+
+    def selective_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        forget: Tensor,
+        skip: Tensor,
+        decay: Decay,
+        state: Paged,
+        batch: Batch,
+    ) -> None:
+        """Mamba2, which calls queries C, keys B, values x and forget dt. For each token:
+
+            S = exp(g) * S + outer(k, softplus(forget + bias) * v)
+            out = q @ S + skip * v
+
+        Shapes are `gated_delta`'s, with forget [T, H, 1], float32 skip[H], and no floor.
+        """
+        raise NotImplementedError
+
+    # Experts and residual streams
+
+    def stack(self, weights: Sequence[Weight]) -> Stack:
+        """Join E packed [N, K] matrices, all with a bias or all without. Only the stack is kept."""
+        raise NotImplementedError
+
+    def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
+        """out[t, c] = x[t, c] @ matrix.T + bias, with the stack's member choices[t, c].
+
+        out is [T, C, N] and x [T, C, K], whose stride over C may be 0. choices is dense int32
+        [T, C], and distinct within a token. Without it, C is E and choices[t, c] is c.
+        """
+        raise NotImplementedError
+
+    def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
+        """From float32 logits[T, E], each token's C best experts and their share in its result.
+
+        choices (int32) and shares (float32) are dense [T, C]: the best first, and of equals the
+        first. Even from padding's logits, NaN included, come distinct choices in [0, E).
+        """
+        raise NotImplementedError
+
+    def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
+        """out[T, A, N] = float32 shares[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
+        raise NotImplementedError
+
+    def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
+        """How a block reads M residual streams, and how they go on. All are float32 and dense.
+
+        With a[M], b[M] and c[M, M] the consecutive parts of logits[T, (2 + M) * M] * scale + bias:
+
+            read[T, M] = sigmoid(a) + epsilon
+            carry[T, M, M + 1] = the columns of c.T, then 2 * sigmoid(b)
+
+        Before that, c becomes the softmax of each row, plus epsilon. Then, 2 * iterations - 1
+        times, columns and rows in turn, columns first, are divided by (their sum + epsilon).
+        """
+        raise NotImplementedError
+
+    # Latent attention. Its caches have one head, and already hold this step.
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        extra: Tensor | None,
+        latents: Paged,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None = None,
+    ) -> None:
+        """Causal attention in which all heads share one row a token, L + X wide (such as 512 + 64).
+
+        The whole row is the key for queries[T, H, L] followed by extra[T, H, X], if there is any.
+        Its first L values are the value, so out is [T, H, L]. A page has a multiple of 16 rows.
+        """
+        raise NotImplementedError
+
+    def pool_keys(
+        self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+    ) -> None:
+        """For each token that ends pool `i`, write row `i` of `pooled` from the pool's P tokens:
+
+            sum(softmax(gates + offsets) * layer_norm(keys)), softmax and sum over the tokens
+
+        Rows are D wide. keys and gates have one a token, and share a table. A page of `pooled` may
+        have any number of rows.
+        """
+        raise NotImplementedError
+
+    def select_pools(
+        self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
+    ) -> None:
+        """Dense int32 out[T, B] = each token's B best pools, in ascending order, then -1 if fewer.
+
+        The token at position p chooses among the first (p + 1) // size rows of `pooled`. A row
+        scores sum(weights[T, H] * relu(queries[T, H, D] @ row)) over H; of equals the first wins.
+        """
+        raise NotImplementedError
 
     # Sampling
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from . import sampling
 from .hashing import checksums
-from .interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Weight
-
-ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+from .interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Stack, Weight
+from .parameters import Balance, Decay, Pooling, Routing, Selection
+from .reference_scan import log_decay, scan
 
 
 class TorchOps(Ops):
@@ -50,8 +51,25 @@ class TorchOps(Ops):
         a.copy_(first)
         b.copy_(second)
 
-    def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
-        out.copy_(ACTIVATIONS[activation](gate.float()) * up)
+    def gate(
+        self,
+        out: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        activation: Activation,
+        limit: float = math.inf,
+        slope: float = 1.0,
+        shift: float = 0.0,
+    ) -> None:
+        x = gate.float().clamp(max=limit)
+        match activation:
+            case "silu":
+                opened = x * (slope * x).sigmoid()
+            case "gelu_tanh":
+                opened = F.gelu(x, approximate="tanh")
+            case "sigmoid":
+                opened = x.sigmoid()
+        out.copy_(opened * (up.float().clamp(-limit, limit) + shift))
 
     def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         out.copy_(x[index])
@@ -70,6 +88,7 @@ class TorchOps(Ops):
         batch: Batch,
         scale: float,
         sight: Sight,
+        sinks: Tensor | None = None,
     ) -> None:
         sharing = queries.shape[1] // keys.data.shape[1]
         for seat, tokens in sequences(batch):
@@ -83,8 +102,145 @@ class TorchOps(Ops):
             )
             scores = torch.einsum("thd,shd->hts", queries[tokens].float(), k) * scale
             hidden = (seen < first[:, None]) | (seen > positions[:, None])
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+            if sinks is not None:
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
             out[tokens] = torch.einsum("hts,shd->thd", weights, v).to(out.dtype)
+
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
+    ) -> None:
+        for tokens, kept in _slots(tail, batch, len(taps) - 1):
+            inputs = torch.cat([kept.transpose(0, 1), x[tokens].to(kept.dtype)])
+            windows = inputs.float().unfold(0, len(taps), 1)
+            total = (windows * taps.permute(1, 2, 0)).sum(-1)
+            out[tokens] = F.silu(total if bias is None else total + bias).to(out.dtype)
+            kept.copy_(inputs[1 - len(taps) :].transpose(0, 1))
+
+    def gated_delta(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        forget: Tensor,
+        write: Tensor,
+        decay: Decay,
+        state: Paged,
+        batch: Batch,
+    ) -> None:
+        size = keys.shape[2]
+        q, k = (x * (x.float().square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
+        inputs = q * size**-0.5, k, values, log_decay(forget, decay), write.float().sigmoid()
+        for tokens, matrix in _slots(state, batch, size):
+            out[tokens] = scan(matrix, *(x[tokens] for x in inputs), delta=True).to(out.dtype)
+
+    def selective_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        forget: Tensor,
+        skip: Tensor,
+        decay: Decay,
+        state: Paged,
+        batch: Batch,
+    ) -> None:
+        strength = F.softplus(forget + decay.bias)[..., 0]
+        inputs = queries, keys, values, log_decay(forget, decay), strength
+        for tokens, matrix in _slots(state, batch, keys.shape[2]):
+            result = scan(matrix, *(x[tokens] for x in inputs), delta=False)
+            out[tokens] = (result + skip[:, None] * values[tokens]).to(out.dtype)
+
+    def stack(self, weights: Sequence[Weight]) -> Stack:
+        return Stack(tuple(weights))
+
+    def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
+        members = cast(tuple[Weight, ...], stack)
+        if choices is None:
+            choices = torch.arange(len(members), device=x.device).expand(x.shape[:2])
+        for member in choices.unique().tolist():
+            chosen = choices == member
+            out[chosen] = F.linear(x[chosen].float(), *_unpack(members[member])).to(out.dtype)
+
+    def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
+        scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
+        ranks = logits if routing.bias is None else scores + routing.bias
+        if routing.kept_groups < routing.groups:
+            grouped = ranks.unflatten(1, (routing.groups, -1))
+            dropped = _ranking(grouped.topk(2).values.sum(-1))[:, routing.kept_groups :, None]
+            ranks = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -torch.inf)
+        best = _ranking(ranks.flatten(1))[:, : choices.shape[1]]
+        chosen = scores.gather(1, best)
+        if routing.normalise:
+            chosen = chosen / (chosen.sum(1, keepdim=True) + 1e-20)
+        choices.copy_(best)
+        shares.copy_(chosen * routing.scale)
+
+    def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
+        _write(out, shares @ x.float(), add)
+
+    def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
+        streams, epsilon = read.shape[1], balance.epsilon
+        parts = (logits * balance.scale + balance.bias).unflatten(1, (2 + streams, streams))
+        square = parts[:, 2:].softmax(-1) + epsilon
+        for turn in range(2 * balance.iterations - 1):
+            square = square / (square.sum(1 + turn % 2, keepdim=True) + epsilon)
+        read.copy_(parts[:, 0].sigmoid() + epsilon)
+        carry.copy_(torch.cat([square, 2 * parts[:, 1:2].sigmoid()], 1).mT)
+
+    def attend_latent(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        extra: Tensor | None,
+        latents: Paged,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None = None,
+    ) -> None:
+        whole = queries.float() if extra is None else torch.cat([queries.float(), extra], -1)
+        for seat, tokens in sequences(batch):
+            positions = batch.positions[tokens, None]
+            seen = torch.arange(int(positions[-1]) + 1, device=out.device)
+            visible = seen <= positions
+            if selection:
+                pools = seen // selection.size
+                # The extra column takes the -1s.
+                chosen = visible.new_zeros(len(positions), int(pools[-1]) + 2)
+                chosen.scatter_(1, selection.pools[tokens].long() % chosen.shape[1], True)
+                visible &= chosen[:, pools] | (pools == (positions + 1) // selection.size)
+            rows = _only_head(latents, seat, seen)
+            scores = (whole[tokens] @ rows.T * scale).masked_fill_(~visible[:, None], -torch.inf)
+            out[tokens] = (scores.softmax(-1) @ rows[:, : out.shape[2]]).to(out.dtype)
+
+    def pool_keys(
+        self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+    ) -> None:
+        size, width = pooling.offsets.shape
+        for seat, tokens in sequences(batch):
+            positions = batch.positions[tokens]
+            ended = positions[(positions + 1) % size == 0] // size
+            members = ended[:, None] * size + torch.arange(size, device=ended.device)
+            k, g = (_only_head(cache, seat, members) for cache in (keys, gates))
+            k = F.layer_norm(k, (width,), pooling.gain, pooling.bias, pooling.epsilon)
+            pages, rows = locate(pooled, seat, ended)
+            result = ((g + pooling.offsets).softmax(1) * k).sum(1)
+            pooled.data[pages, 0, rows] = result.to(pooled.data.dtype)
+
+    def select_pools(
+        self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
+    ) -> None:
+        out.fill_(-1)
+        for seat, tokens in sequences(batch):
+            ended = (batch.positions[tokens, None] + 1) // size
+            pools = torch.arange(int(ended[-1]), device=out.device)
+            matches = (queries[tokens].float() @ _only_head(pooled, seat, pools).T).relu()
+            scores = (weights[tokens, :, None] * matches).sum(1)
+            scores.masked_fill_(pools >= ended, -torch.inf)
+            best = _ranking(scores)[:, : out.shape[1]].sort().values
+            out[tokens, : best.shape[1]] = best.masked_fill(best >= ended, -1).int()
 
     def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
         sampling.draw(out, logits, draws)
@@ -118,6 +274,23 @@ def locate(cache: Paged, seat: int, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The page, and the row within it, of each of a seat's rows."""
     block_rows = cache.data.shape[2]
     return cache.table[seat, indices // block_rows], indices % block_rows
+
+
+def _slots(cache: Paged, batch: Batch, rows: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's tokens and a view of its state, [H, rows, -1], cleared if it begins now."""
+    for seat, tokens in sequences(batch):
+        state = cache.data[int(cache.table[seat, 0]), :, 0].unflatten(1, (rows, -1))
+        yield tokens, state.zero_() if batch.positions[tokens.start] == 0 else state
+
+
+def _only_head(cache: Paged, seat: int, indices: Tensor) -> Tensor:
+    pages, rows = locate(cache, seat, indices)
+    return cache.data[pages, 0, rows].float()
+
+
+def _ranking(scores: Tensor) -> Tensor:
+    """The indices of each row, from the best to the worst, and of equals the first first."""
+    return scores.argsort(dim=-1, descending=True, stable=True)
 
 
 def _unpack(weight: Weight) -> tuple[Tensor, Tensor | None]:

@@ -1,0 +1,65 @@
+"""The parameters of the recurrent, expert and sparse ops. interface.py explains the letters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Decay:
+    """From a token's `forget` input to g, the logarithm of what a recurrent state keeps.
+
+    g = -rate * softplus(forget + bias), or with a floor, floor * sigmoid(rate * (forget + bias)).
+    g may be far below -100, so a kernel may exponentiate sums of it, but never their negatives.
+    """
+
+    rate: Tensor  # [H] float32, positive
+    bias: Tensor  # [H, 1] float32, or [H, K] where each row of a state decays by itself
+    floor: float = 0.0  # negative if set
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses experts. Its scores are the softmax, or the sigmoids, of its logits."""
+
+    score: Literal["softmax", "sigmoid"]
+    bias: Tensor | None = None  # [E] float32. Experts rank by score + bias; without one, by logit
+    groups: int = 1  # of consecutive experts; a group ranks by the sum of its best two
+    kept_groups: int = 1  # only the experts of the best groups can be chosen
+    normalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
+    scale: float = 1.0  # then multiply them by this
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How P consecutive tokens' index keys become one. The tensors are float32."""
+
+    gain: Tensor  # [D] of the layer norm that each key passes first
+    bias: Tensor  # [D]
+    epsilon: float
+    offsets: Tensor  # [P, D] added to the gates, by place in the pool
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Sparse attention. Pool `i` is tokens [i * size, (i + 1) * size).
+
+    The token at position p sees its chosen pools, and the unfinished one: tokens
+    [(p + 1) // size * size, p]. So a token that ends a pool sees itself only if it chose that pool.
+    """
+
+    pools: Tensor  # [T, B] int32, as `select_pools` writes it
+    size: int
+
+
+@dataclass(frozen=True)
+class Balance:
+    """The parameters of `weigh_streams`, for M residual streams. The tensors are float32."""
+
+    scale: Tensor  # [(2 + M) * M]
+    bias: Tensor  # [(2 + M) * M]
+    iterations: int  # at least 1
+    epsilon: float
