@@ -1,4 +1,4 @@
-"""Errors that are the user's to fix. Each message names the cause."""
+"""Errors that reach the user. Each message names the cause."""
 
 
 class ConfigError(ValueError):
@@ -11,3 +11,7 @@ class RequestError(ValueError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
+
+
+class DeploymentError(RuntimeError):
+    """A process failed, and the deployment cannot go on without it."""

@@ -61,7 +61,7 @@ class Trace(Struct, frozen=True):
 
     queue_seconds: float
     prefill_seconds: float
-    transfer_seconds: float  # from the end of prefill until the last page is written
+    transfer_seconds: float  # from the end of prefill until the last chunk is verified
     transport: str | None = None  # None if the answering worker computed the prompt itself
     group_bytes: dict[str, int] = {}
 

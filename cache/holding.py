@@ -1,0 +1,68 @@
+"""The pages of one sequence."""
+
+from __future__ import annotations
+
+from .pool import Pool
+
+TableEntry = tuple[int, int, int]  # group, block, page
+
+
+class Holding:
+    """In each group, the pages of a run of consecutive blocks."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.tenure = 0  # changes whenever the pages are given up
+        self._first = [0] * len(pool.groups)
+        self._pages: list[list[int]] = [[] for _ in pool.groups]
+        self._unannounced: list[TableEntry] = []
+
+    def held(self, group: int) -> range:
+        return range(self._first[group], self._first[group] + len(self._pages[group]))
+
+    def pages(self, group: int, blocks: range) -> list[int]:
+        held = self.held(group)
+        assert held.start <= blocks.start and blocks.stop <= held.stop, (held, blocks)
+        return self._pages[group][blocks.start - held.start : blocks.stop - held.start]
+
+    def grow(self, start: int, stop: int) -> bool:
+        """Take every page that computing tokens [start, stop) needs, or else none."""
+        missing = []
+        for index, group in enumerate(self.pool.groups):
+            blocks = group.blocks(start, stop)
+            if not self._pages[index]:
+                self._first[index] = blocks.start
+            missing.append(range(self.held(index).stop, blocks.stop))
+        if not any(missing):
+            return True
+        if not self.pool.fits([len(blocks) for blocks in missing]):
+            return False
+        for index, blocks in enumerate(missing):
+            for block in blocks:
+                page = self.pool.allocate(index, self)
+                self._pages[index].append(page)
+                self._unannounced.append((index, block, page))
+        return True
+
+    def trim(self, position: int) -> None:
+        """Free the pages that no token from `position` on can see."""
+        for index, group in enumerate(self.pool.groups):
+            if group.geometry.extent:
+                self._free(index, group.blocks(position, position).start - self._first[index])
+
+    def release(self) -> None:
+        for index, pages in enumerate(self._pages):
+            self._free(index, len(pages))
+        self._unannounced.clear()
+        self.tenure += 1
+
+    def announce(self) -> list[TableEntry]:
+        """The block-table entries that ranks have not been told yet."""
+        entries, self._unannounced = self._unannounced, []
+        return entries
+
+    def _free(self, group: int, count: int) -> None:
+        for page in reversed(self._pages[group][:count]):
+            self.pool.free(page)
+        del self._pages[group][:count]
+        self._first[group] += count

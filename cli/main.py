@@ -1,0 +1,85 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from ..core.errors import ConfigError, DeploymentError
+from ..core.process import do_without_torch, start_logging
+from ..core.settings import load_settings, parse_settings
+
+log = logging.getLogger(__name__)
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(
+    help="Serve language models with prefill and decode on separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
+
+
+@app.command()
+def serve(
+    file: Annotated[Path | None, typer.Argument(help="A YAML file of settings.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+) -> None:
+    """Serve a model until SIGTERM or Ctrl-C."""
+    began = time.monotonic()
+    overrides = {} if model is None else {"model": model}
+    if file is None and model is None:
+        raise ConfigError("give a YAML file, or --model NAME")
+    settings = load_settings(file, overrides) if file else parse_settings(overrides)
+    do_without_torch()
+    from ..cluster.deployment import deploy
+
+    try:
+        with deploy(settings) as deployment:
+            log.info(
+                "Serving %s after %.0f s: OpenAI API at http://%s/v1, gRPC at %s",
+                settings.model,
+                time.monotonic() - began,
+                deployment.http_address,
+                deployment.grpc_address,
+            )
+            deployment.watch()
+    except KeyboardInterrupt:
+        log.info("Stopped")
+
+
+@app.command()
+def demo(
+    model: Model = SMALL_MODEL,
+    prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
+) -> None:
+    """Start a prefill and a decode worker, stream one answer, and show what happened."""
+    do_without_torch()
+    from .demo import run_demo
+
+    run_demo(model, prompt)
+
+
+def main() -> None:
+    start_logging()
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _interrupt)
+    try:
+        app()
+    except (ConfigError, DeploymentError) as error:
+        sys.exit(f"kvspan: {error}")
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Unwind once. A second signal must not cut the clean-up short."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    raise KeyboardInterrupt

@@ -1,0 +1,72 @@
+"""The places that a span can come from."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from torch import Tensor
+
+from ..core.messages import Trace
+from ..core.wire import Channel
+from ..engine.sequence import Sequence
+from ..engine.worker import Worker
+from ..transfer.dense import DenseFeed
+from ..transfer.manifest import SpanError
+from ..transfer.protocol import Deadlines, FromSender, Pull, together
+from ..transfer.receiver import receive
+from ..transfer.remote import RemoteFeed
+from ..transfer.span import SpanLayout
+from ..transfer.transport import Transport
+
+
+@dataclass
+class PeerOrigin:
+    """Another worker, which computes whatever it is asked for."""
+
+    worker: Worker
+    name: str  # our own
+    peer: str
+    channel: Channel
+    transport: Transport
+    deadlines: Deadlines
+    limit: int = sys.maxsize
+
+    async def fill(self, sequence: Sequence, layout: SpanLayout) -> Trace:
+        arena, staging = self.worker.arena, self.worker.rank.staging
+        pull = Pull(self.name, sequence.tokens[: layout.stop], arena.chunk_bytes)
+        call: Any = self.channel.stream("Export", FromSender)
+        feed = RemoteFeed(self.peer, call, pull, self.transport, self.deadlines)
+        try:
+            async with together() as tasks:
+                tasks.create_task(feed.listen())
+                await receive(feed, layout, sequence.holding, arena, staging)
+        except grpc.aio.AioRpcError as error:
+            raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
+        except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
+            raise SpanError(f"hand-over from {self.peer}: {error}") from None
+        finally:
+            call.cancel()
+        transfer = time.monotonic() - feed.compute_ended
+        queue = max(0.0, feed.compute_ended - feed.compute_seconds - sequence.clock.arrived)
+        return Trace(queue, feed.compute_seconds, transfer, self.transport.name, layout.group_bytes)
+
+
+@dataclass
+class DenseOrigin:
+    """A tensor that `check_dense` has passed."""
+
+    worker: Worker
+    kv: Tensor
+    limit: int
+
+    async def fill(self, sequence: Sequence, layout: SpanLayout) -> Trace:
+        arena, staging, began = self.worker.arena, self.worker.rank.staging, time.monotonic()
+        feed = DenseFeed(self.kv, layout, staging, arena.chunk_bytes)
+        await receive(feed, layout, sequence.holding, arena, staging)
+        queue, transfer = began - sequence.clock.arrived, time.monotonic() - began
+        return Trace(queue, 0.0, transfer, feed.peer, layout.group_bytes)

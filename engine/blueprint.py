@@ -1,0 +1,68 @@
+"""Everything that a worker is built from, checked before any worker starts."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..cache.groups import Group, form_groups
+from ..cache.pool import longest_sequence
+from ..core.errors import ConfigError
+from ..core.messages import Role
+from ..core.settings import RoleSettings, Settings
+from ..models.source import Source
+from ..transfer.arena import check_staging
+
+log = logging.getLogger(__name__)
+
+MAX_SEATS = 256
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: Source
+    layout: RoleSettings
+    max_model_len: int
+    max_batch_tokens: int
+    staging_size: int
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        return form_groups(self.source.caches, self.layout.block_size)
+
+    @property
+    def seats(self) -> int:
+        """How many sequences can run at once."""
+        return min(MAX_SEATS, self.max_batch_tokens)
+
+
+def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]:
+    """One per role. Any request that the router accepts fits each role's cache on its own."""
+    length = _max_model_len(settings, source)
+    staging = settings.transfer.staging_size
+    blueprints: dict[Role, Blueprint] = {
+        role: Blueprint(source, layout, length, settings.max_batch_tokens, staging)
+        for role, layout in settings.roles.items()
+    }
+    check_staging(staging, blueprints["decode"].groups)
+    return blueprints
+
+
+def _max_model_len(settings: Settings, source: Source) -> int:
+    limit = source.spec.max_positions
+    length = settings.max_model_len or limit
+    if length > limit:
+        raise ConfigError(f"max_model_len: {length} is above the {limit} that the model allows")
+    for role, layout in settings.roles.items():
+        groups = form_groups(source.caches, layout.block_size)
+        fitting = longest_sequence(groups, layout.cache_size, settings.max_batch_tokens, length)
+        if fitting < (settings.max_model_len or 2):
+            raise ConfigError(
+                f"{role}.cache_size: {layout.cache_size:,} bytes hold a request of at most "
+                f"{fitting} tokens, not {length}; raise it, or lower max_model_len"
+            )
+        if fitting < length:
+            log.info("max_model_len is %d, the most that %s.cache_size holds", fitting, role)
+            length = fitting
+    return length

@@ -1,0 +1,121 @@
+"""Turns logits into tokens, on the rank's device.
+
+Shapes: S sequences that draw in this step, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from ..core.messages import MAX_TOP_LOGPROBS, Sampling
+from ..kernels.device import download, upload
+from ..kernels.interface import Draws, Ops
+from .step import Seating
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A step's results, on the host. A negative token means that the logits were not numbers."""
+
+    tokens: Tensor  # [S]
+    logprobs: Tensor | None = None  # [S], if any sequence asked
+    top_tokens: Tensor | None = None  # [S, MAX_TOP_LOGPROBS], if any sequence asked
+    top_logprobs: Tensor | None = None
+
+
+def noise_key(sampling: Sampling, position: int) -> bytes:
+    """Nothing else enters the noise, so an answer is the same wherever it is drawn or resumed."""
+    return xxhash.xxh3_64_digest(
+        struct.pack("<3Q", sampling.seed % 2**64, sampling.choice, position)
+    )
+
+
+def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+
+
+def _penalised(sampling: Sampling) -> bool:
+    return _penalties(sampling) != (1, 0, 0)
+
+
+class Sampler:
+    def __init__(self, ops: Ops, seats: int, vocabulary: int) -> None:
+        self._ops = ops
+        self._seated: dict[int, Seating] = {}
+        # Each seat's latest draw. It feeds the next step without a trip through the host.
+        self.latest = torch.zeros(seats, dtype=torch.int32, device=ops.device)
+        self._tokens = torch.zeros_like(self.latest)
+        # For seats with penalties: twice a token's count in the answer, plus 1 if in the prompt.
+        self._seen = torch.empty(seats, vocabulary, dtype=torch.int32, device=ops.device)
+
+    def seat(self, seating: Seating) -> None:
+        self._seated[seating.seat] = seating
+        if _penalised(seating.sampling):
+            tokens, split = np.array(seating.tokens), seating.prompt_length
+            seen = 2 * np.bincount(tokens[split:], minlength=self._seen.shape[1]).astype(np.int32)
+            seen[np.unique(tokens[:split])] += 1
+            self._seen[seating.seat] = upload(seen, self._ops.device)
+
+    def draw(self, logits: Tensor, seats: list[int], positions: list[int]) -> Drawn:
+        """Draw the token at each position. This overwrites logits[S, V]."""
+        samplings = [self._seated[seat].sampling for seat in seats]
+        wanted = [s.logprobs for s in samplings if s.logprobs is not None]
+        logprobs = logits.log_softmax(-1) if wanted else None  # the model's own, before penalties
+
+        penalised = [row for row, sampling in enumerate(samplings) if _penalised(sampling)]
+        rows = self._upload(penalised, np.int64)
+        seat_index = self._upload(seats, np.int64)
+        if penalised:
+            strengths = self._upload([_penalties(samplings[row]) for row in penalised], np.float32)
+            logits[rows] = _penalise(logits[rows], self._seen[seat_index[rows]], strengths)
+        self._ban_early_stops(logits, seats, positions)
+
+        tokens = self._tokens[: len(seats)]
+        self._ops.draw(tokens, logits, self._draws(samplings, positions))
+        valid = tokens.clamp(min=0)
+        self.latest[seat_index] = valid
+        if penalised:
+            self._seen[seat_index[rows], valid[rows]] += 2
+
+        if logprobs is None:
+            return Drawn(download(tokens))
+        chosen = logprobs.gather(1, valid.long()[:, None])[:, 0]
+        if not any(wanted):
+            return Drawn(download(tokens), download(chosen))
+        # Always the same count, or the order of ties could depend on what a neighbour asked for.
+        top = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
+        return Drawn(*map(download, (tokens, chosen, top.indices, top.values)))
+
+    def _ban_early_stops(self, logits: Tensor, seats: list[int], positions: list[int]) -> None:
+        banned = []
+        for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
+            seating = self._seated[seat]
+            if position - seating.prompt_length < seating.sampling.min_tokens:
+                banned += [row * logits.shape[1] + t for t in seating.sampling.stop_token_ids]
+        if banned:
+            logits.view(-1).index_fill_(0, self._upload(banned, np.int64), -torch.inf)
+
+    def _draws(self, samplings: list[Sampling], positions: list[int]) -> Draws:
+        keys = bytearray().join(map(noise_key, samplings, positions))
+        return Draws(
+            temperature=self._upload([s.temperature for s in samplings], np.float32),
+            top_k=self._upload([s.top_k for s in samplings], np.int32),
+            top_p=self._upload([s.top_p for s in samplings], np.float32),
+            keys=upload(np.frombuffer(keys, np.int32).reshape(-1, 2), self._ops.device),
+        )
+
+    def _upload(self, values: object, dtype: type[np.generic]) -> Tensor:
+        return upload(np.array(values, dtype), self._ops.device)
+
+
+def _penalise(logits: Tensor, seen: Tensor, strengths: Tensor) -> Tensor:
+    repetition, presence, frequency = strengths[:, :, None].unbind(1)
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    counts = seen >> 1
+    return torch.where(seen > 0, repeated, logits) - frequency * counts - presence * (counts > 0)

@@ -1,0 +1,142 @@
+"""The loop of plan, execute, apply. Prefill and decode are policies over this one Worker.
+
+A worker lives on one event loop, together with its hand-overs and its gRPC server, so none of
+its state needs a lock. Only the rank's lane and the transport run on other threads.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from concurrent.futures import Future
+
+from ..cache.pool import Pool
+from ..core.messages import Failure, Token, Trace
+from ..kernels.interface import Ops
+from ..transfer.arena import Arena
+from ..transfer.span import SpanLayout
+from .blueprint import Blueprint
+from .rank import Rank
+from .sampler import Drawn
+from .scheduler import Plan, Scheduler
+from .sequence import Sequence, Stage
+
+# One step runs while the next is planned and queued. More would only delay new requests.
+STEPS_IN_FLIGHT = 2
+
+
+class Worker:
+    def __init__(self, blueprint: Blueprint, ops: Ops) -> None:
+        self.blueprint = blueprint
+        self.rank = Rank(blueprint, ops)
+        self.pool = Pool(blueprint.groups, blueprint.layout.cache_size)
+        self.arena = Arena(blueprint.staging_size)
+        self.scheduler = Scheduler(self.pool, blueprint.seats, blueprint.max_batch_tokens)
+        self.counters = self.scheduler.counters
+        self._in_flight: deque[tuple[Plan, Future[Drawn | None]]] = deque()
+        self._stirred = asyncio.Event()
+        self._stopped: str | None = None
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.clock.arrived = time.monotonic()
+        self.scheduler.add(sequence)
+        self._stirred.set()
+        if self._stopped:
+            self.fail(sequence, self._stopped)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence at any stage, and free what it holds."""
+        self.scheduler.remove(sequence)
+        self._stirred.set()
+        if sequence.watch:
+            sequence.watch()
+
+    def fail(self, sequence: Sequence, message: str) -> None:
+        self.remove(sequence)
+        sequence.emit(Failure(sequence.id, message))
+
+    def imported(self, sequence: Sequence) -> None:
+        """All of the sequence's span is verified and queued for its pages: let it run."""
+        self.scheduler.imported(sequence)
+        self._stirred.set()
+
+    def recompute(self, sequence: Sequence) -> None:
+        """Drop whatever was imported, and compute the sequence here."""
+        sequence.import_limit = 0
+        self.scheduler.requeue(sequence)
+        self._stirred.set()
+
+    def span_layout(self, tokens: list[int]) -> SpanLayout:
+        return SpanLayout(self.blueprint.groups, self.blueprint.source.fingerprint, tokens)
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until a step fails. Either way, every sequence is told."""
+        try:
+            while True:
+                await self._stirred.wait()
+                self._stirred.clear()
+                while self._in_flight and self._in_flight[0][1].done():
+                    plan, future = self._in_flight.popleft()
+                    self._apply(plan, future.result())
+                if len(self._in_flight) < STEPS_IN_FLIGHT and self._advance():
+                    self._stirred.set()
+                    # Lets an export queue its gather behind this step rather than the next.
+                    await asyncio.sleep(0)
+        except BaseException as error:
+            cause = "" if isinstance(error, asyncio.CancelledError) else f": {error!r}"
+            self._stopped = f"the worker has stopped{cause}"
+            for sequence in [*self.scheduler.seated, *self.scheduler.waiting]:
+                self.fail(sequence, self._stopped)
+            raise
+
+    def _advance(self) -> bool:
+        plan = self.scheduler.plan()
+        if plan.sequences:
+            loop, now = asyncio.get_running_loop(), time.monotonic()
+            for sequence in plan.sequences:
+                sequence.clock.started = sequence.clock.started or now
+            future = self.rank.execute(plan.step)
+            future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._stirred.set))
+            self._in_flight.append((plan, future))
+        for sequence in plan.changed:
+            if sequence.watch:
+                sequence.watch()
+        return bool(plan.sequences or plan.changed)
+
+    def _apply(self, plan: Plan, drawn: Drawn | None) -> None:
+        now = time.monotonic()
+        for sequence in plan.sequences:
+            sequence.clock.computed = now
+        if drawn is None:
+            return
+        for row, token in enumerate(drawn.tokens.tolist()):
+            sequence = plan.sequences[plan.step.drawing[row]]
+            sequence.draws_in_flight -= 1
+            if sequence.stage is Stage.ENDED:
+                continue
+            if token < 0:
+                self.fail(sequence, "the model's logits were not finite")
+                continue
+            sequence.tokens.append(token)
+            message = _describe(sequence, drawn, row)
+            if message.finish:
+                self.remove(sequence)
+            sequence.emit(message)
+
+
+def _describe(sequence: Sequence, drawn: Drawn, row: int) -> Token:
+    assert sequence.sampling
+    logprob = top = trace = None
+    if (count := sequence.sampling.logprobs) is not None:
+        assert drawn.logprobs is not None
+        logprob, top = float(drawn.logprobs[row]), []
+        if count:
+            assert drawn.top_tokens is not None and drawn.top_logprobs is not None
+            tokens, values = drawn.top_tokens[row, :count], drawn.top_logprobs[row, :count]
+            top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    if len(sequence.tokens) == sequence.prompt_length + 1:
+        clock = sequence.clock
+        local = Trace(clock.started - clock.arrived, clock.computed - clock.started, 0.0)
+        trace = sequence.trace or local
+    return Token(sequence.id, sequence.tokens[-1], logprob, top, sequence.finish, trace)

@@ -1,0 +1,83 @@
+"""All that differs between a CPU and a GPU outside the ops: pinned memory, events and waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Send an array to the device without waiting. Do not change the array afterwards."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, which may be read once the lane's job that asked for it has finished."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def staging_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes that both the kernels and a NIC can reach."""
+    # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).is_integrated:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class Lane:
+    """Runs jobs on the device in the order given. A job's future cannot be cancelled.
+
+    On a GPU the next job is launched while the device still works on this one, and a second
+    thread completes the futures. Once a job has failed, so does every later one: it might
+    otherwise read, and vouch for, memory that was left half written.
+    """
+
+    def __init__(self, device: torch.device, name: str) -> None:
+        self._device = device
+        self._launcher = ThreadPoolExecutor(1, name)
+        self._finisher = ThreadPoolExecutor(1, f"{name}-wait")
+        self._failure: BaseException | None = None
+
+    def submit(self, job: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        self._launcher.submit(self._launch, future, job, arguments)
+        return future
+
+    def close(self) -> None:
+        self._launcher.shutdown()
+        self._finisher.shutdown()
+
+    def _launch(self, future: Future[Any], job: Callable[..., Any], arguments: Any) -> None:
+        try:
+            if self._failure:
+                raise RuntimeError(f"an earlier job failed: {self._failure!r}")
+            if self._device.type != "cuda":
+                future.set_result(job(*arguments))
+                return
+            with torch.cuda.device(self._device):
+                result = job(*arguments)
+                event = torch.cuda.Event(blocking=True)
+                event.record()
+            self._finisher.submit(self._finish, future, event, result)
+        except Exception as error:
+            self._fail(future, error)
+
+    def _finish(self, future: Future[Any], event: Any, result: Any) -> None:
+        try:
+            event.synchronize()
+            future.set_result(result)
+        except Exception as error:
+            self._fail(future, error)
+
+    def _fail(self, future: Future[Any], error: Exception) -> None:
+        self._failure = self._failure or error
+        future.set_exception(error)

@@ -1,0 +1,147 @@
+"""Workers in the test's own process, joined by real gRPC and real NIXL."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import random
+from dataclasses import dataclass, field
+
+import torch
+import uvloop
+import zoo
+
+from kvspan.cluster.service import WorkerService
+from kvspan.core.messages import Failure, Peer, Sampling
+from kvspan.core.settings import parse_settings
+from kvspan.decode.importer import submit
+from kvspan.engine.blueprint import draw_blueprints
+from kvspan.engine.worker import Worker
+from kvspan.kernels.select import select_ops
+from kvspan.models.source import open_model
+from kvspan.transfer.nixl import NixlTransport
+
+SECRET = "secret"
+_ids = itertools.count()
+_open_model = functools.cache(open_model)
+
+
+def in_loop(test):
+    """Run an async test. The limit only turns a hang into a failure."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        uvloop.run(asyncio.wait_for(test(*args, **kwargs), 300))
+
+    return run
+
+
+def tokens(length, seed=0):
+    rng = random.Random(f"{length} {seed}")
+    return [rng.randrange(3, 500) for _ in range(length)]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def make_worker(folder, kernels=None, dtype="float32", staging="4MiB", **options):
+    layout = {"cache_size": "8MiB"}
+    layout |= {key: options.pop(key) for key in ("block_size", "cache_size") if key in options}
+    settings = parse_settings(
+        {"model": str(folder), "max_model_len": 512, "max_batch_tokens": 64}
+        | {"prefill": {"replicas": 0}, "decode": layout, "transfer": {"staging_size": staging}}
+        | options
+    )
+    blueprint = draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
+    worker = Worker(blueprint, select_ops(dtype, kernels))
+    worker.rank.storage.pool.fill_(0xFF)  # NaN in every float type
+    return worker
+
+
+@dataclass
+class Call:
+    """A request in progress."""
+
+    prompt: list
+    messages: list = field(default_factory=list)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    sequence: object = None
+
+    def emit(self, message):
+        self.messages.append(message)
+        if isinstance(message, Failure) or message.finish:
+            self.ended.set()
+
+    def __await__(self):
+        yield from self.ended.wait().__await__()
+        return self
+
+    @property
+    def tokens(self):
+        assert not isinstance(self.messages[-1], Failure), self.messages[-1]
+        return [message.token for message in self.messages]
+
+    @property
+    def logprobs(self):
+        return [message.logprob for message in self.messages]
+
+    @property
+    def trace(self):
+        return self.messages[0].trace
+
+
+class Node:
+    def __init__(self, service, address, folder):
+        self.service, self.worker, self.folder = service, service.worker, folder
+        self.peer = Peer("prefill", 0, address)
+        self.counters = self.worker.counters
+
+    def ask(self, prompt, max_tokens=8, via=None, origin=None, **sampling):
+        call = Call(prompt)
+        origin = self.service.origin(via.peer) if via else origin
+        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        call.sequence = submit(self.worker, next(_ids), prompt, sampling, call.emit, origin)
+        return call
+
+    async def check(self, prompts, max_tokens=8, **options):
+        """Answer the prompts together, and judge each answer by transformers."""
+        calls = [self.ask(prompt, max_tokens, **options) for prompt in prompts]
+        for call in calls:
+            await call
+        for call in calls:
+            assert len(call.tokens) == max_tokens
+            zoo.judge(self.folder, call.prompt, call.tokens, call.logprobs)
+        return calls
+
+    async def idle(self):
+        await until(lambda: not self.service.report().pages_in_use)
+        report = self.service.report()
+        assert (report.running, report.waiting) == (0, 0)
+
+    async def pages(self):
+        """A copy of the whole cache, once all that is queued has run."""
+        lane = self.worker.rank._lane
+        return await asyncio.wrap_future(lane.submit(torch.clone, self.worker.rank.storage.pool))
+
+
+@contextlib.asynccontextmanager
+async def node(folder, transport=False, deadlines=None, **options):
+    worker = make_worker(folder, **options)
+    nixl = NixlTransport(worker.rank.staging.memory) if transport else None
+    service = WorkerService(f"node-{next(_ids)}", worker, nixl, SECRET, deadlines)
+    address = await service.start("127.0.0.1")
+    try:
+        yield Node(service, address, folder)
+    finally:
+        await service.stop()
+
+
+@contextlib.asynccontextmanager
+async def pair(folder, prefill=None, decode=None, **both):
+    async with (
+        node(folder, transport=True, **both | (prefill or {})) as sender,
+        node(folder, transport=True, **both | (decode or {})) as receiver,
+    ):
+        yield sender, receiver

@@ -1,0 +1,118 @@
+"""Who holds which bytes of staging. It is bounded, and no peer can take all of it."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+from collections import Counter
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..cache.groups import Group, round_up
+from ..core.errors import ConfigError
+from .span import CHECKSUM_BYTES
+
+Result = TypeVar("Result")
+
+_ALIGNMENT = 256
+# Large enough to hide each chunk's messages, small enough for its three copies to overlap.
+_CHUNK_BYTES = 8 << 20
+
+
+def _quota(size: int) -> int:
+    return size // 2 // _ALIGNMENT * _ALIGNMENT
+
+
+def check_staging(size: int, groups: tuple[Group, ...]) -> None:
+    """A chunk holds at least one row of each head of one tensor."""
+    for group in groups:
+        for tensor in group.geometry.tensors:
+            least = round_up(tensor.heads * (tensor.row_bytes + CHECKSUM_BYTES), _ALIGNMENT)
+            if least > _quota(size):
+                raise ConfigError(
+                    f"transfer.staging_size: layer {group.layers[0]} {tensor.name} needs at least "
+                    f"{2 * least:,} bytes, got {size:,}"
+                )
+
+
+@dataclass(eq=False)
+class Buffer:
+    offset: int
+    size: int
+    peer: str
+    _user: asyncio.Future[object] | None = None
+
+    def lend(self, job: Future[Result]) -> Awaitable[Result]:
+        """Note that another thread is using these bytes. They are not reused until it is done."""
+        user = asyncio.wrap_future(job)
+        user.add_done_callback(lambda done: done.exception())  # nobody may be left to ask
+        self._user = user  # pyright: ignore[reportAttributeAccessIssue]
+        return asyncio.shield(user)
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        self.quota = _quota(size)
+        self.chunk_bytes = min(_CHUNK_BYTES, self.quota // 2)
+        self.buffers = 0
+        self._free = [(0, size)]  # sorted (start, stop), none adjacent
+        self._held: Counter[str] = Counter()
+        self._waiting: list[tuple[int, str, asyncio.Future[Buffer]]] = []
+
+    async def acquire(self, size: int, peer: str) -> Buffer:
+        """Wait for room, in order of arrival. A peer that is over its quota holds up no other."""
+        size = round_up(max(size, 1), _ALIGNMENT)
+        assert size <= self.quota
+        granted: asyncio.Future[Buffer] = asyncio.get_running_loop().create_future()
+        self._waiting.append((size, peer, granted))
+        self._grant()
+        try:
+            return await granted
+        except asyncio.CancelledError:
+            if granted.cancelled():
+                self._grant()
+            else:
+                self.release(granted.result())
+            raise
+
+    def release(self, buffer: Buffer) -> None:
+        """Give a buffer back. One that is still lent is quarantined until its job ends."""
+        if buffer._user and not buffer._user.done():
+            buffer._user.add_done_callback(lambda _: self.release(buffer))
+            return
+        self.buffers -= 1
+        self._held[buffer.peer] -= buffer.size
+        start, stop = buffer.offset, buffer.offset + buffer.size
+        index = bisect.bisect(self._free, (start, stop))
+        if index < len(self._free) and self._free[index][0] == stop:
+            stop = self._free.pop(index)[1]
+        if index and self._free[index - 1][1] == start:
+            index -= 1
+            start = self._free.pop(index)[0]
+        self._free.insert(index, (start, stop))
+        self._grant()
+
+    def _grant(self) -> None:
+        over_quota: set[str] = set()
+        for size, peer, granted in self._waiting:
+            if granted.cancelled():
+                continue
+            if peer in over_quota or self._held[peer] + size > self.quota:
+                over_quota.add(peer)
+            elif (offset := self._carve(size)) is not None:
+                self.buffers += 1
+                self._held[peer] += size
+                granted.set_result(Buffer(offset, size, peer))
+            else:
+                break
+        self._waiting = [waiter for waiter in self._waiting if not waiter[2].done()]
+
+    def _carve(self, size: int) -> int | None:
+        """The lowest offset that fits, so that memory which is never needed is never touched."""
+        for index, (start, stop) in enumerate(self._free):
+            if stop - start >= size:
+                self._free[index : index + 1] = [(start + size, stop)] * (start + size < stop)
+                return start
+        return None

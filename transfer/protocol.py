@@ -1,0 +1,95 @@
+"""The messages of one hand-over, on a worker's Export call. The payload itself goes by transport.
+
+    receiver                          sender
+    Pull ---------------------------> starts computing
+         <--------------------------- Offer
+    plans; for each chunk:
+         <--------------------------- Staged     the chunk's lease begins
+    reads it
+    Fetched ------------------------>
+         <--------------------------- Held       the lease ends
+    verifies it, scatters it
+
+A transport cannot revoke a read: a late one succeeds, with whatever the source holds by then.
+So a chunk counts only once the sender confirms that it held the bytes until after the read.
+Either side ends the hand-over by ending the call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from .manifest import Manifest
+from .transport import Endpoint
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds. Waiting in a sender's queue has no deadline, as long as the sender is alive."""
+
+    heartbeat: float = 2.0  # the longest that a sender stays silent
+    silence: float = 20.0  # the longest that a receiver puts up with that
+    read: float = 20.0  # for one chunk
+    lease: float = 60.0  # for the receiver to fetch a staged chunk
+
+
+class Pull(Struct, frozen=True, tag=True):
+    receiver: str
+    tokens: list[int]
+    chunk_bytes: int
+
+
+class Fetched(Struct, frozen=True, tag=True):
+    chunk: int
+
+
+class Offer(Struct, frozen=True, tag=True):
+    manifest: Manifest
+    endpoint: Endpoint
+
+
+class Staged(Struct, frozen=True, tag=True):
+    chunk: int
+    offset: int  # in the sender's staging
+    compute_seconds: float  # spent on the span so far
+    seconds_since_compute: float
+
+
+class Held(Struct, frozen=True, tag=True):
+    chunk: int
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    pass
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+FromReceiver = Pull | Fetched
+FromSender = Offer | Staged | Held | Heartbeat | Refusal
+
+
+class Link(Protocol):
+    """One end of the call. `read` gives something that is no message once the call has ended."""
+
+    async def read(self) -> Any: ...
+
+    async def write(self, message: Any, /) -> None: ...
+
+
+@contextlib.asynccontextmanager
+async def together() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises its first error as it is."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,133 @@
+"""Send one span: stage each chunk as soon as it is computed, and hold it under a lease."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Protocol
+
+from ..cache.holding import Holding
+from .arena import Arena, Buffer
+from .manifest import Chunk, SpanError
+from .protocol import (
+    Deadlines,
+    Fetched,
+    FromSender,
+    Heartbeat,
+    Held,
+    Link,
+    Offer,
+    Pull,
+    Refusal,
+    Staged,
+    together,
+)
+from .span import SpanLayout
+from .staging import Staging
+from .transport import Endpoint
+
+
+class Supply(Protocol):
+    """The pages that a span is gathered from."""
+
+    holding: Holding
+
+    def covers(self, tokens: int) -> bool:
+        """Whether a gather queued now would find the first `tokens` computed."""
+        ...
+
+    async def changed(self) -> None:
+        """Wait until `covers` may have a new answer. Raises SpanError if it never will."""
+        ...
+
+    def timing(self) -> tuple[float, float]:
+        """Seconds spent computing, and seconds since."""
+        ...
+
+    def release(self) -> None:
+        """The pages are no longer needed."""
+        ...
+
+
+class Sender:
+    def __init__(
+        self, link: Link, pull: Pull, arena: Arena, staging: Staging, deadlines: Deadlines
+    ) -> None:
+        self._link, self._pull, self._deadlines = link, pull, deadlines
+        self._arena, self._staging = arena, staging
+        self._outbox: asyncio.Queue[FromSender | None] = asyncio.Queue()
+        self._buffers: dict[int, Buffer] = {}
+        self._leases: dict[int, asyncio.Event] = {}  # set when the chunk has been fetched
+
+    async def send(self, layout: SpanLayout, supply: Supply, endpoint: Endpoint) -> None:
+        """Returns when the receiver has fetched it all, or has been told why it cannot."""
+        manifest = layout.manifest(min(self._pull.chunk_bytes, self._arena.chunk_bytes))
+        self._outbox.put_nowait(Offer(manifest, endpoint))
+        async with together() as tasks:
+            tasks.create_task(self._speak())
+            try:
+                await self._stage_all(manifest.chunks, layout, supply)
+            except SpanError as error:
+                self._outbox.put_nowait(Refusal(str(error)))
+            finally:
+                supply.release()
+                for buffer in self._buffers.values():
+                    self._arena.release(buffer)
+            self._outbox.put_nowait(None)
+
+    async def _stage_all(
+        self, chunks: tuple[Chunk, ...], layout: SpanLayout, supply: Supply
+    ) -> None:
+        async with together() as tasks:
+            tasks.create_task(self._listen(len(chunks)))
+            for index, chunk in enumerate(chunks):
+                buffer = await self._room_for(chunk, layout.staged_bytes(chunk), supply)
+                self._buffers[index] = buffer
+                copies = tuple(layout.copies(chunk, supply.holding))
+                gathered = buffer.lend(self._staging.gather(copies, buffer.offset))
+                tasks.create_task(self._lease(index, gathered, supply))
+            supply.release()
+
+    async def _room_for(self, chunk: Chunk, size: int, supply: Supply) -> Buffer:
+        """A buffer, at a moment when the chunk is computed.
+
+        It is never held while waiting for compute, which may itself be waiting for pages that
+        another span can give up only through staging.
+        """
+        while True:
+            while not supply.covers(chunk.stop):
+                await supply.changed()
+            buffer = await self._arena.acquire(size, self._pull.receiver)
+            if supply.covers(chunk.stop):
+                return buffer
+            self._arena.release(buffer)  # preempted meanwhile
+
+    async def _lease(self, index: int, gathered: Awaitable[None], supply: Supply) -> None:
+        await gathered
+        fetched = self._leases[index] = asyncio.Event()
+        self._outbox.put_nowait(Staged(index, self._buffers[index].offset, *supply.timing()))
+        try:
+            async with asyncio.timeout(self._deadlines.lease):
+                await fetched.wait()
+        except TimeoutError:
+            raise SpanError(f"the lease on chunk {index} expired") from None
+        self._outbox.put_nowait(Held(index))
+        self._arena.release(self._buffers.pop(index))
+
+    async def _listen(self, chunks: int) -> None:
+        for _ in range(chunks):
+            message = await self._link.read()
+            if not isinstance(message, Fetched) or message.chunk not in self._leases:
+                raise SpanError("the receiver hung up, or fetched a chunk that was not staged")
+            self._leases.pop(message.chunk).set()
+
+    async def _speak(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self._deadlines.heartbeat):
+                    message = await self._outbox.get()
+            except TimeoutError:
+                message = Heartbeat()
+            if message is None:
+                return
+            await self._link.write(message)
