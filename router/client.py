@@ -1,0 +1,173 @@
+"""Clients of the gRPC API. Replies are the messages of proto/router.proto.
+
+A call that the server refuses or cannot finish raises `grpc.RpcError`.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from ..proto import router_pb2 as pb
+from ..proto.router_pb2_grpc import RouterStub
+
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+# Tokens that wait for a slow reader come as one message, which logprobs can make large.
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, str]]
+
+
+class Stream:
+    """The replies to one request. Closing it cancels the request."""
+
+    def __init__(self, request_id: str, call: Any) -> None:
+        self.request_id = request_id
+        self._call = call
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pb.GenerateReply:
+        if self._closed:
+            raise StopIteration
+        return next(self._call)
+
+    def close(self) -> None:
+        self._closed = True
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream:
+    """The replies to one request. Closing it cancels the request."""
+
+    def __init__(self, request_id: str, call: Any) -> None:
+        self.request_id = request_id
+        self._call = call
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.GenerateReply:
+        if self._closed or (reply := await self._call.read()) is grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
+            raise StopAsyncIteration
+        return reply
+
+    async def close(self) -> None:
+        self._closed = True
+        self._call.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Client:
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        self._stub = RouterStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Answer a text, token ids or chat `messages`.
+
+        `options` are `request_id`, `cache_salt` and the fields of SamplingOptions.
+        """
+        request = _request(prompt, messages, **options)
+        return Stream(request.request_id, self._stub.Generate(request, timeout=timeout))
+
+    def abort(self, request_id: str, timeout: float | None = None) -> bool:
+        """Whether such a request was running."""
+        return self._stub.Abort(pb.AbortRequest(request_id=request_id), timeout=timeout).found
+
+    def status(self, timeout: float | None = None) -> pb.StatusReply:
+        return self._stub.Status(pb.StatusRequest(), timeout=timeout)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create and use it on one event loop."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+        self._stub = RouterStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncStream:
+        request = _request(prompt, messages, **options)
+        return AsyncStream(request.request_id, self._stub.Generate(request, timeout=timeout))
+
+    async def abort(self, request_id: str, timeout: float | None = None) -> bool:
+        reply = await self._stub.Abort(pb.AbortRequest(request_id=request_id), timeout=timeout)
+        return reply.found
+
+    async def status(self, timeout: float | None = None) -> pb.StatusReply:
+        return await self._stub.Status(pb.StatusRequest(), timeout=timeout)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _request(
+    prompt: Prompt | None,
+    messages: Messages | None,
+    request_id: str | None = None,
+    cache_salt: str | None = None,
+    stop: str | Sequence[str] | None = None,
+    **sampling: Any,
+) -> pb.GenerateRequest:
+    request = pb.GenerateRequest(
+        request_id=request_id or uuid.uuid4().hex,
+        cache_salt=cache_salt,
+        # protobuf would take a lone string for a list of its characters
+        sampling=pb.SamplingOptions(stop=[stop] if isinstance(stop, str) else stop, **sampling),
+    )
+    if messages is not None and prompt is None:
+        request.chat.CopyFrom(pb.Chat(messages=[pb.ChatMessage(**m) for m in messages]))
+    elif prompt is None or messages is not None:
+        raise TypeError("give either a prompt or messages")
+    elif isinstance(prompt, str):
+        request.text = prompt
+    else:
+        request.token_ids.CopyFrom(pb.TokenIds(ids=prompt))
+    return request

@@ -1,0 +1,128 @@
+"""A request in flight: what its choices have received, and how a front waits for more."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..core.messages import Finish, Token, Trace
+from .intake import Job, Question
+from .placement import Route
+from .text import TextStream
+
+Reason = Finish | Literal["abort"]
+
+
+class Unavailable(RuntimeError):
+    """A request cannot be answered, through no fault of the client."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained since a front last looked."""
+
+    choice: Choice
+    first: bool
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # of each token in the choice's whole text
+    finish: Reason | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    """One answer, and one Submit at a worker."""
+
+    id: int
+    index: int  # among all the request's choices
+    generation: Generation
+    question: Question
+    route: Route
+    text: TextStream
+    token_ids: list[int] = field(default_factory=list)
+    trace: Trace | None = None
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    finish: Reason | None = None
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.last_token_at - self.first_token_at
+
+    def add(self, token: Token, now: float) -> None:
+        delta = self.generation.news_of(self)
+        if not self.token_ids:
+            self.trace, self.first_token_at = token.trace, now
+        self.last_token_at = now
+        self.token_ids.append(token.token)
+        delta.tokens.append(token)
+        delta.offsets.append(self.text.length)
+        if token.finish != "stop":
+            may_stop = len(self.token_ids) > self.question.sampling.min_tokens
+            delta.text += self.text.add(token.token, may_stop)
+        if reason := "stop" if self.text.stopped else token.finish:
+            self.end(reason)
+
+    def end(self, reason: Reason) -> None:
+        delta = self.generation.news_of(self)
+        delta.text += self.text.end()
+        self.finish = delta.finish = reason
+        self.generation.unfinished -= 1
+
+
+class Generation:
+    """Workers' tokens are added as they come, however slowly the one reader takes them."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.choices: list[Choice] = []
+        self.unfinished = len(job.questions) * job.n
+        self.failure: str | None = None
+        self.started_at = time.monotonic()
+        self._news: dict[int, Delta] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(question.prompt) for question in self.job.questions)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.token_ids) for choice in self.choices)
+
+    def news_of(self, choice: Choice) -> Delta:
+        """The choice's unread delta, to add to."""
+        delta = self._news.get(choice.index)
+        if delta is None:
+            delta = self._news[choice.index] = Delta(choice, first=not choice.token_ids)
+            self._changed.set()
+        return delta
+
+    def end(self, failure: str | None) -> None:
+        """Every choice has finished, or none ever will."""
+        self.failure = failure
+        self._changed.set()
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """Everything that is waiting, each time. Raises Unavailable after the last good token."""
+        while self.unfinished or self._news:
+            if self._news:
+                news, self._news = self._news, {}
+                yield list(news.values())
+            else:
+                await self._wait()
+
+    async def whole(self) -> list[Delta]:
+        """One delta per choice, once all have finished. Raises Unavailable."""
+        while self.unfinished:
+            await self._wait()
+        return [self._news[choice.index] for choice in self.choices]
+
+    async def _wait(self) -> None:
+        if self.failure is not None:
+            raise Unavailable(self.failure)
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,60 @@
+"""One answer's text, token by token: whole characters only, and cut at a stop string."""
+
+from __future__ import annotations
+
+import codecs
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    """Joins tokens' bytes and decodes those, so text that has been released never changes.
+
+    Decoding ids again as they grow lacks that property: with byte fallback, one stray byte turns
+    the valid characters before it into U+FFFD.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...], opening: bool) -> None:
+        """With `opening`, the answer begins a text. Otherwise it continues one."""
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._initials = {string[0] for string in stop}
+        self._opening = opening
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._held = ""  # may turn out to begin a stop string
+        self.length = 0  # characters decoded, released or not
+        self.stopped = False
+
+    def add(self, token: int, may_stop: bool) -> str:
+        """The text that this token releases."""
+        data = self._tokenizer.text_bytes(token)
+        if self._opening and data:
+            self._opening = False
+            data = self._tokenizer.opening_bytes(token)
+        text = self._decoder.decode(data)
+        self.length += len(text)
+        return self._release(text, may_stop) if self._stop else text
+
+    def end(self) -> str:
+        """What was held back. An unfinished character becomes U+FFFD."""
+        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+
+    def _release(self, new: str, may_stop: bool) -> str:
+        text = self._held + new
+        if may_stop:
+            # Only a match that ends in the new text counts: earlier ones were let pass.
+            old = len(self._held)
+            found = [text.find(string, max(0, old - len(string) + 1)) for string in self._stop]
+            if max(found) >= 0:
+                self.stopped = True
+                return text[: min(start for start in found if start >= 0)]
+        cut = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _may_begin_stop(self, text: str, at: int) -> bool:
+        return text[at] in self._initials and any(s.startswith(text[at:]) for s in self._stop)

@@ -1,0 +1,96 @@
+"""A model's text: prompts to ids, and each id to the bytes that it stands for."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoTokenizer
+
+from ..core.errors import ConfigError, RequestError
+
+# Without one of these, transformers may build an empty tokenizer from config.json alone.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves; the rest take the characters from 256 on, in order."""
+    letters = sorted(ByteLevel.alphabet())
+    printable = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = [byte for byte in range(256) if byte not in printable]
+    return dict(zip(letters, printable + others, strict=True))
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path) -> None:
+        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+            raise ConfigError(f"model: {folder} has no tokenizer (tokenizer.json is missing)")
+        try:
+            self._wrapper = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+            self._backend = self._wrapper.backend_tokenizer
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ConfigError(f"model: cannot load the tokenizer in {folder}: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token for token, entry in added.items() if entry.special}
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self.eos_token_id: int | None = self._wrapper.eos_token_id
+        self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.label = functools.cache(self._label)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        """The prompt for the assistant's next turn, special tokens such as BOS included."""
+        if not self._wrapper.chat_template:
+            raise RequestError("messages", "this model has no chat template; send a plain prompt")
+        try:
+            text = self._wrapper.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError("messages", f"the chat template refused them: {error}") from None
+        return str(text)
+
+    def text_bytes(self, token: int) -> bytes:
+        """What a token adds to a text. Special tokens add nothing."""
+        return b"" if token in self._special else self.token_bytes(token)
+
+    def opening_bytes(self, token: int) -> bytes:
+        """The same for a text's first token, whose leading space SentencePiece drops."""
+        text = self._backend.decode([token])
+        return self.text_bytes(token) if "\ufffd" in text else text.encode()
+
+    def _token_bytes(self, token: int) -> bytes:
+        """Empty for an id that the model has and the tokenizer lacks."""
+        before = self._backend.decode(self._anchor, skip_special_tokens=False)
+        after = self._backend.decode([*self._anchor, token], skip_special_tokens=False)
+        text = after[len(before) :]
+        if "\ufffd" in text:  # part of a character, unless the token really holds U+FFFD
+            name = self._backend.id_to_token(token)
+            if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
+                return bytes.fromhex(fallback[1])
+            if all(letter in _BYTE_OF_LETTER for letter in name):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+        return text.encode()
+
+    def _label(self, token: int) -> str:
+        """A name for logprobs, which tells apart even the tokens that are not text."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,239 @@
+"""A real router in front of workers whose tokens the test dictates."""
+
+import asyncio
+import contextlib
+import functools
+import http.client
+import json
+import queue
+import threading
+import time
+from pathlib import Path
+
+import grpc
+import openai
+import uvloop
+from huggingface_hub import snapshot_download
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer
+
+from kvspan.core import wire
+from kvspan.core.messages import (
+    Abort,
+    Counters,
+    GroupReport,
+    Peer,
+    Report,
+    Token,
+    Trace,
+    Update,
+)
+from kvspan.core.settings import RouterSettings
+from kvspan.router.client import Client
+from kvspan.router.server import RouterServer, ServedModel
+
+MODEL = "smol"
+SECRET = "between router and workers"
+EOS = 2
+TOKENIZER_SIZE = 49152
+VOCAB_SIZE = TOKENIZER_SIZE + 64  # as in models whose embedding is padded
+MAX_MODEL_LEN = 2048
+WAIT = 20  # seconds; reached only by a failing test
+
+
+@functools.cache
+def smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return Path(
+        snapshot_download(name, allow_patterns=["*.json", "merges.txt"], ignore_patterns="*/*")
+    )
+
+
+@functools.cache
+def _tokenizer():
+    return Tokenizer.from_file(str(smollm2() / "tokenizer.json"))
+
+
+def ids(text):
+    return _tokenizer().encode(text).ids
+
+
+def logprob(token):
+    return -token / 65536
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + WAIT
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Worker:
+    """Answers each Submit with `script`, a token per update, and then falls silent."""
+
+    def __init__(self, role, replica):
+        self.role, self.replica = role, replica
+        self.counters = Counters()
+        self.reset()
+
+    def reset(self):
+        self.script = []  # token ids, or a function from the Submit to them
+        self.submits, self.aborts = queue.Queue(), queue.Queue()
+        self.running = set()
+        self.refuses_reports = False
+
+    def submitted(self):
+        return self.submits.get(timeout=WAIT)
+
+    def aborted(self):
+        return self.aborts.get(timeout=WAIT)
+
+    async def start(self):
+        methods = {
+            "Exchange": grpc.stream_stream_rpc_method_handler(
+                self._exchange, wire.decoder(wire.Commands), wire.encode
+            ),
+            "Report": grpc.unary_unary_rpc_method_handler(self._report, None, wire.encode),
+        }
+        handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
+        self.server = grpc.aio.server(handlers=[handler], options=wire.OPTIONS)
+        port = self.server.add_insecure_port("127.0.0.1:0")
+        self.peer = Peer(self.role, self.replica, f"127.0.0.1:{port}")
+        self.updates = asyncio.Queue()
+        await self.server.start()
+
+    async def _exchange(self, batches, context):
+        await wire.require_secret(context, SECRET)
+        reader = asyncio.create_task(self._read(batches))
+        try:
+            while True:
+                await context.write(await self.updates.get())
+        finally:
+            reader.cancel()
+
+    async def _read(self, batches):
+        async for batch in batches:
+            for command in batch:
+                if isinstance(command, Abort):
+                    self.running.discard(command.id)
+                    self.aborts.put(command.id)
+                else:
+                    self._answer(command)
+                    self.submits.put(command)
+
+    def _answer(self, submit):
+        self.running.add(submit.id)
+        sampling = submit.sampling
+        trace = Trace(0.25, 0.5, 0.125, "nixl", {"full": 4096})
+        if not submit.prefill:
+            trace = Trace(0.25, 0.5, 0.0)
+        script = self.script(submit) if callable(self.script) else self.script
+        for count, token in enumerate(script, 1):
+            finish = "length" if count == sampling.max_tokens else None
+            finish = "stop" if token in sampling.stop_token_ids else finish
+            scores = (None, None)
+            if sampling.logprobs is not None:
+                scores = (
+                    logprob(token),
+                    [(t, logprob(t)) for t in range(token, token + sampling.logprobs)],
+                )
+            drawn = Token(submit.id, token, *scores, finish, trace if count == 1 else None)
+            self.updates.put_nowait(Update([drawn]))
+            if finish:
+                self.running.discard(submit.id)
+                break
+
+    async def _report(self, _, context):
+        await wire.require_secret(context, SECRET)
+        if self.refuses_reports:
+            await context.abort(grpc.StatusCode.INTERNAL, "scripted")
+        count = len(self.running)
+        groups = [GroupReport("full", 30, 16, 4096, 3 * count)]
+        return Report(
+            [100 + self.replica], "cpu", "c", "nixl", count, 0, 3 * count, count / 8, [256],
+            groups, self.counters,
+        )  # fmt: skip
+
+
+class Deployment:
+    """Runs on a loop in another thread, so that tests can use blocking clients."""
+
+    def __init__(self, prefill, decode, settings):
+        self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN)
+        settings = RouterSettings(**{"http_port": 0, "grpc_port": 0} | settings)
+        self.router = RouterServer(self.model, settings, SECRET)
+        self.prefills = [Worker("prefill", replica) for replica in range(prefill)]
+        self.decodes = [Worker("decode", replica) for replica in range(decode)]
+        self.workers = self.prefills + self.decodes
+        self.decode = self.decodes[0]
+        self.loop = uvloop.new_event_loop()
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(WAIT)
+
+    def start(self):
+        self.http_port, self.grpc_port = self.run(self.router.start())
+        self.address = f"127.0.0.1:{self.grpc_port}"
+        self.client = Client(self.address)
+        self.openai = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.http_port}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=WAIT,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def attach(self):
+        self.run(self.router.attach([worker.peer for worker in self.workers]))
+
+    def kill(self, worker):
+        self.run(worker.server.stop(None))
+
+    def tell(self, worker, update):
+        worker.running -= {token.id for token in update.tokens if token.finish}
+        self.loop.call_soon_threadsafe(worker.updates.put_nowait, update)
+
+    def send(self, path, body=None):
+        """A connection whose reply has not been read yet."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=WAIT)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data)
+        return connection
+
+    def call(self, path, body=None):
+        status, text = read(self.send(path, body))
+        return status, json.loads(text)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(read(self.send("/metrics"))[1])
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = [s.value for s in samples if s.name == name and s.labels == labels]
+        return value
+
+
+def read(connection):
+    with contextlib.closing(connection):
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
+
+
+@contextlib.contextmanager
+def deploy(prefill=1, decode=1, attach=True, **settings):
+    deployment = Deployment(prefill, decode, settings)
+    thread = threading.Thread(target=deployment.loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        for worker in deployment.workers:
+            deployment.run(worker.start())
+        deployment.start()
+        if attach:
+            deployment.attach()
+        with deployment.client, deployment.openai:
+            yield deployment
+    finally:
+        deployment.run(deployment.router.stop())
+        for worker in deployment.workers:
+            deployment.kill(worker)
+        deployment.loop.call_soon_threadsafe(deployment.loop.stop)
+        thread.join()

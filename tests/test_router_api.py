@@ -1,0 +1,453 @@
+"""Both APIs over real sockets, against one router and a scripted worker."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import grpc
+import openai
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from scripted import (
+    EOS,
+    MAX_MODEL_LEN,
+    MODEL,
+    TOKENIZER_SIZE,
+    VOCAB_SIZE,
+    deploy,
+    ids,
+    logprob,
+    read,
+    smollm2,
+    wait_until,
+)
+from transformers import AutoTokenizer
+
+from kvspan.core.messages import Failure, Sampling, Token, Update
+from kvspan.proto import router_pb2, router_pb2_grpc
+from kvspan.router.client import AsyncClient
+from kvspan.router.intake import MAX_REQUEST_BYTES
+
+TEXT = " Ça va 🦜, 你好 𓀀!"
+HELLO = [{"role": "user", "content": "Hello"}]
+NAN, INFINITY = float("nan"), float("inf")
+
+# The openai package says so of every call to /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    with deploy() as deployment:
+        yield deployment
+
+
+@pytest.fixture
+def served(deployment):
+    deployment.decode.reset()
+    deployment.decode.script = [*ids(TEXT), EOS]
+    yield deployment
+    wait_until(lambda: deployment.metric("kvspan_requests_in_flight") == 0)
+    wait_until(lambda: not deployment.decode.running)
+
+
+def complete(served, prompt="Hi", max_tokens=100, extra=None, **options):
+    return served.openai.completions.create(
+        model=MODEL, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **options
+    )
+
+
+def chat(served, messages=HELLO, extra=None, **options):
+    return served.openai.chat.completions.create(
+        model=MODEL, messages=messages, extra_body=extra, **options
+    )
+
+
+def test_a_completion_is_the_same_whole_and_streamed(served):
+    script, options = served.decode.script, dict(logprobs=2, extra={"return_token_ids": True})
+    reply = complete(served, **options)
+    (whole,) = reply.choices
+    assert (whole.text, whole.finish_reason) == (TEXT, "stop")
+    assert (whole.token_ids, whole.prompt_token_ids) == (script, ids("Hi"))
+    assert whole.logprobs.token_logprobs == [logprob(token) for token in script]
+    assert whole.logprobs.tokens[-1] == "<|im_end|>"
+    assert whole.logprobs.text_offset[-2:] == [len(TEXT) - 1, len(TEXT)]
+    for name, top, token in zip(
+        whole.logprobs.tokens, whole.logprobs.top_logprobs, script, strict=True
+    ):
+        assert len(top) == 2 and top[name] == logprob(token)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1, len(script))
+    assert reply.usage.prompt_tokens_details.cached_tokens == 0
+
+    *chunks, last = complete(served, stream=True, stream_options={"include_usage": True}, **options)
+    parts = [chunk.choices[0] for chunk in chunks]
+    assert "".join(part.text for part in parts) == TEXT
+    assert [token for part in parts for token in part.token_ids] == script
+    assert [at for part in parts for at in part.logprobs.text_offset] == whole.logprobs.text_offset
+    assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
+    assert (last.choices, last.usage) == ([], reply.usage)
+
+
+def test_a_chat_is_the_same_whole_and_streamed(served):
+    options = dict(logprobs=True, top_logprobs=3, extra={"return_token_ids": True})
+    reply = chat(served, **options)
+    prompt = AutoTokenizer.from_pretrained(smollm2()).apply_chat_template(
+        HELLO, add_generation_prompt=True
+    )["input_ids"]
+    submit = served.decode.submitted()
+    assert submit.prompt == reply.prompt_token_ids == prompt
+    assert submit.sampling.max_tokens == MAX_MODEL_LEN - len(prompt)
+    (whole,) = reply.choices
+    assert (whole.message.role, whole.message.content) == ("assistant", TEXT)
+    entries = whole.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == TEXT + "<|im_end|>"
+    assert any(entry.token.startswith("bytes:\\x") for entry in entries)
+    assert [top.logprob for top in entries[-1].top_logprobs] == [logprob(t) for t in (2, 3, 4)]
+
+    parts = [chunk.choices[0] for chunk in chat(served, stream=True, **options)]
+    assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
+    assert "".join(part.delta.content for part in parts) == TEXT
+    assert [entry for part in parts for entry in part.logprobs.content] == entries
+
+
+def test_text_parts_and_the_developer_role(served):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    chat(served, [{"role": "developer", "content": "Hm"}, {"role": "user", "content": parts}])
+    chat(served, [{"role": "system", "content": "Hm"}, {"role": "user", "content": "one\ntwo"}])
+    assert served.decode.submitted().prompt == served.decode.submitted().prompt
+
+
+def test_every_option_reaches_the_worker(served):
+    options = dict(
+        max_tokens=9, min_tokens=2, temperature=0.5, top_p=0.25, top_k=7, seed=-5,
+        presence_penalty=-1.0, frequency_penalty=2.0, repetition_penalty=1.5, logprobs=0,
+    )  # fmt: skip
+    extras = dict(stop_token_ids=[9, 8, 9], ignore_eos=True, cache_salt="s")
+    complete(served, [5, 6], extra=options | extras, user="someone")
+    list(served.client.generate([5, 6], **options, **extras))
+    for submit in (served.decode.submitted(), served.decode.submitted()):
+        assert (submit.prompt, submit.prefill) == ([5, 6], served.prefills[0].peer)
+        assert submit.sampling == Sampling(**options, stop_token_ids=(8, 9))
+
+
+def test_options_left_open(served):
+    served.call("/v1/completions", {"prompt": "Hi", "top_k": -1})
+    served.call("/v1/completions", {"prompt": [5] * (MAX_MODEL_LEN - 3), "top_k": 2**31 - 1})
+    list(served.client.generate("Hi"))
+    first, second, third = (served.decode.submitted().sampling for _ in range(3))
+    assert first == Sampling(16, temperature=1.0, seed=first.seed, stop_token_ids=(EOS,))
+    assert (second.max_tokens, second.top_k, third.max_tokens) == (3, 0, MAX_MODEL_LEN - 1)
+    assert len({first.seed, second.seed, third.seed}) == 3
+
+
+@pytest.mark.parametrize("prompts", [["a", "b"], [ids("a"), ids("b")]])
+def test_prompts_times_n(served, prompts):
+    served.decode.script = lambda s: [*s.prompt, *ids(str(s.sampling.choice)), EOS]
+    expected = ["a0", "a1", "a2", "b0", "b1", "b2"]
+    reply = complete(served, prompts, n=3)
+    assert [(c.index, c.text) for c in reply.choices] == list(enumerate(expected))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 18)
+    texts = [""] * 6
+    for chunk in complete(served, prompts, n=3, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == expected
+
+
+def test_a_stop_string_is_held_back_and_aborts_at_the_worker(served):
+    served.decode.script = []
+    stream = complete(served, stop="two three", stream=True)
+    submit = served.decode.submitted()
+    for word, released in [(" two", " "), (" four", "two four"), (" two", " "), (" three", "")]:
+        served.tell(served.decode, Update([Token(submit.id, *ids(word))]))
+        (part,) = next(stream).choices
+        assert part.text == released
+    assert part.finish_reason == "stop" and list(stream) == []
+    assert served.decode.aborted() == submit.id
+
+
+def test_stop_strings_wait_for_min_tokens(served):
+    served.decode.script = ids("a, b, c, d")
+    reply = complete(served, stop=[","], extra={"min_tokens": 2})
+    assert (reply.choices[0].text, reply.usage.completion_tokens) == ("a, b", 4)
+
+
+def test_held_text_is_released_at_the_end(served):
+    served.decode.script = ids("one two three")
+    (choice,) = complete(served, max_tokens=2, stop="two three").choices
+    assert (choice.text, choice.finish_reason) == ("one two", "length")
+    (choice,) = complete(served, stop="two four", extra={"stop_token_ids": ids(" three")}).choices
+    assert (choice.text, choice.finish_reason) == ("one two", "stop")
+
+
+def test_ids_that_the_tokenizer_lacks(served):
+    served.decode.script = [*ids("a"), TOKENIZER_SIZE + 1, *ids("b"), EOS]
+    (choice,) = complete(served, [VOCAB_SIZE - 1], logprobs=2).choices
+    assert choice.text == "ab"
+    assert list(choice.logprobs.top_logprobs[1]) == ["token_id:49153", "token_id:49154"]
+
+
+def test_tokens_that_wait_go_out_together_and_infinity_stays_json(served):
+    served.decode.script = []
+    stream = complete(served, logprobs=0, stream=True)
+    request = served.decode.submitted().id
+    tokens = [Token(request, 50, -1.0, []), Token(request, 51, -INFINITY, [], "length")]
+    served.tell(served.decode, Update(tokens))
+    (chunk,) = stream
+    assert chunk.choices[0].logprobs.token_logprobs == [-1.0, -9999.0]
+
+
+@pytest.mark.parametrize("queued", [True, False])
+@pytest.mark.parametrize("how", ["whole", "streamed", "grpc", "async grpc"])
+def test_a_hang_up_aborts_every_choice(served, how, queued):
+    served.decode.script = [] if queued else ids("one two")
+
+    def submitted():
+        return {served.decode.submitted().id for _ in range(2)}
+
+    async def hang_up():
+        async with AsyncClient(served.address) as client:
+            async with client.generate("Hi", n=2) as stream:
+                running = await asyncio.to_thread(submitted)
+            assert [reply async for reply in stream] == []
+            assert {await asyncio.to_thread(served.decode.aborted) for _ in running} == running
+
+    if how == "async grpc":
+        return asyncio.run(hang_up())
+    if how == "grpc":
+        connection = served.client.generate("Hi", n=2)
+    else:
+        body = {"prompt": "Hi", "n": 2, "stream": how == "streamed"}
+        connection = served.send("/v1/completions", body)
+    running = submitted()
+    connection.close()
+    assert {served.decode.aborted() for _ in running} == running
+
+
+def test_a_failure_is_never_a_short_answer(served):
+    served.decode.script = ids("one")
+
+    def fail():
+        served.tell(served.decode, Update(failures=[Failure(served.decode.submitted().id, "oops")]))
+
+    connection = served.send("/v1/completions", {"prompt": "Hi", "n": 2})
+    fail()
+    status, text = read(connection)
+    assert (status, json.loads(text)["error"]["message"]) == (503, "decode-0: oops")
+    assert served.decode.submitted().id in {served.decode.aborted(), served.decode.aborted()}
+
+    stream = complete(served, stream=True)
+    fail()
+    assert next(stream).choices[0].text == "one"
+    with pytest.raises(openai.APIError, match="oops"):
+        next(stream)
+
+    stream = served.client.generate("Hi")
+    fail()
+    assert next(stream).text == "one"
+    with pytest.raises(grpc.RpcError, match="oops") as caught:
+        next(stream)
+    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+WRONG_ANYWHERE = {
+    "max_tokens": [0, -1, True, 1.5, "3", MAX_MODEL_LEN, 10**30],
+    "max_completion_tokens": [0, MAX_MODEL_LEN],
+    "min_tokens": [-1, MAX_MODEL_LEN],
+    "temperature": [-1, NAN, INFINITY, 1e39, 1e-46, 10**400, True, "\ud800"],
+    "top_p": [0, 1e-46, 2, NAN],
+    "top_k": [-2, 2**31, 0.5, False],
+    "seed": [2**64, -(2**63) - 1, True],
+    "presence_penalty": [2.5, NAN],
+    "frequency_penalty": [-INFINITY],
+    "repetition_penalty": [0, 1e-46, 1e39],
+    "n": [0, 10**9, True],
+    "stop": [[""], [1], "\ud800", ["x"] * 65, "x" * 1025, 5],
+    "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 5, [2**70]],
+    "ignore_eos": [1],
+    "stream": ["yes"],
+    "stream_options": [5],
+    "model": [5],
+    "user": [5],
+    "tools": [[{"type": "function"}]],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "json_object"}],
+    "echo": [True],
+    "logit_bias": [{"5": 1}],
+    "best_of": [2, True],
+    "suffix": ["end"],
+    "skip_special_tokens": [False],
+    "temprature": [0],
+    "\ud800": [1],
+}
+WRONG_PROMPTS = [
+    None, "", [], [[]], ["a", ""], [-1], [VOCAB_SIZE], [2**70], [True], [1.0], [5, "a"], 5, {},
+    "\ud800", [5] * MAX_MODEL_LEN, " a" * MAX_MODEL_LEN, "a" * 10**6, ["a"] * 1025,
+]  # fmt: skip
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+WRONG_MESSAGES = [
+    ("messages", []),
+    ("messages", "Hi"),
+    ("messages", [{"role": "user", "content": "\ud800"}]),
+    ("messages", [{"role": "user", "content": " a" * MAX_MODEL_LEN}]),
+    ("messages[0]", ["Hi"]),
+    ("messages[0].role", [{"content": "Hi"}]),
+    ("messages[0].role", [{"role": "tool", "content": "Hi"}]),
+    ("messages[0].content", [{"role": "user"}]),
+    ("messages[0].content", [{"role": "user", "content": 5}]),
+    ("messages[0].content[0].type", [{"role": "user", "content": [IMAGE]}]),
+    ("messages[1].tool_calls", [*HELLO, {"role": "assistant", "tool_calls": [{}]}]),
+]
+
+
+def test_bad_requests_name_their_field_and_reach_no_worker(served):
+    plain, talk = (
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": HELLO}),
+    )
+    cases = [
+        (api, field, {field: value})
+        for api in (plain, talk)
+        for field, values in WRONG_ANYWHERE.items()
+        for value in values
+    ]
+    cases += [(plain, "prompt", {"prompt": prompt}) for prompt in WRONG_PROMPTS]
+    cases += [(talk, field, {"messages": messages}) for field, messages in WRONG_MESSAGES]
+    cases += [(plain, "logprobs", {"logprobs": count}) for count in (True, -1, 21)]
+    cases += [
+        (talk, "logprobs", {"logprobs": 1}),
+        (talk, "top_logprobs", {"top_logprobs": 1}),
+        (talk, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
+        (talk, "max_completion_tokens", {"max_tokens": 1, "max_completion_tokens": 2}),
+        (plain, "min_tokens", {"max_tokens": 1, "min_tokens": 2}),
+        (plain, "stop_token_ids", {"min_tokens": 1, "stop_token_ids": [*range(VOCAB_SIZE)]}),
+        (plain, "stream_options.other", {"stream_options": {"other": True}}),
+    ]
+    for (path, good), field, wrong in cases:
+        status, reply = served.call(path, good | {"stream": True} | wrong)
+        error = reply["error"]
+        assert (status, error["param"]) == (400, field), ascii(wrong)[:200]
+        assert error["message"].startswith(field) and error["type"] == "invalid_request_error"
+    assert served.decode.submits.empty()
+    assert complete(served).choices[0].text == TEXT
+
+
+def test_bad_bodies_models_and_paths(served):
+    for body in [b"{no", b"", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b"1" * 5000]:
+        status, reply = served.call("/v1/completions", body)
+        assert (status, reply["error"]["param"]) == (400, "body")
+    assert served.call("/v1/completions", b" " * (MAX_REQUEST_BYTES + 1))[0] == 413
+    with pytest.raises(openai.NotFoundError) as caught:
+        served.openai.completions.create(model="other", prompt="Hi")
+    assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
+    status, reply = served.call("/v1/embeddings", {})
+    assert status == 404 and "/v1/embeddings" in reply["error"]["message"]
+    assert [model.id for model in served.openai.models.list()] == [MODEL]
+
+
+def test_neutral_values_are_accepted(served):
+    neutral = dict(
+        tools=[], tool_choice="none", response_format={"type": "text"}, echo=False, logit_bias={},
+        best_of=1, suffix="", stop=[], logprobs=False, temperature=None, unheard_of=None,
+    )  # fmt: skip
+    earlier = chat(served, extra=neutral).choices[0].message.model_dump()
+    assert chat(served, [*HELLO, earlier, *HELLO]).choices[0].message.content == TEXT
+    assert complete(served, extra=neutral).choices[0].text == TEXT
+
+
+def test_grpc_generate_tells_what_happened(served):
+    script = served.decode.script
+    replies = list(served.client.generate(messages=HELLO, logprobs=1, request_id="mine"))
+    *earlier, last = replies
+    assert "".join(reply.text for reply in replies) == TEXT
+    assert [token for reply in replies for token in reply.token_ids] == script
+    entries = [entry for reply in replies for entry in reply.logprobs]
+    assert [(e.logprob, e.top[0].token_id) for e in entries] == [(logprob(t), t) for t in script]
+    assert b"".join(entry.token_bytes for entry in entries[:-1]) == TEXT.encode()
+    assert not any(reply.finish_reason or reply.HasField("trace") for reply in earlier)
+    assert (last.request_id, last.finish_reason) == ("mine", "stop")
+    assert last.usage.prompt_tokens == len(served.decode.submitted().prompt)
+    assert last.usage.completion_tokens == len(script)
+    assert last.trace.decode_seconds > 0
+    assert last.trace == router_pb2.Trace(
+        prefill_worker="prefill-0", decode_worker="decode-0", transport="nixl",
+        group_bytes={"full": 4096}, queue_seconds=0.25, prefill_seconds=0.5,
+        transfer_seconds=0.125, decode_seconds=last.trace.decode_seconds,
+    )  # fmt: skip
+
+
+def test_the_async_client(served):
+    async def use():
+        async with AsyncClient(served.address) as client:
+            texts = ["", ""]
+            async for reply in client.generate("Hi", n=2, stop="你好"):
+                texts[reply.choice] += reply.text
+            assert texts == [TEXT.partition("你好")[0]] * 2
+            assert not await client.abort("nobody")
+            assert [w.name for w in (await client.status()).workers] == ["prefill-0", "decode-0"]
+
+    asyncio.run(use())
+
+
+def test_grpc_abort_by_id(served):
+    served.decode.script = ids("one")
+    stream = served.client.generate("Hi")
+    assert next(stream).text == "one"
+    with pytest.raises(grpc.RpcError, match="request_id: a running request"):
+        next(served.client.generate("Hi", request_id=stream.request_id))
+    assert served.client.abort(stream.request_id)
+    (last,) = stream
+    assert (last.finish_reason, last.usage.completion_tokens) == ("abort", 1)
+    assert served.decode.aborted() == served.decode.submitted().id
+    assert not served.client.abort(stream.request_id)
+
+
+def test_bad_grpc_requests(served):
+    newer = router_pb2.GenerateRequest(text="Hi")
+    newer.sampling.MergeFromString(b"\xf8\x07\x01")  # field 127
+    with grpc.insecure_channel(served.address) as channel:
+        generate = router_pb2_grpc.RouterStub(channel).Generate
+        for field, stream in [
+            ("prompt", generate(router_pb2.GenerateRequest())),
+            ("sampling", generate(newer)),
+            ("prompt", served.client.generate([])),
+            ("prompt", served.client.generate([VOCAB_SIZE])),
+            ("messages", served.client.generate(messages=[])),
+            ("temperature", served.client.generate("Hi", temperature=NAN)),
+            ("max_tokens", served.client.generate("Hi", max_tokens=0)),
+            ("n", served.client.generate("Hi", n=0)),
+        ]:
+            with pytest.raises(grpc.RpcError) as caught:
+                next(stream)
+            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+            assert caught.value.details().startswith(f"{field}: ")
+    assert served.decode.submits.empty()
+
+
+def test_a_client_with_no_stubs_works_by_reflection(served):
+    with grpc.insecure_channel(served.address) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert {"kvspan.v1.Router", "grpc.health.v1.Health"} <= set(database.get_services())
+        service = descriptor_pool.DescriptorPool(database).FindServiceByName("kvspan.v1.Router")
+        assert service.file.name == "kvspan/proto/router.proto"
+        method = service.methods_by_name["Generate"]
+        request = message_factory.GetMessageClass(method.input_type)
+        reply = message_factory.GetMessageClass(method.output_type)
+        call = channel.unary_stream(
+            "/kvspan.v1.Router/Generate", request.SerializeToString, reply.FromString
+        )
+        assert "".join(part.text for part in call(request(text="Hi"))) == TEXT
+
+
+def test_the_client_and_placement_are_light_to_import():
+    program = """
+import sys
+import kvspan.router.placement
+assert not {"grpc", "ray", "torch"} & set(sys.modules)
+import kvspan.router.client
+assert not {"fastapi", "ray", "torch", "transformers"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
