@@ -122,7 +122,7 @@ class Dispatcher:
             cause = await link.exchange(self._deliver)
         except Exception as error:  # no request may be left waiting, whatever went wrong
             log.exception("cannot follow %s", link.peer.name)
-            cause = f"its update could not be read ({type(error).__name__})"
+            cause = f"its update could not be applied ({type(error).__name__})"
         failure = f"lost worker {link.peer.name}: {cause}"
         log.warning(failure)
         self._placement.remove(link.peer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from ..core.wire import Channel, Commands
 
 _CONNECT_SECONDS = 60
 _REPORT_SECONDS = 2
+_LONG_ROUND_SECONDS = 0.003
 _BATCH_IDS = 1 << 20  # keeps a message far below the size at which a worker ends the stream
 
 
@@ -50,18 +52,18 @@ class Link:
     async def exchange(self, on_update: Callable[[Update], None]) -> str:
         """Pass commands and updates until the stream breaks, and return why it did."""
         call = self._channel.exchange()
+        inbox: asyncio.Queue[Update | None] = asyncio.Queue()
+        reader = asyncio.create_task(_read(call, inbox))
         writer = asyncio.create_task(self._write(call))
         try:
-            async for update in call:
-                on_update(update)
-        except grpc.aio.AioRpcError as error:
-            return error.details() or error.code().name
+            await _deliver(inbox, on_update)
+            return await reader
         finally:
             self.alive = False
             self.report = _without_requests(self.report)
+            reader.cancel()
             writer.cancel()
             call.cancel()
-        return "it ended its stream"
 
     async def refresh(self) -> None:
         """Ask for a new report. If none comes soon, the last one stays."""
@@ -94,6 +96,37 @@ class Link:
             if isinstance(command, Submit):
                 ids += len(command.prompt) + len(command.sampling.stop_token_ids)
         return batch
+
+
+async def _read(call: grpc.aio.StreamStreamCall, inbox: asyncio.Queue[Update | None]) -> str:
+    try:
+        async for update in call:
+            if update is None:  # gRPC logs why it could not decode it
+                return "it sent a malformed update"
+            inbox.put_nowait(update)
+    except grpc.aio.AioRpcError as error:
+        return error.details() or error.code().name
+    finally:
+        inbox.put_nowait(None)
+    return "it ended its stream"
+
+
+async def _deliver(
+    inbox: asyncio.Queue[Update | None], on_update: Callable[[Update], None]
+) -> None:
+    """Hand over updates until None.
+
+    gRPC gives up one message per turn of the loop, so a router that wrote to its clients after
+    each could never merge a backlog. After a long round of writes, it only reads for a moment.
+    """
+    while update := await inbox.get():
+        on_update(update)
+        if inbox.empty():
+            started = time.monotonic()
+            await asyncio.sleep(0)  # the fronts write now
+            writing = time.monotonic() - started
+            if writing > _LONG_ROUND_SECONDS:
+                await asyncio.sleep(min(writing / 4, _LONG_ROUND_SECONDS))
 
 
 def _without_requests(report: Report) -> Report:

@@ -6,10 +6,10 @@ import socket
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from scripted import EOS, SECRET, VOCAB_SIZE, deploy, ids, read, wait_until
+from scripted import EOS, SECRET, VOCAB_SIZE, WAIT, deploy, ids, read, wait_until
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Peer
+from kvspan.core.messages import Peer, Token, Update
 from kvspan.core.settings import RouterSettings
 from kvspan.router.placement import Placement
 from kvspan.router.server import RouterServer
@@ -108,6 +108,15 @@ def test_workers_die_one_by_one():
         assert not healthy(served)
         assert_unavailable(served.client.generate("Hi"), "no decode worker")
         assert served.metric("kvspan_requests_total", outcome="failed") == 3
+
+
+def test_a_worker_that_talks_nonsense_is_dropped():
+    with deploy(prefill=0, decode=2) as served:
+        for worker, token in zip(served.decodes, ["five", -1], strict=True):
+            stream = served.client.generate("Hi", timeout=WAIT)
+            served.tell(worker, Update([Token(worker.submitted().id, token)]))
+            assert_unavailable(stream, f"lost worker {worker.peer.name}")
+        assert not healthy(served)
 
 
 def test_status_and_metrics_are_current():
