@@ -1,0 +1,250 @@
+// Paged attention. Prefill and decode are the same code.
+//
+// A row is one query head of one token. It meets its keys a stretch at a time and keeps a running
+// softmax. Stretches begin at fixed positions and every sum runs in order of position, so a row's
+// result does not depend on the rows beside it, on where the prompt was cut, or on the page size.
+#include <float.h>
+#include <math.h>
+
+#include "tile.h"
+
+#define STRETCH 256
+// Rows of one KV head that use a stretch while it is in the processor's cache.
+#define BLOCK_ROWS (8 * TILE_ROWS)
+
+typedef struct {
+    View out, queries;
+    Paged keys, values;  // keys are token-minor, values token-major
+    View positions, starts, seats;
+    double scale;
+    int64_t window, chunk;
+    View sinks;  // [H], or empty
+} Attend;
+
+typedef struct {
+    int32_t start, stop;
+} Range;
+
+typedef struct {
+    Range seen;     // positions
+    float largest;  // score so far
+    Floats total;   // of e**(score - largest), lane by lane
+} Row;
+
+// Where a stretch lies, strip by strip. A strip is PANEL positions, and never crosses a page.
+// Strips that no row sees are NULL.
+typedef struct {
+    const char *keys[STRETCH / PANEL], *values[STRETCH / PANEL];
+} Strips;
+
+// A few rows at one stretch. Ranges count from the start of the stretch.
+typedef struct {
+    const Attend *op;
+    const Strips *strips, *next;
+    const float *queries;  // [rows][key size]
+    float *scores;         // [rows][STRETCH]
+    float *sums;           // [rows][value size]
+} Tile;
+
+INLINE Range overlap(Range a, Range b) { return (Range){max(a.start, b.start), min(a.stop, b.stop)}; }
+INLINE bool is_empty(Range range) { return range.start >= range.stop; }
+
+// Scores of whole strips. Those of unseen positions may be anything, but each stays in its lane.
+INLINE void score(Type type, int rows, const Tile *tile, Range range) {
+    const View *keys = &tile->op->keys.data;
+    int64_t size = keys->size[3], item = item_size(type);
+    for (int strip = range.start / PANEL; strip * PANEL < range.stop; strip++) {
+        Floats sums[2 * TILE_ROWS];
+        UNROLLED for (int i = 0; i < 2 * rows; i++) sums[i] = splat(0);
+        Walk right = {tile->strips->keys[strip], keys->stride[3] * item};
+        Walk ahead = {tile->strips->values[strip], PANEL * item};
+        accumulate(type, rows, 2, sums, (Factors){tile->queries, size, right, ahead, 0, size});
+        UNROLLED for (int i = 0; i < 2 * rows; i++)
+            save(tile->scores + i / 2 * STRETCH + strip * PANEL + i % 2 * LANES, sums[i]);
+    }
+}
+
+// Turn a row's scores into weights, and shrink its earlier sums to match.
+static void soften(Row *row, float *scores, Range range, float *sums, int64_t size) {
+    int first = range.start / LANES * LANES, last = (range.stop - 1) / LANES * LANES;
+    Floats hidden = splat(-INFINITY), top = splat(row->largest);
+    save(scores + first, choose(LANE_INDEX + first < range.start, hidden, load(scores + first)));
+    save(scores + last, choose(LANE_INDEX + last >= range.stop, hidden, load(scores + last)));
+    for (int i = first; i <= last; i += LANES) top = larger(load(scores + i), top);
+
+    float largest = largest_of(top);
+    Floats total = splat(0), shrink = exponential(splat(row->largest - largest));
+    for (int i = first; i <= last; i += LANES) {
+        Floats weights = exponential(load(scores + i) - largest);
+        save(scores + i, weights);
+        total += weights;
+    }
+    for (int64_t d = 0; d < size; d += LANES) save(sums + d, load(sums + d) * shrink);
+    row->largest = largest;
+    row->total = multiply_add(row->total, shrink, total);
+}
+
+// Add the weighted values of exactly `range` to `vectors` vectors of each row's sums.
+INLINE void weigh_columns(Type type, int rows, int vectors, const Tile *tile, int row, Range range,
+                          int64_t column) {
+    const View *values = &tile->op->values.data;
+    int64_t size = values->size[3], item = item_size(type), step = values->stride[2] * item;
+    int64_t key_step = tile->op->keys.data.stride[3] * item;
+    float *home = tile->sums + row * size + column;
+    Floats sums[2 * TILE_ROWS];
+    UNROLLED for (int i = 0; i < rows * vectors; i++)
+        sums[i] = load(home + i / vectors * size + i % vectors * LANES);
+    for (uint32_t from = range.start, to; from < (uint32_t)range.stop; from = to) {
+        uint32_t strip = from / PANEL;
+        to = min((strip + 1) * PANEL, range.stop);
+        Walk right = {tile->strips->values[strip] + from % PANEL * step + column * item, step};
+        const char *next = tile->next->keys[strip];
+        Walk ahead = next ? (Walk){next + column * key_step, key_step} : right;
+        const float *weights = tile->scores + row * STRETCH + from;
+        accumulate(type, rows, vectors, sums,
+                   (Factors){weights, STRETCH, right, ahead, 0, to - from});
+    }
+    UNROLLED for (int i = 0; i < rows * vectors; i++)
+        save(home + i / vectors * size + i % vectors * LANES, sums[i]);
+}
+
+static void weigh(const Tile *tile, int row, int rows, Range range) {
+    if (is_empty(range)) return;
+    const View *values = &tile->op->values.data;
+    int64_t column = 0;
+    for (; column + PANEL <= values->size[3]; column += PANEL)
+        WITH_TILE(values->type, rows, weigh_columns, 2, tile, row, range, column);
+    if (column < values->size[3])
+        for (int r = row; r < row + rows; r++)
+            WITH_TYPE(values->type, weigh_columns, 1, 1, tile, r, range, column);
+}
+
+// Take `count` rows through the stretch that begins at position `base`.
+static void advance(const Tile *tile, Row *rows, int count, int32_t base) {
+    Range seen[TILE_ROWS];
+    for (int r = 0; r < count; r++)
+        seen[r] = overlap((Range){rows[r].seen.start - base, rows[r].seen.stop - base},
+                          (Range){0, STRETCH});
+    // Rows are in order of position.
+    Range by_any = {seen[0].start, seen[count - 1].stop};
+    Range by_all = {seen[count - 1].start, seen[0].stop};
+    if (is_empty(by_any)) return;
+    if (is_empty(by_all)) by_all = (Range){STRETCH, STRETCH};
+
+    WITH_TILE(tile->op->keys.data.type, count, score, tile, by_any);
+    int64_t size = tile->op->values.data.size[3];
+    for (int r = 0; r < count; r++)
+        if (!is_empty(seen[r]))
+            soften(&rows[r], tile->scores + r * STRETCH, seen[r], tile->sums + r * size, size);
+    // A weight of zero would not hide a NaN, so each row goes alone where the rows differ.
+    for (int r = 0; r < count; r++) weigh(tile, r, 1, overlap(seen[r], (Range){0, by_all.start}));
+    weigh(tile, 0, count, by_all);
+    for (int r = 0; r < count; r++)
+        weigh(tile, r, 1, overlap(seen[r], (Range){by_all.stop, STRETCH}));
+}
+
+static bool find_strips(Strips *strips, const Attend *op, int64_t seat, int64_t head, int32_t base,
+                        Range seen) {
+    for (int strip = 0; strip < STRETCH / PANEL; strip++) {
+        int32_t position = base + strip * PANEL;
+        strips->keys[strip] = strips->values[strip] = NULL;
+        if (is_empty(overlap(seen, (Range){position, position + PANEL}))) continue;
+        strips->keys[strip] = cached_row(&op->keys, seat, head, position);
+        strips->values[strip] = cached_row(&op->values, seat, head, position);
+        if (!strips->keys[strip] || !strips->values[strip]) return false;
+    }
+    return true;
+}
+
+static Range seen_from(const Attend *op, int32_t position) {
+    int32_t first = op->window  ? max(0, position - op->window + 1)
+                    : op->chunk ? position - position % op->chunk
+                                : 0;
+    return (Range){first, position + 1};
+}
+
+INLINE int64_t sharing_of(const Attend *op) { return op->queries.size[1] / op->keys.data.size[1]; }
+
+INLINE int64_t rows_of(const Attend *op, int64_t sequence) {
+    return (int_at(&op->starts, sequence + 1, 0) - int_at(&op->starts, sequence, 0)) * sharing_of(op);
+}
+
+// One block of the rows that a sequence has for one KV head, which run token by token.
+static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int64_t first_row) {
+    int64_t seat = int_at(&op->seats, sequence, 0);
+    int count = min(BLOCK_ROWS, rows_of(op, sequence) - first_row);
+    if (seat < 0 || count <= 0) return NULL;
+    int64_t first_token = int_at(&op->starts, sequence, 0), sharing = sharing_of(op);
+    int64_t first_position = int_at(&op->positions, first_token, 0);
+    int64_t key_size = op->keys.data.size[3], value_size = op->values.data.size[3];
+    int64_t capacity = op->keys.table.size[1] * op->keys.data.size[2];
+    if (first_position < 0 || first_position + (first_row + count - 1) / sharing >= capacity)
+        return NO_SUCH_PAGE;
+
+    _Alignas(CACHE_LINE) float queries[count * key_size], sums[count * value_size];
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS * STRETCH];
+    Row rows[BLOCK_ROWS];
+    float *outs[BLOCK_ROWS];
+    memset(sums, 0, sizeof sums);
+    for (int r = 0; r < count; r++) {
+        int64_t token = (first_row + r) / sharing, own = head * sharing + (first_row + r) % sharing;
+        const float *query = at(&op->queries, first_token + token, own);
+        for (int64_t d = 0; d < key_size; d += LANES)
+            save(queries + r * key_size + d, load(query + d) * (float)op->scale);
+        rows[r] = (Row){seen_from(op, first_position + token), -FLT_MAX, splat(0)};
+        outs[r] = at(&op->out, first_token + token, own);
+    }
+
+    Range seen = {rows[0].seen.start, rows[count - 1].seen.stop};
+    int32_t base = seen.start / STRETCH * STRETCH;
+    Strips strips, next;
+    if (!find_strips(&next, op, seat, head, base, seen)) return NO_SUCH_PAGE;
+    for (; base < seen.stop; base += STRETCH) {
+        strips = next;
+        if (!find_strips(&next, op, seat, head, base + STRETCH, seen)) return NO_SUCH_PAGE;
+        for (int r = 0; r < count; r += TILE_ROWS) {
+            Tile tile = {op, &strips, &next, queries + r * key_size, scores, sums + r * value_size};
+            advance(&tile, rows + r, min(TILE_ROWS, count - r), base);
+        }
+    }
+    for (int r = 0; r < count; r++) {
+        float total = sum_of(rows[r].total);
+        if (op->sinks.size[0]) {
+            float sink = *(float *)at(&op->sinks, head * sharing + (first_row + r) % sharing, 0);
+            total += expf(sink - rows[r].largest);
+        }
+        for (int64_t d = 0; d < value_size; d += LANES)
+            save(outs[r] + d, load(sums + r * value_size + d) / total);
+    }
+    return NULL;
+}
+
+typedef struct {
+    const Attend *op;
+    int64_t blocks;  // of the longest sequence
+} Plan;
+
+// A head's last blocks see the most, so they go first and threads finish together.
+static Fault attend_blocks(const void *arguments, int64_t start, int64_t stop) {
+    const Plan *plan = arguments;
+    int64_t heads = plan->op->keys.data.size[1];
+    Fault fault = NULL;
+    for (int64_t item = start; item < stop && !fault; item++) {
+        int64_t pair = item / plan->blocks, block = plan->blocks - 1 - item % plan->blocks;
+        fault = attend_block(plan->op, pair / heads, pair % heads, block * BLOCK_ROWS);
+    }
+    return fault;
+}
+
+Fault attend(const Attend *op, int threads) {
+    Plan plan = {op, 0};
+    int64_t sequences = op->seats.size[0];
+    for (int64_t s = 0; s < sequences; s++) {
+        if (int_at(&op->seats, s, 0) < 0) continue;
+        if (int_at(&op->starts, s, 0) < 0 || int_at(&op->starts, s + 1, 0) > op->queries.size[0])
+            return "attend: a sequence's tokens lie outside the batch";
+        plan.blocks = max(plan.blocks, divide_up(rows_of(op, s), BLOCK_ROWS));
+    }
+    int64_t items = sequences * op->keys.data.size[1] * plan.blocks;
+    return parallel(attend_blocks, &plan, items, STRETCH * op->keys.data.size[3], threads);
+}

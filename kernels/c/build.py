@@ -1,0 +1,89 @@
+"""Compile the C sources on first use, and keep the library for next time."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent
+# Results repeat bit for bit only if the compiler fuses no arithmetic of its own accord.
+FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+LINKING = ("-fPIC", "-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
+
+
+class BuildError(RuntimeError):
+    """The C kernels cannot be built or loaded here."""
+
+
+def cpu_flags() -> tuple[str, ...]:
+    """Flags for this processor. With none, the sources are portable C."""
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        return ("-mavx2", "-mfma", "-mf16c")
+    return ()
+
+
+def load_library() -> ctypes.CDLL:
+    compiler = tuple(shlex.split(os.environ.get("CC", "")) or ["cc"])
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return _load(compiler, (*FLAGS, *LINKING, *cpu_flags()), Path(cache, "kvspan"))
+
+
+@functools.cache
+def _load(compiler: tuple[str, ...], flags: tuple[str, ...], cache: Path) -> ctypes.CDLL:
+    # Machines that share a home folder may differ in any of these.
+    maker = (compiler, _run(*compiler, "--version"), flags, platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr(maker).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    name, command = f"kernels-{digest.hexdigest()[:20]}.so", (*compiler, *flags)
+
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(cache / name))
+    with contextlib.suppress(OSError):
+        return _build(command, cache / name)
+    # The cache is read-only or cannot hold programs. A loaded library outlives its file.
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return _build(command, Path(folder, name))
+    except OSError as error:
+        raise BuildError(f"cannot load the C kernels: {error}") from error
+
+
+def _build(command: tuple[str, ...], library: Path) -> ctypes.CDLL:
+    """Of processes that start together, one compiles and the others wait for it."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with open(library.with_name("build.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(library))
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            draft = os.path.join(folder, library.name)
+            _run(*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", draft, "-pthread", "-lm")
+            os.replace(draft, library)
+    return ctypes.CDLL(str(library))
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(
+            f"cannot run the C compiler {command[0]!r} ({error.strerror}); "
+            "install gcc or clang, or name one in CC"
+        ) from error
+    if done.returncode:
+        raise BuildError(
+            f"{command[0]} failed with status {done.returncode}: {done.stderr.strip()[:2000]}"
+        )
+    return done.stdout

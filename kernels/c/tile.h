@@ -1,0 +1,58 @@
+// The inner loop of matmul and attention: a tile of a matrix product, held in registers.
+//
+// Each sum is one chain of multiply-adds, in order of depth. Lanes hold different columns, never
+// parts of one sum, so a result is the same in a tile of any shape.
+#pragma once
+
+#include "vector.h"
+
+// Columns that are read together: two vectors.
+#define PANEL (2 * LANES)
+// Twelve sums, two of the right factor and one of the left fit AVX2's sixteen registers.
+#define TILE_ROWS 6
+
+// Memory that is walked by a fixed step per unit of depth.
+typedef struct {
+    const char *at;
+    int64_t step;  // bytes
+} Walk;
+
+typedef struct {
+    const float *left;  // [rows][depth]
+    int64_t left_stride;
+    Walk right;   // [depth][columns]
+    Walk ahead;   // what will be needed soon; only prefetched, so it may point anywhere
+    int64_t gap;  // bytes from one panel to the next, in both `right` and `ahead`
+    int64_t depth;
+} Factors;
+
+// sums[rows][vectors] += left @ right. The first three arguments must be constants.
+INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f) {
+    const char *right = f.right.at, *ahead = f.ahead.at;
+    for (const float *left = f.left; left < f.left + f.depth; left++) {
+        UNROLLED for (int v = 0; v < vectors; v += 2) {
+            const char *panel = right + v / 2 * f.gap;
+            bool pair = v + 1 < vectors;
+            __builtin_prefetch(ahead + v / 2 * f.gap);
+            Floats first = widen(type, panel);
+            Floats second = pair ? widen(type, panel + LANES * item_size(type)) : first;
+            UNROLLED for (int r = 0; r < rows; r++) {
+                Floats x = splat(left[r * f.left_stride]), *sum = &sums[r * vectors + v];
+                sum[0] = multiply_add(x, first, sum[0]);
+                if (pair) sum[1] = multiply_add(x, second, sum[1]);
+            }
+        }
+        right += f.right.step, ahead += f.ahead.step;
+    }
+}
+
+// Call `function(type, rows, ...)` with a constant type and a constant count of rows.
+#define WITH_TILE(type, rows, function, ...)                     \
+    switch (rows) {                                              \
+        case 1: WITH_TYPE(type, function, 1, __VA_ARGS__); break; \
+        case 2: WITH_TYPE(type, function, 2, __VA_ARGS__); break; \
+        case 3: WITH_TYPE(type, function, 3, __VA_ARGS__); break; \
+        case 4: WITH_TYPE(type, function, 4, __VA_ARGS__); break; \
+        case 5: WITH_TYPE(type, function, 5, __VA_ARGS__); break; \
+        default: WITH_TYPE(type, function, 6, __VA_ARGS__);       \
+    }

@@ -1,0 +1,168 @@
+// The only code that knows the processor: AVX2 with FMA and F16C, or else the 16-byte vectors
+// that GCC and Clang offer everywhere.
+//
+// The build forbids the compiler to fuse or reorder arithmetic. A value therefore depends only on
+// the operations written down, whichever specialised copy of a loop computes it.
+#pragma once
+
+#include <string.h>
+
+#include "op.h"
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define VECTOR_BYTES (4 * LANES)
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t Integers __attribute__((vector_size(VECTOR_BYTES)));  // a comparison gives 0 or -1
+
+INLINE Floats load(const void *from) {
+    Floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void save(void *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE Floats choose(Integers mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Integers)yes) | (~mask & (Integers)no));
+}
+
+#if LANES == 8
+
+static const Integers LANE_INDEX = {0, 1, 2, 3, 4, 5, 6, 7};
+
+INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any(Integers mask) { return _mm256_movemask_ps((Floats)mask); }
+// These give b where either is NaN.
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+INLINE Floats widen_bfloat16(const void *from) {
+    // One shuffle moves each value to the top of its word, and zeroes the rest.
+    const Words order = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                         0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+    return (Floats)_mm256_shuffle_epi8(twice, (__m256i)order);
+}
+
+// Fill a vector with 16-byte pieces that lie `gap` bytes apart.
+INLINE Floats load_pieces(const char *from, int64_t gap) {
+    return _mm256_loadu2_m128((const float *)(from + gap), (const float *)from);
+}
+
+// Within each 16-byte piece, alternate the items of a and b: their first halves, or their second.
+INLINE Floats zip(int item, bool second, Floats a, Floats b) {
+    __m256i x = (__m256i)a, y = (__m256i)b;
+    if (item == 2) return (Floats)(second ? _mm256_unpackhi_epi16(x, y) : _mm256_unpacklo_epi16(x, y));
+    return (Floats)(second ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
+}
+
+#else
+
+typedef uint16_t Shorts __attribute__((vector_size(16)));
+
+static const Integers LANE_INDEX = {0, 1, 2, 3};
+
+INLINE Floats splat(float x) { return (Floats){x, x, x, x}; }
+INLINE bool any(Integers mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+INLINE Floats load_pieces(const char *from, int64_t gap) {
+    (void)gap;
+    return load(from);
+}
+
+#ifdef __clang__
+#define SHUFFLE(T, a, b, ...) (Floats) __builtin_shufflevector((T)a, (T)b, __VA_ARGS__)
+#else
+#define SHUFFLE(T, a, b, ...) (Floats) __builtin_shuffle((T)a, (T)b, (T){__VA_ARGS__})
+#endif
+
+INLINE Floats zip(int item, bool second, Floats a, Floats b) {
+    if (item == 4) return second ? SHUFFLE(Words, a, b, 2, 6, 3, 7) : SHUFFLE(Words, a, b, 0, 4, 1, 5);
+    return second ? SHUFFLE(Shorts, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
+                  : SHUFFLE(Shorts, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+}
+
+INLINE Floats widen_bfloat16(const void *from) {
+    typedef uint64_t Longs __attribute__((vector_size(16)));
+    uint64_t four;
+    memcpy(&four, from, sizeof four);
+    return zip(2, false, splat(0), (Floats)(Longs){four, 0});
+}
+
+INLINE Floats widen_float16(const void *from) {
+    Words high = (Words)widen_bfloat16(from), magnitude = (high & 0x7FFFFFFF) >> 3;
+    // Multiplying corrects the exponent's bias and normalises subnormals.
+    Words finite = (Words)((Floats)magnitude * 0x1p112f);
+    Words special = (Words)(magnitude >= 0x0F800000) & 0x7F800000;
+    return (Floats)(finite | special | (high & 0x80000000));
+}
+
+#endif
+
+INLINE Floats widen(Type type, const void *from) {
+    if (type == BFLOAT16) return widen_bfloat16(from);
+    return type == FLOAT16 ? widen_float16(from) : load(from);
+}
+
+// The end of a row: only the first `count` lanes, which may be all, are in memory.
+INLINE Floats load_some(const void *from, int64_t count, float filler) {
+    if (count >= LANES) return load(from);
+    Floats x = splat(filler);
+    memcpy(&x, from, 4 * count);
+    return x;
+}
+
+INLINE void save_some(void *to, Floats x, int64_t count) {
+    if (count >= LANES) {
+        save(to, x);
+    } else {
+        Floats copy = x;
+        memcpy(to, &copy, 4 * count);
+    }
+}
+
+INLINE float sum_of(Floats x) {
+    float sum = 0;
+    UNROLLED for (int i = 0; i < LANES; i += 2) sum += x[i] + x[i + 1];
+    return sum;
+}
+
+INLINE float largest_of(Floats x) {
+    float largest = x[0];
+    UNROLLED for (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
+    return largest;
+}
+
+// e**x to 2e-7, for x up to 88. Exactly 1 at 0 and exactly 0 below -87; NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+    // Adding this leaves n + 127 in the low bits, for the n nearest to x / ln 2.
+    const Floats rounder = splat(0x1.8p23f + 127);
+    Floats rounded = multiply_add(x, splat(1.44269504f), rounder), n = rounded - rounder;
+    Floats rest = multiply_add(n, splat(-0.693359375f), x);
+    rest = multiply_add(n, splat(2.12194440e-4f), rest);
+    // A minimax fit of e**rest for |rest| <= ln 2 / 2.
+    const float terms[] = {0.0418978221f, 0.166676521f, 0.499991506f, 0.999999701f, 1};
+    Floats power = splat(0.00828929059f);
+    UNROLLED for (int i = 0; i < 5; i++) power = multiply_add(power, rest, splat(terms[i]));
+    return choose(x < -87.0f, splat(0), power * (Floats)((Words)rounded << 23));
+}
