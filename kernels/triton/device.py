@@ -1,0 +1,82 @@
+"""Where kernels run, and the one way to launch them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from triton import knobs
+from triton.runtime import driver
+
+from ...core.errors import ConfigError
+
+# The interpreter keeps the running program's index in a global.
+_INTERPRETER = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, or the interpreter standing in for one."""
+
+    where: torch.device
+    shared_memory: int  # the most bytes that one program may use
+    processors: int
+    interpreted: bool = False
+    _used: set[Hashable] = field(default_factory=set)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        """Queue `kernel` on this thread's stream. An empty grid only compiles it."""
+        if self.interpreted:
+            for tensor in args:
+                if isinstance(tensor, Tensor):
+                    self.check(tensor.dtype)
+        # Triton uses the thread's current device, and every new thread starts on device 0.
+        with torch.cuda.device(self.where) if self.where.type == "cuda" else _INTERPRETER:
+            # Unfused, since the compiler need not fuse alike in every part of a tile.
+            kernel[grid](*args, **constants, enable_fp_fusion=False)
+
+    def check(self, dtype: torch.dtype) -> None:
+        """Refuse a dtype that would give wrong numbers with no error."""
+        if self.interpreted and dtype == torch.bfloat16:
+            raise ConfigError(
+                "dtype: Triton's interpreter computes bfloat16 wrongly; use float32 or float16"
+            )
+
+    def first_use(self, *key: Hashable) -> bool:
+        """True once per key: an op's cue to compile the variants that other batches will need."""
+        first = key not in self._used
+        self._used.add(key)
+        return first
+
+
+def find_device() -> Device:
+    """The current CUDA device, or the CPU under TRITON_INTERPRET=1."""
+    if knobs.runtime.interpret:
+        # Few processors, so that small tests reach the large tiles.
+        return Device(torch.device("cpu"), 99 * 1024, 2, interpreted=True)
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            "The triton kernels need a CUDA device, and torch finds none. "
+            "To run them slowly on the CPU, set TRITON_INTERPRET=1."
+        )
+    where = torch.device("cuda", torch.cuda.current_device())
+    gpu = torch.cuda.get_device_properties(where)
+    if gpu.major < 8:
+        raise ConfigError(
+            f"The triton kernels need compute capability 8.0 or later, "
+            f"and {gpu.name} has {gpu.major}.{gpu.minor}"
+        )
+    limits = cast(Any, driver.active).utils.get_device_properties(where.index)
+    return Device(where, limits["max_shared_mem"], gpu.multi_processor_count)
+
+
+def outer_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Every stride but the last, which kernels take to be 1."""
+    *outer, last = tensor.stride()
+    assert last == 1 or tensor.shape[-1] == 1, "the last dimension must be contiguous"
+    return tuple(outer)

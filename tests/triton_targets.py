@@ -1,0 +1,216 @@
+"""Compile the Triton back end for GPUs that are not here.
+
+TritonOps runs on meta tensors of real models' sizes, against a driver that only names a target.
+Triton itself binds, specialises and compiles each launch, so these are the kernels a GPU gets.
+To cover a new kernel, call its op from one of WORKLOADS.
+
+    python tests/triton_targets.py 90 121 [--wide]
+
+prints one JSON line per kernel. `--wide` tries many more head sizes and dtypes, and takes minutes.
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import pkgutil
+import re
+import subprocess
+import tempfile
+import typing
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import kvspan.kernels.triton as package
+from kvspan.kernels.interface import Activation, Batch, Paged, Rows, Sight
+from kvspan.kernels.triton.device import Device
+from kvspan.kernels.triton.ops import TritonOps
+
+# Compute capability: the most shared memory for one program, in KiB, and processors.
+TARGETS = {80: (163, 108), 90: (227, 132), 100: (227, 148), 121: (99, 48)}
+TOKEN_COUNTS = (1, 2, 16, 17, 48, 255, 1024, 8192)
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def indices(*shape, dtype=torch.int32):
+    """A slice of a larger buffer, whose alignment changes with its length."""
+    return empty(2 * shape[0], *shape[1:], dtype=dtype)[shape[0] :]
+
+
+def projection(ops, tokens, outputs=4096, inputs=14336, bias=False, add=False, x=None, out=None):
+    biases = empty(outputs, dtype=F32) if bias else None
+    weight = ops.pack(empty(outputs, inputs, dtype=F32), biases)
+    result = empty(tokens, outputs, dtype=F32 if add else out or ops.dtype)
+    ops.matmul(result, empty(tokens, inputs, dtype=x or ops.dtype), weight, add)
+
+
+def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
+    residual, x = empty(tokens, hidden, dtype=F32), empty(tokens, hidden, dtype=ops.dtype)
+    ops.embed(residual, ops.pack(empty(262208, hidden, dtype=F32)), indices(tokens), 73.3)
+    ops.take(residual[: -(-tokens // 3)], residual, indices(-(-tokens // 3)))
+    ops.rms_norm(x, residual, empty(hidden, dtype=F32), 1e-6)
+    ops.rms_norm(residual, x, empty(hidden, dtype=F32), 1e-6, add=True)
+    queries = empty(tokens, 2 * heads, width, dtype=ops.dtype)[:, :heads]
+    ops.rms_norm(queries, queries, empty(width, dtype=F32), 1e-6)
+    for interleaved in (False, True):
+        ops.rope(queries, empty(131072, 2, width // 2, dtype=F32), indices(tokens), interleaved)
+    gate, up = empty(tokens, 8 * hidden, dtype=ops.dtype).chunk(2, 1)
+    for activation in typing.get_args(Activation):
+        ops.gate(gate, gate, up, activation)
+
+
+def pool(heads, rows, width, dtype):
+    """Keys or values of 32 layers in some 64 GiB, as Storage lays them out."""
+    tensor = heads * rows * width
+    return empty(2**37 // dtype.itemsize, dtype=dtype).as_strided(
+        (2**28, 32, heads, rows, width), (256 // dtype.itemsize, 2 * tensor, rows * width, width, 1)
+    )
+
+
+def attention(ops, tokens, heads=8, sharing=4, width=128, rows=16, cache=None, sinks=False):
+    paged = Paged(pool(heads, rows, width, cache or ops.dtype)[:, 3], indices(256, 8191))
+    count = -(-tokens // 5)
+    batch = Batch(indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens)
+    fused = empty(tokens, heads * (sharing + 2), width, dtype=ops.dtype)
+    out = empty(tokens, heads * sharing, width, dtype=ops.dtype)
+    sinks = empty(heads * sharing, dtype=F32) if sinks else None
+    ops.store(paged, fused[:, -heads:], batch)
+    for sight in (Sight(), Sight(window=1023), Sight(chunk=8192)):
+        ops.attend(out, fused[:, : heads * sharing], paged, paged, batch, width**-0.5, sight, sinks)
+
+
+def spans(ops, tokens, width=128):
+    layers = indices(tokens % 32 + 1, 3, dtype=torch.int64)
+    data = pool(8, 16, width, ops.dtype)[:, : len(layers)]
+    rows = Rows(data, indices(tokens, 3), layers, first_head=tokens % 8)
+    staging = empty(2**33, dtype=torch.uint8)[4 * tokens :]
+    ops.gather(staging, rows)
+    ops.verify(indices(len(layers)), staging, rows)
+    ops.scatter(staging, rows)
+
+
+WORKLOADS = [
+    (BF16, partial(projection, bias=True, add=True)),
+    (F32, partial(projection, add=True)),
+    (BF16, rowwise),
+    (BF16, attention),
+    (BF16, partial(attention, heads=4, sharing=2, width=256, rows=48)),
+    (F32, partial(attention, heads=3, sharing=3, width=64, sinks=True)),
+    (BF16, spans),
+]
+WIDE = [
+    *(
+        (dtype, partial(attention, width=width, sharing=sharing, rows=rows, cache=cache))
+        for dtype, cache, width, sharing, rows in (
+            (BF16, BF16, 16, 1, 16),
+            (BF16, BF16, 96, 7, 48),
+            (BF16, BF16, 192, 5, 32),
+            (F16, F16, 128, 16, 64),
+            (BF16, F16, 128, 4, 16),
+            (BF16, F32, 128, 4, 16),
+            (BF16, F32, 256, 4, 16),
+            (F32, F32, 128, 4, 16),
+            (F32, F32, 256, 2, 16),
+            (F32, BF16, 80, 1, 16),
+        )
+    ),
+    (BF16, partial(projection, outputs=50257, inputs=768, out=F32)),
+    (F16, projection),
+    (BF16, partial(projection, x=F32)),
+    (BF16, partial(attention, sharing=8, width=64, sinks=True)),
+    (F16, partial(rowwise, hidden=16384, heads=128, width=256)),
+    *((F32, partial(spans, width=width)) for width in (3, 128 * 128)),
+]
+
+
+def compile_for(arch, workloads):
+    """Yield a description of each distinct kernel that the workloads launch."""
+    target = GPUTarget("cuda", arch, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: arch,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    launched, known = [], set()
+
+    def compile_only(kernel, grid):
+        return lambda *args, **options: launched.append(kernel.warmup(*args, grid=grid, **options))
+
+    for dtype, workload in workloads:
+        kibibytes, processors = TARGETS[arch]
+        device = Device(torch.device("meta"), kibibytes * 1024, processors)
+        with mock.patch(f"{TritonOps.__module__}.find_device", return_value=device):
+            ops = TritonOps(dtype)
+        for tokens in TOKEN_COUNTS:
+            with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+                workload(ops, tokens)
+            for kernel in launched:
+                if kernel.hash not in known:
+                    known.add(kernel.hash)
+                    sizes = str(getattr(workload, "keywords", ""))
+                    yield describe(kernel) | {"dtype": str(dtype), "sizes": sizes, "tokens": tokens}
+            launched.clear()
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "arch": kernel.metadata.target.arch,
+        "warps": kernel.metadata.num_warps,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
+        "products": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx))),
+        "prefetches": "cp.async" in ptx,
+    }
+
+
+def unreached(launched):
+    """The package's Triton functions that were neither launched nor called by one that was."""
+    modules = [
+        importlib.import_module(module.name)
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
+    functions = {
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, triton.JITFunction)
+    }
+    reached = {function for function in functions if function.__name__ in launched}
+    for _ in functions:
+        called = {name for function in reached for name in function.fn.__code__.co_names}
+        reached |= {function for function in functions if function.__name__ in called}
+    return sorted(function.__name__ for function in functions - reached)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("targets", nargs="+", type=int, choices=TARGETS)
+    parser.add_argument("--wide", action="store_true")
+    arguments = parser.parse_args()
+    chosen = WORKLOADS + WIDE * arguments.wide
+    names = set()
+    for kernel in itertools.chain(*(compile_for(arch, chosen) for arch in arguments.targets)):
+        names.add(kernel["name"])
+        print(json.dumps(kernel), flush=True)
+    if missed := unreached(names):
+        raise SystemExit(f"No workload launches {', '.join(missed)}")
