@@ -138,7 +138,7 @@ def check_tensors(checkpoint: Checkpoint, needed: Iterable[Stored], origin: str)
     for name in sorted(checkpoint.keys() - shapes.keys()):
         match = _LAYER.match(name)
         in_model = match[0] in layers if match else name != "lm_head.weight"
-        if in_model and not name.endswith("rotary_emb.inv_freq"):
+        if in_model and checkpoint[name].size and not name.endswith("rotary_emb.inv_freq"):
             raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
 
 

@@ -12,9 +12,13 @@ from torch import Tensor
 from ..cache.storage import Storage
 from ..kernels.interface import Batch, Ops, Paged
 from .attention import AttentionModule
-from .feed_forward import MlpModule
+from .blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
+from .feed_forward import ExpertsModule, MlpModule
+from .latent import LatentModule
+from .recurrent import DeltaModule, Mamba2Module
 from .source import Source
-from .spec import Attention, Block, Branch, Mlp, ModelSpec
+from .spec import Branch, ModelSpec
+from .streams import Streams
 from .weights import Weights, file_reader, shape_reader
 from .workspace import Module, RmsNorm, Step, Workspace
 
@@ -37,15 +41,16 @@ class Decoder:
             spec, weights = source.spec, Weights(file_reader(source.folder), ops)
         else:
             spec, weights = source, Weights(shape_reader, ops)
-        space = Workspace(ops, weights, max_tokens, max_length)
+        space = Workspace(ops, weights, spec.hidden_size, max_tokens, max_length)
         self.spec, self.ops = spec, ops
         self.embedding = weights.linear(spec.embedding)
         self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
         self.branches = [
-            _BranchModule(branch, space, storage.layer(index), spec.hidden_size)
+            _BranchModule(branch, space, storage.layer(index))
             for index, layer in enumerate(spec.layers)
             for branch in (layer.mixer, layer.feed_forward)
         ]
+        self.streams = Streams(spec, space) if spec.streams else None
         self.norm = RmsNorm(spec.norm, space)
         self.hidden = space.buffer("hidden", spec.hidden_size, dtype=torch.float32)
         self.chosen = space.buffer("result", spec.hidden_size, dtype=torch.float32)
@@ -56,8 +61,11 @@ class Decoder:
         step = Step(self.ops, batch)
         hidden = step[self.hidden]
         self.ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
-        for branch in self.branches:
-            branch(step, hidden)
+        if self.streams:
+            self.streams(step, hidden, self.branches)
+        else:
+            for branch in self.branches:
+                branch(step, hidden, hidden, add=True)
 
     def logits(self, out: Tensor, index: Tensor) -> None:
         """Write float32 out[S, vocab_size] for the tokens index[S] of the last forward pass."""
@@ -68,26 +76,34 @@ class Decoder:
 
 
 class _BranchModule:
-    def __init__(self, spec: Branch, space: Workspace, cache: dict[str, Paged], width: int) -> None:
+    def __init__(self, spec: Branch[Block], space: Workspace, cache: dict[str, Paged]) -> None:
         self.before = RmsNorm(spec.before, space)
         self.block = _load(spec.block, space, cache)
         self.after = spec.after and RmsNorm(spec.after, space)
-        self.normed = space.buffer("normed", width)
-        self.result = space.buffer("result", width, dtype=torch.float32)
+        self.normed = space.buffer("normed", space.hidden_size)
+        self.result = space.buffer("result", space.hidden_size, dtype=torch.float32)
 
-    def __call__(self, step: Step, hidden: Tensor) -> None:
+    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
         normed = step[self.normed]
-        self.before(normed, hidden)
+        self.before(normed, x)
         if self.after:
             self.block(step, step[self.result], normed, add=False)
-            self.after(hidden, step[self.result], add=True)
+            self.after(out, step[self.result], add)
         else:
-            self.block(step, hidden, normed, add=True)
+            self.block(step, out, normed, add)
 
 
 def _load(block: Block, space: Workspace, cache: dict[str, Paged]) -> Module:
     match block:
         case Attention():
             return AttentionModule(block, space, cache)
+        case LatentAttention():
+            return LatentModule(block, space, cache)
+        case GatedDelta() | Kda():
+            return DeltaModule(block, space, cache)
+        case Mamba2():
+            return Mamba2Module(block, space, cache)
         case Mlp():
             return MlpModule(block, space)
+        case Experts():
+            return ExpertsModule(block, space)

@@ -11,12 +11,16 @@ import math
 import torch
 from torch import Tensor
 
-from .spec import Rope
+from .blocks import Rope, Temperature
 
 
-def angle_table(rope: Rope, length: int) -> Tensor:
+def angle_table(rope: Rope | Temperature, length: int) -> Tensor:
     """[length, 2, pairs]: cosines, then sines."""
-    angles = torch.arange(length, dtype=torch.float32)[:, None] * _frequencies(rope)
+    positions = torch.arange(length, dtype=torch.float32)[:, None]
+    if isinstance(rope, Temperature):  # a turn by no angle, with a magnitude
+        magnitudes = 1 + rope.scale * ((positions + 1) / rope.period).floor().log1p()
+        return magnitudes[:, None] * torch.tensor([[1.0], [0.0]]).repeat(1, rope.size // 2)
+    angles = positions * _frequencies(rope)
     return torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
 
 

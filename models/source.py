@@ -17,7 +17,7 @@ from .checkpoint import (
     read_json,
     weight_files,
 )
-from .config import describe, read_config
+from .config import QUANTISATION_KEYS, describe, read_config
 from .families.common import Config
 from .spec import ModelSpec
 from .stored import tensors_of
@@ -63,9 +63,10 @@ def open_model(name: str, dtype: str = "auto") -> Source:
         config = {**config, "tie_word_embeddings": False}
     spec = describe(config, name, checkpoint)
     check_tensors(checkpoint, tensors_of(spec), name)
-    stored = DTYPES[checkpoint[spec.embedding.parts[0].name].dtype]
+    dtype = wanted or DTYPES[checkpoint[spec.embedding.parts[0].name].dtype]
+    _check_rows(spec.caches(dtype), name)
     mark = fingerprint(read_json(folder / "config.json"), checkpoint)
-    return Source(name, folder, spec, wanted or stored, mark)
+    return Source(name, folder, spec, dtype, mark)
 
 
 def _download(name: str, files: list[str], revision: str | None = None) -> Path:
@@ -83,10 +84,20 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
 
 
 def _refuse_quantised(config: Config, origin: str) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in QUANTISATION_KEYS:
         if settings := config.get(key):
             method = settings.get("quant_method", key) if isinstance(settings, dict) else settings
             raise ConfigError(f"{origin}: quantised weights ({method}) are not supported")
+
+
+def _check_rows(caches: LayerCaches, origin: str) -> None:
+    """Checksums are sums of 32-bit words."""
+    for tensor in (t for layer in caches for geometry in layer for t in geometry.tensors):
+        if tensor.row_bytes % 4:
+            raise ConfigError(
+                f"{origin}: the cached {tensor.name} has an odd size, {tensor.width}, "
+                f"which {tensor.dtype} does not support; use float32"
+            )
 
 
 def _has_own_head(checkpoint: Checkpoint) -> bool:

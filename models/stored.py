@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Stored:
     def rows(self, start: int, stop: int, step: int = 1) -> Stored:
         return self._narrow(0, slice(start, stop, step))
 
+    def split(self, *sizes: int) -> tuple[Stored, ...]:
+        return tuple(self.rows(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+
     def at(self, index: int) -> Stored:
         return self._narrow(0, index)
 
@@ -39,24 +43,45 @@ class Linear:
     """One matmul: the rows of its parts, one part after the other."""
 
     parts: tuple[Stored, ...]
-    biases: tuple[Stored, ...] = ()  # one for each part, or none
+    biases: tuple[Stored | None, ...]  # one for each part
+
+    @classmethod
+    def of(cls, matrix: Stored, bias: Stored | None = None) -> Linear:
+        return cls((matrix,), (bias,))
 
     @classmethod
     def named(cls, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        biases = (Stored.whole(f"{name}.bias", outputs),) if bias else ()
-        return cls((Stored.whole(f"{name}.weight", outputs, inputs),), biases)
+        matrix = Stored.whole(f"{name}.weight", outputs, inputs)
+        return cls.of(matrix, Stored.whole(f"{name}.bias", outputs) if bias else None)
+
+    def rows(self, start: int, stop: int, step: int = 1) -> Linear:
+        """Some outputs of a matmul that has one part."""
+        (part,), (bias,) = self.parts, self.biases
+        return Linear.of(part.rows(start, stop, step), bias and bias.rows(start, stop, step))
+
+    def regroup(self, groups: int, *sizes: int) -> list[Linear]:
+        """Each group of outputs has pieces of these sizes. Give each piece, from all groups."""
+        period = sum(sizes)
+        return [
+            sum((self.rows(at, at + size) for at in range(start, groups * period, period)), _EMPTY)
+            for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+        ]
 
     def __add__(self, other: Linear) -> Linear:
         return Linear(self.parts + other.parts, self.biases + other.biases)
 
 
+_EMPTY = Linear((), ())
+
+
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm whose gain is the stored one plus `offset`."""
+    """An RMS norm whose gain is (the stored one + offset) * scale."""
 
-    gain: Stored
+    gain: Stored | int  # or how many values it spans, if the gain is 1
     epsilon: float
     offset: float = 0.0
+    scale: float = 1.0
 
 
 def tensors_of(description: object) -> Iterator[Stored]:

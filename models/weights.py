@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Ops, Weight
+from ..kernels.interface import Ops, Stack, Weight
 from .checkpoint import DTYPES, read_checkpoint
 from .stored import Linear, Stored
 
@@ -48,18 +48,25 @@ class Weights:
 
     def linear(self, linear: Linear) -> Weight:
         """Every matrix of a model reaches its back end through here."""
-        bias = self._joined(linear.biases) if linear.biases else None
-        return self._ops.pack(self._joined(linear.parts), bias)
+        parts, bias = [self._view(part) for part in linear.parts], None
+        if any(linear.biases):
+            pairs = zip(linear.biases, parts, strict=True)
+            bias = _joined([self._view(b) if b else part.new_zeros(len(part)) for b, part in pairs])
+        return self._ops.pack(_joined(parts), bias)
 
-    def floats(self, *parts: Stored) -> Tensor:
-        """Small tensors that ops read as they are: float32, on the device."""
-        return self._joined(parts).to(self._ops.device, torch.float32)
+    def stack(self, linears: Iterable[Linear]) -> Stack:
+        return self._ops.stack([self.linear(linear) for linear in linears])
 
-    def _joined(self, parts: Sequence[Stored]) -> Tensor:
-        """Always a copy, so that no back end can keep a file mapped."""
-        return torch.cat([self._view(part) for part in parts]).contiguous()
+    def floats(self, tensor: Stored) -> Tensor:
+        """A small tensor that ops read as it is: float32, on the device."""
+        return _joined([self._view(tensor)]).to(self._ops.device, torch.float32)
 
     def _view(self, part: Stored) -> Tensor:
         cut = tuple(c if isinstance(c, int) else slice(c.start, c.stop, c.step) for c in part.cut)
         view = self._read(part)[cut]
         return view.T if part.transposed else view
+
+
+def _joined(views: list[Tensor]) -> Tensor:
+    """Always a dense copy, so that no back end can keep a file mapped."""
+    return torch.cat(views).contiguous()

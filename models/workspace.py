@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Batch, Ops
+from .blocks import Rope, Temperature
 from .rope import angle_table
-from .spec import Rope
 from .stored import Norm
 from .weights import Weights
 
@@ -35,8 +35,10 @@ class Module(Protocol):
 class Workspace:
     """Equal requests get the very same tensor, so layers share memory and a step slices it once."""
 
-    def __init__(self, ops: Ops, weights: Weights, max_tokens: int, max_length: int) -> None:
-        self.ops, self.weights = ops, weights
+    def __init__(
+        self, ops: Ops, weights: Weights, hidden_size: int, max_tokens: int, max_length: int
+    ) -> None:
+        self.ops, self.weights, self.hidden_size = ops, weights, hidden_size
         self.max_tokens, self.max_length = max_tokens, max_length
         self._tensors: dict[object, Tensor] = {}
 
@@ -48,6 +50,9 @@ class Workspace:
             self._tensors[key] = torch.zeros(size, dtype=key[2], device=self.ops.device)
         return self._tensors[key]
 
+    def constant(self, value: float, *shape: int) -> Tensor:
+        return self.buffer(f"constant {value}", *shape, dtype=torch.float32).fill_(value)
+
     def split(self, buffer: Tensor, *shapes: int | tuple[int, ...]) -> list[Tensor]:
         """Consecutive pieces of the buffer's last axis, from its start, each in a given shape."""
         pieces, start = [], 0
@@ -57,7 +62,7 @@ class Workspace:
             start += math.prod(shape)
         return pieces
 
-    def angles(self, rope: Rope) -> Tensor:
+    def angles(self, rope: Rope | Temperature) -> Tensor:
         if rope not in self._tensors:
             self._tensors[rope] = angle_table(rope, self.max_length).to(self.ops.device)
         return self._tensors[rope]
@@ -66,15 +71,20 @@ class Workspace:
 class RmsNorm:
     def __init__(self, spec: Norm, space: Workspace) -> None:
         self.ops, self.epsilon = space.ops, spec.epsilon
-        self.gain = space.weights.floats(spec.gain) + spec.offset
+        if isinstance(spec.gain, int):
+            gain = torch.ones(spec.gain, device=space.ops.device)
+        else:
+            gain = space.weights.floats(spec.gain)
+        self.gain = (gain + spec.offset) * spec.scale
 
     def __call__(self, out: Tensor, x: Tensor, add: bool = False) -> None:
         self.ops.rms_norm(out, x, self.gain, self.epsilon, add)
 
 
 class Rotation:
-    def __init__(self, spec: Rope, space: Workspace) -> None:
-        self.angles, self.interleaved = space.angles(spec), spec.interleaved
+    def __init__(self, spec: Rope | Temperature, space: Workspace) -> None:
+        self.angles = space.angles(spec)
+        self.interleaved = isinstance(spec, Rope) and spec.interleaved
 
     def __call__(self, step: Step, x: Tensor) -> None:
         step.ops.rope(x, self.angles, step.batch.positions, self.interleaved)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from ..spec import ModelSpec
-from . import gemma, llama
+from . import deepseek, gemma, glm, gpt_oss, granite, kimi, llama, llama4, qwen_hybrid
 from .common import Config
 
 # By transformers' model type. A reader is also given the names of the checkpoint's tensors.
@@ -15,8 +15,18 @@ READERS: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
     "ministral": llama.read,
     "qwen2": llama.read,
     "qwen3": llama.read,
+    "qwen3_moe": llama.read,
     "gemma3_text": gemma.read,
+    "qwen3_next": qwen_hybrid.read,
+    "qwen3_5_text": qwen_hybrid.read,
+    "qwen3_5_moe_text": qwen_hybrid.read,
+    "deepseek_v3": deepseek.read,
+    "kimi_linear": kimi.read,
+    "glm5_next_text": glm.read,
+    "granitemoehybrid": granite.read,
+    "gpt_oss": gpt_oss.read,
+    "llama4_text": llama4.read,
 }
 
 # Multimodal models, of which the text model is served.
-WRAPPERS = ("gemma3", "mistral3")
+WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "glm5_next", "llama4")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from ...core.errors import ConfigError
-from ..spec import Attention, Block, Branch, Layer, Mlp, ModelSpec, Rope
+from ..blocks import Attention, Experts, Mixer, Mlp, Rope
+from ..spec import Branch, Layer, ModelSpec
 from ..stored import Linear, Norm, Stored
 
 Config = Mapping[str, Any]
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
@@ -28,13 +30,13 @@ _REFUSED = (
     "dual_chunk_attention_config",
     "per_layer_config",
 )
-_ROPE_KEYS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
-    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    # These share the pairs out among an image's axes. For text, all axes have one position.
-    *("mrope_section", "mrope_interleaved"),
+_ROPE_NUMBERS = {
+    *("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
 }
+# M-RoPE shares the pairs out among an image's axes. For text, all axes have the same position.
+_ROPE_OTHERS = {"rope_type", "type", "truncate", "mrope_section", "mrope_interleaved"}
 
 
 def count(config: Config, key: str) -> int:
@@ -49,6 +51,12 @@ def number(config: Config, key: str) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ConfigError(f"{key}: expected a positive number, got {value!r}")
     return value
+
+
+def taps(config: Config, key: str) -> int:
+    if count(config, key) < 2:
+        raise ConfigError(f"{key}: a convolution needs at least 2 taps")
+    return config[key]
 
 
 def require(config: Config, key: str, *allowed: Any) -> None:
@@ -74,6 +82,11 @@ def layer_kinds(config: Config, *allowed: str, key: str = "layer_types") -> list
     return kinds
 
 
+def stored_as(tensors: Container[str], published: str, other: str, suffix: str = "") -> str:
+    """The published name, unless the checkpoint has the other: transformers can save either."""
+    return other if other + suffix in tensors else published
+
+
 def activation(config: Config) -> Literal["silu", "gelu_tanh"]:
     key = "hidden_activation" if config["model_type"] == "gemma3_text" else "hidden_act"
     if config[key] not in _ACTIVATIONS:
@@ -97,8 +110,11 @@ def rope(config: Config, size: int, kind: str = FULL, partial: bool = False) -> 
     scaling = options.get("rope_type", "default")
     if scaling not in ("default", "linear", "llama3", "yarn"):
         raise ConfigError(f"rope_type: {scaling!r} is not supported")
-    for key in sorted(options.keys() - _ROPE_KEYS):
-        require(options, key)
+    for key, value in options.items():
+        if key not in _ROPE_NUMBERS | _ROPE_OTHERS:
+            require(options, key)
+        elif value and key in _ROPE_NUMBERS:
+            number(options, key)
     if not partial:
         require(options, "partial_rotary_factor", 1)
     size = int(size * (options.get("partial_rotary_factor") or 1))
@@ -152,14 +168,18 @@ def with_head_norms(config: Config, at: str, block: Attention, offset: float = 0
     return replace(block, head_norms=(queries, keys))
 
 
-def mlp(config: Config, at: str, width: int, bias: bool = False) -> Mlp:
+def mlp(
+    config: Config, at: str, width: int, bias: bool = False, names: tuple[str, str, str] = MLP_NAMES
+) -> Mlp:
     hidden = count(config, "hidden_size")
-    gate, up = (Linear.named(f"{at}.{x}_proj", width, hidden, bias) for x in ("gate", "up"))
-    down = Linear.named(f"{at}.down_proj", hidden, width, bias)
+    gate, up = (Linear.named(f"{at}.{name}", width, hidden, bias) for name in names[:2])
+    down = Linear.named(f"{at}.{names[2]}", hidden, width, bias)
     return Mlp(width, activation(config), gate + up, down)
 
 
-def layer(config: Config, at: str, mixer: Block, feed_forward: Block, offset: float = 0.0) -> Layer:
+def layer(
+    config: Config, at: str, mixer: Mixer, feed_forward: Mlp | Experts, offset: float = 0.0
+) -> Layer:
     return Layer(
         Branch(norm(config, f"{at}.input_layernorm", offset=offset), mixer),
         Branch(norm(config, f"{at}.post_attention_layernorm", offset=offset), feed_forward),
