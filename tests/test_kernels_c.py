@@ -106,6 +106,7 @@ def test_transfer(ops, name, dtype):
         [(16, 64), (48, 20), (1, 4), (32, 520)],
     ):
         checks.check_transfer(ops, name, dtype, indices, layers=3, block=block, width=width)
+    checks.check_transfer(ops, name, dtype, range(3), layers=1, heads=1, block=2, width=33000)
 
 
 def test_read_memory_reads_every_word(ops):

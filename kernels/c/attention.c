@@ -59,8 +59,8 @@ INLINE void score(Type type, int rows, const Tile *tile, Range range) {
         Walk right = {tile->strips->keys[strip], keys->stride[3] * item};
         Walk ahead = {tile->strips->values[strip], PANEL * item};
         accumulate(type, rows, 2, sums, (Factors){tile->queries, size, right, ahead, 0, size});
-        UNROLLED for (int i = 0; i < 2 * rows; i++)
-            save(tile->scores + i / 2 * STRETCH + strip * PANEL + i % 2 * LANES, sums[i]);
+        UNROLLED for (int r = 0; r < rows; r++)
+            save_panel(type, tile->scores + r * STRETCH + strip * PANEL, sums[2 * r], sums[2 * r + 1]);
     }
 }
 
@@ -169,6 +169,13 @@ INLINE int64_t rows_of(const Attend *op, int64_t sequence) {
     return (int_at(&op->starts, sequence + 1, 0) - int_at(&op->starts, sequence, 0)) * sharing_of(op);
 }
 
+static void save_mean(float *out, const float *sums, float total, const View *values) {
+    int64_t d = 0;
+    for (; d + PANEL <= values->size[3]; d += PANEL)
+        save_panel(values->type, out + d, load(sums + d) / total, load(sums + d + LANES) / total);
+    if (d < values->size[3]) save(out + d, load(sums + d) / total);
+}
+
 // One block of the rows that a sequence has for one KV head, which run token by token.
 static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int64_t first_row) {
     int64_t seat = int_at(&op->seats, sequence, 0);
@@ -213,8 +220,7 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
             float sink = *(float *)at(&op->sinks, head * sharing + (first_row + r) % sharing, 0);
             total += expf(sink - rows[r].largest);
         }
-        for (int64_t d = 0; d < value_size; d += LANES)
-            save(outs[r] + d, load(sums + r * value_size + d) / total);
+        save_mean(outs[r], sums + r * value_size, total, &op->values.data);
     }
     return NULL;
 }

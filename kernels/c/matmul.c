@@ -67,14 +67,16 @@ typedef struct {
 // Write one panel's sums for `rows` tokens. A token's sums begin `stride` after the previous one's.
 static void finish(const Matmul *op, const Floats *sums, int stride, int64_t token, int rows,
                    int64_t panel) {
-    for (int v = 0; v < 2; v++) {
-        int64_t column = panel * PANEL + v * LANES, count = op->out.size[1] - column;
-        if (count <= 0) return;
-        Floats bias = op->bias.size[0] ? load(at(&op->bias, column, 0)) : splat(0);
-        float *out = at(&op->out, token, column);
-        for (int r = 0; r < rows; r++, out += op->out.stride[0]) {
-            Floats result = sums[r * stride + v] + bias;
-            save_some(out, op->add ? load_some(out, count, 0) + result : result, count);
+    int64_t column = panel * PANEL, count = op->out.size[1] - column;
+    const float *bias = op->bias.size[0] ? at(&op->bias, column, 0) : NULL;
+    float *out = at(&op->out, token, column), ordered[PANEL];
+    for (int r = 0; r < rows; r++, out += op->out.stride[0], sums += stride) {
+        save_panel(op->packed.type, ordered, sums[0], sums[1]);
+        for (int i = 0; i < min(PANEL, count); i += LANES) {
+            Floats result = load_pieces((char *)(ordered + i), 16);
+            if (bias) result += load(bias + i);
+            if (op->add) result += load_some(out + i, count - i, 0);
+            save_some(out + i, result, count - i);
         }
     }
 }

@@ -2,6 +2,7 @@
 //
 // Work is cut into tasks that threads claim one at a time, the caller among them. Nobody waits
 // for a helper to arrive, so one that has no core delays at most the task it holds.
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -103,6 +104,9 @@ static void start_helpers(int wanted) {
         pthread_cond_init(&helper->bell, NULL);
         pthread_t thread;
         if (pthread_create(&thread, NULL, help, helper)) return;
+#ifdef __linux__
+        pthread_setname_np(thread, "kvspan-kernels");
+#endif
         pthread_detach(thread);
     }
 }

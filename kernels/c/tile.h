@@ -26,6 +26,27 @@ typedef struct {
     int64_t depth;
 } Factors;
 
+// bfloat16 widens most cheaply into its even columns and its odd ones. Sums keep that order
+// until `save_panel`.
+INLINE void widen_panel(Type type, const char *from, Floats *first, Floats *second) {
+    if (type == BFLOAT16) {
+        Words pairs = (Words)load(from);
+        *first = (Floats)(pairs << 16), *second = (Floats)(pairs & 0xFFFF0000);
+    } else {
+        *first = widen(type, from), *second = widen(type, from + LANES * item_size(type));
+    }
+}
+
+// Write a panel's two vectors of sums in the order of their columns.
+INLINE void save_panel(Type type, float *to, Floats first, Floats second) {
+    if (type == BFLOAT16) {
+        save_pieces((char *)to, 32, zip(4, false, first, second));
+        save_pieces((char *)to + 16, 32, zip(4, true, first, second));
+    } else {
+        save(to, first), save(to + LANES, second);
+    }
+}
+
 // sums[rows][vectors] += left @ right. The first three arguments must be constants.
 INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f) {
     const char *right = f.right.at, *ahead = f.ahead.at;
@@ -34,8 +55,9 @@ INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f
             const char *panel = right + v / 2 * f.gap;
             bool pair = v + 1 < vectors;
             __builtin_prefetch(ahead + v / 2 * f.gap);
-            Floats first = widen(type, panel);
-            Floats second = pair ? widen(type, panel + LANES * item_size(type)) : first;
+            Floats first, second;
+            if (pair) widen_panel(type, panel, &first, &second);
+            else first = second = widen(type, panel);
             UNROLLED for (int r = 0; r < rows; r++) {
                 Floats x = splat(left[r * f.left_stride]), *sum = &sums[r * vectors + v];
                 sum[0] = multiply_add(x, first, sum[0]);

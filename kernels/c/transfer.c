@@ -1,8 +1,11 @@
 // Rows between pages and staging, and their checksums. `Rows` in interface.py gives the format.
-#include "vector.h"
+#include "copy.h"
 
-// A run is rows that follow each other in one page. It is moved while it fits the first cache.
-#define RUN_ROWS 16
+// A run is rows that follow each other in one page. It is cut to fit a buffer of this size.
+#define RUN_BYTES (32 << 10)
+#define PREFETCH_BYTES 1024
+
+typedef uint32_t Quad __attribute__((vector_size(16)));
 
 typedef struct {
     View staging, places, layers;
@@ -37,76 +40,46 @@ static Fault check_staging(const Staged *op) {
     return NULL;
 }
 
-INLINE uint32_t checksum(const Staged *op, Head head, int64_t row) {
-    const char *bytes = head.rows + row * op->row_bytes;
-    int64_t words = op->row_bytes / 4;
-    Words sums = {0}, odd = 2 * (Words)LANE_INDEX + 1;
-    for (int64_t i = 0; i < words; i += LANES, odd += 2 * LANES) {
-        Words word = (Words)load_some(bytes + 4 * i, words - i, 0);
-        sums += (word ^ word >> 16) * odd;
+// Lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i + 1)). As in Fletcher's checksum, a sum of
+// running sums weighs each vector by its place, which saves a multiplication for each.
+INLINE Floats weigh_words(const char *row, int64_t bytes, const char *ahead) {
+    Words running = {0}, total = {0};
+    int64_t i = 0;
+    for (; i + CACHE_LINE <= bytes; i += CACHE_LINE) {
+        __builtin_prefetch(ahead + i);
+        UNROLLED for (int j = 0; j < CACHE_LINE; j += VECTOR_BYTES) {
+            Words words = (Words)load(row + i + j);
+            total += running += words ^ words >> 16;
+        }
     }
-    uint32_t sum = 0, identity = head.identity + int_at(&op->places, row, 2);
-    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum * 0x9E3779B1u + MIX(identity);
-}
-
-// A two-dimensional array of items. Steps are in bytes.
-typedef struct {
-    char *at;
-    int64_t row_step, column_step;
-} Grid;
-
-INLINE Grid flipped(Grid grid) { return (Grid){grid.at, grid.column_step, grid.row_step}; }
-
-INLINE char *cell(Grid grid, int64_t row, int64_t column) {
-    return grid.at + row * grid.row_step + column * grid.column_step;
-}
-
-// One block of VECTOR_BYTES / item rows by 16 / item columns. Zipping the first half of the
-// vectors with the second, once for each bit of their count, transposes them.
-INLINE void transpose_block(int item, char *to, int64_t to_step, const char *from,
-                            int64_t from_step) {
-    const int count = 16 / item, rounds = item == 2 ? 3 : 2;
-    Floats x[8], zipped[8];
-    UNROLLED for (int i = 0; i < count; i++)
-        x[i] = load_pieces(from + i * from_step, count * from_step);
-    UNROLLED for (int round = 0; round < rounds; round++) {
-        UNROLLED for (int i = 0; i < count; i++)
-            zipped[i] = zip(item, i % 2, x[i / 2], x[i / 2 + count / 2]);
-        UNROLLED for (int i = 0; i < count; i++) x[i] = zipped[i];
+    for (; i < bytes; i += VECTOR_BYTES) {
+        Words words = (Words)load_some(row + i, (bytes - i) / 4, 0);
+        total += running += words ^ words >> 16;
     }
-    UNROLLED for (int i = 0; i < count; i++) save(to + i * to_step, x[i]);
+    Words odd = 2 * (Words)LANE_INDEX + 1 + (uint32_t)(i / 2);
+    return (Floats)(running * odd - total * (2 * LANES));
 }
 
-// In registers where `from` is contiguous along its rows and `to` along its columns. Otherwise,
-// and at the edges, item by item.
-INLINE void rearrange(int item, Grid to, Grid from, int64_t rows, int64_t columns) {
-    const int height = VECTOR_BYTES / item, width = 16 / item;
-    bool transposed = item > 1 && from.column_step == item && to.row_step == item;
-    int64_t whole_rows = transposed ? rows - rows % height : 0;
-    int64_t whole_columns = columns - columns % width;
-    for (int64_t r = 0; r < whole_rows; r += height)
-        for (int64_t c = 0; c < whole_columns; c += width)
-            transpose_block(item, cell(to, r, c), to.column_step, cell(from, r, c), from.row_step);
-    for (int64_t r = whole_columns == columns ? whole_rows : 0; r < rows; r++)
-        for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
-            memcpy(cell(to, r, c), cell(from, r, c), item);
+INLINE Floats add_zipped(Floats a, Floats b) {
+    return (Floats)((Words)zip(4, false, a, b) + (Words)zip(4, true, a, b));
 }
 
-static void copy_grid(int item, Grid to, Grid from, int64_t rows, int64_t columns) {
-    if (to.column_step == item && from.column_step == item) {
-        int64_t bytes = columns * item;
-        if (to.row_step == bytes && from.row_step == bytes) bytes *= rows, rows = 1;
-        for (int64_t r = 0; r < rows; r++) memcpy(cell(to, r, 0), cell(from, r, 0), bytes);
-    } else if (from.column_step != item && from.row_step == item) {
-        copy_grid(item, flipped(to), flipped(from), columns, rows);
-    } else if (item == 4) {
-        rearrange(4, to, from, rows, columns);
-    } else if (item == 2) {
-        rearrange(2, to, from, rows, columns);
-    } else {
-        rearrange(1, to, from, rows, columns);
+// The checksums of up to four dense rows, of which the first is at place `first`.
+INLINE Quad checksums(const Staged *op, uint32_t identity, const char *rows, int64_t first,
+                      int64_t count) {
+    Floats lanes[4];
+    Quad places;
+    UNROLLED for (int r = 0; r < 4; r++) {
+        const char *row = rows + min(r, count - 1) * op->row_bytes;
+        lanes[r] = r < count ? weigh_words(row, op->row_bytes, row + PREFETCH_BYTES) : splat(0);
+        places[r] = int_at(&op->places, first + min(r, count - 1), 2);
     }
+    Floats folded = add_zipped(add_zipped(lanes[0], lanes[2]), add_zipped(lanes[1], lanes[3]));
+    Quad pieces[LANES / 4], sums = {0};
+    memcpy(pieces, &folded, sizeof folded);
+    for (int i = 0; i < LANES / 4; i++) sums += pieces[i];
+    places += identity;
+    return sums * 0x9E3779B1u + MIX(places);
 }
 
 typedef struct {
@@ -123,8 +96,9 @@ static Fault check_move(const Move *op) {
     return check_staging(&op->staged);
 }
 
-static int64_t run_length(const View *places, int64_t first) {
-    int64_t length = 1, most = min(RUN_ROWS, places->size[0] - first);
+static int64_t run_length(const Staged *op, int64_t first) {
+    const View *places = &op->places;
+    int64_t length = 1, most = min(RUN_BYTES / op->row_bytes, places->size[0] - first);
     while (length < most && int_at(places, first + length, 0) == int_at(places, first, 0) &&
            int_at(places, first + length, 1) == int_at(places, first, 1) + length)
         length++;
@@ -138,23 +112,67 @@ INLINE Grid paged_run(const Move *op, int64_t layer, int64_t head, int64_t row) 
                   data->stride[3] * data->item, data->stride[4] * data->item};
 }
 
+// Rows [first, first + count) of one head. `ahead` is the start of what will be read next.
+typedef struct {
+    Head head;
+    Grid paged, staged;
+    int64_t first, count;
+    const char *ahead;
+} Run;
+
+INLINE bool is_dense(Grid grid, int64_t item, int64_t rows, int64_t columns) {
+    return grid.column_step == item && (rows == 1 || grid.row_step == columns * item);
+}
+
+static void gather_run(const Move *op, const Run *run) {
+    int64_t item = op->data.item, width = op->data.size[4], row_bytes = op->staged.row_bytes;
+    _Alignas(CACHE_LINE) char buffer[RUN_BYTES];
+    Grid dense = run->paged;
+    if (!is_dense(dense, item, run->count, width)) {
+        dense = (Grid){row_bytes <= RUN_BYTES ? buffer : run->staged.at, row_bytes, item};
+        copy_grid(item, dense, run->paged, run->count, width);
+    }
+    for (int64_t r = 0; r < run->count; r += 4) {
+        int64_t count = min(4, run->count - r), offset = r * row_bytes;
+        Quad sums = checksums(&op->staged, run->head.identity, dense.at + offset, run->first + r, count);
+        char *to = run->head.checksums + 4 * (run->first + r);
+        count == 4 ? memcpy(to, &sums, 16) : memcpy(to, &sums, 4 * count);
+    }
+    if (dense.at != run->staged.at)
+        copy_bypassing(run->staged.at, dense.at, run->count * row_bytes, run->ahead);
+}
+
+static void scatter_run(const Move *op, const Run *run) {
+    int64_t item = op->data.item, width = op->data.size[4], bytes = run->count * width * item;
+    _Alignas(CACHE_LINE) char buffer[RUN_BYTES];
+    if (is_dense(run->paged, item, run->count, width)) {
+        copy_bypassing(run->paged.at, run->staged.at, bytes, run->ahead);
+    } else if (is_dense(flipped(run->paged), item, width, run->count) && bytes <= RUN_BYTES) {
+        copy_grid(item, (Grid){buffer, item, run->count * item}, run->staged, run->count, width);
+        copy_bypassing(run->paged.at, buffer, bytes, run->ahead);
+    } else {
+        copy_grid(item, run->paged, run->staged, run->count, width);
+    }
+}
+
 INLINE Fault move_layers(bool gathering, const Move *op, int64_t start, int64_t stop) {
     const Staged *staged = &op->staged;
-    int64_t item = op->data.item, width = op->data.size[4];
+    int64_t rows = staged->places.size[0], row_bytes = staged->row_bytes;
     for (int64_t layer = start; layer < stop; layer++)
-        for (int64_t row = 0, rows; row < staged->places.size[0]; row += rows) {
-            rows = run_length(&staged->places, row);
+        for (int64_t first = 0, count; first < rows; first += count) {
+            count = run_length(staged, first);
+            int64_t next = first + count < rows ? first + count : 0;
+            int64_t next_layer = next ? layer : min(layer + 1, stop - 1);
             for (int64_t h = 0; h < staged->heads; h++) {
                 Head head = find_head(staged, layer, h);
-                Grid dense = {head.rows + row * staged->row_bytes, staged->row_bytes, item};
-                Grid paged = paged_run(op, layer, h, row);
-                copy_grid(item, gathering ? dense : paged, gathering ? paged : dense, rows, width);
-                for (int64_t r = row; gathering && r < row + rows; r++) {
-                    uint32_t sum = checksum(staged, head, r);
-                    memcpy(head.checksums + 4 * r, &sum, sizeof sum);
-                }
+                Grid dense = {head.rows + first * row_bytes, row_bytes, op->data.item};
+                const char *ahead = gathering ? paged_run(op, next_layer, h, next).at
+                                              : find_head(staged, next_layer, h).rows + next * row_bytes;
+                Run run = {head, paged_run(op, layer, h, first), dense, first, count, ahead};
+                (gathering ? gather_run : scatter_run)(op, &run);
             }
         }
+    finish_bypassing();
     return NULL;
 }
 
@@ -189,13 +207,20 @@ typedef struct {
 
 static Fault verify_layers(const void *arguments, int64_t start, int64_t stop) {
     const Verify *op = arguments;
+    const Staged *staged = &op->staged;
+    int64_t rows = staged->places.size[0];
     for (int64_t layer = start; layer < stop; layer++) {
         int32_t damaged = 0;
-        for (int64_t h = 0; h < op->staged.heads; h++) {
-            Head head = find_head(&op->staged, layer, h);
-            for (int64_t row = 0; row < op->staged.places.size[0]; row++) {
-                uint32_t sum = checksum(&op->staged, head, row);
-                damaged += memcmp(head.checksums + 4 * row, &sum, sizeof sum) != 0;
+        for (int64_t h = 0; h < staged->heads; h++) {
+            Head head = find_head(staged, layer, h);
+            for (int64_t row = 0; row < rows; row += 4) {
+                int64_t count = min(4, rows - row);
+                Quad sums = checksums(staged, head.identity, head.rows + row * staged->row_bytes, row, count);
+                for (int r = 0; r < count; r++) {
+                    uint32_t claimed;
+                    memcpy(&claimed, head.checksums + 4 * (row + r), sizeof claimed);
+                    damaged += claimed != sums[r];
+                }
             }
         }
         *(int32_t *)at(&op->damaged, layer, 0) += damaged;

@@ -48,17 +48,21 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats widen_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
 INLINE Floats widen_bfloat16(const void *from) {
-    // One shuffle moves each value to the top of its word, and zeroes the rest.
-    const Words order = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
-                         0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
-    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
-    return (Floats)_mm256_shuffle_epi8(twice, (__m256i)order);
+    return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
 
 // Fill a vector with 16-byte pieces that lie `gap` bytes apart.
 INLINE Floats load_pieces(const char *from, int64_t gap) {
     return _mm256_loadu2_m128((const float *)(from + gap), (const float *)from);
 }
+
+INLINE void save_pieces(char *to, int64_t gap, Floats x) {
+    _mm256_storeu2_m128((float *)(to + gap), (float *)to, x);
+}
+
+// Write to an aligned address without first reading its line. End with `finish_bypassing`.
+INLINE void save_bypassing(void *to, Floats x) { _mm256_stream_ps(to, x); }
+INLINE void finish_bypassing(void) { _mm_sfence(); }
 
 // Within each 16-byte piece, alternate the items of a and b: their first halves, or their second.
 INLINE Floats zip(int item, bool second, Floats a, Floats b) {
@@ -89,6 +93,14 @@ INLINE Floats load_pieces(const char *from, int64_t gap) {
     (void)gap;
     return load(from);
 }
+
+INLINE void save_pieces(char *to, int64_t gap, Floats x) {
+    (void)gap;
+    save(to, x);
+}
+
+INLINE void save_bypassing(void *to, Floats x) { save(to, x); }
+INLINE void finish_bypassing(void) {}
 
 #ifdef __clang__
 #define SHUFFLE(T, a, b, ...) (Floats) __builtin_shufflevector((T)a, (T)b, __VA_ARGS__)
@@ -124,21 +136,23 @@ INLINE Floats widen(Type type, const void *from) {
     return type == FLOAT16 ? widen_float16(from) : load(from);
 }
 
-// The end of a row: only the first `count` lanes, which may be all, are in memory.
-INLINE Floats load_some(const void *from, int64_t count, float filler) {
-    if (count >= LANES) return load(from);
+static __attribute__((cold, unused)) Floats load_few(const void *from, int count, float filler) {
     Floats x = splat(filler);
     memcpy(&x, from, 4 * count);
     return x;
 }
 
+static __attribute__((cold, unused)) void save_few(void *to, Floats x, int count) {
+    memcpy(to, &x, 4 * count);
+}
+
+// The end of a row: only the first `count` lanes, which may be all, are in memory.
+INLINE Floats load_some(const void *from, int64_t count, float filler) {
+    return count >= LANES ? load(from) : load_few(from, count, filler);
+}
+
 INLINE void save_some(void *to, Floats x, int64_t count) {
-    if (count >= LANES) {
-        save(to, x);
-    } else {
-        Floats copy = x;
-        memcpy(to, &copy, 4 * count);
-    }
+    count >= LANES ? save(to, x) : save_few(to, x, count);
 }
 
 INLINE float sum_of(Floats x) {
