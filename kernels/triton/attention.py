@@ -7,6 +7,9 @@ that a token cannot see changes none of its bits, so the order of a token's sums
 on its neighbours nor on the size of a page.
 """
 
+# Triton unwraps constants in ways that its annotations do not allow.
+# pyright: reportArgumentType=false
+
 from __future__ import annotations
 
 import math
@@ -20,7 +23,7 @@ import triton.language as tl
 
 from ...core.errors import ConfigError
 from ..interface import Batch, Paged, Sight
-from .device import Device, outer_strides
+from .device import ALL_REGISTERS, Device, outer_strides
 from .rowwise import HeadTiles, head_tile
 
 _WIDEST_HEAD = 256
@@ -37,7 +40,9 @@ class Tile(NamedTuple):
     warps: int
 
     def halved(self) -> Tile:
-        return self._replace(keys=max(16, self.keys // 2))
+        if self.keys > 16:
+            return self._replace(keys=self.keys // 2)
+        return self._replace(pairs=self.pairs // 2)
 
 
 # By the widest head that they serve. They were chosen to compile without spills, not by timing.
@@ -91,7 +96,7 @@ def attend(
             KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=_STAGES,
-            maxnreg=255,  # or ptxas may spill a few, to fit more programs on a processor
+            maxnreg=ALL_REGISTERS,
         )
 
 
@@ -175,7 +180,7 @@ def _find_tile(
             sequence = tl.where(reached, middle, sequence)
             beyond = tl.where(reached, beyond, middle)
         tile = program - tl.load(starts + sequence) * SHARING // PAIRS - sequence
-    return sequence, tile * PAIRS
+    return sequence, tile * PAIRS  # pyright: ignore[reportReturnType]
 
 
 @triton.jit

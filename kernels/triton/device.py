@@ -15,6 +15,8 @@ from triton.runtime import driver
 
 from ...core.errors import ConfigError
 
+# For `maxnreg`. Left to itself, ptxas may spill a little to fit more programs on a processor.
+ALL_REGISTERS = 255
 # The interpreter keeps the running program's index in a global.
 _INTERPRETER = threading.Lock()
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from .device import Device, outer_strides
+from .device import ALL_REGISTERS, Device, outer_strides
 
 _STEP_BYTES = 128  # of each weight row, per step along K
 _BAND = tl.constexpr(8)  # token tiles that sweep the weights together, sharing them in L2
@@ -68,6 +68,7 @@ def matmul(device: Device, out: Tensor, x: Tensor, weight: Dense, add: bool) -> 
             STEP=step,
             num_warps=tile.warps,
             num_stages=min(tile.stages, device.shared_memory // stage_bytes),
+            maxnreg=ALL_REGISTERS,
         )
 
 
@@ -107,7 +108,7 @@ def _matmul(
     left = matrix + outputs[:, None].to(tl.int64) * input_count + inputs[None, :]
     right = x + tokens[None, :].to(tl.int64) * x_stride + inputs[:, None]
     sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    for done in range(0, input_count, STEP):
+    for done in range(0, input_count, STEP):  # pyright: ignore[reportArgumentType]
         is_input = inputs < input_count - done
         weights = tl.load(left + done, is_output & is_input[None, :], 0.0)
         values = tl.load(right + done, is_token & is_input[:, None], 0.0)

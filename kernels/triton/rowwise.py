@@ -4,6 +4,9 @@ An op that may run in place has a barrier between its loads and its stores: the 
 to give one element to different threads for the two.
 """
 
+# Triton unwraps constants in ways that its annotations do not allow.
+# pyright: reportArgumentType=false
+
 from __future__ import annotations
 
 from typing import Any, NamedTuple

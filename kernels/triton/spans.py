@@ -1,5 +1,8 @@
 """Rows between pages and staging. They move as 32-bit words, so their dtype does not matter."""
 
+# Triton unwraps constants in ways that its annotations do not allow.
+# pyright: reportArgumentType=false
+
 from __future__ import annotations
 
 from typing import Literal
@@ -56,7 +59,7 @@ def _visit(
     damaged: tl.tensor | None,
     places: tl.tensor,
     layers: tl.tensor,
-    strides: tl.tuple | None,
+    strides: tl.tuple,  # None with no pages
     count: tl.tensor,
     first_head: tl.tensor,
     JOB: tl.constexpr,
@@ -71,20 +74,22 @@ def _visit(
     if JOB != "verify":
         page = tl.load(places + 3 * rows, is_row, 0).to(tl.int64)
         slot = tl.load(places + 3 * rows + 1, is_row, 0).to(tl.int64)
-        paged = pages + page * strides[0] + layer * strides[1] + head * strides[2]
-        paged += slot * strides[3]
+        offsets = page * strides[0] + layer * strides[1] + head * strides[2] + slot * strides[3]
+        paged = pages + offsets[:, None]
+    else:
+        paged = None
 
     terms = tl.zeros((ROWS, COLUMNS), tl.uint32)
     for done in range(0, WORDS, COLUMNS):
         columns = (done + tl.arange(0, COLUMNS))[None, :]
         inside = is_row[:, None] & (columns < WORDS)
         if JOB == "gather":
-            words = tl.load(paged[:, None] + columns, inside, 0)
+            words = tl.load(paged + columns, inside, 0)
             tl.store(staged[:, None] + columns, words, inside)
         else:
             words = tl.load(staged[:, None] + columns, inside, 0)
         if JOB == "scatter":
-            tl.store(paged[:, None] + columns, words, inside)
+            tl.store(paged + columns, words, inside)
         else:
             bits = words.to(tl.uint32)
             terms += (bits ^ (bits >> 16)) * (2 * columns + 1).to(tl.uint32)
@@ -98,4 +103,4 @@ def _visit(
             tl.store(kept, sums, is_row)
         else:
             wrong = tl.sum((is_row & (tl.load(kept, is_row, 0) != sums)).to(tl.int32))
-            tl.atomic_add(damaged + layer, wrong, wrong > 0)
+            tl.atomic_add(damaged + layer, wrong, wrong != 0)
