@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ..core.dtypes import ITEM_SIZE
+from ..core.dtypes import planes
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,12 @@ class TensorSpec:
         return math.prod(self.shape)
 
     @property
+    def planes(self) -> tuple[tuple[str, int, int], ...]:
+        return planes(self.dtype, self.width)
+
+    @property
     def row_bytes(self) -> int:
-        return self.width * ITEM_SIZE[self.dtype]
+        return sum(size for _, _, size in self.planes)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,16 @@ class Geometry:
             case "recurrent":
                 first = max(0, position - 1)
         return range(first // self.stride, position // self.stride)
+
+    @property
+    def splits_by_token(self) -> bool:
+        """Whether DCP deals its tokens to several ranks. Otherwise each of them holds it all."""
+        return self.reach == "full" and self.stride == 1
+
+    @property
+    def follows_kv_dtype(self) -> bool:
+        """State is never rounded, nor is what decides which tokens a layer attends to."""
+        return self.reach != "recurrent" and self.kind not in (INDEX, INDEX_TAIL)
 
     @property
     def row_bytes(self) -> int:

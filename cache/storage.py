@@ -17,37 +17,49 @@ class Storage:
     """
 
     def __init__(
-        self, groups: tuple[Group, ...], size: int, seats: int, max_length: int, ops: Ops
+        self,
+        groups: tuple[Group, ...],
+        size: int,
+        seats: int,
+        max_length: int,
+        ops: Ops,
+        rank: int = 0,
     ) -> None:
         self.groups = groups
+        self.place = groups[0].layout.place(rank)
+        self.layers = [group.layers_at(self.place) for group in groups]
         self.pool = torch.empty(size - size % PAGE_UNIT, dtype=torch.uint8, device=ops.device)
         self.tables = [
             torch.zeros(seats, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device)
             for g in groups
         ]
-        self.views = [
-            [self._view(group, index, ops) for index in range(len(group.geometry.tensors))]
-            for group in groups
+        # By group, tensor and plane: [page, layer, head, row, width], of this rank's share.
+        self.planes = [
+            [self._planes(g, t, ops) for t in range(len(group.geometry.tensors))]
+            for g, group in enumerate(groups)
         ]
 
     def layer(self, layer: int) -> dict[str, Paged]:
         """One layer's cached tensors, by name."""
-        return {
-            tensor.name: Paged(view[:, group.layers.index(layer)], table)
-            for group, views, table in zip(self.groups, self.views, self.tables, strict=True)
-            if layer in group.layers
-            for tensor, view in zip(group.geometry.tensors, views, strict=True)
-        }
+        found = {}
+        for g, group in enumerate(self.groups):
+            if layer in self.layers[g]:
+                for tensor, planes in zip(group.geometry.tensors, self.planes[g], strict=True):
+                    data, *scales = (plane[:, self.layers[g].index(layer)] for plane in planes)
+                    found[tensor.name] = Paged(data, self.tables[g], *scales)
+        return found
 
-    def _view(self, group: Group, index: int, ops: Ops) -> Tensor:
-        """[page, layer, head, row, width]. Ids are offsets, so only allocated ones are disjoint."""
-        tensor, rows = group.geometry.tensors[index], group.block_rows
-        elements = self.pool.view(getattr(torch, tensor.dtype))
-        item = elements.element_size()
+    def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:
+        """Page ids are offsets, so only those that are allocated together are disjoint."""
+        group = self.groups[g]
+        tensor, rows = group.geometry.tensors[t], group.page_rows
         pages = (len(self.pool) - group.page_bytes) // PAGE_UNIT + 1
-        inner = (1, rows) if tensor.name in ops.token_minor else (tensor.width, 1)
-        return elements.as_strided(
-            (pages, len(group.layers), tensor.heads, rows, tensor.width),
-            (PAGE_UNIT // item, group.tensor_offsets[-1] // item, rows * tensor.width, *inner),
-            group.tensor_offsets[index] // item,
-        )
+        outer = (pages, len(self.layers[g]), len(self.place.heads(tensor.heads)))
+        views = []
+        for (dtype, width, _), offset in zip(tensor.planes, group.plane_offsets[t], strict=True):
+            elements = self.pool.view(getattr(torch, dtype))
+            item = elements.element_size()
+            inner = (1, rows) if tensor.name in ops.token_minor and width > 1 else (width, 1)
+            strides = (PAGE_UNIT // item, group.layer_bytes // item, rows * width, *inner)
+            views.append(elements.as_strided((*outer, rows, width), strides, offset // item))
+        return views

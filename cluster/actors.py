@@ -36,6 +36,8 @@ class WorkerActor(_Actor):
         """Load the model and listen. Returns the worker's address."""
         import torch
 
+        from ..engine.crew import Crew
+        from ..engine.rank import Rank
         from ..engine.worker import Worker
         from ..kernels.select import select_ops
         from ..transfer.nixl import NixlTransport
@@ -45,11 +47,10 @@ class WorkerActor(_Actor):
         ops.threads = threads
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
         torch.set_num_threads(threads if ops.name == "torch" else 1)
-        worker = Worker(blueprint, ops)
-        transport = NixlTransport(worker.rank.staging.memory) if transfers else None
+        worker = Worker(blueprint, Crew(Rank(blueprint, ops, NixlTransport if transfers else None)))
 
         async def listen() -> tuple[str, Report]:
-            self._service = WorkerService(name, worker, transport, secret)
+            self._service = WorkerService(name, worker, secret)
             return await self._service.start("127.0.0.1"), self._service.report()
 
         return self._loop.run(listen())

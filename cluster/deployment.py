@@ -57,7 +57,7 @@ class Deployment:
         places: list[tuple[Role, int]] = [
             (role, replica)
             for role, plan in blueprints.items()
-            for replica in range(plan.layout.replicas)
+            for replica in range(plan.settings.replicas)
         ]
         threads = max(1, usable_cores() // len(places))
         gpus = self._ray.cluster_resources().get("GPU", 0)

@@ -18,6 +18,8 @@ from ..core.settings import parse_settings
 from ..decode.importer import Origin, submit
 from ..decode.origins import DenseOrigin
 from ..engine.blueprint import draw_blueprints
+from ..engine.crew import Crew
+from ..engine.rank import Rank
 from ..engine.worker import Worker
 from ..kernels.select import select_ops
 from ..models.source import open_model
@@ -56,7 +58,8 @@ class Engine:
         source = open_model(settings.model, settings.dtype)
         ops = select_ops(source.dtype)
         ops.threads = torch.get_num_threads()
-        self._worker = Worker(draw_blueprints(settings, source)["decode"], ops)
+        blueprint = draw_blueprints(settings, source)["decode"]
+        self._worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
         self._loop = LoopThread("kvspan-loop")
         self._running = self._loop.run(self._start())
 
@@ -67,7 +70,7 @@ class Engine:
     def close(self) -> None:
         if not self._running.cancelled():
             self._loop.run(self._stop())
-            self._worker.rank.close()
+            self._worker.crew.rank.close()
             self._loop.close()
 
     def __enter__(self) -> Self:

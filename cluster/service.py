@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from typing import Any
 
 import grpc
@@ -16,7 +15,6 @@ from ..engine.sequence import Sequence
 from ..engine.worker import Worker
 from ..prefill.exporter import Exporter
 from ..transfer.protocol import Deadlines, FromReceiver, together
-from ..transfer.transport import Transport
 
 
 class WorkerService:
@@ -29,11 +27,11 @@ class WorkerService:
         self,
         name: str,
         worker: Worker,
-        transport: Transport | None,
         secret: str,
         deadlines: Deadlines | None = None,
     ) -> None:
-        self.name, self.worker, self.transport = name, worker, transport
+        self.name, self.worker = name, worker
+        self.transport = worker.crew.rank.staging.transport
         self._secret, self._deadlines = secret, deadlines or Deadlines()
         self._channels: dict[str, wire.Channel] = {}
         self._server = grpc.aio.server(options=wire.OPTIONS)
@@ -60,15 +58,14 @@ class WorkerService:
         await self._server.stop(None)
         for channel in self._channels.values():
             await channel.close()
-        await asyncio.to_thread(self.worker.rank.close)
-        if self.transport:
-            self.transport.close()
+        self.worker.crew.close()
 
     def report(self) -> Report:
         worker = self.worker
-        pool, ops = worker.pool, worker.rank.ops
+        pool, ops = worker.pool, worker.crew.rank.ops
+        places = worker.blueprint.layout.places()
         return Report(
-            pids=[os.getpid()],
+            pids=worker.crew.pids,
             device=str(ops.device),
             kernels=ops.name,
             transport=self.transport.name if self.transport else None,
@@ -76,7 +73,9 @@ class WorkerService:
             waiting=len(worker.scheduler.waiting),
             pages_in_use=sum(pool.in_use) + worker.arena.buffers,
             cache_usage=pool.usage,
-            bytes_per_token=[sum(len(g.layers) * g.geometry.bytes_per_token for g in pool.groups)],
+            bytes_per_token=[
+                sum(g.bytes_per_token(place) for g in pool.groups) for place in places
+            ],
             groups=[
                 GroupReport(group.name, len(group.layers), group.block_size, group.page_bytes, held)
                 for group, held in zip(pool.groups, pool.in_use, strict=True)
@@ -90,7 +89,7 @@ class WorkerService:
             self._channels[peer.address] = wire.Channel(peer.address, self._secret)
         channel = self._channels[peer.address]
         return PeerOrigin(
-            self.worker, self.name, peer.name, channel, self.transport, self._deadlines
+            self.worker, self.name, peer.name, channel, self.transport.name, self._deadlines
         )
 
     async def _run(self) -> None:
@@ -108,8 +107,7 @@ class WorkerService:
         await wire.require_secret(context, self._secret)
         if not self.transport:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker has no transport")
-        assert self.transport
-        await Exporter(self.worker, self.transport, self._deadlines).export(context)
+        await Exporter(self.worker, self._deadlines).export(context)
 
     async def _exchange(self, _: Any, context: Any) -> None:
         await wire.require_secret(context, self._secret)

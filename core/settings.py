@@ -46,6 +46,10 @@ class _Section(BaseModel):
 
 class RoleSettings(_Section):
     replicas: Integer = Field(1, ge=0)
+    tp: Integer = Field(1, ge=1)
+    pp: Integer = Field(1, ge=1)
+    dcp: Integer = Field(1, ge=1)
+    kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "fp8"] = "auto"
     block_size: Integer = Field(16, gt=0, multiple_of=16)
     cache_size: Size = Field(GiB, gt=0, le=512 * GiB)
 

@@ -11,7 +11,7 @@ from ..core.messages import Failure, Sampling, Token, Trace
 from ..engine.sequence import Sequence, Stage
 from ..engine.worker import Worker
 from ..transfer.manifest import SpanError
-from ..transfer.span import SpanLayout
+from ..transfer.span import Span
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Origin(Protocol):
 
     limit: int  # the most tokens that it can supply
 
-    async def fill(self, sequence: Sequence, layout: SpanLayout) -> Trace:
+    async def fill(self, sequence: Sequence, span: Span) -> Trace:
         """Receive the span into the sequence's pages, or raise."""
         ...
 
@@ -59,8 +59,8 @@ class _Import:
     async def _run(self) -> None:
         worker, sequence = self._worker, self._sequence
         try:
-            layout = worker.span_layout(sequence.tokens[: sequence.import_length])
-            trace = await self._origin.fill(sequence, layout)
+            span = worker.span(sequence.tokens[: sequence.import_length])
+            trace = await self._origin.fill(sequence, span)
         except Exception as error:
             if self._task is asyncio.current_task():
                 expected = isinstance(error, SpanError)
@@ -70,6 +70,6 @@ class _Import:
             return
         if self._task is asyncio.current_task():  # else it was cancelled, too late to notice
             worker.counters.transfers += 1
-            worker.counters.transfer_bytes += sum(layout.group_bytes.values())
+            worker.counters.transfer_bytes += sum(trace.group_bytes.values())
             sequence.trace = trace
             worker.imported(sequence)

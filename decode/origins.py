@@ -20,8 +20,7 @@ from ..transfer.manifest import SpanError
 from ..transfer.protocol import Deadlines, FromSender, Pull, together
 from ..transfer.receiver import receive
 from ..transfer.remote import RemoteFeed
-from ..transfer.span import SpanLayout
-from ..transfer.transport import Transport
+from ..transfer.span import Span
 
 
 @dataclass
@@ -32,19 +31,19 @@ class PeerOrigin:
     name: str  # our own
     peer: str
     channel: Channel
-    transport: Transport
+    transport: str
     deadlines: Deadlines
     limit: int = sys.maxsize
 
-    async def fill(self, sequence: Sequence, layout: SpanLayout) -> Trace:
-        arena, staging = self.worker.arena, self.worker.rank.staging
-        pull = Pull(self.name, sequence.tokens[: layout.stop], arena.chunk_bytes)
+    async def fill(self, sequence: Sequence, span: Span) -> Trace:
+        arena, layout = self.worker.arena, self.worker.blueprint.layout
+        pull = Pull(self.name, sequence.tokens[: span.stop], layout, arena.chunk_bytes)
         call: Any = self.channel.stream("Export", FromSender)
-        feed = RemoteFeed(self.peer, call, pull, self.transport, self.deadlines)
+        feed = RemoteFeed(self.peer, call, pull, self.deadlines)
         try:
             async with together() as tasks:
                 tasks.create_task(feed.listen())
-                await receive(feed, layout, sequence.holding, arena, staging)
+                sizes = await receive(feed, span, sequence.holding, arena, self.worker.crew)
         except grpc.aio.AioRpcError as error:
             raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
         except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
@@ -53,7 +52,7 @@ class PeerOrigin:
             call.cancel()
         transfer = time.monotonic() - feed.compute_ended
         queue = max(0.0, feed.compute_ended - feed.compute_seconds - sequence.clock.arrived)
-        return Trace(queue, feed.compute_seconds, transfer, self.transport.name, layout.group_bytes)
+        return Trace(queue, feed.compute_seconds, transfer, self.transport, sizes)
 
 
 @dataclass
@@ -64,9 +63,9 @@ class DenseOrigin:
     kv: Tensor
     limit: int
 
-    async def fill(self, sequence: Sequence, layout: SpanLayout) -> Trace:
-        arena, staging, began = self.worker.arena, self.worker.rank.staging, time.monotonic()
-        feed = DenseFeed(self.kv, layout, staging, arena.chunk_bytes)
-        await receive(feed, layout, sequence.holding, arena, staging)
+    async def fill(self, sequence: Sequence, span: Span) -> Trace:
+        arena, began = self.worker.arena, time.monotonic()
+        feed = DenseFeed(self.kv, span, arena.chunk_bytes)
+        sizes = await receive(feed, span, sequence.holding, arena, self.worker.crew)
         queue, transfer = began - sequence.clock.arrived, time.monotonic() - began
-        return Trace(queue, 0.0, transfer, feed.peer, layout.group_bytes)
+        return Trace(queue, 0.0, transfer, feed.peer, sizes)

@@ -9,6 +9,7 @@ from functools import cached_property
 from ..cache.groups import Group, form_groups
 from ..cache.pool import longest_sequence
 from ..core.errors import ConfigError
+from ..core.layout import Layout
 from ..core.messages import Role
 from ..core.settings import RoleSettings, Settings
 from ..models.source import Source
@@ -22,19 +23,28 @@ MAX_SEATS = 256
 @dataclass(frozen=True)
 class Blueprint:
     source: Source
-    layout: RoleSettings
+    settings: RoleSettings
     max_model_len: int
     max_batch_tokens: int
     staging_size: int
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
-        return form_groups(self.source.caches, self.layout.block_size)
+        return groups_of(self.source, self.settings)
+
+    @property
+    def layout(self) -> Layout:
+        return self.groups[0].layout
 
     @property
     def seats(self) -> int:
         """How many sequences can run at once."""
         return min(MAX_SEATS, self.max_batch_tokens)
+
+
+def groups_of(source: Source, role: RoleSettings) -> tuple[Group, ...]:
+    layout = Layout(len(source.caches), role.tp, role.pp, role.dcp)
+    return form_groups(source.caches, role.block_size, layout, role.kv_dtype)
 
 
 def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]:
@@ -45,7 +55,8 @@ def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]
         role: Blueprint(source, layout, length, settings.max_batch_tokens, staging)
         for role, layout in settings.roles.items()
     }
-    check_staging(staging, blueprints["decode"].groups)
+    for blueprint in blueprints.values():
+        check_staging(staging, blueprint.groups)
     return blueprints
 
 
@@ -55,7 +66,7 @@ def _max_model_len(settings: Settings, source: Source) -> int:
     if length > limit:
         raise ConfigError(f"max_model_len: {length} is above the {limit} that the model allows")
     for role, layout in settings.roles.items():
-        groups = form_groups(source.caches, layout.block_size)
+        groups = groups_of(source, layout)
         fitting = longest_sequence(groups, layout.cache_size, settings.max_batch_tokens, length)
         if fitting < (settings.max_model_len or 2):
             raise ConfigError(

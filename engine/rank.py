@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
+import asyncio
+from typing import Any
 
 from ..cache.storage import Storage
 from ..kernels.device import Lane
 from ..kernels.interface import Ops
 from ..models.decoder import Decoder
-from ..transfer.staging import Staging
+from ..transfer.orders import Order
+from ..transfer.staging import Connect, Staging
 from .blueprint import Blueprint
 from .runner import Runner
-from .sampler import Drawn
+from .sampler import to_lists
 from .step import Step
 
 
 class Rank:
-    def __init__(self, blueprint: Blueprint, ops: Ops) -> None:
+    def __init__(self, blueprint: Blueprint, ops: Ops, connect: Connect | None = None) -> None:
         source, length = blueprint.source, blueprint.max_model_len
+        size, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens
         self.ops = ops
-        size = blueprint.layout.cache_size
         self.storage = Storage(blueprint.groups, size, blueprint.seats, length, ops)
-        tokens = blueprint.max_batch_tokens
         model = Decoder(source, ops, self.storage, tokens, length)
-        self._runner = Runner(model, ops, self.storage, source.spec.vocab_size, tokens)
-        self._lane = Lane(ops.device, "kvspan-rank")
-        self.staging = Staging(blueprint.staging_size, self.storage, ops, self._lane)
+        self.runner = Runner(model, ops, self.storage, source.spec.vocab_size, tokens)
+        self.lane = Lane(ops.device, "kvspan-rank")
+        self.staging = Staging(blueprint.staging_size, self.storage, ops, self.lane, connect)
 
-    def execute(self, step: Step) -> Future[Drawn | None]:
-        return self._lane.submit(self._runner.run, step)
+    def obey(self, command: Step | Order) -> asyncio.Future[Any]:
+        if isinstance(command, Step):
+            return asyncio.wrap_future(self.lane.submit(self.runner.run, command, then=to_lists))
+        return self.staging.obey(command)
 
     def close(self) -> None:
-        self._lane.close()
+        self.lane.close()
         self.staging.close()

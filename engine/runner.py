@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..cache.groups import round_up
@@ -17,7 +18,7 @@ from ..cache.storage import Storage
 from ..kernels.device import upload
 from ..kernels.interface import Batch, Ops
 from ..models.decoder import Decoder
-from .sampler import Drawn, Sampler
+from .sampler import Sampler
 from .step import Step
 
 _ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
@@ -38,13 +39,17 @@ class Runner:
     ) -> None:
         seats = len(storage.tables[0])
         self._model, self._ops, self._storage = model, ops, storage
-        self._sampler = Sampler(ops, seats, vocabulary)
-        self._logits = torch.empty(seats, vocabulary, device=ops.device)
+        self._draws = storage.place.stage == storage.place.layout.pp - 1
+        self._sampler = Sampler(ops, seats * self._draws, vocabulary)
+        self._logits = torch.empty(seats * self._draws, vocabulary, device=ops.device)
         size = _bounds(max_tokens, seats, seats)[-1].stop
         self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
-        self._captured: dict[int, _Program] = {}  # steps that only decode, by batch size
+        self._captured: dict[tuple[int, int], _Program] = {}  # steps that only decode
 
-    def run(self, step: Step) -> Drawn | None:
+    def run(self, step: Step) -> list[Tensor]:
+        """Only the last pipeline stage draws. Its TP ranks all draw the same tokens."""
+        if not self._draws:
+            step = replace(step, drawing=[], seatings=[])
         self._update_tables(step)
         for seating in step.seatings:
             self._sampler.seat(seating)
@@ -56,7 +61,7 @@ class Runner:
             program.ids[fed] = self._sampler.latest[program.token_seats[fed]]
         program.run()
         if not step.drawing:
-            return None
+            return []
         seats = [step.seats[index] for index in step.drawing]
         positions = [step.firsts[index] + step.counts[index] for index in step.drawing]
         return self._sampler.draw(self._logits[: len(seats)], seats, positions)
@@ -69,9 +74,9 @@ class Runner:
 
     def _program(self, step: Step) -> _Program:
         tokens, sequences, draws = len(step.ids), len(step.seats), len(step.drawing)
-        decoding = tokens == draws
-        if decoding and draws in self._captured:
-            return self._captured[draws]
+        decoding = tokens == sequences and draws in (0, tokens)
+        if decoding and (tokens, draws) in self._captured:
+            return self._captured[tokens, draws]
         views = (self._inputs[part] for part in _bounds(tokens, sequences, draws))
         ids, positions, token_seats, starts, seats, last_tokens = views
         batch = Batch(positions, token_seats, starts, seats, longest=max(step.counts))
@@ -84,7 +89,7 @@ class Runner:
 
         program = _Program(ids, token_seats, self._ops.capture(run) if decoding else run)
         if decoding:
-            self._captured[draws] = program
+            self._captured[tokens, draws] = program
         return program
 
 

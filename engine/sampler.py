@@ -6,7 +6,6 @@ Shapes: S sequences that draw in this step, V vocabulary.
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,17 +15,12 @@ from torch import Tensor
 from ..core.messages import MAX_TOP_LOGPROBS, Sampling
 from ..kernels.device import download, upload
 from ..kernels.interface import Draws, Ops
-from .step import Seating
+from .step import Drawn, Seating
 
 
-@dataclass(frozen=True)
-class Drawn:
-    """A step's results, on the host. A negative token means that the logits were not numbers."""
-
-    tokens: Tensor  # [S]
-    logprobs: Tensor | None = None  # [S], if any sequence asked
-    top_tokens: Tensor | None = None  # [S, MAX_TOP_LOGPROBS], if any sequence asked
-    top_logprobs: Tensor | None = None
+def to_lists(results: list[Tensor]) -> Drawn | None:
+    """What `Sampler.draw` gave, once it has reached the host."""
+    return Drawn(*(result.tolist() for result in results)) if results else None
 
 
 def noise_key(sampling: Sampling, position: int) -> bytes:
@@ -62,7 +56,7 @@ class Sampler:
             seen[np.unique(tokens[:split])] += 1
             self._seen[seating.seat] = upload(seen, self._ops.device)
 
-    def draw(self, logits: Tensor, seats: list[int], positions: list[int]) -> Drawn:
+    def draw(self, logits: Tensor, seats: list[int], positions: list[int]) -> list[Tensor]:
         """Draw the token at each position. This overwrites logits[S, V]."""
         samplings = [self._seated[seat].sampling for seat in seats]
         wanted = [s.logprobs for s in samplings if s.logprobs is not None]
@@ -84,13 +78,13 @@ class Sampler:
             self._seen[seat_index[rows], valid[rows]] += 2
 
         if logprobs is None:
-            return Drawn(download(tokens))
+            return [download(tokens)]
         chosen = logprobs.gather(1, valid.long()[:, None])[:, 0]
         if not any(wanted):
-            return Drawn(download(tokens), download(chosen))
+            return [download(tokens), download(chosen)]
         # Always the same count, or the order of ties could depend on what a neighbour asked for.
         top = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
-        return Drawn(*map(download, (tokens, chosen, top.indices, top.values)))
+        return [download(result) for result in (tokens, chosen, top.indices, top.values)]
 
     def _ban_early_stops(self, logits: Tensor, seats: list[int], positions: list[int]) -> None:
         banned = []

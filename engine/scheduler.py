@@ -26,10 +26,11 @@ class Plan:
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
 
-    def __init__(self, pool: Pool, seats: int, max_batch_tokens: int) -> None:
+    def __init__(self, pool: Pool, seats: int, max_batch_tokens: int, stages: int = 1) -> None:
         assert seats <= max_batch_tokens, "every running sequence gets a token in every step"
         self.pool = pool
         self.max_batch_tokens = max_batch_tokens
+        self.stages = stages
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.seated: list[Sequence] = []  # oldest first
@@ -60,12 +61,13 @@ class Scheduler:
     def plan(self) -> Plan:
         plan = Plan()
         preemptions = self.counters.preemptions
+        ready = self._ready()
         # Each sequence gets one token, so a long prompt stalls no stream. Chunks share the rest.
-        spare = self.max_batch_tokens - sum(s.unscheduled > 0 for s in self.seated)
+        spare = self.max_batch_tokens - len(ready)
         stalled = False
-        for sequence in self.seated:  # preemption only ever shortens the list behind this point
+        for sequence in ready:
             if not (count := min(sequence.unscheduled, 1 + spare)):
-                continue
+                continue  # preempted just now, by an older one
             if self._make_room(sequence, count, plan):
                 self._schedule(sequence, count, plan)
                 spare -= count - 1
@@ -77,6 +79,18 @@ class Scheduler:
         for sequence in plan.sequences:
             sequence.holding.trim(sequence.scheduled)
         return plan
+
+    def _ready(self) -> list[Sequence]:
+        """The sequences that can be in this step, oldest first."""
+        ready = [sequence for sequence in self.seated if sequence.unscheduled]
+        if self.stages == 1:
+            return ready
+        # A drawn token reaches the first stage only by way of the scheduler. So that no stage
+        # waits for that, the streams go in as many batches as there are stages.
+        ready = [sequence for sequence in ready if not sequence.draws_in_flight]
+        streams = [sequence for sequence in ready if sequence.unscheduled == 1]
+        later = set(streams[-(-len(self.seated) // self.stages) :])
+        return [sequence for sequence in ready if sequence not in later]
 
     def _make_room(self, sequence: Sequence, count: int, plan: Plan) -> bool:
         while not sequence.holding.grow(sequence.scheduled, sequence.scheduled + count):

@@ -16,7 +16,7 @@ class Seating(Struct, frozen=True):
     prompt_length: int
 
 
-class Step(Struct):
+class Step(Struct, tag=True):
     # One item per sequence.
     seats: list[int] = []
     firsts: list[int] = []  # the position of its first token in this step
@@ -27,3 +27,12 @@ class Step(Struct):
     drawing: list[int] = []  # the sequences whose last token gets a successor
     entries: list[tuple[int, int, int, int]] = []  # new in the tables: group, seat, block, page
     seatings: list[Seating] = []
+
+
+class Drawn(Struct, frozen=True, array_like=True):
+    """One item per drawing sequence. Lists that no sequence asked for are empty."""
+
+    tokens: list[int]  # negative where the logits were not numbers
+    logprobs: list[float] = []
+    top_tokens: list[list[int]] = []
+    top_logprobs: list[list[float]] = []

@@ -9,34 +9,33 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from concurrent.futures import Future
 
 from ..cache.pool import Pool
 from ..core.messages import Failure, Token, Trace
-from ..kernels.interface import Ops
 from ..transfer.arena import Arena
-from ..transfer.span import SpanLayout
+from ..transfer.span import Span
 from .blueprint import Blueprint
-from .rank import Rank
-from .sampler import Drawn
+from .crew import Crew
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence, Stage
-
-# One step runs while the next is planned and queued. More would only delay new requests.
-STEPS_IN_FLIGHT = 2
+from .step import Drawn
 
 
 class Worker:
-    def __init__(self, blueprint: Blueprint, ops: Ops) -> None:
+    def __init__(self, blueprint: Blueprint, crew: Crew) -> None:
         self.blueprint = blueprint
-        self.rank = Rank(blueprint, ops)
-        self.pool = Pool(blueprint.groups, blueprint.layout.cache_size)
+        self.crew = crew
+        self.pool = Pool(blueprint.groups, blueprint.settings.cache_size)
         self.arena = Arena(blueprint.staging_size)
-        self.scheduler = Scheduler(self.pool, blueprint.seats, blueprint.max_batch_tokens)
+        stages = blueprint.layout.pp
+        self.scheduler = Scheduler(self.pool, blueprint.seats, blueprint.max_batch_tokens, stages)
+        # One step for each stage to run, and one queued. More would only delay new requests.
+        self._depth = stages + 1
         self.counters = self.scheduler.counters
-        self._in_flight: deque[tuple[Plan, Future[Drawn | None]]] = deque()
+        self._in_flight: deque[tuple[Plan, asyncio.Future[list[Drawn | None]]]] = deque()
         self._stirred = asyncio.Event()
         self._stopped: str | None = None
+        crew.on_failure = self._stirred.set
 
     def add(self, sequence: Sequence) -> None:
         sequence.clock.arrived = time.monotonic()
@@ -67,8 +66,8 @@ class Worker:
         self.scheduler.requeue(sequence)
         self._stirred.set()
 
-    def span_layout(self, tokens: list[int]) -> SpanLayout:
-        return SpanLayout(self.blueprint.groups, self.blueprint.source.fingerprint, tokens)
+    def span(self, tokens: list[int]) -> Span:
+        return Span.after(tokens, self.blueprint.groups, self.blueprint.source.fingerprint)
 
     async def run(self) -> None:
         """Serve until cancelled, or until a step fails. Either way, every sequence is told."""
@@ -78,8 +77,10 @@ class Worker:
                 self._stirred.clear()
                 while self._in_flight and self._in_flight[0][1].done():
                     plan, future = self._in_flight.popleft()
-                    self._apply(plan, future.result())
-                if len(self._in_flight) < STEPS_IN_FLIGHT and self._advance():
+                    self._apply(plan, future.result()[-1])
+                if self.crew.failure:
+                    raise self.crew.failure
+                if len(self._in_flight) < self._depth and self._advance():
                     self._stirred.set()
                     # Lets an export queue its gather behind this step rather than the next.
                     await asyncio.sleep(0)
@@ -93,16 +94,21 @@ class Worker:
     def _advance(self) -> bool:
         plan = self.scheduler.plan()
         if plan.sequences:
-            loop, now = asyncio.get_running_loop(), time.monotonic()
+            now = time.monotonic()
             for sequence in plan.sequences:
                 sequence.clock.started = sequence.clock.started or now
-            future = self.rank.execute(plan.step)
-            future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._stirred.set))
+            future = self.crew.execute(plan.step)
+            future.add_done_callback(self._step_ended)
             self._in_flight.append((plan, future))
         for sequence in plan.changed:
             if sequence.watch:
                 sequence.watch()
         return bool(plan.sequences or plan.changed)
+
+    def _step_ended(self, step: asyncio.Future[list[Drawn | None]]) -> None:
+        if not step.cancelled():
+            step.exception()  # only the first failure gets raised; the others follow from it
+        self._stirred.set()
 
     def _apply(self, plan: Plan, drawn: Drawn | None) -> None:
         now = time.monotonic()
@@ -110,7 +116,7 @@ class Worker:
             sequence.clock.computed = now
         if drawn is None:
             return
-        for row, token in enumerate(drawn.tokens.tolist()):
+        for row, token in enumerate(drawn.tokens):
             sequence = plan.sequences[plan.step.drawing[row]]
             sequence.draws_in_flight -= 1
             if sequence.stage is Stage.ENDED:
@@ -129,12 +135,9 @@ def _describe(sequence: Sequence, drawn: Drawn, row: int) -> Token:
     assert sequence.sampling
     logprob = top = trace = None
     if (count := sequence.sampling.logprobs) is not None:
-        assert drawn.logprobs is not None
-        logprob, top = float(drawn.logprobs[row]), []
+        logprob, top = drawn.logprobs[row], []
         if count:
-            assert drawn.top_tokens is not None and drawn.top_logprobs is not None
-            tokens, values = drawn.top_tokens[row, :count], drawn.top_logprobs[row, :count]
-            top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+            top = list(zip(drawn.top_tokens[row], drawn.top_logprobs[row], strict=True))[:count]
     if len(sequence.tokens) == sequence.prompt_length + 1:
         clock = sequence.clock
         local = Trace(clock.started - clock.arrived, clock.computed - clock.started, 0.0)

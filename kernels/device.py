@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Result = TypeVar("Result")
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -46,35 +44,38 @@ class Lane:
         self._finisher = ThreadPoolExecutor(1, f"{name}-wait")
         self._failure: BaseException | None = None
 
-    def submit(self, job: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        future: Future[Result] = Future()
+    def submit(
+        self, job: Callable[..., Any], *arguments: Any, then: Callable[[Any], Any] = lambda x: x
+    ) -> Future[Any]:
+        """`then` turns the job's result into the future's, once the device has caught up."""
+        future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-        self._launcher.submit(self._launch, future, job, arguments)
+        self._launcher.submit(self._launch, future, lambda: job(*arguments), then)
         return future
 
     def close(self) -> None:
         self._launcher.shutdown()
         self._finisher.shutdown()
 
-    def _launch(self, future: Future[Any], job: Callable[..., Any], arguments: Any) -> None:
+    def _launch(self, future: Future[Any], job: Callable[[], Any], then: Any) -> None:
         try:
             if self._failure:
                 raise RuntimeError(f"an earlier job failed: {self._failure!r}")
             if self._device.type != "cuda":
-                future.set_result(job(*arguments))
+                future.set_result(then(job()))
                 return
             with torch.cuda.device(self._device):
-                result = job(*arguments)
+                result = job()
                 event = torch.cuda.Event(blocking=True)
                 event.record()
-            self._finisher.submit(self._finish, future, event, result)
+            self._finisher.submit(self._finish, future, event, lambda: then(result))
         except Exception as error:
             self._fail(future, error)
 
-    def _finish(self, future: Future[Any], event: Any, result: Any) -> None:
+    def _finish(self, future: Future[Any], event: Any, result: Callable[[], Any]) -> None:
         try:
             event.synchronize()
-            future.set_result(result)
+            future.set_result(result())
         except Exception as error:
             self._fail(future, error)
 

@@ -53,6 +53,7 @@ class Paged:
 
     data: Tensor  # [pages, H, R, D], strided; offsets into it need 64 bits
     table: Tensor  # [seats, blocks] int32
+    scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
 
 
 @dataclass(frozen=True)

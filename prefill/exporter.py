@@ -11,12 +11,11 @@ from ..engine.worker import Worker
 from ..transfer.manifest import SpanError
 from ..transfer.protocol import Deadlines, Link, Pull, Refusal
 from ..transfer.sender import Sender
-from ..transfer.transport import Transport
 
 
 class Exporter:
-    def __init__(self, worker: Worker, transport: Transport, deadlines: Deadlines) -> None:
-        self._worker, self._transport, self._deadlines = worker, transport, deadlines
+    def __init__(self, worker: Worker, deadlines: Deadlines) -> None:
+        self._worker, self._deadlines = worker, deadlines
 
     async def export(self, link: Link) -> None:
         """Serve one hand-over. Cancelling it frees its pages and its staging."""
@@ -26,10 +25,10 @@ class Exporter:
         if problem := self._problem(pull.tokens):
             await link.write(Refusal(problem))
             return
-        sender = Sender(link, pull, worker.arena, worker.rank.staging, self._deadlines)
-        layout, computation = worker.span_layout(pull.tokens), _Computation(worker, pull.tokens)
+        sender = Sender(link, pull, worker.arena, worker.crew, self._deadlines)
+        span, computation = worker.span(pull.tokens), _Computation(worker, pull.tokens)
         try:
-            await sender.send(layout, computation, self._transport.endpoint)
+            await sender.send(span, computation)
         finally:
             computation.release()
 

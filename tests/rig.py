@@ -16,6 +16,8 @@ from kvspan.core.messages import Failure, Peer, Sampling
 from kvspan.core.settings import parse_settings
 from kvspan.decode.importer import submit
 from kvspan.engine.blueprint import draw_blueprints
+from kvspan.engine.crew import Crew
+from kvspan.engine.rank import Rank
 from kvspan.engine.worker import Worker
 from kvspan.kernels.select import select_ops
 from kvspan.models.source import open_model
@@ -46,7 +48,7 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-def make_worker(folder, kernels=None, dtype="float32", staging="4MiB", **options):
+def make_worker(folder, transport=False, kernels=None, dtype="float32", staging="4MiB", **options):
     layout = {"cache_size": "8MiB"}
     layout |= {key: options.pop(key) for key in ("block_size", "cache_size") if key in options}
     settings = parse_settings(
@@ -55,9 +57,9 @@ def make_worker(folder, kernels=None, dtype="float32", staging="4MiB", **options
         | options
     )
     blueprint = draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
-    worker = Worker(blueprint, select_ops(dtype, kernels))
-    worker.rank.storage.pool.fill_(0xFF)  # NaN in every float type
-    return worker
+    rank = Rank(blueprint, select_ops(dtype, kernels), NixlTransport if transport else None)
+    rank.storage.pool.fill_(0xFF)  # NaN in every float type
+    return Worker(blueprint, Crew(rank))
 
 
 @dataclass
@@ -96,7 +98,7 @@ class Node:
     def __init__(self, service, address, folder):
         self.service, self.worker, self.folder = service, service.worker, folder
         self.peer = Peer("prefill", 0, address)
-        self.counters = self.worker.counters
+        self.counters, self.rank = self.worker.counters, self.worker.crew.rank
 
     def ask(self, prompt, max_tokens=8, via=None, origin=None, **sampling):
         call = Call(prompt)
@@ -122,20 +124,19 @@ class Node:
 
     async def pages(self):
         """A copy of the whole cache, once all that is queued has run."""
-        lane = self.worker.rank._lane
-        return await asyncio.wrap_future(lane.submit(torch.clone, self.worker.rank.storage.pool))
+        return await asyncio.wrap_future(self.rank.lane.submit(torch.clone, self.rank.storage.pool))
 
 
 @contextlib.asynccontextmanager
-async def node(folder, transport=False, deadlines=None, **options):
+async def node(folder, deadlines=None, **options):
     worker = make_worker(folder, **options)
-    nixl = NixlTransport(worker.rank.staging.memory) if transport else None
-    service = WorkerService(f"node-{next(_ids)}", worker, nixl, SECRET, deadlines)
+    service = WorkerService(f"node-{next(_ids)}", worker, SECRET, deadlines)
     address = await service.start("127.0.0.1")
     try:
         yield Node(service, address, folder)
     finally:
         await service.stop()
+        await asyncio.to_thread(worker.crew.rank.close)
 
 
 @contextlib.asynccontextmanager

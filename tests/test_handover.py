@@ -115,7 +115,7 @@ async def test_a_payload_damaged_on_the_way_is_recomputed(caplog, monkeypatch):
         read = decode.service.transport.read
 
         def damaging(peer, reads):
-            prefill.worker.rank.staging.memory[reads[0].remote + 5] ^= 1
+            prefill.rank.staging.memory[reads[0].remote + 5] ^= 1
             return read(peer, reads)
 
         monkeypatch.setattr(decode.service.transport, "read", damaging)
@@ -168,7 +168,7 @@ async def test_a_silent_sender_is_given_up(caplog):
     slow, strict = {"deadlines": Deadlines(heartbeat=99)}, {"deadlines": Deadlines(silence=0.3)}
     async with pair(zoo.tiny("llama"), slow, strict) as (prefill, decode):
         resume = threading.Event()
-        prefill.worker.rank._lane.submit(resume.wait)
+        prefill.rank.lane.submit(resume.wait)
         try:
             await recomputed(decode, prefill, caplog, "0.3 s")
         finally:
@@ -181,7 +181,7 @@ async def test_a_busy_sender_is_waited_for():
     deadlines = Deadlines(heartbeat=0.02, silence=1.5)
     async with pair(zoo.tiny("llama"), deadlines=deadlines) as (prefill, decode):
         busy = threading.Event()
-        prefill.worker.rank._lane.submit(busy.wait, 2.0)
+        prefill.rank.lane.submit(busy.wait, 2.0)
         (call,) = await decode.check([tokens(100)], via=prefill)
         assert call.trace.transport == "nixl"
 
@@ -197,7 +197,7 @@ async def test_a_sender_that_is_gone_is_replaced_by_computing(caplog):
 @in_loop
 async def test_a_sender_whose_step_failed_sends_nothing(caplog, monkeypatch):
     async with pair(zoo.tiny("llama")) as (prefill, decode):
-        monkeypatch.setattr(prefill.worker.rank._runner, "run", lambda step: 1 / 0)
+        monkeypatch.setattr(prefill.rank.runner, "run", lambda step: 1 / 0)
         await recomputed(decode, prefill, caplog, "hand-over from prefill-0")
         await until(prefill.service.running.done)
         assert isinstance(prefill.service.running.exception(), ZeroDivisionError)

@@ -1,20 +1,18 @@
-"""Who holds which bytes of staging. It is bounded, and no peer can take all of it."""
+"""Who holds which bytes of staging. It is bounded, and no peer can take all of it.
+
+A buffer lies at the same offset on every rank of a worker, so one account serves them all.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import bisect
 from collections import Counter
-from collections.abc import Awaitable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 from ..cache.groups import Group, round_up
 from ..core.errors import ConfigError
-from .span import CHECKSUM_BYTES
-
-Result = TypeVar("Result")
 
 _ALIGNMENT = 256
 # Large enough to hide each chunk's messages, small enough for its three copies to overlap.
@@ -26,15 +24,20 @@ def _quota(size: int) -> int:
 
 
 def check_staging(size: int, groups: tuple[Group, ...]) -> None:
-    """A chunk holds at least one row of each head of one tensor."""
+    """The smallest chunk is one token of one layer, and each side must have room for it."""
+    least: Counter[int] = Counter()
     for group in groups:
         for tensor in group.geometry.tensors:
-            least = round_up(tensor.heads * (tensor.row_bytes + CHECKSUM_BYTES), _ALIGNMENT)
-            if least > _quota(size):
-                raise ConfigError(
-                    f"transfer.staging_size: layer {group.layers[0]} {tensor.name} needs at least "
-                    f"{2 * least:,} bytes, got {size:,}"
-                )
+            heads = len(group.layout.place(0).heads(tensor.heads))
+            # No dtype takes more than 4 bytes a value; the rest covers checksums and alignment.
+            row = tensor.row_bytes if group.in_place else 4 * tensor.width
+            least.update(dict.fromkeys(group.layers, heads * (row + _ALIGNMENT)))
+    layer, needed = least.most_common(1)[0]
+    if needed > _quota(size):
+        raise ConfigError(
+            f"transfer.staging_size: layer {layer} needs at least "
+            f"{2 * round_up(needed, _ALIGNMENT):,} bytes, got {size:,}"
+        )
 
 
 @dataclass(eq=False)
@@ -42,14 +45,19 @@ class Buffer:
     offset: int
     size: int
     peer: str
-    _user: asyncio.Future[object] | None = None
+    user: asyncio.Future[Any] | None = None
 
-    def lend(self, job: Future[Result]) -> Awaitable[Result]:
-        """Note that another thread is using these bytes. They are not reused until it is done."""
-        user = asyncio.wrap_future(job)
-        user.add_done_callback(lambda done: done.exception())  # nobody may be left to ask
-        self._user = user  # pyright: ignore[reportAttributeAccessIssue]
-        return asyncio.shield(user)
+    def lend(self, job: asyncio.Future[Any]) -> None:
+        """Note that ranks are using these bytes. They are not reused until the job has ended."""
+        self.user = job
+        # Nobody may be left to ask how it went.
+        job.add_done_callback(lambda _: job.cancelled() or job.exception())
+
+    async def returned(self) -> None:
+        """Wait for that job, and raise its error. Cancelling the wait leaves the job running."""
+        assert self.user
+        await asyncio.wait([self.user])
+        self.user.result()
 
 
 class Arena:
@@ -79,8 +87,8 @@ class Arena:
 
     def release(self, buffer: Buffer) -> None:
         """Give a buffer back. One that is still lent is quarantined until its job ends."""
-        if buffer._user and not buffer._user.done():
-            buffer._user.add_done_callback(lambda _: self.release(buffer))
+        if buffer.user and not buffer.user.done():
+            buffer.user.add_done_callback(lambda _: self.release(buffer))
             return
         self.buffers -= 1
         self._held[buffer.peer] -= buffer.size

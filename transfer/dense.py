@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
+
 import torch
 from torch import Tensor
 
 from ..cache.groups import Group
+from ..core.layout import Layout
 from ..kernels.hashing import checksums
 from .arena import Buffer
-from .manifest import Chunk, Manifest, SpanError
-from .span import SpanLayout
-from .staging import Staging
+from .copies import copies_of
+from .manifest import Manifest, SpanError
+from .offer import Offering
+from .orders import Fill, Load, Parcel, Ranks
+from .span import Span
 
 _HALVES = ("key", "value")
 
@@ -39,42 +44,45 @@ def check_dense(kv: Tensor, groups: tuple[Group, ...], prompt_length: int) -> No
                     f"expected {spec.heads} of size {spec.width}"
                 )
         for layer in group.layers:
-            if not kv[layer].to(getattr(torch, specs[0].dtype)).isfinite().all():
-                raise SpanError(f"layer {layer}: not all values are finite as {specs[0].dtype}")
+            if not kv[layer].isfinite().all():
+                raise SpanError(f"layer {layer}: not all of its values are finite")
 
 
 class DenseFeed:
-    """Cuts a checked tensor into chunks, so that it enters the way that every span does."""
+    """Plays a sender of one rank, so that a checked tensor enters the way that every span does."""
 
     peer = "dense"
 
-    def __init__(self, kv: Tensor, layout: SpanLayout, staging: Staging, chunk_bytes: int) -> None:
-        self._kv, self._layout, self._staging = kv, layout, staging
-        self._manifest = layout.manifest(chunk_bytes)
+    def __init__(self, kv: Tensor, span: Span, chunk_bytes: int) -> None:
+        self._kv, self._groups = kv, span.groups
+        receiver, dtype = span.groups[0].layout, str(kv.dtype).removeprefix("torch.")
+        dtypes = ((dtype, dtype),) * len(span.groups)
+        self._offering = Offering(span, receiver, chunk_bytes, Layout(receiver.layers), dtypes)
 
     async def manifest(self) -> Manifest:
-        return self._manifest
+        return self._offering.manifest
 
     async def available(self, chunk: int) -> None:
         """Every chunk is at hand."""
 
-    async def fetch(self, chunk: int, buffer: Buffer, size: int) -> None:
-        target = self._staging.memory[buffer.offset : buffer.offset + size]
-        part = self._manifest.chunks[chunk]
-        await buffer.lend(self._staging.side_lane.submit(self._write, part, target))
+    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
+        def orders() -> list[Fill]:
+            return [
+                Fill(load, buffer.offset, [self._pack(parcel, load) for parcel in load.parcels])
+                for load in loads
+            ]
 
-    async def confirm(self, chunk: int) -> None:
-        """Nobody else can take the tensor away."""
+        buffer.lend(ranks.order(await asyncio.to_thread(orders)))
+        await buffer.returned()
 
-    def _write(self, chunk: Chunk, target: Tensor) -> None:
-        payload, sums = [], []
-        salts = self._layout.salts[chunk.entries].tolist()
-        for entry, salt in zip(self._layout.entries[chunk.entries], salts, strict=True):
-            if (first := max(chunk.start, entry.first_row)) < chunk.stop:
-                rows = self._kv[entry.layer, _HALVES.index(entry.name), :, first : chunk.stop]
-                rows = rows.to(getattr(torch, entry.dtype)).contiguous()
-                payload.append(rows)
-                indices = torch.arange(first, chunk.stop, device=rows.device)
-                sums.append(checksums(rows, salt, 0, indices))
-        if payload:
-            target.copy_(torch.cat([part.flatten().view(torch.uint8) for part in payload + sums]))
+    def _pack(self, parcel: Parcel, load: Load) -> bytes:
+        packed = torch.empty(parcel.size, dtype=torch.uint8)
+        for copy in copies_of(parcel, load, self._groups):
+            piece, indices = copy.strip.piece, torch.from_numpy(copy.rows)
+            heads = slice(piece.first_head, piece.first_head + piece.heads)
+            for layer, (at, sums_at, salt) in zip(copy.layers, copy.offsets[0], strict=True):
+                rows = self._kv[layer, _HALVES.index(piece.name), heads][:, indices].cpu()
+                sums = checksums(rows, int(salt), piece.first_head, indices)
+                for start, values in ((at, rows), (sums_at, sums)):
+                    packed[start : start + values.nbytes] = values.flatten().view(torch.uint8)
+        return packed.numpy().tobytes()

@@ -1,13 +1,11 @@
-"""The description of a span. It depends on no worker's block size or page layout."""
+"""The description of a span. docs/spans.md explains the format."""
 
 from __future__ import annotations
 
-import hashlib
-
-import numpy as np
 from msgspec import Struct
 
 VERSION = 1
+CHECKSUM_BYTES = 4
 
 
 class SpanError(ValueError):
@@ -15,7 +13,7 @@ class SpanError(ValueError):
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """One tensor of one layer: dense, head-major, with axes ("head", "token", ...)."""
+    """One whole tensor of one layer, with axes ("head", "token", ...). No layout enters it."""
 
     layer: int
     name: str
@@ -25,21 +23,43 @@ class Entry(Struct, frozen=True, array_like=True):
     first_row: int  # the place in the sequence of row 0 on the token axis
 
 
-class Chunk(Struct, frozen=True, array_like=True):
-    """A part of the payload that travels alone: some consecutive entries, cut to some tokens.
+class Piece(Struct, frozen=True, array_like=True):
+    """Some heads of one tensor in some layers, for the tokens of every `hands`-th stripe."""
 
-    Entry `first_entry + i` takes bytes [offsets[i], offsets[i + 1]). After the last come the
-    checksums, four bytes for each row, in the same order.
+    name: str
+    layers: tuple[int, ...]
+    first_head: int
+    heads: int
+    hand: int = 0
+    hands: int = 1
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """What one sending rank has for one set of receiving ranks, who read it in one go.
+
+    Its bytes are dense: layer after layer, within a layer piece after piece, each as
+    [head][token][row]. Then come the checksums, one for each row, in the same order.
     """
+
+    holder: int
+    pieces: tuple[Piece, ...]
+
+
+class Cut(Struct, frozen=True, array_like=True):
+    """Tokens [start, stop) of layers [first_layer, stop_layer)."""
 
     start: int
     stop: int
-    first_entry: int
-    offsets: tuple[int, ...]
+    first_layer: int
+    stop_layer: int
 
-    @property
-    def entries(self) -> slice:
-        return slice(self.first_entry, self.first_entry + len(self.offsets) - 1)
+
+class Chunk(Struct, frozen=True, array_like=True):
+    """A cut of every part that travels together, with each part's bytes in its holder's buffer."""
+
+    cut: Cut
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
 
 
 class Manifest(Struct, frozen=True):
@@ -51,8 +71,6 @@ class Manifest(Struct, frozen=True):
     start: int
     stop: int
     entries: tuple[Entry, ...]  # in model-layer order
-    chunks: tuple[Chunk, ...]  # in token order, then in entry order
-
-
-def hash_tokens(tokens: list[int]) -> str:
-    return hashlib.sha256(np.array(tokens, "<u4").tobytes()).hexdigest()
+    holders: int  # how many ranks send it
+    parts: tuple[Part, ...]
+    chunks: tuple[Chunk, ...]  # in token order, then in layer order

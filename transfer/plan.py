@@ -1,118 +1,165 @@
-"""Check a manifest against what the receiver needs, before any byte is copied."""
+"""The receiver's plan: check a manifest against what it needs, before any byte is copied."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..cache.holding import Holding
+from ..core.dtypes import CACHE_DTYPES
 from .manifest import VERSION, Chunk, Entry, Manifest, SpanError
-from .span import Copy, SpanLayout, blocks_of, offsets_of
+from .orders import Load, Parcel
+from .routes import Routes, name_of, pack, routes_for
+from .span import Dtypes, Span, clip, layer_order, own_dtypes
+
+_MOST_HOLDERS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Load:
-    """One chunk's way in: read `size` bytes, verify them, then make the copies."""
+class Plan:
+    loads: list[list[Load]]  # by chunk, then by receiving rank
+    buffer_sizes: list[int]  # by chunk
+    group_bytes: dict[str, int]
 
-    size: int
-    copies: tuple[Copy, ...]
+
+def plan_import(manifest: Manifest, span: Span, holding: Holding, room: int) -> Plan:
+    """The reads and copies of every rank, or a SpanError. It changes nothing.
+
+    `room` is the most that one chunk may take of a rank's staging.
+    """
+    _check_header(manifest, span)
+    dtypes = _check_entries(manifest.entries, span)
+    layout = span.groups[0].layout
+    routes = routes_for(span.groups, dtypes, manifest.parts, manifest.holders, layout)
+    _check_cuts(manifest.chunks, span)
+    sizes = routes.sizes(span, [chunk.cut for chunk in manifest.chunks])
+    _check_byte_ranges(manifest, routes.offsets(sizes), sizes)
+    buffer_sizes = np.max([pack(sizes, parts)[:, -1] for parts in routes.read], axis=0).tolist()
+    for index, size in enumerate(buffer_sizes):
+        if size > room:
+            where = f"layer {manifest.chunks[index].cut.first_layer}: chunk {index}"
+            raise SpanError(f"{where} has {size} bytes, but staging takes {room} at once")
+    _check_pages(span, holding)
+    loads = loads_of(span, routes, routes.read, manifest.chunks, holding)
+    return Plan(loads, buffer_sizes, routes.group_bytes(span))
 
 
-def plan_import(
-    manifest: Manifest, layout: SpanLayout, holding: Holding, room: int
-) -> tuple[Load, ...]:
-    """One load per chunk, each of at most `room` bytes, or a SpanError. Changes nothing."""
-    _check_header(manifest, layout)
-    for given, needed in itertools.zip_longest(manifest.entries, layout.entries):
-        if given != needed:
-            raise SpanError(_entry_problem(given, needed))
-    _check_coverage(manifest.chunks, layout)
-    _check_pages(layout, holding)
+def loads_of(
+    span: Span, routes: Routes, ranks: list[list[int]], chunks: Sequence[Chunk], holding: Holding
+) -> list[list[Load]]:
+    """By chunk and rank. `ranks` has each rank's parts: those that it sends, or reads."""
+    sizes = np.array([chunk.sizes for chunk in chunks])
+    packed = [pack(sizes, parts).tolist() for parts in ranks]
     loads = []
-    for index, chunk in enumerate(manifest.chunks):
-        _check_offsets(index, chunk, layout)
-        if (size := layout.staged_bytes(chunk)) > room:
-            where = _name(layout.entries[chunk.first_entry])
-            raise SpanError(f"{where}: chunk {index} has {size} bytes, but staging takes {room}")
-        loads.append(Load(size, tuple(layout.copies(chunk, holding))))
-    return tuple(loads)
+    for index, chunk in enumerate(chunks):
+        pages = []
+        for g, group in enumerate(span.groups):
+            rows = clip(group, span.stop, chunk.cut.start, chunk.cut.stop)
+            pages.append(holding.pages(g, group.blocks_of(rows)) if rows else [])
+        loads.append([])
+        for parts, bounds in zip(ranks, packed, strict=True):
+            parcels = [
+                Parcel(routes.strips[p], routes.parts[p].holder, chunk.offsets[p], local, size)
+                for p, local in zip(parts, bounds[index], strict=False)
+                if (size := chunk.sizes[p])
+            ]
+            loads[-1].append(Load(span.seal, span.stop, chunk.cut, parcels, pages))
+    return loads
 
 
-def _name(entry: Entry) -> str:
-    return f"layer {entry.layer} {entry.name}"
-
-
-def _check_header(manifest: Manifest, layout: SpanLayout) -> None:
+def _check_header(manifest: Manifest, span: Span) -> None:
     for what, given, needed in [
         ("format version", manifest.version, VERSION),
-        ("model fingerprint", manifest.fingerprint, layout.fingerprint),
-        ("token range", (manifest.start, manifest.stop), (0, layout.stop)),
-        ("token hash", manifest.token_hash, layout.token_hash),
+        ("model fingerprint", manifest.fingerprint, span.fingerprint),
+        ("token range", (manifest.start, manifest.stop), (0, span.stop)),
+        ("token hash", manifest.token_hash, span.token_hash),
     ]:
         if given != needed:
             raise SpanError(f"every layer: the span's {what} is {given}, expected {needed}")
+    if not 0 < manifest.holders <= _MOST_HOLDERS:
+        raise SpanError(f"every layer: the span has {manifest.holders} holders")
+
+
+def _check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:
+    """Returns the dtypes that the sender uses. Only keys, values and latents may have others."""
+    dtypes = [list(own) for own in own_dtypes(span.groups)]
+    for entry, (layer, g, t) in zip(entries, layer_order(span.groups), strict=False):
+        group = span.groups[g]
+        convertible = group.geometry.follows_kv_dtype and entry.dtype in CACHE_DTYPES
+        if convertible and layer == group.layers[0]:
+            dtypes[g][t] = entry.dtype
+    sent = tuple(map(tuple, dtypes))
+    for given, needed in itertools.zip_longest(entries, span.entries(sent)):
+        if given != needed:
+            raise SpanError(_entry_problem(given, needed))
+    return sent
 
 
 def _entry_problem(given: Entry | None, needed: Entry | None) -> str:
     if needed is None:
         assert given
-        return f"{_name(given)}: extra entry, after the model's last"
+        return f"layer {given.layer} {given.name}: extra entry, after the model's last"
+    where = f"layer {needed.layer} {needed.name}"
     if given is None:
-        return f"{_name(needed)}: missing from the span"
+        return f"{where}: missing from the span"
     if (given.layer, given.name) != (needed.layer, needed.name):
-        return f"{_name(needed)}: missing or out of order, found {_name(given)} in its place"
+        return f"{where}: missing or out of order, found layer {given.layer} {given.name} instead"
     field = next(f for f in Entry.__struct_fields__ if getattr(given, f) != getattr(needed, f))
-    found, expected = getattr(given, field), getattr(needed, field)
-    return f"{_name(needed)}: wrong {field}: {found}, expected {expected}"
+    return f"{where}: wrong {field}: {getattr(given, field)}, expected {getattr(needed, field)}"
 
 
-def _check_coverage(chunks: tuple[Chunk, ...], layout: SpanLayout) -> None:
-    """The chunks must tile tokens and entries exactly, so that each row arrives once."""
-    count = len(layout.entries)
-    start = min(max(chunks[0].start, 0), layout.first_token) if chunks else layout.first_token
-    stop, entry = start, 0
+def _check_cuts(chunks: tuple[Chunk, ...], span: Span) -> None:
+    """The cuts must tile tokens and layers exactly, so that each row arrives once."""
+    layers = span.groups[0].layout.layers
+    start = min(map(span.first_token, range(len(span.groups))))
+    start = min(max(chunks[0].cut.start, 0), start) if chunks else min(start, span.stop - 1)
+    stop, layer = start, 0
     for index, chunk in enumerate(chunks):
-        where = f"{_name(layout.entries[entry])}: chunk {index}"
-        if chunk.start != start or (entry and chunk.stop != stop):
-            fault = "overlap" if chunk.start < start or (entry and chunk.stop > stop) else "gap"
+        cut, fault = chunk.cut, None
+        if cut.start < start or cut.first_layer < layer or (layer and cut.stop > stop):
+            fault = "overlap in coverage"
+        elif cut.start > start or cut.first_layer > layer or (layer and cut.stop < stop):
+            fault = "gap in coverage"
+        elif not (start < cut.stop <= span.stop and layer < cut.stop_layer <= layers):
+            fault = "empty or outside the span"
+        if fault:
             raise SpanError(
-                f"{where} has tokens [{chunk.start}, {chunk.stop}): {fault} in token coverage, "
-                f"which had reached {start}"
+                f"layer {layer}: chunk {index} has tokens [{cut.start}, {cut.stop}) of layers "
+                f"[{cut.first_layer}, {cut.stop_layer}): {fault}"
             )
-        if not chunk.start < chunk.stop <= layout.stop:
-            raise SpanError(f"{where} has tokens [{chunk.start}, {chunk.stop}), not in the span")
-        if chunk.first_entry != entry:
-            fault = "overlap" if chunk.first_entry < entry else "gap"
-            raise SpanError(f"{where} starts at entry {chunk.first_entry}: {fault} in coverage")
-        if not entry < chunk.entries.stop <= count:
-            ranges = len(chunk.offsets) - 1
-            raise SpanError(f"{where} has {ranges} byte ranges for {count - entry} entries left")
-        stop, entry = chunk.stop, chunk.entries.stop
-        if entry == count:
-            start, entry = stop, 0
-    if start != layout.stop:
-        where = _name(layout.entries[entry])
-        raise SpanError(f"{where}: gap in coverage, no chunk has tokens [{start}, {layout.stop})")
+        stop, layer = cut.stop, cut.stop_layer
+        if layer == layers:
+            start, layer = stop, 0
+    if start != span.stop:
+        raise SpanError(
+            f"layer {layer}: gap in coverage, nothing has tokens [{start}, {span.stop})"
+        )
 
 
-def _check_offsets(index: int, chunk: Chunk, layout: SpanLayout) -> None:
-    needed = offsets_of(layout.sizes(chunk.start, chunk.stop)[0][chunk.entries])
-    if chunk.offsets == needed:
-        return
-    ranges = zip(itertools.pairwise(chunk.offsets), itertools.pairwise(needed), strict=True)
-    for entry, (given, expected) in zip(layout.entries[chunk.entries], ranges, strict=True):
-        if given != expected:
-            raise SpanError(
-                f"{_name(entry)}: wrong byte range in chunk {index}: {given}, expected {expected}"
-            )
+def _check_byte_ranges(manifest: Manifest, offsets: np.ndarray, sizes: np.ndarray) -> None:
+    expected = zip(manifest.chunks, offsets.tolist(), sizes.tolist(), strict=True)
+    for index, (chunk, starts, lengths) in enumerate(expected):
+        if (list(chunk.offsets), list(chunk.sizes)) == (starts, lengths):
+            continue
+        given = itertools.zip_longest(chunk.offsets, chunk.sizes)
+        ranges = itertools.zip_longest(given, zip(starts, lengths, strict=True))
+        part, (found, needed) = next((p, r) for p, r in enumerate(ranges) if r[0] != r[1])
+        where = name_of(manifest.parts[min(part, len(starts) - 1)].pieces[0])
+        raise SpanError(
+            f"{where}: wrong byte range in chunk {index}: offset and size are {found}, "
+            f"expected {needed}"
+        )
 
 
-def _check_pages(layout: SpanLayout, holding: Holding) -> None:
-    for index, (group, rows) in enumerate(zip(layout.groups, layout.rows, strict=True)):
+def _check_pages(span: Span, holding: Holding) -> None:
+    for index, (group, rows) in enumerate(zip(span.groups, span.rows, strict=True)):
         if not rows:
             continue
         where = f"layer {group.layers[0]} (group {group.name})"
-        blocks, held = blocks_of(group, rows), holding.held(index)
+        blocks, held = group.blocks_of(rows), holding.held(index)
         if blocks.start < held.start or blocks.stop > held.stop:
             raise SpanError(f"{where}: the span fills blocks {blocks}, the request holds {held}")
         pages = holding.pages(index, blocks)

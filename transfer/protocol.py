@@ -5,10 +5,10 @@
          <--------------------------- Offer
     plans; for each chunk:
          <--------------------------- Staged     the chunk's lease begins
-    reads it
+    reads it, verifies it
     Fetched ------------------------>
          <--------------------------- Held       the lease ends
-    verifies it, scatters it
+    scatters it
 
 A transport cannot revoke a read: a late one succeeds, with whatever the source holds by then.
 So a chunk counts only once the sender confirms that it held the bytes until after the read.
@@ -25,6 +25,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from ..core.layout import Layout
 from .manifest import Manifest
 from .transport import Endpoint
 
@@ -42,6 +43,7 @@ class Deadlines:
 class Pull(Struct, frozen=True, tag=True):
     receiver: str
     tokens: list[int]
+    layout: Layout
     chunk_bytes: int
 
 
@@ -51,12 +53,12 @@ class Fetched(Struct, frozen=True, tag=True):
 
 class Offer(Struct, frozen=True, tag=True):
     manifest: Manifest
-    endpoint: Endpoint
+    endpoints: list[Endpoint]  # by holder
 
 
 class Staged(Struct, frozen=True, tag=True):
     chunk: int
-    offset: int  # in the sender's staging
+    offset: int  # in every holder's staging
     compute_seconds: float  # spent on the span so far
     seconds_since_compute: float
 

@@ -7,10 +7,10 @@ from typing import Protocol
 from ..cache.holding import Holding
 from .arena import Arena, Buffer
 from .manifest import Manifest, SpanError
-from .plan import Load, plan_import
+from .orders import Load, Ranks, Scatter
+from .plan import plan_import
 from .protocol import together
-from .span import SpanLayout
-from .staging import Staging
+from .span import Span
 
 
 class Feed(Protocol):
@@ -24,41 +24,35 @@ class Feed(Protocol):
         """Wait until the chunk can be fetched."""
         ...
 
-    async def fetch(self, chunk: int, buffer: Buffer, size: int) -> None:
-        """Put the chunk in the buffer."""
-        ...
-
-    async def confirm(self, chunk: int) -> None:
-        """Wait for the source's word that it held the chunk throughout the fetch."""
+    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
+        """Return once every rank has its load in the buffer, verified and known to be current."""
         ...
 
 
 async def receive(
-    feed: Feed, layout: SpanLayout, holding: Holding, arena: Arena, staging: Staging
-) -> None:
-    """On return, the whole span is verified and queued for its pages, ahead of any later step.
+    feed: Feed, span: Span, holding: Holding, arena: Arena, ranks: Ranks
+) -> dict[str, int]:
+    """Returns the bytes of each group, once all are verified and queued for their pages.
 
     On an error or a cancellation, sound chunks may have been written: drop the pages.
     """
     # Cancellation takes a turn of the loop to reach each chunk's task. By then the pages may have
     # a new owner, so ownership is checked again at the moment that a scatter is queued.
     tenure = holding.tenure
-    loads = plan_import(await feed.manifest(), layout, holding, arena.quota)
+    plan = plan_import(await feed.manifest(), span, holding, arena.quota)
 
-    async def take(chunk: int, load: Load) -> None:
-        buffer = await arena.acquire(load.size, feed.peer)
+    async def take(chunk: int, loads: list[Load]) -> None:
+        buffer = await arena.acquire(plan.buffer_sizes[chunk], feed.peer)
         try:
-            await feed.fetch(chunk, buffer, load.size)
-            damage = buffer.lend(staging.verify(load.copies, buffer.offset))
-            await feed.confirm(chunk)
-            staging.require_sound(load.copies, await damage)
+            await feed.fetch(chunk, loads, buffer, ranks)
             if holding.tenure != tenure:
                 raise SpanError("the request gave up its pages during the transfer")
-            buffer.lend(staging.scatter(load.copies, buffer.offset))
+            buffer.lend(ranks.order([Scatter(load, buffer.offset) for load in loads]))
         finally:
             arena.release(buffer)
 
     async with together() as tasks:
-        for chunk, load in enumerate(loads):
+        for chunk, loads in enumerate(plan.loads):
             await feed.available(chunk)
-            tasks.create_task(take(chunk, load))
+            tasks.create_task(take(chunk, loads))
+    return plan.group_bytes

@@ -8,20 +8,19 @@ from collections import defaultdict
 
 from .arena import Buffer
 from .manifest import Manifest, SpanError
+from .orders import Fetch, Load, Ranks
 from .protocol import Deadlines, Fetched, Heartbeat, Held, Link, Offer, Pull, Refusal, Staged
-from .transport import Read, Transport
+from .transport import Read
 
 
 class RemoteFeed:
     """Run `listen` beside `receive`; it is where a refusal, a hang-up or silence is raised."""
 
-    def __init__(
-        self, peer: str, link: Link, pull: Pull, transport: Transport, deadlines: Deadlines
-    ) -> None:
+    def __init__(self, peer: str, link: Link, pull: Pull, deadlines: Deadlines) -> None:
         self.peer = peer
         self.compute_seconds = 0.0
         self.compute_ended = 0.0  # on this host's monotonic clock
-        self._link, self._pull, self._transport, self._deadlines = link, pull, transport, deadlines
+        self._link, self._pull, self._deadlines = link, pull, deadlines
         future = asyncio.get_running_loop().create_future
         self._offer: asyncio.Future[Offer] = future()
         self._staged: dict[int, asyncio.Future[int]] = defaultdict(future)
@@ -34,6 +33,10 @@ class RemoteFeed:
         offer = await self._next()
         if not isinstance(offer, Offer):
             raise SpanError(f"expected an offer, got {type(offer).__name__}")
+        if len(offer.endpoints) != offer.manifest.holders:
+            raise SpanError(
+                f"{len(offer.endpoints)} endpoints for {offer.manifest.holders} holders"
+            )
         self._offer.set_result(offer)
         unconfirmed = set(range(len(offer.manifest.chunks)))
         while unconfirmed:
@@ -53,18 +56,25 @@ class RemoteFeed:
     async def available(self, chunk: int) -> None:
         await self._staged[chunk]
 
-    async def fetch(self, chunk: int, buffer: Buffer, size: int) -> None:
-        read = Read(self._staged[chunk].result(), buffer.offset, size)
+    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
+        remote = self._staged[chunk].result()
+        buffer.lend(ranks.order([self._order(load, remote, buffer.offset) for load in loads]))
         try:
             async with asyncio.timeout(self._deadlines.read):
-                await buffer.lend(self._transport.read(self._offer.result().endpoint, [read]))
+                await buffer.returned()
         except TimeoutError:
             raise SpanError(f"chunk {chunk} was not read in {self._deadlines.read:g} s") from None
-
-    async def confirm(self, chunk: int) -> None:
         self._held[chunk] = asyncio.Event()
         await self._write(Fetched(chunk))
         await self._held[chunk].wait()
+
+    def _order(self, load: Load, remote: int, local: int) -> Fetch:
+        reads: dict[int, list[Read]] = defaultdict(list)
+        for parcel in load.parcels:
+            read = Read(remote + parcel.remote, local + parcel.local, parcel.size)
+            reads[parcel.holder].append(read)
+        endpoints = self._offer.result().endpoints
+        return Fetch(load, local, [(endpoints[holder], own) for holder, own in reads.items()])
 
     async def _write(self, message: Pull | Fetched) -> None:
         try:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
 from typing import Protocol
 
 from ..cache.holding import Holding
 from .arena import Arena, Buffer
-from .manifest import Chunk, SpanError
+from .manifest import SpanError
+from .offer import Offering
+from .orders import Gather, Ranks
 from .protocol import (
     Deadlines,
     Fetched,
@@ -22,9 +23,7 @@ from .protocol import (
     Staged,
     together,
 )
-from .span import SpanLayout
-from .staging import Staging
-from .transport import Endpoint
+from .span import Span
 
 
 class Supply(Protocol):
@@ -51,22 +50,23 @@ class Supply(Protocol):
 
 class Sender:
     def __init__(
-        self, link: Link, pull: Pull, arena: Arena, staging: Staging, deadlines: Deadlines
+        self, link: Link, pull: Pull, arena: Arena, ranks: Ranks, deadlines: Deadlines
     ) -> None:
         self._link, self._pull, self._deadlines = link, pull, deadlines
-        self._arena, self._staging = arena, staging
+        self._arena, self._ranks = arena, ranks
         self._outbox: asyncio.Queue[FromSender | None] = asyncio.Queue()
         self._buffers: dict[int, Buffer] = {}
         self._leases: dict[int, asyncio.Event] = {}  # set when the chunk has been fetched
 
-    async def send(self, layout: SpanLayout, supply: Supply, endpoint: Endpoint) -> None:
+    async def send(self, span: Span, supply: Supply) -> None:
         """Returns when the receiver has fetched it all, or has been told why it cannot."""
-        manifest = layout.manifest(min(self._pull.chunk_bytes, self._arena.chunk_bytes))
-        self._outbox.put_nowait(Offer(manifest, endpoint))
+        chunk_bytes = min(self._pull.chunk_bytes, self._arena.chunk_bytes)
+        offering = Offering(span, self._pull.layout, chunk_bytes)
+        self._outbox.put_nowait(Offer(offering.manifest, self._ranks.endpoints))
         async with together() as tasks:
             tasks.create_task(self._speak())
             try:
-                await self._stage_all(manifest.chunks, layout, supply)
+                await self._stage_all(offering, supply)
             except SpanError as error:
                 self._outbox.put_nowait(Refusal(str(error)))
             finally:
@@ -75,37 +75,35 @@ class Sender:
                     self._arena.release(buffer)
             self._outbox.put_nowait(None)
 
-    async def _stage_all(
-        self, chunks: tuple[Chunk, ...], layout: SpanLayout, supply: Supply
-    ) -> None:
+    async def _stage_all(self, offering: Offering, supply: Supply) -> None:
+        chunks = offering.manifest.chunks
         async with together() as tasks:
             tasks.create_task(self._listen(len(chunks)))
-            for index, chunk in enumerate(chunks):
-                buffer = await self._room_for(chunk, layout.staged_bytes(chunk), supply)
-                self._buffers[index] = buffer
-                copies = tuple(layout.copies(chunk, supply.holding))
-                gathered = buffer.lend(self._staging.gather(copies, buffer.offset))
-                tasks.create_task(self._lease(index, gathered, supply))
+            for index, (chunk, size) in enumerate(zip(chunks, offering.buffer_sizes, strict=True)):
+                buffer = self._buffers[index] = await self._room_for(chunk.cut.stop, size, supply)
+                loads = offering.loads(index, supply.holding)
+                buffer.lend(self._ranks.order([Gather(load, buffer.offset) for load in loads]))
+                tasks.create_task(self._lease(index, buffer, supply))
             supply.release()
 
-    async def _room_for(self, chunk: Chunk, size: int, supply: Supply) -> Buffer:
-        """A buffer, at a moment when the chunk is computed.
+    async def _room_for(self, tokens: int, size: int, supply: Supply) -> Buffer:
+        """A buffer, at a moment when so many tokens are computed.
 
         It is never held while waiting for compute, which may itself be waiting for pages that
         another span can give up only through staging.
         """
         while True:
-            while not supply.covers(chunk.stop):
+            while not supply.covers(tokens):
                 await supply.changed()
             buffer = await self._arena.acquire(size, self._pull.receiver)
-            if supply.covers(chunk.stop):
+            if supply.covers(tokens):
                 return buffer
             self._arena.release(buffer)  # preempted meanwhile
 
-    async def _lease(self, index: int, gathered: Awaitable[None], supply: Supply) -> None:
-        await gathered
+    async def _lease(self, index: int, buffer: Buffer, supply: Supply) -> None:
+        await buffer.returned()
         fetched = self._leases[index] = asyncio.Event()
-        self._outbox.put_nowait(Staged(index, self._buffers[index].offset, *supply.timing()))
+        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.timing()))
         try:
             async with asyncio.timeout(self._deadlines.lease):
                 await fetched.wait()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -38,3 +39,14 @@ class Transport(Protocol):
         ...
 
     def close(self) -> None: ...
+
+
+def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[None]:
+    """Ends with the first error, if any, but only when no job can touch its buffer any more."""
+
+    async def wait() -> None:
+        for result in await asyncio.gather(*jobs, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+
+    return asyncio.ensure_future(wait())

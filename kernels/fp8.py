@@ -1,0 +1,20 @@
+"""Cached rows in fp8: e4m3 values, and one float32 scale for each row."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+LARGEST = 448.0
+SMALLEST_SCALE = 2.0**-100  # so that a row of zeros can be divided by its scale
+
+
+def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Values [..., D] and scales [..., 1]. Both divisions and the cast round to nearest even."""
+    rows = rows.float()
+    scales = (rows.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=SMALLEST_SCALE)
+    return (rows / scales).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn), scales
+
+
+def widen(values: Tensor, scales: Tensor | None = None) -> Tensor:
+    return values.float() if scales is None else values.float() * scales

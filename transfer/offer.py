@@ -1,0 +1,75 @@
+"""The sender's plan: cut a span into chunks that fit both sides' staging, and describe it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..cache.holding import Holding
+from ..core.layout import STRIPE, Layout
+from .dealing import deal
+from .manifest import VERSION, Chunk, Cut, Manifest
+from .orders import Load
+from .plan import loads_of
+from .routes import Routes, routes_for
+from .span import Dtypes, Span, own_dtypes
+
+
+class Offering:
+    """A span on its way out. By default it leaves in the layout and dtypes of its own groups."""
+
+    def __init__(
+        self,
+        span: Span,
+        receiver: Layout,
+        chunk_bytes: int,
+        sender: Layout | None = None,
+        dtypes: Dtypes | None = None,
+    ) -> None:
+        sender, dtypes = sender or span.groups[0].layout, dtypes or own_dtypes(span.groups)
+        parts = deal(span.groups, sender, receiver)
+        self._span = span
+        self._routes = routes = routes_for(span.groups, dtypes, parts, sender.ranks, receiver)
+        cuts = list(_cuts(span, routes, chunk_bytes))
+        sizes = routes.sizes(span, cuts)
+        self.buffer_sizes: list[int] = routes.buffer_sizes(sizes).tolist()
+        ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
+        chunks = tuple(Chunk(cut, tuple(offsets), tuple(own)) for cut, offsets, own in ranges)
+        header = VERSION, span.fingerprint, span.token_hash, 0, span.stop
+        self.manifest = Manifest(*header, span.entries(dtypes), sender.ranks, parts, chunks)
+
+    def loads(self, chunk: int, holding: Holding) -> list[Load]:
+        """For each sending rank, once the chunk's tokens have pages."""
+        chunks = self.manifest.chunks[chunk : chunk + 1]
+        return loads_of(self._span, self._routes, self._routes.sent, chunks, holding)[0]
+
+
+def _cuts(span: Span, routes: Routes, limit: int) -> Iterator[Cut]:
+    """Each has at most `limit` bytes on any rank, unless one token of one layer has more."""
+    layers = span.groups[0].layout.layers
+
+    def buffers(cuts: list[Cut]) -> np.ndarray:
+        return routes.buffer_sizes(routes.sizes(span, cuts))
+
+    slices = [Cut(*tokens, 0, layers) for tokens in itertools.pairwise(_stops(span, routes, limit))]
+    for whole, size in zip(slices, buffers(slices), strict=True):
+        first = 0
+        while size > limit and first < layers:  # recurrent state, as a rule
+            longer = [Cut(whole.start, whole.stop, first, n + 1) for n in range(first, layers)]
+            cut = longer[max(0, int(np.searchsorted(buffers(longer), limit, "right")) - 1)]
+            yield cut
+            first = cut.stop_layer
+        if size <= limit:
+            yield whole
+
+
+def _stops(span: Span, routes: Routes, limit: int) -> list[int]:
+    """Token boundaries. Slices get shorter from where a window begins to add to each token."""
+    begins = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
+    stops = []
+    for begin, end in itertools.pairwise([*sorted(begins - {span.stop}), span.stop]):
+        tokens = routes.tokens_within(span, end, limit)
+        stops += range(begin, end, tokens // STRIPE * STRIPE or max(tokens, 1))
+    return [*stops, span.stop]

@@ -1,0 +1,84 @@
+"""What a worker tells its ranks to do with one chunk. Plain values, which can cross processes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from .manifest import Cut, Piece
+from .transport import Endpoint, Read
+
+
+class Strip(Struct, frozen=True, array_like=True):
+    """A piece, and the tensor of this worker's groups that it belongs to."""
+
+    group: int
+    tensor: int
+    dtype: str  # in staging. Where the pages have another, the scatter converts
+    piece: Piece
+
+
+class Parcel(Struct, frozen=True, array_like=True):
+    """One part of a chunk, and its bytes in the holder's buffer and in this rank's."""
+
+    strips: tuple[Strip, ...]
+    holder: int
+    remote: int
+    local: int
+    size: int
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """One rank's share of one chunk."""
+
+    seal: int
+    span_stop: int
+    cut: Cut
+    parcels: list[Parcel]
+    pages: list[list[int]]  # by group, of the blocks that the cut touches
+
+
+class Gather(Struct, frozen=True, tag=True):
+    """Copy a load from the pages to the buffer at `offset`, with checksums."""
+
+    load: Load
+    offset: int
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """Read a load from its holders into the buffer, and verify it."""
+
+    load: Load
+    offset: int
+    reads: list[tuple[Endpoint, list[Read]]]
+
+
+class Fill(Struct, frozen=True, tag=True):
+    """Put a load's parcels, which are at hand, into the buffer, and verify them."""
+
+    load: Load
+    offset: int
+    parcels: list[bytes]
+
+
+class Scatter(Struct, frozen=True, tag=True):
+    """Copy a verified load from the buffer to the pages."""
+
+    load: Load
+    offset: int
+
+
+Order = Gather | Fetch | Fill | Scatter
+
+
+class Ranks(Protocol):
+    """The ranks of one worker."""
+
+    endpoints: list[Endpoint]
+
+    def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
+        """Give each rank its order, at once. The future ends, well or not, when all have."""
+        ...
