@@ -46,7 +46,10 @@ class Storage:
             if layer in self.layers[g]:
                 for tensor, planes in zip(group.geometry.tensors, self.planes[g], strict=True):
                     data, *scales = (plane[:, self.layers[g].index(layer)] for plane in planes)
-                    found[tensor.name] = Paged(data, self.tables[g], *scales)
+                    hand = self.place.rank % group.dcp
+                    found[tensor.name] = Paged(
+                        data, self.tables[g], scales[0] if scales else None, hand, group.dcp
+                    )
         return found
 
     def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:

@@ -29,6 +29,7 @@ import torch
 from torch import Tensor
 
 from .parameters import Balance, Decay, Pooling, Routing, Selection
+from .quantised import Quantised
 
 # A matrix and its bias, in whatever form the back end that packed them likes.
 Weight = NewType("Weight", object)
@@ -49,11 +50,18 @@ class Batch:
 
 @dataclass(frozen=True)
 class Paged:
-    """One cached tensor of a layer. A seat's row `i` is `data[table[seat, i // R], :, i % R]`."""
+    """One cached tensor of a layer. A seat's row `i` is `data[table[seat, i // R], :, i % R]`.
+
+    Under DCP it holds only the tokens of every `hands`-th stripe, from stripe `hand` on, row after
+    row (`dealt_before` in core/layout.py). `store` skips the other tokens, and attention, which
+    then has no window or chunk, does not see them.
+    """
 
     data: Tensor  # [pages, H, R, D], strided; offsets into it need 64 bits
     table: Tensor  # [seats, blocks] int32
     scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
+    hand: int = 0
+    hands: int = 1
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,14 @@ class Ops(ABC):
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         """Take a [N, K] matrix and a [N] bias, on the host and of any float dtype."""
 
+    def pack_quantised(self, parts: Sequence[Tensor | Quantised], bias: Tensor | None) -> Weight:
+        """Like `pack`, for a matrix whose rows come in parts, of which some are quantised.
+
+        A back end that can multiply them as they are keeps them so. `embed` takes no such weight.
+        """
+        rows = [part.expand() if isinstance(part, Quantised) else part for part in parts]
+        return self.pack(torch.cat([part.to(self.dtype) for part in rows]), bias)
+
     @abstractmethod
     def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
         """out[T, K] = matrix[ids] * scale, for int32 ids."""
@@ -166,7 +182,7 @@ class Ops(ABC):
 
     @abstractmethod
     def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
-        """Write x[T, H, D] to each token's row, rounding to nearest even."""
+        """Write x[T, H, D] to each token's row, rounding to nearest even, or as fp8.py does."""
 
     @abstractmethod
     def attend(
@@ -179,12 +195,14 @@ class Ops(ABC):
         scale: float,
         sight: Sight,
         sinks: Tensor | None = None,
+        totals: Tensor | None = None,
     ) -> None:
         """Causal attention of queries[T, H, D] over the cache, which already holds this step.
 
         Consecutive query heads share a KV head. Keys and values share a table, and a page has a
         multiple of 16 rows. float32 sinks[H] is one more score for each head, not scaled, whose
-        value is zero.
+        value is zero. Dense float32 totals[T, H] gets the log-sum-exp of the scores, the sink's
+        included. A query that sees nothing has an `out` of zeros and a total of -inf.
         """
 
     # Recurrent layers. A sequence's one row of a cache is `data[table[seat, 0], :, 0]`. It is read
@@ -296,11 +314,13 @@ class Ops(ABC):
         batch: Batch,
         scale: float,
         selection: Selection | None = None,
+        totals: Tensor | None = None,
     ) -> None:
         """Causal attention in which all heads share one row a token, L + X wide (such as 512 + 64).
 
         The whole row is the key for queries[T, H, L] followed by extra[T, H, X], if there is any.
         Its first L values are the value, so out is [T, H, L]. A page has a multiple of 16 rows.
+        `totals` is as in `attend`.
         """
         raise NotImplementedError
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import sampling
+from ..core.layout import STRIPE
+from . import fp8, sampling
 from .hashing import checksums
 from .interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Stack, Weight
 from .parameters import Balance, Decay, Pooling, Routing, Selection
@@ -76,8 +77,14 @@ class TorchOps(Ops):
 
     def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
         for seat, tokens in sequences(batch):
-            pages, rows = locate(cache, seat, batch.positions[tokens])
-            cache.data[pages, :, rows] = x[tokens].to(cache.data.dtype)
+            positions = batch.positions[tokens]
+            own = positions // STRIPE % cache.hands == cache.hand
+            pages, rows = locate(cache, seat, positions[own])
+            if cache.scales is None:
+                cache.data[pages, :, rows] = x[tokens][own].to(cache.data.dtype)
+            else:
+                values, cache.scales[pages, :, rows] = fp8.quantise(x[tokens][own])
+                _bits(cache.data)[pages, :, rows] = _bits(values)
 
     def attend(
         self,
@@ -89,23 +96,19 @@ class TorchOps(Ops):
         scale: float,
         sight: Sight,
         sinks: Tensor | None = None,
+        totals: Tensor | None = None,
     ) -> None:
         sharing = queries.shape[1] // keys.data.shape[1]
         for seat, tokens in sequences(batch):
             positions = batch.positions[tokens]
             first = _first_seen(positions, sight)
-            seen = torch.arange(int(first[0]), int(positions[-1]) + 1)
-            pages, rows = locate(keys, seat, seen)
-            k, v = (
-                cache.data[pages, :, rows].float().repeat_interleave(sharing, 1)
-                for cache in (keys, values)
-            )
-            scores = torch.einsum("thd,shd->hts", queries[tokens].float(), k) * scale
+            seen = _held(keys, int(first[0]), int(positions[-1]) + 1)
+            k, v = (_read(kv, seat, seen).repeat_interleave(sharing, 1) for kv in (keys, values))
+            scores = torch.einsum("thd,shd->ths", queries[tokens].float(), k) * scale
             hidden = (seen < first[:, None]) | (seen > positions[:, None])
-            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
-            if sinks is not None:
-                weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
-            out[tokens] = torch.einsum("hts,shd->thd", weights, v).to(out.dtype)
+            scores.masked_fill_(hidden[:, None], -torch.inf)
+            weights = _softmax(scores, sinks, None if totals is None else totals[tokens])
+            out[tokens] = torch.einsum("ths,shd->thd", weights, v).to(out.dtype)
 
     def convolve(
         self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
@@ -199,21 +202,23 @@ class TorchOps(Ops):
         batch: Batch,
         scale: float,
         selection: Selection | None = None,
+        totals: Tensor | None = None,
     ) -> None:
         whole = queries.float() if extra is None else torch.cat([queries.float(), extra], -1)
         for seat, tokens in sequences(batch):
             positions = batch.positions[tokens, None]
-            seen = torch.arange(int(positions[-1]) + 1, device=out.device)
+            seen = _held(latents, 0, int(positions[-1]) + 1)
             visible = seen <= positions
             if selection:
                 pools = seen // selection.size
                 # The extra column takes the -1s.
-                chosen = visible.new_zeros(len(positions), int(pools[-1]) + 2)
+                chosen = visible.new_zeros(len(positions), int(positions[-1]) // selection.size + 2)
                 chosen.scatter_(1, selection.pools[tokens].long() % chosen.shape[1], True)
                 visible &= chosen[:, pools] | (pools == (positions + 1) // selection.size)
             rows = _only_head(latents, seat, seen)
             scores = (whole[tokens] @ rows.T * scale).masked_fill_(~visible[:, None], -torch.inf)
-            out[tokens] = (scores.softmax(-1) @ rows[:, : out.shape[2]]).to(out.dtype)
+            weights = _softmax(scores, None, None if totals is None else totals[tokens])
+            out[tokens] = (weights @ rows[:, : out.shape[2]]).to(out.dtype)
 
     def pool_keys(
         self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
@@ -271,8 +276,9 @@ def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
 
 
 def locate(cache: Paged, seat: int, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """The page, and the row within it, of each of a seat's rows."""
+    """The page, and the row within it, of each of some rows that a seat holds here."""
     block_rows = cache.data.shape[2]
+    indices = indices // (STRIPE * cache.hands) * STRIPE + indices % STRIPE
     return cache.table[seat, indices // block_rows], indices % block_rows
 
 
@@ -283,9 +289,30 @@ def _slots(cache: Paged, batch: Batch, rows: int) -> Iterator[tuple[slice, Tenso
         yield tokens, state.zero_() if batch.positions[tokens.start] == 0 else state
 
 
-def _only_head(cache: Paged, seat: int, indices: Tensor) -> Tensor:
+def _held(cache: Paged, start: int, stop: int) -> Tensor:
+    positions = torch.arange(start, stop, device=cache.data.device)
+    return positions[positions // STRIPE % cache.hands == cache.hand]
+
+
+def _read(cache: Paged, seat: int, indices: Tensor) -> Tensor:
+    """float32 [..., H, D]."""
     pages, rows = locate(cache, seat, indices)
-    return cache.data[pages, 0, rows].float()
+    scales = None if cache.scales is None else cache.scales[pages, :, rows]
+    return fp8.widen(_bits(cache.data)[pages, :, rows].view(cache.data.dtype), scales)
+
+
+def _only_head(cache: Paged, seat: int, indices: Tensor) -> Tensor:
+    return _read(cache, seat, indices)[..., 0, :]
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None, totals: Tensor | None) -> Tensor:
+    """Over the last axis of scores[T, H, n]. A row with no finite score gets zeros."""
+    total = scores.logsumexp(-1)
+    if sinks is not None:
+        total = total.logaddexp(sinks)
+    if totals is not None:
+        totals.copy_(total)
+    return (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
 
 
 def _ranking(scores: Tensor) -> Tensor:
