@@ -1,5 +1,6 @@
 """Building the C kernels, capturing them, and their threads."""
 
+import contextlib
 import gc
 import os
 import shlex
@@ -148,8 +149,8 @@ def test_a_capture_records_only_its_own_thread_and_ends_on_an_error(ops):
 
 
 def test_transfers_run_beside_steps_and_then_the_threads_sleep(ops):
-    x, weight = noise(5, 256), ops.pack(noise(512, 256))
-    expected, out = torch.empty(5, 512), torch.empty(5, 512)
+    x, weight = noise(5, 256), ops.pack(noise(1024, 256))
+    expected, out = torch.empty(5, 1024), torch.empty(5, 1024)
     ops.matmul(expected, x, weight)
     replay = ops.capture(lambda: ops.matmul(out, x, weight))
     with ThreadPoolExecutor(1) as pool:
@@ -171,5 +172,8 @@ def test_transfers_run_beside_steps_and_then_the_threads_sleep(ops):
 
 
 def helper_states():
-    stats = [path.read_text().split() for path in Path("/proc/self/task").glob("*/stat")]
+    stats = []
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # some other thread has just ended
+            stats.append(Path("/proc/self/task", task, "stat").read_text().split())
     return [stat[2] for stat in stats if stat[1] == "(kvspan-kernels)"]

@@ -46,7 +46,9 @@ typedef struct {
     float *sums;           // [rows][value size]
 } Tile;
 
-INLINE Range overlap(Range a, Range b) { return (Range){max(a.start, b.start), min(a.stop, b.stop)}; }
+INLINE Range overlap(Range a, Range b) {
+    return (Range){max(a.start, b.start), min(a.stop, b.stop)};
+}
 INLINE bool is_empty(Range range) { return range.start >= range.stop; }
 
 // Scores of whole strips. Those of unseen positions may be anything, but each stays in its lane.
@@ -55,12 +57,13 @@ INLINE void score(Type type, int rows, const Tile *tile, Range range) {
     int64_t size = keys->size[3], item = item_size(type);
     for (int strip = range.start / PANEL; strip * PANEL < range.stop; strip++) {
         Floats sums[2 * TILE_ROWS];
-        UNROLLED for (int i = 0; i < 2 * rows; i++) sums[i] = splat(0);
+        UNROLLED_FOR (int i = 0; i < 2 * rows; i++) sums[i] = splat(0);
         Walk right = {tile->strips->keys[strip], keys->stride[3] * item};
         Walk ahead = {tile->strips->values[strip], PANEL * item};
         accumulate(type, rows, 2, sums, (Factors){tile->queries, size, right, ahead, 0, size});
-        UNROLLED for (int r = 0; r < rows; r++)
-            save_panel(type, tile->scores + r * STRETCH + strip * PANEL, sums[2 * r], sums[2 * r + 1]);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            save_panel(type, tile->scores + r * STRETCH + strip * PANEL, sums[2 * r],
+                       sums[2 * r + 1]);
     }
 }
 
@@ -92,7 +95,7 @@ INLINE void weigh_columns(Type type, int rows, int vectors, const Tile *tile, in
     int64_t key_step = tile->op->keys.data.stride[3] * item;
     float *home = tile->sums + row * size + column;
     Floats sums[2 * TILE_ROWS];
-    UNROLLED for (int i = 0; i < rows * vectors; i++)
+    UNROLLED_FOR (int i = 0; i < rows * vectors; i++)
         sums[i] = load(home + i / vectors * size + i % vectors * LANES);
     for (uint32_t from = range.start, to; from < (uint32_t)range.stop; from = to) {
         uint32_t strip = from / PANEL;
@@ -104,7 +107,7 @@ INLINE void weigh_columns(Type type, int rows, int vectors, const Tile *tile, in
         accumulate(type, rows, vectors, sums,
                    (Factors){weights, STRETCH, right, ahead, 0, to - from});
     }
-    UNROLLED for (int i = 0; i < rows * vectors; i++)
+    UNROLLED_FOR (int i = 0; i < rows * vectors; i++)
         save(home + i / vectors * size + i % vectors * LANES, sums[i]);
 }
 
@@ -166,7 +169,8 @@ static Range seen_from(const Attend *op, int32_t position) {
 INLINE int64_t sharing_of(const Attend *op) { return op->queries.size[1] / op->keys.data.size[1]; }
 
 INLINE int64_t rows_of(const Attend *op, int64_t sequence) {
-    return (int_at(&op->starts, sequence + 1, 0) - int_at(&op->starts, sequence, 0)) * sharing_of(op);
+    return (int_at(&op->starts, sequence + 1, 0) - int_at(&op->starts, sequence, 0)) *
+           sharing_of(op);
 }
 
 static void save_mean(float *out, const float *sums, float total, const View *values) {

@@ -21,14 +21,14 @@ INLINE void transpose_block(int item, char *to, int64_t to_step, const char *fro
                             int64_t from_step) {
     const int count = 16 / item, rounds = item == 2 ? 3 : 2;
     Floats x[8], zipped[8];
-    UNROLLED for (int i = 0; i < count; i++)
+    UNROLLED_FOR (int i = 0; i < count; i++)
         x[i] = load_pieces(from + i * from_step, count * from_step);
-    UNROLLED for (int round = 0; round < rounds; round++) {
-        UNROLLED for (int i = 0; i < count; i++)
+    UNROLLED_FOR (int round = 0; round < rounds; round++) {
+        UNROLLED_FOR (int i = 0; i < count; i++)
             zipped[i] = zip(item, i % 2, x[i / 2], x[i / 2 + count / 2]);
-        UNROLLED for (int i = 0; i < count; i++) x[i] = zipped[i];
+        UNROLLED_FOR (int i = 0; i < count; i++) x[i] = zipped[i];
     }
-    UNROLLED for (int i = 0; i < count; i++) save(to + i * to_step, x[i]);
+    UNROLLED_FOR (int i = 0; i < count; i++) save(to + i * to_step, x[i]);
 }
 
 // In registers where `from` is contiguous along its rows and `to` along its columns. Otherwise,
@@ -66,7 +66,7 @@ static inline void copy_bypassing(char *to, const char *from, int64_t bytes, con
     if (i) memcpy(to, from, i);
     for (; i + CACHE_LINE <= bytes; i += CACHE_LINE) {
         __builtin_prefetch(ahead + i);
-        UNROLLED for (int j = 0; j < CACHE_LINE; j += VECTOR_BYTES)
+        UNROLLED_FOR (int j = 0; j < CACHE_LINE; j += VECTOR_BYTES)
             save_bypassing(to + i + j, load(from + i + j));
     }
     if (i < bytes) memcpy(to + i, from + i, bytes - i);

@@ -35,7 +35,8 @@ static int64_t find_largest(const float *logits, int64_t count) {
 // The greatest distance such that the strictly smaller ones weigh less than `limit`. With no
 // weights, each weighs 1. Distances are not negative, so their bits sort as they do, and the
 // answer is found a digit at a time from histograms.
-static float find_cutoff(const float *distances, const float *weights, int64_t count, double limit) {
+static float find_cutoff(const float *distances, const float *weights, int64_t count,
+                         double limit) {
     uint32_t found = 0, known = 0;
     double nearer = 0;
     for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
@@ -119,7 +120,8 @@ static Fault draw_row(const Draw *op, int64_t row) {
     }
     float cutoff = FLT_MAX, top_p = *(float *)at(&op->top_p, row, 0);
     int64_t top_k = int_at(&op->top_k, row, 0);
-    if (top_k > 0 && top_k < count) cutoff = fminf(cutoff, find_cutoff(distances, NULL, count, top_k));
+    if (top_k > 0 && top_k < count)
+        cutoff = fminf(cutoff, find_cutoff(distances, NULL, count, top_k));
     if (top_p < 1)
         cutoff = find_nucleus(distances, count, cutoff, top_p, distances + padded,
                               distances + 2 * padded);

@@ -73,6 +73,7 @@ static void finish(const Matmul *op, const Floats *sums, int stride, int64_t tok
     for (int r = 0; r < rows; r++, out += op->out.stride[0], sums += stride) {
         save_panel(op->packed.type, ordered, sums[0], sums[1]);
         for (int i = 0; i < min(PANEL, count); i += LANES) {
+            // In the pieces that were just written, which the processor forwards without a stall.
             Floats result = load_pieces((char *)(ordered + i), 16);
             if (bias) result += load(bias + i);
             if (op->add) result += load_some(out + i, count - i, 0);
@@ -86,13 +87,13 @@ INLINE void multiply(Type type, int rows, int panels, const Matmul *op, int64_t 
                      int64_t panel, int64_t spacing, Walk ahead) {
     int64_t depth = op->x.size[1], step = PANEL * item_size(type);
     Floats sums[2 * TILE_ROWS], results[2 * TILE_ROWS];
-    UNROLLED for (int i = 0; i < rows * 2 * panels; i++) sums[i] = splat(0);
+    UNROLLED_FOR (int i = 0; i < rows * 2 * panels; i++) sums[i] = splat(0);
     Walk right = {at(&op->packed, panel, 0), step};
     accumulate(type, rows, 2 * panels, sums,
                (Factors){at(&op->x, token, 0), op->x.stride[0], right, ahead,
                          spacing * depth * step, depth});
     // The copy lets `sums` live in registers.
-    UNROLLED for (int i = 0; i < rows * 2 * panels; i++) results[i] = sums[i];
+    UNROLLED_FOR (int i = 0; i < rows * 2 * panels; i++) results[i] = sums[i];
     for (int p = 0; p < panels; p++)
         finish(op, results + 2 * p, 2 * panels, token, rows, panel + p * spacing);
 }
@@ -162,9 +163,9 @@ Fault read_memory(const ReadMemory *op, int threads) {
     int64_t bytes = op->buffer.size[0], gap = bytes / (GROUP * CACHE_LINE) * CACHE_LINE;
     Words sums[GROUP] = {0};
     for (const char *line = op->buffer.data; line < op->buffer.data + gap; line += CACHE_LINE)
-        UNROLLED for (int s = 0; s < GROUP; s++) {
+        UNROLLED_FOR (int s = 0; s < GROUP; s++) {
             __builtin_prefetch(line + s * gap + PREFETCH_BYTES);
-            UNROLLED for (int i = 0; i < CACHE_LINE; i += VECTOR_BYTES)
+            UNROLLED_FOR (int i = 0; i < CACHE_LINE; i += VECTOR_BYTES)
                 sums[s] += (Words)load(line + s * gap + i);
         }
     uint32_t total = 0;

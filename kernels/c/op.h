@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #define CACHE_LINE 64
 
 // NULL, or what went wrong.
@@ -21,8 +21,8 @@ typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Type;
 
 typedef struct {
     char *data;
-    int64_t type;  // a Type, if it holds floats
-    int64_t item;  // bytes per element
+    int64_t type;                // a Type, if it holds floats
+    int64_t item;                // bytes per element
     int64_t size[5], stride[5];  // strides count elements
 } View;
 
@@ -32,9 +32,9 @@ typedef struct {
 } Paged;
 
 // Call `function(type, ...)` with a constant type, so that it is compiled once for each.
-#define WITH_TYPE(type, function, ...)                       \
-    ((type) == BFLOAT16  ? function(BFLOAT16, __VA_ARGS__)   \
-     : (type) == FLOAT16 ? function(FLOAT16, __VA_ARGS__)    \
+#define WITH_TYPE(type, function, ...)                     \
+    ((type) == BFLOAT16  ? function(BFLOAT16, __VA_ARGS__) \
+     : (type) == FLOAT16 ? function(FLOAT16, __VA_ARGS__)  \
                          : function(FLOAT32, __VA_ARGS__))
 
 INLINE int64_t item_size(Type type) { return type == FLOAT32 ? 4 : 2; }

@@ -166,7 +166,7 @@ class COps(Ops):
         self._call("gather", *_staged(staging, rows), rows.data)
 
     def verify(self, damaged: Tensor, staging: Tensor, rows: Rows) -> None:
-        _indices((len(rows.layers),), damaged)
+        _indices((rows.layers.shape[0],), damaged)
         self._call("verify", *_staged(staging, rows), damaged)
 
     def scatter(self, staging: Tensor, rows: Rows) -> None:
@@ -204,7 +204,7 @@ def _staged(staging: Tensor, rows: Rows) -> tuple[Tensor | int, ...]:
     _, layers, heads, _, width = rows.data.shape
     item = rows.data.element_size()
     assert item <= 4 and width * item % 4 == 0
-    _rows_of(torch.uint8, (len(staging),), staging)
-    _indices((len(rows.places), 3), rows.places)
+    _rows_of(torch.uint8, (staging.shape[0],), staging)
+    _indices((rows.places.shape[0], 3), rows.places)
     _typed(torch.int64, (layers, 3), rows.layers)
     return staging, rows.places, rows.layers, heads, width * item, rows.first_head

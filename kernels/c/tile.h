@@ -51,14 +51,16 @@ INLINE void save_panel(Type type, float *to, Floats first, Floats second) {
 INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f) {
     const char *right = f.right.at, *ahead = f.ahead.at;
     for (const float *left = f.left; left < f.left + f.depth; left++) {
-        UNROLLED for (int v = 0; v < vectors; v += 2) {
+        UNROLLED_FOR (int v = 0; v < vectors; v += 2) {
             const char *panel = right + v / 2 * f.gap;
             bool pair = v + 1 < vectors;
             __builtin_prefetch(ahead + v / 2 * f.gap);
             Floats first, second;
-            if (pair) widen_panel(type, panel, &first, &second);
-            else first = second = widen(type, panel);
-            UNROLLED for (int r = 0; r < rows; r++) {
+            if (pair)
+                widen_panel(type, panel, &first, &second);
+            else
+                first = second = widen(type, panel);
+            UNROLLED_FOR (int r = 0; r < rows; r++) {
                 Floats x = splat(left[r * f.left_stride]), *sum = &sums[r * vectors + v];
                 sum[0] = multiply_add(x, first, sum[0]);
                 if (pair) sum[1] = multiply_add(x, second, sum[1]);
@@ -69,8 +71,8 @@ INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f
 }
 
 // Call `function(type, rows, ...)` with a constant type and a constant count of rows.
-#define WITH_TILE(type, rows, function, ...)                     \
-    switch (rows) {                                              \
+#define WITH_TILE(type, rows, function, ...)                      \
+    switch (rows) {                                               \
         case 1: WITH_TYPE(type, function, 1, __VA_ARGS__); break; \
         case 2: WITH_TYPE(type, function, 2, __VA_ARGS__); break; \
         case 3: WITH_TYPE(type, function, 3, __VA_ARGS__); break; \

@@ -3,7 +3,8 @@
 
 // A run is rows that follow each other in one page. It is cut to fit a buffer of this size.
 #define RUN_BYTES (32 << 10)
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES 2048
+#define VERIFIED_AT_ONCE 256
 
 typedef uint32_t Quad __attribute__((vector_size(16)));
 
@@ -40,46 +41,72 @@ static Fault check_staging(const Staged *op) {
     return NULL;
 }
 
-// Lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i + 1)). As in Fletcher's checksum, a sum of
-// running sums weighs each vector by its place, which saves a multiplication for each.
-INLINE Floats weigh_words(const char *row, int64_t bytes, const char *ahead) {
-    Words running = {0}, total = {0};
+INLINE uint32_t word_at(const char *bytes) {
+    uint32_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word;
+}
+
+// For each of `count` dense rows, lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i + 1)).
+// As in Fletcher's checksum, a sum of running sums weighs each vector by its place, which saves
+// a multiplication for each.
+INLINE void weigh_words(int count, Floats *lanes, const char *rows, int64_t bytes,
+                        const char *ahead) {
+    Words running[4] = {0}, total[4] = {0};
     int64_t i = 0;
-    for (; i + CACHE_LINE <= bytes; i += CACHE_LINE) {
-        __builtin_prefetch(ahead + i);
-        UNROLLED for (int j = 0; j < CACHE_LINE; j += VECTOR_BYTES) {
-            Words words = (Words)load(row + i + j);
-            total += running += words ^ words >> 16;
+    for (; i + VECTOR_BYTES <= bytes; i += VECTOR_BYTES)
+        UNROLLED_FOR (int r = 0; r < count; r++) {
+            if (r % 2 == 0) __builtin_prefetch(ahead + i * count + r * VECTOR_BYTES);
+            Words words = (Words)load(rows + r * bytes + i);
+            total[r] += running[r] += words ^ words >> 16;
         }
-    }
-    for (; i < bytes; i += VECTOR_BYTES) {
-        Words words = (Words)load_some(row + i, (bytes - i) / 4, 0);
-        total += running += words ^ words >> 16;
+    if (i < bytes) {
+        UNROLLED_FOR (int r = 0; r < count; r++) {
+            Words words = {0};
+            for (int w = 0; i + 4 * w < bytes; w++)
+                words[w] = word_at(rows + r * bytes + i + 4 * w);
+            total[r] += running[r] += words ^ words >> 16;
+        }
+        i += VECTOR_BYTES;
     }
     Words odd = 2 * (Words)LANE_INDEX + 1 + (uint32_t)(i / 2);
-    return (Floats)(running * odd - total * (2 * LANES));
+    UNROLLED_FOR (int r = 0; r < count; r++)
+        lanes[r] = (Floats)(running[r] * odd - total[r] * (2 * LANES));
 }
 
 INLINE Floats add_zipped(Floats a, Floats b) {
     return (Floats)((Words)zip(4, false, a, b) + (Words)zip(4, true, a, b));
 }
 
-// The checksums of up to four dense rows, of which the first is at place `first`.
-INLINE Quad checksums(const Staged *op, uint32_t identity, const char *rows, int64_t first,
-                      int64_t count) {
-    Floats lanes[4];
-    Quad places;
-    UNROLLED for (int r = 0; r < 4; r++) {
-        const char *row = rows + min(r, count - 1) * op->row_bytes;
-        lanes[r] = r < count ? weigh_words(row, op->row_bytes, row + PREFETCH_BYTES) : splat(0);
-        places[r] = int_at(&op->places, first + min(r, count - 1), 2);
-    }
+// The checksums of one dense row or of four, whose indices lie `stride` apart.
+INLINE Quad checksums(int count, const char *rows, int64_t bytes, uint32_t identity,
+                      const int32_t *indices, int64_t stride, const char *ahead) {
+    Floats lanes[4] = {0};
+    weigh_words(count, lanes, rows, bytes, ahead);
     Floats folded = add_zipped(add_zipped(lanes[0], lanes[2]), add_zipped(lanes[1], lanes[3]));
-    Quad pieces[LANES / 4], sums = {0};
+    Quad pieces[LANES / 4], sums = {0}, places = {0};
     memcpy(pieces, &folded, sizeof folded);
-    for (int i = 0; i < LANES / 4; i++) sums += pieces[i];
+    UNROLLED_FOR (int i = 0; i < LANES / 4; i++) sums += pieces[i];
+    UNROLLED_FOR (int r = 0; r < count; r++) places[r] = indices[r * stride];
     places += identity;
     return sums * 0x9E3779B1u + MIX(places);
+}
+
+// Write the checksums of `count` dense rows, the first of which is at place `first`.
+static void write_checksums(char *to, const Staged *op, uint32_t identity, const char *rows,
+                            int64_t first, int64_t count, const char *ahead) {
+    const int32_t *indices = at(&op->places, first, 2);
+    int64_t bytes = op->row_bytes, stride = op->places.stride[0], r = 0;
+    for (; r + 4 <= count; r += 4) {
+        Quad sums = checksums(4, rows + r * bytes, bytes, identity, indices + r * stride, stride,
+                              ahead + r * bytes);
+        memcpy(to + 4 * r, &sums, 16);
+    }
+    for (; r < count; r++) {
+        Quad sums = checksums(1, rows + r * bytes, bytes, identity, indices + r * stride, stride,
+                              ahead + r * bytes);
+        memcpy(to + 4 * r, &sums, 4);
+    }
 }
 
 typedef struct {
@@ -132,12 +159,8 @@ static void gather_run(const Move *op, const Run *run) {
         dense = (Grid){row_bytes <= RUN_BYTES ? buffer : run->staged.at, row_bytes, item};
         copy_grid(item, dense, run->paged, run->count, width);
     }
-    for (int64_t r = 0; r < run->count; r += 4) {
-        int64_t count = min(4, run->count - r), offset = r * row_bytes;
-        Quad sums = checksums(&op->staged, run->head.identity, dense.at + offset, run->first + r, count);
-        char *to = run->head.checksums + 4 * (run->first + r);
-        count == 4 ? memcpy(to, &sums, 16) : memcpy(to, &sums, 4 * count);
-    }
+    write_checksums(run->head.checksums + 4 * run->first, &op->staged, run->head.identity, dense.at,
+                    run->first, run->count, run->ahead);
     if (dense.at != run->staged.at)
         copy_bypassing(run->staged.at, dense.at, run->count * row_bytes, run->ahead);
 }
@@ -166,8 +189,9 @@ INLINE Fault move_layers(bool gathering, const Move *op, int64_t start, int64_t 
             for (int64_t h = 0; h < staged->heads; h++) {
                 Head head = find_head(staged, layer, h);
                 Grid dense = {head.rows + first * row_bytes, row_bytes, op->data.item};
-                const char *ahead = gathering ? paged_run(op, next_layer, h, next).at
-                                              : find_head(staged, next_layer, h).rows + next * row_bytes;
+                const char *ahead = gathering
+                                        ? paged_run(op, next_layer, h, next).at
+                                        : find_head(staged, next_layer, h).rows + next * row_bytes;
                 Run run = {head, paged_run(op, layer, h, first), dense, first, count, ahead};
                 (gathering ? gather_run : scatter_run)(op, &run);
             }
@@ -213,14 +237,16 @@ static Fault verify_layers(const void *arguments, int64_t start, int64_t stop) {
         int32_t damaged = 0;
         for (int64_t h = 0; h < staged->heads; h++) {
             Head head = find_head(staged, layer, h);
-            for (int64_t row = 0; row < rows; row += 4) {
-                int64_t count = min(4, rows - row);
-                Quad sums = checksums(staged, head.identity, head.rows + row * staged->row_bytes, row, count);
-                for (int r = 0; r < count; r++) {
-                    uint32_t claimed;
-                    memcpy(&claimed, head.checksums + 4 * (row + r), sizeof claimed);
-                    damaged += claimed != sums[r];
-                }
+            for (int64_t first = 0; first < rows; first += VERIFIED_AT_ONCE) {
+                int64_t count = min(VERIFIED_AT_ONCE, rows - first);
+                const char *dense = head.rows + first * staged->row_bytes;
+                const char *claimed = head.checksums + 4 * first;
+                char sums[4 * VERIFIED_AT_ONCE];
+                write_checksums(sums, staged, head.identity, dense, first, count,
+                                dense + PREFETCH_BYTES);
+                if (memcmp(sums, claimed, 4 * count) == 0) continue;
+                for (int64_t i = 0; i < 4 * count; i += 4)
+                    damaged += word_at(sums + i) != word_at(claimed + i);
             }
         }
         *(int32_t *)at(&op->damaged, layer, 0) += damaged;

@@ -67,7 +67,8 @@ INLINE void finish_bypassing(void) { _mm_sfence(); }
 // Within each 16-byte piece, alternate the items of a and b: their first halves, or their second.
 INLINE Floats zip(int item, bool second, Floats a, Floats b) {
     __m256i x = (__m256i)a, y = (__m256i)b;
-    if (item == 2) return (Floats)(second ? _mm256_unpackhi_epi16(x, y) : _mm256_unpacklo_epi16(x, y));
+    if (item == 2)
+        return (Floats)(second ? _mm256_unpackhi_epi16(x, y) : _mm256_unpacklo_epi16(x, y));
     return (Floats)(second ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
 }
 
@@ -109,7 +110,8 @@ INLINE void finish_bypassing(void) {}
 #endif
 
 INLINE Floats zip(int item, bool second, Floats a, Floats b) {
-    if (item == 4) return second ? SHUFFLE(Words, a, b, 2, 6, 3, 7) : SHUFFLE(Words, a, b, 0, 4, 1, 5);
+    if (item == 4)
+        return second ? SHUFFLE(Words, a, b, 2, 6, 3, 7) : SHUFFLE(Words, a, b, 0, 4, 1, 5);
     return second ? SHUFFLE(Shorts, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
                   : SHUFFLE(Shorts, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
 }
@@ -157,13 +159,13 @@ INLINE void save_some(void *to, Floats x, int64_t count) {
 
 INLINE float sum_of(Floats x) {
     float sum = 0;
-    UNROLLED for (int i = 0; i < LANES; i += 2) sum += x[i] + x[i + 1];
+    UNROLLED_FOR (int i = 0; i < LANES; i += 2) sum += x[i] + x[i + 1];
     return sum;
 }
 
 INLINE float largest_of(Floats x) {
     float largest = x[0];
-    UNROLLED for (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
+    UNROLLED_FOR (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
     return largest;
 }
 
@@ -177,6 +179,6 @@ INLINE Floats exponential(Floats x) {
     // A minimax fit of e**rest for |rest| <= ln 2 / 2.
     const float terms[] = {0.0418978221f, 0.166676521f, 0.499991506f, 0.999999701f, 1};
     Floats power = splat(0.00828929059f);
-    UNROLLED for (int i = 0; i < 5; i++) power = multiply_add(power, rest, splat(terms[i]));
+    UNROLLED_FOR (int i = 0; i < 5; i++) power = multiply_add(power, rest, splat(terms[i]));
     return choose(x < -87.0f, splat(0), power * (Floats)((Words)rounded << 23));
 }
