@@ -15,7 +15,7 @@ class AttentionModule:
         self.qkv, self.out = space.weights.linear(spec.qkv), space.weights.linear(spec.out)
         self.rotate = spec.rope and Rotation(spec.rope, space)
         self.norms = [RmsNorm(norm, space) for norm in spec.head_norms or ()]
-        self.sinks = [space.weights.floats(spec.sinks)] if spec.sinks else []
+        self.sinks = space.weights.floats(spec.sinks) if spec.sinks else None
 
         heads, kv_heads, size = spec.heads, spec.kv_heads, spec.head_size
         keys, gates = (kv_heads, size), heads * size if spec.gated else 0
@@ -45,7 +45,7 @@ class AttentionModule:
             batch,
             self.spec.scale,
             self.sight,
-            *self.sinks,
+            self.sinks,
         )
         if self.spec.gated:
             ops.gate(mixed, gates, mixed, "sigmoid")

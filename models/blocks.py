@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -185,9 +186,12 @@ class Mamba2:
 class Clamp(NamedTuple):
     """The last arguments of `Ops.gate`."""
 
-    limit: float
+    limit: float = math.inf
     slope: float = 1.0
     shift: float = 0.0
+
+
+_UNCLAMPED = Clamp()
 
 
 @dataclass(frozen=True)
@@ -196,7 +200,7 @@ class Mlp:
     activation: Literal["silu", "gelu_tanh"]
     gate_up: Linear
     down: Linear
-    clamp: Clamp | None = None
+    clamp: Clamp = _UNCLAMPED
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class MlpModule:
     def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
         ops, gates = step.ops, step[self.gates]
         ops.matmul(step[self.widened], x, self.gate_up)
-        ops.gate(gates, gates, step[self.ups], self.spec.activation, *self.spec.clamp or ())
+        ops.gate(gates, gates, step[self.ups], self.spec.activation, *self.spec.clamp)
         ops.matmul(out, gates, self.down, add)
 
 
@@ -50,7 +50,7 @@ class ExpertsModule:
             inputs, shares = results, step[self.ones]
         ops.matmul_stack(step[self.widened], inputs, self.gate_up, choices)
         gates, ups = step[self.gates].flatten(0, 1), step[self.ups].flatten(0, 1)
-        ops.gate(gates, gates, ups, self.expert.activation, *self.expert.clamp or ())
+        ops.gate(gates, gates, ups, self.expert.activation, *self.expert.clamp)
         ops.matmul_stack(results, step[self.gates], self.down, choices)
         ops.mix(out[:, None], results, shares[:, None], add)
         if self.shared:

@@ -10,6 +10,8 @@ from ..core.dtypes import ITEM_SIZE
 from ..core.errors import ConfigError
 from .checkpoint import (
     DTYPES,
+    INDEX,
+    SINGLE,
     Checkpoint,
     check_tensors,
     fingerprint,
@@ -22,8 +24,12 @@ from .families.common import Config
 from .spec import ModelSpec
 from .stored import tensors_of
 
-# The config, the index of the shards, the tokenizer and the chat template.
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+# No wider than this: offline, the hub's client refuses a cache that lacks any file that matches.
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX, "chat_template.j*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
+]
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,10 @@ def open_model(name: str, dtype: str = "auto") -> Source:
         raise ConfigError(f"{name}: dtype {wanted} is not supported; use {', '.join(ITEM_SIZE)}")
 
     if on_hub:
-        _download(name, weight_files(folder), revision=folder.name)
+        # A repository whose shards were merged into one file may still have their index.
+        for files in (weight_files(folder), [SINGLE]):
+            if not all((folder / file).exists() for file in weight_files(folder)):
+                _download(name, files, revision=folder.name)
     checkpoint = read_checkpoint(folder)
     if _has_own_head(checkpoint):
         config = {**config, "tie_word_embeddings": False}
@@ -79,7 +88,9 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
         )
     except Exception as error:  # the hub's own errors, and those of its HTTP client
         cause = " ".join(str(error).split())
-        raise ConfigError(f"{name}: not a folder, and not found on the hub: {cause}") from None
+        raise ConfigError(
+            f"{name}: not a folder, and not available from the hub: {cause}"
+        ) from None
     return Path(folder)
 
 

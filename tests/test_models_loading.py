@@ -156,7 +156,7 @@ def test_offline_from_the_hub_cache(hub_cache):
     sharded(hub_cache)
     source = open_model("owner/tiny")
     assert (source.name, source.folder) == ("owner/tiny", hub_cache)
-    with pytest.raises(ConfigError, match="owner/other: not a folder, and not found on the hub"):
+    with pytest.raises(ConfigError, match="owner/other: not a folder, and not available"):
         open_model("owner/other")
 
 
@@ -186,6 +186,13 @@ def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
     edit_config(remote, hidden_act="silu")
     open_model("owner/tiny")
     assert weights() == [shard.name for shard in shards]
+
+    for shard in shards:
+        shard.unlink()
+        (hub_cache / shard.name).unlink()
+    shutil.copy(zoo.tiny("mistral") / SINGLE, remote)
+    open_model("owner/tiny")
+    assert weights() == [SINGLE]
 
 
 # Refusals
