@@ -13,6 +13,7 @@ from kvspan.core.errors import ConfigError
 from kvspan.kernels.c import build
 from kvspan.kernels.c.ops import COps
 from kvspan.kernels.interface import Paged, Rows, Sight
+from kvspan.kernels.reference import TorchOps
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIGHTS = [Sight(), Sight(window=1), Sight(window=37), Sight(window=300), Sight(chunk=40)]
@@ -86,6 +87,17 @@ def test_attention(ops, dtype, sight):
     for heads, kv_heads, size, block in [(9, 3, 64, 16), (2, 2, 8, 32), (7, 1, 40, 48)]:
         layer = Attention(heads, kv_heads, size, block, dtype, sight)
         checks.check_attention(ops, layer, steps, sinks=block == 48)
+
+
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-torch.inf, 0.0, 3.0, 200.0])])
+def test_attention_totals(ops, sinks):
+    caches, batch = Attention(4, 4).caches(ops, [range(300)]), make_batch([(0, 0, 300)])
+    x, totals = noise(300, 4, 16), torch.empty(2, 300, 4)
+    for cache in caches:
+        ops.store(cache, x, batch)
+    for each, total in zip((ops, TorchOps(ops.dtype)), totals, strict=True):
+        each.attend(torch.empty_like(x), x, *caches, batch, 0.25, Sight(), sinks, total)
+    torch.testing.assert_close(*totals)
 
 
 def test_attention_with_the_largest_head_and_more_heads_than_a_block(ops):
@@ -176,6 +188,8 @@ def test_wrong_tensors_are_refused(ops):
     x, batch = noise(1, 4, 12), make_batch([(0, 0, 1)])
     with pytest.raises(ConfigError, match=r"multiple of 8.*not 12"):
         ops.attend(x, x, *Attention(size=12).caches(ops, [range(1)]), batch, 1.0, Sight())
+    with pytest.raises(NotImplementedError, match="split by tokens"):
+        ops.store(replace(Attention(4, 4, 12).caches(ops, [range(1)])[0], hands=2), x, batch)
 
 
 def test_indices_out_of_range_raise_and_touch_nothing(ops):

@@ -18,7 +18,7 @@ typedef struct {
     View positions, starts, seats;
     double scale;
     int64_t window, chunk;
-    View sinks;  // [H], or empty
+    View sinks, totals;  // either may be empty
 } Attend;
 
 typedef struct {
@@ -173,7 +173,15 @@ INLINE int64_t rows_of(const Attend *op, int64_t sequence) {
            sharing_of(op);
 }
 
-static void save_mean(float *out, const float *sums, float total, const View *values) {
+static void finish(const Attend *op, int64_t token, int64_t head, const Row *row,
+                   const float *sums) {
+    float sink = op->sinks.size[0] ? *(float *)at(&op->sinks, head, 0) : -INFINITY;
+    float largest = fmaxf(row->largest, sink), own = sum_of(row->total);
+    if (op->totals.size[0])
+        *(float *)at(&op->totals, token, head) =
+            largest + logf(own * expf(row->largest - largest) + expf(sink - largest));
+    float total = own + expf(sink - row->largest), *out = at(&op->out, token, head);
+    const View *values = &op->values.data;
     int64_t d = 0;
     for (; d + PANEL <= values->size[3]; d += PANEL)
         save_panel(values->type, out + d, load(sums + d) / total, load(sums + d + LANES) / total);
@@ -195,7 +203,6 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
     _Alignas(CACHE_LINE) float queries[count * key_size], sums[count * value_size];
     _Alignas(CACHE_LINE) float scores[TILE_ROWS * STRETCH];
     Row rows[BLOCK_ROWS];
-    float *outs[BLOCK_ROWS];
     memset(sums, 0, sizeof sums);
     for (int r = 0; r < count; r++) {
         int64_t token = (first_row + r) / sharing, own = head * sharing + (first_row + r) % sharing;
@@ -203,7 +210,6 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
         for (int64_t d = 0; d < key_size; d += LANES)
             save(queries + r * key_size + d, load(query + d) * (float)op->scale);
         rows[r] = (Row){seen_from(op, first_position + token), -FLT_MAX, splat(0)};
-        outs[r] = at(&op->out, first_token + token, own);
     }
 
     Range seen = {rows[0].seen.start, rows[count - 1].seen.stop};
@@ -219,12 +225,8 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
         }
     }
     for (int r = 0; r < count; r++) {
-        float total = sum_of(rows[r].total);
-        if (op->sinks.size[0]) {
-            float sink = *(float *)at(&op->sinks, head * sharing + (first_row + r) % sharing, 0);
-            total += expf(sink - rows[r].largest);
-        }
-        save_mean(outs[r], sums + r * value_size, total, &op->values.data);
+        int64_t token = (first_row + r) / sharing, own = head * sharing + (first_row + r) % sharing;
+        finish(op, first_token + token, own, &rows[r], sums + r * value_size);
     }
     return NULL;
 }

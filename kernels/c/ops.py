@@ -129,6 +129,7 @@ class COps(Ops):
         scale: float,
         sight: Sight,
         sinks: Tensor | None = None,
+        totals: Tensor | None = None,
     ) -> None:
         (tokens, heads, _), sequences = queries.shape, batch.seats.shape[0]
         (_, kv_heads, rows, key_size), value_size = keys.data.shape, values.data.shape[3]
@@ -149,10 +150,13 @@ class COps(Ops):
         _indices((sequences + 1,), batch.starts)
         if sinks is not None:
             _floats((heads,), sinks)
+        if totals is not None:
+            _floats((tokens, heads), totals)
         caches = (*_paged(keys), *_paged(values))
         places = (batch.positions, batch.starts, batch.seats)
-        settings = (float(scale), sight.window, sight.chunk, _ABSENT if sinks is None else sinks)
-        self._call("attend", out, queries, *caches, *places, *settings)
+        settings = (float(scale), sight.window, sight.chunk)
+        optional = (_ABSENT if tensor is None else tensor for tensor in (sinks, totals))
+        self._call("attend", out, queries, *caches, *places, *settings, *optional)
 
     def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
         count, vocabulary = logits.shape
@@ -194,7 +198,8 @@ def _indices(shape: tuple[int, ...], *tensors: Tensor) -> None:
 
 
 def _paged(cache: Paged) -> tuple[Tensor, Tensor]:
-    assert cache.data.dtype in FLOATS, f"a cache of {cache.data.dtype}"
+    if cache.hands != 1 or cache.data.dtype not in FLOATS:
+        raise NotImplementedError("the C kernels take no fp8 cache, and none split by tokens")
     assert cache.table.dtype is torch.int32 and cache.table.ndim == 2
     return cache.data, cache.table
 
