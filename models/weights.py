@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import Tensor
 from ..kernels.interface import Ops, Stack, Weight
 from .checkpoint import DTYPES, read_checkpoint
 from .stored import Linear, Stored
+
+_LARGE_BYTES = 64 << 10
 
 # Gives a whole stored tensor, without reading it yet.
 Reader = Callable[[Stored], Tensor]
@@ -68,5 +71,14 @@ class Weights:
 
 
 def _joined(views: list[Tensor]) -> Tensor:
-    """Always a dense copy, so that no back end can keep a file mapped."""
-    return torch.cat(views).contiguous()
+    """Always a dense copy, so that no back end can keep a file mapped.
+
+    A large one gets a mapping of its own. Freed on the heap, between small tensors that last, such
+    copies left 100 MiB resident after 257 MiB of weights.
+    """
+    dtype = functools.reduce(torch.promote_types, (view.dtype for view in views))
+    size = sum(view.numel() for view in views) * dtype.itemsize
+    if views[0].is_meta or size < _LARGE_BYTES:
+        return torch.cat(views).contiguous()
+    memory = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype)
+    return torch.cat(views, out=memory.view(-1, *views[0].shape[1:]))
