@@ -19,6 +19,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from ..core.errors import ConfigError
 from ..core.layout import Place
@@ -128,14 +129,14 @@ class Mesh:
 
 
 def join_mesh(
-    place: Place, store: dist.Store, device: torch.device, host: str = "127.0.0.1"
+    place: Place, store: Store, device: torch.device, host: str = "127.0.0.1"
 ) -> Mesh:
     """Block until every rank of the layout has joined. A store serves one mesh, once.
 
     `host` is this rank's own address, the only one that it listens on.
     """
     backend = _nccl(host) if device.type == "cuda" else _gloo(host)
-    mesh = Mesh(place, lambda name, rank, size: backend(dist.PrefixStore(name, store), rank, size))
+    mesh = Mesh(place, lambda name, rank, size: backend(PrefixStore(name, store), rank, size))
     # NCCL connects on the first use of each pattern, and blocks the host while it does.
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         probe = torch.zeros(1, device=device)
@@ -152,7 +153,7 @@ def join_mesh(
     return mesh
 
 
-def _gloo(host: str) -> Callable[[dist.Store, int, int], _Group]:
+def _gloo(host: str) -> Callable[[Store, int, int], _Group]:
     gloo = cast(Any, dist.ProcessGroupGloo)
     options = gloo._Options()
     # Left to itself, gloo would listen on whatever address the machine's name has.
@@ -161,7 +162,7 @@ def _gloo(host: str) -> Callable[[dist.Store, int, int], _Group]:
     return lambda store, rank, size: gloo(store, rank, size, options)
 
 
-def _nccl(host: str) -> Callable[[dist.Store, int, int], _Group]:
+def _nccl(host: str) -> Callable[[Store, int, int], _Group]:
     address = _address(host)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..kernels.interface import Paged, Sight
 from .blocks import Attention, Rope
+from .joint import SplitTokens
 from .workspace import RmsNorm, Rotation, Step, Workspace
 
 
@@ -26,6 +27,7 @@ class AttentionModule:
         (self.turned,) = space.split(self.projected, (turned, size))
         self.mixed = space.buffer("mixed", heads * size)
         (self.mixed_heads,) = space.split(self.mixed, (heads, size))
+        self.split = SplitTokens(space, heads, size, size) if cache["key"].hands > 1 else None
 
     def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
         ops, batch, mixed = step.ops, step.batch, step[self.mixed]
@@ -38,15 +40,13 @@ class AttentionModule:
         cached = self.cache["key"], self.cache["value"]
         ops.store(cached[0], keys, batch)
         ops.store(cached[1], values, batch)
-        ops.attend(
-            step[self.mixed_heads],
-            queries,
-            *cached,
-            batch,
-            self.spec.scale,
-            self.sight,
-            self.sinks,
-        )
+        attended, scale = step[self.mixed_heads], self.spec.scale
+        if self.split:
+            results, queries, totals = self.split.gather(step, queries)
+            ops.attend(results, queries, *cached, batch, scale, self.sight, None, totals)
+            self.split.merge(step, attended, self.sinks)
+        else:
+            ops.attend(attended, queries, *cached, batch, scale, self.sight, self.sinks)
         if self.spec.gated:
             ops.gate(mixed, gates, mixed, "sigmoid")
         ops.matmul(out, mixed, self.out, add)

@@ -125,7 +125,7 @@ class State:
         shape = (self.key_size, self.value_size)
         state = TensorSpec("state", self.heads, ("key", "value"), shape, "float32")
         tails = (
-            TensorSpec(name, heads, ("token", "dim"), (self.taps - 1, size), dtype)
+            TensorSpec(name, heads, ("tap", "dim"), (self.taps - 1, size), dtype)
             for name, (heads, size) in self.inputs.items()
         )
         return Geometry(kind, (state, *tails), "recurrent")
@@ -178,6 +178,7 @@ class Mamba2:
     skip: Stored
     norms: tuple[Norm, ...]  # one for the heads of each key head
     out: Linear
+    norm_ranks: int = 1  # how many TP ranks a norm spans
 
     def caches(self, dtype: str) -> tuple[Geometry, ...]:
         return (self.recurrence.state.geometry("mamba2", dtype),)

@@ -6,15 +6,20 @@ a pass and replay it.
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..cache.storage import Storage
 from ..kernels.interface import Batch, Ops, Paged
+from ..kernels.mesh import Mesh
 from .attention import AttentionModule
 from .blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
 from .feed_forward import ExpertsModule, MlpModule
+from .joint import SplitVocabulary, Summed
 from .latent import LatentModule
+from .parallel import rank_spec
 from .recurrent import DeltaModule, Mamba2Module
 from .source import Source
 from .spec import Branch, ModelSpec
@@ -26,6 +31,9 @@ from .workspace import Module, RmsNorm, Step, Workspace
 class Decoder:
     """A step has at most `max_tokens` tokens, at positions below `max_length`.
 
+    It is the share of the rank at `storage.place`. All ranks of a layout make the same calls, but
+    only those of the last stage call `logits`. A single rank needs no mesh.
+
     Given a bare ModelSpec, it is built without weights, for a back end on the meta device.
     """
 
@@ -36,18 +44,29 @@ class Decoder:
         storage: Storage,
         max_tokens: int,
         max_length: int,
+        mesh: Mesh | None = None,
     ) -> None:
+        place = storage.place
+        if not (mesh.place == place if mesh else place.layout.ranks == 1):
+            raise ValueError(f"mesh: expected the one that was joined as {place}")
         if isinstance(source, Source):
             spec, weights = source.spec, Weights(file_reader(source.folder), ops)
         else:
             spec, weights = source, Weights(shape_reader, ops)
-        space = Workspace(ops, weights, spec.hidden_size, max_tokens, max_length)
+        spec = rank_spec(spec, place)
+        space = Workspace(ops, weights, mesh, spec.hidden_size, max_tokens, max_length)
         self.spec, self.ops = spec, ops
-        self.embedding = weights.linear(spec.embedding)
-        self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
+        self.previous, self.next = (mesh.previous, mesh.next) if mesh else (None, None)
+        self.vocabulary = (
+            SplitVocabulary(spec.vocab_size, mesh.tp, space) if mesh and mesh.tp else ops
+        )
+        if not self.previous:
+            self.embedding = weights.linear(spec.embedding)
+        if not self.next:
+            self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
         self.branches = [
             _BranchModule(branch, space, storage.layer(index))
-            for index, layer in enumerate(spec.layers)
+            for index, layer in zip(place.layers, spec.layers, strict=True)
             for branch in (layer.mixer, layer.feed_forward)
         ]
         self.streams = Streams(spec, space) if spec.streams else None
@@ -57,28 +76,40 @@ class Decoder:
         self.normed = space.buffer("normed", spec.hidden_size)
 
     def forward(self, ids: Tensor, batch: Batch) -> None:
-        """Run int32 ids[T] through every layer, and write what they cache."""
+        """Run int32 ids[T] through this stage's layers, and write what they cache."""
         step = Step(self.ops, batch)
         hidden = step[self.hidden]
-        self.ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
+        residual = step[self.streams.between_layers] if self.streams else hidden
+        if self.previous:
+            self.ops.eager(partial(self.previous.receive, residual))
+        else:
+            self.vocabulary.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
+            if self.streams:
+                self.streams.spread(step, hidden)
         if self.streams:
             self.streams(step, hidden, self.branches)
         else:
             for branch in self.branches:
                 branch(step, hidden, hidden, add=True)
+        if self.next:
+            self.ops.eager(partial(self.next.send, residual))
+        elif self.streams:
+            self.streams.average(step, hidden)
 
     def logits(self, out: Tensor, index: Tensor) -> None:
         """Write float32 out[S, vocab_size] for the tokens index[S] of the last forward pass."""
         chosen, normed = self.chosen[: len(index)], self.normed[: len(index)]
         self.ops.take(chosen, self.hidden, index)
         self.norm(normed, chosen)
-        self.ops.matmul(out, normed, self.head)
+        self.vocabulary.matmul(out, normed, self.head)
 
 
 class _BranchModule:
     def __init__(self, spec: Branch[Block], space: Workspace, cache: dict[str, Paged]) -> None:
         self.before = RmsNorm(spec.before, space)
         self.block = _load(spec.block, space, cache)
+        if space.mesh and space.mesh.tp:
+            self.block = Summed(self.block, space.mesh.tp)
         self.after = spec.after and RmsNorm(spec.after, space)
         self.normed = space.buffer("normed", space.hidden_size)
         self.result = space.buffer("result", space.hidden_size, dtype=torch.float32)

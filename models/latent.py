@@ -8,6 +8,7 @@ from torch import Tensor
 from ..kernels.interface import Paged
 from ..kernels.parameters import Pooling, Selection
 from .blocks import Indexer, LatentAttention
+from .joint import SplitTokens
 from .workspace import RmsNorm, Rotation, Step, Workspace
 
 
@@ -26,6 +27,8 @@ class LatentModule:
         self.rotate = spec.rope and Rotation(spec.rope, space)
         self.select = spec.indexer and _IndexerModule(spec.indexer, space, cache)
         self.buffers = _Buffers(spec, space)
+        sizes = spec.heads, spec.latent_size + spec.extra_size, spec.latent_size
+        self.split = SplitTokens(space, *sizes) if self.latents.hands > 1 else None
 
     def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
         ops, batch, buffers = step.ops, step.batch, self.buffers
@@ -36,7 +39,6 @@ class LatentModule:
             norm(compressed, compressed)
             ops.matmul(step[buffers.queries], compressed, weight)
         self.latent_norm(latent, latent)
-        extra = step[buffers.extra_queries] if self.spec.extra_size else None
         if self.rotate:
             self.rotate(step, step[buffers.extra_queries])
             self.rotate(step, step[buffers.extra_key])
@@ -45,9 +47,16 @@ class LatentModule:
         selection = self.select(step, x, compressed) if self.select else None
         absorbed, attended = step[buffers.absorbed], step[buffers.attended]
         ops.matmul_stack(absorbed, step[buffers.own_queries], self.to_latent, None)
+        results, extra, totals = attended, step[buffers.extra_queries], None
+        if self.split:
+            results, queries, totals = self.split.gather(step, absorbed, extra)
+            absorbed, extra = queries.tensor_split([self.spec.latent_size], -1)
+        extra = extra if self.spec.extra_size else None
         ops.attend_latent(
-            attended, absorbed, extra, self.latents, batch, self.spec.scale, selection
+            results, absorbed, extra, self.latents, batch, self.spec.scale, selection, totals
         )
+        if self.split:
+            self.split.merge(step, attended)
         ops.matmul_stack(step[buffers.mixed_heads], attended, self.from_latent, None)
         ops.matmul(out, step[buffers.mixed], self.out, add)
 

@@ -7,9 +7,9 @@ whole block's.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..cache.geometry import INDEX
 from ..core.errors import ConfigError
@@ -130,9 +130,13 @@ def _choices(spec: ModelSpec) -> str:
     attends = isinstance(mixer, Attention | LatentAttention)
     most = mixer.heads if attends else mixer.recurrence.state.heads
     tps = [tp for tp in range(1, most + 1) if not _against_tp(spec, tp)]
-    dcps = {tp: [d for d in tps if 1 < d <= tp and not _against_dcp(spec, tp, d)] for tp in tps}
-    wider = "".join(f"; dcp {_either(dcps[tp])} at tp {tp}" for tp in tps if dcps[tp])
-    return f"tp {_either(tps)}; pp 1 to {len(spec.layers)}; dcp 1{wider}"
+    pairs = ((tp, dcp) for tp in reversed(tps) for dcp in range(1, tp + 1))
+    least = {dcp: tp for tp, dcp in pairs if not _against_dcp(spec, tp, dcp)}
+    text = f"tp {_either(tps)}; pp 1 to {len(spec.layers)}; dcp {_either(sorted(least))}"
+    if (dcp := max(least)) == 1:
+        return text
+    factor = f"{least[dcp] // dcp} * " if least[dcp] > dcp else ""
+    return f"{text}, and for dcp above 1, tp is a multiple of {factor}dcp"
 
 
 def _either(values: Iterable[int]) -> str:
@@ -140,7 +144,8 @@ def _either(values: Iterable[int]) -> str:
     return f"{', '.join(most)} or {last}" if most else last
 
 
-class _Share(NamedTuple):
+@dataclass(frozen=True)
+class _Share:
     """Along an axis lie `count` things, such as heads, each `size` long. A rank has some."""
 
     count: int
@@ -170,30 +175,25 @@ def _outputs(linear: Linear, *sections: _Share) -> Linear:
     for section in sections:
         offset, span = start, section.span
         for part, bias in zip(linear.parts, linear.biases, strict=True):
-            first, stop = max(span.start + offset, 0), min(span.stop + offset, _height(part))
+            first, stop = max(span.start + offset, 0), min(span.stop + offset, part.height)
             if first < stop:
                 kept += Linear.of(part, bias).rows(first, stop)
-            offset -= _height(part)
+            offset -= part.height
         start += section.count * section.size
-    assert start == sum(map(_height, linear.parts))
+    assert start == sum(part.height for part in linear.parts)
     return kept
 
 
 def _inputs(linear: Linear, share: _Share, place: Place) -> Linear:
     """Keep a share of its inputs. The results add up, so one rank alone has the bias."""
     (part,), (bias,), span = linear.parts, linear.biases, share.span
-    part = part.transpose().rows(span.start, span.stop).transpose()
-    return Linear.of(part, bias if place.tp_rank == 0 else None)
-
-
-def _height(tensor: Stored) -> int:
-    return len([axis for axis in tensor.cut if isinstance(axis, range)][-tensor.transposed])
+    return Linear.of(part.columns(span.start, span.stop), bias if place.tp_rank == 0 else None)
 
 
 def _by_head(tensor: Stored, count: int, place: Place) -> Stored:
-    while _height(tensor) < count:
+    while tensor.height < count:  # Kimi's rates have leading axes of size 1
         tensor = tensor.at(0)
-    span = _heads(count, _height(tensor) // count, place).span
+    span = _heads(count, tensor.height // count, place).span
     return tensor.rows(span.start, span.stop)
 
 
@@ -255,7 +255,7 @@ def _latent(block: LatentAttention, place: Place) -> LatentAttention:
 def _recurrent(block: GatedDelta | Kda | Mamba2, place: Place) -> GatedDelta | Kda | Mamba2:
     state = block.recurrence.state
     keys, heads = _heads(state.key_heads, state.key_size, place), _heads(state.heads, 1, place)
-    values = heads._replace(size=state.value_size)
+    values = replace(heads, size=state.value_size)
     recurrence, out = _recurrence(block.recurrence, place), _inputs(block.out, values, place)
     block = replace(block, recurrence=recurrence, out=out)
     match block:
@@ -267,12 +267,13 @@ def _recurrent(block: GatedDelta | Kda | Mamba2, place: Place) -> GatedDelta | K
                 block,
                 project=_outputs(block.project, keys, keys, values),
                 controls=_outputs(block.controls, heads, _whole(2 * state.key_size)),
-                forget=_outputs(block.forget, heads._replace(size=state.key_size)),
+                forget=_outputs(block.forget, replace(heads, size=state.key_size)),
                 gate=_outputs(block.gate, values),
             )
         case Mamba2():
             norms = tuple(block.norms[group] for group in keys.kept)
-            if (ranks := place.layout.tp // state.key_heads) > 1:
+            ranks = max(1, place.layout.tp // state.key_heads)
+            if ranks > 1:
                 (norm,), width = norms, len(values.span)
                 assert isinstance(norm.gain, Stored)
                 gain = norm.gain.split(*[width] * ranks)[place.tp_rank % ranks]
@@ -282,6 +283,7 @@ def _recurrent(block: GatedDelta | Kda | Mamba2, place: Place) -> GatedDelta | K
                 project=_outputs(block.project, values, values, keys, keys, heads),
                 skip=_by_head(block.skip, state.heads, place),
                 norms=norms,
+                norm_ranks=ranks,
             )
 
 

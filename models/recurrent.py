@@ -8,6 +8,7 @@ from torch import Tensor
 from ..kernels.interface import Paged
 from ..kernels.parameters import Decay
 from .blocks import GatedDelta, Kda, Mamba2, Recurrence
+from .joint import SplitNorm
 from .workspace import RmsNorm, Step, Workspace
 
 
@@ -87,7 +88,11 @@ class Mamba2Module:
         parts = space.split(self.projected, width, values, keys, queries, (state.heads, 1))
         self.gates, self.inputs, self.forget = parts[0], parts[3:0:-1], parts[4]
         groups = space.split(self.core.mixed, *[width // state.key_heads] * state.key_heads)
-        self.norms = [(RmsNorm(n, space), x) for n, x in zip(spec.norms, groups, strict=True)]
+        norms = [
+            SplitNorm(norm, space, spec.norm_ranks) if spec.norm_ranks > 1 else RmsNorm(norm, space)
+            for norm in spec.norms
+        ]
+        self.norms = list(zip(norms, groups, strict=True))
 
     def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
         ops, core, mixed = step.ops, self.core, step[self.core.mixed]

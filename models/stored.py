@@ -20,8 +20,16 @@ class Stored:
     def whole(cls, name: str, *shape: int) -> Stored:
         return cls(name, shape, tuple(range(size) for size in shape))
 
+    @property
+    def height(self) -> int:
+        """How many rows are kept."""
+        return len(self._axes[0][1])
+
     def rows(self, start: int, stop: int, step: int = 1) -> Stored:
         return self._narrow(0, slice(start, stop, step))
+
+    def columns(self, start: int, stop: int) -> Stored:
+        return self._narrow(1, slice(start, stop))
 
     def split(self, *sizes: int) -> tuple[Stored, ...]:
         return tuple(self.rows(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
@@ -32,9 +40,14 @@ class Stored:
     def transpose(self) -> Stored:
         return replace(self, transposed=not self.transposed)
 
-    def _narrow(self, axis: int, key: int | slice) -> Stored:
+    @property
+    def _axes(self) -> list[tuple[int, range]]:
+        """The axes that are left, each with its index in `cut`."""
         kept = [(index, part) for index, part in enumerate(self.cut) if isinstance(part, range)]
-        index, part = (kept[::-1] if self.transposed else kept)[axis]
+        return kept[::-1] if self.transposed else kept
+
+    def _narrow(self, axis: int, key: int | slice) -> Stored:
+        index, part = self._axes[axis]
         return replace(self, cut=(*self.cut[:index], part[key], *self.cut[index + 1 :]))
 
 

@@ -27,19 +27,25 @@ class Streams:
 
         # A branch's result lies behind the streams that it read, so one mix makes the next ones.
         self.sides = [buffer(side, count + 1, width) for side in ("even", "odd")]
+        self.between_layers = self.sides[0][:, :-1]  # since each layer has two branches
         self.normed = buffer("normed", count * width)
         self.logits = buffer("logits", (2 + count) * count)
         self.read, self.carry = buffer("read", count), buffer("carry", count, count + 1)
         self.copies, self.mean = space.constant(1, count, 1), space.constant(1 / count, 1, count)
 
+    def spread(self, step: Step, hidden: Tensor) -> None:
+        step.ops.mix(step[self.between_layers], hidden[:, None], step[self.copies])
+
+    def average(self, step: Step, hidden: Tensor) -> None:
+        step.ops.mix(hidden[:, None], step[self.between_layers], step[self.mean])
+
     def __call__(self, step: Step, hidden: Tensor, branches: Sequence[Module]) -> None:
-        """Copy `hidden` into every stream, run the branches, and leave the streams' mean there."""
+        """Take the streams through the branches, each of which finds its input in `hidden`."""
         ops, single = step.ops, hidden[:, None]
         normed, logits, read, carry = (
             step[buffer] for buffer in (self.normed, self.logits, self.read, self.carry)
         )
         now, then = (step[side] for side in self.sides)
-        ops.mix(now[:, :-1], single, step[self.copies])
         for branch, connection in zip(branches, self.connections, strict=True):
             streams = now[:, :-1]
             connection.norm(normed, streams.flatten(1))
@@ -49,7 +55,6 @@ class Streams:
             branch(step, now[:, -1], hidden, add=False)
             ops.mix(then[:, :-1], now, carry)
             now, then = then, now
-        ops.mix(single, now[:, :-1], step[self.mean])
 
 
 class _Connection:

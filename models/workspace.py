@@ -1,4 +1,4 @@
-"""What the blocks of a decoder share: the back end, the weights' source, and scratch buffers."""
+"""What the blocks of a decoder share: the back end, the weights, the mesh and scratch buffers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Batch, Ops
+from ..kernels.mesh import Mesh
 from .blocks import Rope, Temperature
 from .rope import angle_table
 from .stored import Norm
@@ -36,9 +37,15 @@ class Workspace:
     """Equal requests get the very same tensor, so layers share memory and a step slices it once."""
 
     def __init__(
-        self, ops: Ops, weights: Weights, hidden_size: int, max_tokens: int, max_length: int
+        self,
+        ops: Ops,
+        weights: Weights,
+        mesh: Mesh | None,
+        hidden_size: int,
+        max_tokens: int,
+        max_length: int,
     ) -> None:
-        self.ops, self.weights, self.hidden_size = ops, weights, hidden_size
+        self.ops, self.weights, self.mesh, self.hidden_size = ops, weights, mesh, hidden_size
         self.max_tokens, self.max_length = max_tokens, max_length
         self._tensors: dict[object, Tensor] = {}
 

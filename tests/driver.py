@@ -2,16 +2,21 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
+from torch.distributed import HashStore
 from zoo import reference_logprobs
 
 from kvspan.cache.groups import PAGE_UNIT, form_groups
 from kvspan.cache.storage import Storage
+from kvspan.core.layout import Layout
 from kvspan.kernels.interface import Batch
+from kvspan.kernels.mesh import join_mesh
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.decoder import Decoder
-from kvspan.models.source import open_model
+from kvspan.models.parallel import check_layout
+from kvspan.models.source import Source, open_model
 
 SEATS, MAX_LENGTH = 4, 160
 
@@ -20,7 +25,7 @@ def token_ids(count, seed=0):
     return random.Random(seed).choices(range(3, 400), k=count)
 
 
-def scattered_storage(groups, ops, seats=SEATS, max_length=MAX_LENGTH):
+def scattered_storage(groups, ops, seats=SEATS, max_length=MAX_LENGTH, rank=0):
     """Every seat owns all its pages, in no order."""
     wanted = [
         (index, seat, block)
@@ -30,7 +35,7 @@ def scattered_storage(groups, ops, seats=SEATS, max_length=MAX_LENGTH):
     ]
     random.Random(0).shuffle(wanted)
     size = sum(groups[index].page_bytes for index, _, _ in wanted)
-    storage = Storage(groups, size, seats, max_length, ops)
+    storage = Storage(groups, size, seats, max_length, ops, rank)
     storage.pool.fill_(0xFF)
     page = 0
     for index, seat, block in wanted:
@@ -55,11 +60,17 @@ def make_batch(spans, device="cpu"):
 
 
 class Driver:
-    def __init__(self, folder, dtype="float32", ops=None, block_size=16):
-        self.source = open_model(str(folder), dtype)
+    """One rank, of a folder or a Source."""
+
+    def __init__(self, model, dtype="float32", ops=None, block_size=16, mesh=None):
+        self.source = model if isinstance(model, Source) else open_model(str(model), dtype)
         self.ops = ops or TorchOps(getattr(torch, self.source.dtype))
-        self.storage = scattered_storage(form_groups(self.source.caches, block_size), self.ops)
-        self.decoder = Decoder(self.source, self.ops, self.storage, 2 * MAX_LENGTH, MAX_LENGTH)
+        place = mesh.place if mesh else Layout(len(self.source.caches)).place(0)
+        groups = form_groups(self.source.caches, block_size, place.layout)
+        self.storage = scattered_storage(groups, self.ops, rank=place.rank)
+        sizes = 2 * MAX_LENGTH, MAX_LENGTH
+        self.decoder = Decoder(self.source, self.ops, self.storage, *sizes, mesh)
+        self.last = place.stage == place.layout.pp - 1
 
     def step(self, *chunks):
         """Each chunk is (seat, first position, ids). Gives the logprobs after each of its ids."""
@@ -71,10 +82,49 @@ class Driver:
 
         def run():
             self.decoder.forward(ids, batch)
-            self.decoder.logits(logits, index)
+            if self.last:
+                self.decoder.logits(logits, index)
 
         self.ops.capture(run)()
+        if not self.last:
+            return None
         return logits.cpu().log_softmax(-1).split([len(ids) for *_, ids in chunks])
+
+
+class Ranks:
+    """A Driver for each rank of a layout, on a thread of its own. Use it in a `with`."""
+
+    def __init__(self, model, ops=TorchOps, **layout):
+        source = model if isinstance(model, Source) else open_model(str(model), "float32")
+        self.layout = Layout(len(source.caches), **layout)
+        check_layout(source.spec, self.layout)
+        self.threads, store = ThreadPoolExecutor(self.layout.ranks), HashStore()
+        self.meshes = self.each(
+            lambda place: join_mesh(place, store, torch.device("cpu")), self.layout.places()
+        )
+        dtype = getattr(torch, source.dtype)
+        self.drivers = [Driver(source, ops=ops(dtype), mesh=mesh) for mesh in self.meshes]
+
+    def each(self, call, items):
+        futures = [self.threads.submit(call, item) for item in items]
+        for future in as_completed(futures, timeout=120):
+            future.result()  # the first failure, for which the other ranks would wait
+        return [future.result() for future in futures]
+
+    def step(self, *chunks):
+        results = self.each(lambda driver: driver.step(*chunks), self.drivers)
+        first, *others = results[-self.layout.tp :]
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)
+        return first
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for mesh in self.meshes:
+            mesh.close()
+        self.threads.shutdown()
 
 
 # Three sequences' tokens in each step: fresh beside resumed, chunks beside single tokens.
