@@ -110,15 +110,21 @@ def test_draw(ops, vocabulary):
         checks.check_draw(ops, vocabulary, seed)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["key", "value"])
 def test_transfer(ops, name, dtype):
+    stripes = [index for index in range(100) if index // 16 % 2]
     for indices, (block, width) in itertools.product(
-        [range(64), range(5, 108), range(1, 90, 3), [40, 3, 4, 5, 2]],
+        [range(64), range(5, 108), stripes, range(1, 90, 3), [40, 3, 4, 5, 2]],
         [(16, 64), (48, 20), (1, 4), (32, 520)],
     ):
         checks.check_transfer(ops, name, dtype, indices, layers=3, block=block, width=width)
     checks.check_transfer(ops, name, dtype, range(3), layers=1, heads=1, block=2, width=33000)
+
+
+def test_transfer_of_scales(ops):
+    for indices in (range(3, 70), range(1, 90, 3)):
+        checks.check_transfer(ops, "", torch.float32, indices, width=1)
 
 
 def test_read_memory_reads_every_word(ops):
@@ -188,8 +194,6 @@ def test_wrong_tensors_are_refused(ops):
     x, batch = noise(1, 4, 12), make_batch([(0, 0, 1)])
     with pytest.raises(ConfigError, match=r"multiple of 8.*not 12"):
         ops.attend(x, x, *Attention(size=12).caches(ops, [range(1)]), batch, 1.0, Sight())
-    with pytest.raises(NotImplementedError, match="split by tokens"):
-        ops.store(replace(Attention(4, 4, 12).caches(ops, [range(1)])[0], hands=2), x, batch)
 
 
 def test_indices_out_of_range_raise_and_touch_nothing(ops):

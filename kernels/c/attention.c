@@ -3,9 +3,12 @@
 // A row is one query head of one token. It meets its keys a stretch at a time and keeps a running
 // softmax. Stretches begin at fixed positions and every sum runs in order of position, so a row's
 // result does not depend on the rows beside it, on where the prompt was cut, or on the page size.
+//
+// Where a cache is split by token, positions count only the tokens that it holds.
 #include <float.h>
 #include <math.h>
 
+#include "cache.h"
 #include "tile.h"
 
 #define STRETCH 256
@@ -15,7 +18,7 @@
 typedef struct {
     View out, queries;
     Paged keys, values;  // keys are token-minor, values token-major
-    View positions, starts, seats;
+    Batch batch;
     double scale;
     int64_t window, chunk;
     View sinks, totals;  // either may be empty
@@ -35,6 +38,7 @@ typedef struct {
 // Strips that no row sees are NULL.
 typedef struct {
     const char *keys[STRETCH / PANEL], *values[STRETCH / PANEL];
+    const float *key_scales[STRETCH / PANEL], *value_scales[STRETCH / PANEL];  // of fp8
 } Strips;
 
 // A few rows at one stretch. Ranges count from the start of the stretch.
@@ -60,11 +64,16 @@ INLINE void score(Type type, int rows, const Tile *tile, Range range) {
         UNROLLED_FOR (int i = 0; i < 2 * rows; i++) sums[i] = splat(0);
         Walk right = {tile->strips->keys[strip], keys->stride[3] * item};
         Walk ahead = {tile->strips->values[strip], PANEL * item};
-        accumulate(type, rows, 2, sums, (Factors){tile->queries, size, right, ahead, 0, size});
+        accumulate(type, rows, 2, sums, (Factors){tile->queries, size, 1, right, ahead, 0, size});
         UNROLLED_FOR (int r = 0; r < rows; r++)
             save_panel(type, tile->scores + r * STRETCH + strip * PANEL, sums[2 * r],
                        sums[2 * r + 1]);
     }
+}
+
+static void rescale(float *scores, const float *const *scales, Range range) {
+    for (int i = range.start / LANES * LANES; i < range.stop; i += LANES)
+        save(scores + i, load(scores + i) * load(scales[i / PANEL] + i % PANEL));
 }
 
 // Turn a row's scores into weights, and shrink its earlier sums to match.
@@ -105,7 +114,7 @@ INLINE void weigh_columns(Type type, int rows, int vectors, const Tile *tile, in
         Walk ahead = next ? (Walk){next + column * key_step, key_step} : right;
         const float *weights = tile->scores + row * STRETCH + from;
         accumulate(type, rows, vectors, sums,
-                   (Factors){weights, STRETCH, right, ahead, 0, to - from});
+                   (Factors){weights, STRETCH, 1, right, ahead, 0, to - from});
     }
     UNROLLED_FOR (int i = 0; i < rows * vectors; i++)
         save(home + i / vectors * size + i % vectors * LANES, sums[i]);
@@ -116,10 +125,10 @@ static void weigh(const Tile *tile, int row, int rows, Range range) {
     const View *values = &tile->op->values.data;
     int64_t column = 0;
     for (; column + PANEL <= values->size[3]; column += PANEL)
-        WITH_TILE(values->type, rows, weigh_columns, 2, tile, row, range, column);
+        WITH_TILE(WITH_CACHE_TYPE, values->type, rows, weigh_columns, 2, tile, row, range, column);
     if (column < values->size[3])
         for (int r = row; r < row + rows; r++)
-            WITH_TYPE(values->type, weigh_columns, 1, 1, tile, r, range, column);
+            WITH_CACHE_TYPE(values->type, weigh_columns, 1, 1, tile, r, range, column);
 }
 
 // Take `count` rows through the stretch that begins at position `base`.
@@ -134,11 +143,16 @@ static void advance(const Tile *tile, Row *rows, int count, int32_t base) {
     if (is_empty(by_any)) return;
     if (is_empty(by_all)) by_all = (Range){STRETCH, STRETCH};
 
-    WITH_TILE(tile->op->keys.data.type, count, score, tile, by_any);
+    Type type = tile->op->keys.data.type;
+    WITH_TILE(WITH_CACHE_TYPE, type, count, score, tile, by_any);
     int64_t size = tile->op->values.data.size[3];
-    for (int r = 0; r < count; r++)
-        if (!is_empty(seen[r]))
-            soften(&rows[r], tile->scores + r * STRETCH, seen[r], tile->sums + r * size, size);
+    for (int r = 0; r < count; r++) {
+        if (is_empty(seen[r])) continue;
+        float *scores = tile->scores + r * STRETCH;
+        if (type == FLOAT8) rescale(scores, tile->strips->key_scales, seen[r]);
+        soften(&rows[r], scores, seen[r], tile->sums + r * size, size);
+        if (type == FLOAT8) rescale(scores, tile->strips->value_scales, seen[r]);
+    }
     // A weight of zero would not hide a NaN, so each row goes alone where the rows differ.
     for (int r = 0; r < count; r++) weigh(tile, r, 1, overlap(seen[r], (Range){0, by_all.start}));
     weigh(tile, 0, count, by_all);
@@ -152,9 +166,11 @@ static bool find_strips(Strips *strips, const Attend *op, int64_t seat, int64_t 
         int32_t position = base + strip * PANEL;
         strips->keys[strip] = strips->values[strip] = NULL;
         if (is_empty(overlap(seen, (Range){position, position + PANEL}))) continue;
-        strips->keys[strip] = cached_row(&op->keys, seat, head, position);
-        strips->values[strip] = cached_row(&op->values, seat, head, position);
-        if (!strips->keys[strip] || !strips->values[strip]) return false;
+        Cached key = find_row(&op->keys, seat, head, position);
+        Cached value = find_row(&op->values, seat, head, position);
+        if (!key.at || !value.at) return false;
+        strips->keys[strip] = key.at, strips->key_scales[strip] = key.scale;
+        strips->values[strip] = value.at, strips->value_scales[strip] = value.scale;
     }
     return true;
 }
@@ -163,24 +179,20 @@ static Range seen_from(const Attend *op, int32_t position) {
     int32_t first = op->window  ? max(0, position - op->window + 1)
                     : op->chunk ? position - position % op->chunk
                                 : 0;
-    return (Range){first, position + 1};
+    return (Range){first, held_before(&op->keys, position + 1)};
 }
 
 INLINE int64_t sharing_of(const Attend *op) { return op->queries.size[1] / op->keys.data.size[1]; }
 
-INLINE int64_t rows_of(const Attend *op, int64_t sequence) {
-    return (int_at(&op->starts, sequence + 1, 0) - int_at(&op->starts, sequence, 0)) *
-           sharing_of(op);
-}
-
 static void finish(const Attend *op, int64_t token, int64_t head, const Row *row,
                    const float *sums) {
-    float sink = op->sinks.size[0] ? *(float *)at(&op->sinks, head, 0) : -INFINITY;
+    float sink = op->sinks.size[0] ? float_at(&op->sinks, head, 0) : -INFINITY;
     float largest = fmaxf(row->largest, sink), own = sum_of(row->total);
     if (op->totals.size[0])
         *(float *)at(&op->totals, token, head) =
             largest + logf(own * expf(row->largest - largest) + expf(sink - largest));
-    float total = own + expf(sink - row->largest), *out = at(&op->out, token, head);
+    float total = is_empty(row->seen) ? 1 : own + expf(sink - row->largest);
+    float *out = at(&op->out, token, head);
     const View *values = &op->values.data;
     int64_t d = 0;
     for (; d + PANEL <= values->size[3]; d += PANEL)
@@ -189,16 +201,11 @@ static void finish(const Attend *op, int64_t token, int64_t head, const Row *row
 }
 
 // One block of the rows that a sequence has for one KV head, which run token by token.
-static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int64_t first_row) {
-    int64_t seat = int_at(&op->seats, sequence, 0);
-    int count = min(BLOCK_ROWS, rows_of(op, sequence) - first_row);
-    if (seat < 0 || count <= 0) return NULL;
-    int64_t first_token = int_at(&op->starts, sequence, 0), sharing = sharing_of(op);
-    int64_t first_position = int_at(&op->positions, first_token, 0);
+static Fault attend_block(const Attend *op, Sequence sequence, int64_t head, int64_t first_row) {
+    int64_t seat = sequence.seat, sharing = sharing_of(op);
+    int count = min(BLOCK_ROWS, sequence.tokens * sharing - first_row);
+    if (count <= 0) return NULL;
     int64_t key_size = op->keys.data.size[3], value_size = op->values.data.size[3];
-    int64_t capacity = op->keys.table.size[1] * op->keys.data.size[2];
-    if (first_position < 0 || first_position + (first_row + count - 1) / sharing >= capacity)
-        return NO_SUCH_PAGE;
 
     _Alignas(CACHE_LINE) float queries[count * key_size], sums[count * value_size];
     _Alignas(CACHE_LINE) float scores[TILE_ROWS * STRETCH];
@@ -206,10 +213,10 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
     memset(sums, 0, sizeof sums);
     for (int r = 0; r < count; r++) {
         int64_t token = (first_row + r) / sharing, own = head * sharing + (first_row + r) % sharing;
-        const float *query = at(&op->queries, first_token + token, own);
+        const float *query = at(&op->queries, sequence.start + token, own);
         for (int64_t d = 0; d < key_size; d += LANES)
             save(queries + r * key_size + d, load(query + d) * (float)op->scale);
-        rows[r] = (Row){seen_from(op, first_position + token), -FLT_MAX, splat(0)};
+        rows[r] = (Row){seen_from(op, sequence.position + token), -FLT_MAX, splat(0)};
     }
 
     Range seen = {rows[0].seen.start, rows[count - 1].seen.stop};
@@ -226,7 +233,7 @@ static Fault attend_block(const Attend *op, int64_t sequence, int64_t head, int6
     }
     for (int r = 0; r < count; r++) {
         int64_t token = (first_row + r) / sharing, own = head * sharing + (first_row + r) % sharing;
-        finish(op, first_token + token, own, &rows[r], sums + r * value_size);
+        finish(op, sequence.start + token, own, &rows[r], sums + r * value_size);
     }
     return NULL;
 }
@@ -239,24 +246,24 @@ typedef struct {
 // A head's last blocks see the most, so they go first and threads finish together.
 static Fault attend_blocks(const void *arguments, int64_t start, int64_t stop) {
     const Plan *plan = arguments;
-    int64_t heads = plan->op->keys.data.size[1];
+    const Batch *batch = &plan->op->batch;
+    int64_t sequences = batch->seats.size[0];
     Fault fault = NULL;
     for (int64_t item = start; item < stop && !fault; item++) {
         int64_t pair = item / plan->blocks, block = plan->blocks - 1 - item % plan->blocks;
-        fault = attend_block(plan->op, pair / heads, pair % heads, block * BLOCK_ROWS);
+        fault = attend_block(plan->op, sequence_at(batch, pair % sequences), pair / sequences,
+                             block * BLOCK_ROWS);
     }
     return fault;
 }
 
 Fault attend(const Attend *op, int threads) {
-    Plan plan = {op, 0};
-    int64_t sequences = op->seats.size[0];
-    for (int64_t s = 0; s < sequences; s++) {
-        if (int_at(&op->seats, s, 0) < 0) continue;
-        if (int_at(&op->starts, s, 0) < 0 || int_at(&op->starts, s + 1, 0) > op->queries.size[0])
-            return "attend: a sequence's tokens lie outside the batch";
-        plan.blocks = max(plan.blocks, divide_up(rows_of(op, s), BLOCK_ROWS));
-    }
+    Fault fault = check_batch(&op->batch);
+    if (fault) return fault;
+    int64_t sequences = op->batch.seats.size[0], longest = 0;
+    for (int64_t s = 0; s < sequences; s++)
+        longest = max(longest, sequence_at(&op->batch, s).tokens);
+    Plan plan = {op, divide_up(longest * sharing_of(op), BLOCK_ROWS)};
     int64_t items = sequences * op->keys.data.size[1] * plan.blocks;
     return parallel(attend_blocks, &plan, items, STRETCH * op->keys.data.size[3], threads);
 }

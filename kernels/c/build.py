@@ -12,6 +12,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ import torch
 SOURCES = Path(__file__).parent
 # Results repeat bit for bit only if the compiler fuses no arithmetic of its own accord.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
-LINKING = ("-fPIC", "-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
+LINKING = ("-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
 
 
 class BuildError(RuntimeError):
@@ -36,14 +37,14 @@ def cpu_flags() -> tuple[str, ...]:
 def load_library() -> ctypes.CDLL:
     compiler = tuple(shlex.split(os.environ.get("CC", "")) or ["cc"])
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _load(compiler, (*FLAGS, *LINKING, *cpu_flags()), Path(cache, "kvspan"))
+    return _load(compiler, (*FLAGS, "-fPIC", "-pthread", *cpu_flags()), Path(cache, "kvspan"))
 
 
 @functools.cache
 def _load(compiler: tuple[str, ...], flags: tuple[str, ...], cache: Path) -> ctypes.CDLL:
     # Machines that share a home folder may differ in any of these.
-    maker = (compiler, _run(*compiler, "--version"), flags, platform.machine(), platform.libc_ver())
-    digest = hashlib.sha256(repr(maker).encode())
+    maker = (compiler, _run(*compiler, "--version"), platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr((maker, flags, LINKING)).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     name, command = f"kernels-{digest.hexdigest()[:20]}.so", (*compiler, *flags)
@@ -69,9 +70,18 @@ def _build(command: tuple[str, ...], library: Path) -> ctypes.CDLL:
             return ctypes.CDLL(str(library))
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             draft = os.path.join(folder, library.name)
-            _run(*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", draft, "-pthread", "-lm")
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                compile_one = functools.partial(_compile, command, folder)
+                objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.c"))))
+            _run(*command, *LINKING, *objects, "-o", draft, "-lm")
             os.replace(draft, library)
     return ctypes.CDLL(str(library))
+
+
+def _compile(command: tuple[str, ...], folder: str, source: Path) -> str:
+    result = os.path.join(folder, f"{source.stem}.o")
+    _run(*command, "-c", str(source), "-o", result)
+    return result
 
 
 def _run(*command: str) -> str:

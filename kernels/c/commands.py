@@ -9,7 +9,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+TYPES = FLOATS | {torch.float8_e4m3fn: 3}
 
 _RANKS = 5
 _VIEWS = [struct.Struct("3q" + f"{n}q{8 * (_RANKS - n)}x" * 2).pack for n in range(_RANKS + 1)]
@@ -29,7 +30,7 @@ class Recording:
 
     steps: list[bytes | Callable[[], Any]] = field(default_factory=list)
     pending: list[bytes] = field(default_factory=list)
-    storages: list[torch.UntypedStorage] = field(default_factory=list)
+    owners: list[object] = field(default_factory=list)
 
     def end_run(self) -> None:
         if self.pending:
@@ -58,7 +59,12 @@ class Commands:
         if recording is None:
             return self.call_now(op, *arguments)
         recording.pending.append(self._encode(op, arguments))
-        recording.storages += (a.untyped_storage() for a in arguments if isinstance(a, Tensor))
+        recording.owners += (a.untyped_storage() for a in arguments if isinstance(a, Tensor))
+
+    def keep(self, owner: object) -> None:
+        """Have a recording hold on to memory that its arguments reach only through pointers."""
+        if self._local.recording is not None:
+            self._local.recording.owners.append(owner)
 
     def call_now(self, op: str, *arguments: Tensor | float) -> None:
         self._execute(self._encode(op, arguments))
@@ -93,8 +99,12 @@ class Commands:
             raise RuntimeError(fault.decode())
 
     def _encode(self, op: str, arguments: tuple[Tensor | float, ...]) -> bytes:
-        fields = b"".join(map(_field, arguments))
+        fields = as_struct(arguments)
         return _HEADER(self._address(op), len(fields)) + fields
+
+
+def as_struct(fields: Iterable[Tensor | float]) -> bytes:
+    return b"".join(map(_field, fields))
 
 
 def _field(argument: Tensor | float) -> bytes:
@@ -105,5 +115,5 @@ def _field(argument: Tensor | float) -> bytes:
     assert argument.is_cpu, f"a tensor on {argument.device}"
     strides, dtype = argument.stride(), argument.dtype
     return _VIEWS[len(strides)](
-        argument.data_ptr(), FLOATS.get(dtype, -1), dtype.itemsize, *argument.shape, *strides
+        argument.data_ptr(), TYPES.get(dtype, -1), dtype.itemsize, *argument.shape, *strides
     )

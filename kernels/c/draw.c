@@ -113,7 +113,7 @@ static Fault draw_row(const Draw *op, int64_t row) {
     if (*out < 0 || temperature == 0) return NULL;
 
     float *distances = malloc(3 * padded * sizeof(float)), largest = logits[*out];
-    if (!distances) return "draw: out of memory";
+    if (!distances) return NO_MEMORY;
     for (int64_t i = 0; i < count; i += LANES) {
         Floats distance = (largest - load_some(logits + i, count - i, -INFINITY)) / temperature;
         save(distances + i, distance + 0.0f);  // which turns -0 into 0

@@ -1,13 +1,8 @@
 // Packed weights, and the ops that read them.
 //
 // A matrix [N, K] is packed as [N / PANEL][K][PANEL], with N padded by zeros to whole groups.
-#include "tile.h"
+#include "matmul.h"
 
-// One token keeps this many panels going at once: for enough independent sums, and because one
-// core reads memory fastest in several streams.
-#define GROUP 4
-// The inputs of one block of tokens should stay in the second-level cache.
-#define BLOCK_BYTES (192 << 10)
 #define PREFETCH_BYTES 512
 
 const int64_t panel_columns = PANEL, group_panels = GROUP;
@@ -58,12 +53,6 @@ Fault embed(const Embed *op, int threads) {
     return parallel(embed_tokens, op, op->out.size[0], 8 * op->out.size[1], threads);
 }
 
-typedef struct {
-    View out, x, packed;
-    View bias;  // padded like the matrix, or empty
-    int64_t add;
-} Matmul;
-
 // Write one panel's sums for `rows` tokens. A token's sums begin `stride` after the previous one's.
 static void finish(const Matmul *op, const Floats *sums, int stride, int64_t token, int rows,
                    int64_t panel) {
@@ -90,7 +79,7 @@ INLINE void multiply(Type type, int rows, int panels, const Matmul *op, int64_t 
     UNROLLED_FOR (int i = 0; i < rows * 2 * panels; i++) sums[i] = splat(0);
     Walk right = {at(&op->packed, panel, 0), step};
     accumulate(type, rows, 2 * panels, sums,
-               (Factors){at(&op->x, token, 0), op->x.stride[0], right, ahead,
+               (Factors){at(&op->x, token, 0), op->x.stride[0], 1, right, ahead,
                          spacing * depth * step, depth});
     // The copy lets `sums` live in registers.
     UNROLLED_FOR (int i = 0; i < rows * 2 * panels; i++) results[i] = sums[i];
@@ -116,17 +105,12 @@ static Fault stream_groups(const void *arguments, int64_t start, int64_t stop) {
     return NULL;
 }
 
-static int64_t count_blocks(const Matmul *op) {
-    int64_t tiles = max(8, BLOCK_BYTES / (TILE_ROWS * 4 * op->x.size[1]));
-    return divide_up(op->x.size[0], tiles * TILE_ROWS);
-}
-
 // More tokens wait for arithmetic. An item is one panel by one block of tokens, and the block's
 // tiles each prefetch their share of the next panel.
 static Fault multiply_blocks(const void *arguments, int64_t start, int64_t stop) {
     const Matmul *op = arguments;
     int64_t tokens = op->x.size[0], panels = op->packed.size[0];
-    int64_t tiles = divide_up(tokens, TILE_ROWS), blocks = count_blocks(op);
+    int64_t tiles = divide_up(tokens, TILE_ROWS), blocks = count_blocks(tokens, op->x.size[1]);
     // Tiles are of even height, since one with few rows has too few sums to keep the core busy.
     int64_t height = tokens / tiles, taller = tokens % tiles;
     for (int64_t item = start; item < stop; item++) {
@@ -136,19 +120,26 @@ static Fault multiply_blocks(const void *arguments, int64_t start, int64_t stop)
                       divide_up(PANEL * op->packed.item, last - first)};
         for (int64_t tile = first; tile < last; tile++) {
             int64_t token = tile * height + min(tile, taller);
-            WITH_TILE(op->packed.type, height + (tile < taller), multiply, 1, op, token, panel, 0,
-                      ahead);
+            WITH_TILE(WITH_TYPE, op->packed.type, height + (tile < taller), multiply, 1, op, token,
+                      panel, 0, ahead);
             ahead.at += ahead.step * op->x.size[1];
         }
     }
     return NULL;
 }
 
+void multiply_groups(const Matmul *op, int64_t start, int64_t stop) {
+    if (op->x.size[0] <= 2)
+        stream_groups(op, start, stop);
+    else
+        multiply_blocks(op, start * GROUP, stop * GROUP);
+}
+
 Fault matmul(const Matmul *op, int threads) {
     int64_t tokens = op->x.size[0], depth = op->x.size[1], panels = op->packed.size[0];
     if (tokens == 0) return NULL;
     if (tokens <= 2) return parallel(stream_groups, op, panels / GROUP, 6 * GROUP * depth, threads);
-    int64_t blocks = count_blocks(op);
+    int64_t blocks = count_blocks(tokens, depth);
     return parallel(multiply_blocks, op, blocks * panels, max(6, tokens / blocks) * depth, threads);
 }
 

@@ -1,7 +1,7 @@
 // What every op is made of.
 //
-// An op is `Fault name(const Arguments *, int threads)`. Its struct lists what ops.py passes, in
-// order: a View for a tensor, an int64_t for an int or a bool, a double for a float. ops.py checks
+// An op is `Fault name(const Arguments *, int threads)`. Its struct lists what Python passes, in
+// order: a View for a tensor, an int64_t for an int or a bool, a double for a float. Python checks
 // shapes and dtypes. The op checks indices, which it alone can read at the time it runs.
 #pragma once
 
@@ -15,9 +15,10 @@
 
 // NULL, or what went wrong.
 typedef const char *Fault;
+#define NO_MEMORY "the C kernels are out of memory"
 
-// The order is that of FLOATS in commands.py.
-typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Type;
+// The order is that of TYPES in commands.py. Only a cache can be FLOAT8, which is e4m3.
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 } Type;
 
 typedef struct {
     char *data;
@@ -26,21 +27,19 @@ typedef struct {
     int64_t size[5], stride[5];  // strides count elements
 } View;
 
-// One cached tensor: data[pages, H, R, D] and table[seats, blocks].
-typedef struct {
-    View data, table;
-} Paged;
-
 // Call `function(type, ...)` with a constant type, so that it is compiled once for each.
 #define WITH_TYPE(type, function, ...)                     \
     ((type) == BFLOAT16  ? function(BFLOAT16, __VA_ARGS__) \
      : (type) == FLOAT16 ? function(FLOAT16, __VA_ARGS__)  \
                          : function(FLOAT32, __VA_ARGS__))
+#define WITH_CACHE_TYPE(type, function, ...) \
+    ((type) == FLOAT8 ? function(FLOAT8, __VA_ARGS__) : WITH_TYPE(type, function, __VA_ARGS__))
 
-INLINE int64_t item_size(Type type) { return type == FLOAT32 ? 4 : 2; }
+INLINE int64_t item_size(Type type) { return type == FLOAT32 ? 4 : type == FLOAT8 ? 1 : 2; }
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 INLINE bool within(int64_t index, int64_t size) { return (uint64_t)index < (uint64_t)size; }
 
 // As in torch, a negative index counts from the end. False if it is out of range.
@@ -55,18 +54,7 @@ INLINE void *at(const View *view, int64_t i, int64_t j) {
 }
 
 INLINE int32_t int_at(const View *view, int64_t i, int64_t j) { return *(int32_t *)at(view, i, j); }
-
-// The address of one head's row in a seat's sequence, or NULL if the table leads out of the pool.
-INLINE char *cached_row(const Paged *cache, int64_t seat, int64_t head, int32_t index) {
-    const View *data = &cache->data, *table = &cache->table;
-    int32_t block = index / (int32_t)data->size[2], row = index % (int32_t)data->size[2];
-    if (index < 0 || !within(seat, table->size[0]) || block >= table->size[1]) return NULL;
-    int64_t page = int_at(table, seat, block);
-    if (!within(page, data->size[0])) return NULL;
-    return (char *)at(data, page, head) + row * data->stride[2] * data->item;
-}
-
-#define NO_SUCH_PAGE "a seat, position or page lies outside the cache"
+INLINE float float_at(const View *view, int64_t i, int64_t j) { return *(float *)at(view, i, j); }
 
 // MurmurHash3's finaliser, in place, on a uint32_t or a vector of them.
 #define MIX(x) (x = (x ^ x >> 16) * 0x85EBCA6Bu, x = (x ^ x >> 13) * 0xC2B2AE35u, x ^= x >> 16)

@@ -18,9 +18,9 @@ typedef struct {
 } Walk;
 
 typedef struct {
-    const float *left;  // [rows][depth]
-    int64_t left_stride;
-    Walk right;   // [depth][columns]
+    const float *left;               // [rows][depth]
+    int64_t left_stride, left_step;  // floats to the next row, and to the next depth
+    Walk right;                      // [depth][columns]
     Walk ahead;   // what will be needed soon; only prefetched, so it may point anywhere
     int64_t gap;  // bytes from one panel to the next, in both `right` and `ahead`
     int64_t depth;
@@ -50,7 +50,8 @@ INLINE void save_panel(Type type, float *to, Floats first, Floats second) {
 // sums[rows][vectors] += left @ right. The first three arguments must be constants.
 INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f) {
     const char *right = f.right.at, *ahead = f.ahead.at;
-    for (const float *left = f.left; left < f.left + f.depth; left++) {
+    const float *end = f.left + f.depth * f.left_step;
+    for (const float *left = f.left; left < end; left += f.left_step) {
         UNROLLED_FOR (int v = 0; v < vectors; v += 2) {
             const char *panel = right + v / 2 * f.gap;
             bool pair = v + 1 < vectors;
@@ -70,13 +71,14 @@ INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f
     }
 }
 
-// Call `function(type, rows, ...)` with a constant type and a constant count of rows.
-#define WITH_TILE(type, rows, function, ...)                      \
+// Call `function(type, rows, ...)` with a constant count of rows, and the constant type that
+// `with_type` gives it.
+#define WITH_TILE(with_type, type, rows, function, ...)           \
     switch (rows) {                                               \
-        case 1: WITH_TYPE(type, function, 1, __VA_ARGS__); break; \
-        case 2: WITH_TYPE(type, function, 2, __VA_ARGS__); break; \
-        case 3: WITH_TYPE(type, function, 3, __VA_ARGS__); break; \
-        case 4: WITH_TYPE(type, function, 4, __VA_ARGS__); break; \
-        case 5: WITH_TYPE(type, function, 5, __VA_ARGS__); break; \
-        default: WITH_TYPE(type, function, 6, __VA_ARGS__);       \
+        case 1: with_type(type, function, 1, __VA_ARGS__); break; \
+        case 2: with_type(type, function, 2, __VA_ARGS__); break; \
+        case 3: with_type(type, function, 3, __VA_ARGS__); break; \
+        case 4: with_type(type, function, 4, __VA_ARGS__); break; \
+        case 5: with_type(type, function, 5, __VA_ARGS__); break; \
+        default: with_type(type, function, 6, __VA_ARGS__);       \
     }

@@ -94,9 +94,8 @@ static Fault gate_tokens(const void *arguments, int64_t start, int64_t stop) {
         for (int64_t i = 0; i < size; i += LANES) {
             Floats x = smaller(limit, load_some(gate + i, size - i, 0));
             Floats y = smaller(limit, larger(-limit, load_some(up + i, size - i, 0))) + shift;
-            Floats inner = larger(splat(-87), multiply_add(cubic * x, x, linear) * x);
-            Floats activated = (op->bare ? splat(1) : x) / (1 + exponential(-inner));
-            save_some(out + i, activated * y, size - i);
+            Floats inner = multiply_add(cubic * x, x, linear) * x;
+            save_some(out + i, times_sigmoid(op->bare ? splat(1) : x, inner) * y, size - i);
         }
     }
     return NULL;
@@ -118,56 +117,4 @@ Fault take(const Take *op, int threads) {
         memmove(at(&op->out, row, 0), at(&op->x, index, 0), op->x.size[1] * op->x.item);
     }
     return NULL;
-}
-
-// Round to nearest even. The result is in the low bytes of each word.
-INLINE Words narrow(Type type, Floats x) {
-    Words bits = (Words)x;
-    if (type == FLOAT32) return bits;
-    if (type == BFLOAT16) {
-        Words rounded = bits + 0x7FFF + (bits >> 16 & 1);
-        return (Words)choose(x == x, (Floats)rounded, splat(NAN)) >> 16;
-    }
-    Words magnitude = bits & 0x7FFFFFFF;
-    Floats size = (Floats)magnitude;
-    Words normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-    // Beside 0.5, a float32's last place is that of a subnormal float16.
-    Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
-    Words special = 0x7C00 | ((Words)(x != x) & 0x200);
-    Floats finite = choose(size < 0x1p-14f, (Floats)subnormal, (Floats)normal);
-    return (Words)choose(size < 0x1p16f, finite, (Floats)special) | (bits >> 16 & 0x8000);
-}
-
-typedef struct {
-    Paged cache;
-    View x, positions, seats;
-} Store;
-
-INLINE void store_row(Type type, char *to, int64_t stride, const float *x, int64_t size) {
-    for (int64_t i = 0; i < size; i += LANES) {
-        Words bits = narrow(type, load_some(x + i, size - i, 0));
-        for (int lane = 0; lane < min(LANES, size - i); lane++) {
-            uint32_t value = bits[lane];
-            memcpy(to + (i + lane) * stride * item_size(type), &value, item_size(type));
-        }
-    }
-}
-
-static Fault store_tokens(const void *arguments, int64_t start, int64_t stop) {
-    const Store *op = arguments;
-    const View *data = &op->cache.data;
-    for (int64_t token = start; token < stop; token++) {
-        int64_t seat = int_at(&op->seats, token, 0);
-        for (int64_t head = 0; seat >= 0 && head < data->size[1]; head++) {
-            char *row = cached_row(&op->cache, seat, head, int_at(&op->positions, token, 0));
-            if (!row) return NO_SUCH_PAGE;
-            WITH_TYPE(data->type, store_row, row, data->stride[3], at(&op->x, token, head),
-                      data->size[3]);
-        }
-    }
-    return NULL;
-}
-
-Fault store(const Store *op, int threads) {
-    return parallel(store_tokens, op, op->x.size[0], 3 * op->x.size[1] * op->x.size[2], threads);
 }

@@ -78,15 +78,25 @@ INLINE Floats add_zipped(Floats a, Floats b) {
     return (Floats)((Words)zip(4, false, a, b) + (Words)zip(4, true, a, b));
 }
 
-// The checksums of one dense row or of four, whose indices lie `stride` apart.
-INLINE Quad checksums(int count, const char *rows, int64_t bytes, uint32_t identity,
-                      const int32_t *indices, int64_t stride, const char *ahead) {
+INLINE Quad weigh_rows(int count, const char *rows, int64_t bytes, const char *ahead) {
+    Quad pieces[LANES / 4], sums = {0};
+    if (bytes == 4) {  // such as an fp8 row's scale
+        __builtin_prefetch(ahead);
+        memcpy(&sums, rows, 4 * count);
+        return sums ^ sums >> 16;
+    }
     Floats lanes[4] = {0};
     weigh_words(count, lanes, rows, bytes, ahead);
     Floats folded = add_zipped(add_zipped(lanes[0], lanes[2]), add_zipped(lanes[1], lanes[3]));
-    Quad pieces[LANES / 4], sums = {0}, places = {0};
     memcpy(pieces, &folded, sizeof folded);
     UNROLLED_FOR (int i = 0; i < LANES / 4; i++) sums += pieces[i];
+    return sums;
+}
+
+// The checksums of one dense row or of four, whose indices lie `stride` apart.
+INLINE Quad checksums(int count, const char *rows, int64_t bytes, uint32_t identity,
+                      const int32_t *indices, int64_t stride, const char *ahead) {
+    Quad sums = weigh_rows(count, rows, bytes, ahead), places = {0};
     UNROLLED_FOR (int r = 0; r < count; r++) places[r] = indices[r * stride];
     places += identity;
     return sums * 0x9E3779B1u + MIX(places);

@@ -10,7 +10,18 @@
 #include "op.h"
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#if defined(__clang__) || __GNUC__ > 14
 #include <immintrin.h>
+#else
+// The whole header would nearly double GCC's time on each file.
+#include <smmintrin.h>
+#define _IMMINTRIN_H_INCLUDED
+#include <avxintrin.h>
+// These need the types of the one above.
+#include <avx2intrin.h>
+#include <f16cintrin.h>
+#include <fmaintrin.h>
+#endif
 #define LANES 8
 #else
 #define LANES 4
@@ -51,6 +62,14 @@ INLINE Floats widen_bfloat16(const void *from) {
     return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
 
+INLINE Floats widen_float8(const void *from) {
+    // As a float16 that is 256 times too small. The shift leaves the sign in the top bit of the
+    // exponent too. The sum clears it there, or sets it for NaN, whose magnitude alone carries.
+    __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    bits ^= _mm_add_epi16(bits, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
+    return _mm256_cvtph_ps(bits) * 256.0f;
+}
+
 // Fill a vector with 16-byte pieces that lie `gap` bytes apart.
 INLINE Floats load_pieces(const char *from, int64_t gap) {
     return _mm256_loadu2_m128((const float *)(from + gap), (const float *)from);
@@ -67,6 +86,8 @@ INLINE void finish_bypassing(void) { _mm_sfence(); }
 // Within each 16-byte piece, alternate the items of a and b: their first halves, or their second.
 INLINE Floats zip(int item, bool second, Floats a, Floats b) {
     __m256i x = (__m256i)a, y = (__m256i)b;
+    if (item == 1)
+        return (Floats)(second ? _mm256_unpackhi_epi8(x, y) : _mm256_unpacklo_epi8(x, y));
     if (item == 2)
         return (Floats)(second ? _mm256_unpackhi_epi16(x, y) : _mm256_unpacklo_epi16(x, y));
     return (Floats)(second ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
@@ -74,6 +95,7 @@ INLINE Floats zip(int item, bool second, Floats a, Floats b) {
 
 #else
 
+typedef uint8_t Bytes __attribute__((vector_size(16)));
 typedef uint16_t Shorts __attribute__((vector_size(16)));
 
 static const Integers LANE_INDEX = {0, 1, 2, 3};
@@ -112,8 +134,12 @@ INLINE void finish_bypassing(void) {}
 INLINE Floats zip(int item, bool second, Floats a, Floats b) {
     if (item == 4)
         return second ? SHUFFLE(Words, a, b, 2, 6, 3, 7) : SHUFFLE(Words, a, b, 0, 4, 1, 5);
-    return second ? SHUFFLE(Shorts, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
-                  : SHUFFLE(Shorts, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+    if (item == 2)
+        return second ? SHUFFLE(Shorts, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
+                      : SHUFFLE(Shorts, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+    if (second)
+        return SHUFFLE(Bytes, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    return SHUFFLE(Bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
 }
 
 INLINE Floats widen_bfloat16(const void *from) {
@@ -131,10 +157,19 @@ INLINE Floats widen_float16(const void *from) {
     return (Floats)(finite | special | (high & 0x80000000));
 }
 
+INLINE Floats widen_float8(const void *from) {
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    Words high = (Words)zip(2, false, splat(0), zip(1, false, splat(0), (Floats)(Words){four}));
+    Words magnitude = (high & 0x7FFFFFFF) >> 4, nan = (Words)(magnitude == 0x07F00000);
+    return (Floats)((Words)((Floats)magnitude * 0x1p120f) | nan | (high & 0x80000000));
+}
+
 #endif
 
 INLINE Floats widen(Type type, const void *from) {
     if (type == BFLOAT16) return widen_bfloat16(from);
+    if (type == FLOAT8) return widen_float8(from);
     return type == FLOAT16 ? widen_float16(from) : load(from);
 }
 
@@ -181,4 +216,19 @@ INLINE Floats exponential(Floats x) {
     Floats power = splat(0.00828929059f);
     UNROLLED_FOR (int i = 0; i < 5; i++) power = multiply_add(power, rest, splat(terms[i]));
     return choose(x < -87.0f, splat(0), power * (Floats)((Words)rounded << 23));
+}
+
+// x / (1 + e**-inner)
+INLINE Floats times_sigmoid(Floats x, Floats inner) {
+    return x / (1 + exponential(-larger(splat(-87), inner)));
+}
+
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1), x); }
+
+// log(1 + e**x), which is max(x, 0) + 2 * atanh(z / (2 + z)) for z = e**-|x|.
+INLINE Floats softplus(Floats x) {
+    Floats z = exponential(smaller(x, -x)), ratio = z / (2 + z), series = splat(0);
+    UNROLLED_FOR (int n = 13; n > 0; n -= 2)
+        series = multiply_add(series, ratio * ratio, splat(2.0f / n));
+    return multiply_add(series, ratio, larger(splat(0), x));
 }

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .commands import FLOATS, Commands
+from .commands import FLOATS, Commands, as_struct
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
@@ -24,6 +25,17 @@ class Packed:
     bias: Tensor  # float32, padded alike; empty if there is none
     outputs: int
     inputs: int
+
+
+class Stacked:
+    """Matrices of one shape. They stay where they were packed, so that none is ever copied."""
+
+    def __init__(self, members: Sequence[Packed]) -> None:
+        self.members = tuple(members)
+        ((self.outputs, self.inputs),) = {(member.outputs, member.inputs) for member in members}
+        views = as_struct(part for member in members for part in (member.panels, member.bias))
+        # A row is a `Member` of experts.c.
+        self.table = torch.frombuffer(bytearray(views), dtype=torch.int64).view(len(members), -1)
 
 
 class Packer:
