@@ -14,6 +14,7 @@ import typer
 from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from ..core.settings import load_settings, parse_settings
+from .plan import plan
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,21 @@ def demo(
     from .demo import run_demo
 
     run_demo(model, prompt)
+
+
+@app.command()
+def bench(
+    only: Annotated[
+        list[str] | None, typer.Option(help="decode, hybrid, span, layouts or service. Repeatable.")
+    ] = None,
+) -> None:
+    """Measure this machine's CPU path, each figure beside its baseline from the same run."""
+    from ..bench.suite import run_suite
+
+    run_suite(only or [], SMALL_MODEL)
+
+
+app.command()(plan)
 
 
 def main() -> None:

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.messages import Peer, Report
@@ -17,7 +20,6 @@ from ..router.model import ServedModel
 
 if TYPE_CHECKING:
     from ..router.server import RouterServer
-    from .service import WorkerService
 
 
 class _Actor:
@@ -27,41 +29,54 @@ class _Actor:
         self._loop = LoopThread("kvspan-loop")
 
 
-class WorkerActor(_Actor):
-    _service: WorkerService
+@dataclass(frozen=True)
+class Assignment:
+    """One worker's part in a deployment."""
 
-    def start(
-        self, name: str, blueprint: Blueprint, transfers: bool, threads: int, secret: str
-    ) -> tuple[str, Report]:
-        """Load the model and listen. Returns the worker's address."""
+    name: str
+    blueprint: Blueprint
+    meeting: Path  # a file that does not exist yet, through which its ranks find one another
+    transfers: bool
+    threads: int  # per rank
+    secret: str
+
+
+class RankActor(_Actor):
+    _running: Future[None]
+
+    def start(self, job: Assignment, index: int) -> tuple[str, Report] | None:
+        """Load this rank's share of the model. Rank 0 then listens, and returns its address."""
         import torch
+        from torch.distributed import FileStore
 
-        from ..engine.crew import Crew
         from ..engine.rank import Rank
-        from ..engine.worker import Worker
         from ..kernels.select import select_ops
         from ..transfer.nixl import NixlTransport
+        from .assembly import HOST, lead, obey
         from .service import WorkerService
 
-        ops = select_ops(blueprint.source.dtype)
-        ops.threads = threads
+        ops = select_ops(job.blueprint.source.dtype)
+        ops.threads = job.threads
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
-        torch.set_num_threads(threads if ops.name == "torch" else 1)
-        worker = Worker(blueprint, Crew(Rank(blueprint, ops, NixlTransport if transfers else None)))
+        torch.set_num_threads(job.threads if ops.name == "torch" else 1)
+        store = FileStore(str(job.meeting))
+        rank = Rank(job.blueprint, ops, NixlTransport if job.transfers else None, index, store)
+        if index:
+            self._running = self._loop.start(obey(rank, store, job.secret))
+            return None
+        worker = self._loop.run(lead(job.blueprint, rank, store, job.secret))
 
-        async def listen() -> tuple[str, Report]:
-            self._service = WorkerService(name, worker, secret)
-            return await self._service.start("127.0.0.1"), self._service.report()
+        async def listen() -> tuple[WorkerService, str]:
+            service = WorkerService(job.name, worker, job.secret)
+            return service, await service.start(HOST)
 
-        return self._loop.run(listen())
+        service, address = self._loop.run(listen())
+        self._running = self._loop.start(asyncio.wait_for(service.running, None))
+        return address, service.report()
 
     def wait(self) -> None:
-        """Raises when the worker fails, and does not return before."""
-
-        async def failure() -> None:
-            await self._service.running
-
-        self._loop.run(failure())
+        """Ends only when the rank can no longer work."""
+        self._running.result()
 
 
 class RouterActor(_Actor):

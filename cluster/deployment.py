@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from ..core.errors import ConfigError, DeploymentError
 from ..core.messages import Peer, Role
@@ -17,7 +20,7 @@ from ..core.settings import Settings
 from ..engine.blueprint import Blueprint, draw_blueprints
 from ..models.source import open_model
 from ..router.model import ServedModel
-from .actors import RouterActor, WorkerActor
+from .actors import Assignment, RankActor, RouterActor
 from .embedded import embedded_ray
 
 log = logging.getLogger(__name__)
@@ -29,78 +32,94 @@ _STOP_SECONDS = 10
 def deploy(settings: Settings) -> Iterator[Deployment]:
     """Serve for the length of the block. What can be checked is checked before Ray starts."""
     blueprints = draw_blueprints(settings, open_model(settings.model, settings.dtype))
-    with embedded_ray():
+    with tempfile.TemporaryDirectory(prefix="kvspan-") as scratch, embedded_ray():
         import ray
 
         deployment = Deployment(ray, settings)
         try:
-            deployment.start(blueprints)
+            deployment.start(blueprints, Path(scratch))
             yield deployment
         finally:
             deployment.stop()
+
+
+def gpu_share(gpus: float, ranks: list[int]) -> float:
+    """What each rank asks Ray for, given every worker's count of ranks."""
+    if not gpus or sum(ranks) <= gpus:
+        return min(gpus, 1)
+    if max(ranks) > 1:  # NCCL refuses two ranks on one GPU
+        raise ConfigError(
+            f"the layouts have {sum(ranks)} ranks in all (replicas x tp x pp), and each needs a "
+            f"GPU of its own, but there are {gpus:g}"
+        )
+    return 10_000 // math.ceil(len(ranks) / gpus) / 10_000  # Ray counts in ten-thousandths
 
 
 class Deployment:
     def __init__(self, ray: Any, settings: Settings) -> None:
         self._ray, self._settings = ray, settings
         self._router = self._actor(RouterActor, "router", gpus=0)
-        self._workers: dict[tuple[Role, int], Any] = {}
+        self._workers: dict[str, list[Any]] = {}  # each worker's rank actors, by its name
         self._serving = False
         self.http_address = self.grpc_address = ""
 
-    def start(self, blueprints: dict[Role, Blueprint]) -> None:
+    def start(self, blueprints: dict[Role, Blueprint], scratch: Path) -> None:
         settings, secret = self._settings, secrets.token_hex(32)
         source, length = blueprints["decode"].source, blueprints["decode"].max_model_len
         model = ServedModel(source.name, source.folder, source.spec.vocab_size, length)
         calls = {"router": self._router.start.remote(model, settings.router, secret)}
 
-        places: list[tuple[Role, int]] = [
-            (role, replica)
-            for role, plan in blueprints.items()
-            for replica in range(plan.settings.replicas)
+        peers = [
+            Peer(role, replica, address="")
+            for role, blueprint in blueprints.items()
+            for replica in range(blueprint.settings.replicas)
         ]
-        threads = max(1, usable_cores() // len(places))
-        gpus = self._ray.cluster_resources().get("GPU", 0)
-        # With fewer GPUs than workers, they share. Ray counts in ten-thousandths.
-        share = gpus and (10_000 // math.ceil(len(places) / gpus)) / 10_000
-        transfers = "prefill" in blueprints
-        for role, replica in places:
-            name = f"{role}-{replica}"
-            actor = self._workers[role, replica] = self._actor(WorkerActor, name, share)
-            calls[name] = actor.start.remote(name, blueprints[role], transfers, threads, secret)
+        ranks = [blueprints[peer.role].layout.ranks for peer in peers]
+        gpus = gpu_share(self._ray.cluster_resources().get("GPU", 0), ranks)
+        threads, transfers = max(1, usable_cores() // sum(ranks)), "prefill" in blueprints
+        for peer, count in zip(peers, ranks, strict=True):
+            name, blueprint = peer.name, blueprints[peer.role]
+            job = Assignment(name, blueprint, scratch / name, transfers, threads, secret)
+            self._workers[name] = []
+            for rank in range(count):
+                self._workers[name].append(self._actor(RankActor, f"{name} rank {rank}", gpus))
+                calls[f"{name} rank {rank}"] = self._workers[name][rank].start.remote(job, rank)
 
         results = self._gather(calls)
-        peers = []
-        for role, replica in places:
-            address, report = results[f"{role}-{replica}"]
-            peers.append(Peer(role, replica, address))
-            log.info("%s: %s kernels on %s", peers[-1].name, report.kernels, report.device)
+        for index, peer in enumerate(peers):
+            address, report = results[f"{peer.name} rank 0"]
+            peers[index] = Peer(peer.role, peer.replica, address)
+            log.info("%s: %s kernels on %s", peer.name, report.kernels, report.device)
         self._gather({"router": self._router.attach.remote(peers)})
         self._serving = True
         host = settings.router.host
         host = f"[{host}]" if ":" in host else host
         self.http_address, self.grpc_address = (f"{host}:{port}" for port in results["router"])
 
-    def watch(self) -> None:
-        """Return never; raise once no request can be served any more."""
-        calls = {self._router.wait.remote(): None} | {
-            actor.wait.remote(): place for place, actor in self._workers.items()
-        }
+    def watch(self) -> NoReturn:
+        """End a worker when one of its ranks fails. Raise once no request can be served."""
+        calls = {self._router.wait.remote(): "router"}
+        calls |= {a.wait.remote(): name for name, actors in self._workers.items() for a in actors}
         while True:
             (ended,), _ = self._ray.wait(list(calls))
-            place = calls.pop(ended)
+            name = calls[ended]
+            calls = {call: owner for call, owner in calls.items() if owner != name}
             try:
-                self._gather({"router" if place is None else "{}-{}".format(*place): ended})
+                self._gather({name: ended})
+                failure = DeploymentError(f"{name} failed: it lost a rank")
             except DeploymentError as error:
-                if place is None or not any(p and p[0] == "decode" for p in calls.values()):
-                    raise
-                log.error("%s", error)
+                failure = error
+            if name == "router" or not any(n.startswith("decode") for n in calls.values()):
+                raise failure
+            log.error("%s", failure)
+            for actor in self._workers.pop(name):
+                self._ray.kill(actor)
 
     def stop(self) -> None:
         """End the requests in flight with an error that says why, then the actors."""
         if self._serving:
             self._ray.wait([self._router.stop.remote()], timeout=_STOP_SECONDS)
-        for actor in (self._router, *self._workers.values()):
+        for actor in itertools.chain([self._router], *self._workers.values()):
             self._ray.kill(actor)
 
     def _actor(self, kind: type, name: str, gpus: float) -> Any:

@@ -37,7 +37,7 @@ def embedded_ray() -> Iterator[None]:
     """Start Ray for the length of the block. Ray must not have been imported yet."""
     if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in _LOOPBACK_ONLY.items()):
         raise RuntimeError("ray was imported before it could be confined to loopback")
-    os.environ.update(_DEFAULTS | dict(os.environ) | _LOOPBACK_ONLY)
+    os.environ.update(_DEFAULTS | {"UCX_NET_DEVICES": _devices()} | os.environ | _LOOPBACK_ONLY)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
@@ -59,6 +59,12 @@ def embedded_ray() -> Iterator[None]:
             ours = set(psutil.Process().children(recursive=True)) - others
             ray.shutdown()
             _end(list(ours))
+
+
+def _devices() -> str:
+    """What UCX may use: RDMA ports and loopback. Left alone, it listens on every interface."""
+    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
+    return ",".join([*(f"{port.parents[1].name}:{port.name}" for port in ports), "lo"])
 
 
 def _end(processes: list[psutil.Process]) -> None:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
 
-import grpc
 from torch import Tensor
 
 from ..core.messages import Trace
@@ -16,8 +13,7 @@ from ..core.wire import Channel
 from ..engine.sequence import Sequence
 from ..engine.worker import Worker
 from ..transfer.dense import DenseFeed
-from ..transfer.manifest import SpanError
-from ..transfer.protocol import Deadlines, FromSender, Pull, together
+from ..transfer.protocol import Deadlines, Pull
 from ..transfer.receiver import receive
 from ..transfer.remote import RemoteFeed
 from ..transfer.span import Span
@@ -38,18 +34,8 @@ class PeerOrigin:
     async def fill(self, sequence: Sequence, span: Span) -> Trace:
         arena, layout = self.worker.arena, self.worker.blueprint.layout
         pull = Pull(self.name, sequence.tokens[: span.stop], layout, arena.chunk_bytes)
-        call: Any = self.channel.stream("Export", FromSender)
-        feed = RemoteFeed(self.peer, call, pull, self.deadlines)
-        try:
-            async with together() as tasks:
-                tasks.create_task(feed.listen())
-                sizes = await receive(feed, span, sequence.holding, arena, self.worker.crew)
-        except grpc.aio.AioRpcError as error:
-            raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
-        except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
-            raise SpanError(f"hand-over from {self.peer}: {error}") from None
-        finally:
-            call.cancel()
+        feed = RemoteFeed(self.peer, self.channel, pull, self.deadlines)
+        sizes = await feed.into(span, sequence.holding, arena, self.worker.crew)
         transfer = time.monotonic() - feed.compute_ended
         queue = max(0.0, feed.compute_ended - feed.compute_seconds - sequence.clock.arrived)
         return Trace(queue, feed.compute_seconds, transfer, self.transport, sizes)

@@ -12,6 +12,7 @@ from ..core.errors import ConfigError
 from ..core.layout import Layout
 from ..core.messages import Role
 from ..core.settings import RoleSettings, Settings
+from ..models.parallel import check_layout
 from ..models.source import Source
 from ..transfer.arena import check_staging
 
@@ -30,7 +31,7 @@ class Blueprint:
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
-        return groups_of(self.source, self.settings)
+        return _groups(self.source, self.settings)
 
     @property
     def layout(self) -> Layout:
@@ -42,18 +43,26 @@ class Blueprint:
         return min(MAX_SEATS, self.max_batch_tokens)
 
 
-def groups_of(source: Source, role: RoleSettings) -> tuple[Group, ...]:
-    layout = Layout(len(source.caches), role.tp, role.pp, role.dcp)
-    return form_groups(source.caches, role.block_size, layout, role.kv_dtype)
+def _layout(source: Source, own: RoleSettings) -> Layout:
+    return Layout(len(source.spec.layers), own.tp, own.pp, own.dcp)
+
+
+def _groups(source: Source, own: RoleSettings) -> tuple[Group, ...]:
+    return form_groups(source.caches, own.block_size, _layout(source, own), own.kv_dtype)
 
 
 def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]:
     """One per role. Any request that the router accepts fits each role's cache on its own."""
+    for role, own in settings.roles.items():
+        try:
+            check_layout(source.spec, _layout(source, own))
+        except ConfigError as error:
+            raise ConfigError(f"{role}: {error}") from None
     length = _max_model_len(settings, source)
     staging = settings.transfer.staging_size
     blueprints: dict[Role, Blueprint] = {
-        role: Blueprint(source, layout, length, settings.max_batch_tokens, staging)
-        for role, layout in settings.roles.items()
+        role: Blueprint(source, own, length, settings.max_batch_tokens, staging)
+        for role, own in settings.roles.items()
     }
     for blueprint in blueprints.values():
         check_staging(staging, blueprint.groups)
@@ -65,12 +74,12 @@ def _max_model_len(settings: Settings, source: Source) -> int:
     length = settings.max_model_len or limit
     if length > limit:
         raise ConfigError(f"max_model_len: {length} is above the {limit} that the model allows")
-    for role, layout in settings.roles.items():
-        groups = groups_of(source, layout)
-        fitting = longest_sequence(groups, layout.cache_size, settings.max_batch_tokens, length)
+    for role, own in settings.roles.items():
+        groups = _groups(source, own)
+        fitting = longest_sequence(groups, own.cache_size, settings.max_batch_tokens, length)
         if fitting < (settings.max_model_len or 2):
             raise ConfigError(
-                f"{role}.cache_size: {layout.cache_size:,} bytes hold a request of at most "
+                f"{role}.cache_size: {own.cache_size:,} bytes hold a request of at most "
                 f"{fitting} tokens, not {length}; raise it, or lower max_model_len"
             )
         if fitting < length:

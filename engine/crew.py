@@ -55,7 +55,7 @@ class Crew:
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._pending: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
-        self._assembled = asyncio.Event()
+        self.assembled = asyncio.Event()
         self._server: asyncio.Server | None = None
         self.failure: Exception | None = None  # set when a rank is lost
         self.on_failure = lambda: None
@@ -80,10 +80,6 @@ class Crew:
 
         self._server = await asyncio.start_server(greet, host, 0)
         return self._server.sockets[0].getsockname()[1]
-
-    async def assembled(self) -> None:
-        if self._layout.ranks > 1:
-            await self._assembled.wait()
 
     def execute(self, step: Step) -> asyncio.Future[list[Drawn | None]]:
         """Each rank's result. It fails as soon as any rank does, since others may then hang."""
@@ -114,7 +110,7 @@ class Crew:
     ) -> None:
         self._members[hello.rank], self._writers[hello.rank] = hello, writer
         if len(self._members) == self._layout.ranks:
-            self._assembled.set()
+            self.assembled.set()
         try:
             while True:
                 reply = _read_reply(await _receive(reader))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from torch.distributed import Store
+
 from ..cache.storage import Storage
 from ..kernels.device import Lane
 from ..kernels.interface import Ops
+from ..kernels.mesh import join_mesh
 from ..models.decoder import Decoder
 from ..transfer.orders import Order
 from ..transfer.staging import Connect, Staging
@@ -18,12 +21,25 @@ from .step import Step
 
 
 class Rank:
-    def __init__(self, blueprint: Blueprint, ops: Ops, connect: Connect | None = None) -> None:
+    """Without `connect` it has no transport. Several ranks meet at `store`, and wait for all."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        ops: Ops,
+        connect: Connect | None = None,
+        index: int = 0,
+        store: Store | None = None,
+    ) -> None:
         source, length = blueprint.source, blueprint.max_model_len
         size, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens
         self.ops = ops
-        self.storage = Storage(blueprint.groups, size, blueprint.seats, length, ops)
-        model = Decoder(source, ops, self.storage, tokens, length)
+        self.storage = Storage(blueprint.groups, size, blueprint.seats, length, ops, index)
+        self._mesh = None
+        if blueprint.layout.ranks > 1:
+            assert store is not None
+            self._mesh = join_mesh(self.storage.place, store, ops.device)
+        model = Decoder(source, ops, self.storage, tokens, length, self._mesh)
         self.runner = Runner(model, ops, self.storage, source.spec.vocab_size, tokens)
         self.lane = Lane(ops.device, "kvspan-rank")
         self.staging = Staging(blueprint.staging_size, self.storage, ops, self.lane, connect)
@@ -34,5 +50,7 @@ class Rank:
         return self.staging.obey(command)
 
     def close(self) -> None:
+        if self._mesh:
+            self._mesh.close()  # first, as the lane may be waiting for a rank that is gone
         self.lane.close()
         self.staging.close()

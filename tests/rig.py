@@ -5,20 +5,21 @@ import contextlib
 import functools
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
 import uvloop
 import zoo
+from torch.distributed import HashStore
 
+from kvspan.cluster.assembly import lead, obey
 from kvspan.cluster.service import WorkerService
 from kvspan.core.messages import Failure, Peer, Sampling
-from kvspan.core.settings import parse_settings
+from kvspan.core.settings import RoleSettings, parse_settings
 from kvspan.decode.importer import submit
 from kvspan.engine.blueprint import draw_blueprints
-from kvspan.engine.crew import Crew
 from kvspan.engine.rank import Rank
-from kvspan.engine.worker import Worker
 from kvspan.kernels.select import select_ops
 from kvspan.models.source import open_model
 from kvspan.transfer.nixl import NixlTransport
@@ -48,18 +49,15 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-def make_worker(folder, transport=False, kernels=None, dtype="float32", staging="4MiB", **options):
-    layout = {"cache_size": "8MiB"}
-    layout |= {key: options.pop(key) for key in ("block_size", "cache_size") if key in options}
+def make_blueprint(folder, dtype="float32", staging="4MiB", **options):
+    role = {"cache_size": "8MiB"}
+    role |= {key: options.pop(key) for key in RoleSettings.model_fields if key in options}
     settings = parse_settings(
         {"model": str(folder), "max_model_len": 512, "max_batch_tokens": 64}
-        | {"prefill": {"replicas": 0}, "decode": layout, "transfer": {"staging_size": staging}}
+        | {"prefill": {"replicas": 0}, "decode": role, "transfer": {"staging_size": staging}}
         | options
     )
-    blueprint = draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
-    rank = Rank(blueprint, select_ops(dtype, kernels), NixlTransport if transport else None)
-    rank.storage.pool.fill_(0xFF)  # NaN in every float type
-    return Worker(blueprint, Crew(rank))
+    return draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
 
 
 @dataclass
@@ -95,10 +93,11 @@ class Call:
 
 
 class Node:
-    def __init__(self, service, address, folder):
+    def __init__(self, service, address, folder, ranks, followers):
         self.service, self.worker, self.folder = service, service.worker, folder
         self.peer = Peer("prefill", 0, address)
-        self.counters, self.rank = self.worker.counters, self.worker.crew.rank
+        self.counters, self.rank = self.worker.counters, ranks[0]
+        self.ranks, self.followers = ranks, followers
 
     def ask(self, prompt, max_tokens=8, via=None, origin=None, **sampling):
         call = Call(prompt)
@@ -128,15 +127,29 @@ class Node:
 
 
 @contextlib.asynccontextmanager
-async def node(folder, deadlines=None, **options):
-    worker = make_worker(folder, **options)
+async def node(folder, transport=False, kernels=None, deadlines=None, **options):
+    """One worker. Its ranks share this process, but speak by gloo and sockets as usual."""
+    blueprint, store = make_blueprint(folder, **options), HashStore()
+
+    def load(index):
+        ops = select_ops(blueprint.source.dtype, kernels)
+        rank = Rank(blueprint, ops, NixlTransport if transport else None, index, store)
+        rank.storage.pool.fill_(0xFF)  # NaN in every float type
+        return rank
+
+    select_ops(blueprint.source.dtype, kernels)  # any import happens here, on one thread
+    with ThreadPoolExecutor(blueprint.layout.ranks) as threads:
+        ranks = list(threads.map(load, range(blueprint.layout.ranks)))
+    followers = [asyncio.create_task(obey(rank, store, SECRET)) for rank in ranks[1:]]
+    worker = await lead(blueprint, ranks[0], store, SECRET)
     service = WorkerService(f"node-{next(_ids)}", worker, SECRET, deadlines)
-    address = await service.start("127.0.0.1")
     try:
-        yield Node(service, address, folder)
+        yield Node(service, await service.start("127.0.0.1"), folder, ranks, followers)
     finally:
         await service.stop()
-        await asyncio.to_thread(worker.crew.rank.close)
+        await asyncio.gather(*followers, return_exceptions=True)
+        for rank in ranks:
+            await asyncio.to_thread(rank.close)
 
 
 @contextlib.asynccontextmanager

@@ -59,8 +59,8 @@ class DenseFeed:
         dtypes = ((dtype, dtype),) * len(span.groups)
         self._offering = Offering(span, receiver, chunk_bytes, Layout(receiver.layers), dtypes)
 
-    async def manifest(self) -> Manifest:
-        return self._offering.manifest
+    async def offer(self) -> tuple[Manifest, int]:
+        return self._offering.manifest, 1
 
     async def available(self, chunk: int) -> None:
         """Every chunk is at hand."""

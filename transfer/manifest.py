@@ -71,6 +71,5 @@ class Manifest(Struct, frozen=True):
     start: int
     stop: int
     entries: tuple[Entry, ...]  # in model-layer order
-    holders: int  # how many ranks send it
     parts: tuple[Part, ...]
     chunks: tuple[Chunk, ...]  # in token order, then in layer order

@@ -38,7 +38,7 @@ class Offering:
         ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
         chunks = tuple(Chunk(cut, tuple(offsets), tuple(own)) for cut, offsets, own in ranges)
         header = VERSION, span.fingerprint, span.token_hash, 0, span.stop
-        self.manifest = Manifest(*header, span.entries(dtypes), sender.ranks, parts, chunks)
+        self.manifest = Manifest(*header, span.entries(dtypes), parts, chunks)
 
     def loads(self, chunk: int, holding: Holding) -> list[Load]:
         """For each sending rank, once the chunk's tokens have pages."""

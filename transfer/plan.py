@@ -15,8 +15,6 @@ from .orders import Load, Parcel
 from .routes import Routes, name_of, pack, routes_for
 from .span import Dtypes, Span, clip, layer_order, own_dtypes
 
-_MOST_HOLDERS = 1 << 16
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -25,15 +23,15 @@ class Plan:
     group_bytes: dict[str, int]
 
 
-def plan_import(manifest: Manifest, span: Span, holding: Holding, room: int) -> Plan:
+def plan_import(manifest: Manifest, holders: int, span: Span, holding: Holding, room: int) -> Plan:
     """The reads and copies of every rank, or a SpanError. It changes nothing.
 
-    `room` is the most that one chunk may take of a rank's staging.
+    `holders` ranks send the span. `room` is the most that one chunk may take of a rank's staging.
     """
     _check_header(manifest, span)
     dtypes = _check_entries(manifest.entries, span)
     layout = span.groups[0].layout
-    routes = routes_for(span.groups, dtypes, manifest.parts, manifest.holders, layout)
+    routes = routes_for(span.groups, dtypes, manifest.parts, holders, layout)
     _check_cuts(manifest.chunks, span)
     sizes = routes.sizes(span, [chunk.cut for chunk in manifest.chunks])
     _check_byte_ranges(manifest, routes.offsets(sizes), sizes)
@@ -79,8 +77,6 @@ def _check_header(manifest: Manifest, span: Span) -> None:
     ]:
         if given != needed:
             raise SpanError(f"every layer: the span's {what} is {given}, expected {needed}")
-    if not 0 < manifest.holders <= _MOST_HOLDERS:
-        raise SpanError(f"every layer: the span has {manifest.holders} holders")
 
 
 def _check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:

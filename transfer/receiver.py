@@ -18,7 +18,9 @@ class Feed(Protocol):
 
     peer: str
 
-    async def manifest(self) -> Manifest: ...
+    async def offer(self) -> tuple[Manifest, int]:
+        """The manifest, and how many ranks send the span."""
+        ...
 
     async def available(self, chunk: int) -> None:
         """Wait until the chunk can be fetched."""
@@ -39,7 +41,7 @@ async def receive(
     # Cancellation takes a turn of the loop to reach each chunk's task. By then the pages may have
     # a new owner, so ownership is checked again at the moment that a scatter is queued.
     tenure = holding.tenure
-    plan = plan_import(await feed.manifest(), span, holding, arena.quota)
+    plan = plan_import(*await feed.offer(), span, holding, arena.quota)
 
     async def take(chunk: int, loads: list[Load]) -> None:
         buffer = await arena.acquire(plan.buffer_sizes[chunk], feed.peer)

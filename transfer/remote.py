@@ -5,38 +5,66 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
+from typing import Any
 
-from .arena import Buffer
+import grpc
+
+from ..cache.holding import Holding
+from ..core.wire import Channel
+from .arena import Arena, Buffer
 from .manifest import Manifest, SpanError
 from .orders import Fetch, Load, Ranks
-from .protocol import Deadlines, Fetched, Heartbeat, Held, Link, Offer, Pull, Refusal, Staged
+from .protocol import (
+    Deadlines,
+    Fetched,
+    FromSender,
+    Heartbeat,
+    Held,
+    Offer,
+    Pull,
+    Refusal,
+    Staged,
+    together,
+)
+from .receiver import receive
+from .span import Span
 from .transport import Read
 
 
 class RemoteFeed:
-    """Run `listen` beside `receive`; it is where a refusal, a hang-up or silence is raised."""
-
-    def __init__(self, peer: str, link: Link, pull: Pull, deadlines: Deadlines) -> None:
+    def __init__(self, peer: str, channel: Channel, pull: Pull, deadlines: Deadlines) -> None:
         self.peer = peer
         self.compute_seconds = 0.0
         self.compute_ended = 0.0  # on this host's monotonic clock
-        self._link, self._pull, self._deadlines = link, pull, deadlines
+        self._link: Any = channel.stream("Export", FromSender)
+        self._pull, self._deadlines = pull, deadlines
         future = asyncio.get_running_loop().create_future
         self._offer: asyncio.Future[Offer] = future()
         self._staged: dict[int, asyncio.Future[int]] = defaultdict(future)
         self._held: dict[int, asyncio.Event] = {}  # only of chunks that have been read
         self._writing = asyncio.Lock()
 
-    async def listen(self) -> None:
+    async def into(
+        self, span: Span, holding: Holding, arena: Arena, ranks: Ranks
+    ) -> dict[str, int]:
+        """Run the whole hand-over, as `receive` describes."""
+        try:
+            async with together() as tasks:
+                tasks.create_task(self._listen())
+                return await receive(self, span, holding, arena, ranks)
+        except grpc.aio.AioRpcError as error:
+            raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
+        except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
+            raise SpanError(f"hand-over from {self.peer}: {error}") from None
+        finally:
+            self._link.cancel()
+
+    async def _listen(self) -> None:
         """Returns once the sender has confirmed every chunk."""
         await self._write(self._pull)
         offer = await self._next()
         if not isinstance(offer, Offer):
             raise SpanError(f"expected an offer, got {type(offer).__name__}")
-        if len(offer.endpoints) != offer.manifest.holders:
-            raise SpanError(
-                f"{len(offer.endpoints)} endpoints for {offer.manifest.holders} holders"
-            )
         self._offer.set_result(offer)
         unconfirmed = set(range(len(offer.manifest.chunks)))
         while unconfirmed:
@@ -50,8 +78,9 @@ class RemoteFeed:
                 case message:
                     raise SpanError(f"{type(message).__name__} came out of turn")
 
-    async def manifest(self) -> Manifest:
-        return (await self._offer).manifest
+    async def offer(self) -> tuple[Manifest, int]:
+        offer = await self._offer
+        return offer.manifest, len(offer.endpoints)
 
     async def available(self, chunk: int) -> None:
         await self._staged[chunk]

@@ -1,0 +1,65 @@
+"""A decode step at context 512, with the whole process confined to one core."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import statistics
+
+import torch
+
+from ..kernels.c.ops import COps
+from ..models.source import open_model
+from .stand import Reference, Stand, medians, milliseconds
+from .suite import Figure
+
+_CONTEXT = 512
+_ROUNDS = 5
+
+
+def measure(model: str) -> list[Figure]:
+    from transformers import DynamicCache
+
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    source = open_model(model)
+    ops = COps(getattr(torch, source.dtype))
+    stand, reference = Stand(source, ops), Reference(source)
+    (group,) = stand.worker.blueprint.groups
+    key = group.geometry.tensors[0]
+    kv = torch.randn(len(group.layers), 2, key.heads, _CONTEXT, key.width).to(ops.dtype)
+
+    # What a step cannot avoid reading: every weight, and the cache.
+    weights = reference.model.num_parameters() * ops.dtype.itemsize
+    memory = _huge_pages(weights + kv.nbytes)
+
+    def floor() -> float:
+        return statistics.median(milliseconds(lambda: ops.read_memory(memory)) for _ in range(15))
+
+    def eager() -> float:
+        cache = DynamicCache()
+        for layer, halves in enumerate(kv.float()):
+            keys, values = (half.repeat(8, 1, 1, 1) for half in halves)
+            cache.update(keys, values, layer)
+        return reference.step(8, cache, steps=5)
+
+    one, least, eight, slow = medians(
+        _ROUNDS,
+        lambda: stand.step(1, _CONTEXT, 40, kv),
+        floor,
+        lambda: stand.step(8, _CONTEXT, 30, kv),
+        eager,
+    )
+    return [
+        Figure("step at batch 1", one, f"reading its {len(memory) >> 20} MiB", least, at_most=1.3),
+        Figure("step at batch 8", eight, "eager transformers, float32", slow, at_most=1 / 4),
+    ]
+
+
+def _huge_pages(size: int) -> torch.Tensor:
+    """Memory of the kind that the weights lie in, so that the floor has their advantage too."""
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8).fill_(1)

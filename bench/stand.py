@@ -1,0 +1,101 @@
+"""Time the real engine, scheduler and sampler included, and transformers beside it."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.messages import Failure, Sampling, Token
+from ..core.process import LoopThread
+from ..core.settings import parse_settings
+from ..decode.importer import submit
+from ..decode.origins import DenseOrigin
+from ..engine.blueprint import draw_blueprints
+from ..engine.crew import Crew
+from ..engine.rank import Rank
+from ..engine.worker import Worker
+from ..kernels.interface import Ops
+from ..models.source import Source
+
+
+def milliseconds(job: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    job()
+    return (time.perf_counter() - began) * 1000
+
+
+def medians(rounds: int, *jobs: Callable[[], float]) -> list[float]:
+    """The jobs take turns, so that a change in the machine's load falls on all of them."""
+    results = [[job() for job in jobs] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+class Stand:
+    """One worker, which ends with the process."""
+
+    def __init__(self, source: Source, ops: Ops) -> None:
+        values = {"model": source.name, "max_model_len": 4096, "prefill": {"replicas": 0}}
+        blueprint = draw_blueprints(parse_settings(values), source)["decode"]
+        self.worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
+        self._loop = LoopThread("kvspan-loop")
+        self._loop.start(self.worker.run())
+
+    def prefill(self, tokens: int) -> float:
+        """Milliseconds until the first token."""
+        return milliseconds(lambda: self._loop.run(self._answer(1, tokens, 1, None)))
+
+    def step(self, batch: int, context: int, steps: int, kv: Tensor | None = None) -> float:
+        """Median milliseconds per step while the whole batch decodes. `kv` saves the prefill."""
+        times = self._loop.run(self._answer(batch, context - steps // 2, steps, kv))
+        first, last = max(own[0] for own in times), min(own[-1] for own in times)
+        gaps = [b - a for a, b in itertools.pairwise(times[0]) if a >= first and b <= last]
+        return statistics.median(gaps) * 1000
+
+    async def _answer(
+        self, batch: int, length: int, count: int, kv: Tensor | None
+    ) -> list[list[float]]:
+        times: list[list[float]] = [[] for _ in range(batch)]
+        ends: asyncio.Queue[Token | Failure] = asyncio.Queue()
+
+        def emit(message: Token | Failure) -> None:
+            times[message.id].append(time.perf_counter())
+            if isinstance(message, Failure) or message.finish:
+                ends.put_nowait(message)
+
+        for index in range(batch):
+            prompt = random.choices(range(self.worker.blueprint.source.spec.vocab_size), k=length)
+            origin = None if kv is None else DenseOrigin(self.worker, kv, length - 1)
+            submit(self.worker, index, prompt, Sampling(count), emit, origin)
+        for _ in range(batch):
+            if isinstance(message := await ends.get(), Failure):
+                raise RuntimeError(message.message)
+        return times
+
+
+class Reference:
+    """transformers in float32, uncompiled, with its default attention."""
+
+    def __init__(self, source: Source) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self.model: Any = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def run(self, batch: int, tokens: int, cache: Any = None) -> Any:
+        ids = torch.randint(self.model.config.vocab_size, (batch, tokens))
+        output = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output.logits.argmax(-1)
+        return output.past_key_values
+
+    def step(self, batch: int, cache: Any, steps: int) -> float:
+        return statistics.median(
+            milliseconds(lambda: self.run(batch, 1, cache)) for _ in range(steps)
+        )

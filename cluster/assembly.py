@@ -1,0 +1,31 @@
+"""How a worker's ranks, each in its own process, find one another. Nothing here needs Ray."""
+
+from __future__ import annotations
+
+import asyncio
+
+from torch.distributed import Store
+
+from ..engine.blueprint import Blueprint
+from ..engine.crew import Crew, follow
+from ..engine.rank import Rank
+from ..engine.worker import Worker
+
+HOST = "127.0.0.1"
+_CREW_PORT = "crew port"
+
+
+async def lead(blueprint: Blueprint, rank: Rank, store: Store, secret: str) -> Worker:
+    """On rank 0: wait for the other ranks, and return the worker that commands them all."""
+    crew = Crew(rank)
+    if blueprint.layout.ranks > 1:
+        store.set(_CREW_PORT, str(await crew.listen(HOST, secret)))
+        await crew.assembled.wait()
+    return Worker(blueprint, crew)
+
+
+async def obey(rank: Rank, store: Store, secret: str) -> None:
+    """On any other rank: obey rank 0 until it goes away."""
+    while not store.check([_CREW_PORT]):  # rank 0 may still be loading
+        await asyncio.sleep(0.05)
+    await follow(rank, HOST, int(store.get(_CREW_PORT)), secret)

@@ -1,0 +1,132 @@
+"""Whole deployments: real Ray actors, NIXL between processes, and the official openai client."""
+
+import ipaddress
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import pytest
+import zoo
+from deployed import Command, Server, wait_until
+from rig import tokens
+
+import kvspan
+
+SMALL = {"cache_size": "64MiB"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return zoo.tiny("gemma3_text", tokenizer=True)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, model):
+    prefill, decode = SMALL | {"replicas": 2}, SMALL | {"replicas": 2, "block_size": 48}
+    with Server(tmp_path_factory.mktemp("serve"), model, prefill=prefill, decode=decode) as server:
+        yield server.ready()
+
+
+# The tests that share the server run in this order: the last two take it apart.
+
+
+def test_every_replica_takes_part_and_every_answer_is_right(server):
+    prompts = [tokens(length) for length in range(40, 400, 45)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(server.check, prompts[:1]))  # the reference loads once
+        list(pool.map(server.check, prompts[1:]))
+    counters = {name: worker["counters"] for name, worker in server.workers().items()}
+    assert all(own["prefill_tokens"] for own in counters.values())
+    assert sum(counters[f"decode-{n}"]["transfers"] for n in (0, 1)) == len(prompts)
+    assert sum(own["prefill_tokens"] for own in counters.values()) == sum(map(len, prompts))
+
+
+def test_openai_and_grpc_clients_get_the_same_answers(server):
+    messages = [{"role": "user", "content": "Grüß dich 🙂"}]
+    options = {"messages": messages, "max_tokens": 20, "temperature": 0.8, "seed": 3, "n": 2}
+    whole = server.openai.chat.completions.create(model=server.model, **options)
+    texts, by_http, by_grpc = [c.message.content for c in whole.choices], ["", ""], ["", ""]
+    for chunk in server.openai.chat.completions.create(model=server.model, stream=True, **options):
+        for choice in chunk.choices:
+            by_http[choice.index] += choice.delta.content or ""
+    with kvspan.Client(server.grpc_address) as client:
+        for reply in client.generate(**options):
+            by_grpc[reply.choice] += reply.text
+    assert texts == by_http == by_grpc and texts[0] != texts[1]
+    assert (reply.trace.transport, set(reply.trace.group_bytes)) == ("nixl", {"sliding", "full"})
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        server.openai.chat.completions.create(model=server.model, top_p=2, **options)
+
+
+def test_a_hang_up_frees_both_workers(server):
+    with kvspan.Client(server.grpc_address) as client:
+        streams = [
+            client.generate(tokens(1000, n), max_tokens=1000, ignore_eos=True) for n in range(9)
+        ]
+        next(streams[0])
+        assert any(worker["pages_in_use"] for worker in server.workers().values())
+        for stream in streams:
+            stream.close()
+    held = ("pages_in_use", "running", "waiting")
+    wait_until(lambda: not any(w[key] for w in server.workers().values() for key in held))
+
+
+def test_every_socket_is_on_loopback(server):
+    ends = [
+        end.ip
+        for process in server.family()
+        for connection in process.net_connections()
+        for end in (connection.laddr, connection.raddr)
+        if end
+    ]
+    addresses = {ipaddress.ip_address(end.removeprefix("::ffff:")) for end in ends}
+    assert addresses and all(address.is_loopback for address in addresses), addresses
+
+
+def test_the_rest_goes_on_without_killed_workers(server):
+    for name in ("prefill-0", "prefill-1", "decode-0"):
+        os.kill(server.workers()[name]["pids"][0], signal.SIGKILL)
+        wait_until(lambda name=name: server.workers()[name]["state"] == "dead")
+        server.check(tokens(70))
+
+
+def test_sigterm_ends_streams_with_an_error_and_leaves_nothing(server):
+    with kvspan.Client(server.grpc_address) as client, pytest.raises(grpc.RpcError) as error:
+        stream = client.generate(tokens(5), max_tokens=2000, ignore_eos=True, n=64)
+        next(stream)
+        server.family()
+        server.process.terminate()
+        list(stream)
+    assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert server.finish() == 0
+
+
+def test_ranks_are_actors_of_their_own_and_ctrl_c_stops_them(tmp_path, model):
+    with Server(tmp_path, model, prefill=SMALL | {"tp": 2}, decode=SMALL | {"pp": 2}) as server:
+        server.ready().check(tokens(300))
+        workers = server.workers()
+        assert len({pid for worker in workers.values() for pid in worker["pids"]}) == 4
+        assert workers["decode-0"]["counters"]["transfers"] == 1
+        assert workers["decode-0"]["bytes_per_token"] == [2 * 2 * 32 * 4, 0]
+        server.family()
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.finish() == 0
+        assert "Traceback" not in server.output
+
+
+def test_a_port_in_use_is_named(tmp_path, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        router = {"http_port": taken.getsockname()[1], "disaggregate": "never"}
+        with Server(tmp_path, model, router) as server:
+            assert server.finish() == 1
+    assert "kvspan: router.http_port" in server.output and "Traceback" not in server.output
+
+
+def test_an_unsupported_model_is_refused_before_any_process_starts(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with Command(tmp_path, "serve", "--model", tmp_path) as command:
+        assert command.finish() == 1
+    assert "gpt2" in command.output and "Traceback" not in command.output and not command.seen
