@@ -1,47 +1,51 @@
-"""The safetensors files of a model: where each tensor lies, and whether they fit a description.
+"""The safetensors files of a model: where each tensor lies, and the model's fingerprint.
 
 Headers are parsed here because the safetensors library does not give out byte offsets.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
-from ..core.dtypes import ITEM_SIZE
 from ..core.errors import ConfigError
-from .stored import Stored
+from .formats import MODELOPT_FILE
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 
 # Wrappers nest the text model under these, in an order that depends on who saved it.
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
 )
-_LAYER = re.compile(r"layers\.\d+\.")
 _SAMPLES, _SAMPLE_BYTES = 4, 1024
 # These say how a config was saved, and nothing about the model.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
 
 
 @dataclass(frozen=True)
-class Entry:
-    file: Path
+class Form:
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry(Form):
+    file: Path
     start: int
     size: int
 
     def read(self, offsets: Iterable[int], size: int) -> Iterator[bytes]:
-        with self.file.open("rb", buffering=0) as stream:
+        with self.file.open("rb") as stream:
             for offset in offsets:
                 stream.seek(self.start + offset)
                 yield stream.read(min(size, self.size - offset))
@@ -54,7 +58,14 @@ class Entry:
         return all(mine == theirs for mine, theirs in pairs)
 
 
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+    digest: str  # SHA-256
+
+
 Checkpoint = Mapping[str, Entry]
+Cut = tuple[int | range, ...]
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -67,6 +78,14 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ConfigError(f"{file}: expected a JSON object")
     return values
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """All that a folder says of its model outside the weights, as it is written."""
+    settings = read_json(folder / "config.json")
+    if (folder / MODELOPT_FILE).exists():
+        settings[MODELOPT_FILE] = read_json(folder / MODELOPT_FILE)
+    return settings
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -88,7 +107,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         )
     entries: dict[str, Entry] = {}
     for file in weight_files(folder):
-        for name, entry in _read_header(folder / file).items():
+        for name, entry in read_header(folder / file).entries.items():
             if match := _TEXT_TENSOR.fullmatch(name):
                 first = entries.setdefault(match[1], entry)
                 if first is not entry and not first.same_values(entry):
@@ -96,50 +115,29 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return entries
 
 
-def _read_header(file: Path) -> dict[str, Entry]:
+def read_header(file: Path) -> Header:
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
             if 8 + length > size:
                 raise ValueError("it ends before its header does")
-            header = json.loads(stream.read(length))
-        header.pop("__metadata__", None)
-        entries = {}
+            text = stream.read(length)
+        header = json.loads(text)
+        metadata, entries = dict(header.pop("__metadata__", None) or {}), {}
         for name, tensor in header.items():
             start, stop = (8 + length + offset for offset in tensor["data_offsets"])
             if not 8 + length <= start <= stop <= size:
                 raise ValueError(f"it has {size} bytes, but {name} ends at byte {stop}")
-            shape = tuple(tensor["shape"])
-            entries[name] = Entry(file, tensor["dtype"], shape, start, stop - start)
+            dtype, shape = tensor["dtype"], tuple(tensor["shape"])
+            if dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]:
+                raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
+            entries[name] = Entry(dtype, shape, file, start, stop - start)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{file}: truncated, or not a safetensors file: {error}") from None
-    return entries
-
-
-def check_tensors(checkpoint: Checkpoint, needed: Iterable[Stored], origin: str) -> None:
-    shapes = {tensor.name: tensor.shape for tensor in needed}
-    for name, shape in shapes.items():
-        entry = checkpoint.get(name)
-        if entry is None:
-            raise ConfigError(f"{origin}: the tensor {name} is missing")
-        where = f"{entry.file}: the tensor {name}"
-        if entry.dtype not in DTYPES:
-            raise ConfigError(f"{where} has dtype {entry.dtype}; supported: {', '.join(DTYPES)}")
-        if entry.shape != shape:
-            raise ConfigError(f"{where} has shape {entry.shape}, but the config implies {shape}")
-        if entry.size != math.prod(shape) * ITEM_SIZE[DTYPES[entry.dtype]]:
-            raise ConfigError(f"{where} has {entry.size} bytes, which does not fit its shape")
-    # A bias or a scale that the config does not announce would otherwise be dropped unnoticed.
-    # Further layers are no such sign: that is where multi-token predictors are kept.
-    layers = {match[0] for name in shapes if (match := _LAYER.match(name))}
-    for name in sorted(checkpoint.keys() - shapes.keys()):
-        match = _LAYER.match(name)
-        in_model = match[0] in layers if match else name != "lm_head.weight"
-        if in_model and checkpoint[name].size and not name.endswith("rotary_emb.inv_freq"):
-            raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
+    return Header(entries, metadata, hashlib.sha256(text).hexdigest())
 
 
 def fingerprint(config: Mapping[str, Any], checkpoint: Checkpoint) -> str:

@@ -24,7 +24,7 @@ from .recurrent import DeltaModule, Mamba2Module
 from .source import Source
 from .spec import Branch, ModelSpec
 from .streams import Streams
-from .weights import Weights, file_reader, shape_reader
+from .weights import Weights, rank_reader, shape_reader
 from .workspace import Module, RmsNorm, Step, Workspace
 
 
@@ -50,7 +50,7 @@ class Decoder:
         if not (mesh.place == place if mesh else place.layout.ranks == 1):
             raise ValueError(f"mesh: expected the one that was joined as {place}")
         if isinstance(source, Source):
-            spec, weights = source.spec, Weights(file_reader(source.folder), ops)
+            spec, weights = source.spec, Weights(rank_reader(source, place), ops)
         else:
             spec, weights = source, Weights(shape_reader, ops)
         spec = rank_spec(spec, place)

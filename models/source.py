@@ -8,25 +8,29 @@ from pathlib import Path
 from ..cache.geometry import LayerCaches
 from ..core.dtypes import ITEM_SIZE
 from ..core.errors import ConfigError
+from ..core.layout import Layout
 from .checkpoint import (
     DTYPES,
     INDEX,
     SINGLE,
     Checkpoint,
-    check_tensors,
     fingerprint,
     read_checkpoint,
-    read_json,
+    read_settings,
     weight_files,
 )
-from .config import QUANTISATION_KEYS, describe, read_config
+from .config import describe, read_config
+from .encodings import Catalogue
 from .families.common import Config
+from .formats import MODELOPT_FILE, read_formats
+from .shards import MANIFEST, open_shard, rank_pieces, read_manifest
 from .spec import ModelSpec
 from .stored import tensors_of
 
-# No wider than this: offline, the hub's client refuses a cache that lacks any file that matches.
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX, "chat_template.j*"),
+# What a model needs beside its weights. No wider than this: offline, the hub's client refuses a
+# cache that lacks any file that matches.
+SMALL_FILES = [
+    *("config.json", "generation_config.json", MODELOPT_FILE, "chat_template.j*"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
 ]
@@ -41,10 +45,22 @@ class Source:
     spec: ModelSpec
     dtype: str
     fingerprint: str
+    sharded: bool = False  # whether `kvspan shard` wrote the folder
 
     @property
     def caches(self) -> LayerCaches:
         return self.spec.caches(self.dtype)
+
+    def check_weights(self, layout: Layout) -> None:
+        """From headers alone, refuse shards that cannot start a layout which the model can take."""
+        if not self.sharded:
+            return
+        manifest = read_manifest(self.folder)
+        catalogue = manifest.catalogue(self.name)
+        for place in layout.places():
+            shard = open_shard(self.folder, manifest, place)
+            for piece in rank_pieces(self.spec, catalogue, place):
+                shard.locate(piece)
 
 
 def open_model(name: str, dtype: str = "auto") -> Source:
@@ -53,11 +69,12 @@ def open_model(name: str, dtype: str = "auto") -> Source:
     on_hub = not local.is_dir()
     if on_hub and (local.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
-    folder = _download(name, _SMALL_FILES) if on_hub else local.resolve()
+    folder = _download(name, [*SMALL_FILES, INDEX]) if on_hub else local.resolve()
 
+    sharded = (folder / MANIFEST).exists()
+    _refuse_quantised(read_settings(folder), name)
     config = read_config(folder / "config.json")
     describe(config, name)
-    _refuse_quantised(config, name)
     wanted = config.get("dtype") if dtype == "auto" else dtype
     if wanted is not None and wanted not in ITEM_SIZE:
         raise ConfigError(f"{name}: dtype {wanted} is not supported; use {', '.join(ITEM_SIZE)}")
@@ -67,15 +84,34 @@ def open_model(name: str, dtype: str = "auto") -> Source:
         for files in (weight_files(folder), [SINGLE]):
             if not all((folder / file).exists() for file in weight_files(folder)):
                 _download(name, files, revision=folder.name)
-    checkpoint = read_checkpoint(folder)
-    if _has_own_head(checkpoint):
+    read = _read_shards if sharded else _read_original
+    catalogue, mark, may_tie = read(folder, name)
+    if not may_tie:
         config = {**config, "tie_word_embeddings": False}
-    spec = describe(config, name, checkpoint)
-    check_tensors(checkpoint, tensors_of(spec), name)
-    dtype = wanted or DTYPES[checkpoint[spec.embedding.parts[0].name].dtype]
+    spec = describe(config, name, catalogue.names())
+    catalogue.check(tensors_of(spec), name)
+    embedding = catalogue.pieces(spec.embedding.parts[0])[0]
+    dtype = wanted or DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
     _check_rows(spec.caches(dtype), name)
-    mark = fingerprint(read_json(folder / "config.json"), checkpoint)
-    return Source(name, folder, spec, dtype, mark)
+    return Source(name, folder, spec, dtype, mark, sharded)
+
+
+def _read_original(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:
+    """The tensors, the fingerprint, and whether the head may be the embedding."""
+    settings, checkpoint = read_settings(folder), read_checkpoint(folder)
+    catalogue = Catalogue(checkpoint, read_formats(settings, origin))
+    return catalogue, fingerprint(settings, checkpoint), not _has_own_head(checkpoint)
+
+
+def _read_shards(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:
+    """The same of the model that the shards were cut from."""
+    manifest = read_manifest(folder)
+    if fingerprint(read_settings(folder), {}) != fingerprint(manifest.settings, {}):
+        raise ConfigError(
+            f"{folder}: config.json or {MODELOPT_FILE} has changed since the shards were written; "
+            "edit the original model and split it again"
+        )
+    return manifest.catalogue(origin), manifest.fingerprint, manifest.tied
 
 
 def _download(name: str, files: list[str], revision: str | None = None) -> Path:
@@ -95,10 +131,8 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
 
 
 def _refuse_quantised(config: Config, origin: str) -> None:
-    for key in QUANTISATION_KEYS:
-        if settings := config.get(key):
-            method = settings.get("quant_method", key) if isinstance(settings, dict) else settings
-            raise ConfigError(f"{origin}: quantised weights ({method}) are not supported")
+    """Unless the format is one that loads."""
+    read_formats(config, origin)
 
 
 def _check_rows(caches: LayerCaches, origin: str) -> None:
@@ -113,5 +147,7 @@ def _check_rows(caches: LayerCaches, origin: str) -> None:
 
 def _has_own_head(checkpoint: Checkpoint) -> bool:
     """Like transformers, believe a stored head that differs over a config that says "tied"."""
+    if "lm_head.weight_packed" in checkpoint:
+        return True
     head, embedding = checkpoint.get("lm_head.weight"), checkpoint.get("embed_tokens.weight")
     return head is not None and embedding is not None and not head.same_values(embedding)
