@@ -25,7 +25,7 @@ from ..core.layout import Layout, Place
 from ..core.names import TEMPORARY, FileName, recognise, weights_owner
 from .checkpoint import ITEM_BYTES, Checkpoint, Entry, read_checkpoint, read_settings
 from .encodings import hull
-from .parallel import check_layout
+from .parallel import check_layout, rank_spec
 from .shards import (
     FORMAT,
     MANIFEST,
@@ -35,11 +35,10 @@ from .shards import (
     ShardSet,
     key_of,
     label,
-    rank_pieces,
     read_manifest,
 )
 from .source import SMALL_FILES, Source
-from .stored import Stored
+from .stored import Stored, tensors_of
 
 _CHUNK_BYTES = 16 << 20
 _SCRATCH = f"{FORMAT}{TEMPORARY}"  # the manifest and the small files pass through it
@@ -123,7 +122,8 @@ def _add(
     generation = 1 + max((s.generation for s in manifest.sets), default=0)
     for place in layout.places():
         file = folder / str(FileName(weights_owner(place), generation))
-        held = _gather(rank_pieces(source.spec, catalogue, place))
+        parts = tensors_of(rank_spec(source.spec, place))
+        held = _gather(piece for part in parts for piece in catalogue.pieces(part))
         headers.append(_write_shard(file, held, checkpoint, source.fingerprint, place))
         written(file)
     others = [s for s in manifest.sets if (s.tp, s.pp) != (layout.tp, layout.pp)]

@@ -7,7 +7,6 @@ names in the checkpoint and by index ranges, and serve any cut that lies within 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,7 @@ from ..core.names import FileName, weights_owner
 from .checkpoint import Cut, Entry, Form, read_header, read_json
 from .encodings import Catalogue, hull
 from .formats import read_formats
-from .parallel import rank_spec
-from .spec import ModelSpec
-from .stored import Stored, tensors_of
+from .stored import Stored
 
 MANIFEST, FORMAT, VERSION = "kvspan-shards.json", "kvspan-shards", 1
 
@@ -78,12 +75,6 @@ class Shard:
                 return entry, found
         wanted = key_of(piece.name, tuple((hull(indices),) for indices in piece.cut))
         raise ConfigError(f"{self.file}: does not hold {wanted}")
-
-
-def rank_pieces(spec: ModelSpec, catalogue: Catalogue, place: Place) -> Iterable[Stored]:
-    """Everything that one rank reads."""
-    for part in tensors_of(rank_spec(spec, place)):
-        yield from catalogue.pieces(part)
 
 
 def key_of(name: str, runs: Runs) -> str:

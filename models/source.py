@@ -23,7 +23,7 @@ from .config import describe, read_config
 from .encodings import Catalogue
 from .families.common import Config
 from .formats import MODELOPT_FILE, read_formats
-from .shards import MANIFEST, open_shard, rank_pieces, read_manifest
+from .shards import MANIFEST, open_shard, read_manifest
 from .spec import ModelSpec
 from .stored import tensors_of
 
@@ -52,15 +52,11 @@ class Source:
         return self.spec.caches(self.dtype)
 
     def check_weights(self, layout: Layout) -> None:
-        """From headers alone, refuse shards that cannot start a layout which the model can take."""
-        if not self.sharded:
-            return
-        manifest = read_manifest(self.folder)
-        catalogue = manifest.catalogue(self.name)
-        for place in layout.places():
-            shard = open_shard(self.folder, manifest, place)
-            for piece in rank_pieces(self.spec, catalogue, place):
-                shard.locate(piece)
+        """From headers alone, refuse a folder of shards that lacks a good file for any rank."""
+        if self.sharded:
+            manifest = read_manifest(self.folder)
+            for place in layout.places():
+                open_shard(self.folder, manifest, place)
 
 
 def open_model(name: str, dtype: str = "auto") -> Source:
