@@ -13,8 +13,6 @@ from .families import READERS, WRAPPERS
 from .families.common import Config
 from .spec import ModelSpec
 
-QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
-
 
 def read_spec(path: str | Path) -> ModelSpec:
     """Describe a model from its config file or its folder. Its weights play no part."""
@@ -41,7 +39,7 @@ def read_config(file: Path, other_types: Iterable[str] = ()) -> Config:
     text = outer.text_config if "text_config" in outer.sub_configs else outer
     # With its aliases, a setting has the same name in nearly every family.
     config = text.to_dict() | {alias: getattr(text, alias, None) for alias in text.attribute_map}
-    inherited = ("dtype", "tie_word_embeddings", *QUANTISATION_KEYS)
+    inherited = ("dtype", "tie_word_embeddings")
     return config | {
         key: value for key, value in outer.to_dict().items() if key in inherited and value
     }

@@ -9,12 +9,13 @@ from ..cache.geometry import LayerCaches
 from ..core.dtypes import ITEM_SIZE
 from ..core.errors import ConfigError
 from ..core.layout import Layout, heads_split
-from .checkpoint import read_json
+from .checkpoint import read_json, read_settings
 from .config import describe, read_config
 from .families.common import Config, count
 from .families.unserved import UNSERVED, simplified
+from .formats import MODELOPT_FILE, read_formats
 from .parallel import check_layout
-from .source import _check_rows, _download, _refuse_quantised
+from .source import _check_rows, _download
 from .spec import ModelSpec
 
 
@@ -39,13 +40,15 @@ class Survey:
 
 
 def survey(name: str, dtype: str = "bfloat16") -> Survey:
-    """Read a config file, a folder's, or a hub repository's. Nothing else is downloaded.
+    """Read a config file, a folder's, or a hub repository's. No weight is downloaded.
 
     It raises a ConfigError only if the caches cannot be worked out.
     """
     file = _find_config(name)
     config = read_config(file, UNSERVED)
-    model_type = read_json(file)["model_type"]
+    # A second file may give the weights' format, but only to the config.json beside it.
+    written = read_settings(file.parent) if file.name == "config.json" else read_json(file)
+    model_type = written["model_type"]
     if dtype == "auto":  # if the config names none, only the weights could tell
         dtype = config.get("dtype") or "bfloat16"
     if dtype not in ITEM_SIZE:
@@ -58,7 +61,7 @@ def survey(name: str, dtype: str = "bfloat16") -> Survey:
     else:
         try:
             spec = describe(config, name)
-            _refuse_quantised(config, name)
+            read_formats(written, name)
             _check_rows(spec.caches(dtype), name)
         except ConfigError as error:
             refusal = str(error).removeprefix(f"{name}: ")
@@ -73,7 +76,7 @@ def _find_config(name: str) -> Path:
         return local / "config.json"
     if local.exists() or name.startswith(("/", ".", "~")) or name.endswith(".json"):
         return local
-    return _download(name, ["config.json"]) / "config.json"
+    return _download(name, ["config.json", MODELOPT_FILE]) / "config.json"
 
 
 def _read_unserved(

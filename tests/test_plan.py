@@ -155,6 +155,16 @@ def test_a_refused_option_keeps_its_figures_and_gives_the_servers_reason(
     assert str(refusal.value).endswith(f": {changed.refusal}")
 
 
+def test_weight_formats_are_judged_as_the_loader_does(write):
+    for method in ("fp8", "mxfp4"):
+        assert planned(write(LLAMA, quantization_config={"quant_method": method}))["servable"]
+    folder = write(LLAMA).parent
+    for algorithm, servable in [("NVFP4", True), ("W4A16_AWQ", False)]:
+        described = {"quantization": {"quant_algo": algorithm}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(described))
+        assert planned(folder)["servable"] == servable
+
+
 @pytest.mark.parametrize("family", ["gemma3_text", "llama4_text", "glm5_next"])
 @in_loop
 async def test_the_span_is_what_crosses(family):
@@ -264,7 +274,7 @@ def test_a_missing_or_broken_file(tmp_path):
 
 def test_only_the_config_is_fetched(write, monkeypatch):
     def download(name, allow_patterns, **_):
-        assert (name, allow_patterns) == ("owner/model", ["config.json"])
+        assert (name, allow_patterns) == ("owner/model", ["config.json", "hf_quant_config.json"])
         return write(LLAMA).parent
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
