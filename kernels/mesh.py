@@ -128,9 +128,7 @@ class Mesh:
                 group.abort()
 
 
-def join_mesh(
-    place: Place, store: Store, device: torch.device, host: str = "127.0.0.1"
-) -> Mesh:
+def join_mesh(place: Place, store: Store, device: torch.device, host: str = "127.0.0.1") -> Mesh:
     """Block until every rank of the layout has joined. A store serves one mesh, once.
 
     `host` is this rank's own address, the only one that it listens on.
