@@ -1,5 +1,7 @@
 """The Triton kernels against the reference: on a GPU if there is one, else in the interpreter."""
 
+# ruff: noqa: F401, F811 (imported fixtures)
+
 import itertools
 import math
 from dataclasses import replace
@@ -7,42 +9,18 @@ from dataclasses import replace
 import op_checks as checks
 import pytest
 import torch
-import triton
 import zoo
 from driver import Driver, largest_error
 from op_checks import Attention, assert_matches, bits, host, ints, make_batch, noise, sliced
+from triton_fixtures import DTYPES, ON_GPU, interpreter_only, make_ops, ops, quiet_numpy
 
 from kvspan.core.errors import ConfigError
 from kvspan.kernels.interface import Paged, Rows, Sight
 from kvspan.kernels.reference import TorchOps
 
-ON_GPU = torch.cuda.is_available()
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]
 SIGHTS = [Sight(), Sight(window=1), Sight(window=37), Sight(chunk=40)]
 
-# The interpreter's numpy warns of the infinities that a softmax or a sigmoid passes through.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-interpreter_only = pytest.mark.skipif(ON_GPU, reason="there is a GPU")
-
-
-@pytest.fixture
-def make_ops(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        # Whatever was imported before that, such as tl.sum, was defined for the compiler.
-        monkeypatch.setattr(
-            triton.JITFunction,
-            "__call__",
-            lambda function, *args, **named: triton.jit(function.fn)(*args, **named),
-        )
-    from kvspan.kernels.triton.ops import TritonOps
-
-    return TritonOps
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def ops(request, make_ops):
-    return make_ops(request.param)
+pytestmark = quiet_numpy
 
 
 def test_matmul(ops):
@@ -166,6 +144,12 @@ def test_transfer(make_ops, dtype):
     checks.check_transfer(ops, "key", dtype, range(5, 140), heads=1, block=48, width=20)
     checks.check_transfer(ops, "key", dtype, [1], heads=1, block=1, width=4100)
     checks.check_transfer(ops, "key", dtype, [40, 3, 2], width=4)
+
+
+def test_transfer_of_an_fp8_cache(make_ops):
+    ops = make_ops(torch.float32)
+    checks.check_transfer(ops, "key", torch.float8_e4m3fn, [40, 3, 2], heads=1, width=576)
+    checks.check_transfer(ops, "key", torch.float32, range(5, 140), heads=1, width=1)
 
 
 @pytest.fixture

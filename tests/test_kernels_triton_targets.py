@@ -17,6 +17,8 @@ LIMITS = {
     121: (99, "mma.sync"),
 }
 
+PRODUCTS = ("_matmul", "_attend", "_attend_latent", "_select_pools")
+
 
 @pytest.fixture(scope="module")
 def compiled():
@@ -47,7 +49,7 @@ def test_a_first_call_with_one_token_compiles_all_that_later_batches_need(compil
 
 
 def test_products_use_the_right_instructions(compiled):
-    products = [kernel for kernel in compiled if kernel["name"] in ("_matmul", "_attend")]
+    products = [kernel for kernel in compiled if kernel["name"] in PRODUCTS]
     assert products
     for kernel in products:
         assert kernel["prefetches"], kernel

@@ -6,7 +6,7 @@ To cover a new kernel, call its op from one of WORKLOADS.
 
     python tests/triton_targets.py 90 121 [--wide]
 
-prints one JSON line per kernel. `--wide` tries many more head sizes and dtypes, and takes minutes.
+prints one JSON line per kernel. `--wide` tries every variant and many more, at minutes a target.
 """
 
 import argparse
@@ -28,13 +28,15 @@ from triton.backends.compiler import GPUTarget
 
 import kvspan.kernels.triton as package
 from kvspan.kernels.interface import Activation, Batch, Paged, Rows, Sight
+from kvspan.kernels.parameters import Balance, Decay, Pooling, Routing, Selection
+from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.triton.device import Device
 from kvspan.kernels.triton.ops import TritonOps
 
 # Compute capability: the most shared memory for one program, in KiB, and processors.
 TARGETS = {80: (163, 108), 90: (227, 132), 100: (227, 148), 121: (99, 48)}
 TOKEN_COUNTS = (1, 2, 16, 17, 48, 255, 1024, 8192)
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 
 
 def empty(*shape, dtype):
@@ -46,11 +48,44 @@ def indices(*shape, dtype=torch.int32):
     return empty(2 * shape[0], *shape[1:], dtype=dtype)[shape[0] :]
 
 
-def projection(ops, tokens, outputs=4096, inputs=14336, bias=False, add=False, x=None, out=None):
+def matrix(format, outputs, inputs):
+    if format == "plain":
+        return empty(outputs, inputs, dtype=F32)
+    group = {"fp8": 128, "mxfp4": 32, "nvfp4": 16}[format]
+    codes = empty(outputs, inputs if format == "fp8" else inputs // 2, dtype=torch.uint8)
+    scales = empty(outputs, -(-inputs // group), dtype=F32 if format == "fp8" else torch.uint8)
+    row_scales = empty(outputs, dtype=F32) if format == "nvfp4" else None
+    return Quantised(format, codes, scales, group, row_scales)
+
+
+def projection(
+    ops, tokens, outputs=4096, inputs=14336, format="plain", bias=False, add=False, x=None, out=None
+):
     biases = empty(outputs, dtype=F32) if bias else None
-    weight = ops.pack(empty(outputs, inputs, dtype=F32), biases)
+    weight = ops.pack_quantised([matrix(format, outputs, inputs)], biases)
     result = empty(tokens, outputs, dtype=F32 if add else out or ops.dtype)
     ops.matmul(result, empty(tokens, inputs, dtype=x or ops.dtype), weight, add)
+
+
+def stacked(ops, tokens, members=288, chosen=8, outputs=4096, inputs=4096, format="plain"):
+    """With `chosen` None, every member has an input of its own."""
+    (part,) = ops.pack_quantised([matrix(format, outputs, inputs)], None)
+    # What `stack` makes, which on the meta device is slow.
+    grown = (x.expand(members, *x.shape[1:]) if torch.is_tensor(x) else x for x in part)
+    count, choices = chosen or members, chosen and indices(tokens, chosen)
+    x = empty(tokens, 1 if chosen else count, inputs, dtype=ops.dtype).expand(-1, count, -1)
+    out = empty(tokens, count, outputs, dtype=ops.dtype)
+    ops.matmul_stack(out, x, ((part._make(grown),),), choices)
+
+
+def mixing(ops, tokens, experts=256, groups=8, score="sigmoid", hidden=7168):
+    choices, shares = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8, dtype=F32)
+    routing = Routing(score, empty(experts, dtype=F32), groups, groups // 2 or 1)
+    ops.route(choices, shares, empty(tokens, experts, dtype=F32), routing)
+    results = empty(tokens, 8, hidden, dtype=ops.dtype)
+    ops.mix(empty(tokens, 1, hidden, dtype=F32), results, shares[:, None], add=True)
+    read, carry, logits = (empty(tokens, *shape, dtype=F32) for shape in ([4], [4, 5], [24]))
+    ops.weigh_streams(read, carry, logits, Balance(logits[0], logits[0], 20, 1e-6))
 
 
 def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
@@ -76,21 +111,65 @@ def pool(heads, rows, width, dtype):
     )
 
 
-def attention(ops, tokens, heads=8, sharing=4, width=128, rows=16, cache=None, sinks=False):
-    paged = Paged(pool(heads, rows, width, cache or ops.dtype)[:, 3], indices(256, 8191))
+def paged(heads, rows, width, dtype, hands=1):
+    scales = pool(heads, rows, 1, F32)[:, 3] if dtype == FP8 else None
+    table = empty(256, 8191, dtype=torch.int32)
+    return Paged(pool(heads, rows, width, dtype)[:, 3], table, scales, hands - 1, hands)
+
+
+def batch_of(tokens):
     count = -(-tokens // 5)
-    batch = Batch(indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens)
+    return Batch(indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens)
+
+
+def attention(
+    ops, tokens, heads=8, sharing=4, width=128, rows=16, cache=None, sinks=False, hands=1
+):
+    cache, batch = paged(heads, rows, width, cache or ops.dtype, hands), batch_of(tokens)
     fused = empty(tokens, heads * (sharing + 2), width, dtype=ops.dtype)
     out = empty(tokens, heads * sharing, width, dtype=ops.dtype)
     sinks = empty(heads * sharing, dtype=F32) if sinks else None
-    ops.store(paged, fused[:, -heads:], batch)
+    totals = empty(tokens, heads * sharing, dtype=F32) if hands > 1 else None
+    ops.store(cache, fused[:, -heads:], batch)
     for sight in (Sight(), Sight(window=1023), Sight(chunk=8192)):
-        ops.attend(out, fused[:, : heads * sharing], paged, paged, batch, width**-0.5, sight, sinks)
+        ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, sight, sinks, totals)
 
 
-def spans(ops, tokens, width=128):
+def latent(ops, tokens, heads=128, extra=64, pools=0, cache=None, hands=1):
+    cache, batch = paged(1, 16, 512 + extra, cache or ops.dtype, hands), batch_of(tokens)
+    queries = empty(tokens, heads, 512, dtype=ops.dtype)
+    rest = empty(tokens, heads, 128 + extra, dtype=ops.dtype)[..., 128:] if extra else None
+    selection = Selection(empty(tokens, pools, dtype=torch.int32), 4) if pools else None
+    totals = empty(tokens, heads, dtype=F32) if hands > 1 else None
+    ops.attend_latent(queries, queries, rest, cache, batch, 0.1, selection, totals)
+
+
+def index(ops, tokens, heads=32, width=128):
+    pooled, keys = paged(1, 4, width, ops.dtype), paged(1, 16, width, ops.dtype)
+    offsets, batch = empty(4, width, dtype=F32), batch_of(tokens)
+    ops.pool_keys(pooled, keys, keys, Pooling(offsets[0], offsets[1], 1e-6, offsets), batch)
+    out, weights = empty(tokens, 512, dtype=torch.int32), empty(tokens, heads, dtype=F32)
+    ops.select_pools(out, empty(tokens, heads, width, dtype=ops.dtype), weights, pooled, 4, batch)
+
+
+def convolution(ops, tokens, heads=32, width=128):
+    x = empty(tokens, 3 * heads, width, dtype=ops.dtype)[:, :heads]
+    taps, tail = empty(4, heads, width, dtype=F32), paged(heads, 1, 3 * width, ops.dtype)
+    ops.convolve(torch.empty_like(x), x, taps, taps[0], tail, batch_of(tokens))
+
+
+def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, rates=1, mamba=False):
+    keys = empty(tokens, key_heads, rows, dtype=ops.dtype)
+    values = empty(tokens, heads, width, dtype=ops.dtype)
+    forget, rate = empty(tokens, heads, rates, dtype=F32), empty(heads, dtype=F32)
+    op, last = (ops.selective_scan, rate) if mamba else (ops.gated_delta, forget[..., 0].clone())
+    state = paged(heads, 1, rows * width, F32)
+    op(values, keys, keys, values, forget, last, Decay(rate, forget[0]), state, batch_of(tokens))
+
+
+def spans(ops, tokens, width=128, cache=None):
     layers = indices(tokens % 32 + 1, 3, dtype=torch.int64)
-    data = pool(8, 16, width, ops.dtype)[:, : len(layers)]
+    data = pool(8, 16, width, cache or ops.dtype)[:, : len(layers)]
     rows = Rows(data, indices(tokens, 3), layers, first_head=tokens % 8)
     staging = empty(2**33, dtype=torch.uint8)[4 * tokens :]
     ops.gather(staging, rows)
@@ -98,16 +177,43 @@ def spans(ops, tokens, width=128):
     ops.scatter(staging, rows)
 
 
-WORKLOADS = [
-    (BF16, partial(projection, bias=True, add=True)),
-    (F32, partial(projection, add=True)),
-    (BF16, rowwise),
-    (BF16, attention),
-    (BF16, partial(attention, heads=4, sharing=2, width=256, rows=48)),
-    (F32, partial(attention, heads=3, sharing=3, width=64, sinks=True)),
-    (BF16, spans),
-]
+WORKLOADS = [(BF16, workload) for workload in (rowwise, spans, mixing, convolution, index)]
+# The kernels that are slow to compile. Each target gets all of them, but in variants of its own.
+VARIANTS = {
+    80: [
+        (BF16, partial(stacked, format="fp8")),
+        (BF16, partial(attention, cache=FP8, hands=2)),
+        (BF16, partial(latent, heads=64, extra=0, pools=512)),
+        (BF16, partial(recurrence, heads=64, key_heads=1, width=64, mamba=True)),
+    ],
+    90: [
+        (BF16, stacked),
+        (BF16, attention),
+        (BF16, partial(latent, cache=FP8, hands=8)),
+        (BF16, recurrence),
+    ],
+    100: [
+        (BF16, partial(stacked, members=32, outputs=5760, inputs=2880, format="mxfp4")),
+        (F32, partial(attention, heads=3, sharing=3, width=64, sinks=True)),
+        (BF16, latent),
+        (BF16, recurrence),
+    ],
+    121: [
+        (BF16, partial(stacked, format="nvfp4")),
+        (BF16, partial(attention, heads=4, sharing=2, width=256, rows=48)),
+        (BF16, latent),
+        (BF16, partial(recurrence, key_heads=32, rates=128)),
+    ],
+}
 WIDE = [
+    *itertools.chain(*VARIANTS.values()),
+    (BF16, partial(projection, bias=True, add=True)),
+    (BF16, partial(projection, format="fp8", add=True)),
+    (F32, partial(projection, add=True)),
+    (BF16, partial(stacked, members=128, chosen=None, outputs=512, inputs=128)),
+    (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
+    (BF16, partial(spans, cache=FP8)),
+    (F32, latent),
     *(
         (dtype, partial(attention, width=width, sharing=sharing, rows=rows, cache=cache))
         for dtype, cache, width, sharing, rows in (
@@ -131,7 +237,7 @@ WIDE = [
     (BF16, partial(projection, x=F32)),
     (BF16, partial(attention, sharing=8, width=64, sinks=True)),
     (F16, partial(rowwise, hidden=16384, heads=128, width=256)),
-    *((F32, partial(spans, width=width)) for width in (3, 128 * 128)),
+    *((F32, partial(spans, width=width)) for width in (1, 3, 128 * 128)),
 ]
 
 
@@ -210,10 +316,10 @@ if __name__ == "__main__":
     parser.add_argument("targets", nargs="+", type=int, choices=TARGETS)
     parser.add_argument("--wide", action="store_true")
     arguments = parser.parse_args()
-    chosen = WORKLOADS + WIDE * arguments.wide
-    names = set()
-    for kernel in itertools.chain(*(compile_for(arch, chosen) for arch in arguments.targets)):
-        names.add(kernel["name"])
-        print(json.dumps(kernel), flush=True)
-    if missed := unreached(names):
-        raise SystemExit(f"No workload launches {', '.join(missed)}")
+    for arch in arguments.targets:
+        names = set()
+        for kernel in compile_for(arch, WORKLOADS + (WIDE if arguments.wide else VARIANTS[arch])):
+            names.add(kernel["name"])
+            print(json.dumps(kernel), flush=True)
+        if missed := unreached(names):
+            raise SystemExit(f"No workload launches {', '.join(missed)} on sm_{arch}")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+import triton.language as tl
 from triton import knobs
 from triton.runtime import driver
 
@@ -17,6 +18,7 @@ from ...core.errors import ConfigError
 
 # For `maxnreg`. Left to itself, ptxas may spill a little to fit more programs on a processor.
 ALL_REGISTERS = 255
+ELEMENTS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 # The interpreter keeps the running program's index in a global.
 _INTERPRETER = threading.Lock()
 
@@ -31,12 +33,16 @@ class Device:
     interpreted: bool = False
     _used: set[Hashable] = field(default_factory=set)
 
+    @property
+    def roomy(self) -> bool:
+        """As much shared memory as Hopper, whose tensor cores read their factors from there."""
+        return self.shared_memory >= 227 * 1024
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Queue `kernel` on this thread's stream. An empty grid only compiles it."""
         if self.interpreted:
-            for tensor in args:
-                if isinstance(tensor, Tensor):
-                    self.check(tensor.dtype)
+            for tensor in _tensors(args):
+                self.check(tensor.dtype)
         # Triton uses the thread's current device, and every new thread starts on device 0.
         with torch.cuda.device(self.where) if self.where.type == "cuda" else _INTERPRETER:
             # Unfused, since the compiler need not fuse alike in every part of a tile.
@@ -56,8 +62,10 @@ class Device:
         return first
 
 
-def find_device() -> Device:
+def find_device(meta: bool) -> Device:
     """The current CUDA device, or the CPU under TRITON_INTERPRET=1."""
+    if meta:
+        return Device(torch.device("meta"), 0, 0)
     if knobs.runtime.interpret:
         # Few processors, so that small tests reach the large tiles.
         return Device(torch.device("cpu"), 99 * 1024, 2, interpreted=True)
@@ -82,3 +90,21 @@ def outer_strides(tensor: Tensor) -> tuple[int, ...]:
     *outer, last = tensor.stride()
     assert last == 1 or tensor.shape[-1] == 1, "the last dimension must be contiguous"
     return tuple(outer)
+
+
+def strided(tensor: Tensor) -> tuple[Any, ...]:
+    """One argument for a kernel: the pointer, then the outer strides."""
+    return tensor, *outer_strides(tensor)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The power of two that a kernel needs to hold `size` elements."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _tensors(argument: object) -> Iterator[Tensor]:
+    if isinstance(argument, Tensor):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from _tensors(item)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from ..interface import Activation
-from .device import Device, outer_strides
+from .device import Device, outer_strides, padded
 
 _SPAN = 1024  # elements for one program, unless it must have a whole row that is longer
 
@@ -30,8 +30,8 @@ class HeadTiles(NamedTuple):
 
     @staticmethod
     def cover(tokens: int, heads: int, width: int) -> HeadTiles:
-        columns = 1 << (width - 1).bit_length()
-        rows = min(1 << (heads - 1).bit_length(), max(1, _SPAN // columns))
+        columns = padded(width)
+        rows = min(padded(heads), max(1, _SPAN // columns))
         warps = min(16, max(1, rows * columns // 256))
         constants = {"SHAPE": (heads, width), "TILE": (rows, columns), "num_warps": warps}
         return HeadTiles((tokens, -(-heads // rows)), constants)

@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 
 from ..interface import Rows
-from .device import Device, outer_strides
+from .device import Device, outer_strides, padded
 
-_TILE_WORDS = 2048
+_TILE_WORDS, _TILE_ROWS = 2048, 128
 
 
 def visit(
@@ -30,8 +30,8 @@ def visit(
     _, layers, heads, _, width = rows.data.shape
     count, words = len(rows.places), width * rows.data.element_size() // 4
     pages = None if job == "verify" else rows.data.view(torch.int32)
-    columns = min(_TILE_WORDS, max(16, 1 << (words - 1).bit_length()))
-    tile_rows = _TILE_WORDS // columns
+    columns = min(_TILE_WORDS, padded(words))
+    tile_rows = min(_TILE_ROWS, _TILE_WORDS // columns)
     assert staging.is_contiguous() and (damaged is None or damaged.is_contiguous())
     device.launch(
         _visit,
