@@ -15,6 +15,7 @@ from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from ..core.settings import load_settings, parse_settings
 from .plan import plan
+from .shard import shard
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def bench(
 
 
 app.command()(plan)
+app.command()(shard)
 
 
 def main() -> None:

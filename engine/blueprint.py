@@ -56,6 +56,7 @@ def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]
     for role, own in settings.roles.items():
         try:
             check_layout(source.spec, _layout(source, own))
+            source.check_weights(_layout(source, own))
         except ConfigError as error:
             raise ConfigError(f"{role}: {error}") from None
     length = _max_model_len(settings, source)

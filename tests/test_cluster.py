@@ -1,5 +1,6 @@
 """Whole deployments: real Ray actors, NIXL between processes, and the official openai client."""
 
+import functools
 import ipaddress
 import os
 import signal
@@ -14,6 +15,7 @@ from deployed import Command, Server, wait_until
 from rig import tokens
 
 import kvspan
+from kvspan.cli.shard import shard
 
 SMALL = {"cache_size": "64MiB"}
 
@@ -104,9 +106,17 @@ def test_sigterm_ends_streams_with_an_error_and_leaves_nothing(server):
     assert server.finish() == 0
 
 
-def test_ranks_are_actors_of_their_own_and_ctrl_c_stops_them(tmp_path, model):
-    with Server(tmp_path, model, prefill=SMALL | {"tp": 2}, decode=SMALL | {"pp": 2}) as server:
-        server.ready().check(tokens(300))
+def test_rank_actors_start_from_shards_and_ctrl_c_stops_them(tmp_path, model):
+    server = functools.partial(
+        Server, tmp_path, tmp_path / "shards", prefill=SMALL | {"tp": 2}, decode=SMALL | {"pp": 2}
+    )
+    shard(str(model), tmp_path / "shards", tp=2)
+    with server() as refused:
+        assert refused.finish() == 1
+        assert "kvspan: decode: " in refused.output and not refused.seen
+    shard(str(model), tmp_path / "shards", pp=2)
+    with server() as server:
+        server.ready().check(tokens(300), reference=model)
         workers = server.workers()
         assert len({pid for worker in workers.values() for pid in worker["pids"]}) == 4
         assert workers["decode-0"]["counters"]["transfers"] == 1

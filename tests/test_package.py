@@ -42,7 +42,8 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel, sources):
 def test_the_demo_runs_from_the_wheel(wheel, tmp_path):
     site = tmp_path / "site"
     wheel.extractall(site)
-    with Command(tmp_path, "demo", PYTHONPATH=str(site), COLUMNS="120") as demo:
+    environment = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "", "COLUMNS": "120"}
+    with Command(tmp_path, "demo", **environment) as demo:
         assert demo.finish() == 0, demo.output
     assert "Rayleigh scattering" in demo.output
     assert re.search(r"prefill .* ms +35 tokens on prefill-0", demo.output)
