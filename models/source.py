@@ -21,8 +21,8 @@ from .checkpoint import (
 )
 from .config import describe, read_config
 from .encodings import Catalogue
-from .families.common import Config
 from .formats import MODELOPT_FILE, read_formats
+from .hub import download
 from .shards import MANIFEST, open_shard, read_manifest
 from .spec import ModelSpec
 from .stored import tensors_of
@@ -65,10 +65,10 @@ def open_model(name: str, dtype: str = "auto") -> Source:
     on_hub = not local.is_dir()
     if on_hub and (local.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
-    folder = _download(name, [*SMALL_FILES, INDEX]) if on_hub else local.resolve()
+    folder = download(name, [*SMALL_FILES, INDEX]) if on_hub else local.resolve()
 
     sharded = (folder / MANIFEST).exists()
-    _refuse_quantised(read_settings(folder), name)
+    read_formats(read_settings(folder), name)  # refuses the ones that do not load
     config = read_config(folder / "config.json")
     describe(config, name)
     wanted = config.get("dtype") if dtype == "auto" else dtype
@@ -79,7 +79,7 @@ def open_model(name: str, dtype: str = "auto") -> Source:
         # A repository whose shards were merged into one file may still have their index.
         for files in (weight_files(folder), [SINGLE]):
             if not all((folder / file).exists() for file in weight_files(folder)):
-                _download(name, files, revision=folder.name)
+                download(name, files, revision=folder.name, progress=True)
     read = _read_shards if sharded else _read_original
     catalogue, mark, may_tie = read(folder, name)
     if not may_tie:
@@ -88,7 +88,7 @@ def open_model(name: str, dtype: str = "auto") -> Source:
     catalogue.check(tensors_of(spec), name)
     embedding = catalogue.pieces(spec.embedding.parts[0])[0]
     dtype = wanted or DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
-    _check_rows(spec.caches(dtype), name)
+    check_rows(spec.caches(dtype), name)
     return Source(name, folder, spec, dtype, mark, sharded)
 
 
@@ -110,28 +110,7 @@ def _read_shards(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:
     return manifest.catalogue(origin), manifest.fingerprint, manifest.tied
 
 
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
-    """Fetch top-level files into the hub cache. If the hub is out of reach, use what is there."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=files, ignore_patterns="*/*"
-        )
-    except Exception as error:  # the hub's own errors, and those of its HTTP client
-        cause = " ".join(str(error).split())
-        raise ConfigError(
-            f"{name}: not a folder, and not available from the hub: {cause}"
-        ) from None
-    return Path(folder)
-
-
-def _refuse_quantised(config: Config, origin: str) -> None:
-    """Unless the format is one that loads."""
-    read_formats(config, origin)
-
-
-def _check_rows(caches: LayerCaches, origin: str) -> None:
+def check_rows(caches: LayerCaches, origin: str) -> None:
     """Checksums are sums of 32-bit words."""
     for tensor in (t for layer in caches for geometry in layer for t in geometry.tensors):
         if tensor.row_bytes % 4:

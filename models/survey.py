@@ -14,8 +14,9 @@ from .config import describe, read_config
 from .families.common import Config, count
 from .families.unserved import UNSERVED, simplified
 from .formats import MODELOPT_FILE, read_formats
+from .hub import download
 from .parallel import check_layout
-from .source import _check_rows, _download
+from .source import check_rows
 from .spec import ModelSpec
 
 
@@ -62,7 +63,7 @@ def survey(name: str, dtype: str = "bfloat16") -> Survey:
         try:
             spec = describe(config, name)
             read_formats(written, name)
-            _check_rows(spec.caches(dtype), name)
+            check_rows(spec.caches(dtype), name)
         except ConfigError as error:
             refusal = str(error).removeprefix(f"{name}: ")
         spec = spec or describe(simplified(config), name)
@@ -76,7 +77,7 @@ def _find_config(name: str) -> Path:
         return local / "config.json"
     if local.exists() or name.startswith(("/", ".", "~")) or name.endswith(".json"):
         return local
-    return _download(name, ["config.json", MODELOPT_FILE]) / "config.json"
+    return download(name, ["config.json", MODELOPT_FILE]) / "config.json"
 
 
 def _read_unserved(

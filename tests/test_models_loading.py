@@ -13,6 +13,7 @@ import torch
 import zoo
 from driver import Driver, largest_error, token_ids
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from kvspan.core.errors import ConfigError
 from kvspan.models.config import read_spec
@@ -169,7 +170,7 @@ def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
     index["weight_map"]["vision_tower.weight"] = "vision.safetensors"
     (remote / INDEX).write_text(json.dumps(index))
 
-    def download(name, revision, **patterns):
+    def download(name, revision, tqdm_class, **patterns):
         files = [file.name for file in remote.iterdir()]
         for file in huggingface_hub.utils.filter_repo_objects(files, **patterns):
             shutil.copy(remote / file, hub_cache)
@@ -193,6 +194,21 @@ def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
     shutil.copy(zoo.tiny("mistral") / SINGLE, remote)
     open_model("owner/tiny")
     assert weights() == [SINGLE]
+
+
+def test_bars_are_drawn_only_for_missing_weights(hub_cache, monkeypatch, capsys):
+    def download(name, allow_patterns, tqdm_class, **_):
+        for file in zoo.tiny("llama").iterdir():
+            if file.name in allow_patterns:
+                shutil.copy(file, hub_cache)
+        list((tqdm_class or tqdm)(allow_patterns, desc="Fetching"))
+        return str(hub_cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    open_model("owner/tiny")
+    assert "Fetching" in capsys.readouterr().err
+    open_model("owner/tiny")
+    assert "Fetching" not in capsys.readouterr().err
 
 
 # Refusals
