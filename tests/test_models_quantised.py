@@ -10,7 +10,7 @@ import zoo
 from driver import Driver, largest_error, token_ids
 from hypothesis import given
 from hypothesis import strategies as st
-from quantising import EXPERTS, MATRICES, SINGLE, compressed, fine_grained, modelopt, quantised
+from quantising import EXPERTS, MATRICES, SINGLE, compressed, fine_grained, fp8, modelopt, quantised
 from safetensors.torch import load_file, save_file
 from test_models_loading import SHORT, edit_config, edit_tensors
 
@@ -100,6 +100,29 @@ def test_equal_to_the_dequantising_loaders_of_transformers(family, spelling, opt
         expected = model.float()(torch.tensor([ids])).logits[0].log_softmax(-1)
     (found,) = Driver(folder).step((0, 0, ids))
     assert (found - expected).abs().max() < 1e-4
+
+
+def test_llama4_with_a_matrix_for_each_expert(tmp_path):
+    folder, twin = (shutil.copytree(zoo.tiny("llama4"), tmp_path / name) for name in "ab")
+    stored, plain = {}, {name: t.clone() for name, t in load_file(twin / SINGLE).items()}
+    for name, tensor in plain.items():
+        if not re.fullmatch(EXPERTS, name):
+            stored[name] = tensor
+            continue
+        at, fused = name.rsplit(".", 1)
+        kinds = fused.split("_")[:-1]
+        for number, expert in enumerate(tensor):
+            for kind, matrix in zip(kinds, expert.T.chunk(len(kinds)), strict=True):
+                codes, scales, values = fp8(matrix.contiguous(), 1, 0)
+                weight = f"{at}.{number}.{kind}_proj.weight"
+                stored |= {weight: codes, f"{weight}_scale": scales}
+                matrix.copy_(values)
+    edit_tensors(folder, lambda _: stored)
+    edit_tensors(twin, lambda _: plain)
+    edit_config(folder, quantization_config=compressed("float-quantized", 8, "channel"))
+    ops = Counting(torch.float32)
+    assert largest_error(Driver(folder, ops=ops), twin, SHORT) < 1e-4
+    assert ops.packed > 0
 
 
 def test_a_quantised_embedding_is_expanded():

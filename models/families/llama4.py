@@ -26,7 +26,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
         if kind == _CHUNKED:
             mixer = replace(mixer, chunk=count(config, "attention_chunk_size"))
         if index in config["moe_layers"]:
-            mlp = _experts(config, f"{at}.feed_forward")
+            mlp = _experts(config, f"{at}.feed_forward", tensors)
         else:
             mlp = common.mlp(config, f"{at}.feed_forward", count(config, "intermediate_size_mlp"))
         return common.layer(config, at, mixer, mlp)
@@ -48,10 +48,14 @@ def _attention(config: Config, at: str, turned: bool) -> Attention:
     return replace(block, rope=replace(rope, magnitude=1.0), head_norms=(norm, norm))
 
 
-def _experts(config: Config, at: str) -> Experts:
+def _experts(config: Config, at: str, tensors: Container[str]) -> Experts:
     router = replace(experts.router(config, f"{at}.router"), score="sigmoid", normalise=False)
     width = count(config, "intermediate_size")
-    names = f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj"
-    members = experts.stacked(config, *names, width, transposed=True)
+    if f"{at}.experts.0.gate_proj.weight" in tensors:  # as most quantisers write them
+        numbers = range(experts.number_of(config))
+        members = tuple(common.mlp(config, f"{at}.experts.{n}", width) for n in numbers)
+    else:
+        names = f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj"
+        members = experts.stacked(config, *names, width, transposed=True)
     shared = common.mlp(config, f"{at}.shared_expert", width)
     return Experts(router, members, shared, scale_inputs=True)
