@@ -16,6 +16,7 @@ from .tokenizer import Tokenizer
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
+MAX_PROMPT_TOKENS = 1 << 24  # over all choices, since a worker gets a copy of the prompt for each
 
 _INLINE_BYTES = 2048
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -74,9 +75,12 @@ class Intake:
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}")
         stop_ids = self._stop_ids(options)
-        questions = []
+        questions, tokens = [], 0
         for prompt in request.prompts:
             ids = self._encode(prompt)
+            tokens += len(ids) * options.n
+            if tokens > MAX_PROMPT_TOKENS:
+                raise RequestError("n", f"times the prompts' tokens is over {MAX_PROMPT_TOKENS}")
             sampling = self._sampling(options, self._max_tokens(request, len(ids)), stop_ids)
             opening = isinstance(prompt, Chat) or not any(map(self.tokenizer.text_bytes, ids))
             questions.append(Question(ids, sampling, opening))

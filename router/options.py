@@ -12,6 +12,7 @@ from ..core.messages import MAX_TOP_LOGPROBS
 MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 256  # a worker goes through them for every token of every answer
 
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32. Within these bounds nothing overflows there or rounds to zero.
@@ -63,6 +64,8 @@ def check_options(options: Options, vocab_size: int) -> None:
         if not 1 <= len(string) <= MAX_STOP_LENGTH:
             raise RequestError("stop", f"each string must have 1 to {MAX_STOP_LENGTH} characters")
         check_text("stop", string)
+    if len(options.stop_token_ids) > MAX_STOP_IDS:
+        raise RequestError("stop_token_ids", f"takes at most {MAX_STOP_IDS} ids")
     check_ids("stop_token_ids", options.stop_token_ids, vocab_size)
 
 

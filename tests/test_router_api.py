@@ -323,7 +323,7 @@ def test_bad_requests_name_their_field_and_reach_no_worker(served):
         (talk, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
         (talk, "max_completion_tokens", {"max_tokens": 1, "max_completion_tokens": 2}),
         (plain, "min_tokens", {"max_tokens": 1, "min_tokens": 2}),
-        (plain, "stop_token_ids", {"min_tokens": 1, "stop_token_ids": [*range(VOCAB_SIZE)]}),
+        (plain, "stop_token_ids", {"stop_token_ids": [*range(257)]}),
         (plain, "stream_options.other", {"stream_options": {"other": True}}),
     ]
     for (path, good), field, wrong in cases:

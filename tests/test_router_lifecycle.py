@@ -6,7 +6,7 @@ import socket
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from scripted import EOS, SECRET, VOCAB_SIZE, WAIT, deploy, ids, read, wait_until
+from scripted import EOS, SECRET, WAIT, deploy, ids, read, wait_until
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import Peer, Token, Update
@@ -159,9 +159,9 @@ def test_load_follows_requests_and_a_large_job_arrives_whole():
                 list(served.client.generate([5] * 60))
                 assert served.decode.submitted().prefill != busy
         served.decode.aborted()
-        body = HI | {"n": 32, "stop_token_ids": [*range(VOCAB_SIZE)]}  # more than one batch
-        assert len(served.call("/v1/completions", body)[1]["choices"]) == 32
-        assert [served.decode.submitted().prefill for _ in range(32)].count(busy) == 16
+        body = HI | {"n": 128, "prompt": [[5] * 2000] * 5}  # more than one batch
+        assert len(served.call("/v1/completions", body)[1]["choices"]) == 640
+        assert [served.decode.submitted().prefill for _ in range(640)].count(busy) == 320
 
 
 def placement(**settings):
