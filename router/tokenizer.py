@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
@@ -13,6 +15,9 @@ from ..core.errors import ConfigError, RequestError
 
 # Without one of these, transformers may build an empty tokenizer from config.json alone.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# gpt-oss divides an answer into its reasoning and its reply with these. Without them, the two
+# would run together, with the names of their channels in between.
+_CHANNEL_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -26,6 +31,19 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
+def _load(folder: Path) -> Any:
+    # Some of Mistral's tokenizer.json files split words otherwise than the tekken.json beside them,
+    # which the model was trained with. transformers corrects that only when asked.
+    options = {"fix_mistral_regex": True} if (folder / "tekken.json").is_file() else {}
+    wrapper = AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False, **options
+    )
+    # A multimodal checkpoint may have its template only here, where its processor would look.
+    if not wrapper.chat_template and (file := folder / "chat_template.json").is_file():
+        wrapper.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return wrapper
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -33,16 +51,16 @@ class Tokenizer:
         if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
             raise ConfigError(f"model: {folder} has no tokenizer (tokenizer.json is missing)")
         try:
-            self._wrapper = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
+            self._wrapper = _load(folder)
             self._backend = self._wrapper.backend_tokenizer
         except Exception as error:  # tokenizers raises plain Exception
             raise ConfigError(f"model: cannot load the tokenizer in {folder}: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._special = {token for token, entry in added.items() if entry.special}
+        special = {entry.content: token for token, entry in added.items() if entry.special}
+        shown = _CHANNEL_MARKS if special.keys() >= _CHANNEL_MARKS else ()
+        self._silent = {token for name, token in special.items() if name not in shown}
         self._anchor = self.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self._wrapper.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
@@ -66,12 +84,12 @@ class Tokenizer:
         return str(text)
 
     def text_bytes(self, token: int) -> bytes:
-        """What a token adds to a text. Special tokens add nothing."""
-        return b"" if token in self._special else self.token_bytes(token)
+        """What a token adds to a text. Special tokens add nothing, but for channel marks."""
+        return b"" if token in self._silent else self.token_bytes(token)
 
     def opening_bytes(self, token: int) -> bytes:
         """The same for a text's first token, whose leading space SentencePiece drops."""
-        text = self._backend.decode([token])
+        text = self._backend.decode([token], skip_special_tokens=False)
         return self.text_bytes(token) if "\ufffd" in text else text.encode()
 
     def _token_bytes(self, token: int) -> bytes:

@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import smollm2
-from tokenizers import decoders, models, normalizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvspan.core.errors import ConfigError, RequestError
@@ -52,8 +52,23 @@ def write_sentencepiece(folder, template=TEMPLATE, **files):
     return folder
 
 
-def ask(folder, prompt, **options):
-    intake = Intake(ServedModel("tiny", folder, len(PIECES), 64))
+def write_byte_level(folder, merges=(), padding=0, special=()):
+    """Its words are whatever lies between spaces."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    pieces += [f"unused{number}" for number in range(padding)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, list(merges)))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(" ", "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(special))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    return folder
+
+
+def ask(folder, prompt, max_model_len=64, **options):
+    intake = Intake(ServedModel("tiny", folder, len(PIECES), max_model_len))
     job = asyncio.run(intake.admit(Request("id", [prompt], Options(**options), size=0)))
     return job.questions[0]
 
@@ -130,6 +145,40 @@ def test_chat_templates_that_raise_or_are_missing(tmp_path):
         ask(write_sentencepiece(tmp_path / "a"), Chat([{"role": "system", "content": "a"}]))
     with pytest.raises(RequestError, match=r"messages: .*no chat template"):
         ask(write_sentencepiece(tmp_path / "b", template=None), HELLO)
+
+
+def test_a_template_that_only_the_processor_has(tmp_path):
+    write_sentencepiece(tmp_path, template=None, chat_template={"chat_template": TEMPLATE})
+    assert ask(tmp_path, HELLO).prompt == [1, PIECES.index("▁a")]
+
+
+def test_only_mistrals_own_tokenizers_get_its_way_to_split_words(tmp_path):
+    write_byte_level(tmp_path, merges=[("a", "B")], padding=100_000)
+    config = {"model_type": "mistral3", "transformers_version": "4.50.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert len(Tokenizer(tmp_path).encode("aB", add_special_tokens=False)) == 1
+    (tmp_path / "tekken.json").write_text("{}")
+    assert len(Tokenizer(tmp_path).encode("aB", add_special_tokens=False)) == 2
+
+
+def test_reasoning_and_reply_do_not_run_together(tmp_path):
+    marks = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+    ours = Tokenizer(write_byte_level(tmp_path / "a", special=[*marks, "<|return|>"]))
+    answer = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>4"
+    assert stream(ours, ours.encode(f"{answer}<|return|>", add_special_tokens=False)) == answer
+    other = Tokenizer(write_byte_level(tmp_path / "b", special=["<|end|>"]))
+    assert stream(other, other.encode("4<|end|>", add_special_tokens=False)) == "4"
+
+
+def test_what_would_swamp_a_worker_is_refused(tmp_path):
+    prompt = [5] * (2**17 + 1)
+    assert ask(write_sentencepiece(tmp_path), prompt, 2**18, n=127).prompt == prompt
+    with pytest.raises(RequestError, match="n: times the prompts' tokens"):
+        ask(tmp_path, prompt, 2**18, n=128)
+    write_sentencepiece(tmp_path, config={"eos_token_id": [*range(256, len(PIECES))]})
+    assert len(ask(tmp_path, "a", stop_token_ids=(*range(256),)).sampling.stop_token_ids) > 256
+    with pytest.raises(RequestError, match="stop_token_ids: leave no token"):
+        ask(tmp_path, "a", stop_token_ids=(*range(256),), min_tokens=1)
 
 
 def test_the_models_defaults(tmp_path):
