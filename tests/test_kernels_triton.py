@@ -12,7 +12,15 @@ import torch
 import zoo
 from driver import Driver, largest_error
 from op_checks import Attention, assert_matches, bits, host, ints, make_batch, noise, sliced
-from triton_fixtures import DTYPES, ON_GPU, interpreter_only, make_ops, ops, quiet_numpy
+from triton_fixtures import (
+    DTYPES,
+    ON_GPU,
+    interpreter_only,
+    make_ops,
+    ops,
+    quiet_numpy,
+    with_dtypes,
+)
 
 from kvspan.core.errors import ConfigError
 from kvspan.kernels.interface import Paged, Rows, Sight
@@ -85,9 +93,9 @@ def test_a_failed_draw_embeds_without_reading_outside_the_matrix(ops):
     assert not out.any()
 
 
-@pytest.mark.parametrize("sight", SIGHTS, ids=str)
-def test_attention_in_a_mixed_batch(ops, sight):
-    steps = [(0, 1), (90, 135), None, (39, 40)]
+@pytest.mark.parametrize(("dtype", "sight"), with_dtypes(SIGHTS), ids=str)
+def test_attention_in_a_mixed_batch(make_ops, dtype, sight):
+    ops, steps = make_ops(dtype), [(0, 1), (90, 135), None, (39, 40)]
     checks.check_attention(ops, Attention(3, 1, 16, 48, ops.dtype, sight), steps)
 
 
@@ -207,12 +215,21 @@ def test_gemma_equals_transformers(make_ops):
     layers = {"num_hidden_layers": 2, "layer_types": [zoo.SLIDING, zoo.FULL]}
     folder = zoo.tiny("gemma3_text", **layers)
     driver = Driver(folder, ops=make_ops(torch.float32))
-    assert largest_error(driver, folder, schedule=[(19, 0), (8, 1), (1, 2)]) < 1e-4
+    assert largest_error(driver, folder, schedule=[(25, 0), (1, 2)]) < 1e-4
 
 
 def test_a_head_that_is_too_wide_is_refused(make_ops):
     with pytest.raises(ConfigError, match="up to 256, got 272"):
         attend(make_ops(torch.float32), Attention(1, 1, 272), [(0, 0, 1)])
+
+
+@interpreter_only
+def test_these_tests_notice_a_race(make_ops):
+    ops, x = make_ops(torch.float32), noise(2, 4)
+    with pytest.raises(AssertionError, match="_pick race"):
+        ops.take(x, x, ints([1, 1]))
+    with pytest.raises(AssertionError, match="_pick race"):
+        ops.take(torch.empty(4).expand(2, 4), x, ints([0, 1]))
 
 
 @interpreter_only

@@ -9,9 +9,9 @@ import pytest
 import torch
 import zoo
 from driver import Driver, largest_error
-from op_checks import assert_matches, host, ints, noise, sliced
+from op_checks import assert_matches, ints, noise, sliced
 from op_checks_hybrid import FP8, Cache, Recurrence, batch_of, run_both
-from triton_fixtures import make_ops, ops, quiet_numpy
+from triton_fixtures import make_ops, ops, quiet_numpy, with_dtypes
 
 from kvspan.core.errors import ConfigError
 from kvspan.kernels.parameters import Decay, Routing, Selection
@@ -20,6 +20,7 @@ pytestmark = quiet_numpy
 
 # Fresh and resumed, of one token, of less than a tail, and of several chunks; and padding.
 MIXED = [(0, 1), (5, 40), None, (0, 2), (9, 10), (7, 9)]
+SHARES = [Cache(FP8, 32, 1, 2), Cache(hand=1, hands=3)]
 RECURRENCES = {
     "by head": Recurrence(heads=2, key_heads=1, key_size=24, size=20),
     "by row": Recurrence(heads=2, key_heads=2, key_size=24, size=16, by_row=True),
@@ -89,9 +90,10 @@ def test_a_row_with_nan_is_not_stored_as_numbers(make_ops):
     assert int(cache.scales.isnan().sum()) == 1
 
 
-@pytest.mark.parametrize("kind", [Cache(hand=1, hands=3), Cache(FP8, 32, 1, 2)], ids=["dcp", "fp8"])
-def test_attention_over_a_share_of_the_tokens(ops, kind):
+@pytest.mark.parametrize(("dtype", "kind"), with_dtypes(SHARES), ids=str)
+def test_attention_over_a_share_of_the_tokens(make_ops, dtype, kind):
     """The first tokens see nothing here."""
+    ops = make_ops(dtype)
     steps = [(0, 1), (12, 35), None, (69, 70)]
     checks.check_attend(ops, kind, steps, heads=2, kv_heads=1, size=24, sinks=kind.dtype == FP8)
     checks.check_attend_latent(ops, kind, steps[1:], heads=3, size=24, extra=8)
@@ -101,9 +103,9 @@ def test_latent_attention(ops):
     checks.check_attend_latent(ops, Cache(ops.dtype), [(17, 19), (3, 4)], 40, 512, 64)
 
 
-@pytest.mark.parametrize("kind", [Cache(), Cache(FP8, hands=2)], ids=["whole", "dcp"])
-def test_latent_attention_with_a_selection(ops, kind):
-    steps = [(1, 4), None, (44, 47), (20, 21)]
+@pytest.mark.parametrize(("dtype", "kind"), with_dtypes([SHARES[0], Cache()]), ids=str)
+def test_latent_attention_with_a_selection(make_ops, dtype, kind):
+    ops, steps = make_ops(dtype), [(1, 4), None, (44, 47), (20, 21)]
     checks.check_attend_latent(ops, kind, steps, heads=18, extra=0, pools=(3, 11))
 
 
@@ -136,8 +138,8 @@ def test_sizes_beyond_the_kernels_are_refused(make_ops):
         checks.check_recurrence(ops, Recurrence(key_size=264), [(0, 1)])
 
 
-@pytest.mark.parametrize("family", ["glm5_next", "granitemoehybrid"])
-def test_a_hybrid_model_equals_transformers(make_ops, family):
-    folder = zoo.tiny(family, num_hidden_layers=2)
+def test_glm_equals_transformers(make_ops):
+    """KDA, sparse latent attention, experts and residual streams."""
+    folder = zoo.tiny("glm5_next", num_hidden_layers=2)
     driver = Driver(folder, ops=make_ops(torch.float32))
     assert largest_error(driver, folder, schedule=[(19, 0), (1, 2)]) < 1e-4

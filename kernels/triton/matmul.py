@@ -39,6 +39,8 @@ class Tile(NamedTuple):
 
 # Few tokens are bound by reading the weights, so their tiles keep many loads in flight.
 _TENSOR_CORE_TILES = (Tile(64, 16, 4, 8), Tile(64, 64, 4, 6), Tile(128, 128, 8, 4))
+# On GPUs that pass both factors through registers, widening leaves room for fewer sums.
+_WIDENING_TILES = (Tile(64, 16, 4, 8), Tile(64, 32, 4, 6), Tile(128, 64, 8, 4))
 _FLOAT32_TILES = (Tile(32, 16, 4, 4), Tile(64, 64, 8, 3))
 
 
@@ -103,7 +105,7 @@ def _multiply(
     assert len(x) == len(out) and out.shape[-1] == sum(counts)
     for part, target in zip(weight, out.split(counts, -1) if weight[1:] else [out], strict=True):
         step, outputs = _STEP_BYTES // part.dtype.itemsize, target.shape[-1]
-        tiles = _FLOAT32_TILES if part.dtype == torch.float32 else _TENSOR_CORE_TILES
+        tiles = _tiles(device, part)
         chosen = _choose(tiles, work, outputs, device.processors)
         kinds = part.format, part.group, part.codes.shape, part.bias is None, work.listed is None
         layouts = x.dtype, x.stride(), out.dtype, out.stride(), target.storage_offset() % 8
@@ -136,6 +138,12 @@ def _matrix(part: Part, inputs: int, step: int) -> Matrix:
         *(part.codes, part.scales, part.row_scales, part.bias, rows, codes, scales),
         *map(tl.constexpr, (part.format, group, math.gcd(group, step))),
     )
+
+
+def _tiles(device: Device, part: Part) -> tuple[Tile, ...]:
+    if part.dtype == torch.float32:
+        return _FLOAT32_TILES
+    return _TENSOR_CORE_TILES if device.roomy or part.format == "plain" else _WIDENING_TILES
 
 
 def _choose(tiles: tuple[Tile, ...], work: Work, outputs: int, processors: int) -> Tile:
