@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch.distributed import FileStore
 
 from ..cache.geometry import Geometry, TensorSpec
 from ..cache.groups import form_groups
@@ -91,7 +90,7 @@ def _load(source: Source, tp: int, rank: int) -> float:
     ops, layout = COps(torch.bfloat16), Layout(len(source.caches), tp)
     groups = form_groups(source.caches, 16, layout)
     storage = Storage(groups, max(group.page_bytes for group in groups), 1, 16, ops, rank)
-    store = FileStore(str(Path(source.folder, "meeting")))
+    store = torch.distributed.FileStore(str(Path(source.folder, "meeting")))
     mesh = join_mesh(storage.place, store, ops.device) if tp > 1 else None
     before = psutil.Process().memory_info().rss
     model = Decoder(source, ops, storage, 1, 16, mesh)

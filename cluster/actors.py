@@ -47,7 +47,6 @@ class RankActor(_Actor):
     def start(self, job: Assignment, index: int) -> tuple[str, Report] | None:
         """Load this rank's share of the model. Rank 0 then listens, and returns its address."""
         import torch
-        from torch.distributed import FileStore
 
         from ..engine.rank import Rank
         from ..kernels.select import select_ops
@@ -59,7 +58,7 @@ class RankActor(_Actor):
         ops.threads = job.threads
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
         torch.set_num_threads(job.threads if ops.name == "torch" else 1)
-        store = FileStore(str(job.meeting))
+        store = torch.distributed.FileStore(str(job.meeting))
         rank = Rank(job.blueprint, ops, NixlTransport if job.transfers else None, index, store)
         if index:
             self._running = self._loop.start(obey(rank, store, job.secret))
@@ -68,7 +67,9 @@ class RankActor(_Actor):
 
         async def listen() -> tuple[WorkerService, str]:
             service = WorkerService(job.name, worker, job.secret)
-            return service, await service.start(HOST)
+            address = await service.start(HOST)
+            await service.warm_up()
+            return service, address
 
         service, address = self._loop.run(listen())
         self._running = self._loop.start(asyncio.wait_for(service.running, None))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from torch.distributed import Store
+from torch import distributed
 
 from ..engine.blueprint import Blueprint
 from ..engine.crew import Crew, follow
@@ -15,7 +15,7 @@ HOST = "127.0.0.1"
 _CREW_PORT = "crew port"
 
 
-async def lead(blueprint: Blueprint, rank: Rank, store: Store, secret: str) -> Worker:
+async def lead(blueprint: Blueprint, rank: Rank, store: distributed.Store, secret: str) -> Worker:
     """On rank 0: wait for the other ranks, and return the worker that commands them all."""
     crew = Crew(rank)
     if blueprint.layout.ranks > 1:
@@ -24,7 +24,7 @@ async def lead(blueprint: Blueprint, rank: Rank, store: Store, secret: str) -> W
     return Worker(blueprint, crew)
 
 
-async def obey(rank: Rank, store: Store, secret: str) -> None:
+async def obey(rank: Rank, store: distributed.Store, secret: str) -> None:
     """On any other rank: obey rank 0 until it goes away."""
     while not store.check([_CREW_PORT]):  # rank 0 may still be loading
         await asyncio.sleep(0.05)

@@ -10,6 +10,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -75,7 +76,7 @@ class Deployment:
             for replica in range(blueprint.settings.replicas)
         ]
         ranks = [blueprints[peer.role].layout.ranks for peer in peers]
-        gpus = gpu_share(self._ray.cluster_resources().get("GPU", 0), ranks)
+        gpus = gpu_share(self._gpus(), ranks)
         threads, transfers = max(1, usable_cores() // sum(ranks)), "prefill" in blueprints
         for peer, count in zip(peers, ranks, strict=True):
             name, blueprint = peer.name, blueprints[peer.role]
@@ -121,6 +122,11 @@ class Deployment:
             self._ray.wait([self._router.stop.remote()], timeout=_STOP_SECONDS)
         for actor in itertools.chain([self._router], *self._workers.values()):
             self._ray.kill(actor)
+
+    def _gpus(self) -> float:
+        """Ray counts those that the kernels cannot use too."""
+        on_cpu = os.environ.get("KVSPAN_KERNELS") in ("c", "torch") or "+cpu" in version("torch")
+        return 0 if on_cpu else self._ray.cluster_resources().get("GPU", 0)
 
     def _actor(self, kind: type, name: str, gpus: float) -> Any:
         # Two calls at a time, since `wait` never ends.

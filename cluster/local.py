@@ -101,12 +101,13 @@ class Engine:
             "seed": seed,
             "stop_token_ids": stop_token_ids,
         }
+        sampling = _typed("options", given | {"logprobs": 0}, Sampling)
         check_options(_typed("options", given, Options), blueprint.source.spec.vocab_size)
         check_ids("prompt", _typed("prompt", prompt, list[int]), blueprint.source.spec.vocab_size)
         room = blueprint.max_model_len - max_tokens
         if not 0 < len(prompt) <= room:
             raise RequestError("prompt", f"has {len(prompt)} tokens, expected 1 to {room}")
-        sampling = _typed("options", given | {"top_k": max(top_k, 0), "logprobs": 0}, Sampling)
+        sampling = msgspec.structs.replace(sampling, top_k=max(top_k, 0))
         return self._loop.run(self._collect(prompt, sampling, origin))
 
     async def _collect(

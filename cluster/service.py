@@ -8,7 +8,17 @@ from typing import Any
 import grpc
 
 from ..core import wire
-from ..core.messages import Abort, Failure, GroupReport, Peer, Report, Submit, Token, Update
+from ..core.messages import (
+    Abort,
+    Failure,
+    GroupReport,
+    Peer,
+    Report,
+    Sampling,
+    Submit,
+    Token,
+    Update,
+)
 from ..decode.importer import submit
 from ..decode.origins import PeerOrigin
 from ..engine.sequence import Sequence
@@ -51,6 +61,16 @@ class WorkerService:
         await self._server.start()
         self.running = asyncio.create_task(self._run())
         return f"{host}:{port}"
+
+    async def warm_up(self) -> None:
+        """Answer one request, so that kernels are compiled, or found wanting, before real ones."""
+        worker, answered = self.worker, asyncio.Event()
+        prompt = [0] * min(2, worker.blueprint.max_model_len - 1)
+        submit(worker, 0, prompt, Sampling(max_tokens=1), lambda _: answered.set(), None)
+        await answered.wait()
+        worker.counters.prefill_tokens = 0
+        if worker.stopped:
+            await self.running
 
     async def stop(self) -> None:
         self.running.cancel()

@@ -45,18 +45,18 @@ class _Section(BaseModel):
 
 
 class RoleSettings(_Section):
-    replicas: Integer = Field(1, ge=0)
-    tp: Integer = Field(1, ge=1)
-    pp: Integer = Field(1, ge=1)
-    dcp: Integer = Field(1, ge=1)
+    replicas: Integer = Field(default=1, ge=0)
+    tp: Integer = Field(default=1, ge=1)
+    pp: Integer = Field(default=1, ge=1)
+    dcp: Integer = Field(default=1, ge=1)
     kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "fp8"] = "auto"
-    block_size: Integer = Field(16, gt=0, multiple_of=16)
-    cache_size: Size = Field(GiB, gt=0, le=512 * GiB)
+    block_size: Integer = Field(default=16, gt=0, multiple_of=16)
+    cache_size: Size = Field(default=GiB, gt=0, le=512 * GiB)
 
 
 class TransferSettings(_Section):
     backend: Literal["nixl"] = "nixl"
-    staging_size: Size = Field(256 * MiB, ge=64 << 10)
+    staging_size: Size = Field(default=256 * MiB, ge=64 << 10)
 
 
 class RouterSettings(_Section):
@@ -70,8 +70,8 @@ class RouterSettings(_Section):
 class Settings(_Section):
     model: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    max_model_len: Integer | None = Field(None, ge=2)
-    max_batch_tokens: Integer = Field(512, gt=0)
+    max_model_len: Integer | None = Field(default=None, ge=2)
+    max_batch_tokens: Integer = Field(default=512, gt=0)
     prefill: RoleSettings = RoleSettings()
     decode: RoleSettings = RoleSettings()
     transfer: TransferSettings = TransferSettings()

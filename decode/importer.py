@@ -37,7 +37,9 @@ def submit(
     """Start a request. `Worker.remove` ends it, along with any hand-over in progress."""
     sequence = Sequence(id, list(prompt), sampling, emit)
     if origin:
-        sequence.import_limit = origin.limit
+        # A span carries no logits, so the prompt's last token is computed here. After a preemption
+        # so are the drawn ones: another worker's dtype or layout would round them differently.
+        sequence.import_length = min(origin.limit, len(prompt) - 1)
         sequence.watch = _Import(worker, sequence, origin).follow
     worker.add(sequence)
     return sequence

@@ -154,7 +154,8 @@ async def follow(rank: Rank, host: str, port: int, secret: str) -> None:
 
 def _hello(rank: Rank, secret: str) -> _Hello:
     transport = rank.staging.transport
-    return _Hello(secret, rank.storage.place.rank, os.getpid(), transport and transport.endpoint)
+    endpoint = transport.endpoint if transport else None
+    return _Hello(secret, rank.storage.place.rank, os.getpid(), endpoint)
 
 
 def _send(writer: asyncio.StreamWriter, message: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from torch.distributed import Store
+from torch import distributed
 
 from ..cache.storage import Storage
 from ..kernels.device import Lane
@@ -29,7 +29,7 @@ class Rank:
         ops: Ops,
         connect: Connect | None = None,
         index: int = 0,
-        store: Store | None = None,
+        store: distributed.Store | None = None,
     ) -> None:
         source, length = blueprint.source, blueprint.max_model_len
         size, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens

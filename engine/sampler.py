@@ -102,6 +102,8 @@ class Sampler:
             top_k=self._upload([s.top_k for s in samplings], np.int32),
             top_p=self._upload([s.top_p for s in samplings], np.float32),
             keys=upload(np.frombuffer(keys, np.int32).reshape(-1, 2), self._ops.device),
+            all_greedy=not any(s.temperature for s in samplings),
+            keep_all=all(s.top_k == 0 and s.top_p == 1 for s in samplings),
         )
 
     def _upload(self, values: object, dtype: type[np.generic]) -> Tensor:

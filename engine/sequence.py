@@ -39,7 +39,7 @@ class Sequence:
     sampling: Sampling | None  # None: compute the tokens, then hold their cache until removed
     emit: Callable[[Token | Failure], None]
     watch: Callable[[], None] | None = None  # told of each new stage and each chunk queued
-    import_limit: int = 0  # how many leading tokens a span can supply
+    import_length: int = 0  # how many leading tokens come in a span, each time it is admitted
 
     prompt_length: int = field(init=False)
     stage: Stage = Stage.WAITING
@@ -52,11 +52,6 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-
-    @property
-    def import_length(self) -> int:
-        """The last token is always computed here, since a span carries no logits."""
-        return min(self.import_limit, len(self.tokens) - 1)
 
     @property
     def unscheduled(self) -> int:

@@ -34,15 +34,15 @@ class Worker:
         self.counters = self.scheduler.counters
         self._in_flight: deque[tuple[Plan, asyncio.Future[list[Drawn | None]]]] = deque()
         self._stirred = asyncio.Event()
-        self._stopped: str | None = None
+        self.stopped: str | None = None  # why, once it has
         crew.on_failure = self._stirred.set
 
     def add(self, sequence: Sequence) -> None:
         sequence.clock.arrived = time.monotonic()
         self.scheduler.add(sequence)
         self._stirred.set()
-        if self._stopped:
-            self.fail(sequence, self._stopped)
+        if self.stopped:
+            self.fail(sequence, self.stopped)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence at any stage, and free what it holds."""
@@ -62,7 +62,7 @@ class Worker:
 
     def recompute(self, sequence: Sequence) -> None:
         """Drop whatever was imported, and compute the sequence here."""
-        sequence.import_limit = 0
+        sequence.import_length = 0
         self.scheduler.requeue(sequence)
         self._stirred.set()
 
@@ -86,9 +86,9 @@ class Worker:
                     await asyncio.sleep(0)
         except BaseException as error:
             cause = "" if isinstance(error, asyncio.CancelledError) else f": {error!r}"
-            self._stopped = f"the worker has stopped{cause}"
+            self.stopped = f"the worker has stopped{cause}"
             for sequence in [*self.scheduler.seated, *self.scheduler.waiting]:
-                self.fail(sequence, self._stopped)
+                self.fail(sequence, self.stopped)
             raise
 
     def _advance(self) -> bool:

@@ -36,10 +36,15 @@ class Lane:
     On a GPU the next job is launched while the device still works on this one, and a second
     thread completes the futures. Once a job has failed, so does every later one: it might
     otherwise read, and vouch for, memory that was left half written.
+
+    Jobs on a `side` lane build on no earlier job. They go on after a failure, and on a GPU they
+    have a stream of their own.
     """
 
-    def __init__(self, device: torch.device, name: str) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, name: str, side: bool = False) -> None:
+        self._side, self._stream = side, None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device) if side else torch.cuda.default_stream(device)
         self._launcher = ThreadPoolExecutor(1, name)
         self._finisher = ThreadPoolExecutor(1, f"{name}-wait")
         self._failure: BaseException | None = None
@@ -59,12 +64,12 @@ class Lane:
 
     def _launch(self, future: Future[Any], job: Callable[[], Any], then: Any) -> None:
         try:
-            if self._failure:
+            if self._failure and not self._side:
                 raise RuntimeError(f"an earlier job failed: {self._failure!r}")
-            if self._device.type != "cuda":
+            if self._stream is None:
                 future.set_result(then(job()))
                 return
-            with torch.cuda.device(self._device):
+            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
                 result = job()
                 event = torch.cuda.Event(blocking=True)
                 event.record()

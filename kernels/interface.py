@@ -100,6 +100,9 @@ class Draws:
     top_k: Tensor  # [S] int32; 0 keeps all
     top_p: Tensor  # [S] float32; 1 keeps all
     keys: Tensor  # [S, 2] int32, the source of a row's noise
+    # What the host knows of all rows, so that a back end may skip work.
+    all_greedy: bool = False
+    keep_all: bool = False
 
 
 class Ops(ABC):

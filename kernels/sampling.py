@@ -8,24 +8,34 @@ from torch import Tensor
 from .hashing import gumbel
 from .interface import Draws
 
+# A pass takes up to 44 bytes of scratch memory for each logit.
+_LOGITS_AT_ONCE = 4 << 20
+
 
 def draw(out: Tensor, logits: Tensor, draws: Draws) -> None:
-    vocabulary = logits.shape[1]
-    greedy = draws.temperature == 0
-    largest = logits.amax(-1, keepdim=True)
-    # With the largest logit at 0, no temperature is small enough to overflow.
-    scaled = (logits - largest) / torch.where(greedy, 1.0, draws.temperature)[:, None]
+    largest, tokens = logits.max(-1)
+    if not draws.all_greedy:
+        greedy = draws.temperature == 0
+        temperature = torch.where(greedy, 1.0, draws.temperature)[:, None]
+        count = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+        for rows in (slice(first, first + count) for first in range(0, len(logits), count)):
+            # With the largest logit at 0, no temperature is small enough to overflow.
+            scaled = (logits[rows] - largest[rows, None]) / temperature[rows]
+            noisy = scaled + gumbel(draws.keys[rows], logits.shape[1])
+            if not draws.keep_all:
+                cutoff = _cutoff(scaled, draws.top_k[rows], draws.top_p[rows])
+                noisy.masked_fill_(scaled < cutoff, -torch.inf)
+            tokens[rows] = torch.where(greedy[rows], tokens[rows], noisy.argmax(-1))
+    out.copy_(torch.where(largest.isfinite(), tokens, -1))
 
+
+def _cutoff(scaled: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """[S, 1]: the smallest logit that is kept."""
+    vocabulary = scaled.shape[1]
     ordered = scaled.sort(-1, descending=True).values
-    top_k = torch.where(draws.top_k > 0, draws.top_k, vocabulary).clamp(max=vocabulary)
-    ordered = ordered.masked_fill(
-        ordered < ordered.gather(1, top_k.long()[:, None] - 1), -torch.inf
-    )
+    last = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long()[:, None] - 1
+    ordered = ordered.masked_fill(ordered < ordered.gather(1, last), -torch.inf)
     mass = ordered.double().softmax(-1)
-    top_p = torch.where(draws.top_p < 1, draws.top_p, torch.inf)[:, None]
-    kept = (mass.cumsum(-1) - mass < top_p) & (ordered > -torch.inf)
-    cutoff = ordered.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
-
-    noisy = (scaled + gumbel(draws.keys, vocabulary)).masked_fill(scaled < cutoff, -torch.inf)
-    tokens = torch.where(greedy, logits.argmax(-1), noisy.argmax(-1))
-    out.copy_(torch.where(largest[:, 0].isfinite(), tokens, -1))
+    share = torch.where(top_p < 1, top_p, torch.inf)[:, None]
+    kept = (mass.cumsum(-1) - mass < share) & (ordered > -torch.inf)
+    return ordered.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))

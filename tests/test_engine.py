@@ -125,6 +125,30 @@ async def test_draws_follow_the_models_distribution():
 
 
 @in_loop
+async def test_torch_draws_what_c_draws_whichever_shortcut_it_takes(monkeypatch):
+    monkeypatch.setattr("kvspan.kernels.sampling._LOGITS_AT_ONCE", 2 * 512)
+    kinds = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 5}, SAMPLED]
+    answers = []
+    for kernels in ("c", "torch"):
+        async with node(zoo.tiny("llama"), kernels=kernels) as worker:
+            alone = [(await worker.ask(tokens(9), **kind)).tokens for kind in kinds]
+            calls = [worker.ask(tokens(9), **kind) for kind in kinds]
+            answers += [alone, [(await call).tokens for call in calls]]
+    assert answers == answers[:1] * 4 and len(set(map(tuple, answers[0]))) == 4
+
+
+@in_loop
+async def test_warming_up_counts_nothing_and_finds_what_cannot_run():
+    async with node(zoo.tiny("llama")) as worker:
+        await worker.service.warm_up()
+        assert worker.counters.prefill_tokens == 0
+        await worker.idle()
+    async with node(zoo.tiny("llama", head_dim=12), kernels="c") as worker:
+        with pytest.raises(ConfigError, match="12"):
+            await worker.service.warm_up()
+
+
+@in_loop
 async def test_logits_that_are_not_numbers_fail_that_request_alone(tmp_path):
     folder = zoo.write("llama", tmp_path)
     tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}

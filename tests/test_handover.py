@@ -71,9 +71,38 @@ async def test_a_preempted_request_goes_back_through_prefill(family):
     async with pair(zoo.tiny(family), **small) as (prefill, decode):
         await decode.check([tokens(40, seed) for seed in range(12)], 150, via=prefill)
         assert decode.counters.preemptions > 0
-        assert (decode.counters.prefill_tokens, decode.counters.transfer_failures) == (12, 0)
+        assert decode.counters.transfer_failures == 0 and decode.counters.transfers > 12
+        assert decode.counters.prefill_tokens <= decode.counters.transfers
         await prefill.idle()
         await decode.idle()
+
+
+@in_loop
+async def test_a_preemption_changes_no_bit_even_if_prefill_rounds_differently():
+    small = {"cache_size": "400KiB", "max_model_len": 200, "kernels": "c"}
+    async with pair(zoo.tiny("llama"), {"kv_dtype": "fp8"}, **small) as (prefill, decode):
+        alone = await decode.ask(tokens(40), 150, via=prefill)
+        for call in [decode.ask(tokens(40), 150, via=prefill) for _ in range(6)]:
+            assert (await call).logprobs == alone.logprobs
+        assert decode.counters.preemptions > 0
+
+
+@in_loop
+async def test_a_span_may_be_empty():
+    folder = zoo.tiny("llama4_text", no_rope_layer_interval=99)  # every layer sees chunks of 40
+    async with pair(folder) as (prefill, decode):
+        calls = await decode.check([tokens(length) for length in (41, 81, 82)], via=prefill)
+        assert [call.trace.group_bytes["chunked"] > 0 for call in calls] == [False, False, True]
+
+
+@in_loop
+async def test_one_failed_verification_costs_one_hand_over(caplog, monkeypatch):
+    async with pair(zoo.tiny("llama")) as (prefill, decode):
+        with monkeypatch.context() as patch:
+            patch.setattr(decode.rank.ops, "verify", lambda *_: 1 / 0)
+            await recomputed(decode, prefill, caplog, "division by zero")
+        await decode.check([tokens(50)], via=prefill)
+        assert decode.counters.transfers == 1
 
 
 @in_loop

@@ -19,6 +19,7 @@ from kvspan.core.messages import Sampling
 from kvspan.engine.scheduler import Scheduler
 from kvspan.engine.sequence import Sequence, Stage
 from kvspan.transfer.arena import Arena
+from kvspan.transfer.manifest import SpanError
 
 
 class Ledger:
@@ -86,8 +87,9 @@ def test_any_traffic_ends_with_right_rows_and_an_empty_pool(caches, budget, stag
     for turn in range(20_000):
         if len(sequences) < 12 and rng.random() < 0.3:
             sampling = Sampling(rng.randint(1, 60))
-            limit = rng.choice([0, 5, 999])
-            sequences.append(Sequence(turn, [0] * rng.randint(1, 60), sampling, print, None, limit))
+            prompt = [0] * rng.randint(1, 60)
+            imported = min(rng.choice([0, 5, 999]), len(prompt) - 1)
+            sequences.append(Sequence(turn, prompt, sampling, print, None, imported))
             scheduler.add(sequences[-1])
         if sequences and rng.random() < 0.005:
             aborted.add(victim := rng.choice(sequences))
@@ -156,7 +158,7 @@ def test_state_memory_grows_with_requests_and_never_with_tokens():
 def test_a_long_prompt_stalls_no_stream():
     scheduler = hybrid_scheduler()
     long, short = add(scheduler, 100), add(scheduler, 2)
-    short.import_limit = 1
+    short.import_length = 1
     scheduler.plan()
     scheduler.imported(short)
     plan = scheduler.plan()
@@ -230,7 +232,7 @@ def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
         assert Holding(pool).grow(0, length) and pool.in_use == pages
 
 
-def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers():
+def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
     async def run():
         arena = Arena(4096)
         first = await arena.acquire(2048, "frozen")
@@ -242,6 +244,9 @@ def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers():
         arena.release(first)
         await asyncio.sleep(0)
         assert not blocked.done()
+        with monkeypatch.context() as patch, pytest.raises(SpanError, match="never ended"):
+            patch.setattr("kvspan.transfer.arena._OVERDUE_SECONDS", -1)
+            await arena.acquire(256, "frozen")
         read.set_exception(OSError())
         assert (await blocked).offset == 0
 

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import asyncio
 import bisect
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from ..cache.groups import Group, round_up
 from ..core.errors import ConfigError
+from .manifest import SpanError
 
 _ALIGNMENT = 256
 # Large enough to hide each chunk's messages, small enough for its three copies to overlap.
 _CHUNK_BYTES = 8 << 20
+_OVERDUE_SECONDS = 30  # in quarantine, after which a buffer is not worth waiting for
 
 
 def _quota(size: int) -> int:
@@ -67,12 +70,17 @@ class Arena:
         self.buffers = 0
         self._free = [(0, size)]  # sorted (start, stop), none adjacent
         self._held: Counter[str] = Counter()
+        self._quarantine: dict[Buffer, float] = {}  # since when
         self._waiting: list[tuple[int, str, asyncio.Future[Buffer]]] = []
 
     async def acquire(self, size: int, peer: str) -> Buffer:
         """Wait for room, in order of arrival. A peer that is over its quota holds up no other."""
         size = round_up(max(size, 1), _ALIGNMENT)
         assert size <= self.quota
+        overdue = time.monotonic() - _OVERDUE_SECONDS
+        stuck = sum(b.size for b, at in self._quarantine.items() if b.peer == peer and at < overdue)
+        if stuck + size > self.quota:
+            raise SpanError(f"the staging for {peer} is held by reads that never ended")
         granted: asyncio.Future[Buffer] = asyncio.get_running_loop().create_future()
         self._waiting.append((size, peer, granted))
         self._grant()
@@ -88,8 +96,10 @@ class Arena:
     def release(self, buffer: Buffer) -> None:
         """Give a buffer back. One that is still lent is quarantined until its job ends."""
         if buffer.user and not buffer.user.done():
+            self._quarantine[buffer] = time.monotonic()
             buffer.user.add_done_callback(lambda _: self.release(buffer))
             return
+        self._quarantine.pop(buffer, None)
         self.buffers -= 1
         self._held[buffer.peer] -= buffer.size
         start, stop = buffer.offset, buffer.offset + buffer.size

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import queue
 import threading
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from .manifest import SpanError
 from .transport import Endpoint, Read
+
+log = logging.getLogger(__name__)
 
 # UCX reads these when the first agent starts. A value that the user has set wins.
 _UCX_DEFAULTS = {
@@ -57,7 +61,7 @@ class NixlTransport:
         config.useListenThread = False  # the listener has no authentication
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         name = f"kvspan-{uuid.uuid4().hex}"
-        self._agent = self._nixl.nixlAgent(name, config)
+        self._agent: Any = self._nixl.nixlAgent(name, config)
         self._agent.createBackend("UCX", {})
 
         self._memory = memory  # freeing it while it is registered would crash either side
@@ -109,6 +113,8 @@ class NixlTransport:
             # After any other error, a posted read may yet land: its buffer stays in quarantine.
             if not job.handle or isinstance(error, self._nixl.nixlRemoteDisconnectError):
                 self._end(job, SpanError(f"the read failed: {error}"))
+            else:
+                log.error("A read failed, and its staging will not be used again: %r", error)
             return True
         self._end(job, None)
         return True
@@ -127,7 +133,8 @@ class NixlTransport:
 
     def _end(self, job: _Job, error: SpanError | None) -> None:
         if job.handle:
-            self._agent.releaseXferReq(job.handle)
+            with contextlib.suppress(Exception):  # the read is over, whatever becomes of its handle
+                self._agent.releaseXferReq(job.handle)
         if error:
             job.future.set_exception(error)
         else:

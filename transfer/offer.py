@@ -68,8 +68,9 @@ def _cuts(span: Span, routes: Routes, limit: int) -> Iterator[Cut]:
 def _stops(span: Span, routes: Routes, limit: int) -> list[int]:
     """Token boundaries. Slices get shorter from where a window begins to add to each token."""
     begins = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
+    begins = begins - {span.stop} or {span.stop - 1}  # a span with no rows still has one chunk
     stops = []
-    for begin, end in itertools.pairwise([*sorted(begins - {span.stop}), span.stop]):
+    for begin, end in itertools.pairwise([*sorted(begins), span.stop]):
         tokens = routes.tokens_within(span, end, limit)
         stops += range(begin, end, tokens // STRIPE * STRIPE or max(tokens, 1))
     return [*stops, span.stop]

@@ -77,7 +77,8 @@ Order = Gather | Fetch | Fill | Scatter
 class Ranks(Protocol):
     """The ranks of one worker."""
 
-    endpoints: list[Endpoint]
+    @property
+    def endpoints(self) -> list[Endpoint]: ...
 
     def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
         """Give each rank its order, at once. The future ends, well or not, when all have."""

@@ -38,7 +38,7 @@ class Staging:
         self._storage, self._ops = storage, ops
         self._page_lane = page_lane
         # Work that touches no page need not queue behind steps.
-        self._side_lane = Lane(ops.device, "kvspan-staging")
+        self._side_lane = Lane(ops.device, "kvspan-staging", side=True)
 
     def obey(self, order: Order) -> asyncio.Future[None]:
         """Whatever touches pages is in the lane by the time that this returns."""
@@ -126,8 +126,9 @@ def _convert(
     """The same rows in another dtype, in fresh memory, and where they lie there."""
     count, given = copy.strip.piece.heads * len(copy.rows), []
     for (name, _, size), offsets in zip(planes(copy.strip.dtype, width), copy.offsets, strict=True):
-        layers = torch.stack([staged[at : at + count * size] for at in offsets[:, 0].tolist()])
-        given.append(layers.to(device).view(getattr(torch, name)).view(len(layers), count, -1))
+        parts = (staged[at : at + count * size] for at in offsets[:, 0].tolist())
+        layers = torch.stack([part.to(device, non_blocking=True) for part in parts])
+        given.append(layers.view(getattr(torch, name)).view(len(layers), count, -1))
     values = fp8.widen(*given)
     converted = fp8.quantise(values) if dtype == FP8 else [values.to(getattr(torch, dtype))]
 
