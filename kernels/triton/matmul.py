@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 _TENSOR_CORE_TILES = (Tile(64, 16, 4, 8), Tile(64, 64, 4, 6), Tile(128, 128, 8, 4))
 # On GPUs that pass both factors through registers, widening leaves room for fewer sums.
 _WIDENING_TILES = (Tile(64, 16, 4, 8), Tile(64, 32, 4, 6), Tile(128, 64, 8, 4))
-_FLOAT32_TILES = (Tile(32, 16, 4, 4), Tile(64, 64, 8, 3))
+_FLOAT32_TILES = (Tile(32, 16, 4, 4), Tile(64, 32, 8, 3))
 
 
 class Matrix(NamedTuple):

@@ -15,7 +15,7 @@ a quotient or a difference, so strong decays neither overflow nor swallow weak o
 
 # Triton unwraps constants in ways that its annotations do not allow.
 # pyright: reportArgumentType=false, reportGeneralTypeIssues=false
-# pyright: reportAssignmentType=false, reportReturnType=false
+# pyright: reportAssignmentType=false, reportReturnType=false, reportCallIssue=false
 
 from __future__ import annotations
 
