@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 import os
 import statistics
 
 import torch
 
 from ..kernels.c.ops import COps
+from ..kernels.device import large_memory
 from ..models.source import open_model
 from .stand import Reference, Stand, medians, milliseconds
 from .suite import Figure
@@ -32,7 +31,7 @@ def measure(model: str) -> list[Figure]:
 
     # What a step cannot avoid reading: every weight, and the cache.
     weights = reference.model.num_parameters() * ops.dtype.itemsize
-    memory = _huge_pages(weights + kv.nbytes)
+    memory = large_memory(weights + kv.nbytes).fill_(1)
 
     def floor() -> float:
         return statistics.median(milliseconds(lambda: ops.read_memory(memory)) for _ in range(15))
@@ -51,15 +50,8 @@ def measure(model: str) -> list[Figure]:
         lambda: stand.step(8, _CONTEXT, 30, kv),
         eager,
     )
+    stand.close()
     return [
         Figure("step at batch 1", one, f"reading its {len(memory) >> 20} MiB", least, at_most=1.3),
         Figure("step at batch 8", eight, "eager transformers, float32", slow, at_most=1 / 4),
     ]
-
-
-def _huge_pages(size: int) -> torch.Tensor:
-    """Memory of the kind that the weights lie in, so that the floor has their advantage too."""
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(mapping, dtype=torch.uint8).fill_(1)

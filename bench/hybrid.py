@@ -37,6 +37,7 @@ def measure(_: str) -> list[Figure]:
         short, long = medians(
             _ROUNDS, lambda: _recurrent(stand, _SHORT), lambda: _recurrent(stand, 10 * _SHORT)
         )
+        stand.close()
     theirs = f"transformers, float32, {reference.model.num_parameters() / 1e6:.0f}M parameters"
     return [
         Figure(f"prefill of {_PROMPT}", prefill, theirs, their_prefill, at_most=1 / 1.2),

@@ -24,5 +24,5 @@ def measure(_: str) -> list[Figure]:
         )
     return [
         Figure("64 MiB, pages to pages", ours, "one copy by libc", by_libc, at_most=5),
-        Figure("the same", ours, "one copy by torch", by_torch),
+        Figure("the same", ours, "one copy by torch", by_torch, at_most=5),
     ]

@@ -39,14 +39,18 @@ def medians(rounds: int, *jobs: Callable[[], float]) -> list[float]:
 
 
 class Stand:
-    """One worker, which ends with the process."""
+    """One worker, on a loop of its own."""
 
     def __init__(self, source: Source, ops: Ops) -> None:
         values = {"model": source.name, "max_model_len": 4096, "prefill": {"replicas": 0}}
         blueprint = draw_blueprints(parse_settings(values), source)["decode"]
         self.worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
         self._loop = LoopThread("kvspan-loop")
-        self._loop.start(self.worker.run())
+        self._running = self._loop.start(self.worker.run())
+
+    def close(self) -> None:
+        self._running.cancel()
+        self._loop.run(asyncio.sleep(0.01))
 
     def prefill(self, tokens: int) -> float:
         """Milliseconds until the first token."""
@@ -91,7 +95,7 @@ class Reference:
     @torch.inference_mode()
     def run(self, batch: int, tokens: int, cache: Any = None) -> Any:
         ids = torch.randint(self.model.config.vocab_size, (batch, tokens))
-        output = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
         output.logits.argmax(-1)
         return output.past_key_values
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..kernels.device import large_memory
 from ..kernels.interface import Ops, Paged
 from .groups import PAGE_UNIT, Group
 
@@ -28,7 +29,7 @@ class Storage:
         self.groups = groups
         self.place = groups[0].layout.place(rank)
         self.layers = [group.layers_at(self.place) for group in groups]
-        self.pool = torch.empty(size - size % PAGE_UNIT, dtype=torch.uint8, device=ops.device)
+        self.pool = large_memory(size - size % PAGE_UNIT, ops.device)
         self.tables = [
             torch.zeros(seats, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device)
             for g in groups

@@ -24,13 +24,13 @@ def produce(model_name: str, file: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     with torch.no_grad():
         cache = DynamicCache()  # given no config, it keeps all tokens of the sliding layers too
-        logits = model(torch.tensor([PROMPT]), past_key_values=cache).logits
+        logits = model(torch.tensor([PROMPT]), cache=cache).logits
         # [layers, key or value, KV heads, tokens, head size]
         kv = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
         best = []
         for _ in range(NEW_TOKENS):
             best.append(logits[0, -1].log_softmax(-1).max(-1))
-            logits = model(best[-1].indices.view(1, 1), past_key_values=cache).logits
+            logits = model(best[-1].indices.view(1, 1), cache=cache).logits
     logprobs, tokens = (torch.stack(column) for column in zip(*best, strict=True))
     save_file({"kv": kv, "tokens": tokens, "logprobs": logprobs}, file)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -22,12 +24,22 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
+def large_memory(size: int, device: torch.device | str = "cpu") -> Tensor:
+    """Bytes with no set value. On the host they lie in huge pages, if the system allows."""
+    if torch.device(device).type != "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
 def staging_memory(size: int, device: torch.device) -> Tensor:
     """Bytes that both the kernels and a NIC can reach."""
     # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
     if device.type == "cuda" and torch.cuda.get_device_properties(device).is_integrated:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return torch.empty(size, dtype=torch.uint8, device=device)
+    return large_memory(size, device)
 
 
 class Lane:

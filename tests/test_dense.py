@@ -18,7 +18,7 @@ PROMPT = tokens(100)
 @torch.no_grad()
 def dense(folder, prompt):
     cache = DynamicCache()
-    zoo._reference(str(folder))(torch.tensor([prompt]), past_key_values=cache)
+    zoo._reference(str(folder))(torch.tensor([prompt]), cache=cache)
     return torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
 
 

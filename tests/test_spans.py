@@ -275,11 +275,12 @@ def test_a_damaged_chunk_is_scattered_on_no_rank(data):
         return parcels
 
     for staging in receiver.stagings:
-        staging._scatter = lambda order: scattered.append(order.load.cut)
+        staging._scatter = lambda moves: scattered.extend(int(m.copy.rows[0]) for m in moves)
     feed.damage = damage
     with pytest.raises(SpanError, match=r"layer \d \w+: wrong checksum"):
         deliver(feed, receiver)
-    assert feed.offered.chunks[chunk].cut not in scattered
+    cut = feed.offered.chunks[chunk].cut
+    assert not any(cut.start <= row < cut.stop for row in scattered)
 
 
 def test_sound_rows_of_another_span_are_not_taken_for_this_one():

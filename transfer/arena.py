@@ -17,8 +17,8 @@ from ..core.errors import ConfigError
 from .manifest import SpanError
 
 _ALIGNMENT = 256
-# Large enough to hide each chunk's messages, small enough for its three copies to overlap.
-_CHUNK_BYTES = 8 << 20
+# A chunk costs milliseconds of messages and planning, but only chunks can overlap one another.
+_CHUNK_BYTES = 32 << 20
 _OVERDUE_SECONDS = 30  # in quarantine, after which a buffer is not worth waiting for
 
 

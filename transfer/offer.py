@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..cache.groups import round_up
 from ..cache.holding import Holding
 from ..core.layout import STRIPE, Layout
 from .dealing import deal
@@ -71,6 +72,7 @@ def _stops(span: Span, routes: Routes, limit: int) -> list[int]:
     begins = begins - {span.stop} or {span.stop - 1}  # a span with no rows still has one chunk
     stops = []
     for begin, end in itertools.pairwise([*sorted(begins), span.stop]):
-        tokens = routes.tokens_within(span, end, limit)
-        stops += range(begin, end, tokens // STRIPE * STRIPE or max(tokens, 1))
+        most, unit = routes.tokens_within(span, end, limit)
+        slices = -(-(end - begin) // most)
+        stops += range(begin, end, round_up(-(-(end - begin) // slices), unit))  # of like sizes
     return [*stops, span.stop]

@@ -65,9 +65,8 @@ class Fill(Struct, frozen=True, tag=True):
 
 
 class Scatter(Struct, frozen=True, tag=True):
-    """Copy a verified load from the buffer to the pages."""
+    """Copy the load that was last verified in the buffer to the pages."""
 
-    load: Load
     offset: int
 
 

@@ -49,7 +49,7 @@ async def receive(
             await feed.fetch(chunk, loads, buffer, ranks)
             if holding.tenure != tenure:
                 raise SpanError("the request gave up its pages during the transfer")
-            buffer.lend(ranks.order([Scatter(load, buffer.offset) for load in loads]))
+            buffer.lend(ranks.order([Scatter(buffer.offset)] * len(loads)))
         finally:
             arena.release(buffer)
 

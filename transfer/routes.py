@@ -70,8 +70,11 @@ class Routes:
         layers = self._layers_before[stop_layer] - self._layers_before[first_layer]
         return np.add.reduceat(rows * layers * self._row_bytes, self._part_starts, axis=1)
 
-    def tokens_within(self, span: Span, before: int, limit: int) -> int:
-        """How many tokens fit in `limit` bytes a rank, of the groups that begin before `before`."""
+    def tokens_within(self, span: Span, before: int, limit: int) -> tuple[int, int]:
+        """How many tokens fit in `limit` bytes a rank, of the groups that begin before `before`.
+
+        Also the unit in which that holds. A slice of fewer tokens must be a multiple of it.
+        """
         growing = np.array(
             [
                 (span.first_token(g) < before and not group.in_place) / group.geometry.stride
@@ -88,7 +91,9 @@ class Routes:
         room = limit - _PART_ALIGNMENT * max(map(len, self.sent + self.read))
         # Ranks get equal shares only of whole rounds of stripes. Of less, one may get it all.
         rounds = int(room / most(per_round / self._hands)) // (STRIPE * hands)
-        return rounds * STRIPE * hands or max(0, int(room / most(per_round)))
+        if rounds:
+            return rounds * STRIPE * hands, STRIPE * hands
+        return max(1, int(room / most(per_round))), 1
 
     def buffer_sizes(self, sizes: np.ndarray) -> np.ndarray:
         """[C]: the most that any rank of either side stages for each cut."""

@@ -7,7 +7,8 @@ into a live page; and reading page by page would be 12 to 42 times slower than i
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,6 +30,15 @@ from .transport import Transport, when_all
 Connect = Callable[[Tensor], Transport]
 
 
+@dataclass(frozen=True)
+class _Move:
+    """A copy with both of its sides, as the kernels take them."""
+
+    copy: Copy
+    staged: Tensor  # its parcel's bytes
+    planes: list[Rows]  # in the dtype that it is staged in
+
+
 class Staging:
     def __init__(
         self, size: int, storage: Storage, ops: Ops, page_lane: Lane, connect: Connect | None
@@ -39,13 +49,20 @@ class Staging:
         self._page_lane = page_lane
         # Work that touches no page need not queue behind steps.
         self._side_lane = Lane(ops.device, "kvspan-staging", side=True)
+        # By buffer. A rank can scatter nothing but what it has itself verified.
+        self._verified: dict[int, list[_Move]] = {}
 
     def obey(self, order: Order) -> asyncio.Future[None]:
         """Whatever touches pages is in the lane by the time that this returns."""
-        if isinstance(order, Fetch | Fill):
-            return asyncio.ensure_future(self._take_in(order))
-        job = self._gather if isinstance(order, Gather) else self._scatter
-        return asyncio.wrap_future(self._page_lane.submit(job, order))
+        if isinstance(order, Gather):
+            return asyncio.wrap_future(self._page_lane.submit(self._gather, order))
+        moves = self._verified.pop(order.offset, None)
+        if isinstance(order, Scatter):
+            assert moves is not None
+            # Their index tensors belong to the side lane's stream: keep them until they are used.
+            job = self._page_lane.submit(self._scatter, moves, then=lambda _: moves.clear())
+            return asyncio.wrap_future(job)
+        return asyncio.ensure_future(self._take_in(order))
 
     def close(self) -> None:
         self._side_lane.close()
@@ -53,63 +70,75 @@ class Staging:
             self.transport.close()
 
     async def _take_in(self, order: Fetch | Fill) -> None:
+        # What was verified in these bytes, and then abandoned, is about to be overwritten.
+        end = order.offset + sum(parcel.size for parcel in order.load.parcels)
+        self._verified = {at: v for at, v in self._verified.items() if not order.offset <= at < end}
         if isinstance(order, Fetch):
             assert self.transport
             reads = [self.transport.read(peer, ranges) for peer, ranges in order.reads]
             await when_all([asyncio.wrap_future(read) for read in reads])
-        for copy, damage in await asyncio.wrap_future(self._side_lane.submit(self._verify, order)):
-            for layer, count in zip(copy.layers, damage.tolist(), strict=True):
-                if count:
-                    raise SpanError(
-                        f"layer {layer} {copy.strip.piece.name}: wrong checksum in {count} of the "
-                        f"rows from {copy.rows[0]} to {copy.rows[-1]}"
-                    )
+        job = self._side_lane.submit(self._verify, order, then=_require_sound)
+        self._verified[order.offset] = await asyncio.wrap_future(job)
 
     def _gather(self, order: Gather) -> None:
-        for staged, copy in self._copies(order):
-            for rows in self._rows(copy, order.load):
-                self._ops.gather(staged, rows)
+        for move in self._moves(order):
+            for rows in move.planes:
+                self._ops.gather(move.staged, rows)
 
-    def _verify(self, order: Fetch | Fill) -> list[tuple[Copy, Tensor]]:
+    def _verify(self, order: Fetch | Fill) -> list[tuple[_Move, Tensor]]:
+        """Each move, with its count of damaged rows in each layer."""
         if isinstance(order, Fill):
             for parcel, data in zip(order.load.parcels, order.parcels, strict=True):
                 at = order.offset + parcel.local
                 self.memory[at : at + parcel.size] = torch.tensor(np.frombuffer(data, np.uint8))
         found = []
-        for staged, copy in self._copies(order):
-            damage = torch.zeros(len(copy.layers), dtype=torch.int32, device=self._ops.device)
-            for rows in self._rows(copy, order.load):
-                self._ops.verify(damage, staged, rows)
-            found.append((copy, download(damage)))
+        for move in self._moves(order):
+            damage = torch.zeros(len(move.copy.layers), dtype=torch.int32, device=self._ops.device)
+            for rows in move.planes:
+                self._ops.verify(damage, move.staged, rows)
+            found.append((move, download(damage)))
         return found
 
-    def _scatter(self, order: Scatter) -> None:
-        for staged, copy in self._copies(order):
+    def _scatter(self, moves: list[_Move]) -> None:
+        for move in moves:
+            staged, copy, own = move.staged, move.copy, move.planes
             spec = self._storage.groups[copy.strip.group].geometry.tensors[copy.strip.tensor]
             if copy.strip.dtype != spec.dtype:
                 staged, copy = _convert(staged, copy, spec.width, spec.dtype, self._ops.device)
-            for rows in self._rows(copy, order.load):
+                own = self._planes(copy, own[0].places)
+            for rows in own:
                 self._ops.scatter(staged, rows)
 
-    def _copies(self, order: Order) -> Iterator[tuple[Tensor, Copy]]:
+    def _moves(self, order: Gather | Fetch | Fill) -> list[_Move]:
+        """All at once: between two kernels, the processor's caches are cold."""
+        moves, places = [], {}
         for parcel in order.load.parcels:
             at = order.offset + parcel.local
+            staged = self.memory[at : at + parcel.size]
             for copy in copies_of(parcel, order.load, self._storage.groups):
-                yield self.memory[at : at + parcel.size], copy
+                rows = copy.strip.group, copy.strip.piece.hand
+                if rows not in places:
+                    places[rows] = self._places(copy, order.load)
+                moves.append(_Move(copy, staged, self._planes(copy, places[rows])))
+        return moves
 
-    def _rows(self, copy: Copy, load: Load) -> Iterator[Rows]:
-        """The paged side of a copy, for each plane."""
-        storage, device, (g, t, dtype, piece) = self._storage, self._ops.device, astuple(copy.strip)
-        group, spec = storage.groups[g], storage.groups[g].geometry.tensors[t]
-        blocks, slots = np.divmod(
-            dealt_before(copy.rows, piece.hand % group.dcp, group.dcp), group.page_rows
-        )
+    def _places(self, copy: Copy, load: Load) -> Tensor:
+        group = self._storage.groups[copy.strip.group]
+        own = dealt_before(copy.rows, copy.strip.piece.hand % group.dcp, group.dcp)
+        blocks, slots = np.divmod(own, group.page_rows)
         first = group.blocks_of(clip(group, load.span_stop, load.cut.start, load.cut.stop)).start
-        pages = np.array(load.pages[g])[blocks * (not group.in_place) - first]
-        places = upload(np.column_stack((pages, slots, copy.rows)).astype(np.int32), device)
+        pages = np.array(load.pages[copy.strip.group], np.int32)
+        places = np.empty((len(own), 3), np.int32)
+        places[:, 0] = pages[0 if group.in_place else blocks - first]
+        places[:, 1], places[:, 2] = slots, copy.rows
+        return upload(places, self._ops.device)
 
+    def _planes(self, copy: Copy, places: Tensor) -> list[Rows]:
+        storage, device, (g, t, dtype, piece) = self._storage, self._ops.device, astuple(copy.strip)
+        spec = storage.groups[g].geometry.tensors[t]
         layer = storage.layers[g].index(copy.layers[0])
         head = piece.first_head - storage.place.heads(spec.heads).start
+        own = []
         for plane, (name, width, _) in enumerate(planes(dtype, spec.width)):
             if dtype == spec.dtype:
                 data = storage.planes[g][t][plane]
@@ -117,7 +146,20 @@ class Staging:
             else:  # only to be verified, for which the shape is enough
                 shape = (0, len(copy.layers), piece.heads, 1, width)
                 data = torch.empty(shape, dtype=getattr(torch, name), device=device)
-            yield Rows(data, places, upload(copy.offsets[plane], device), piece.first_head)
+            own.append(Rows(data, places, upload(copy.offsets[plane], device), piece.first_head))
+        return own
+
+
+def _require_sound(verified: list[tuple[_Move, Tensor]]) -> list[_Move]:
+    for move, damage in verified:
+        copy = move.copy
+        for layer, count in zip(copy.layers.tolist(), damage.tolist(), strict=True):
+            if count:
+                raise SpanError(
+                    f"layer {layer} {copy.strip.piece.name}: wrong checksum in {count} of the "
+                    f"rows from {copy.rows[0]} to {copy.rows[-1]}"
+                )
+    return [move for move, _ in verified]
 
 
 def _convert(

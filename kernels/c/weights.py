@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..device import large_memory
 from .commands import FLOATS, Commands, as_struct
 
 _SLAB_BYTES = 64 << 20
@@ -70,9 +69,6 @@ class Packer:
 
     def _zeros(self, size: int) -> Tensor:
         if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+            self._free = large_memory(max(size, _SLAB_BYTES))
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken
