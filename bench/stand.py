@@ -97,7 +97,7 @@ class Reference:
         ids = torch.randint(self.model.config.vocab_size, (batch, tokens))
         output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
         output.logits.argmax(-1)
-        return output.past_key_values
+        return output.cache
 
     def step(self, batch: int, cache: Any, steps: int) -> float:
         return statistics.median(
