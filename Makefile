@@ -5,10 +5,12 @@ BIN := .venv/bin
 
 setup: .venv/installed
 
-# torch goes first, so that nixl is resolved against it.
+# torch goes first, so that nixl is resolved against it. A CUDA build brings its own triton, which
+# is why that is not in constraints.txt.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt torch
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install triton==3.9.0
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 

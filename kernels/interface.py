@@ -211,6 +211,7 @@ class Ops(ABC):
     # Recurrent layers. A sequence's one row of a cache is `data[table[seat, 0], :, 0]`. It is read
     # as zeros if the sequence's first position in the step is 0, and then holds the new state.
 
+    @abstractmethod
     def convolve(
         self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
     ) -> None:
@@ -220,8 +221,8 @@ class Ops(ABC):
         [W - 1, D]: the inputs before the step, oldest first. x is rounded to the tail's dtype
         before use, so that it makes no difference where a step ends.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def gated_delta(
         self,
         out: Tensor,
@@ -244,8 +245,8 @@ class Ops(ABC):
         out and values are [T, H, D], write [T, H], and forget [T, H, 1] or [T, H, K], like the
         decay's bias. queries and keys are [T, G, K]: H / G consecutive heads share each.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def selective_scan(
         self,
         out: Tensor,
@@ -265,34 +266,34 @@ class Ops(ABC):
 
         Shapes are `gated_delta`'s, with forget [T, H, 1], float32 skip[H], and no floor.
         """
-        raise NotImplementedError
 
     # Experts and residual streams
 
+    @abstractmethod
     def stack(self, weights: Sequence[Weight]) -> Stack:
         """Join E packed [N, K] matrices, all with a bias or all without. Only the stack is kept."""
-        raise NotImplementedError
 
+    @abstractmethod
     def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
         """out[t, c] = x[t, c] @ matrix.T + bias, with the stack's member choices[t, c].
 
         out is [T, C, N] and x [T, C, K], whose stride over C may be 0. choices is dense int32
         [T, C], and distinct within a token. Without it, C is E and choices[t, c] is c.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
         """From float32 logits[T, E], each token's C best experts and their share in its result.
 
         choices (int32) and shares (float32) are dense [T, C]: the best first, and of equals the
         first. Even from padding's logits, NaN included, come distinct choices in [0, E).
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
         """out[T, A, N] = float32 shares[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
-        raise NotImplementedError
 
+    @abstractmethod
     def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
         """How a block reads M residual streams, and how they go on. All are float32 and dense.
 
@@ -304,10 +305,10 @@ class Ops(ABC):
         Before that, c becomes the softmax of each row, plus epsilon. Then, 2 * iterations - 1
         times, columns and rows in turn, columns first, are divided by (their sum + epsilon).
         """
-        raise NotImplementedError
 
     # Latent attention. Its caches have one head, and already hold this step.
 
+    @abstractmethod
     def attend_latent(
         self,
         out: Tensor,
@@ -325,8 +326,8 @@ class Ops(ABC):
         Its first L values are the value, so out is [T, H, L]. A page has a multiple of 16 rows.
         `totals` is as in `attend`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def pool_keys(
         self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
     ) -> None:
@@ -337,8 +338,8 @@ class Ops(ABC):
         Rows are D wide. keys and gates have one a token, and share a table. A page of `pooled` may
         have any number of rows.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def select_pools(
         self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
     ) -> None:
@@ -347,7 +348,6 @@ class Ops(ABC):
         The token at position p chooses among the first (p + 1) // size rows of `pooled`. A row
         scores sum(weights[T, H] * relu(queries[T, H, D] @ row)) over H; of equals the first wins.
         """
-        raise NotImplementedError
 
     # Sampling
 
