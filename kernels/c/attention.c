@@ -41,10 +41,22 @@ typedef struct {
     const float *key_scales[STRETCH / PANEL], *value_scales[STRETCH / PANEL];  // of fp8
 } Strips;
 
+// One block of the rows that a sequence has for one KV head, which run token by token.
+typedef struct {
+    Sequence sequence;
+    int64_t head, first_row;
+    int count;       // may be 0
+    Range seen;      // by any row
+    int32_t base;    // where its first stretch begins
+    Strips opening;  // that stretch
+} Block;
+
 // A few rows at one stretch. Ranges count from the start of the stretch.
 typedef struct {
     const Attend *op;
-    const Strips *strips, *next;
+    const Strips *strips;
+    const Strips *next;    // the block's next stretch
+    const Strips *after;   // the next block's first
     const float *queries;  // [rows][key size]
     float *scores;         // [rows][STRETCH]
     float *sums;           // [rows][value size]
@@ -78,18 +90,25 @@ static void rescale(float *scores, const float *const *scales, Range range) {
 
 // Turn a row's scores into weights, and shrink its earlier sums to match.
 static void soften(Row *row, float *scores, Range range, float *sums, int64_t size) {
-    int first = range.start / LANES * LANES, last = (range.stop - 1) / LANES * LANES;
+    const int run = CHAINS * LANES;
+    int first = range.start / run * run, last = round_up(range.stop, run);
     Floats hidden = splat(-INFINITY), top = splat(row->largest);
-    save(scores + first, choose(LANE_INDEX + first < range.start, hidden, load(scores + first)));
-    save(scores + last, choose(LANE_INDEX + last >= range.stop, hidden, load(scores + last)));
-    for (int i = first; i <= last; i += LANES) top = larger(load(scores + i), top);
+    for (int i = first; i < range.start; i += LANES)
+        save(scores + i, choose(LANE_INDEX + i < range.start, hidden, load(scores + i)));
+    for (int i = range.stop / LANES * LANES; i < last; i += LANES)
+        save(scores + i, choose(LANE_INDEX + i >= range.stop, hidden, load(scores + i)));
+    for (int i = first; i < last; i += LANES) top = larger(load(scores + i), top);
 
     float largest = largest_of(top);
     Floats total = splat(0), shrink = exponential(splat(row->largest - largest));
-    for (int i = first; i <= last; i += LANES) {
-        Floats weights = exponential(load(scores + i) - largest);
-        save(scores + i, weights);
-        total += weights;
+    for (float *next = scores + first; next < scores + last; next += run) {
+        Floats weights[CHAINS];
+        UNROLLED_FOR (int c = 0; c < CHAINS; c++) weights[c] = load(next + c * LANES) - largest;
+        exponentials(CHAINS, weights);
+        UNROLLED_FOR (int c = 0; c < CHAINS; c++) {
+            save(next + c * LANES, weights[c]);
+            total += weights[c];
+        }
     }
     for (int64_t d = 0; d < size; d += LANES) save(sums + d, load(sums + d) * shrink);
     row->largest = largest;
@@ -110,7 +129,8 @@ INLINE void weigh_columns(Type type, int rows, int vectors, const Tile *tile, in
         uint32_t strip = from / PANEL;
         to = min((strip + 1) * PANEL, range.stop);
         Walk right = {tile->strips->values[strip] + from % PANEL * step + column * item, step};
-        const char *next = tile->next->keys[strip];
+        // Prefetch the keys that will take this strip's place.
+        const char *next = tile->next->keys[strip] ?: tile->after->keys[strip];
         Walk ahead = next ? (Walk){next + column * key_step, key_step} : right;
         const float *weights = tile->scores + row * STRETCH + from;
         accumulate(type, rows, vectors, sums,
@@ -160,14 +180,13 @@ static void advance(const Tile *tile, Row *rows, int count, int32_t base) {
         weigh(tile, r, 1, overlap(seen[r], (Range){by_all.stop, STRETCH}));
 }
 
-static bool find_strips(Strips *strips, const Attend *op, int64_t seat, int64_t head, int32_t base,
-                        Range seen) {
+static bool find_strips(Strips *strips, const Attend *op, const Block *block, int32_t base) {
     for (int strip = 0; strip < STRETCH / PANEL; strip++) {
         int32_t position = base + strip * PANEL;
         strips->keys[strip] = strips->values[strip] = NULL;
-        if (is_empty(overlap(seen, (Range){position, position + PANEL}))) continue;
-        Cached key = find_row(&op->keys, seat, head, position);
-        Cached value = find_row(&op->values, seat, head, position);
+        if (is_empty(overlap(block->seen, (Range){position, position + PANEL}))) continue;
+        Cached key = find_row(&op->keys, block->sequence.seat, block->head, position);
+        Cached value = find_row(&op->values, block->sequence.seat, block->head, position);
         if (!key.at || !value.at) return false;
         strips->keys[strip] = key.at, strips->key_scales[strip] = key.scale;
         strips->values[strip] = value.at, strips->value_scales[strip] = value.scale;
@@ -200,11 +219,11 @@ static void finish(const Attend *op, int64_t token, int64_t head, const Row *row
     if (d < values->size[3]) save(out + d, load(sums + d) / total);
 }
 
-// One block of the rows that a sequence has for one KV head, which run token by token.
-static Fault attend_block(const Attend *op, Sequence sequence, int64_t head, int64_t first_row) {
-    int64_t seat = sequence.seat, sharing = sharing_of(op);
-    int count = min(BLOCK_ROWS, sequence.tokens * sharing - first_row);
-    if (count <= 0) return NULL;
+static Fault attend_block(const Attend *op, const Block *block, const Strips *after) {
+    Sequence sequence = block->sequence;
+    int64_t head = block->head, first_row = block->first_row, sharing = sharing_of(op);
+    int count = block->count;
+    if (count == 0) return NULL;
     int64_t key_size = op->keys.data.size[3], value_size = op->values.data.size[3];
 
     _Alignas(CACHE_LINE) float queries[count * key_size], sums[count * value_size];
@@ -219,15 +238,13 @@ static Fault attend_block(const Attend *op, Sequence sequence, int64_t head, int
         rows[r] = (Row){seen_from(op, sequence.position + token), -FLT_MAX, splat(0)};
     }
 
-    Range seen = {rows[0].seen.start, rows[count - 1].seen.stop};
-    int32_t base = seen.start / STRETCH * STRETCH;
-    Strips strips, next;
-    if (!find_strips(&next, op, seat, head, base, seen)) return NO_SUCH_PAGE;
-    for (; base < seen.stop; base += STRETCH) {
+    Strips strips, next = block->opening;
+    for (int32_t base = block->base; base < block->seen.stop; base += STRETCH) {
         strips = next;
-        if (!find_strips(&next, op, seat, head, base + STRETCH, seen)) return NO_SUCH_PAGE;
+        if (!find_strips(&next, op, block, base + STRETCH)) return NO_SUCH_PAGE;
         for (int r = 0; r < count; r += TILE_ROWS) {
-            Tile tile = {op, &strips, &next, queries + r * key_size, scores, sums + r * value_size};
+            Tile tile = {
+                op, &strips, &next, after, queries + r * key_size, scores, sums + r * value_size};
             advance(&tile, rows + r, min(TILE_ROWS, count - r), base);
         }
     }
@@ -244,15 +261,33 @@ typedef struct {
 } Plan;
 
 // A head's last blocks see the most, so they go first and threads finish together.
+static bool find_block(Block *block, const Plan *plan, int64_t item) {
+    const Attend *op = plan->op;
+    int64_t sequences = op->batch.seats.size[0], pair = item / plan->blocks;
+    int64_t first = (plan->blocks - 1 - item % plan->blocks) * BLOCK_ROWS, sharing = sharing_of(op);
+    Sequence sequence = sequence_at(&op->batch, pair % sequences);
+    int count = max(0, min(BLOCK_ROWS, sequence.tokens * sharing - first));
+    *block = (Block){.sequence = sequence, .head = pair / sequences, .first_row = first};
+    if (count == 0) return true;
+    block->count = count;
+    block->seen = (Range){seen_from(op, sequence.position + first / sharing).start,
+                          seen_from(op, sequence.position + (first + count - 1) / sharing).stop};
+    block->base = block->seen.start / STRETCH * STRETCH;
+    return find_strips(&block->opening, op, block, block->base);
+}
+
+// Each block is found one turn early, so that the one before it can prefetch its first keys.
 static Fault attend_blocks(const void *arguments, int64_t start, int64_t stop) {
     const Plan *plan = arguments;
-    const Batch *batch = &plan->op->batch;
-    int64_t sequences = batch->seats.size[0];
-    Fault fault = NULL;
+    Block blocks[2];
+    Fault fault = find_block(&blocks[start % 2], plan, start) ? NULL : NO_SUCH_PAGE;
     for (int64_t item = start; item < stop && !fault; item++) {
-        int64_t pair = item / plan->blocks, block = plan->blocks - 1 - item % plan->blocks;
-        fault = attend_block(plan->op, sequence_at(batch, pair % sequences), pair / sequences,
-                             block * BLOCK_ROWS);
+        Block *following = &blocks[(item + 1) % 2];
+        if (item + 1 == stop)
+            *following = (Block){0};
+        else if (!find_block(following, plan, item + 1))
+            return NO_SUCH_PAGE;
+        fault = attend_block(plan->op, &blocks[item % 2], &following->opening);
     }
     return fault;
 }

@@ -54,21 +54,26 @@ Fault embed(const Embed *op, int threads) {
 }
 
 // Write one panel's sums for `rows` tokens. A token's sums begin `stride` after the previous one's.
+INLINE void write_sums(Type type, const Matmul *op, const Floats *sums, int stride, int64_t token,
+                       int rows, int64_t panel) {
+    int64_t column = panel * PANEL, count = op->out.size[1] - column;
+    if (count <= 0) return;
+    const float *bias = op->bias.size[0] ? at(&op->bias, column, 0) : NULL;
+    float *out = at(&op->out, token, column), padded[PANEL] = {0};
+    for (int r = 0; r < rows; r++, out += op->out.stride[0], sums += stride) {
+        Floats result[] = {sums[0], sums[1]};
+        float *to = count < PANEL ? memcpy(padded, out, 4 * count) : out;
+        if (bias) add_panel(type, result, bias);
+        if (op->add) add_panel(type, result, to);
+        save_panel(type, to, result[0], result[1]);
+        if (count < PANEL) memcpy(out, padded, 4 * count);
+    }
+}
+
+// Not inlined, so that the tiles of all shapes share it.
 static void finish(const Matmul *op, const Floats *sums, int stride, int64_t token, int rows,
                    int64_t panel) {
-    int64_t column = panel * PANEL, count = op->out.size[1] - column;
-    const float *bias = op->bias.size[0] ? at(&op->bias, column, 0) : NULL;
-    float *out = at(&op->out, token, column), ordered[PANEL];
-    for (int r = 0; r < rows; r++, out += op->out.stride[0], sums += stride) {
-        save_panel(op->packed.type, ordered, sums[0], sums[1]);
-        for (int i = 0; i < min(PANEL, count); i += LANES) {
-            // In the pieces that were just written, which the processor forwards without a stall.
-            Floats result = load_pieces((char *)(ordered + i), 16);
-            if (bias) result += load(bias + i);
-            if (op->add) result += load_some(out + i, count - i, 0);
-            save_some(out + i, result, count - i);
-        }
-    }
+    WITH_TYPE(op->packed.type, write_sums, op, sums, stride, token, rows, panel);
 }
 
 // One tile: `rows` tokens by `panels` panels, which lie `spacing` panels apart.
@@ -113,16 +118,17 @@ static Fault multiply_blocks(const void *arguments, int64_t start, int64_t stop)
     int64_t tiles = divide_up(tokens, TILE_ROWS), blocks = count_blocks(tokens, op->x.size[1]);
     // Tiles are of even height, since one with few rows has too few sums to keep the core busy.
     int64_t height = tokens / tiles, taller = tokens % tiles;
-    for (int64_t item = start; item < stop; item++) {
-        int64_t block = item / panels, panel = item % panels;
+    for (int64_t block = start / panels; block * panels < stop; block++) {
         int64_t first = block * tiles / blocks, last = (block + 1) * tiles / blocks;
-        Walk ahead = {at(&op->packed, panel + 1, 0),
-                      divide_up(PANEL * op->packed.item, last - first)};
-        for (int64_t tile = first; tile < last; tile++) {
-            int64_t token = tile * height + min(tile, taller);
-            WITH_TILE(WITH_TYPE, op->packed.type, height + (tile < taller), multiply, 1, op, token,
-                      panel, 0, ahead);
-            ahead.at += ahead.step * op->x.size[1];
+        int64_t share = divide_up(PANEL * op->packed.item, last - first), base = block * panels;
+        for (int64_t panel = max(start - base, 0); panel < min(stop - base, panels); panel++) {
+            Walk ahead = {at(&op->packed, panel + 1, 0), share};
+            for (int64_t tile = first; tile < last; tile++) {
+                int64_t token = tile * height + min(tile, taller);
+                WITH_TILE(WITH_TYPE, op->packed.type, height + (tile < taller), multiply, 1, op,
+                          token, panel, 0, ahead);
+                ahead.at += share * op->x.size[1];
+            }
         }
     }
     return NULL;

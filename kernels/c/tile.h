@@ -26,12 +26,11 @@ typedef struct {
     int64_t depth;
 } Factors;
 
-// bfloat16 widens most cheaply into its even columns and its odd ones. Sums keep that order
-// until `save_panel`.
+// bfloat16 widens most cheaply by zipping with zeros, which deals the columns to the two vectors
+// four at a time. Sums keep that order until `save_panel`.
 INLINE void widen_panel(Type type, const char *from, Floats *first, Floats *second) {
     if (type == BFLOAT16) {
-        Words pairs = (Words)load(from);
-        *first = (Floats)(pairs << 16), *second = (Floats)(pairs & 0xFFFF0000);
+        *first = zip(2, false, splat(0), load(from)), *second = zip(2, true, splat(0), load(from));
     } else {
         *first = widen(type, from), *second = widen(type, from + LANES * item_size(type));
     }
@@ -40,11 +39,18 @@ INLINE void widen_panel(Type type, const char *from, Floats *first, Floats *seco
 // Write a panel's two vectors of sums in the order of their columns.
 INLINE void save_panel(Type type, float *to, Floats first, Floats second) {
     if (type == BFLOAT16) {
-        save_pieces((char *)to, 32, zip(4, false, first, second));
-        save_pieces((char *)to + 16, 32, zip(4, true, first, second));
+        save_pieces((char *)to, 32, first), save_pieces((char *)to + 16, 32, second);
     } else {
         save(to, first), save(to + LANES, second);
     }
+}
+
+// Add a panel that is in the order of its columns to two vectors of sums.
+INLINE void add_panel(Type type, Floats *sums, const float *from) {
+    if (type == BFLOAT16)
+        sums[0] += load_pieces((char *)from, 32), sums[1] += load_pieces((char *)from + 16, 32);
+    else
+        sums[0] += load(from), sums[1] += load(from + LANES);
 }
 
 // sums[rows][vectors] += left @ right. The first three arguments must be constants.

@@ -204,18 +204,33 @@ INLINE float largest_of(Floats x) {
     return largest;
 }
 
-// e**x to 2e-7, for x up to 88. Exactly 1 at 0 and exactly 0 below -87; NaN stays NaN.
-INLINE Floats exponential(Floats x) {
+// An exponential is one long chain. The core is kept busy by this many, written side by side.
+#define CHAINS 4
+
+// e**x in place, for a constant count of vectors up to CHAINS. It is good to 2e-7 for x up to 88,
+// exactly 1 at 0 and exactly 0 below -87. NaN stays NaN.
+INLINE void exponentials(int count, Floats *x) {
     // Adding this leaves n + 127 in the low bits, for the n nearest to x / ln 2.
     const Floats rounder = splat(0x1.8p23f + 127);
-    Floats rounded = multiply_add(x, splat(1.44269504f), rounder), n = rounded - rounder;
-    Floats rest = multiply_add(n, splat(-0.693359375f), x);
-    rest = multiply_add(n, splat(2.12194440e-4f), rest);
+    Floats scale[CHAINS], rest[CHAINS], power[CHAINS];
+    UNROLLED_FOR (int c = 0; c < count; c++) {
+        Floats rounded = multiply_add(x[c], splat(1.44269504f), rounder), n = rounded - rounder;
+        rest[c] = multiply_add(n, splat(-0.693359375f), x[c]);
+        rest[c] = multiply_add(n, splat(2.12194440e-4f), rest[c]);
+        scale[c] = (Floats)((Words)rounded << 23), power[c] = splat(0.00828929059f);
+    }
     // A minimax fit of e**rest for |rest| <= ln 2 / 2.
     const float terms[] = {0.0418978221f, 0.166676521f, 0.499991506f, 0.999999701f, 1};
-    Floats power = splat(0.00828929059f);
-    UNROLLED_FOR (int i = 0; i < 5; i++) power = multiply_add(power, rest, splat(terms[i]));
-    return choose(x < -87.0f, splat(0), power * (Floats)((Words)rounded << 23));
+    UNROLLED_FOR (int i = 0; i < 5; i++)
+        UNROLLED_FOR (int c = 0; c < count; c++)
+            power[c] = multiply_add(power[c], rest[c], splat(terms[i]));
+    UNROLLED_FOR (int c = 0; c < count; c++)
+        x[c] = choose(x[c] < -87.0f, splat(0), power[c] * scale[c]);
+}
+
+INLINE Floats exponential(Floats x) {
+    exponentials(1, &x);
+    return x;
 }
 
 // x / (1 + e**-inner)
