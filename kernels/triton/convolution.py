@@ -89,7 +89,8 @@ def _convolve(
     steps = (first + tl.arange(0, TOKENS))[:, None]
     inside = (steps < length) & is_channel
     total = tl.zeros((TOKENS, CHANNELS), tl.float32)
-    for tap in tl.static_range(SHAPE[0]):
+    TAPS: tl.constexpr = SHAPE[0]  # Triton 3.7 takes a tuple's item for a plain int
+    for tap in tl.static_range(TAPS):
         weights = tl.load(taps + tap * SHAPE[1] * SHAPE[2] + channels, is_channel, 0.0)
         total += _inputs(source, steps + (tap + 1 - SHAPE[0]), inside, SHAPE) * weights
     if bias is not None:

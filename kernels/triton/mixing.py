@@ -86,7 +86,7 @@ def _route(
         ranks = tl.where(_group_places(ranks, SHAPE[0]) < KEPT_GROUPS, ranks, -_INFINITY)
 
     free, turns = tl.where(exists, experts, NOBODY), tl.arange(0, TILE[2])
-    chosen, weights = tl.zeros((TILE[2],), tl.int32), tl.zeros((TILE[2],), tl.float32)
+    chosen, weights = tl.zeros(turns.shape, tl.int32), tl.zeros(turns.shape, tl.float32)
     for turn in range(SHAPE[2]):
         winner = tl.min(tl.where(ranks == tl.max(ranks), free, NOBODY))
         won = free == winner
@@ -128,8 +128,9 @@ def _mix(
     is_row, is_column = rows < SHAPE[0], columns < width
     share = shares + token * share_strides[0] + rows * share_strides[1]
     source = x[0] + token * x[1] + columns
-    total = tl.zeros((TILE[0], TILE[1]), tl.float32)
-    for _ in tl.static_range(SHAPE[1]):
+    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    TERMS: tl.constexpr = SHAPE[1]  # Triton 3.7 takes a tuple's item for a plain int
+    for _ in tl.static_range(TERMS):
         total += tl.load(share, is_row, 0.0) * tl.load(source, is_column, 0.0).to(tl.float32)
         share += share_strides[2]
         source += x[2]
