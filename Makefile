@@ -10,7 +10,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install triton==3.9.0
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install triton==3.7.1
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
