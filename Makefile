@@ -7,7 +7,7 @@ setup: .venv/installed
 
 # torch goes first, so that nixl is resolved against it. A CUDA build brings its own triton, which
 # is why that is not in constraints.txt.
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt torch
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install triton==3.7.1
