@@ -178,7 +178,7 @@ def _attend(
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    start, length, seat, first_pair, idle = find_tile(
+    start, length, seat, first_pair, idle = find_tile(  # pyright: ignore[reportGeneralTypeIssues]
         starts, seats, sequences, SHARING, PAIRS, DECODE
     )
     if idle:

@@ -133,7 +133,7 @@ def _store(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    token, heads, columns, inside = head_tile(SHAPE, TILE)
+    token, heads, columns, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
     seat, position = tl.load(seats + token).to(tl.int64), tl.load(positions + token)
     if (seat >= 0) & holds(cache, position):
         place = locate(cache, seat, held_before(cache, position), True)

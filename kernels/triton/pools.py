@@ -132,7 +132,7 @@ def _cut(ranks: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> tuple[tl.t
 @triton.jit
 def _write_best(out: tl.tensor, ranks: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> None:
     """Every pool above the cut, and the first of those at the cut, in ascending order."""
-    cut, above = _cut(ranks, count, WANTED)
+    cut, above = _cut(ranks, count, WANTED)  # pyright: ignore[reportGeneralTypeIssues]
     written, ties_left = 0, WANTED - above
     for base in range(0, count, _RANKED):
         pools = base + tl.arange(0, _RANKED)

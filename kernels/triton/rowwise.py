@@ -79,7 +79,7 @@ def _pick(
     scale: tl.tensor | None,
     SPAN: tl.constexpr,
 ) -> None:
-    row, columns, inside = _span(width, SPAN)
+    row, columns, inside = _span(width, SPAN)  # pyright: ignore[reportGeneralTypeIssues]
     source = tl.load(index + row).to(tl.int64)
     # A failed draw gives -1, which may be fed back before the host has seen it.
     exists = (source >= 0) & (source < count)
@@ -124,7 +124,7 @@ def _gate(
     ACTIVATION: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    row, columns, inside = _span(width, SPAN)
+    row, columns, inside = _span(width, SPAN)  # pyright: ignore[reportGeneralTypeIssues]
     x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     factor = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
     # tl.minimum and tl.clamp would turn NaN into the limit.
@@ -169,7 +169,7 @@ def _rms_norm(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    token, heads, columns, inside = head_tile(SHAPE, TILE)
+    token, heads, columns, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
     source = x + token * x_strides[0] + heads * x_strides[1] + columns
     target = out + token * out_strides[0] + heads * out_strides[1] + columns
     values = tl.load(source, inside, 0.0).to(tl.float32)
@@ -203,7 +203,7 @@ def _rope(
     SHAPE: tl.constexpr,  # heads, and pairs in each
     TILE: tl.constexpr,
 ) -> None:
-    token, heads, pairs, inside = head_tile(SHAPE, TILE)
+    token, heads, pairs, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
     angles += tl.load(positions + token).to(tl.int64) * angle_strides[0]
     cos = tl.load(angles + pairs, pairs < SHAPE[1], 0.0)
     sin = tl.load(angles + angle_strides[1] + pairs, pairs < SHAPE[1], 0.0)
