@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -96,8 +96,10 @@ def main() -> None:
         sys.exit(f"kvspan: {error}")
 
 
-def _interrupt(*_: object) -> NoReturn:
-    """Unwind once. A second signal must not cut the clean-up short."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _interrupt(*_: object) -> None:
+    """Unwind, unless that is under way: a second signal must not cut the clean-up short."""
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    if not error:
+        raise KeyboardInterrupt

@@ -92,9 +92,15 @@ def _environment(**values: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _own_sigterm() -> Iterator[None]:
     """Undo the handler that Ray installs, which would kill the actors in mid-answer."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
+    except SystemExit:  # Ray's handler has taken the signal: pass it on to ours
+        if callable(handler):
+            handler(signal.SIGTERM, None)
+        raise
     finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        signal.signal(signal.SIGTERM, handler)

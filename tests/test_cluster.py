@@ -5,6 +5,7 @@ import ipaddress
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -122,9 +123,19 @@ def test_rank_actors_start_from_shards_and_ctrl_c_stops_them(tmp_path, model):
         assert workers["decode-0"]["counters"]["transfers"] == 1
         assert workers["decode-0"]["bytes_per_token"] == [2 * 2 * 32 * 4, 0]
         server.family()
-        os.killpg(server.process.pid, signal.SIGINT)
+        for _ in range(2):  # the second must not cut the clean-up short
+            os.killpg(server.process.pid, signal.SIGINT)
+            time.sleep(0.05)
         assert server.finish() == 0
         assert "Traceback" not in server.output
+
+
+def test_sigterm_while_ray_starts_is_a_clean_stop(tmp_path, model):
+    with Server(tmp_path, model) as server:
+        wait_until(server.family)
+        server.process.terminate()
+        assert server.finish() == 0
+    assert "Stopped" in server.output
 
 
 def test_a_port_in_use_is_named(tmp_path, model):
