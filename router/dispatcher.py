@@ -126,9 +126,9 @@ class Dispatcher:
         failure = f"lost worker {link.peer.name}: {cause}"
         log.warning(failure)
         self._placement.remove(link.peer)
+        # A request that loses its prefill worker goes on: decode computes the prompt itself.
         for choice in list(self._choices.values()):
-            in_prefill = choice.route.prefill == link.peer and not choice.token_ids
-            if choice.id in self._choices and (in_prefill or choice.route.decode == link.peer):
+            if choice.id in self._choices and choice.route.decode == link.peer:
                 self._fail(choice.generation, failure)
         await self._on_health_change()
 

@@ -90,10 +90,18 @@ def test_every_socket_is_on_loopback(server):
 
 
 def test_the_rest_goes_on_without_killed_workers(server):
-    for name in ("prefill-0", "prefill-1", "decode-0"):
-        os.kill(server.workers()[name]["pids"][0], signal.SIGKILL)
-        wait_until(lambda name=name: server.workers()[name]["state"] == "dead")
-        server.check(tokens(70))
+    prefills = [server.workers()[f"prefill-{n}"]["pids"][0] for n in (0, 1)]
+    for pid in prefills:
+        os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        stranded = pool.submit(server.check, tokens(90))
+        wait_until(lambda: any(w["running"] for w in server.workers().values()))
+        for pid in prefills:
+            os.kill(pid, signal.SIGKILL)
+        stranded.result()
+    os.kill(server.workers()["decode-0"]["pids"][0], signal.SIGKILL)
+    wait_until(lambda: [w["state"] for w in server.workers().values()].count("dead") == 3)
+    server.check(tokens(70))
 
 
 def test_sigterm_ends_streams_with_an_error_and_leaves_nothing(server):

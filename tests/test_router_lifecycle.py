@@ -5,6 +5,7 @@ import socket
 
 import grpc
 import pytest
+from deployed import wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from scripted import EOS, SECRET, WAIT, deploy, ids, read, wait_until
 
@@ -85,7 +86,8 @@ def test_workers_die_one_by_one():
         waiting = second.submitted()
 
         served.kill(served.prefills[0])
-        assert_unavailable(prefilling, "lost worker prefill-0")
+        wait_until(lambda: served.client.status().workers[0].state == "dead")
+        assert served.client.abort(prefilling.request_id), "it must outlive its prefill worker"
         assert second.aborted() == waiting.id
         assert first.aborts.empty() and healthy(served)
 
@@ -107,7 +109,7 @@ def test_workers_die_one_by_one():
         assert status == 503 and "decode-1" in json.loads(text)["error"]["message"]
         assert not healthy(served)
         assert_unavailable(served.client.generate("Hi"), "no decode worker")
-        assert served.metric("kvspan_requests_total", outcome="failed") == 3
+        assert served.metric("kvspan_requests_total", outcome="failed") == 2
 
 
 def test_a_worker_that_talks_nonsense_is_dropped():
