@@ -5,7 +5,6 @@ import socket
 
 import grpc
 import pytest
-from deployed import wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from scripted import EOS, SECRET, WAIT, deploy, ids, read, wait_until
 
