@@ -14,7 +14,7 @@ from .dealing import deal
 from .manifest import VERSION, Chunk, Cut, Manifest
 from .orders import Load
 from .plan import loads_of
-from .routes import Routes, routes_for
+from .routes import Routes, largest_buffers, routes_for
 from .span import Dtypes, Span, own_dtypes
 
 
@@ -35,7 +35,7 @@ class Offering:
         self._routes = routes = routes_for(span.groups, dtypes, parts, sender.ranks, receiver)
         cuts = list(_cuts(span, routes, chunk_bytes))
         sizes = routes.sizes(span, cuts)
-        self.buffer_sizes: list[int] = routes.buffer_sizes(sizes).tolist()
+        self.buffer_sizes: list[int] = largest_buffers(sizes, routes.sent + routes.read).tolist()
         ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
         chunks = tuple(Chunk(cut, tuple(offsets), tuple(own)) for cut, offsets, own in ranges)
         header = VERSION, span.fingerprint, span.token_hash, 0, span.stop
@@ -52,7 +52,7 @@ def _cuts(span: Span, routes: Routes, limit: int) -> Iterator[Cut]:
     layers = span.groups[0].layout.layers
 
     def buffers(cuts: list[Cut]) -> np.ndarray:
-        return routes.buffer_sizes(routes.sizes(span, cuts))
+        return largest_buffers(routes.sizes(span, cuts), routes.sent + routes.read)
 
     slices = [Cut(*tokens, 0, layers) for tokens in itertools.pairwise(_stops(span, routes, limit))]
     for whole, size in zip(slices, buffers(slices), strict=True):

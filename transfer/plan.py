@@ -12,7 +12,7 @@ from ..cache.holding import Holding
 from ..core.dtypes import CACHE_DTYPES
 from .manifest import VERSION, Chunk, Entry, Manifest, SpanError
 from .orders import Load, Parcel
-from .routes import Routes, name_of, pack, routes_for
+from .routes import Routes, largest_buffers, name_of, pack, routes_for
 from .span import Dtypes, Span, clip, layer_order, own_dtypes
 
 
@@ -35,7 +35,7 @@ def plan_import(manifest: Manifest, holders: int, span: Span, holding: Holding, 
     _check_cuts(manifest.chunks, span)
     sizes = routes.sizes(span, [chunk.cut for chunk in manifest.chunks])
     _check_byte_ranges(manifest, routes.offsets(sizes), sizes)
-    buffer_sizes = np.max([pack(sizes, parts)[:, -1] for parts in routes.read], axis=0).tolist()
+    buffer_sizes = largest_buffers(sizes, routes.read).tolist()
     for index, size in enumerate(buffer_sizes):
         if size > room:
             where = f"layer {manifest.chunks[index].cut.first_layer}: chunk {index}"

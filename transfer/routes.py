@@ -95,10 +95,6 @@ class Routes:
             return rounds * STRIPE * hands, STRIPE * hands
         return max(1, int(room / most(per_round))), 1
 
-    def buffer_sizes(self, sizes: np.ndarray) -> np.ndarray:
-        """[C]: the most that any rank of either side stages for each cut."""
-        return np.max([pack(sizes, parts)[:, -1] for parts in self.sent + self.read], axis=0)
-
     def offsets(self, sizes: np.ndarray) -> np.ndarray:
         """[C, P]: where each part begins in its holder's buffer."""
         offsets = np.empty_like(sizes)
@@ -128,6 +124,11 @@ def pack(sizes: np.ndarray, parts: list[int]) -> np.ndarray:
     bounds = np.zeros((len(sizes), len(parts) + 1), np.int64)
     bounds[:, 1:] = (-(-sizes[:, parts] // _PART_ALIGNMENT) * _PART_ALIGNMENT).cumsum(1)
     return bounds
+
+
+def largest_buffers(sizes: np.ndarray, ranks: list[list[int]]) -> np.ndarray:
+    """[C]: the most that any of some ranks, each given by its parts, stages for each cut."""
+    return np.max([pack(sizes, parts)[:, -1] for parts in ranks], axis=0)
 
 
 def name_of(piece: Piece) -> str:
