@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
 
 from .errors import ConfigError
 from .messages import Role
@@ -36,8 +44,10 @@ def _not_boolean(value: Any) -> Any:
 
 
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 class _Section(BaseModel):
@@ -52,10 +62,14 @@ class RoleSettings(_Section):
     kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "fp8"] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
     cache_size: Size = Field(default=GiB, gt=0, le=512 * GiB)
+    host_cache_size: Size = Field(default=0, ge=0, le=512 * GiB)
+    host_watermark: Number = Field(default=0.9, ge=0, le=1)
+    node_labels: dict[str, str] = {}
 
 
 class TransferSettings(_Section):
-    backend: Literal["nixl"] = "nixl"
+    backend: Literal["nixl", "ucx"] = "nixl"
+    require_rdma: bool = False
     staging_size: Size = Field(default=256 * MiB, ge=64 << 10)
 
 
@@ -63,8 +77,29 @@ class RouterSettings(_Section):
     host: str = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 50051
-    policy: Literal["least_loaded", "round_robin"] = "least_loaded"
-    disaggregate: Literal["always", "never"] = "always"
+    policy: Literal["prefix", "least_loaded", "round_robin"] = "prefix"
+    disaggregate: Literal["auto", "always", "never"] = "auto"
+    local_prefill_ms: Number = Field(default=50, gt=0)
+    max_queue: Integer = Field(default=4096, ge=1)
+    api_key: SecretStr | None = None
+    admin_token: SecretStr | None = None
+    tls_certificate: Location | None = None
+    tls_key: Location | None = None
+    allow_no_key: bool = False
+    cache_events: str | None = None
+
+
+class ClusterSettings(_Section):
+    address: str | None = None
+    mps: bool = False
+    start_seconds: Number = Field(default=60, gt=0)
+    stop_seconds: Number = Field(default=20, ge=0)
+
+
+class SpeculationSettings(_Section):
+    method: Literal["none", "ngram", "draft_model", "mtp"] = "none"
+    model: str | None = Field(default=None, min_length=1)
+    tokens: Integer = Field(default=4, ge=1, le=16)
 
 
 class Settings(_Section):
@@ -76,6 +111,11 @@ class Settings(_Section):
     decode: RoleSettings = RoleSettings()
     transfer: TransferSettings = TransferSettings()
     router: RouterSettings = RouterSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    speculation: SpeculationSettings = SpeculationSettings()
+    checkpoint_interval: Integer = Field(default=4096, ge=0, multiple_of=16)
+    checkpoint_dir: Location | None = None
+    checkpoint_size: Size = Field(default=4 * GiB, gt=0)
 
     @property
     def roles(self) -> dict[Role, RoleSettings]:

@@ -3,9 +3,10 @@
 Messages are msgpack, decoded against their declared types, so nothing is ever unpickled.
 Every call carries the deployment's secret.
 
-    Exchange  stream of list[Submit | Abort] -> stream of Update    router to worker
-    Report    None -> Report                                        router to worker
-    Export    see transfer/protocol.py                              worker to worker
+    Exchange  stream of list[Command] -> stream of Update    router to worker
+    Report    None -> Report                                 router to worker
+    Save      None -> Saved                                  router to worker
+    Export    see transfer/protocol.py                       worker to worker
 
 When an Exchange call ends, the worker drops the requests that came in on it.
 """
@@ -19,7 +20,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from .messages import Abort, Report, Submit, Update
+from .messages import Command, Report, Saved, Update
 
 SERVICE = "kvspan.internal.Worker"
 OPTIONS = [
@@ -28,7 +29,7 @@ OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
 ]
-Commands = list[Submit | Abort]
+Commands = list[Command]
 
 _SECRET_KEY = "kvspan-secret"
 encode: Callable[[Any], bytes] = msgspec.msgpack.encode
@@ -61,6 +62,10 @@ class Channel:
 
     async def report(self, seconds: float) -> Report:
         call = self._channel.unary_unary(f"/{SERVICE}/Report", encode, decoder(Report))
+        return await call(None, metadata=self._metadata, timeout=seconds)
+
+    async def save(self, seconds: float) -> Saved:
+        call = self._channel.unary_unary(f"/{SERVICE}/Save", encode, decoder(Saved))
         return await call(None, metadata=self._metadata, timeout=seconds)
 
     async def close(self) -> None:

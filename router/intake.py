@@ -57,6 +57,7 @@ class Job:
     questions: list[Question]
     n: int
     stop: tuple[str, ...]
+    salt: str = ""  # only requests with equal salts share cached prefixes
 
 
 class Intake:

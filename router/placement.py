@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..core.messages import Peer, Role
+from ..core.messages import Hints, Peer, Role
 from ..core.settings import RouterSettings
 
 
@@ -13,6 +13,10 @@ class Route:
     decode: Peer
     prefill: Peer | None  # None if decode computes the prompt itself
     prompt_tokens: int
+    spares: tuple[Peer, ...] = ()
+    hints: Hints = Hints()
+    cached_tokens: int = 0  # as expected
+    reason: str = ""  # one sentence, for people
 
 
 class Placement:
@@ -35,7 +39,7 @@ class Placement:
         del self._loads[peer.role][peer]
 
     def place(self, prompt: list[int]) -> Route:
-        split = self._settings.disaggregate == "always" and self._loads["prefill"]
+        split = self._settings.disaggregate != "never" and self._loads["prefill"]
         prefill = self._choose("prefill", len(prompt)) if split else None
         return Route(self._choose("decode", 1), prefill, len(prompt))
 
@@ -49,7 +53,7 @@ class Placement:
 
     def _choose(self, role: Role, load: int) -> Peer:
         loads = self._loads[role]
-        by_load = self._settings.policy == "least_loaded"
+        by_load = self._settings.policy != "round_robin"
         peer = min(loads, key=loads.__getitem__) if by_load else next(iter(loads))
         loads[peer] = loads.pop(peer) + load
         return peer
