@@ -47,6 +47,7 @@ class NixlTransport:
     """After start-up, one thread makes every call to the agent."""
 
     name = "nixl"
+    fabric = "shared memory"
 
     def __init__(self, memory: Tensor) -> None:
         for key, value in _UCX_DEFAULTS.items():

@@ -28,6 +28,7 @@ class Read(NamedTuple):
 
 class Transport(Protocol):
     name: str
+    fabric: str  # what it really runs on: "rdma", "tcp" or "shared memory"
     endpoint: Endpoint
 
     def read(self, peer: Endpoint, reads: Sequence[Read]) -> Future[None]:
