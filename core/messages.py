@@ -236,7 +236,9 @@ class Report(Struct, frozen=True):
     counters: Counters
     identity: str = ""  # of the model, as it enters every key
     fabric: str | None = None  # what the transport really runs on: "rdma", "tcp", "shared memory"
-    cache_tokens: int = 0  # the longest sequence that an empty cache would hold, were there no limit
+    cache_tokens: int = (
+        0  # the longest sequence that an empty cache would hold, were there no limit
+    )
     host_usage: float = 0.0
 
 

@@ -2,52 +2,92 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import functools
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     SecretStr,
     ValidationError,
+    model_validator,
 )
 
+from .documents import overlay, read_assignments, read_document
 from .errors import ConfigError
 from .messages import Role
 
 MiB, GiB = 1 << 20, 1 << 30
+_SPELLINGS = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "fp8_e4m3": "fp8",
+}
 
 
 def parse_size(value: Any) -> Any:
     """Bytes from `8GiB`, `8 GB` or `8g`. Only kB, MB, GB and TB count in thousands."""
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib|i|b)?|b)?", value.strip().lower())
+    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmgt])(ib|i|b)?|(\d+)\s*b?", value.strip().lower())
     if not match:
         raise ValueError("expected a size such as 512MiB or 8GB")
-    number, prefix, suffix = match.groups()
-    power = "kmgt".index(prefix) + 1 if prefix else 0
-    return int(float(number) * (1000 if suffix == "b" else 1024) ** power)
+    number, prefix, suffix, plain = match.groups()
+    if plain:
+        return int(plain)
+    return int(Fraction(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1))
 
 
 def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads `yes` and `off` so, and Python would count them
+    if isinstance(value, bool):  # Python would count it
         raise ValueError("expected a number")
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_not_boolean)]
+def _whole(value: Any) -> Any:
+    """Refuses 4.000, which is four to some and four thousand to others."""
+    if isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(_\d+)*(\.0)?", value.strip()):
+        raise ValueError("expected a number of plain digits")
+    return _not_boolean(value)
+
+
+def _word(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("-", "_").removeprefix("torch.")
+    return _SPELLINGS.get(word, word)
+
+
+def _location(value: Any) -> Any:
+    if not isinstance(value, str | Path) or value == "":
+        raise ValueError("expected a path")
+    try:
+        return Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("there is no such home folder") from None
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Location = Annotated[Path, BeforeValidator(_location)]
+Secret = Annotated[SecretStr, Field(min_length=1)]
+_Layer = tuple[str, Mapping[str, Any]]  # values, after where they came from
+_Word = BeforeValidator(_word)
 
 
 class _Section(BaseModel):
@@ -59,7 +99,7 @@ class RoleSettings(_Section):
     tp: Integer = Field(default=1, ge=1)
     pp: Integer = Field(default=1, ge=1)
     dcp: Integer = Field(default=1, ge=1)
-    kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "fp8"] = "auto"
+    kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
     cache_size: Size = Field(default=GiB, gt=0, le=512 * GiB)
     host_cache_size: Size = Field(default=0, ge=0, le=512 * GiB)
@@ -68,7 +108,7 @@ class RoleSettings(_Section):
 
 
 class TransferSettings(_Section):
-    backend: Literal["nixl", "ucx"] = "nixl"
+    backend: Annotated[Literal["nixl", "ucx"], _Word] = "nixl"
     require_rdma: bool = False
     staging_size: Size = Field(default=256 * MiB, ge=64 << 10)
 
@@ -77,12 +117,12 @@ class RouterSettings(_Section):
     host: str = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 50051
-    policy: Literal["prefix", "least_loaded", "round_robin"] = "prefix"
-    disaggregate: Literal["auto", "always", "never"] = "auto"
+    policy: Annotated[Literal["prefix", "least_loaded", "round_robin"], _Word] = "prefix"
+    disaggregate: Annotated[Literal["auto", "always", "never"], _Word] = "auto"
     local_prefill_ms: Number = Field(default=50, gt=0)
     max_queue: Integer = Field(default=4096, ge=1)
-    api_key: SecretStr | None = None
-    admin_token: SecretStr | None = None
+    api_key: Secret | None = None
+    admin_token: Secret | None = None
     tls_certificate: Location | None = None
     tls_key: Location | None = None
     allow_no_key: bool = False
@@ -97,14 +137,24 @@ class ClusterSettings(_Section):
 
 
 class SpeculationSettings(_Section):
-    method: Literal["none", "ngram", "draft_model", "mtp"] = "none"
+    method: Annotated[Literal["none", "ngram", "draft_model", "mtp"], _Word] = "none"
     model: str | None = Field(default=None, min_length=1)
     tokens: Integer = Field(default=4, ge=1, le=16)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model_fields_set and "method" not in self.model_fields_set:
+            raise ValueError("method is required: ngram, draft_model or mtp")
+        if self.method == "draft_model" and self.model is None:
+            raise ValueError("model is required by the method draft_model")
+        if self.method != "draft_model" and self.model is not None:
+            raise ValueError(f"model is for the method draft_model, not {self.method}")
+        return self
 
 
 class Settings(_Section):
     model: str = Field(min_length=1)
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     max_model_len: Integer | None = Field(default=None, ge=2)
     max_batch_tokens: Integer = Field(default=512, gt=0)
     prefill: RoleSettings = RoleSettings()
@@ -126,40 +176,41 @@ class Settings(_Section):
 
 
 def parse_settings(values: Mapping[str, Any], origin: str = "settings") -> Settings:
+    return _settle([(origin, values)])
+
+
+def load_settings(
+    file: Path | None, overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
+) -> Settings:
+    """The file's values, under the `key=value` assignments of `--set`, under other flags'."""
+    layers: list[_Layer] = [(str(file), read_document(file)) if file else ("settings", {})]
+    return _settle(
+        [*layers, ("--set", read_assignments(assignments)), ("options", overrides or {})]
+    )
+
+
+def _settle(layers: list[_Layer]) -> Settings:
+    values = functools.reduce(overlay, (layer for _, layer in layers), {})
     # A section with nothing under it is null in YAML.
     values = {k: {} if v is None and _section(k) else v for k, v in values.items()}
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
-        problems = "; ".join(_explain(problem) for problem in error.errors())
-        raise ConfigError(f"{origin}: {problems}") from None
+        problems = (f"{_origin(layers, p['loc'])}: {_explain(p)}" for p in error.errors())
+        raise ConfigError("; ".join(problems)) from None
     if settings.decode.replicas == 0:
+        origin = _origin(layers, ("decode", "replicas"))
         raise ConfigError(f"{origin}: decode.replicas: at least one is needed")
     return settings
 
 
-def load_settings(file: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
-    try:
-        values = yaml.load(file.read_bytes(), _UniqueKeyLoader)
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{file}: {error}") from None
-    if not isinstance(values, dict | None):
-        raise ConfigError(f"{file}: expected keys and values, such as `model: NAME`")
-    return parse_settings({**(values or {}), **(overrides or {})}, str(file))
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    line = key.start_mark.line + 1
-                    raise yaml.YAMLError(f"line {line}: {key.value} is given twice")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+def _origin(layers: list[_Layer], path: Sequence[Any]) -> str:
+    """Where a key's value came from."""
+    for origin, values in reversed(layers):
+        with contextlib.suppress(KeyError, TypeError):
+            functools.reduce(operator.getitem, path, values)
+            return origin
+    return layers[0][0]
 
 
 def _section(key: Any) -> type[_Section] | None:
@@ -179,4 +230,10 @@ def _explain(problem: Any) -> str:
         return f"{key}: unknown key; the nearest is {nearest}"
     if problem["type"] == "missing":
         return f"{key}: required"
-    return f"{key}: {problem['msg'].removeprefix('Value error, ')}, got {problem['input']!r}"
+    if problem["type"] == "model_type":
+        return f"{key}: expected a section of keys and values"
+    if problem["input"] is None:
+        return f"{key}: has no value"
+    cause = problem["msg"].removeprefix("Value error, ")
+    unshown = key in ("router.api_key", "router.admin_token") or _section(key)
+    return f"{key}: {cause}" if unshown else f"{key}: {cause}, got {problem['input']!r}"

@@ -1,0 +1,112 @@
+"""Nested keys and values, from a YAML file or from `key=value` on a command line.
+
+Every scalar but null stays text, for the setting's own type to read. YAML's guesses would make
+the number 8 of `010`, and False of a label or a key that reads `no`.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import ConfigError
+
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_DEPTH = 3  # section.key.label, where a label may have dots of its own
+
+
+def read_document(file: Path) -> dict[str, Any]:
+    """A top-level key may be dotted, as `decode.tp` is."""
+    try:
+        values = _parse(_decode(file.expanduser().read_bytes()))
+        if not isinstance(values, dict | None):
+            raise ValueError("expected keys and values, such as `model: NAME`")
+        return _nest((values or {}).items())
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}") from None
+    except (ValueError, RuntimeError) as error:  # RuntimeError: no such user, or endless nesting
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """A value is taken as it stands, unless it is quoted, a {mapping} or null."""
+    pairs = []
+    try:
+        for assignment in assignments:
+            key, equals, text = (part.strip() for part in assignment.partition("="))
+            if not key or not equals:
+                raise ValueError(f"expected key=value, such as decode.tp=2, got {assignment!r}")
+            is_yaml = text in ("", "null") or text[0] in "{'\""
+            pairs.append((key, _parse(text) if is_yaml else text))
+        return _nest(pairs)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"--set: {error}") from None
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = overlay(merged[key], value) if both else value
+    return merged
+
+
+def _nest(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in pairs:
+        for part in reversed(str(key).split(".", _DEPTH - 1)):
+            value = {part: value}
+        _refuse_overlap(nested, value)
+        nested = overlay(nested, value)
+    return nested
+
+
+def _refuse_overlap(first: Mapping[str, Any], second: Mapping[str, Any], path: str = "") -> None:
+    for key in first.keys() & second.keys():
+        if not (isinstance(first[key], Mapping) and isinstance(second[key], Mapping)):
+            raise ValueError(f"{path}{key} is given twice")
+        _refuse_overlap(first[key], second[key], f"{path}{key}.")
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: not UTF-8; save the file in that encoding") from None
+
+
+def _parse(text: str) -> Any:
+    """Errors give a line's number but not its text, which may hold a secret."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in problem:
+            problem = "YAML takes spaces here, not a tab"
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(line + problem) from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).splitlines()[0]) from None
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        initial: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
+        for initial, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
+                seen.add(key.value)
+        return node
