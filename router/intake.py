@@ -47,6 +47,7 @@ class Question:
     prompt: list[int]
     sampling: Sampling
     opening: bool  # whether the answer begins a text, rather than continuing the prompt's
+    shown: frozenset[int] = frozenset()  # special tokens that the answer's text spells out
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Intake:
             sampling = self._sampling(options, self._max_tokens(request, len(ids)), stop_ids)
             opening = isinstance(prompt, Chat) or not any(map(self.tokenizer.text_bytes, ids))
             questions.append(Question(ids, sampling, opening))
-        return Job(request.id, questions, options.n, options.stop)
+        return Job(request.id, questions, options.n, options.stop, options.cache_salt)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         is_chat = isinstance(prompt, Chat)
@@ -142,7 +143,10 @@ class Intake:
             frequency_penalty=options.frequency_penalty,
             repetition_penalty=_given(options.repetition_penalty, defaults.repetition_penalty),
             stop_token_ids=stop_ids,
-            logprobs=options.logprobs,
+            logprobs=(options.logprobs or 0) if options.prompt_logprobs else options.logprobs,
+            min_p=_given(options.min_p, defaults.min_p),
+            logit_bias=options.logit_bias,
+            prompt_logprobs=options.prompt_logprobs,
         )
 
 

@@ -27,6 +27,7 @@ class Defaults:
     temperature: float
     top_p: float
     top_k: int
+    min_p: float
     repetition_penalty: float
     eos_token_ids: frozenset[int]
 
@@ -41,6 +42,7 @@ class _GenerationConfig(_Config):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
 
 
@@ -55,6 +57,7 @@ def read_defaults(model: ServedModel, tokenizer_eos: int | None) -> Defaults:
         temperature=0.0 if generation.do_sample is False else generation.temperature,
         top_p=generation.top_p,
         top_k=generation.top_k,
+        min_p=generation.min_p,
         repetition_penalty=generation.repetition_penalty,
     )
     try:
@@ -70,6 +73,7 @@ def read_defaults(model: ServedModel, tokenizer_eos: int | None) -> Defaults:
         temperature=1.0 if options.temperature is None else options.temperature,
         top_p=options.top_p or 1.0,
         top_k=options.top_k or 0,
+        min_p=options.min_p or 0.0,
         repetition_penalty=options.repetition_penalty or 1.0,
         eos_token_ids=frozenset(i for i in eos if i is not None and 0 <= i < model.vocab_size),
     )

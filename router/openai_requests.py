@@ -32,9 +32,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": ([], ["text"]),
     "service_tier": ("auto", "default"),
     "best_of": (1,),
-    "min_p": (0,),
 }
-_OPTION_TYPES = {field.name: field.type for field in msgspec.structs.fields(Options)}
+_OPTION_TYPES = {
+    field.name: field.type
+    for field in msgspec.structs.fields(Options)
+    if field.name not in ("logit_bias", "prompt_logprobs", "shape", "skip_special_tokens")
+}
 
 
 class UnknownModel(RequestError):
@@ -110,7 +113,6 @@ def read_call(body: bytes, model: str, chat: bool) -> Call:
         spellings=spellings,
     )
     fields.take("user", str)
-    fields.take("cache_salt", str)  # it holds already: requests share no cache
     stream_options.refuse_the_rest()
     fields.refuse_the_rest()
     return call

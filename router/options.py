@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,6 +14,8 @@ MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 256  # a worker goes through them for every token of every answer
+MAX_BIASES = 1024  # likewise
+MAX_SALT_LENGTH = 1024
 
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32. Within these bounds nothing overflows there or rounds to zero.
@@ -21,6 +24,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "min_tokens": (0, _INT32_MAX),
     "temperature": (0, 1000),
     "top_p": (1e-20, 1),
+    "min_p": (0, 1),
     "top_k": (-1, _INT32_MAX),
     "seed": (-(2**63), 2**64 - 1),
     "presence_penalty": (-2, 2),
@@ -29,6 +33,15 @@ _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_N),
 }
 _LOWEST_TEMPERATURE = 1e-20
+_MAX_BIAS = 100
+
+
+class Shape(Struct, frozen=True):
+    """What an answer's text must match."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    text: str  # a choice is a JSON list of strings; a grammar is in Lark or GBNF
+    field: str = "response_format"  # to blame if it is wrong
 
 
 class Options(Struct, frozen=True):
@@ -48,6 +61,12 @@ class Options(Struct, frozen=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    min_p: float | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, addend)
+    prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
+    cache_salt: str = ""
+    shape: Shape | None = None
+    skip_special_tokens: bool = True
 
 
 def check_options(options: Options, vocab_size: int) -> None:
@@ -67,6 +86,24 @@ def check_options(options: Options, vocab_size: int) -> None:
     if len(options.stop_token_ids) > MAX_STOP_IDS:
         raise RequestError("stop_token_ids", f"takes at most {MAX_STOP_IDS} ids")
     check_ids("stop_token_ids", options.stop_token_ids, vocab_size)
+    _check_biases(options.logit_bias, vocab_size)
+    if len(options.cache_salt) > MAX_SALT_LENGTH:
+        raise RequestError("cache_salt", f"must have at most {MAX_SALT_LENGTH} characters")
+    check_text("cache_salt", options.cache_salt)
+
+
+def _check_biases(biases: tuple[tuple[int, float], ...], vocab_size: int) -> None:
+    if len(biases) > MAX_BIASES:
+        raise RequestError("logit_bias", f"takes at most {MAX_BIASES} tokens")
+    tokens = [token for token, _ in biases]
+    check_ids("logit_bias", tokens, vocab_size)
+    if len(set(tokens)) < len(tokens):
+        raise RequestError("logit_bias", "names a token twice")
+    for _, bias in biases:
+        if not abs(bias) <= _MAX_BIAS:
+            raise RequestError(
+                "logit_bias", f"must be from -{_MAX_BIAS} to {_MAX_BIAS}, got {bias}"
+            )
 
 
 def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:

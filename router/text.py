@@ -18,8 +18,15 @@ class TextStream:
     the valid characters before it into U+FFFD.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: tuple[str, ...], opening: bool) -> None:
-        """With `opening`, the answer begins a text. Otherwise it continues one."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: tuple[str, ...],
+        opening: bool,
+        shown: frozenset[int] = frozenset(),
+    ) -> None:
+        """With `opening`, the answer begins a text. The special tokens in `shown` are spelt out."""
+        self._shown = shown
         self._tokenizer = tokenizer
         self._stop = stop
         self._initials = {string[0] for string in stop}
@@ -31,10 +38,11 @@ class TextStream:
 
     def add(self, token: int, may_stop: bool) -> str:
         """The text that this token releases."""
-        data = self._tokenizer.text_bytes(token)
+        tokenizer = self._tokenizer
+        data = tokenizer.token_bytes(token) if token in self._shown else tokenizer.text_bytes(token)
         if self._opening and data:
             self._opening = False
-            data = self._tokenizer.opening_bytes(token)
+            data = tokenizer.opening_bytes(token)
         text = self._decoder.decode(data)
         self.length += len(text)
         return self._release(text, may_stop) if self._stop else text

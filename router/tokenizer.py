@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoTokenizer
 
-from ..core.errors import ConfigError, RequestError
+from ..core.errors import RequestError
+from ..core.tokenizer_files import load_tokenizer
 
-# Without one of these, transformers may build an empty tokenizer from config.json alone.
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 # gpt-oss divides an answer into its reasoning and its reply with these. Without them, the two
 # would run together, with the names of their channels in between.
 _CHANNEL_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
@@ -31,32 +27,12 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
-def _load(folder: Path) -> Any:
-    # Some of Mistral's tokenizer.json files split words otherwise than the tekken.json beside them,
-    # which the model was trained with. transformers corrects that only when asked.
-    options = {"fix_mistral_regex": True} if (folder / "tekken.json").is_file() else {}
-    wrapper = AutoTokenizer.from_pretrained(
-        folder, local_files_only=True, trust_remote_code=False, **options
-    )
-    # A multimodal checkpoint may have its template only here, where its processor would look.
-    if not wrapper.chat_template and (file := folder / "chat_template.json").is_file():
-        wrapper.chat_template = json.loads(file.read_bytes())["chat_template"]
-    return wrapper
-
-
 class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            raise ConfigError(f"model: {folder} has no tokenizer (tokenizer.json is missing)")
-        try:
-            self._wrapper = _load(folder)
-            self._backend = self._wrapper.backend_tokenizer
-        except Exception as error:  # tokenizers raises plain Exception
-            raise ConfigError(f"model: cannot load the tokenizer in {folder}: {error}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._wrapper = load_tokenizer(folder)
+        self._backend = self._wrapper.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         special = {entry.content: token for token, entry in added.items() if entry.special}
         shown = _CHANNEL_MARKS if special.keys() >= _CHANNEL_MARKS else ()
