@@ -121,6 +121,7 @@ class RouterSettings(_Section):
     disaggregate: Annotated[Literal["auto", "always", "never"], _Word] = "auto"
     local_prefill_ms: Number = Field(default=50, gt=0)
     max_queue: Integer = Field(default=4096, ge=1)
+    failover_seconds: Number = Field(default=60, ge=0)
     api_key: Secret | None = None
     admin_token: Secret | None = None
     tls_certificate: Location | None = None

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..core.messages import Counters, Peer, Role
+from ..core.messages import Counters, Peer, Role, Token
 from .generation import Choice, Generation
 from .link import Link
 
@@ -50,6 +50,7 @@ class RequestMetrics:
         self._request = histogram("request", "From submission to a completed request's end")
         self._first_token = histogram("first_token", "From submission to an answer's first token")
         self._per_token = histogram("per_token", "An answer's mean gap between tokens")
+        self._gap = histogram("gap", "Between two tokens")
         self._queue = histogram("queue", "Waiting before prefill")
         self._prefill = histogram("prefill", "Computing the prompt")
         self._transfer = histogram("transfer", "From the end of prefill to the last page written")
@@ -57,8 +58,13 @@ class RequestMetrics:
     def request_refused(self) -> None:
         self._requests.labels("refused").inc()
 
-    def request_started(self) -> None:
+    def request_started(self, generation: Generation | None = None) -> None:
         self._in_flight.inc()
+
+    def token_arrived(self, choice: Choice, token: Token, now: float) -> None:
+        """Call it before the choice takes the token."""
+        if choice.token_ids:
+            self._gap.observe(now - choice.last_token_at)
 
     def request_ended(self, generation: Generation, outcome: str) -> None:
         self._in_flight.dec()

@@ -52,5 +52,8 @@ class Service:
         await self._refresh()
         return generate_latest(self._registry)
 
+    def close(self) -> None:
+        """Let go of what the dispatcher does not own."""
+
     async def _refresh(self) -> None:
         await asyncio.gather(*(link.refresh() for link in self.dispatcher.links.values()))
