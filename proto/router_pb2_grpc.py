@@ -44,6 +44,11 @@ class RouterStub:
                 request_serializer=kvspan_dot_proto_dot_router__pb2.AbortRequest.SerializeToString,
                 response_deserializer=kvspan_dot_proto_dot_router__pb2.AbortReply.FromString,
                 _registered_method=True)
+        self.Place = channel.unary_unary(
+                '/kvspan.v1.Router/Place',
+                request_serializer=kvspan_dot_proto_dot_router__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=kvspan_dot_proto_dot_router__pb2.PlaceReply.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/kvspan.v1.Router/Status',
                 request_serializer=kvspan_dot_proto_dot_router__pb2.StatusRequest.SerializeToString,
@@ -68,6 +73,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Place(self, request, context):
+        """Where Generate would send this request now. Nothing runs, and nothing is reserved.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -86,6 +98,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=kvspan_dot_proto_dot_router__pb2.AbortRequest.FromString,
                     response_serializer=kvspan_dot_proto_dot_router__pb2.AbortReply.SerializeToString,
+            ),
+            'Place': grpc.unary_unary_rpc_method_handler(
+                    servicer.Place,
+                    request_deserializer=kvspan_dot_proto_dot_router__pb2.GenerateRequest.FromString,
+                    response_serializer=kvspan_dot_proto_dot_router__pb2.PlaceReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -147,6 +164,33 @@ class Router:
             '/kvspan.v1.Router/Abort',
             kvspan_dot_proto_dot_router__pb2.AbortRequest.SerializeToString,
             kvspan_dot_proto_dot_router__pb2.AbortReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Place(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvspan.v1.Router/Place',
+            kvspan_dot_proto_dot_router__pb2.GenerateRequest.SerializeToString,
+            kvspan_dot_proto_dot_router__pb2.PlaceReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,8 +5,10 @@ A call that the server refuses or cannot finish raises `grpc.RpcError`.
 
 from __future__ import annotations
 
+import json
 import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -20,6 +22,20 @@ _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
+Tls = bool | str | Path  # True trusts the public authorities, and a PEM file only those in it
+
+
+def open_channel(address: str, tls: Tls = False, api: Any = grpc) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if tls is False:
+        return api.insecure_channel(address, options=_OPTIONS)
+    roots = None if tls is True else Path(tls).expanduser().read_bytes()
+    return api.secure_channel(address, grpc.ssl_channel_credentials(roots), options=_OPTIONS)
+
+
+def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
+    """The metadata that presents a key."""
+    return (("authorization", f"Bearer {key}"),) if key else ()
 
 
 class Stream:
@@ -77,8 +93,11 @@ class AsyncStream:
 
 
 class Client:
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+    ) -> None:
+        self._channel = open_channel(address, tls)
+        self._metadata = bearer(api_key)
         self._stub = RouterStub(self._channel)
 
     def generate(
@@ -94,14 +113,31 @@ class Client:
         `options` are `request_id`, `cache_salt` and the fields of SamplingOptions.
         """
         request = _request(prompt, messages, **options)
-        return Stream(request.request_id, self._stub.Generate(request, timeout=timeout))
+        return Stream(
+            request.request_id,
+            self._stub.Generate(request, timeout=timeout, metadata=self._metadata),
+        )
+
+    def place(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> pb.PlaceReply:
+        """Where `generate` would send the same request now."""
+        request = _request(prompt, messages, **options)
+        return self._stub.Place(request, timeout=timeout, metadata=self._metadata)
 
     def abort(self, request_id: str, timeout: float | None = None) -> bool:
         """Whether such a request was running."""
-        return self._stub.Abort(pb.AbortRequest(request_id=request_id), timeout=timeout).found
+        return self._stub.Abort(
+            pb.AbortRequest(request_id=request_id), timeout=timeout, metadata=self._metadata
+        ).found
 
     def status(self, timeout: float | None = None) -> pb.StatusReply:
-        return self._stub.Status(pb.StatusRequest(), timeout=timeout)
+        return self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -116,8 +152,11 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create and use it on one event loop."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+    ) -> None:
+        self._channel = open_channel(address, tls, grpc.aio)
+        self._metadata = bearer(api_key)
         self._stub = RouterStub(self._channel)
 
     def generate(
@@ -129,14 +168,30 @@ class AsyncClient:
         **options: Any,
     ) -> AsyncStream:
         request = _request(prompt, messages, **options)
-        return AsyncStream(request.request_id, self._stub.Generate(request, timeout=timeout))
+        return AsyncStream(
+            request.request_id,
+            self._stub.Generate(request, timeout=timeout, metadata=self._metadata),
+        )
+
+    async def place(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Messages | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> pb.PlaceReply:
+        request = _request(prompt, messages, **options)
+        return await self._stub.Place(request, timeout=timeout, metadata=self._metadata)
 
     async def abort(self, request_id: str, timeout: float | None = None) -> bool:
-        reply = await self._stub.Abort(pb.AbortRequest(request_id=request_id), timeout=timeout)
+        reply = await self._stub.Abort(
+            pb.AbortRequest(request_id=request_id), timeout=timeout, metadata=self._metadata
+        )
         return reply.found
 
     async def status(self, timeout: float | None = None) -> pb.StatusReply:
-        return await self._stub.Status(pb.StatusRequest(), timeout=timeout)
+        return await self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -156,6 +211,14 @@ def _request(
     stop: str | Sequence[str] | None = None,
     **sampling: Any,
 ) -> pb.GenerateRequest:
+    # protobuf would keep the last of them, and say nothing
+    constraints = pb.SamplingOptions.DESCRIPTOR.oneofs_by_name["constraint"].fields
+    if len(given := [f.name for f in constraints if sampling.get(f.name) is not None]) > 1:
+        raise TypeError(f"give only one of {' and '.join(given)}")
+    if isinstance(schema := sampling.get("json_schema"), Mapping):
+        sampling["json_schema"] = json.dumps(schema)
+    if isinstance(texts := sampling.get("choice"), list | tuple):
+        sampling["choice"] = pb.Choices(texts=texts)
     request = pb.GenerateRequest(
         request_id=request_id or uuid.uuid4().hex,
         cache_salt=cache_salt,

@@ -1,0 +1,54 @@
+"""What the commands that call a running router have in common."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.errors import DeploymentError
+
+LOCAL = "127.0.0.1:50051"
+
+
+def _checked_address(address: str) -> str:
+    if address.lower().startswith(("http://", "https://")):
+        raise typer.BadParameter(f"expected the HOST:PORT of gRPC, such as {LOCAL}, not a URL")
+    return address
+
+
+def _checked_key(key: str | None) -> str | None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise typer.BadParameter("must be printable ASCII")
+    return key
+
+
+Address = Annotated[
+    str,
+    typer.Option(
+        envvar="KVSPAN_ADDRESS", help="The router's gRPC HOST:PORT.", callback=_checked_address
+    ),
+]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(envvar="KVSPAN_API_KEY", help="If the router has one.", callback=_checked_key),
+]
+Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the public authorities.")]
+Ca = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="Use TLS, trusting this PEM certificate."),
+]
+
+
+@contextlib.contextmanager
+def rpc_errors(address: str) -> Iterator[None]:
+    """Turns a failed call into an error of one line."""
+    import grpc
+
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise DeploymentError(f"{address}: {error.details()}") from None
