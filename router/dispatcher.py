@@ -1,29 +1,27 @@
-"""The request path that both APIs share: place a job, follow its tokens, and end it."""
+"""The request path that both APIs share: admit a job, follow its tokens, and end it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
-import logging
-import time
 from collections.abc import Awaitable, Callable, Iterator
 
-from msgspec.structs import replace
-
 from ..core.errors import RequestError
-from ..core.messages import Abort, Peer, Submit, Update
-from .generation import Choice, Generation, Unavailable
-from .intake import Job, Question
+from ..core.messages import Peer, Token, Update
+from ..core.settings import RouterSettings
+from .assignments import Assignments
+from .generation import Choice, Generation, Overloaded, Unavailable
+from .intake import Job
 from .link import Link
 from .metrics import RequestMetrics
-from .placement import Placement
+from .placement import Placement, Route
+from .roster import Roster, notify
 from .text import TextStream
 from .tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 _STOPPING = "the server is shutting down"
+_NO_WORKER = "no worker is available"
+_POLL_SECONDS = 0.05
 
 
 class Dispatcher:
@@ -33,64 +31,54 @@ class Dispatcher:
         tokenizer: Tokenizer,
         metrics: RequestMetrics,
         on_health_change: Callable[[], Awaitable[None]],
+        settings: RouterSettings,
     ) -> None:
-        self.links: dict[Peer, Link] = {}
+        self.roster = Roster(placement, self._deliver, self._lose, self._roster_changed)
+        self.queued = 0  # answers that have no token yet
+        self.on_end: list[Callable[[Generation, str], None]] = []  # told the outcome too
+        self._assignments = Assignments(placement, self.roster, self._add, self._choice_failed)
         self._placement = placement
         self._tokenizer = tokenizer
         self._metrics = metrics
         self._on_health_change = on_health_change
-        self._followers: list[asyncio.Task[None]] = []
+        self._settings = settings
         self._generations: dict[str, Generation] = {}
-        self._choices: dict[int, Choice] = {}  # those that a worker still owes tokens
-        self._ids = itertools.count(1)
+        self._outage: asyncio.TimerHandle | None = None  # while requests wait for any worker
         self._stopping = False
+
+    @property
+    def links(self) -> dict[Peer, Link]:
+        return self.roster.links
+
+    @property
+    def recoveries(self) -> dict[str, int]:
+        return self.roster.counts | self._assignments.counts
+
+    @property
+    def closed(self) -> str | None:
+        """Why the deployment is not in service yet, or any more."""
+        if self._stopping:
+            return _STOPPING
+        return None if self.roster.started else "the workers are still starting"
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served now. None if one can."""
-        if self._stopping:
-            return _STOPPING
-        if not self._placement.can_place:
-            return "no decode worker is alive" if self.links else "the workers are still starting"
-        return None
+        return self.closed or (None if self._placement.can_place else _NO_WORKER)
 
-    async def attach(self, peers: list[Peer], secret: str) -> None:
-        """Raises ConnectionError, having attached none of them."""
-        async with contextlib.AsyncExitStack() as on_failure:
-            links = []
-            for peer in peers:
-                links.append(await Link.connect(peer, secret))
-                on_failure.push_async_callback(links[-1].close)
-            on_failure.pop_all()
-        for link in links:
-            self.links[link.peer] = link
-            self._placement.add(link.peer)
-            self._followers.append(asyncio.create_task(self._follow(link)))
-        await self._on_health_change()
-
-    async def stop(self) -> None:
-        self._stopping = True
-        for generation in list(self._generations.values()):
-            self._fail(generation, _STOPPING)
-        for follower in self._followers:
-            follower.cancel()
-        await asyncio.gather(*self._followers, return_exceptions=True)
-        await asyncio.gather(*(link.close() for link in self.links.values()))
-        await self._on_health_change()
+    def preview(self, prompt: list[int], salt: str = "") -> Route:
+        """Where a prompt would go now. Raises Unavailable."""
+        if problem := self.problem:
+            raise Unavailable(problem)
+        return self._placement.preview(self._assignments.chain(prompt, salt))
 
     @contextlib.contextmanager
     def run(self, job: Job) -> Iterator[Generation]:
         """Start a job. Leaving the block aborts what is left of it."""
-        if problem := self.problem:
-            raise Unavailable(problem)
-        if job.id in self._generations:
-            raise RequestError("request_id", "a running request has this id already")
-        generation = self._generations[job.id] = Generation(job)
-        self._metrics.request_started()
+        generation = self._admit(job)
         try:
-            for question in job.questions:
-                for number in range(job.n):
-                    self._submit(generation, question, number)
+            for first in range(0, len(generation.choices), job.n):
+                self._assignments.start(generation.choices[first : first + job.n])
             yield generation
         finally:
             if self._generations.get(job.id) is generation:
@@ -108,45 +96,89 @@ class Dispatcher:
         self._end(generation, "aborted")
         return True
 
-    def _submit(self, generation: Generation, question: Question, number: int) -> None:
-        route = self._placement.place(question.prompt)
-        text = TextStream(self._tokenizer, generation.job.stop, question.opening)
-        choice = Choice(next(self._ids), len(generation.choices), generation, question, route, text)
-        generation.choices.append(choice)
-        self._choices[choice.id] = choice
-        sampling = replace(question.sampling, choice=number)
-        self.links[route.decode].send(Submit(choice.id, question.prompt, sampling, route.prefill))
+    async def drain(self, name: str, seconds: float) -> int:
+        """Take a worker out of rotation, and move its answers. Returns how many it had."""
+        link = self.roster.named(name)
+        await self.roster.retire(link)
+        moved = await self._assignments.evacuate(link, seconds)
+        if link.duty == "draining":
+            link.duty = "drained"
+        return moved
 
-    async def _follow(self, link: Link) -> None:
-        try:
-            cause = await link.exchange(self._deliver)
-        except Exception as error:  # no request may be left waiting, whatever went wrong
-            log.exception("cannot follow %s", link.peer.name)
-            cause = f"its update could not be applied ({type(error).__name__})"
-        failure = f"lost worker {link.peer.name}: {cause}"
-        log.warning(failure)
-        self._placement.remove(link.peer)
-        # A request that loses its prefill worker goes on: decode computes the prompt itself.
-        for choice in list(self._choices.values()):
-            if choice.id in self._choices and choice.route.decode == link.peer:
-                self._fail(choice.generation, failure)
+    async def finish(self, seconds: float) -> None:
+        """Take no more requests. Those that have not ended in time get an error."""
+        self._stopping = True
         await self._on_health_change()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._generations:
+                    await asyncio.sleep(_POLL_SECONDS)
+        for generation in list(self._generations.values()):
+            self._fail(generation, _STOPPING)
+
+    async def stop(self) -> None:
+        await self.finish(0)
+        await self.roster.close()
+        self._end_outage()
+
+    def _admit(self, job: Job) -> Generation:
+        if (problem := self.problem) and (self.closed or not self._outage):
+            raise Unavailable(problem)
+        if job.id in self._generations:
+            raise RequestError("request_id", "a running request has this id already")
+        generation, limit = Generation(job), self._settings.max_queue
+        # An empty queue takes any job, or one that is larger than the limit could never run.
+        if self.queued and self.queued + generation.unfinished > limit:
+            self._metrics.request_refused()
+            raise Overloaded(f"the queue is full: {self.queued} answers wait, of at most {limit}")
+        for question in job.questions:
+            for _ in range(job.n):
+                text = TextStream(self._tokenizer, job.stop, question.opening, question.shown)
+                choice = Choice(len(generation.choices), generation, question, text)
+                generation.choices.append(choice)
+        self.queued += generation.unfinished
+        self._generations[job.id] = generation
+        self._metrics.request_started(generation)
+        return generation
 
     def _deliver(self, update: Update) -> None:
-        # Ids that are not known belong to choices that were aborted a moment ago.
-        now = time.monotonic()
-        for token in update.tokens:
-            if choice := self._choices.get(token.id):
-                if not choice.token_ids:
-                    self._placement.prefilled(choice.route)
-                choice.add(token, now)
-                if choice.finish:
-                    self._release(choice, tell_worker=token.finish is None)
-                    if not choice.generation.unfinished:
-                        self._end(choice.generation, "completed")
-        for failure in update.failures:
-            if choice := self._choices.get(failure.id):
-                self._fail(choice.generation, f"{choice.route.decode.name}: {failure.message}")
+        self._assignments.deliver(update)
+
+    def _lose(self, link: Link, failed: bool) -> None:
+        self._assignments.lose(link, failed)
+
+    async def _roster_changed(self) -> None:
+        if self._placement.can_place:
+            self._end_outage()
+            self._assignments.place_soon()
+        elif not self._outage:
+            loop = asyncio.get_running_loop()
+            self._outage = loop.call_later(self._settings.failover_seconds, self._give_up_waiting)
+        await self._on_health_change()
+
+    def _give_up_waiting(self) -> None:
+        self._outage = None
+        for choice in self._assignments.waiting:
+            if choice.generation.failure is None:
+                self._fail(choice.generation, _NO_WORKER)
+
+    def _end_outage(self) -> None:
+        if self._outage:
+            self._outage.cancel()
+            self._outage = None
+
+    def _add(self, choice: Choice, token: Token, now: float) -> None:
+        self._metrics.token_arrived(choice, token, now)
+        choice.add(token, now)
+        if len(choice.token_ids) == 1:
+            self.queued -= 1
+        if choice.finish:
+            self._release(choice, tell_worker=token.finish is None)
+            if not choice.generation.unfinished:
+                self._end(choice.generation, "completed")
+
+    def _choice_failed(self, choice: Choice, failure: str) -> None:
+        self._fail(choice.generation, failure)
 
     def _fail(self, generation: Generation, failure: str) -> None:
         for choice in generation.choices:
@@ -155,15 +187,14 @@ class Dispatcher:
         self._end(generation, "failed", failure)
 
     def _release(self, choice: Choice, tell_worker: bool) -> None:
-        del self._choices[choice.id]
         if not choice.token_ids:
-            self._placement.prefilled(choice.route)
-        self._placement.finished(choice.route)
+            self.queued -= 1
+            choice.cached_tokens = 0
+        self._assignments.release(choice, tell_worker)
         self._metrics.choice_ended(choice)
-        if tell_worker:
-            self.links[choice.route.decode].send(Abort(choice.id))
 
     def _end(self, generation: Generation, outcome: str, failure: str | None = None) -> None:
         del self._generations[generation.job.id]
         self._metrics.request_ended(generation, outcome)
         generation.end(failure)
+        notify(self.on_end, generation, outcome)

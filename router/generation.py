@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..core.messages import Finish, Token, Trace
+from ..core.messages import Finish, Scored, Token, Trace
 from .intake import Job, Question
 from .placement import Route
+from .suspicion import Suspicion
 from .text import TextStream
 
 Reason = Finish | Literal["abort"]
@@ -18,6 +19,10 @@ Reason = Finish | Literal["abort"]
 
 class Unavailable(RuntimeError):
     """A request cannot be answered, through no fault of the client."""
+
+
+class Overloaded(Unavailable):
+    """The queue is full. The same request may succeed later."""
 
 
 @dataclass(slots=True)
@@ -34,28 +39,41 @@ class Delta:
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """One answer, and one Submit at a worker."""
+    """One answer: all that it takes to go on with it at any worker."""
 
-    id: int
     index: int  # among all the request's choices
     generation: Generation
     question: Question
-    route: Route
     text: TextStream
+    route: Route | None = None  # the latest; None only while no worker has been up
+    moves: int = 0  # from one route to another
+    suspicion: Suspicion = field(default_factory=Suspicion)
     token_ids: list[int] = field(default_factory=list)
-    trace: Trace | None = None
+    trace: Trace | None = None  # of the first token
+    prompt_scores: list[Scored] | None = None
+    cached_tokens: int = 0  # of the prompt, that no worker computed for this answer
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     finish: Reason | None = None
+
+    @property
+    def worker(self) -> str:
+        return self.route.decode.name if self.route else ""
+
+    @property
+    def reason(self) -> str:
+        return self.route.reason if self.route else ""
 
     @property
     def decode_seconds(self) -> float:
         return self.last_token_at - self.first_token_at
 
     def add(self, token: Token, now: float) -> None:
+        if token.token < 0:  # it would be sent on to the next worker
+            raise ValueError("a negative token id")
         delta = self.generation.news_of(self)
         if not self.token_ids:
-            self.trace, self.first_token_at = token.trace, now
+            self._begin(token, now)
         self.last_token_at = now
         self.token_ids.append(token.token)
         delta.tokens.append(token)
@@ -71,6 +89,12 @@ class Choice:
         delta.text += self.text.end()
         self.finish = delta.finish = reason
         self.generation.unfinished -= 1
+
+    def _begin(self, token: Token, now: float) -> None:
+        self.trace, self.prompt_scores, self.first_token_at = token.trace, token.prompt, now
+        found = token.trace.cached_tokens if token.trace else 0
+        # After a move it may have found its own work. The first route's estimate excludes that.
+        self.cached_tokens = min(found, self.cached_tokens) if self.moves else found
 
 
 class Generation:
@@ -88,6 +112,12 @@ class Generation:
     @property
     def prompt_tokens(self) -> int:
         return sum(len(question.prompt) for question in self.job.questions)
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt counts once, as in `prompt_tokens`. What any choice computed is no hit."""
+        cached, n = [choice.cached_tokens for choice in self.choices], self.job.n
+        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
     @property
     def completion_tokens(self) -> int:

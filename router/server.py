@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import logging
+import secrets
 import socket
+from pathlib import Path
 
 import grpc
 import uvicorn
@@ -12,18 +15,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..core.errors import ConfigError
-from ..core.messages import Peer
+from ..core.messages import Peer, Saved
 from ..core.settings import RouterSettings
-from ..proto import router_pb2, router_pb2_grpc
-from .grpc_front import GrpcFront
+from ..proto import admin_pb2_grpc
+from .admin import DRAIN_SECONDS, AdminFront, ClusterAdmin
+from .admin import SERVICE_NAME as ADMIN_SERVICE
+from .admin_token import publish_token
+from .grpc_services import add_client_services
+from .guard import GrpcGuard, HttpGuard, check_safety, tls_credentials
 from .http_front import build_app
 from .intake import MAX_REQUEST_BYTES
 from .model import ServedModel
+from .monitoring import PAGE_PATHS
 from .service import Service
 
-__all__ = ["RouterServer", "ServedModel"]
+__all__ = ["ClusterAdmin", "RouterServer", "ServedModel"]
 
-_SERVICE_NAME = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
+log = logging.getLogger(__name__)
+
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -35,27 +44,40 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, so the
 class RouterServer:
     """Call the methods on one event loop, in any thread. No signal handler is installed."""
 
-    def __init__(self, model: ServedModel, settings: RouterSettings, secret: str) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        settings: RouterSettings,
+        secret: str,
+        admin: ClusterAdmin | None = None,
+    ) -> None:
+        check_safety(settings)
         self._settings = settings
         self._secret = secret
         self._service = Service(model, settings, self._publish_health)
+        self._dispatcher = self._service.dispatcher
+        self._admin = AdminFront(self._dispatcher, admin)
         self._health = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
+        self._client_services: list[str] = []
         self._servers: tuple[uvicorn.Server, grpc.aio.Server] | None = None
+        self._token_file: Path | None = None
 
     async def start(self) -> tuple[int, int]:
         """Bind and serve, unhealthy until `attach`. Returns the HTTP port and the gRPC port."""
-        host, wanted = self._settings.host, self._settings.grpc_port
-        listener = _listen(host, self._settings.http_port)
+        settings = self._settings
+        credentials = tls_credentials(settings)
+        given = settings.admin_token
+        token = given.get_secret_value() if given else secrets.token_urlsafe(32)
+        listener = _listen(settings.host, settings.http_port)
         address, http_port = listener.getsockname()[:2]
-        grpc_server = self._grpc_server()
+        grpc_server = self._grpc_server(token)
         try:
-            grpc_port = grpc_server.add_insecure_port(
-                f"[{address}]:{wanted}" if ":" in address else f"{address}:{wanted}"
-            )
-        except RuntimeError:
+            grpc_port = _bind(grpc_server, address, settings.grpc_port, credentials)
+        except ConfigError:
             listener.close()
-            problem = f"cannot listen on {host}:{wanted}: the port is in use or not allowed"
-            raise ConfigError(f"router.grpc_port: {problem}") from None
+            raise
+        if not given:
+            self._publish_token(address, grpc_port, token)
         await self._publish_health()
         await grpc_server.start()
         http_server = self._http_server()
@@ -64,34 +86,79 @@ class RouterServer:
         return http_port, grpc_port
 
     async def attach(self, peers: list[Peer]) -> None:
-        """Connect to the workers. Raises ConnectionError, naming one that does not answer."""
-        await self._service.dispatcher.attach(peers, self._secret)
+        """Connect to workers. Each replaces any other of its name.
+
+        Raises ConnectionError, naming one that does not answer, and having attached none.
+        """
+        await self._dispatcher.roster.attach(peers, self._secret)
+
+    async def detach(self, name: str) -> None:
+        """Forget a worker, if it is known. Unless it was drained, its answers are recomputed."""
+        await self._dispatcher.roster.detach(name)
+
+    async def drain(self, name: str, seconds: float = DRAIN_SECONDS) -> int:
+        """Take a worker out of rotation and move its answers. Returns how many it had.
+
+        Raises ConfigError if it is unknown, or the last in rotation.
+        """
+        return await self._dispatcher.drain(name, seconds)
+
+    def unresponsive(self) -> dict[str, float]:
+        """The workers that are lost, with the seconds since each was heard from."""
+        return self._dispatcher.roster.unresponsive()
+
+    async def finish(self, seconds: float) -> None:
+        """Refuse new requests, and wait for the others. Any that take longer get an error."""
+        await self._dispatcher.finish(seconds)
+
+    async def save(self) -> dict[str, Saved]:
+        """Have every worker write its cache checkpoint."""
+        return await self._dispatcher.roster.save()
 
     async def stop(self) -> None:
         """End the requests in flight with an error, and close. Safe to call at any time."""
-        await self._service.dispatcher.stop()
+        await self._dispatcher.stop()
+        if self._token_file:
+            self._token_file.unlink(missing_ok=True)
+            self._token_file = None
         if self._servers:
             (http_server, grpc_server), self._servers = self._servers, None
             await asyncio.gather(_shut_down(http_server), grpc_server.stop(_GRACE_SECONDS))
+        self._service.close()
+
+    @property
+    def _key(self) -> str | None:
+        return self._settings.api_key.get_secret_value() if self._settings.api_key else None
+
+    def _publish_token(self, address: str, port: int, token: str) -> None:
+        try:
+            self._token_file = publish_token(address, port, token)
+        except OSError as error:
+            log.warning("admin commands need router.admin_token, since none can be kept: %s", error)
 
     async def _publish_health(self) -> None:
         states = health_pb2.HealthCheckResponse
-        state = states.NOT_SERVING if self._service.dispatcher.problem else states.SERVING
-        for name in ("", _SERVICE_NAME):
+        for name in ("", *self._client_services):
+            state = states.NOT_SERVING if self._dispatcher.problem else states.SERVING
             await self._health.set(name, state)
 
-    def _grpc_server(self) -> grpc.aio.Server:
-        server = grpc.aio.server(options=_GRPC_OPTIONS)
-        router_pb2_grpc.add_RouterServicer_to_server(GrpcFront(self._service), server)
+    def _grpc_server(self, admin_token: str) -> grpc.aio.Server:
+        guard = GrpcGuard(self._key, admin_token)
+        server = grpc.aio.server(interceptors=[guard], options=_GRPC_OPTIONS)
+        self._client_services = add_client_services(server, self._service)
+        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        names = [_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
+        others = [ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(self._client_services + others, server)
         return server
 
     def _http_server(self) -> uvicorn.Server:
         """Set up as `Server.serve` would, which also takes signals and wakes ten times a second."""
+        app = build_app(self._service)
         config = uvicorn.Config(
-            build_app(self._service),
+            HttpGuard(app, self._key, ("/health", *PAGE_PATHS)) if self._key else app,
+            ssl_certfile=self._settings.tls_certificate,
+            ssl_keyfile=self._settings.tls_key,
             http="httptools",
             ws="none",
             lifespan="off",
@@ -126,3 +193,16 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"{key}: cannot listen on {host}:{port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
+
+
+def _bind(
+    server: grpc.aio.Server, address: str, port: int, credentials: grpc.ServerCredentials | None
+) -> int:
+    target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    try:
+        if credentials:
+            return server.add_secure_port(target, credentials)
+        return server.add_insecure_port(target)
+    except RuntimeError:
+        problem = f"cannot listen on {target}: the port is in use or not allowed"
+        raise ConfigError(f"router.grpc_port: {problem}") from None

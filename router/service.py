@@ -30,7 +30,7 @@ class Service:
         self.tokenizer = self.intake.tokenizer
         self.metrics = RequestMetrics(self._registry)
         self.dispatcher = Dispatcher(
-            Placement(settings), self.tokenizer, self.metrics, on_health_change
+            Placement(settings), self.tokenizer, self.metrics, on_health_change, settings
         )
         self._registry.register(WorkerMetrics(self.dispatcher.links))
 

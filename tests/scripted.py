@@ -14,21 +14,28 @@ import grpc
 import openai
 import uvloop
 from huggingface_hub import snapshot_download
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
 from kvspan.core import wire
 from kvspan.core.messages import (
     Abort,
+    Cleared,
     Counters,
     GroupReport,
+    Pause,
     Peer,
     Report,
+    Resync,
+    Saved,
+    Scored,
     Token,
     Trace,
     Update,
 )
 from kvspan.core.settings import RouterSettings
+from kvspan.router import link
 from kvspan.router.client import Client
 from kvspan.router.server import RouterServer, ServedModel
 
@@ -62,6 +69,10 @@ def logprob(token):
     return -token / 65536
 
 
+def _top(token, count):
+    return [(t, logprob(t)) for t in range(token, token + count)]
+
+
 def wait_until(holds):
     deadline = time.monotonic() + WAIT
     while not holds():
@@ -70,7 +81,10 @@ def wait_until(holds):
 
 
 class Worker:
-    """Answers each Submit with `script`, a token per update, and then falls silent."""
+    """Answers each Submit with `script`, a token per update, and then sends only heartbeats.
+
+    It skips as many tokens of the script as were `answered` elsewhere.
+    """
 
     def __init__(self, role, replica):
         self.role, self.replica = role, replica
@@ -82,6 +96,12 @@ class Worker:
         self.submits, self.aborts = queue.Queue(), queue.Queue()
         self.running = set()
         self.refuses_reports = False
+        self.frozen = False  # it sends nothing, though it still answers Report
+        self.deaf_to_pauses = False
+        self.fatal = lambda submit: False  # whether a Submit breaks its stream
+        self.cached_tokens = 0
+        self.cache = []  # the events that it repeats after Cleared
+        self.saved = Saved([f"{self.role}-{self.replica}.safetensors"], 32, 4096)
 
     def submitted(self):
         return self.submits.get(timeout=WAIT)
@@ -95,22 +115,40 @@ class Worker:
                 self._exchange, wire.decoder(wire.Commands), wire.encode
             ),
             "Report": grpc.unary_unary_rpc_method_handler(self._report, None, wire.encode),
+            "Save": grpc.unary_unary_rpc_method_handler(self._save, None, wire.encode),
         }
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self.server = grpc.aio.server(handlers=[handler], options=wire.OPTIONS)
         port = self.server.add_insecure_port("127.0.0.1:0")
         self.peer = Peer(self.role, self.replica, f"127.0.0.1:{port}")
-        self.updates = asyncio.Queue()
+        self.updates = None  # until a router connects
         await self.server.start()
 
     async def _exchange(self, batches, context):
         await wire.require_secret(context, SECRET)
-        reader = asyncio.create_task(self._read(batches))
+        updates = self.updates = asyncio.Queue()
+        self.running = set()
+        self._resync()
+        tasks = [asyncio.create_task(self._read(batches)), asyncio.create_task(self._beat(updates))]
+        carried = 0
         try:
-            while True:
-                await context.write(await self.updates.get())
+            while update := await updates.get():
+                # A test's own events_before is added, to stage a gap.
+                update = replace(update, events_before=carried + update.events_before)
+                carried = update.events_before + len(update.events)
+                if not self.frozen:
+                    await context.write(update)
         finally:
-            reader.cancel()
+            for task in tasks:
+                task.cancel()
+
+    async def _beat(self, updates):
+        while True:
+            await asyncio.sleep(link.HEARTBEAT_SECONDS / 2)
+            updates.put_nowait(Update())
+
+    def _resync(self):
+        self.updates.put_nowait(Update(events=[Cleared(), *self.cache]))
 
     async def _read(self, batches):
         async for batch in batches:
@@ -118,6 +156,14 @@ class Worker:
                 if isinstance(command, Abort):
                     self.running.discard(command.id)
                     self.aborts.put(command.id)
+                elif isinstance(command, Resync):
+                    self._resync()
+                elif isinstance(command, Pause):
+                    if command.id in self.running and not self.deaf_to_pauses:
+                        self.running.remove(command.id)
+                        self.updates.put_nowait(Update(paused=[command.id]))
+                elif self.fatal(command):
+                    return self.updates.put_nowait(None)
                 else:
                     self._answer(command)
                     self.submits.put(command)
@@ -125,24 +171,30 @@ class Worker:
     def _answer(self, submit):
         self.running.add(submit.id)
         sampling = submit.sampling
-        trace = Trace(0.25, 0.5, 0.125, "nixl", {"full": 4096})
-        if not submit.prefill:
-            trace = Trace(0.25, 0.5, 0.0)
+        trace = Trace(0.25, 0.5, 0.0, cached_tokens=self.cached_tokens)
+        if submit.prefill:
+            moved = "nixl", {"full": 4096}, self.cached_tokens, submit.prefill.name
+            trace = Trace(0.25, 0.5, 0.125, *moved)
+        prompt = None
+        if sampling.prompt_logprobs:
+            prompt = [Scored(logprob(t), _top(t, sampling.logprobs)) for t in submit.prompt[1:]]
         script = self.script(submit) if callable(self.script) else self.script
-        for count, token in enumerate(script, 1):
+        for count, token in enumerate(script[len(submit.answered) :], len(submit.answered) + 1):
             finish = "length" if count == sampling.max_tokens else None
             finish = "stop" if token in sampling.stop_token_ids else finish
             scores = (None, None)
             if sampling.logprobs is not None:
-                scores = (
-                    logprob(token),
-                    [(t, logprob(t)) for t in range(token, token + sampling.logprobs)],
-                )
-            drawn = Token(submit.id, token, *scores, finish, trace if count == 1 else None)
+                scores = (logprob(token), _top(token, sampling.logprobs))
+            drawn = Token(submit.id, token, *scores, finish, trace, prompt)
+            trace = prompt = None
             self.updates.put_nowait(Update([drawn]))
             if finish:
                 self.running.discard(submit.id)
                 break
+
+    async def _save(self, _, context):
+        await wire.require_secret(context, SECRET)
+        return self.saved
 
     async def _report(self, _, context):
         await wire.require_secret(context, SECRET)
@@ -159,10 +211,12 @@ class Worker:
 class Deployment:
     """Runs on a loop in another thread, so that tests can use blocking clients."""
 
-    def __init__(self, prefill, decode, settings):
+    def __init__(self, prefill, decode, cluster, settings):
         self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN)
-        settings = RouterSettings(**{"http_port": 0, "grpc_port": 0} | settings)
-        self.router = RouterServer(self.model, settings, SECRET)
+        defaults = {"http_port": 0, "grpc_port": 0, "disaggregate": "always"}
+        self.router = RouterServer(
+            self.model, RouterSettings(**defaults | settings), SECRET, cluster
+        )
         self.prefills = [Worker("prefill", replica) for replica in range(prefill)]
         self.decodes = [Worker("decode", replica) for replica in range(decode)]
         self.workers = self.prefills + self.decodes
@@ -186,13 +240,14 @@ class Deployment:
 
     def attach(self):
         self.run(self.router.attach([worker.peer for worker in self.workers]))
+        wait_until(lambda: all(worker.updates for worker in self.workers))
 
     def kill(self, worker):
         self.run(worker.server.stop(None))
 
     def tell(self, worker, update):
         worker.running -= {token.id for token in update.tokens if token.finish}
-        self.loop.call_soon_threadsafe(worker.updates.put_nowait, update)
+        self.loop.call_soon_threadsafe(lambda: worker.updates.put_nowait(update))
 
     def send(self, path, body=None):
         """A connection whose reply has not been read yet."""
@@ -219,8 +274,8 @@ def read(connection):
 
 
 @contextlib.contextmanager
-def deploy(prefill=1, decode=1, attach=True, **settings):
-    deployment = Deployment(prefill, decode, settings)
+def deploy(prefill=1, decode=1, attach=True, cluster=None, **settings):
+    deployment = Deployment(prefill, decode, cluster, settings)
     thread = threading.Thread(target=deployment.loop.run_forever, daemon=True)
     thread.start()
     try:

@@ -1,17 +1,14 @@
 """Starting, stopping, placing, reporting, and losing workers."""
 
-import json
 import socket
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from scripted import EOS, SECRET, WAIT, deploy, ids, read, wait_until
+from scripted import EOS, SECRET, deploy, ids, read, wait_until
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Peer, Token, Update
 from kvspan.core.settings import RouterSettings
-from kvspan.router.placement import Placement
 from kvspan.router.server import RouterServer
 
 HI = {"prompt": "Hi"}
@@ -75,51 +72,6 @@ def test_ports_in_use_and_a_wrong_secret_are_named():
         served.run(second.stop())
 
 
-def test_workers_die_one_by_one():
-    with deploy(prefill=1, decode=2) as served:
-        first, second = served.decodes
-        first.script = ids("one")
-        decoding = served.client.generate("Hi")
-        assert next(decoding).text == "one"
-        prefilling = served.client.generate("Hi")
-        waiting = second.submitted()
-
-        served.kill(served.prefills[0])
-        wait_until(lambda: served.client.status().workers[0].state == "dead")
-        assert served.client.abort(prefilling.request_id), "it must outlive its prefill worker"
-        assert second.aborted() == waiting.id
-        assert first.aborts.empty() and healthy(served)
-
-        served.kill(first)
-        assert_unavailable(decoding, "lost worker decode-0")
-        second.script = [EOS]
-        for _ in range(2):
-            (reply,) = served.client.generate("Hi")
-            assert (reply.trace.prefill_worker, reply.trace.decode_worker) == ("", "decode-1")
-            assert second.submitted().prefill is None
-        states = [(w.state, w.pages_in_use) for w in served.client.status().workers]
-        assert states == [("dead", 0), ("dead", 0), ("ready", 0)]
-
-        second.script = []
-        connection = served.send("/v1/completions", HI | {"n": 2})
-        second.submitted()
-        served.kill(second)
-        status, text = read(connection)
-        assert status == 503 and "decode-1" in json.loads(text)["error"]["message"]
-        assert not healthy(served)
-        assert_unavailable(served.client.generate("Hi"), "no decode worker")
-        assert served.metric("kvspan_requests_total", outcome="failed") == 2
-
-
-def test_a_worker_that_talks_nonsense_is_dropped():
-    with deploy(prefill=0, decode=2) as served:
-        for worker, token in zip(served.decodes, ["five", -1], strict=True):
-            stream = served.client.generate("Hi", timeout=WAIT)
-            served.tell(worker, Update([Token(worker.submitted().id, token)]))
-            assert_unavailable(stream, f"lost worker {worker.peer.name}")
-        assert not healthy(served)
-
-
 def test_status_and_metrics_are_current():
     with deploy(prefill=2, decode=1) as served:
         served.decode.script = ids("one")
@@ -163,39 +115,3 @@ def test_load_follows_requests_and_a_large_job_arrives_whole():
         body = HI | {"n": 128, "prompt": [[5] * 2000] * 5}  # more than one batch
         assert len(served.call("/v1/completions", body)[1]["choices"]) == 640
         assert [served.decode.submitted().prefill for _ in range(640)].count(busy) == 320
-
-
-def placement(**settings):
-    placement = Placement(RouterSettings(**settings))
-    for role in ("prefill", "decode"):
-        for replica in range(3):
-            placement.add(Peer(role, replica, ""))
-    return placement
-
-
-def test_least_loaded_counts_prompt_tokens_and_live_requests():
-    workers = placement()
-    routes = [workers.place([5] * length) for length in (100, 30, 20, 20, 20)]
-    assert [route.prefill.replica for route in routes] == [0, 1, 2, 2, 1]
-    assert [route.decode.replica for route in routes] == [0, 1, 2, 0, 1]
-    workers.prefilled(routes[0])
-    workers.finished(routes[1])
-    workers.finished(routes[4])
-    route = workers.place([5])
-    assert (route.prefill.replica, route.decode.replica) == (0, 1)
-
-
-def test_ties_rotate():
-    workers, chosen = placement(), []
-    for _ in range(6):
-        route = workers.place([5])
-        workers.prefilled(route)
-        workers.finished(route)
-        chosen.append((route.prefill.replica, route.decode.replica))
-    assert chosen == [(0, 0), (1, 1), (2, 2)] * 2
-
-
-def test_round_robin_ignores_load_and_never_means_no_prefill():
-    workers = placement(policy="round_robin")
-    assert [workers.place([5] * n).prefill.replica for n in (100, 1, 1, 1)] == [0, 1, 2, 0]
-    assert placement(disaggregate="never").place([5]).prefill is None
