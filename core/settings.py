@@ -131,9 +131,10 @@ class RouterSettings(_Section):
 
 
 class ClusterSettings(_Section):
-    address: str | None = None
+    address: str | None = Field(default=None, min_length=1)
     mps: bool = False
     start_seconds: Number = Field(default=60, gt=0)
+    restart_seconds: Number = Field(default=30, gt=0)
     stop_seconds: Number = Field(default=20, ge=0)
 
 
