@@ -13,5 +13,9 @@ class RequestError(ValueError):
         self.field = field
 
 
+class Unavailable(RuntimeError):
+    """A request cannot be answered, through no fault of the client."""
+
+
 class DeploymentError(RuntimeError):
     """A process failed, and the deployment cannot go on without it."""

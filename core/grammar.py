@@ -6,10 +6,11 @@ A constraint's state depends only on the answer so far, so any worker can rebuil
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
 from .errors import ConfigError
 from .tokenizer_files import load_tokenizer
@@ -27,9 +28,14 @@ class GrammarError(ValueError):
 class Grammars:
     """Safe to use from several threads. The first `start` reads the tokenizer, which is slow."""
 
-    def __init__(self, folder: Path, vocab_size: int, eos_ids: Iterable[int] = ()) -> None:
-        """`eos_ids` are never text. They may be left out: each answer brings its own stop ids."""
-        self._folder = Path(folder)
+    def __init__(
+        self, source: Path | Callable[[], str], vocab_size: int, eos_ids: Iterable[int] = ()
+    ) -> None:
+        """`source` is the model's folder, or gives its tokenizer as JSON.
+
+        `eos_ids` are never text. They may be left out: each answer brings its own stop ids.
+        """
+        self._source = source
         self._vocab_size = vocab_size
         self._eos_ids = frozenset(eos_ids)
         self._lock = threading.Lock()
@@ -37,7 +43,7 @@ class Grammars:
 
     def start(self, grammar: str, stop_ids: Iterable[int]) -> Constraint:
         """At the beginning of an answer. Compiles without the GIL. Raises GrammarError."""
-        tokenizer = self._vocabulary()
+        tokenizer = self.load()
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         _check(matcher)
         barred = {
@@ -45,23 +51,23 @@ class Grammars:
         }
         return Constraint(matcher, self._vocab_size, frozenset(stop_ids), barred)
 
-    def is_control(self, token: int) -> bool:
-        """Whether a grammar has to name this token by its id, since no text matches it."""
-        return self._vocabulary().is_special_token(token)
-
-    def _vocabulary(self) -> LLTokenizer:
+    def load(self) -> LLTokenizer:
+        """Read the tokenizer now, unless that has been done. Raises GrammarError."""
         with self._lock:
-            if self._tokenizer is None:
-                try:
-                    backend = load_tokenizer(self._folder).backend_tokenizer
-                    backend.add_special_tokens([_END])
-                    size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
-                    self._tokenizer = LLTokenizer(backend.to_str(), size, backend.token_to_id(_END))
-                except (ConfigError, ValueError) as error:
-                    raise GrammarError(
-                        f"this model's tokenizer takes no grammar: {error}"
-                    ) from None
+            try:
+                self._tokenizer = self._tokenizer or self._read()
+            except (ConfigError, ValueError) as error:
+                raise GrammarError(f"this model's tokenizer takes no grammar: {error}") from None
             return self._tokenizer
+
+    def _read(self) -> LLTokenizer:
+        if callable(self._source):
+            backend = Tokenizer.from_str(self._source())
+        else:
+            backend = load_tokenizer(Path(self._source)).backend_tokenizer
+        backend.add_special_tokens([_END])
+        size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
+        return LLTokenizer(backend.to_str(), size, backend.token_to_id(_END))
 
 
 class Constraint:
@@ -127,4 +133,6 @@ class Constraint:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(matcher.get_error().strip()[:_MAX_PROBLEM_LENGTH])
+        problem = matcher.get_error().replace("<non-verbose/>", "").strip()
+        problem = problem.replace("NoExtensionBias", "the grammar allows no further token")
+        raise GrammarError(problem[:_MAX_PROBLEM_LENGTH])

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..core.errors import Unavailable
 from ..core.messages import Finish, Scored, Token, Trace
 from .intake import Job, Question
 from .placement import Route
@@ -15,10 +16,6 @@ from .suspicion import Suspicion
 from .text import TextStream
 
 Reason = Finish | Literal["abort"]
-
-
-class Unavailable(RuntimeError):
-    """A request cannot be answered, through no fault of the client."""
 
 
 class Overloaded(Unavailable):

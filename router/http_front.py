@@ -1,22 +1,25 @@
-"""The OpenAI API, /health, /status and /metrics, on FastAPI."""
+"""The OpenAI API and /health, on FastAPI."""
 
 from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..core.errors import RequestError
-from .generation import Generation, Unavailable
-from .intake import MAX_REQUEST_BYTES, Job, in_thread_if_long
+from .generation import Generation, Overloaded, Unavailable
+from .intake import MAX_REQUEST_BYTES, Intake, Job, in_thread_if_long
+from .monitoring import monitoring_routes
+from .openai_fields import Fields, UnknownModel, read_body
 from .openai_replies import DONE, Replies, error_body, event
-from .openai_requests import Call, UnknownModel, read_call
+from .openai_requests import Call, read_call
+from .openai_tokens import detokenize, tokenize
 from .service import Service
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -28,6 +31,7 @@ class _TooLarge(RequestError):
 
 def build_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from outside
+    app.include_router(monitoring_routes(service))
     model = service.model
     card = {
         "id": model.name,
@@ -49,18 +53,28 @@ def build_app(service: Service) -> FastAPI:
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        known = name == model.name
+        return JSONResponse(card) if known else _refusal(UnknownModel(model.name))
+
+    @app.post("/tokenize")
+    async def to_tokens(request: Request) -> Response:
+        return await _convert(service, request, tokenize)
+
+    @app.post("/detokenize")
+    async def to_text(request: Request) -> Response:
+        return await _convert(service, request, detokenize)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        tokenizer = service.tokenizer
+        return JSONResponse(tokenizer.named_tokens | {"chat_template": tokenizer.template_source})
+
     @app.get("/health")
     async def health() -> Response:
         problem = service.dispatcher.problem
         return _error(503, problem) if problem else JSONResponse({"status": "ok"})
-
-    @app.get("/status")
-    async def status() -> Response:
-        return JSONResponse(await service.status())
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(await service.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -75,6 +89,24 @@ def _error(status: int, message: str, param: str | None = None) -> Response:
     return Response(error_body(status, message, param), status, media_type="application/json")
 
 
+def _refusal(error: RequestError) -> Response:
+    status = {UnknownModel: 404, _TooLarge: 413}.get(type(error), 400)
+    return _error(status, str(error), error.field)
+
+
+async def _convert(
+    service: Service, request: Request, convert: Callable[[Intake, Fields], bytes]
+) -> Response:
+    try:
+        body = await _read_body(request)
+        reply = await in_thread_if_long(
+            len(body), lambda: convert(service.intake, read_body(body, service.model.name))
+        )
+    except RequestError as error:
+        return _refusal(error)
+    return Response(reply, media_type="application/json")
+
+
 async def _admit(service: Service, request: Request, chat: bool) -> Response:
     try:
         body = await _read_body(request)
@@ -85,17 +117,23 @@ async def _admit(service: Service, request: Request, chat: bool) -> Response:
             raise call.respell(error) from None
     except RequestError as error:
         service.metrics.request_refused()
-        status = {UnknownModel: 404, _TooLarge: 413}.get(type(error), 400)
-        return _error(status, str(error), error.field)
+        return _refusal(error)
+    except Unavailable as error:
+        return _error(503, str(error))
 
 
 async def _read_body(request: Request) -> bytes:
-    body = bytearray()
+    body, too_large = (
+        bytearray(),
+        _TooLarge("body", f"must be at most {MAX_REQUEST_BYTES >> 20} MiB"),
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_REQUEST_BYTES:
-                raise _TooLarge("body", f"must be at most {MAX_REQUEST_BYTES >> 20} MiB")
+                raise too_large
     except ClientDisconnect:
         raise RequestError("body", "the client hung up while sending it") from None
     return bytes(body)
@@ -116,8 +154,11 @@ class _Answer(Response):
                 replies = Replies(self._call, generation, service.model.name, service.tokenizer)
                 if self._call.stream:
                     return await _stream(generation, replies, send)
-                body = replies.whole(await generation.whole())
+                body = await replies.whole(await generation.whole())
                 response = Response(body, media_type="application/json")
+        except Overloaded as error:
+            response = _error(429, str(error))
+            response.headers["retry-after"] = "1"
         except Unavailable as error:
             response = _error(503, str(error))
         finally:
@@ -134,7 +175,7 @@ async def _stream(generation: Generation, replies: Replies, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async for deltas in generation.deltas():
-            body = replies.events(deltas)
+            body = await replies.events(deltas)
             await send({"type": "http.response.body", "body": body, "more_body": True})
         ending = replies.last_events()
     except Unavailable as error:

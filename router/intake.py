@@ -10,6 +10,10 @@ from typing import TypeVar
 
 from ..core.errors import RequestError
 from ..core.messages import Sampling
+from .chat import Chat, Form
+from .chat_template import ChatTemplate
+from .grammar_check import GrammarCheck
+from .grammar_writer import write_grammar
 from .model import ServedModel, read_defaults
 from .options import Options, check_ids, check_options, check_text
 from .tokenizer import Tokenizer
@@ -17,15 +21,11 @@ from .tokenizer import Tokenizer
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 24  # over all choices, since a worker gets a copy of the prompt for each
+MAX_PROMPT_SCORES = 1 << 22  # logprobs of prompts, alternatives included, over all choices
+MAX_TOKENIZED_LENGTH = 1 << 22  # characters of a text that is only to be tokenised
 
 _INLINE_BYTES = 2048
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _Value = TypeVar("_Value")
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, str]]  # each has a role, a content and maybe a name
 
 
 Prompt = str | list[int] | Chat
@@ -40,6 +40,7 @@ class Request:
     options: Options
     size: int  # bytes on the wire
     default_max_tokens: int | None = None  # None: the rest of the context
+    add_special_tokens: bool | None = None  # None: to a text, but not to a chat, which has its own
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Question:
     sampling: Sampling
     opening: bool  # whether the answer begins a text, rather than continuing the prompt's
     shown: frozenset[int] = frozenset()  # special tokens that the answer's text spells out
+    form: Form | None = None  # of a chat's answer
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,25 @@ class Intake:
         self.model = model
         self.tokenizer = Tokenizer(model.folder)
         self._defaults = read_defaults(model, self.tokenizer.eos_token_id)
+        self._template = ChatTemplate(self.tokenizer)
+        self._grammars = GrammarCheck(self.tokenizer.as_json, model.vocab_size)
 
     async def admit(self, request: Request) -> Job:
         """Raises RequestError."""
-        return await in_thread_if_long(request.size, lambda: self._admit(request))
+        options = request.options
+        job = await in_thread_if_long(request.size, lambda: self._admit(request))
+        for grammar in {question.sampling.grammar for question in job.questions}:
+            stop_ids = job.questions[0].sampling.stop_token_ids
+            if grammar and (problem := await self._grammars.problem(grammar, stop_ids)):
+                raise RequestError(options.shape.field if options.shape else "tools", problem)
+        return job
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
+        """As `admit` would, but whether or not the model has room for it. Raises RequestError."""
+        field, text = self._text(prompt)
+        if len(text) > MAX_TOKENIZED_LENGTH:
+            raise RequestError(field, f"must have at most {MAX_TOKENIZED_LENGTH} characters")
+        return self.tokenizer.encode(text, _given(add_special_tokens, isinstance(prompt, str)))
 
     def _admit(self, request: Request) -> Job:
         options = request.options
@@ -77,35 +94,70 @@ class Intake:
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}")
         stop_ids = self._stop_ids(options)
-        questions, tokens = [], 0
+        scores = (options.logprobs or 0) + 1 if options.prompt_logprobs else 0  # for each token
+        questions: list[Question] = []
+        grammars: dict[int, str | None] = {}  # plain prompts share theirs
+        tokens = 0
         for prompt in request.prompts:
-            ids = self._encode(prompt)
+            ids, form = self._encode(prompt, request)
             tokens += len(ids) * options.n
             if tokens > MAX_PROMPT_TOKENS:
                 raise RequestError("n", f"times the prompts' tokens is over {MAX_PROMPT_TOKENS}")
-            sampling = self._sampling(options, self._max_tokens(request, len(ids)), stop_ids)
-            opening = isinstance(prompt, Chat) or not any(map(self.tokenizer.text_bytes, ids))
-            questions.append(Question(ids, sampling, opening))
+            if tokens * scores > MAX_PROMPT_SCORES:
+                raise RequestError("logprobs", f"the prompts would have over {MAX_PROMPT_SCORES}")
+            if id(form) not in grammars:
+                grammars[id(form)] = self._grammar(options, form, stop_ids)
+            max_tokens = self._max_tokens(request, len(ids))
+            sampling = self._sampling(options, max_tokens, stop_ids, grammars[id(form)])
+            if isinstance(prompt, Chat):
+                opening = prompt.ending != "open turn"
+            else:
+                opening = not any(map(self.tokenizer.text_bytes, ids))
+            questions.append(Question(ids, sampling, opening, self._shown(options, form), form))
         return Job(request.id, questions, options.n, options.stop, options.cache_salt)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        is_chat = isinstance(prompt, Chat)
-        field, limit = "messages" if is_chat else "prompt", self.model.max_model_len
-        too_long = f"leaves no room for an answer: max_model_len is {limit} tokens"
+    def _text(self, prompt: str | Chat) -> tuple[str, str]:
+        """The field to blame, and the text to tokenise."""
+        field = "prompt"
         if isinstance(prompt, Chat):
-            prompt = self.tokenizer.render_chat(_checked_messages(prompt))
-        if isinstance(prompt, str):
-            check_text(field, prompt)
-            if len(prompt) > limit * self.tokenizer.longest_token:  # not worth tokenising
-                raise RequestError(field, f"a text of {len(prompt)} characters {too_long}")
-            # A chat template writes its own BOS.
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
+            if len(prompt.messages) > self.model.max_model_len:  # not worth rendering
+                raise RequestError("messages", "are more than max_model_len has tokens")
+            field, prompt = "messages", self._template.render(prompt)
+        check_text(field, prompt)
+        return field, prompt
+
+    def _encode(self, prompt: Prompt, request: Request) -> tuple[list[int], Form | None]:
+        field, form, limit = "prompt", None, self.model.max_model_len
+        too_long = f"leaves no room for an answer: max_model_len is {limit} tokens"
+        if not isinstance(prompt, list):
+            field, text = self._text(prompt)
+            if len(text) > limit * self.tokenizer.longest_token:  # not worth tokenising
+                raise RequestError(field, f"a text of {len(text)} characters {too_long}")
+            if isinstance(prompt, Chat):
+                form = self._template.form(prompt, text, request.options.shape is not None)
+            special = _given(request.add_special_tokens, form is None)
+            prompt = self.tokenizer.encode(text, special) if text else []
         if not prompt:
             raise RequestError(field, "must not be empty")
         if len(prompt) >= limit:
             raise RequestError(field, f"a prompt of {len(prompt)} tokens {too_long}")
         check_ids(field, prompt, self.model.vocab_size)
-        return prompt
+        return prompt, form
+
+    def _grammar(self, options: Options, form: Form | None, stop: tuple[int, ...]) -> str | None:
+        if not (options.shape or (form and form.enforced)):
+            return None
+        cause = "a constrained answer, which must stop when it is complete"
+        if options.min_tokens:
+            raise RequestError("min_tokens", f"cannot be used with {cause}")
+        if options.ignore_eos and not stop:
+            raise RequestError("ignore_eos", f"leaves no stop token for {cause}")
+        return write_grammar(options.shape, form, self.tokenizer.added)
+
+    def _shown(self, options: Options, form: Form | None) -> frozenset[int]:
+        if not options.skip_special_tokens:
+            return self.tokenizer.special
+        return self._template.marks(form) if form else frozenset()
 
     def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
         least, most = request.options.min_tokens, request.options.max_tokens
@@ -129,7 +181,9 @@ class Intake:
             raise RequestError("stop_token_ids", "leave no token to draw before min_tokens")
         return tuple(sorted(ids))
 
-    def _sampling(self, options: Options, max_tokens: int, stop_ids: tuple[int, ...]) -> Sampling:
+    def _sampling(
+        self, options: Options, max_tokens: int, stop_ids: tuple[int, ...], grammar: str | None
+    ) -> Sampling:
         defaults = self._defaults
         top_k = _given(options.top_k, defaults.top_k)
         return Sampling(
@@ -146,6 +200,7 @@ class Intake:
             logprobs=(options.logprobs or 0) if options.prompt_logprobs else options.logprobs,
             min_p=_given(options.min_p, defaults.min_p),
             logit_bias=options.logit_bias,
+            grammar=grammar,
             prompt_logprobs=options.prompt_logprobs,
         )
 
@@ -157,12 +212,3 @@ async def in_thread_if_long(size: int, work: Callable[[], _Value]) -> _Value:
 
 def _given(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
-
-
-def _checked_messages(chat: Chat) -> list[dict[str, str]]:
-    if not chat.messages:
-        raise RequestError("messages", "must not be empty")
-    for index, message in enumerate(chat.messages):
-        if message["role"] not in _ROLES:
-            raise RequestError(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}")
-    return [message | {"role": _ROLES[message["role"]]} for message in chat.messages]

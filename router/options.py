@@ -42,6 +42,7 @@ class Shape(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     text: str  # a choice is a JSON list of strings; a grammar is in Lark or GBNF
     field: str = "response_format"  # to blame if it is wrong
+    lenient: bool = False  # whether to pass over a schema's keywords that cannot be enforced
 
 
 class Options(Struct, frozen=True):

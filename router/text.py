@@ -34,7 +34,11 @@ class TextStream:
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""  # may turn out to begin a stop string
         self.length = 0  # characters decoded, released or not
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that ended it
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def add(self, token: int, may_stop: bool) -> str:
         """The text that this token releases."""
@@ -58,8 +62,9 @@ class TextStream:
             old = len(self._held)
             found = [text.find(string, max(0, old - len(string) + 1)) for string in self._stop]
             if max(found) >= 0:
-                self.stopped = True
-                return text[: min(start for start in found if start >= 0)]
+                first = min(start for start in found if start >= 0)
+                self.matched = self._stop[found.index(first)]
+                return text[:first]
         cut = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
         self._held = text[cut:]
         return text[:cut]

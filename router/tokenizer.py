@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..core.errors import RequestError
 from ..core.tokenizer_files import load_tokenizer
@@ -14,6 +19,12 @@ from ..core.tokenizer_files import load_tokenizer
 # gpt-oss divides an answer into its reasoning and its reply with these. Without them, the two
 # would run together, with the names of their channels in between.
 _CHANNEL_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
+# A template's variables travel among these. One named `chat_template` would be run as code.
+_ARGUMENTS = {
+    "messages",
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *inspect.signature(render_jinja_template).parameters,
+}
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -37,26 +48,56 @@ class Tokenizer:
         special = {entry.content: token for token, entry in added.items() if entry.special}
         shown = _CHANNEL_MARKS if special.keys() >= _CHANNEL_MARKS else ()
         self._silent = {token for name, token in special.items() if name not in shown}
+        self.special = frozenset(special.values())
+        self.added = {entry.content: token for token, entry in added.items()}
         self._anchor = self.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self._wrapper.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
+        self.as_json = functools.cache(self._backend.to_str)
         self.token_bytes = functools.cache(self._token_bytes)
         self.label = functools.cache(self._label)
+
+    @property
+    def template_source(self) -> str:
+        template = self._wrapper.chat_template or ""
+        return template if isinstance(template, str) else "\n".join(template.values())
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`."""
+        return dict(self._wrapper.special_tokens_map)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._backend.decode_batch([ids], skip_special_tokens=False)[0]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        """The prompt for the assistant's next turn, special tokens such as BOS included."""
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]],
+        ending: str,
+        variables: Mapping[str, Any],
+    ) -> str:
+        """`ending` is as in `Chat`. The text has its special tokens, such as BOS."""
         if not self._wrapper.chat_template:
             raise RequestError("messages", "this model has no chat template; send a plain prompt")
+        if clashes := variables.keys() & _ARGUMENTS:
+            raise RequestError("chat_template_kwargs", f"{min(clashes)} cannot be set here")
         try:
             text = self._wrapper.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages,
+                tools=tools or None,
+                add_generation_prompt=ending == "new turn",
+                continue_final_message=ending == "open turn",
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError("messages", f"the chat template refused them: {error}") from None
+            problem = f"the chat template refused them: {str(error)[:500]}"
+            raise RequestError("messages", problem) from None
         return str(text)
 
     def text_bytes(self, token: int) -> bytes:

@@ -1,6 +1,7 @@
 """Both APIs over real sockets, against one router and a scripted worker."""
 
 import asyncio
+import http.client
 import json
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from scripted import (
     MODEL,
     TOKENIZER_SIZE,
     VOCAB_SIZE,
+    WAIT,
     deploy,
     ids,
     logprob,
@@ -31,6 +33,7 @@ from kvspan.core.messages import Failure, Sampling, Token, Update
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient
 from kvspan.router.intake import MAX_REQUEST_BYTES
+from kvspan.router.openai_fields import MAX_DEPTH
 
 TEXT = " Ça va 🦜, 你好 𓀀!"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -132,6 +135,127 @@ def test_every_option_reaches_the_worker(served):
     for submit in (served.decode.submitted(), served.decode.submitted()):
         assert (submit.prompt, submit.prefill) == ([5, 6], served.prefills[0].peer)
         assert submit.sampling == Sampling(**options, stop_token_ids=(8, 9))
+
+
+def test_biases_min_p_and_the_salt_reach_the_worker(served):
+    chat(served, logit_bias={"7": -100, "9": 2.5}, extra={"min_p": 0.125, "cache_salt": "mine"})
+    submit = served.decode.submitted()
+    assert (submit.sampling.logit_bias, submit.sampling.min_p) == (((7, -100), (9, 2.5)), 0.125)
+    assert submit.salt == "mine"
+
+
+def test_a_reply_says_what_was_cached_and_where_it_went(served):
+    served.decode.cached_tokens = 3
+    reply = complete(served, [[5] * 8, [6] * 8], n=2, extra={"return_trace": True})
+    assert reply.usage.prompt_tokens_details.cached_tokens == 6
+    trace = reply.choices[0].trace
+    assert (trace["prefill_worker"], trace["decode_worker"]) == ("prefill-0", "decode-0")
+    assert "decode-0" in trace["reason"] and trace["group_bytes"] == {"full": 4096}
+    *earlier, last = chat(served, stream=True, extra={"return_trace": True})
+    assert last.choices[0].trace["cached_tokens"] == 3
+    assert not any(hasattr(chunk.choices[0], "trace") for chunk in earlier)
+
+
+def test_continuous_usage_counts_what_has_been_sent(served):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    sent = 0
+    for chunk in chat(
+        served, stream=True, stream_options=options, extra={"return_token_ids": True}
+    ):
+        sent += sum(len(choice.token_ids) for choice in chunk.choices)
+        assert chunk.usage.completion_tokens == sent
+    assert sent == len(served.decode.script)
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_scores_the_prompt(served, as_ids):
+    text = "<|im_start|>Où est 🦜?"
+    prompt, script = ids(text), served.decode.script
+    options = dict(prompt=prompt if as_ids else text, echo=True, logprobs=1)
+    (whole,) = complete(served, **options).choices
+    assert served.decode.submitted().sampling.prompt_logprobs
+    scores = whole.logprobs
+    assert whole.text == text + TEXT
+    assert scores.token_logprobs == [None, *map(logprob, prompt[1:] + script)]
+    assert [top is None for top in scores.top_logprobs] == [
+        s is None for s in scores.token_logprobs
+    ]
+    for label, offset in zip(scores.tokens[:-1], scores.text_offset, strict=False):
+        assert label.startswith("bytes:") or whole.text.startswith(label, offset)
+
+    parts = [chunk.choices[0] for chunk in complete(served, stream=True, **options)]
+    assert "".join(part.text for part in parts) == whole.text
+    assert [at for part in parts for at in part.logprobs.text_offset] == scores.text_offset
+
+    reply = complete(served, max_tokens=0, **options)
+    (only,) = reply.choices
+    assert (only.text, only.finish_reason, reply.usage.completion_tokens) == (text, "length", 0)
+    assert only.logprobs.token_logprobs == scores.token_logprobs[: len(prompt)]
+
+
+def test_echo_without_logprobs_leaves_the_cache_in_use(served):
+    reply = complete(served, ["a", "b"], n=2, echo=True)
+    assert [choice.text for choice in reply.choices] == [start + TEXT for start in "aabb"]
+    assert not served.decode.submitted().sampling.prompt_logprobs
+
+
+def test_special_tokens_can_be_kept(served):
+    served.decode.script = [*ids("a<|im_start|>b"), EOS]
+    assert complete(served).choices[0].text == "ab"
+    kept = complete(served, extra={"skip_special_tokens": False})
+    assert kept.choices[0].text == "a<|im_start|>b"
+
+
+def test_tokenize_agrees_with_what_workers_get(served):
+    tool = {"type": "function", "function": {"name": "f"}}
+    for path, body in [
+        ("/v1/completions", {"prompt": TEXT}),
+        ("/v1/chat/completions", {"messages": HELLO, "tools": [tool]}),
+    ]:
+        served.call(path, body)
+        prompt, reply = served.decode.submitted().prompt, served.call("/tokenize", body)[1]
+        assert (reply["tokens"], reply["count"]) == (prompt, len(prompt))
+    body = {"prompt": " a" * 5000 + "<|im_end|>" + TEXT, "return_token_strs": True}
+    reply = served.call("/tokenize", body)[1]
+    assert (reply["token_strs"][0], reply["max_model_len"]) == (" a", MAX_MODEL_LEN)
+    assert served.call("/detokenize", {"tokens": reply["tokens"]})[1] == {"prompt": body["prompt"]}
+    assert served.call("/tokenizer_info")[1]["eos_token"] == "<|im_end|>"
+    for path, field, body in [
+        ("/tokenize", "prompt", {"prompt": "\ud800"}),
+        ("/tokenize", "prompt", {"prompt": "a" * (2**22 + 1)}),
+        ("/tokenize", "messages", {}),
+        ("/detokenize", "tokens", {"tokens": [-1]}),
+        ("/detokenize", "tokens", {"tokens": "a"}),
+    ]:
+        status, reply = served.call(path, body)
+        assert (status, reply["error"]["param"]) == (400, field)
+
+
+def test_json_may_nest_only_so_deep(served):
+    for depth, field in [(MAX_DEPTH, "prompt"), (MAX_DEPTH + 1, "body"), (10**5, "body")]:
+        body = b'{"prompt": %b}' % (b"[" * (depth - 1) + b"]" * (depth - 1))
+        status, reply = served.call("/v1/completions", body)
+        assert (status, reply["error"]["param"]) == (400, field)
+    assert f"more than {MAX_DEPTH} deep" in reply["error"]["message"]
+
+
+def test_a_body_that_is_announced_too_large_is_not_waited_for(served):
+    connection = http.client.HTTPConnection("127.0.0.1", served.http_port, timeout=WAIT)
+    connection.request("POST", "/v1/completions", headers={"content-length": str(2**40)})
+    assert read(connection)[0] == 413
+    chunks = (b" " * (1 << 20) for _ in range((MAX_REQUEST_BYTES >> 20) + 1))
+    connection.request("POST", "/v1/completions", chunks)
+    assert read(connection)[0] == 413
+
+
+def test_a_full_queue_is_a_429():
+    with deploy(max_queue=1) as full:
+        waiting = full.send("/v1/completions", {"prompt": "Hi"})
+        full.decode.submitted()
+        with pytest.raises(openai.RateLimitError) as caught:
+            complete(full, stream=True)
+        assert caught.value.response.headers["retry-after"] == "1"
+        waiting.close()
 
 
 def test_options_left_open(served):
@@ -272,17 +396,22 @@ WRONG_ANYWHERE = {
     "stream_options": [5],
     "model": [5],
     "user": [5],
-    "tools": [[{"type": "function"}]],
+    "tools": [5],
     "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "echo": [True],
-    "logit_bias": [{"5": 1}],
+    "response_format": [5],
+    "structured_outputs": [5],
+    "echo": [1],
+    "logit_bias": [
+        {"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"5": 101}, {"5": NAN}, {"5": 1, "05": 1},
+        {"5": True}, [5], dict.fromkeys(map(str, range(1025)), 1),
+    ],
+    "min_p": [-0.1, 1.5, NAN],
+    "cache_salt": [5, "\ud800", "s" * 1025],
     "best_of": [2, True],
     "suffix": ["end"],
-    "skip_special_tokens": [False],
     "temprature": [0],
     "\ud800": [1],
-}
+}  # fmt: skip
 WRONG_PROMPTS = [
     None, "", [], [[]], ["a", ""], [-1], [VOCAB_SIZE], [2**70], [True], [1.0], [5, "a"], 5, {},
     "\ud800", [5] * MAX_MODEL_LEN, " a" * MAX_MODEL_LEN, "a" * 10**6, ["a"] * 1025,
@@ -295,11 +424,12 @@ WRONG_MESSAGES = [
     ("messages", [{"role": "user", "content": " a" * MAX_MODEL_LEN}]),
     ("messages[0]", ["Hi"]),
     ("messages[0].role", [{"content": "Hi"}]),
-    ("messages[0].role", [{"role": "tool", "content": "Hi"}]),
+    ("messages[0].role", [{"role": "robot", "content": "Hi"}]),
+    ("messages[0].tool_call_id", [{"role": "tool", "content": "Hi"}]),
     ("messages[0].content", [{"role": "user"}]),
     ("messages[0].content", [{"role": "user", "content": 5}]),
     ("messages[0].content[0].type", [{"role": "user", "content": [IMAGE]}]),
-    ("messages[1].tool_calls", [*HELLO, {"role": "assistant", "tool_calls": [{}]}]),
+    ("messages[1].tool_calls[0].id", [*HELLO, {"role": "assistant", "tool_calls": [{}]}]),
 ]
 
 
@@ -346,6 +476,7 @@ def test_bad_bodies_models_and_paths(served):
     status, reply = served.call("/v1/embeddings", {})
     assert status == 404 and "/v1/embeddings" in reply["error"]["message"]
     assert [model.id for model in served.openai.models.list()] == [MODEL]
+    assert served.openai.models.retrieve(MODEL).max_model_len == MAX_MODEL_LEN
 
 
 def test_neutral_values_are_accepted(served):

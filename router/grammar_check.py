@@ -1,0 +1,115 @@
+"""Trying a client's grammar before any worker sees it, in a process that may die of it.
+
+llguidance compiles by recursion, and a long chain of references overflows its stack. The trial has
+a much smaller stack than a worker, so what passes here is safe there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..core.errors import Unavailable
+from ..core.grammar import GrammarError, Grammars
+
+SECONDS = 5  # of processor time, for one grammar
+
+_STACK_BYTES = 1 << 20
+_MEMORY_BYTES = 4 << 30
+_REMEMBERED = 1024
+_DEATHS = {
+    -signal.SIGPROF: f"is too complex: it takes more than {SECONDS} s to compile",
+    -signal.SIGSEGV: "is too complex: its rules or references nest too deeply",
+    -signal.SIGABRT: "is too complex: it takes too much memory to compile",
+}
+
+
+class GrammarCheck:
+    """Starts its process when first needed. That ends when this object or its own process does."""
+
+    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int) -> None:
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._thread = ThreadPoolExecutor(1, "grammar-check")
+        self._process: subprocess.Popen[bytes] | None = None
+        self._verdicts: dict[bytes, str | None] = {}
+
+    async def problem(self, grammar: str, stop_ids: tuple[int, ...]) -> str | None:
+        """Why no answer could begin under this grammar. None if one can."""
+        question = _line([grammar, stop_ids])
+        key = hashlib.blake2b(question).digest()
+        if key in self._verdicts:
+            return self._verdicts[key]
+        verdict = await asyncio.wrap_future(self._thread.submit(self._ask, question))
+        self._verdicts[key] = verdict
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        return verdict
+
+    def _ask(self, question: bytes) -> str | None:
+        """Raises Unavailable if the process fails through no fault of the grammar."""
+        if self._process is None or self._process.poll() is not None:
+            command = [sys.executable, "-P", "-m", __name__]
+            pipe = subprocess.PIPE
+            # Its own session, so that Ctrl-C in a terminal is only the server's to handle.
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, start_new_session=True
+            )
+            self._end = weakref.finalize(self, _end, self._process)
+            question = _line([self._tokenizer_json(), self._vocab_size]) + question
+        process = self._process
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(question)
+            process.stdin.flush()
+        if answer := process.stdout.readline():
+            return json.loads(answer)
+        status = process.wait()
+        self._end()
+        if status not in _DEATHS:
+            raise Unavailable(f"the process that checks grammars ended with status {status}")
+        return _DEATHS[status]
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.communicate()
+
+
+def _serve() -> None:
+    tokenizer_json, vocab_size = json.loads(sys.stdin.buffer.readline())
+    grammars = Grammars(lambda: tokenizer_json, vocab_size)
+    for line in sys.stdin.buffer:
+        grammar, stop_ids = json.loads(line)
+        problem = None
+        try:
+            grammars.load()
+            signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
+            grammars.start(grammar, stop_ids).allowed()
+        except GrammarError as error:
+            problem = f"cannot be enforced: {error}"
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(problem), flush=True)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve).start()
