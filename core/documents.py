@@ -7,6 +7,7 @@ the number 8 of `010`, and False of a label or a key that reads `no`.
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,8 @@ def _decode(data: bytes) -> str:
 
 def _parse(text: str) -> Any:
     """Errors give a line's number but not its text, which may hold a secret."""
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(^|[:,])[ \xa0]+", lambda run: run[0].replace("\xa0", " "), text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

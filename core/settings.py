@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import functools
 import operator
+import os
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -75,7 +76,10 @@ def _location(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("expected a path")
     try:
+        os.fsencode(value)
         return Path(value).expanduser().absolute()
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell the path; set LC_ALL=C.UTF-8") from None
     except RuntimeError:
         raise ValueError("there is no such home folder") from None
 

@@ -5,10 +5,10 @@ from kvspan.core.errors import ConfigError
 from kvspan.core.settings import load_settings
 
 
-def load(tmp_path, text, **overrides):
+def load(tmp_path, text, *assignments, **overrides):
     file = tmp_path / "cluster.yaml"
     file.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_settings(file, overrides)
+    return load_settings(file, overrides, assignments)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,69 @@ def test_only_the_model_is_needed(tmp_path):
     settings = load(tmp_path, b"\xef\xbb\xbfmodel: m\r\nprefill:\r\n")
     assert list(settings.roles) == ["prefill", "decode"]
     assert load(tmp_path, "", model="given").model == "given"
+
+
+CLEAN = "model: m\ndtype: bfloat16\ndecode:\n  tp: 10\n  pp: 2\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("bfloat16", "BF16"),
+        CLEAN.replace("bfloat16", "torch.bfloat16"),
+        CLEAN.replace("10", '"10"'),
+        CLEAN.replace("10", "010"),
+        "model: m\ndtype: bf16\ndecode.tp: 10\ndecode: {pp: 2}",
+        "model: m\ndtype: bf16\ndecode: {<<: {tp: 10, pp: 1}, pp: 2}",
+    ],
+)
+def test_other_spellings_mean_the_same(tmp_path, text):
+    assert load(tmp_path, text) == load(tmp_path, CLEAN)
+
+
+def test_text_stays_as_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = "model: 1.10\ncheckpoint_dir: ~/缓存 é\nrouter: {api_key: 0123, allow_no_key: yes}\n"
+    settings = load(tmp_path, text + "decode: {node_labels: {region: no}}")
+    assert (settings.model, settings.checkpoint_dir) == ("1.10", tmp_path / "缓存 é")
+    assert settings.router.api_key.get_secret_value() == "0123"
+    assert settings.router.allow_no_key is True
+    assert settings.decode.node_labels == {"region": "no"}
+
+
+def test_assignments_change_only_their_own_key(tmp_path):
+    text = "model: m\nmax_model_len: 9\nprefill: &both {tp: 4, pp: 2}\ndecode: *both"
+    assignments = "decode.tp=2", "max_model_len=null", "router.host=::1", "model=set"
+    more = "transfer={backend: ucx}", "decode.node_labels.ray.io/zone=a=b#c"
+    settings = load(tmp_path, text, *assignments, *more, model="flag")
+    assert (settings.prefill.tp, settings.decode.tp, settings.decode.pp) == (4, 2, 2)
+    assert (settings.model, settings.max_model_len, settings.router.host) == ("flag", None, "::1")
+    assert settings.transfer.backend == "ucx"
+    assert settings.decode.node_labels == {"ray.io/zone": "a=b#c"}
+    assert load_settings(None, assignments=["model=m"]).model == "m"
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [
+        (["decode.tp"], "expected key=value"),
+        (["decode.tpp=2"], "decode.tpp: unknown key; the nearest is decode.tp"),
+        (["decode.tp=0"], "decode.tp: .*greater than"),
+        (["decode.tp=2", "decode.tp=4"], "decode.tp is given twice"),
+    ],
+)
+def test_a_bad_assignment_is_not_blamed_on_the_file(tmp_path, assignments, message):
+    with pytest.raises(ConfigError, match=f"^--set: {message}"):
+        load(tmp_path, "model: m\ndecode: {tp: 1}", *assignments)
+
+
+@pytest.mark.parametrize("text", ["{api_key: [s3cret]}", "{apikey: s3cret}", "{api_key: 's3cret}"])
+def test_no_error_shows_a_secret(tmp_path, text):
+    with pytest.raises(ConfigError) as caught:
+        load(tmp_path, f"model: m\nrouter: {text}")
+    assert "s3cret" not in str(caught.value)
 
 
 @pytest.mark.parametrize("text", ["prefill: {replicas: 0}", "router: {disaggregate: never}"])
@@ -45,6 +108,20 @@ def test_colocated_has_no_prefill_workers(tmp_path, text):
         ("model: m\ndtype: int8", "dtype: .*got 'int8'"),
         ("model: m\nrouter: {disaggregate: sometimes}", "router.disaggregate"),
         ("model: m\nmodel: n", "line 2: model is given twice"),
+        ("model: m\ndecode: {tp: 1, tp: 2}", "line 2: tp is given twice"),
+        ("model: m\ndecode: {tp: 1}\ndecode.tp: 2", "decode.tp is given twice"),
+        ("model: m\ndecode:\n\ttp: 2", "line 3: .*not a tab"),
+        (b"\nmodel: caf\xe9", "line 2: not UTF-8"),
+        ("model: m\nmax_model_len: 4.000", "max_model_len: expected a number of plain digits"),
+        ("model: m\ndecode: {cache_size: 1.5}", "decode.cache_size: expected a size"),
+        ("model: m\nrouter: {policy: }", "router.policy: has no value"),
+        ("model: m\ndecode: 2", "decode: expected a section"),
+        ("model: m\ncheckpoint_dir: ''", "checkpoint_dir: expected a path"),
+        ("model: m\ncheckpoint_dir: ~no-such-user/x", "checkpoint_dir: .*no such home"),
+        ("model: m\nspeculation: {tokens: 2}", "speculation: method is required"),
+        ("model: m\nspeculation: {model: d}", "speculation: method is required"),
+        ("model: m\nspeculation: {method: draft_model}", "speculation: model is required"),
+        ("model: m\nspeculation: {method: mtp, model: d}", "speculation: model is for .* not mtp"),
         ("- model", "expected keys and values"),
         ("model: [", "line 1"),
     ],
