@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import torch
 import zoo
@@ -196,19 +196,25 @@ def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
     assert weights() == [SINGLE]
 
 
-def test_bars_are_drawn_only_for_missing_weights(hub_cache, monkeypatch, capsys):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_shown_only_for_missing_weights(
+    hub_cache, monkeypatch, capsys, caplog, terminal
+):
     def download(name, allow_patterns, tqdm_class, **_):
         for file in zoo.tiny("llama").iterdir():
             if file.name in allow_patterns:
                 shutil.copy(file, hub_cache)
-        list((tqdm_class or tqdm)(allow_patterns, desc="Fetching"))
+        (tqdm_class or tqdm)(total=8e6, initial=3e6, unit="B", desc="Fetching").close()
         return str(hub_cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    open_model("owner/tiny")
-    assert "Fetching" in capsys.readouterr().err
-    open_model("owner/tiny")
-    assert "Fetching" not in capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    caplog.set_level("INFO")
+    for missing in (True, False):
+        caplog.clear()
+        open_model("owner/tiny")
+        assert ("Fetching" in capsys.readouterr().err) == (missing and terminal)
+        assert ("owner/tiny: 3 of 8 MB" in caplog.text) == (missing and not terminal)
 
 
 # Refusals
