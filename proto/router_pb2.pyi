@@ -267,7 +267,7 @@ class RequestStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., started: _Optional[float] = ..., seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "role", "replica", "state", "pids", "device", "kernels", "transport", "running", "waiting", "pages_in_use", "cache_usage", "bytes_per_token", "groups", "counters", "fabric", "cache_tokens", "host_usage")
+    __slots__ = ("name", "role", "replica", "state", "pids", "device", "kernels", "transport", "running", "waiting", "pages_in_use", "cache_usage", "bytes_per_token", "groups", "counters", "fabric", "cache_tokens", "host_usage", "cache_bytes")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +293,7 @@ class WorkerStatus(_message.Message):
     FABRIC_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_USAGE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     replica: int
@@ -311,7 +312,8 @@ class WorkerStatus(_message.Message):
     fabric: str
     cache_tokens: int
     host_usage: float
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., replica: _Optional[int] = ..., state: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., cache_usage: _Optional[float] = ..., bytes_per_token: _Optional[_Iterable[int]] = ..., groups: _Optional[_Iterable[_Union[GroupStatus, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., fabric: _Optional[str] = ..., cache_tokens: _Optional[int] = ..., host_usage: _Optional[float] = ...) -> None: ...
+    cache_bytes: int
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., replica: _Optional[int] = ..., state: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., cache_usage: _Optional[float] = ..., bytes_per_token: _Optional[_Iterable[int]] = ..., groups: _Optional[_Iterable[_Union[GroupStatus, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., fabric: _Optional[str] = ..., cache_tokens: _Optional[int] = ..., host_usage: _Optional[float] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "layers", "block_size", "page_bytes", "pages_in_use", "pages_cached", "host_pages", "reach", "extent")

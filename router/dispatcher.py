@@ -168,8 +168,9 @@ class Dispatcher:
             self._outage = None
 
     def _add(self, choice: Choice, token: Token, now: float) -> None:
-        self._metrics.token_arrived(choice, token, now)
+        gap = now - choice.last_token_at
         choice.add(token, now)
+        self._metrics.token_added(choice, gap)
         if len(choice.token_ids) == 1:
             self.queued -= 1
         if choice.finish:

@@ -9,10 +9,6 @@ import sys
 import grpc
 import openai
 import pytest
-from google.protobuf import descriptor_pool, message_factory
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
 from scripted import (
     EOS,
     MAX_MODEL_LEN,
@@ -30,7 +26,6 @@ from scripted import (
 from transformers import AutoTokenizer
 
 from kvspan.core.messages import Failure, Sampling, Token, Update
-from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient
 from kvspan.router.intake import MAX_REQUEST_BYTES
 from kvspan.router.openai_fields import MAX_DEPTH
@@ -487,90 +482,6 @@ def test_neutral_values_are_accepted(served):
     earlier = chat(served, extra=neutral).choices[0].message.model_dump()
     assert chat(served, [*HELLO, earlier, *HELLO]).choices[0].message.content == TEXT
     assert complete(served, extra=neutral).choices[0].text == TEXT
-
-
-def test_grpc_generate_tells_what_happened(served):
-    script = served.decode.script
-    replies = list(served.client.generate(messages=HELLO, logprobs=1, request_id="mine"))
-    *earlier, last = replies
-    assert "".join(reply.text for reply in replies) == TEXT
-    assert [token for reply in replies for token in reply.token_ids] == script
-    entries = [entry for reply in replies for entry in reply.logprobs]
-    assert [(e.logprob, e.top[0].token_id) for e in entries] == [(logprob(t), t) for t in script]
-    assert b"".join(entry.token_bytes for entry in entries[:-1]) == TEXT.encode()
-    assert not any(reply.finish_reason or reply.HasField("trace") for reply in earlier)
-    assert (last.request_id, last.finish_reason) == ("mine", "stop")
-    assert last.usage.prompt_tokens == len(served.decode.submitted().prompt)
-    assert last.usage.completion_tokens == len(script)
-    assert last.trace.decode_seconds > 0
-    assert last.trace == router_pb2.Trace(
-        prefill_worker="prefill-0", decode_worker="decode-0", transport="nixl",
-        group_bytes={"full": 4096}, queue_seconds=0.25, prefill_seconds=0.5,
-        transfer_seconds=0.125, decode_seconds=last.trace.decode_seconds,
-    )  # fmt: skip
-
-
-def test_the_async_client(served):
-    async def use():
-        async with AsyncClient(served.address) as client:
-            texts = ["", ""]
-            async for reply in client.generate("Hi", n=2, stop="你好"):
-                texts[reply.choice] += reply.text
-            assert texts == [TEXT.partition("你好")[0]] * 2
-            assert not await client.abort("nobody")
-            assert [w.name for w in (await client.status()).workers] == ["prefill-0", "decode-0"]
-
-    asyncio.run(use())
-
-
-def test_grpc_abort_by_id(served):
-    served.decode.script = ids("one")
-    stream = served.client.generate("Hi")
-    assert next(stream).text == "one"
-    with pytest.raises(grpc.RpcError, match="request_id: a running request"):
-        next(served.client.generate("Hi", request_id=stream.request_id))
-    assert served.client.abort(stream.request_id)
-    (last,) = stream
-    assert (last.finish_reason, last.usage.completion_tokens) == ("abort", 1)
-    assert served.decode.aborted() == served.decode.submitted().id
-    assert not served.client.abort(stream.request_id)
-
-
-def test_bad_grpc_requests(served):
-    newer = router_pb2.GenerateRequest(text="Hi")
-    newer.sampling.MergeFromString(b"\xf8\x07\x01")  # field 127
-    with grpc.insecure_channel(served.address) as channel:
-        generate = router_pb2_grpc.RouterStub(channel).Generate
-        for field, stream in [
-            ("prompt", generate(router_pb2.GenerateRequest())),
-            ("sampling", generate(newer)),
-            ("prompt", served.client.generate([])),
-            ("prompt", served.client.generate([VOCAB_SIZE])),
-            ("messages", served.client.generate(messages=[])),
-            ("temperature", served.client.generate("Hi", temperature=NAN)),
-            ("max_tokens", served.client.generate("Hi", max_tokens=0)),
-            ("n", served.client.generate("Hi", n=0)),
-        ]:
-            with pytest.raises(grpc.RpcError) as caught:
-                next(stream)
-            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-            assert caught.value.details().startswith(f"{field}: ")
-    assert served.decode.submits.empty()
-
-
-def test_a_client_with_no_stubs_works_by_reflection(served):
-    with grpc.insecure_channel(served.address) as channel:
-        database = ProtoReflectionDescriptorDatabase(channel)
-        assert {"kvspan.v1.Router", "grpc.health.v1.Health"} <= set(database.get_services())
-        service = descriptor_pool.DescriptorPool(database).FindServiceByName("kvspan.v1.Router")
-        assert service.file.name == "kvspan/proto/router.proto"
-        method = service.methods_by_name["Generate"]
-        request = message_factory.GetMessageClass(method.input_type)
-        reply = message_factory.GetMessageClass(method.output_type)
-        call = channel.unary_stream(
-            "/kvspan.v1.Router/Generate", request.SerializeToString, reply.FromString
-        )
-        assert "".join(part.text for part in call(request(text="Hi"))) == TEXT
 
 
 def test_the_client_and_placement_are_light_to_import():

@@ -91,7 +91,7 @@ def test_status_and_metrics_are_current():
         served.call("/v1/completions", {})
         for outcome in ("completed", "aborted", "refused"):
             assert served.metric("kvspan_requests_total", outcome=outcome) == 1
-        assert served.metric("kvspan_completion_tokens_total") == 4
+        assert served.client.status().totals["completion_tokens"] == 4
         assert served.metric("kvspan_transfer_seconds_sum") == 0.25
 
         for worker in served.prefills:
