@@ -7,7 +7,6 @@ is known, so one that is cut short has unfinished arguments.
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import json
 from dataclasses import dataclass, field
@@ -141,9 +140,8 @@ class AnswerParser:
         else:
             whole = yield from scanner.bracketed(self._arguments)
         self._whole += whole
-        if (yield from self._skip(calls.tail)) is None:
-            for mark in MARK.findall(calls.tail):
-                yield from self._skip(mark)
+        for text in regex.split(f"({MARK.pattern})", calls.tail):  # any may be missing
+            yield from self._skip(text)
         return True
 
     def _unusual_call(self) -> Reading[bool]:
@@ -281,13 +279,15 @@ def _as_json(text: str, types: set[str], quoted: bool) -> str | None:
 
 def _literal_calls(text: str) -> list[tuple[str, str]]:
     """Names and JSON arguments. Empty unless the text is calls and nothing else."""
-    failures = (ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError)
-    with contextlib.suppress(*failures):
+    malformed = (ValueError, TypeError, KeyError, AttributeError, SyntaxError)
+    try:
+        if regex.match(rf"\[\s*{_NAME}\(", text):
+            tree: Any = ast.parse(text, mode="eval")
+            return [_python_call(call) for call in tree.body.elts]
         value = json.loads(text)
         return [_json_call(item) for item in (value if isinstance(value, list) else [value])]
-    with contextlib.suppress(*failures, MemoryError):  # which Python's parser raises if too deep
-        return [_python_call(call) for call in ast.parse(text, mode="eval").body.elts]  # pyright: ignore[reportAttributeAccessIssue]
-    return []
+    except (*malformed, RecursionError, MemoryError):  # the last two: nested too deeply
+        return []
 
 
 def _json_call(item: dict[str, Any]) -> tuple[str, str]:

@@ -23,7 +23,7 @@ from typing import Any
 from ..core.errors import Unavailable
 from ..core.grammar import GrammarError, Grammars
 
-SECONDS = 5  # of processor time, for one grammar
+SECONDS = 2  # of processor time, for one grammar
 
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30

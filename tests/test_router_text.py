@@ -12,6 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvspan.core.errors import ConfigError, RequestError
+from kvspan.core.grammar import Grammars
 from kvspan.router.intake import Chat, Intake, Request
 from kvspan.router.model import ServedModel
 from kvspan.router.options import Options
@@ -138,6 +139,17 @@ def test_one_bos_and_who_keeps_a_leading_space(tmp_path):
     assert (plain.opening, chat.opening, ask(tmp_path, [1]).opening) == (False, True, True)
     with pytest.raises(RequestError, match="prompt: must not be empty"):
         ask(tmp_path, "")
+
+
+def test_a_grammar_knows_sentencepieces_spaces_and_bytes(sentencepiece):
+    ours = sentencepiece[0]
+    constraint = Grammars(ours.as_json, len(PIECES)).start('start: "ab a🦜" /b?/', [2])
+    tokens = []
+    while 2 not in tokens:
+        mask = int.from_bytes(constraint.allowed(), "little")
+        tokens.append((mask & -mask).bit_length() - 1)
+        constraint.accept(tokens[-1])
+    assert stream(ours, tokens) == "ab a🦜"
 
 
 def test_chat_templates_that_raise_or_are_missing(tmp_path):
