@@ -28,12 +28,12 @@ lint: setup
 bench: setup
 	$(BIN)/kvspan bench
 
-# The stubs are committed. They register as kvspan/proto/router.proto, which no other package does.
+# The stubs are committed. They register under kvspan/proto/, which no other package does.
 proto: setup
 	mkdir -p build/stubs
-	$(BIN)/python -m grpc_tools.protoc -Ikvspan/proto=proto kvspan/proto/router.proto \
+	$(BIN)/python -m grpc_tools.protoc -Ikvspan/proto=proto $(addprefix kvspan/,$(wildcard proto/*.proto)) \
 		--python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
-	for stub in router_pb2.py router_pb2.pyi router_pb2_grpc.py; do \
-		sed 's/^from kvspan.proto import/from . import/' build/stubs/kvspan/proto/$$stub > proto/$$stub; \
+	for stub in build/stubs/kvspan/proto/*; do \
+		sed 's/^from kvspan.proto import/from . import/' $$stub > proto/$${stub##*/}; \
 	done
 	rm -r build/stubs

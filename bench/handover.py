@@ -65,7 +65,7 @@ class _Side:
         self.holding.grow(0, len(_TOKENS))
 
     def span(self) -> Span:
-        return Span.after(_TOKENS, self.holding.pool.groups, "benchmark")
+        return Span(self.holding.pool.groups, "benchmark", "tokens", len(_TOKENS))
 
     def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
         return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])
@@ -75,8 +75,10 @@ class _Side:
 
     async def changed(self) -> None: ...
 
-    def timing(self) -> tuple[float, float]:
-        return 0.0, 0.0
+    async def ping(self) -> None: ...
+
+    def effort(self) -> tuple[float, float, int]:
+        return 0.0, 0.0, 0
 
     def release(self) -> None: ...
 

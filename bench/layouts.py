@@ -54,12 +54,12 @@ def _planning() -> list[Figure]:
     tokens, groups = list(range(128 << 10)), form_groups(caches, 1536, receiver)
     arena, holding = Arena(TransferSettings().staging_size), Holding(Pool(groups, 8 << 30))
     holding.grow(len(tokens), len(tokens) + 1)
-    sent = Span.after(tokens, form_groups(caches, 1536, sender), "benchmark")
+    sent = Span(form_groups(caches, 1536, sender), "benchmark", "tokens", len(tokens))
     manifest = Offering(sent, receiver, arena.chunk_bytes).manifest
 
     def plan() -> float:
         def hash_and_plan() -> None:
-            span = Span.after(tokens, groups, "benchmark")
+            span = Span(groups, "benchmark", "tokens", len(tokens))
             plan_import(manifest, sender.ranks, span, holding, arena.quota)
 
         return milliseconds(hash_and_plan) / receiver.ranks

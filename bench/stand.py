@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.messages import Failure, Sampling, Token
+from ..core.messages import Failure, Sampling, Submit, Token
 from ..core.process import LoopThread
 from ..core.settings import parse_settings
 from ..decode.importer import submit
@@ -76,8 +76,8 @@ class Stand:
 
         for index in range(batch):
             prompt = random.choices(range(self.worker.blueprint.source.spec.vocab_size), k=length)
-            origin = None if kv is None else DenseOrigin(self.worker, kv, length - 1)
-            submit(self.worker, index, prompt, Sampling(count), emit, origin)
+            origins = [] if kv is None else [DenseOrigin(self.worker, kv, length - 1)]
+            submit(self.worker, Submit(index, prompt, Sampling(count)), emit, origins)
         for _ in range(batch):
             if isinstance(message := await ends.get(), Failure):
                 raise RuntimeError(message.message)

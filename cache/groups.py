@@ -90,7 +90,8 @@ class Group:
         every = len(self.blocks(0, length))
         if not self.geometry.extent:
             return every
-        return min(every, -(-(self.geometry.extent + step - 2) // self.block_size) + 1)
+        # A window is trimmed only up to the last confirmed token, and one more may be on its way.
+        return min(every, -(-(self.geometry.extent + max(step, 2) - 2) // self.block_size) + 1)
 
     @cached_property
     def _layer_plan(self) -> tuple[tuple[tuple[int, ...], ...], int]:

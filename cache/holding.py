@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from ..core.messages import Tier
 from .pool import Pool
 
 TableEntry = tuple[int, int, int]  # group, block, page
+PageCopy = tuple[Tier, int, Tier, int, int]  # from which page, to which, and its bytes
 
 
 class Holding:
@@ -21,21 +23,38 @@ class Holding:
         return range(self._first[group], self._first[group] + len(self._pages[group]))
 
     def pages(self, group: int, blocks: range) -> list[int]:
+        if not blocks:
+            return []
         held = self.held(group)
         assert held.start <= blocks.start and blocks.stop <= held.stop, (held, blocks)
         return self._pages[group][blocks.start - held.start : blocks.stop - held.start]
 
+    def page(self, group: int, block: int) -> int:
+        assert block >= self._first[group]
+        return self._pages[group][block - self._first[group]]
+
+    def share(self, group: int, first: int, pages: list[int]) -> None:
+        """Begin a group's run with pages that others have filled. They must not be written."""
+        assert not self._pages[group]
+        self._first[group], self._pages[group] = first, list(pages)
+        for block, page in enumerate(pages, first):
+            self.pool.hold(page)
+            self._unannounced.append((group, block, page))
+
     def grow(self, start: int, stop: int) -> bool:
         """Take every page that computing tokens [start, stop) needs, or else none."""
+        return self.take([group.blocks(start, stop) for group in self.pool.groups])
+
+    def take(self, wanted: list[range]) -> bool:
+        """Lengthen each group's run to the end of some blocks, or else none."""
         missing = []
-        for index, group in enumerate(self.pool.groups):
-            blocks = group.blocks(start, stop)
+        for index, blocks in enumerate(wanted):
             if not self._pages[index]:
                 self._first[index] = blocks.start
             missing.append(range(self.held(index).stop, blocks.stop))
         if not any(missing):
             return True
-        if not self.pool.fits([len(blocks) for blocks in missing]):
+        if not self.pool.make_room([len(blocks) for blocks in missing]):
             return False
         for index, blocks in enumerate(missing):
             for block in blocks:
@@ -48,7 +67,8 @@ class Holding:
         """Free the pages that no token from `position` on can see."""
         for index, group in enumerate(self.pool.groups):
             if group.geometry.extent:
-                self._free(index, group.blocks(position, position).start - self._first[index])
+                first = group.blocks(position, position).start
+                self._free(index, max(0, first - self._first[index]))
 
     def release(self) -> None:
         for index, pages in enumerate(self._pages):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from .groups import PAGE_UNIT, Group
 
@@ -23,61 +24,128 @@ def slab_size(groups: Sequence[Group], size: int) -> int:
     return min((slab for slab in candidates if slab <= limit), key=lambda s: (waste(s), s))
 
 
+@dataclass(slots=True)
+class _Use:
+    group: int
+    writer: object  # who it was allocated to
+    held: int = 1  # by so many holdings
+    kept: int = 0  # by so many entries of the prefix cache
+
+
 class Pool:
-    """Hands out page ids. It holds no bytes: storage.py does, on each rank."""
+    """Hands out page ids. It holds no bytes: storage.py does, on each rank.
+
+    A page is free again once no sequence holds it and the prefix cache does not keep it.
+    """
 
     def __init__(self, groups: tuple[Group, ...], size: int) -> None:
         self.groups = groups
         self.slab_bytes = slab_size(groups, size)
         self.slabs = size // self.slab_bytes
-        self.in_use = [0] * len(groups)
+        self.in_use = [0] * len(groups)  # held by sequences
+        self.allocated = [0] * len(groups)  # those, and the ones that are only kept
+        self.evict: Callable[[], bool] = lambda: False  # gives up something kept, if there is any
         self._per_slab = [self.slab_bytes // group.page_bytes for group in groups]
         # Stacks, so that memory which was touched before is used again first.
         self._free_slabs = list(reversed(range(self.slabs)))
         self._free_pages: list[dict[int, list[int]]] = [{} for _ in groups]  # by partly used slab
-        self._owners: dict[int, tuple[int, object]] = {}
+        self._spare = [0] * len(groups)  # how many those are
+        self._uses: dict[int, _Use] = {}
 
     @property
     def usage(self) -> float:
-        held = sum(n * group.page_bytes for n, group in zip(self.in_use, self.groups, strict=True))
-        return held / (self.slabs * self.slab_bytes)
+        """The share that sequences hold."""
+        return self._share(self.in_use)
+
+    @property
+    def occupancy(self) -> float:
+        """The share that is not free."""
+        return self._share(self.allocated)
 
     def fits(self, pages: Sequence[int]) -> bool:
-        """Whether so many more pages of each group can be had, all at once."""
+        """Whether so many more pages of each group can be had, all at once, with no eviction."""
         slabs = 0
-        for wanted, per_slab, partial in zip(pages, self._per_slab, self._free_pages, strict=True):
-            if wanted:
-                spare = sum(map(len, partial.values()))
-                slabs += max(0, -(-(wanted - spare) // per_slab))
+        for wanted, per_slab, spare in zip(pages, self._per_slab, self._spare, strict=True):
+            slabs += max(0, -(-(wanted - spare) // per_slab))
         return slabs <= len(self._free_slabs)
 
-    def allocate(self, group: int, owner: object) -> int:
+    def might_fit(self, pages: Sequence[int]) -> bool:
+        """The same if all that is kept were evicted, and the held pages lay close together."""
+        counts = zip(pages, self.in_use, self._per_slab, strict=True)
+        return sum(-(-(wanted + held) // each) for wanted, held, each in counts) <= self.slabs
+
+    def make_room(self, pages: Sequence[int]) -> bool:
+        """Evict until so many fit. Nothing is evicted for a plainly hopeless wish."""
+        while not self.fits(pages):
+            if not (self.might_fit(pages) and self.evict()):
+                return False
+        return True
+
+    def allocate(self, group: int, writer: object) -> int:
         partial = self._free_pages[group]
         if not partial:
             slab = self._free_slabs.pop()
             first, step = slab * self.slab_bytes, self.groups[group].page_bytes
             indices = reversed(range(self._per_slab[group]))
             partial[slab] = [(first + index * step) // PAGE_UNIT for index in indices]
+            self._spare[group] += self._per_slab[group]
         slab = next(iter(partial))
         page = partial[slab].pop()
         if not partial[slab]:
             del partial[slab]
-        self._owners[page] = (group, owner)
+        self._uses[page] = _Use(group, writer)
+        self._spare[group] -= 1
         self.in_use[group] += 1
+        self.allocated[group] += 1
         return page
 
+    def hold(self, page: int) -> None:
+        use = self._uses[page]
+        self.in_use[use.group] += not use.held
+        use.held += 1
+
     def free(self, page: int) -> None:
-        group, _ = self._owners.pop(page)
-        self.in_use[group] -= 1
+        """Undo `allocate` or `hold`."""
+        use = self._uses[page]
+        use.held -= 1
+        if not use.held:
+            use.writer = None
+            self.in_use[use.group] -= 1
+            if not use.kept:
+                self._recycle(page)
+
+    def keep(self, page: int) -> None:
+        self._uses[page].kept += 1
+
+    def drop(self, page: int) -> None:
+        """Undo `keep`."""
+        use = self._uses[page]
+        use.kept -= 1
+        if not (use.kept or use.held):
+            self._recycle(page)
+
+    def is_held(self, page: int) -> bool:
+        return self._uses[page].held > 0
+
+    def belongs(self, page: int, group: int, writer: object) -> bool:
+        """Whether the page is this writer's alone."""
+        return self._uses.get(page) == _Use(group, writer)
+
+    def _recycle(self, page: int) -> None:
+        group = self._uses.pop(page).group
+        self.allocated[group] -= 1
+        self._spare[group] += 1
         slab = page * PAGE_UNIT // self.slab_bytes
         spare = self._free_pages[group].setdefault(slab, [])
         spare.append(page)
         if len(spare) == self._per_slab[group]:
             del self._free_pages[group][slab]
+            self._spare[group] -= len(spare)
             self._free_slabs.append(slab)
 
-    def belongs(self, page: int, group: int, owner: object) -> bool:
-        return self._owners.get(page) == (group, owner)
+    def _share(self, pages: list[int]) -> float:
+        size = sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
+        return size / max(1, self.slabs * self.slab_bytes)
 
 
 def longest_sequence(groups: tuple[Group, ...], size: int, step: int, limit: int) -> int:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..kernels.device import large_memory
+from ..kernels.device import host_memory, large_memory
 from ..kernels.interface import Ops, Paged
 from .groups import PAGE_UNIT, Group
+from .holding import PageCopy
 
 
 class Storage:
@@ -25,11 +26,15 @@ class Storage:
         max_length: int,
         ops: Ops,
         rank: int = 0,
+        host_size: int = 0,
     ) -> None:
         self.groups = groups
         self.place = groups[0].layout.place(rank)
         self.layers = [group.layers_at(self.place) for group in groups]
         self.pool = large_memory(size - size % PAGE_UNIT, ops.device)
+        self._tiers = {"device": self.pool}
+        if host_size:
+            self._tiers["host"] = host_memory(host_size, ops.device)
         self.tables = [
             torch.zeros(seats, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device)
             for g in groups
@@ -52,6 +57,13 @@ class Storage:
                         data, self.tables[g], scales[0] if scales else None, hand, group.dcp
                     )
         return found
+
+    def copy(self, copies: list[PageCopy]) -> None:
+        """One after another: a page that one copy reads, the next may write."""
+        for source_tier, source, target_tier, target, size in copies:
+            rows = self._tiers[source_tier].narrow(0, source * PAGE_UNIT, size)
+            into = self._tiers[target_tier].narrow(0, target * PAGE_UNIT, size)
+            into.copy_(rows, non_blocking=True)
 
     def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:
         """Page ids are offsets, so only those that are allocated together are disjoint."""

@@ -14,8 +14,11 @@ import typer
 from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from ..core.settings import load_settings, parse_settings
+from . import admin
+from .chat import chat
 from .plan import plan
 from .shard import shard
+from .status import status
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +85,8 @@ def bench(
     run_suite(only or [], SMALL_MODEL)
 
 
-app.command()(plan)
-app.command()(shard)
+for command in (chat, status, *admin.COMMANDS, plan, shard):
+    app.command()(command)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import RequestError
-from ..core.messages import Failure, Sampling, Token
+from ..core.messages import Failure, Sampling, Submit, Token
 from ..core.process import LoopThread
 from ..core.settings import parse_settings
 from ..decode.importer import Origin, submit
@@ -114,7 +114,8 @@ class Engine:
         self, prompt: list[int], sampling: Sampling, origin: Origin | None
     ) -> Answer:
         messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
-        sequence = submit(self._worker, 0, prompt, sampling, messages.put_nowait, origin)
+        request = Submit(0, prompt, sampling)
+        sequence = submit(self._worker, request, messages.put_nowait, [origin] if origin else [])
         answer = Answer([], [], {})
         try:
             while isinstance(message := await messages.get(), Token):

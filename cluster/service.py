@@ -7,24 +7,15 @@ from typing import Any
 
 import grpc
 
+from ..cache.pool import longest_sequence
 from ..core import wire
-from ..core.messages import (
-    Abort,
-    Failure,
-    GroupReport,
-    Peer,
-    Report,
-    Sampling,
-    Submit,
-    Token,
-    Update,
-)
-from ..decode.importer import submit
-from ..decode.origins import PeerOrigin
-from ..engine.sequence import Sequence
+from ..core.messages import GroupReport, Report, Sampling
+from ..decode.origins import Peers
+from ..engine.sequence import Reuse, Sequence
 from ..engine.worker import Worker
 from ..prefill.exporter import Exporter
-from ..transfer.protocol import Deadlines, FromReceiver, together
+from ..transfer.protocol import Deadlines, FromReceiver
+from .exchange import Exchange
 
 
 class WorkerService:
@@ -41,9 +32,12 @@ class WorkerService:
         deadlines: Deadlines | None = None,
     ) -> None:
         self.name, self.worker = name, worker
-        self.transport = worker.crew.rank.staging.transport
-        self._secret, self._deadlines = secret, deadlines or Deadlines()
-        self._channels: dict[str, wire.Channel] = {}
+        self.peers = Peers(worker, name, secret, deadlines or Deadlines())
+        self.transport = self.peers.transport
+        self._secret = secret
+        blueprint = worker.blueprint
+        size, step = blueprint.settings.cache_size, blueprint.max_batch_tokens
+        self._cache_tokens = longest_sequence(blueprint.groups, size, step, 2**31)
         self._server = grpc.aio.server(options=wire.OPTIONS)
         self.running: asyncio.Task[None]  # ends only if the worker fails or is stopped
 
@@ -60,13 +54,15 @@ class WorkerService:
         port = self._server.add_insecure_port(f"{host}:0")
         await self._server.start()
         self.running = asyncio.create_task(self._run())
-        return f"{host}:{port}"
+        self.peers.address = f"{host}:{port}"
+        return self.peers.address
 
     async def warm_up(self) -> None:
         """Answer one request, so that kernels are compiled, or found wanting, before real ones."""
         worker, answered = self.worker, asyncio.Event()
         prompt = [0] * min(2, worker.blueprint.max_model_len - 1)
-        submit(worker, 0, prompt, Sampling(max_tokens=1), lambda _: answered.set(), None)
+        sampling, reuse = Sampling(max_tokens=1), Reuse(enabled=False)
+        worker.add(Sequence(0, prompt, sampling, lambda _: answered.set(), reuse=reuse))
         await answered.wait()
         worker.counters.prefill_tokens = 0
         if worker.stopped:
@@ -76,14 +72,14 @@ class WorkerService:
         self.running.cancel()
         await asyncio.wait([self.running])
         await self._server.stop(None)
-        for channel in self._channels.values():
-            await channel.close()
+        await self.peers.close()
         self.worker.crew.close()
 
     def report(self) -> Report:
         worker = self.worker
         pool, ops = worker.pool, worker.crew.rank.ops
-        places = worker.blueprint.layout.places()
+        places, host = worker.blueprint.layout.places(), worker.cache.host
+        worker.counters.offloaded_bytes = host.offloaded_bytes if host else 0
         return Report(
             pids=worker.crew.pids,
             device=str(ops.device),
@@ -96,20 +92,31 @@ class WorkerService:
             bytes_per_token=[
                 sum(g.bytes_per_token(place) for g in pool.groups) for place in places
             ],
-            groups=[
-                GroupReport(group.name, len(group.layers), group.block_size, group.page_bytes, held)
-                for group, held in zip(pool.groups, pool.in_use, strict=True)
-            ],
+            groups=[self._group_report(g) for g in range(len(pool.groups))],
             counters=worker.counters,
+            identity=worker.blueprint.identity,
+            fabric=self.transport.fabric if self.transport else None,
+            cache_tokens=self._cache_tokens,
+            cache_bytes=pool.slabs * pool.slab_bytes,
+            host_usage=host.tree.pool.occupancy if host else 0.0,
         )
 
-    def origin(self, peer: Peer) -> PeerOrigin:
-        assert self.transport, "a worker that is given peers has a transport"
-        if peer.address not in self._channels:
-            self._channels[peer.address] = wire.Channel(peer.address, self._secret)
-        channel = self._channels[peer.address]
-        return PeerOrigin(
-            self.worker, self.name, peer.name, channel, self.transport.name, self._deadlines
+    def _group_report(self, g: int) -> GroupReport:
+        pool, host = self.worker.pool, self.worker.cache.host
+        group = pool.groups[g]
+        geometry, size = group.geometry, len(group.layers) * group.geometry.row_bytes
+        return GroupReport(
+            group.name,
+            len(group.layers),
+            group.block_size,
+            group.page_bytes,
+            pages_in_use=pool.in_use[g],
+            reach=geometry.reach,
+            extent=geometry.extent,
+            span_bytes_per_token=0 if group.in_place else size // geometry.stride,
+            span_fixed_bytes=size if group.in_place else 0,
+            pages_cached=pool.allocated[g] - pool.in_use[g],
+            host_pages=host.tree.pool.allocated[g] if host else 0,
         )
 
     async def _run(self) -> None:
@@ -127,56 +134,8 @@ class WorkerService:
         await wire.require_secret(context, self._secret)
         if not self.transport:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker has no transport")
-        await Exporter(self.worker, self._deadlines).export(context)
+        await Exporter(self.peers).export(context)
 
     async def _exchange(self, _: Any, context: Any) -> None:
         await wire.require_secret(context, self._secret)
-        await _Exchange(self, context).run()
-
-
-class _Exchange:
-    """One router's stream: its requests, and their results batched into one message per step."""
-
-    def __init__(self, service: WorkerService, context: Any) -> None:
-        self._service, self._context = service, context
-        self._sequences: dict[int, Sequence] = {}
-        self._update = Update()
-        self._due = asyncio.Event()
-
-    async def run(self) -> None:
-        try:
-            async with together() as tasks:
-                speaking = tasks.create_task(self._speak())
-                while isinstance(commands := await self._context.read(), list):
-                    for command in commands:
-                        self._obey(command)
-                speaking.cancel()
-        finally:
-            for sequence in self._sequences.values():
-                self._service.worker.remove(sequence)
-
-    def _obey(self, command: Submit | Abort) -> None:
-        worker = self._service.worker
-        if sequence := self._sequences.pop(command.id, None):
-            worker.remove(sequence)
-        if isinstance(command, Submit):
-            origin = self._service.origin(command.prefill) if command.prefill else None
-            self._sequences[command.id] = submit(
-                worker, command.id, command.prompt, command.sampling, self._emit, origin
-            )
-
-    def _emit(self, message: Token | Failure) -> None:
-        if isinstance(message, Token):
-            self._update.tokens.append(message)
-        else:
-            self._update.failures.append(message)
-        if isinstance(message, Failure) or message.finish:
-            self._sequences.pop(message.id, None)
-        self._due.set()
-
-    async def _speak(self) -> None:
-        while True:
-            await self._due.wait()
-            self._due.clear()
-            update, self._update = self._update, Update()
-            await self._context.write(update)
+        await Exchange(self.peers, context).run()

@@ -239,6 +239,7 @@ class Report(Struct, frozen=True):
     cache_tokens: int = (
         0  # the longest sequence that an empty cache would hold, were there no limit
     )
+    cache_bytes: int = 0  # of each rank's pool
     host_usage: float = 0.0
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from ..core.messages import Failure, Sampling, Token, Trace
-from ..engine.sequence import Sequence, Stage
+from ..core.messages import Failure, Submit, Token, Trace
+from ..engine.sequence import Reply, Reuse, Sequence, Stage
 from ..engine.worker import Worker
 from ..transfer.manifest import SpanError
 from ..transfer.span import Span
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 class Origin(Protocol):
     """Where a request's span comes from."""
 
-    limit: int  # the most tokens that it can supply
+    limit: int  # how many tokens it is to supply
+    trusted: bool  # whether other requests may reuse them
 
     async def fill(self, sequence: Sequence, span: Span) -> Trace:
         """Receive the span into the sequence's pages, or raise."""
@@ -28,29 +29,44 @@ class Origin(Protocol):
 
 def submit(
     worker: Worker,
-    id: int,
-    prompt: list[int],
-    sampling: Sampling,
+    request: Submit,
     emit: Callable[[Token | Failure], None],
-    origin: Origin | None,
+    origins: Iterable[Origin] = (),
 ) -> Sequence:
     """Start a request. `Worker.remove` ends it, along with any hand-over in progress."""
-    sequence = Sequence(id, list(prompt), sampling, emit)
-    if origin:
-        # A span carries no logits, so the prompt's last token is computed here. After a preemption
-        # so are the drawn ones: another worker's dtype or layout would round them differently.
-        sequence.import_length = min(origin.limit, len(prompt) - 1)
-        sequence.watch = _Import(worker, sequence, origin).follow
+    scored = request.sampling.prompt_logprobs and not request.answered
+    origins = [] if scored else list(origins)
+    sequence = Sequence(
+        request.id,
+        request.prompt + request.answered,
+        request.sampling,
+        emit,
+        reuse=Reuse(request.salt, request.hints, all(origin.trusted for origin in origins)),
+        reply=Reply(len(request.answered), scores=[] if scored else None),
+    )
+    sequence.watch = Import(worker, sequence, origins).follow
     worker.add(sequence)
     return sequence
 
 
-class _Import:
-    """Runs a hand-over whenever the sequence is admitted: at first, and after a preemption."""
+class Import:
+    """Runs a hand-over whenever a sequence is admitted without it: at first, or after a preemption.
 
-    def __init__(self, worker: Worker, sequence: Sequence, origin: Origin) -> None:
-        self._worker, self._sequence, self._origin = worker, sequence, origin
+    An origin that fails is not asked again. After the last, the tokens are computed here.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        sequence: Sequence,
+        origins: list[Origin],
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._worker, self._sequence, self._origins, self._then = worker, sequence, origins, then
         self._task: asyncio.Task[None] | None = None
+        # A span carries no logits, so the last token before a draw is computed here.
+        self._most = len(sequence.tokens) - (sequence.sampling is not None)
+        sequence.import_length = self._length()
 
     def follow(self) -> None:
         if self._task:
@@ -58,20 +74,26 @@ class _Import:
         importing = self._sequence.stage is Stage.IMPORTING
         self._task = asyncio.create_task(self._run()) if importing else None
 
+    def _length(self) -> int:
+        return min(self._origins[0].limit, self._most) if self._origins else 0
+
     async def _run(self) -> None:
         worker, sequence = self._worker, self._sequence
         try:
-            span = worker.span(sequence.tokens[: sequence.import_length])
-            trace = await self._origin.fill(sequence, span)
+            reuse = sequence.reuse
+            span = worker.span(reuse.claim.chain, sequence.import_length, reuse.lacks)
+            trace = await self._origins[0].fill(sequence, span)
         except Exception as error:
             if self._task is asyncio.current_task():
-                expected = isinstance(error, SpanError)
-                log.warning("Computing a prompt here: %s", error, exc_info=not expected)
+                del self._origins[0]
+                plan = "Trying another worker" if self._origins else "Computing a prompt here"
+                log.warning("%s: %s", plan, error, exc_info=not isinstance(error, SpanError))
                 worker.counters.transfer_failures += 1
-                worker.recompute(sequence)
+                worker.restart(sequence, self._length())
             return
         if self._task is asyncio.current_task():  # else it was cancelled, too late to notice
             worker.counters.transfers += 1
             worker.counters.transfer_bytes += sum(trace.group_bytes.values())
-            sequence.trace = trace
+            sequence.reply.trace = trace
             worker.imported(sequence)
+            self._then()

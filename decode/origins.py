@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..core.messages import Trace
+from ..core.messages import Hints, Peer, Submit, Trace
 from ..core.wire import Channel
 from ..engine.sequence import Sequence
 from ..engine.worker import Worker
@@ -17,41 +16,89 @@ from ..transfer.protocol import Deadlines, Pull
 from ..transfer.receiver import receive
 from ..transfer.remote import RemoteFeed
 from ..transfer.span import Span
+from .importer import Origin
+
+
+class Peers:
+    """The other workers, as origins. A worker without a transport has none."""
+
+    def __init__(self, worker: Worker, name: str, secret: str, deadlines: Deadlines) -> None:
+        self.worker, self.name, self.deadlines = worker, name, deadlines
+        self.transport = worker.crew.rank.staging.transport
+        self.address = ""  # our own
+        self._secret = secret
+        self._channels: dict[str, tuple[str, Channel]] = {}  # by address, with the name
+
+    def origins(self, request: Submit) -> list[Origin]:
+        """In the order in which to try them."""
+        length = len(request.prompt) - 1
+        # Only the prompt: another worker's dtype or layout would round drawn tokens otherwise.
+        computing = [request.prefill, *request.spares] if request.prefill and self.transport else []
+        found: list[Origin] = [PeerOrigin(self, peer, length, compute=True) for peer in computing]
+        cached = self.cached(request.hints, length + len(request.answered))
+        return cached + found if cached and cached[0].limit >= length else found + cached
+
+    def cached(self, hints: Hints, most: int) -> list[Origin]:
+        """The worker that the router believes to have a prefix, if that is another."""
+        source = hints.source
+        if not (self.transport and source and 0 < source.position <= most):
+            return []
+        if source.peer.address == self.address:
+            return []
+        return [PeerOrigin(self, source.peer, source.position, compute=False)]
+
+    async def channel(self, peer: Peer) -> Channel:
+        """A worker that comes back has a new address, and its old channel is closed."""
+        if (known := self._channels.get(peer.address)) is None:
+            stale = [at for at, (name, _) in self._channels.items() if name == peer.name]
+            known = self._channels[peer.address] = peer.name, Channel(peer.address, self._secret)
+            for address in stale[:-1]:  # the latest may still be finishing a transfer
+                await self._channels.pop(address)[1].close()
+        return known[1]
+
+    async def close(self) -> None:
+        while self._channels:
+            await self._channels.popitem()[1][1].close()
 
 
 @dataclass
 class PeerOrigin:
-    """Another worker, which computes whatever it is asked for."""
+    """Another worker. Unless it is to `compute`, it gives only what it has cached."""
 
-    worker: Worker
-    name: str  # our own
-    peer: str
-    channel: Channel
-    transport: str
-    deadlines: Deadlines
-    limit: int = sys.maxsize
+    peers: Peers
+    peer: Peer
+    limit: int
+    compute: bool
+    trusted: bool = True
 
     async def fill(self, sequence: Sequence, span: Span) -> Trace:
-        arena, layout = self.worker.arena, self.worker.blueprint.layout
-        pull = Pull(self.name, sequence.tokens[: span.stop], layout, arena.chunk_bytes)
-        feed = RemoteFeed(self.peer, self.channel, pull, self.deadlines)
-        sizes = await feed.into(span, sequence.holding, arena, self.worker.crew)
+        peers, worker, reuse = self.peers, self.peers.worker, sequence.reuse
+        assert peers.transport
+        tokens, layout = sequence.tokens[: span.stop], worker.blueprint.layout
+        wish = reuse.salt, (span.start, span.window_start), self.compute, reuse.hints
+        pull = Pull(peers.name, tokens, layout, worker.arena.chunk_bytes, *wish)
+        feed = RemoteFeed(self.peer.name, await peers.channel(self.peer), pull, peers.deadlines)
+        sizes = await feed.into(span, sequence.holding, worker.arena, worker)
+        worker.import_rate.add(sum(sizes.values()), feed.read_seconds)
+        worker.counters.prefix_pulls += not self.compute
         transfer = time.monotonic() - feed.compute_ended
         queue = max(0.0, feed.compute_ended - feed.compute_seconds - sequence.clock.arrived)
-        return Trace(queue, feed.compute_seconds, transfer, self.transport, sizes)
+        times = queue, feed.compute_seconds, transfer
+        return Trace(*times, peers.transport.name, sizes, feed.cached_tokens, self.peer.name)
 
 
 @dataclass
 class DenseOrigin:
-    """A tensor that `check_dense` has passed."""
+    """A tensor that `check_dense` has passed. That it fits the tokens is only the caller's word."""
 
     worker: Worker
     kv: Tensor
     limit: int
+    trusted: bool = False
 
     async def fill(self, sequence: Sequence, span: Span) -> Trace:
         arena, began = self.worker.arena, time.monotonic()
         feed = DenseFeed(self.kv, span, arena.chunk_bytes)
-        sizes = await receive(feed, span, sequence.holding, arena, self.worker.crew)
+        sizes = await receive(feed, span, sequence.holding, arena, self.worker)
         queue, transfer = began - sequence.clock.arrived, time.monotonic() - began
         return Trace(queue, 0.0, transfer, feed.peer, sizes)

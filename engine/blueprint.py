@@ -22,12 +22,25 @@ MAX_SEATS = 256
 
 
 @dataclass(frozen=True)
+class Policy:
+    checkpoint_interval: int = 0
+    prompt_seconds: float | None = None  # that a step may spend on prompts beside running answers
+    events_with_tokens: bool = False
+
+
+@dataclass(frozen=True)
 class Blueprint:
     source: Source
     settings: RoleSettings
     max_model_len: int
     max_batch_tokens: int
     staging_size: int
+    policy: Policy = Policy()
+
+    @property
+    def identity(self) -> str:
+        """Of all that decides what a cache holds, but for its layout and its rounding."""
+        return f"{self.source.fingerprint}/{self.source.dtype}"
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
@@ -60,9 +73,13 @@ def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]
         except ConfigError as error:
             raise ConfigError(f"{role}: {error}") from None
     length = _max_model_len(settings, source)
-    staging = settings.transfer.staging_size
+    staging, router = settings.transfer.staging_size, settings.router
+    # Without prefill workers, all prompts are decode's own work, and hurrying them pays.
+    guarded = "prefill" in settings.roles and router.disaggregate == "auto"
+    seconds = router.local_prefill_ms / 1000 if guarded else None
+    policy = Policy(settings.checkpoint_interval, seconds, router.cache_events is not None)
     blueprints: dict[Role, Blueprint] = {
-        role: Blueprint(source, own, length, settings.max_batch_tokens, staging)
+        role: Blueprint(source, own, length, settings.max_batch_tokens, staging, policy)
         for role, own in settings.roles.items()
     }
     for blueprint in blueprints.values():

@@ -21,8 +21,8 @@ from ..core.wire import decoder, encode
 from ..transfer.manifest import SpanError
 from ..transfer.orders import Order
 from ..transfer.transport import Endpoint, when_all
-from .rank import Rank
-from .step import Drawn, Step
+from .rank import Command, Rank
+from .step import Copies, Drawn, Ping, Step
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Reply(Struct, array_like=True):
 
 
 _read_hello, _read_reply = decoder(_Hello), decoder(_Reply)
-_read_command = decoder(tuple[int, Step | Order])
+_read_command = decoder(tuple[int, Command])
 
 
 class Crew:
@@ -81,12 +81,16 @@ class Crew:
         self._server = await asyncio.start_server(greet, host, 0)
         return self._server.sockets[0].getsockname()[1]
 
-    def execute(self, step: Step) -> asyncio.Future[list[Drawn | None]]:
+    def execute(self, step: Step | Copies) -> asyncio.Future[list[Drawn | None]]:
         """Each rank's result. It fails as soon as any rank does, since others may then hang."""
         return asyncio.gather(*self._command([step] * self._layout.ranks))
 
     def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
         return when_all(self._command(orders))
+
+    async def ping(self) -> None:
+        """Returns once every rank's process has answered, however busy its device is."""
+        await asyncio.gather(*self._command([Ping()] * self._layout.ranks))
 
     def close(self) -> None:
         if self._server:
@@ -94,7 +98,7 @@ class Crew:
         for writer in self._writers.values():
             writer.close()
 
-    def _command(self, commands: Sequence[Step | Order]) -> list[asyncio.Future[Any]]:
+    def _command(self, commands: Sequence[Command]) -> list[asyncio.Future[Any]]:
         futures = []
         for rank, command in enumerate(commands[1:], 1):
             futures.append(future := asyncio.get_running_loop().create_future())

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ..cache.groups import round_up
 from ..cache.storage import Storage
-from ..kernels.device import upload
+from ..kernels.device import download, upload
 from ..kernels.interface import Batch, Ops
 from ..models.decoder import Decoder
-from .sampler import Sampler
+from .sampler import Results, Sampler, likelihoods_of
 from .step import Step
 
 _ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
@@ -29,7 +29,7 @@ class _Program:
     """The model, bound to the input views for one shape of step."""
 
     ids: Tensor
-    token_seats: Tensor
+    batch: Batch
     run: Callable[[], object]
 
 
@@ -40,16 +40,17 @@ class Runner:
         seats = len(storage.tables[0])
         self._model, self._ops, self._storage = model, ops, storage
         self._draws = storage.place.stage == storage.place.layout.pp - 1
-        self._sampler = Sampler(ops, seats * self._draws, vocabulary)
+        self._recurrent = any(group.in_place for group in storage.groups)
+        self._sampler = Sampler(ops, seats * self._draws, vocabulary, self._recurrent)
         self._logits = torch.empty(seats * self._draws, vocabulary, device=ops.device)
         size = _bounds(max_tokens, seats, seats)[-1].stop
         self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
         self._captured: dict[tuple[int, int], _Program] = {}  # steps that only decode
 
-    def run(self, step: Step) -> list[Tensor]:
+    def run(self, step: Step) -> Results | None:
         """Only the last pipeline stage draws. Its TP ranks all draw the same tokens."""
         if not self._draws:
-            step = replace(step, drawing=[], seatings=[])
+            step = replace(step, drawing=[], seatings=[], scoring=[])
         self._update_tables(step)
         for seating in step.seatings:
             self._sampler.seat(seating)
@@ -57,14 +58,39 @@ class Runner:
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
         program = self._program(step)
         if step.fed:
-            fed = upload(np.array(step.fed), self._ops.device)
-            program.ids[fed] = self._sampler.latest[program.token_seats[fed]]
+            self._feed(program, step)
         program.run()
-        if not step.drawing:
-            return []
-        seats = [step.seats[index] for index in step.drawing]
-        positions = [step.firsts[index] + step.counts[index] for index in step.drawing]
-        return self._sampler.draw(self._logits[: len(seats)], seats, positions)
+        results = None
+        if step.drawing:
+            seats = [step.seats[index] for index in step.drawing]
+            positions = [step.firsts[index] + step.counts[index] for index in step.drawing]
+            results = self._sampler.draw(self._logits[: len(seats)], seats, positions, step.masks)
+        if step.scoring:
+            results = (results or Results())._replace(scored=self._score(step))
+        return results
+
+    def _feed(self, program: _Program, step: Step) -> None:
+        """A sequence that has drawn a stop token becomes padding, since state cannot rewind."""
+        batch, sequences = program.batch, upload(np.array(step.fed), self._ops.device)
+        tokens, seats = batch.starts[sequences], batch.seats[sequences]
+        latest = self._sampler.latest[seats]
+        if self._recurrent:
+            batch.seats[sequences] = batch.token_seats[tokens] = seats.masked_fill(latest < 0, -1)
+            latest = latest.clamp(min=0)
+        program.ids[tokens] = latest
+
+    def _score(self, step: Step) -> list[Tensor]:
+        starts, device = np.cumsum([0, *step.counts]), self._ops.device
+        rows = [starts[index] + i for index, own in step.scoring for i in range(len(own))]
+        targets = [token for _, own in step.scoring for token in own]
+        parts, most = [], len(self._logits)
+        for first in range(0, len(rows), most):
+            index = upload(np.array(rows[first : first + most], np.int32), device)
+            logits = self._logits[: len(index)]
+            self._model.logits(logits, index)
+            tokens = upload(np.array(targets[first : first + most]), device)
+            parts.append(likelihoods_of(logits.log_softmax(-1), tokens, with_top=True))
+        return [download(torch.cat(pieces)) for pieces in zip(*parts, strict=True)]
 
     def _update_tables(self, step: Step) -> None:
         for group, table in enumerate(self._storage.tables):
@@ -87,7 +113,7 @@ class Runner:
             if draws:
                 self._model.logits(logits, last_tokens)
 
-        program = _Program(ids, token_seats, self._ops.capture(run) if decoding else run)
+        program = _Program(ids, batch, self._ops.capture(run) if decoding else run)
         if decoding:
             self._captured[tokens, draws] = program
         return program

@@ -1,11 +1,13 @@
 """Turns logits into tokens, on the rank's device.
 
-Shapes: S sequences that draw in this step, V vocabulary.
+Shapes: S draws in this step, V vocabulary.
 """
 
 from __future__ import annotations
 
+import math
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +17,33 @@ from torch import Tensor
 from ..core.messages import MAX_TOP_LOGPROBS, Sampling
 from ..kernels.device import download, upload
 from ..kernels.interface import Draws, Ops
-from .step import Drawn, Seating
+from .step import Drawn, Likelihoods, Seating
 
 
-def to_lists(results: list[Tensor]) -> Drawn | None:
-    """What `Sampler.draw` gave, once it has reached the host."""
-    return Drawn(*(result.tolist() for result in results)) if results else None
+class Results(NamedTuple):
+    """A `Drawn` that is still on its way to the host."""
+
+    tokens: Tensor | None = None
+    chosen: list[Tensor] | None = None
+    scored: list[Tensor] | None = None
+
+
+def to_lists(results: Results | None) -> Drawn | None:
+    if results is None:
+        return None
+    likelihoods = [
+        Likelihoods(*(part.tolist() for part in parts)) if parts else None for parts in results[1:]
+    ]
+    return Drawn([] if results.tokens is None else results.tokens.tolist(), *likelihoods)
+
+
+def likelihoods_of(logprobs: Tensor, tokens: Tensor, with_top: bool) -> list[Tensor]:
+    chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+    if not with_top:
+        return [chosen]
+    # Always the same count, or the order of ties could depend on what a neighbour asked for.
+    top = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
+    return [chosen, top.indices, top.values]
 
 
 def noise_key(sampling: Sampling, position: int) -> bytes:
@@ -39,9 +62,12 @@ def _penalised(sampling: Sampling) -> bool:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, seats: int, vocabulary: int) -> None:
-        self._ops = ops
+    """With `halts`, a seat's latest draw is negative if it is a stop token."""
+
+    def __init__(self, ops: Ops, seats: int, vocabulary: int, halts: bool = False) -> None:
+        self._ops, self._halts = ops, halts
         self._seated: dict[int, Seating] = {}
+        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens and addends
         # Each seat's latest draw. It feeds the next step without a trip through the host.
         self.latest = torch.zeros(seats, dtype=torch.int32, device=ops.device)
         self._tokens = torch.zeros_like(self.latest)
@@ -50,18 +76,28 @@ class Sampler:
 
     def seat(self, seating: Seating) -> None:
         self._seated[seating.seat] = seating
+        self._biases.pop(seating.seat, None)
+        if seating.sampling.logit_bias:
+            ids, addends = zip(*seating.sampling.logit_bias, strict=True)
+            bias = self._upload(ids, np.int64), self._upload(addends, np.float32)
+            self._biases[seating.seat] = bias
         if _penalised(seating.sampling):
             tokens, split = np.array(seating.tokens), seating.prompt_length
             seen = 2 * np.bincount(tokens[split:], minlength=self._seen.shape[1]).astype(np.int32)
             seen[np.unique(tokens[:split])] += 1
             self._seen[seating.seat] = upload(seen, self._ops.device)
 
-    def draw(self, logits: Tensor, seats: list[int], positions: list[int]) -> list[Tensor]:
+    def draw(
+        self, logits: Tensor, seats: list[int], positions: list[int], masks: list[tuple[int, bytes]]
+    ) -> Results:
         """Draw the token at each position. This overwrites logits[S, V]."""
         samplings = [self._seated[seat].sampling for seat in seats]
         wanted = [s.logprobs for s in samplings if s.logprobs is not None]
-        logprobs = logits.log_softmax(-1) if wanted else None  # the model's own, before penalties
+        logprobs = logits.log_softmax(-1) if wanted else None  # the model's own, before all below
 
+        for row, seat in enumerate(seats if self._biases else ()):
+            if seat in self._biases:
+                logits[row].index_add_(0, *self._biases[seat])
         penalised = [row for row, sampling in enumerate(samplings) if _penalised(sampling)]
         rows = self._upload(penalised, np.int64)
         seat_index = self._upload(seats, np.int64)
@@ -69,22 +105,19 @@ class Sampler:
             strengths = self._upload([_penalties(samplings[row]) for row in penalised], np.float32)
             logits[rows] = _penalise(logits[rows], self._seen[seat_index[rows]], strengths)
         self._ban_early_stops(logits, seats, positions)
+        self._mask(logits, masks)
+        self._drop_unlikely(logits, samplings)
 
         tokens = self._tokens[: len(seats)]
         self._ops.draw(tokens, logits, self._draws(samplings, positions))
         valid = tokens.clamp(min=0)
-        self.latest[seat_index] = valid
+        self.latest[seat_index] = self._unless_stop(valid, samplings) if self._halts else valid
         if penalised:
             self._seen[seat_index[rows], valid[rows]] += 2
-
         if logprobs is None:
-            return [download(tokens)]
-        chosen = logprobs.gather(1, valid.long()[:, None])[:, 0]
-        if not any(wanted):
-            return [download(tokens), download(chosen)]
-        # Always the same count, or the order of ties could depend on what a neighbour asked for.
-        top = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
-        return [download(result) for result in (tokens, chosen, top.indices, top.values)]
+            return Results(download(tokens))
+        chosen = likelihoods_of(logprobs, valid, any(wanted))
+        return Results(download(tokens), [download(part) for part in chosen])
 
     def _ban_early_stops(self, logits: Tensor, seats: list[int], positions: list[int]) -> None:
         banned = []
@@ -94,6 +127,33 @@ class Sampler:
                 banned += [row * logits.shape[1] + t for t in seating.sampling.stop_token_ids]
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned, np.int64), -torch.inf)
+
+    def _mask(self, logits: Tensor, masks: list[tuple[int, bytes]]) -> None:
+        if masks:
+            rows = self._upload([row for row, _ in masks], np.int64)
+            packed = self._upload([np.frombuffer(mask, np.uint8) for _, mask in masks], np.uint8)
+            bits = packed[:, :, None] >> self._upload(range(8), np.uint8) & 1
+            barred = bits.flatten(1)[:, : logits.shape[1]] == 0
+            logits[rows] = logits[rows].masked_fill(barred, -torch.inf)
+
+    def _drop_unlikely(self, logits: Tensor, samplings: list[Sampling]) -> None:
+        gaps = {
+            row: sampling.temperature * math.log(sampling.min_p)
+            for row, sampling in enumerate(samplings)
+            if sampling.min_p and sampling.temperature
+        }
+        if gaps:
+            rows = self._upload(list(gaps), np.int64)
+            own = logits[rows]
+            least = own.amax(-1) + self._upload(list(gaps.values()), np.float32)
+            logits[rows] = own.masked_fill(own < least[:, None], -torch.inf)
+
+    def _unless_stop(self, tokens: Tensor, samplings: list[Sampling]) -> Tensor:
+        stops = [sampling.stop_token_ids for sampling in samplings]
+        if not (most := max(map(len, stops))):
+            return tokens
+        table = self._upload([[*own, *[-1] * (most - len(own))] for own in stops], np.int32)
+        return tokens.masked_fill((table == tokens[:, None]).any(1), -1)
 
     def _draws(self, samplings: list[Sampling], positions: list[int]) -> Draws:
         keys = bytearray().join(map(noise_key, samplings, positions))

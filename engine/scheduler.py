@@ -10,10 +10,13 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ..cache.holding import Holding
-from ..cache.pool import Pool
+from ..cache.prefix import Match
 from ..core.messages import Counters
+from .keeper import Keeper
 from .sequence import Sequence, Stage
 from .step import Seating, Step
+
+_LOOK_AHEAD = 16  # waiting sequences that may be passed over in one step
 
 
 @dataclass
@@ -26,9 +29,9 @@ class Plan:
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
 
-    def __init__(self, pool: Pool, seats: int, max_batch_tokens: int, stages: int = 1) -> None:
+    def __init__(self, keeper: Keeper, seats: int, max_batch_tokens: int, stages: int = 1) -> None:
         assert seats <= max_batch_tokens, "every running sequence gets a token in every step"
-        self.pool = pool
+        self.keeper, self.pool = keeper, keeper.cache.pool
         self.max_batch_tokens = max_batch_tokens
         self.stages = stages
         self.counters = Counters()
@@ -39,6 +42,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.holding = Holding(self.pool)
+        self.keeper.enrol(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,7 +53,7 @@ class Scheduler:
         sequence.stage = Stage.ENDED
 
     def requeue(self, sequence: Sequence) -> None:
-        """Drop a seated sequence's cache. It starts again, ahead of those that never ran."""
+        """Take a seated sequence's pages. It starts again, ahead of those that never ran."""
         self._unseat(sequence)
         sequence.stage = Stage.WAITING
         self.waiting.appendleft(sequence)
@@ -57,17 +61,28 @@ class Scheduler:
     def imported(self, sequence: Sequence) -> None:
         assert sequence.stage is Stage.IMPORTING
         sequence.stage, sequence.scheduled = Stage.RUNNING, sequence.import_length
+        self.keeper.imported(sequence)
 
-    def plan(self) -> Plan:
+    def count_hit(self, match: Match) -> None:
+        if match.on_host:
+            self.counters.host_hit_tokens += match.position
+        else:
+            self.counters.device_hit_tokens += match.position
+
+    def plan(self, allowance: int | None = None) -> Plan:
+        """While any answer is streaming, prompts get at most `allowance` tokens in all."""
         plan = Plan()
         preemptions = self.counters.preemptions
         ready = self._ready()
         # Each sequence gets one token, so a long prompt stalls no stream. Chunks share the rest.
         spare = self.max_batch_tokens - len(ready)
+        if allowance is not None and any(len(s.tokens) > s.prompt_length for s in self.seated):
+            spare = min(spare, allowance)
         stalled = False
         for sequence in ready:
-            if not (count := min(sequence.unscheduled, 1 + spare)):
-                continue  # preempted just now, by an older one
+            count = min(sequence.unscheduled, 1 + spare)  # none, if an older one has preempted it
+            if not (count := count and self.keeper.chunk(sequence, count)):
+                continue
             if self._make_room(sequence, count, plan):
                 self._schedule(sequence, count, plan)
                 spare -= count - 1
@@ -75,10 +90,14 @@ class Scheduler:
                 stalled = True
         if not stalled and preemptions == self.counters.preemptions:
             self._admit(spare, plan)
-        # Only now: within one step, nobody may write a page that another sequence still reads.
-        for sequence in plan.sequences:
-            sequence.holding.trim(sequence.scheduled)
         return plan
+
+    def queued(self, plan: Plan) -> None:
+        """Call once the step is in the lanes: within a step, nobody may reuse another's page."""
+        for sequence in plan.sequences:
+            self.keeper.queued(sequence)
+            # If the last token turns out to be a stop token, the window before it will be stored.
+            sequence.holding.trim(min(sequence.scheduled, len(sequence.tokens)))
 
     def _ready(self) -> list[Sequence]:
         """The sequences that can be in this step, oldest first."""
@@ -97,64 +116,88 @@ class Scheduler:
             victim = self.seated[-1]
             if victim is sequence and len(self.seated) > 1:
                 return False  # the older ones will end, or come for its pages
-            # A sequence that is alone and short of room holds scattered slabs. Afresh, it fits.
             self.requeue(victim)
             self.counters.preemptions += 1
             plan.changed.append(victim)
             if victim is sequence:
+                # Alone and short of room, it holds scattered slabs. In an empty pool, it fits.
+                sequence.reuse.enabled = False
+                self.keeper.cache.clear()
                 return False
         return True
 
     def _admit(self, spare: int, plan: Plan) -> None:
-        while self.waiting and self._free_seats:
-            sequence = self.waiting[0]
-            first = sequence.import_length
-            # A preempted sequence waits for its last draws, so that all its tokens are known.
-            if sequence.draws_in_flight or not (first or spare) or not self._has_room(sequence):
+        passed = 0
+        while passed < min(len(self.waiting), _LOOK_AHEAD) and self._free_seats:
+            sequence = self.waiting[passed]
+            match = self.keeper.match(sequence)
+            if not sequence.admissible or self.keeper.should_wait(sequence, match, self.seated):
+                passed += 1
+                continue
+            first = max(match.position, sequence.import_length)
+            importing = first > match.position
+            count = 0 if importing else min(len(sequence.tokens) - first, spare)
+            if not (importing or spare) or not self._has_room(sequence, match, first):
                 return
-            self.waiting.popleft()
-            self.seated.append(sequence)
-            sequence.seat = self._free_seats.pop()
-            count = 1 if first else min(len(sequence.tokens), spare)
-            grown = sequence.holding.grow(first, first + count)
-            assert grown
-            if first:
-                sequence.stage = Stage.IMPORTING
-                plan.changed.append(sequence)
-            else:
-                sequence.stage = Stage.RUNNING
+            if not self.keeper.resume(sequence, match, first, first + max(count, importing)):
+                if self.seated or not sequence.reuse.enabled:
+                    return
+                sequence.reuse.enabled = False  # what it would share is too scattered
+                continue
+            del self.waiting[passed]
+            self._seat(sequence, match, importing)
+            if count:
+                count = self.keeper.chunk(sequence, count)
                 self._schedule(sequence, count, plan)
                 spare -= count
-
-    def _has_room(self, sequence: Sequence) -> bool:
-        """Room for all its known tokens, and for each answer in progress to start a new page."""
-        length, growing = len(sequence.tokens), sum(s.sampling is not None for s in self.seated)
-        pages = []
-        for group in self.pool.groups:
-            if sequence.import_length == length - 1:
-                own = len(group.blocks(length - 1, length))
             else:
-                own = group.most_blocks(length, self.max_batch_tokens)
-            pages.append(own if group.in_place else own + growing)
-        return self.pool.fits(pages)
+                plan.changed.append(sequence)
+
+    def _seat(self, sequence: Sequence, match: Match, importing: bool) -> None:
+        self.seated.append(sequence)
+        sequence.seat = self._free_seats.pop()
+        sequence.stage = Stage.IMPORTING if importing else Stage.RUNNING
+        sequence.scheduled = 0 if importing else match.position
+        if not sequence.reuse.counted:
+            sequence.reuse.counted = True
+            self.count_hit(match)
+
+    def _has_room(self, sequence: Sequence, match: Match, first: int) -> bool:
+        """Room for all its known tokens, and for each answer in progress to start a new page."""
+        length, answers = len(sequence.tokens), sum(s.sampling is not None for s in self.seated)
+        shared, pages = self.keeper.cache.shared(match), []
+        for group in self.pool.groups:
+            own = min(
+                len(group.blocks(first, length)), group.most_blocks(length, self.max_batch_tokens)
+            )
+            if group.geometry.reach == "full":
+                own -= shared // group.block_size
+            pages.append(own if group.in_place else own + answers)
+        return self.pool.might_fit(pages)
 
     def _schedule(self, sequence: Sequence, count: int, plan: Plan) -> None:
         step, seat, first = plan.step, sequence.seat, sequence.scheduled
         if first < len(sequence.tokens):
             step.ids += sequence.tokens[first : first + count]
         else:
-            step.fed.append(len(step.ids))
+            step.fed.append(len(step.seats))
             step.ids.append(0)
         step.entries += [(g, seat, block, page) for g, block, page in sequence.holding.announce()]
         sequence.scheduled += count
         if first < sequence.prompt_length:
             self.counters.prefill_tokens += min(count, sequence.prompt_length - first)
+            sequence.reuse.computed_from = min(sequence.reuse.computed_from, first)
+        if sequence.reply.scores is not None and first + 1 < sequence.prompt_length:
+            stop = min(first + count + 1, sequence.prompt_length)
+            step.scoring.append((len(step.seats), sequence.tokens[first + 1 : stop]))
 
         if sequence.sampling and sequence.scheduled >= len(sequence.tokens):
             if seat not in self._drawing_seats:
                 self._drawing_seats.add(seat)
                 tokens, prompt_length = list(sequence.tokens), sequence.prompt_length
                 step.seatings.append(Seating(seat, sequence.sampling, tokens, prompt_length))
+            if sequence.reply.mask:
+                step.masks.append((len(step.drawing), sequence.reply.mask))
             step.drawing.append(len(step.seats))
             sequence.draws_in_flight += 1
         else:
@@ -168,5 +211,6 @@ class Scheduler:
         self.seated.remove(sequence)
         self._free_seats.append(sequence.seat)
         self._drawing_seats.discard(sequence.seat)
+        self.keeper.leave(sequence)
         sequence.holding.release()
         sequence.scheduled = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from ..cache.holding import PageCopy
 from ..core.messages import Sampling
 
 
@@ -23,16 +24,33 @@ class Step(Struct, tag=True):
     counts: list[int] = []
 
     ids: list[int] = []  # the tokens, sequence after sequence
-    fed: list[int] = []  # places in `ids` that the rank fills with the seat's previous draw
+    fed: list[int] = []  # the sequences whose one token is the seat's previous draw
     drawing: list[int] = []  # the sequences whose last token gets a successor
     entries: list[tuple[int, int, int, int]] = []  # new in the tables: group, seat, block, page
     seatings: list[Seating] = []
+    masks: list[tuple[int, bytes]] = []  # a draw, and a bit for each token that it may give
+    scoring: list[tuple[int, list[int]]] = []  # a sequence, and what follows its first tokens
+
+
+class Copies(Struct, frozen=True, tag=True):
+    """Whole pages, within the device or between it and the host."""
+
+    pages: list[PageCopy]
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Answer at once, ahead of all that is queued."""
+
+
+class Likelihoods(Struct, frozen=True, array_like=True):
+    """The model's own logprobs of some tokens, and if asked for, of the likeliest instead."""
+
+    logprobs: list[float]
+    top_tokens: list[list[int]] = []
+    top_logprobs: list[list[float]] = []
 
 
 class Drawn(Struct, frozen=True, array_like=True):
-    """One item per drawing sequence. Lists that no sequence asked for are empty."""
-
-    tokens: list[int]  # negative where the logits were not numbers
-    logprobs: list[float] = []
-    top_tokens: list[list[int]] = []
-    top_logprobs: list[list[float]] = []
+    tokens: list[int]  # one per draw; negative where the logits were not numbers
+    chosen: Likelihoods | None = None  # of those, if any sequence asked
+    scored: Likelihoods | None = None  # of the tokens in `Step.scoring`

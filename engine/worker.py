@@ -9,79 +9,156 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
+from collections.abc import Sequence as Items
+from typing import Any
 
+from ..cache.keys import UNIT, Chain
 from ..cache.pool import Pool
-from ..core.messages import Failure, Token, Trace
+from ..cache.prefix import PrefixCache
+from ..core.grammar import GrammarError, Grammars
+from ..core.messages import CacheEvent, Failure
 from ..transfer.arena import Arena
+from ..transfer.orders import Order
 from ..transfer.span import Span
+from ..transfer.transport import Endpoint
+from . import replies
 from .blueprint import Blueprint
 from .crew import Crew
+from .keeper import Keeper
+from .pace import Rate
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence, Stage
-from .step import Drawn
+from .step import Copies, Drawn
 
 
 class Worker:
     def __init__(self, blueprint: Blueprint, crew: Crew) -> None:
-        self.blueprint = blueprint
-        self.crew = crew
-        self.pool = Pool(blueprint.groups, blueprint.settings.cache_size)
+        self.blueprint, self.crew = blueprint, crew
+        own, source, policy = blueprint.settings, blueprint.source, blueprint.policy
+        pool = Pool(blueprint.groups, own.cache_size)
+        self.cache = PrefixCache(
+            pool, own.host_cache_size, own.host_watermark, with_tokens=policy.events_with_tokens
+        )
+        keeper = Keeper(self.cache, blueprint.identity, policy.checkpoint_interval)
+        sizes = blueprint.seats, blueprint.max_batch_tokens, blueprint.layout.pp
+        self.scheduler = Scheduler(keeper, *sizes)
         self.arena = Arena(blueprint.staging_size)
-        stages = blueprint.layout.pp
-        self.scheduler = Scheduler(self.pool, blueprint.seats, blueprint.max_batch_tokens, stages)
-        # One step for each stage to run, and one queued. More would only delay new requests.
-        self._depth = stages + 1
         self.counters = self.scheduler.counters
-        self._in_flight: deque[tuple[Plan, asyncio.Future[list[Drawn | None]]]] = deque()
-        self._stirred = asyncio.Event()
+        self.prompt_rate, self.import_rate = Rate(), Rate()  # of tokens, and of bytes
+        self.listeners: list[Callable[[list[CacheEvent]], None]] = []
         self.stopped: str | None = None  # why, once it has
-        crew.on_failure = self._stirred.set
+        self._grammars = Grammars(source.folder, source.spec.vocab_size)
+        self._in_flight: deque[tuple[Plan, asyncio.Future[Any]]] = deque()
+        self._busy_since = 0.0  # with the oldest step in flight
+        self._stirred = asyncio.Event()
+        crew.on_failure = self.stir
+
+    @property
+    def pool(self) -> Pool:
+        return self.cache.pool
+
+    def stir(self) -> None:
+        """Something has changed that may let a sequence go on."""
+        self._stirred.set()
 
     def add(self, sequence: Sequence) -> None:
         sequence.clock.arrived = time.monotonic()
         self.scheduler.add(sequence)
-        self._stirred.set()
+        self.stir()
         if self.stopped:
             self.fail(sequence, self.stopped)
+        elif sequence.sampling and sequence.sampling.grammar:
+            loop = asyncio.get_running_loop()
+            job = loop.run_in_executor(None, replies.compile_grammar, self._grammars, sequence)
+            job.add_done_callback(lambda _: self._compiled(sequence, job))
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence at any stage, and free what it holds."""
         self.scheduler.remove(sequence)
-        self._stirred.set()
+        self.stir()
         if sequence.watch:
             sequence.watch()
 
     def fail(self, sequence: Sequence, message: str) -> None:
+        sequence.reuse.enabled = False
         self.remove(sequence)
         sequence.emit(Failure(sequence.id, message))
+
+    def pause(self, sequence: Sequence, then: Callable[[], None]) -> None:
+        """Remove a sequence once its drawn tokens are out, which leaves its cache to be found."""
+        sequence.reply.on_pause = then
+        if not sequence.draws_in_flight:
+            self.remove(sequence)
+            self.publish()
+            then()
 
     def imported(self, sequence: Sequence) -> None:
         """All of the sequence's span is verified and queued for its pages: let it run."""
         self.scheduler.imported(sequence)
-        self._stirred.set()
+        self.stir()
 
-    def recompute(self, sequence: Sequence) -> None:
-        """Drop whatever was imported, and compute the sequence here."""
-        sequence.import_length = 0
+    def restart(self, sequence: Sequence, import_length: int) -> None:
+        """Drop whatever was imported, and admit the sequence again."""
         self.scheduler.requeue(sequence)
-        self._stirred.set()
+        sequence.import_length = import_length
+        self.stir()
 
-    def span(self, tokens: list[int]) -> Span:
-        return Span.after(tokens, self.blueprint.groups, self.blueprint.source.fingerprint)
+    def span(self, chain: Chain, stop: int, lacks: tuple[int, int] = (0, 0)) -> Span:
+        groups, identity = self.blueprint.groups, self.blueprint.identity
+        return Span(groups, identity, chain.key(stop).hex(), stop, *lacks)
+
+    def publish(self) -> None:
+        """Tell the listeners what has happened in the cache."""
+        if events := self.cache.take_events():
+            for listener in self.listeners:
+                listener(events)
+
+    # A transfer reaches the ranks through these, so that it comes after the cache's own copies.
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return self.crew.endpoints
+
+    def order(self, orders: Items[Order]) -> asyncio.Future[Any]:
+        self.flush()
+        return self.crew.order(orders)
+
+    async def ping(self) -> None:
+        await self.crew.ping()
+
+    def flush(self) -> asyncio.Future[Any] | None:
+        """Queue the cache's copies. What is new in it is announced when every rank has got here."""
+        copies, fresh = self.cache.take_copies(), self.cache.take_fresh()
+        if not (copies or fresh):
+            return None
+
+        def reached(job: asyncio.Future[Any]) -> None:
+            if not job.cancelled() and job.exception() is None:
+                self.cache.announce(fresh)
+                self.publish()
+
+        job = self.crew.execute(Copies(copies))
+        job.add_done_callback(reached)
+        return job
 
     async def run(self) -> None:
         """Serve until cancelled, or until a step fails. Either way, every sequence is told."""
+        # One step for each stage to run, and one queued. More would only delay new requests.
+        depth = self.blueprint.layout.pp + 1
         try:
             while True:
                 await self._stirred.wait()
                 self._stirred.clear()
                 while self._in_flight and self._in_flight[0][1].done():
-                    plan, future = self._in_flight.popleft()
-                    self._apply(plan, future.result()[-1])
+                    plan, job = self._in_flight.popleft()
+                    self._apply(plan, job.result()[0][-1])
                 if self.crew.failure:
                     raise self.crew.failure
-                if len(self._in_flight) < self._depth and self._advance():
-                    self._stirred.set()
+                advanced = len(self._in_flight) < depth and self._advance()
+                self.publish()
+                if advanced:
+                    self.stir()
                     # Lets an export queue its gather behind this step rather than the next.
                     await asyncio.sleep(0)
         except BaseException as error:
@@ -92,54 +169,65 @@ class Worker:
             raise
 
     def _advance(self) -> bool:
-        plan = self.scheduler.plan()
+        seconds, rate = self.blueprint.policy.prompt_seconds, self.prompt_rate.per_second
+        allowance = None if seconds is None else max(UNIT, int(seconds * (rate or 0)))
+        plan = self.scheduler.plan(allowance)
+        self.flush()
         if plan.sequences:
             now = time.monotonic()
             for sequence in plan.sequences:
                 sequence.clock.started = sequence.clock.started or now
-            future = self.crew.execute(plan.step)
-            future.add_done_callback(self._step_ended)
-            self._in_flight.append((plan, future))
+            if not self._in_flight:
+                self._busy_since = now
+            step = self.crew.execute(plan.step)
+            self.scheduler.queued(plan)
+            job = asyncio.gather(step, *filter(None, [self.flush()]))
+            job.add_done_callback(self._step_ended)
+            self._in_flight.append((plan, job))
         for sequence in plan.changed:
             if sequence.watch:
                 sequence.watch()
         return bool(plan.sequences or plan.changed)
 
-    def _step_ended(self, step: asyncio.Future[list[Drawn | None]]) -> None:
+    def _step_ended(self, step: asyncio.Future[Any]) -> None:
         if not step.cancelled():
             step.exception()  # only the first failure gets raised; the others follow from it
-        self._stirred.set()
+        self.stir()
 
     def _apply(self, plan: Plan, drawn: Drawn | None) -> None:
-        now = time.monotonic()
+        step, now = plan.step, time.monotonic()
+        if max(step.counts) >= UNIT:
+            self.prompt_rate.add(len(step.ids), now - self._busy_since)
+        self._busy_since = now
         for sequence in plan.sequences:
             sequence.clock.computed = now
         if drawn is None:
             return
-        for row, token in enumerate(drawn.tokens):
-            sequence = plan.sequences[plan.step.drawing[row]]
+        replies.note_scores(plan, drawn)
+        for row, index in enumerate(step.drawing):
+            sequence = plan.sequences[index]
             sequence.draws_in_flight -= 1
-            if sequence.stage is Stage.ENDED:
-                continue
-            if token < 0:
-                self.fail(sequence, "the model's logits were not finite")
-                continue
-            sequence.tokens.append(token)
-            message = _describe(sequence, drawn, row)
-            if message.finish:
-                self.remove(sequence)
-            sequence.emit(message)
+            if sequence.stage is not Stage.ENDED:
+                self._confirm(sequence, drawn, row)
+            if sequence.reply.on_pause and sequence.stage is not Stage.ENDED:
+                self.pause(sequence, sequence.reply.on_pause)
 
+    def _confirm(self, sequence: Sequence, drawn: Drawn, row: int) -> None:
+        if drawn.tokens[row] < 0:
+            return self.fail(sequence, "the model's logits were not finite")
+        try:
+            message = replies.confirm(sequence, drawn, row)
+        except GrammarError as error:
+            return self.fail(sequence, str(error))
+        if message.finish:
+            self.remove(sequence)
+        sequence.emit(message)
 
-def _describe(sequence: Sequence, drawn: Drawn, row: int) -> Token:
-    assert sequence.sampling
-    logprob = top = trace = None
-    if (count := sequence.sampling.logprobs) is not None:
-        logprob, top = drawn.logprobs[row], []
-        if count:
-            top = list(zip(drawn.top_tokens[row], drawn.top_logprobs[row], strict=True))[:count]
-    if len(sequence.tokens) == sequence.prompt_length + 1:
-        clock = sequence.clock
-        local = Trace(clock.started - clock.arrived, clock.computed - clock.started, 0.0)
-        trace = sequence.trace or local
-    return Token(sequence.id, sequence.tokens[-1], logprob, top, sequence.finish, trace)
+    def _compiled(self, sequence: Sequence, job: asyncio.Future[Any]) -> None:
+        error = job.exception()
+        if sequence.stage is Stage.ENDED:
+            return
+        if error:
+            return self.fail(sequence, str(error))
+        sequence.reply.constraint, sequence.reply.mask = job.result()
+        self.stir()

@@ -34,6 +34,13 @@ def large_memory(size: int, device: torch.device | str = "cpu") -> Tensor:
     return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
+def host_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes that the device can copy to and from without the host waiting."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return large_memory(size)
+
+
 def staging_memory(size: int, device: torch.device) -> Tensor:
     """Bytes that both the kernels and a NIC can reach."""
     # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.

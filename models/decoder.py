@@ -6,6 +6,7 @@ a pass and replay it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -45,6 +46,7 @@ class Decoder:
         max_tokens: int,
         max_length: int,
         mesh: Mesh | None = None,
+        progress: Callable[[float], None] | None = None,
     ) -> None:
         place = storage.place
         if not (mesh.place == place if mesh else place.layout.ranks == 1):
@@ -64,11 +66,12 @@ class Decoder:
             self.embedding = weights.linear(spec.embedding)
         if not self.next:
             self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
-        self.branches = [
-            _BranchModule(branch, space, storage.layer(index))
-            for index, layer in zip(place.layers, spec.layers, strict=True)
-            for branch in (layer.mixer, layer.feed_forward)
-        ]
+        self.branches: list[_BranchModule] = []
+        for done, (index, layer) in enumerate(zip(place.layers, spec.layers, strict=True), 1):
+            for branch in (layer.mixer, layer.feed_forward):
+                self.branches.append(_BranchModule(branch, space, storage.layer(index)))
+            if progress:
+                progress(done / len(place.layers))
         self.streams = Streams(spec, space) if spec.streams else None
         self.norm = RmsNorm(spec.norm, space)
         self.hidden = space.buffer("hidden", spec.hidden_size, dtype=torch.float32)

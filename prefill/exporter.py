@@ -1,54 +1,109 @@
-"""The prefill role: compute the tokens that a peer asks for, and send their span."""
+"""The prefill role: send the span that a peer asks for, computing what is not cached of it."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 
+from ..cache.holding import Holding
+from ..cache.keys import Chain, TokenChain
+from ..cache.prefix import Claim
 from ..core.messages import Failure, Token
-from ..engine.sequence import Sequence, Stage
+from ..decode.importer import Import
+from ..decode.origins import Peers
+from ..engine.sequence import Reuse, Sequence, Stage
 from ..engine.worker import Worker
 from ..transfer.manifest import SpanError
-from ..transfer.protocol import Deadlines, Link, Pull, Refusal
+from ..transfer.protocol import Link, Pull, Refusal
 from ..transfer.sender import Sender
 
 
 class Exporter:
-    def __init__(self, worker: Worker, deadlines: Deadlines) -> None:
-        self._worker, self._deadlines = worker, deadlines
+    def __init__(self, peers: Peers) -> None:
+        self._worker, self._peers = peers.worker, peers
 
     async def export(self, link: Link) -> None:
         """Serve one hand-over. Cancelling it frees its pages and its staging."""
         worker, pull = self._worker, await link.read()
         if not isinstance(pull, Pull):
             return
-        if problem := self._problem(pull.tokens):
+        if problem := self._problem(pull):
             await link.write(Refusal(problem))
             return
-        sender = Sender(link, pull, worker.arena, worker.crew, self._deadlines)
-        span, computation = worker.span(pull.tokens), _Computation(worker, pull.tokens)
+        # The span is named by the tokens that were asked for, whatever the router has hinted.
+        chain = TokenChain(worker.blueprint.identity, pull.salt, pull.tokens)
+        supply = Loan.of(worker, chain, pull.hints.worth, counted=pull.compute)
+        if not (supply or pull.compute):
+            await link.write(Refusal(f"these {len(chain)} tokens are not cached here"))
+            return
+        supply = supply or _Computation(self._peers, pull)
         try:
-            await sender.send(span, computation)
+            sender = Sender(link, pull, worker.arena, worker, self._peers.deadlines)
+            await sender.send(worker.span(chain, len(chain), pull.lacks), supply)
         finally:
-            computation.release()
+            supply.release()
 
-    def _problem(self, tokens: list[int]) -> str | None:
-        blueprint = self._worker.blueprint
+    def _problem(self, pull: Pull) -> str | None:
+        blueprint, tokens = self._worker.blueprint, pull.tokens
         if not 0 < len(tokens) <= blueprint.max_model_len:
             return f"{len(tokens)} tokens, expected 1 to {blueprint.max_model_len}"
         if min(tokens) < 0 or max(tokens) >= blueprint.source.spec.vocab_size:
             return "a token is outside the vocabulary"
+        if not 0 <= pull.lacks[1] <= pull.lacks[0] <= len(tokens):
+            return f"a span of {len(tokens)} tokens cannot start at {pull.lacks}"
         return None
+
+
+class Loan:
+    """Cached pages, pinned as the supply of a span.
+
+    It takes no seat and never queues. Two workers that each wait for the other's cache, with all
+    their seats taken, would otherwise wait for good.
+    """
+
+    def __init__(self, worker: Worker, claim: Claim) -> None:
+        self._worker, self._claim, self._began = worker, claim, time.monotonic()
+        self.holding = claim.holding
+
+    @classmethod
+    def of(cls, worker: Worker, chain: Chain, worth: float, counted: bool = False) -> Loan | None:
+        """None unless all of the chain is cached, and on the device or able to get there now."""
+        match = worker.cache.match(chain, len(chain))
+        claim = Claim(chain, Holding(worker.pool), worth)
+        if match.position < len(chain):
+            return None
+        if not worker.cache.resume(claim, match, len(chain), len(chain)):
+            return None
+        if counted:
+            worker.scheduler.count_hit(match)
+        return cls(worker, claim)
+
+    def covers(self, tokens: int) -> bool:
+        return True
+
+    async def changed(self) -> None:
+        raise AssertionError("a loan covers all its tokens")
+
+    def effort(self) -> tuple[float, float, int]:
+        return 0.0, time.monotonic() - self._began, len(self._claim.chain)
+
+    def release(self) -> None:
+        self._worker.cache.release(self._claim)
+        self.holding.release()
+        self._worker.stir()
 
 
 class _Computation:
     """A sequence that draws nothing, as the supply of a span."""
 
-    def __init__(self, worker: Worker, tokens: list[int]) -> None:
-        self._worker = worker
+    def __init__(self, peers: Peers, pull: Pull) -> None:
+        self._worker = worker = peers.worker
         self._changed = asyncio.Event()
         self._failure = "the sequence was dropped"
-        self._sequence = Sequence(0, tokens, None, self._failed, self._changed.set)
+        reuse = Reuse(pull.salt, pull.hints)
+        self._sequence = Sequence(0, pull.tokens, None, self._failed, self._watch, reuse=reuse)
+        origins = peers.cached(pull.hints, len(pull.tokens))
+        self._import = Import(worker, self._sequence, origins, self._changed.set)
         worker.add(self._sequence)
         self.holding = self._sequence.holding
 
@@ -61,13 +116,18 @@ class _Computation:
         self._changed.clear()
         await self._changed.wait()
 
-    def timing(self) -> tuple[float, float]:
-        clock, now = self._sequence.clock, time.monotonic()
-        computed = clock.computed or now
-        return computed - clock.started, now - computed
+    def effort(self) -> tuple[float, float, int]:
+        sequence, now = self._sequence, time.monotonic()
+        computed = sequence.clock.computed or now
+        spent = computed - (sequence.clock.started or computed)
+        return spent, now - computed, min(sequence.reuse.computed_from, len(sequence.tokens))
 
     def release(self) -> None:
         self._worker.remove(self._sequence)
+
+    def _watch(self) -> None:
+        self._import.follow()
+        self._changed.set()
 
     def _failed(self, message: Token | Failure) -> None:
         assert isinstance(message, Failure)

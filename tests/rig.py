@@ -15,7 +15,7 @@ from torch.distributed import HashStore
 
 from kvspan.cluster.assembly import lead, obey
 from kvspan.cluster.service import WorkerService
-from kvspan.core.messages import Failure, Peer, Sampling
+from kvspan.core.messages import Failure, Peer, Sampling, Submit
 from kvspan.core.settings import RoleSettings, parse_settings
 from kvspan.decode.importer import submit
 from kvspan.engine.blueprint import draw_blueprints
@@ -99,11 +99,13 @@ class Node:
         self.counters, self.rank = self.worker.counters, ranks[0]
         self.ranks, self.followers = ranks, followers
 
-    def ask(self, prompt, max_tokens=8, via=None, origin=None, **sampling):
+    def ask(self, prompt, max_tokens=8, via=None, origin=None, request=None, **sampling):
+        """`request` has more fields of the Submit."""
         call = Call(prompt)
-        origin = self.service.origin(via.peer) if via else origin
         sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
-        call.sequence = submit(self.worker, next(_ids), prompt, sampling, call.emit, origin)
+        request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
+        origins = [origin] if origin else self.service.peers.origins(request)
+        call.sequence = submit(self.worker, request, call.emit, origins)
         return call
 
     async def check(self, prompts, max_tokens=8, **options):

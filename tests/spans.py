@@ -72,7 +72,9 @@ def layouts(draw, caches):
 class End:
     """A worker's cache, with one sequence that can resume at `length`, on scattered pages."""
 
-    def __init__(self, caches, length, layout=None, block=16, kv_dtype="auto", kernels="c"):
+    def __init__(
+        self, caches, length, layout=None, block=16, kv_dtype="auto", kernels="c", lacks=(0, 0)
+    ):
         self.groups = groups = form_groups(caches, block, layout, kv_dtype)
         self.layout, self.length = groups[0].layout, length
         size = (len(groups) + 1) * (length // block + 6) * max(g.page_bytes for g in groups)
@@ -88,7 +90,7 @@ class End:
         assert spare.grow(0, 2 * block) and self.neighbour.grow(0, 1)
         spare.release()
         assert self.holding.grow(length, length + 1)
-        self.span = Span.after(list(range(length)), groups, "model")
+        self.span = Span(groups, "model", f"{length} tokens", length, *lacks)
 
     def order(self, orders):
         return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])

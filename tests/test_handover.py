@@ -33,7 +33,8 @@ async def test_every_family_crosses_between_block_sizes(family):
 async def test_a_hand_over_changes_no_bit_of_the_answer(dtype):
     folder = zoo.tiny("gemma3_text")
     async with pair(folder, {"block_size": 32}, dtype=dtype, kernels="c") as (prefill, decode):
-        here, there = await decode.ask(tokens(150)), await decode.ask(tokens(150), via=prefill)
+        here = await decode.ask(tokens(150))
+        there = await decode.ask(tokens(150), via=prefill, request={"salt": "afresh"})
         assert (here.trace.transport, there.trace.transport) == (None, "nixl")
         assert (here.tokens, here.logprobs) == (there.tokens, there.logprobs)
 
@@ -43,7 +44,7 @@ async def test_back_ends_may_differ():
     folder = zoo.tiny("gemma3_text")
     async with pair(folder, {"kernels": "torch"}, {"kernels": "c"}) as (first, second):
         await second.check([tokens(100)], via=first)
-        await first.check([tokens(100)], via=second)
+        await first.check([tokens(100, 1)], via=second)
         assert first.counters.transfers == second.counters.transfers == 1
 
 
@@ -82,7 +83,8 @@ async def test_a_preemption_changes_no_bit_even_if_prefill_rounds_differently():
     small = {"cache_size": "400KiB", "max_model_len": 200, "kernels": "c"}
     async with pair(zoo.tiny("llama"), {"kv_dtype": "fp8"}, **small) as (prefill, decode):
         alone = await decode.ask(tokens(40), 150, via=prefill)
-        for call in [decode.ask(tokens(40), 150, via=prefill) for _ in range(6)]:
+        salts = [{"salt": salt} for salt in "abcdef"]
+        for call in [decode.ask(tokens(40), 150, via=prefill, request=salt) for salt in salts]:
             assert (await call).logprobs == alone.logprobs
         assert decode.counters.preemptions > 0
 

@@ -18,7 +18,7 @@ def sources():
     folders = [f for f in ROOT.iterdir() if f.is_dir() and not f.name.startswith(".")]
     others = {"build", "dist", "docs", "examples", "tests"}
     files = [*ROOT.iterdir(), *(p for f in folders if f.name not in others for p in f.rglob("*"))]
-    kinds = {".py", ".pyi", ".c", ".h", ".proto", ".typed"}
+    kinds = {".py", ".pyi", ".html", ".css", ".js", ".c", ".h", ".proto", ".typed"}
     return {str(file.relative_to(ROOT)) for file in files if file.suffix in kinds}
 
 

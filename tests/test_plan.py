@@ -14,9 +14,11 @@ from zoo import FULL, SLIDING
 
 from kvspan.bench.plan import parse_link
 from kvspan.cache.pool import Pool
+from kvspan.cache.prefix import PrefixCache
 from kvspan.cli.plan import plan
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import Sampling
+from kvspan.engine.keeper import Keeper
 from kvspan.engine.scheduler import Scheduler
 from kvspan.engine.sequence import Sequence
 from kvspan.models.source import open_model
@@ -183,7 +185,7 @@ def test_capacity_is_what_a_worker_admits(family, length, block_size):
     folder, options = zoo.tiny(family), {"cache_size": "900KiB", "block_size": block_size}
     blueprint = make_blueprint(folder, max_model_len=None, max_batch_tokens=512, **options)
     pool = Pool(blueprint.groups, blueprint.settings.cache_size)
-    scheduler = Scheduler(pool, blueprint.seats, blueprint.max_batch_tokens)
+    scheduler = Scheduler(Keeper(PrefixCache(pool)), blueprint.seats, blueprint.max_batch_tokens)
     for id in range(100):
         scheduler.add(Sequence(id, tokens(length), Sampling(8), print, import_length=length - 1))
     scheduler.plan()

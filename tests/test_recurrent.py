@@ -56,7 +56,7 @@ async def test_the_last_prompt_token_advances_the_state_once(family):
 @in_loop
 async def test_the_check_would_notice_a_transposed_square_state(monkeypatch):
     async with pair(zoo.tiny("kimi_linear")) as (prefill, decode):
-        await decode.check([tokens(50)], via=prefill)
+        await decode.check([tokens(50, 1)], via=prefill)
         scatter = decode.rank.ops.scatter
 
         def transposing(staging, rows):

@@ -1,133 +1,31 @@
-"""The scheduler and the pool, against a rank that only remembers what each row holds."""
+"""The scheduler, the pool and the staging arena. test_prefix.py puts them under random traffic."""
 
 import asyncio
-import random
+import os
 import subprocess
 import sys
-from collections import deque
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from spans import attention, latent, models, recurrent
+from ledger import scheduler_for
+from spans import attention, latent, recurrent
 
-from kvspan.cache.groups import PAGE_UNIT, form_groups
+from kvspan.cache.groups import form_groups
 from kvspan.cache.holding import Holding
-from kvspan.cache.pool import Pool, longest_sequence
+from kvspan.cache.pool import Pool
 from kvspan.core.layout import Layout
 from kvspan.core.messages import Sampling
-from kvspan.engine.scheduler import Scheduler
-from kvspan.engine.sequence import Sequence, Stage
+from kvspan.engine.sequence import Sequence
 from kvspan.transfer.arena import Arena
 from kvspan.transfer.manifest import SpanError
 
 
-class Ledger:
-    """Runs steps in order, and fails if one reads a row that is not its sequence's own."""
-
-    def __init__(self, groups):
-        self.groups, self.tables, self.rows = groups, {}, {}
-
-    def row(self, group, page, position):
-        """A row's address in the pool, so that overlapping pages of two groups would collide."""
-        slot = 0 if group.in_place else position % group.block_size
-        return page * PAGE_UNIT + slot * (group.page_bytes // group.block_size)
-
-    def fill(self, sequence):
-        for g, group in enumerate(self.groups):
-            for position in self.needed(group, sequence.import_length):
-                (page,) = sequence.holding.pages(g, group.blocks_of(self.rows_of(group, position)))
-                self.rows[self.row(group, page, position)] = sequence.id, g, position
-
-    def run(self, plan):
-        step = plan.step
-        self.tables |= {(g, seat, block): page for g, seat, block, page in step.entries}
-        work = list(zip(plan.sequences, step.seats, step.firsts, step.counts, strict=True))
-        for g, group in enumerate(self.groups):
-
-            def address(seat, position, g=g, group=group):
-                block = 0 if group.in_place else position // group.block_size
-                return self.row(group, self.tables[g, seat, block], position)
-
-            def read(g=g, group=group):
-                for sequence, seat, first, _ in work:
-                    for position in self.needed(group, first):
-                        assert self.rows[address(seat, position)] == (sequence.id, g, position)
-
-            read()
-            for sequence, seat, first, count in work:
-                for position in range(first, first + count):
-                    self.rows[address(seat, position)] = sequence.id, g, position
-            if not group.in_place:  # attention reads only after the whole step has written
-                read()
-
-    def rows_of(self, group, position):
-        return range(row := position // group.geometry.stride, row + 1)
-
-    def needed(self, group, position):
-        rows, stride = group.geometry.rows_needed(position), group.geometry.stride
-        return range(
-            (rows.start + 1) * stride - 1, rows.stop * stride, stride
-        )  # each row's last token
-
-
-@settings(max_examples=60)
-@given(models(), st.integers(4, 40), st.integers(1, 3), st.floats(1, 3), st.integers())
-def test_any_traffic_ends_with_right_rows_and_an_empty_pool(caches, budget, stages, room, seed):
-    rng, groups = random.Random(seed), form_groups(caches, 16)
-    size = max(group.page_bytes for group in groups)
-    while longest_sequence(groups, size, budget, 120) < 120:
-        size += size // 8
-    pool = Pool(groups, max(size, int(size * room)))
-    if longest_sequence(groups, pool.slabs * pool.slab_bytes, budget, 120) < 120:
-        pool = Pool(groups, size)
-    scheduler, ledger, flight = Scheduler(pool, 4, budget, stages), Ledger(groups), deque()
-    sequences, aborted = [], set()
-
-    for turn in range(20_000):
-        if len(sequences) < 12 and rng.random() < 0.3:
-            sampling = Sampling(rng.randint(1, 60))
-            prompt = [0] * rng.randint(1, 60)
-            imported = min(rng.choice([0, 5, 999]), len(prompt) - 1)
-            sequences.append(Sequence(turn, prompt, sampling, print, None, imported))
-            scheduler.add(sequences[-1])
-        if sequences and rng.random() < 0.005:
-            aborted.add(victim := rng.choice(sequences))
-            scheduler.remove(victim)
-        for sequence in scheduler.seated:
-            if sequence.stage is Stage.IMPORTING and rng.random() < 0.5:
-                ledger.fill(sequence)
-                scheduler.imported(sequence)
-        if len(flight) <= stages:
-            plan = scheduler.plan()
-            assert sum(plan.step.counts) == len(plan.step.ids) <= budget
-            assert stages == 1 or not plan.step.fed
-            ledger.run(plan)
-            flight.append(plan)
-        if rng.random() < 0.7:
-            plan = flight.popleft()
-            for sequence in (plan.sequences[index] for index in plan.step.drawing):
-                sequence.draws_in_flight -= 1
-                sequence.tokens.append(0)
-                if sequence.finish:
-                    scheduler.remove(sequence)
-        slots = [n for n, group in zip(pool.in_use, groups, strict=True) if group.in_place]
-        assert all(count == len(scheduler.seated) for count in slots)
-        if len(sequences) == 12 and all(s.stage is Stage.ENDED for s in sequences):
-            break
-
-    for sequence in set(sequences) - aborted:
-        assert len(sequence.tokens) - sequence.prompt_length == sequence.sampling.max_tokens
-    assert not any(pool.in_use) and len(pool._free_slabs) == pool.slabs
-
-
 def hybrid_scheduler(seats=4, budget=8, stages=1):
     groups = form_groups(((recurrent(2, 8),), (attention(1, 8),)), 16)
-    return Scheduler(Pool(groups, 1 << 20), seats, budget, stages)
+    return scheduler_for(groups, 1 << 20, seats, budget, stages)
 
 
 def add(scheduler, length, max_tokens=50):
-    sequence = Sequence(length, [0] * length, Sampling(max_tokens), print)
+    sequence = Sequence(length, [length] * length, Sampling(max_tokens), print)
     scheduler.add(sequence)
     return sequence
 
@@ -138,7 +36,7 @@ def slot(sequence):
 
 def test_a_slot_is_kept_while_its_request_is_merely_unscheduled():
     scheduler = hybrid_scheduler(stages=2)
-    first = add(scheduler, 3)
+    first = add(scheduler, 1)
     scheduler.plan()
     held, second = slot(first), add(scheduler, 30)
     for _ in range(3):  # its draw never comes back, so it sits out
@@ -181,13 +79,16 @@ import sys
 from kvspan.cache.geometry import Geometry, TensorSpec
 from kvspan.cache.groups import form_groups
 from kvspan.cache.pool import Pool
+from kvspan.cache.prefix import PrefixCache
 from kvspan.core.messages import Sampling
+from kvspan.engine.keeper import Keeper
 from kvspan.engine.scheduler import Scheduler
 from kvspan.engine.sequence import Sequence
 import kvspan.models.families, kvspan.router.placement, kvspan.transfer.plan
 
 states = [Geometry(k, (TensorSpec(k, 1, ("d",), (64,), "float32"),), "recurrent") for k in "abcd"]
-scheduler = Scheduler(Pool(form_groups(tuple((s,) for s in states), 16), 1 << 16), 8, 64)
+pool = Pool(form_groups(tuple((s,) for s in states), 16), 1 << 16)
+scheduler = Scheduler(Keeper(PrefixCache(pool)), 8, 64)
 for round in range(3):
     sequences = [Sequence(n, [0] * 3, Sampling(9), print) for n in range(4)]
     for sequence in sequences:
@@ -201,7 +102,9 @@ assert "torch" not in sys.modules and "ray" not in sys.modules
 
 def test_slots_do_not_depend_on_hash_order_and_bookkeeping_needs_no_torch():
     runs = {
-        subprocess.check_output([sys.executable, "-c", PROBE], env={"PYTHONHASHSEED": seed})
+        subprocess.check_output(
+            [sys.executable, "-c", PROBE], env=os.environ | {"PYTHONHASHSEED": seed}
+        )
         for seed in "123"
     }
     assert len(runs) == 1 and b"entries=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()

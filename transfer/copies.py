@@ -33,7 +33,7 @@ def copies_of(parcel: Parcel, load: Load, groups: tuple[Group, ...]) -> Iterator
     cut, present = load.cut, []
     for strip in parcel.strips:
         piece, group = strip.piece, groups[strip.group]
-        needed = clip(group, load.span_stop, cut.start, cut.stop)
+        needed = clip(group, load.first_rows[strip.group], cut.start, cut.stop)
         rows = np.arange(needed.start, needed.stop, dtype=np.int32)
         if piece.hands > 1:
             rows = rows[rows // STRIPE % piece.hands == piece.hand]

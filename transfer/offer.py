@@ -38,7 +38,7 @@ class Offering:
         self.buffer_sizes: list[int] = largest_buffers(sizes, routes.sent + routes.read).tolist()
         ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
         chunks = tuple(Chunk(cut, tuple(offsets), tuple(own)) for cut, offsets, own in ranges)
-        header = VERSION, span.fingerprint, span.token_hash, 0, span.stop
+        header = VERSION, span.fingerprint, span.token_hash, span.start, span.stop
         self.manifest = Manifest(*header, span.entries(dtypes), parts, chunks)
 
     def loads(self, chunk: int, holding: Holding) -> list[Load]:

@@ -35,7 +35,7 @@ class Load(Struct, frozen=True, array_like=True):
     """One rank's share of one chunk."""
 
     seal: int
-    span_stop: int
+    first_rows: list[int]  # of the span, by group
     cut: Cut
     parcels: list[Parcel]
     pages: list[list[int]]  # by group, of the blocks that the cut touches
@@ -81,4 +81,8 @@ class Ranks(Protocol):
 
     def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
         """Give each rank its order, at once. The future ends, well or not, when all have."""
+        ...
+
+    async def ping(self) -> None:
+        """Returns once every rank has answered."""
         ...

@@ -51,11 +51,11 @@ def loads_of(
     """By chunk and rank. `ranks` has each rank's parts: those that it sends, or reads."""
     sizes = np.array([chunk.sizes for chunk in chunks])
     packed = [pack(sizes, parts).tolist() for parts in ranks]
-    loads = []
+    loads, firsts = [], [rows.start for rows in span.rows]
     for index, chunk in enumerate(chunks):
         pages = []
         for g, group in enumerate(span.groups):
-            rows = clip(group, span.stop, chunk.cut.start, chunk.cut.stop)
+            rows = clip(group, firsts[g], chunk.cut.start, chunk.cut.stop)
             pages.append(holding.pages(g, group.blocks_of(rows)) if rows else [])
         loads.append([])
         for parts, bounds in zip(ranks, packed, strict=True):
@@ -64,7 +64,7 @@ def loads_of(
                 for p, local in zip(parts, bounds[index], strict=False)
                 if (size := chunk.sizes[p])
             ]
-            loads[-1].append(Load(span.seal, span.stop, chunk.cut, parcels, pages))
+            loads[-1].append(Load(span.seal, firsts, chunk.cut, parcels, pages))
     return loads
 
 
@@ -72,7 +72,7 @@ def _check_header(manifest: Manifest, span: Span) -> None:
     for what, given, needed in [
         ("format version", manifest.version, VERSION),
         ("model fingerprint", manifest.fingerprint, span.fingerprint),
-        ("token range", (manifest.start, manifest.stop), (0, span.stop)),
+        ("token range", (manifest.start, manifest.stop), (span.start, span.stop)),
         ("token hash", manifest.token_hash, span.token_hash),
     ]:
         if given != needed:

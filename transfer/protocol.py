@@ -26,6 +26,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from ..core.layout import Layout
+from ..core.messages import Hints
 from .manifest import Manifest
 from .transport import Endpoint
 
@@ -34,8 +35,8 @@ from .transport import Endpoint
 class Deadlines:
     """In seconds. Waiting in a sender's queue has no deadline, as long as the sender is alive."""
 
-    heartbeat: float = 2.0  # the longest that a sender stays silent
-    silence: float = 20.0  # the longest that a receiver puts up with that
+    heartbeat: float = 1.0  # the longest that a sender stays silent
+    silence: float = 8.0  # the longest that a receiver puts up with that
     read: float = 20.0  # for one chunk
     lease: float = 60.0  # for the receiver to fetch a staged chunk
 
@@ -45,6 +46,10 @@ class Pull(Struct, frozen=True, tag=True):
     tokens: list[int]
     layout: Layout
     chunk_bytes: int
+    salt: str = ""
+    lacks: tuple[int, int] = (0, 0)  # as `Span.start` and `Span.window_start`
+    compute: bool = True  # if not, the sender refuses what it has not cached
+    hints: Hints = Hints()
 
 
 class Fetched(Struct, frozen=True, tag=True):
@@ -61,6 +66,7 @@ class Staged(Struct, frozen=True, tag=True):
     offset: int  # in every holder's staging
     compute_seconds: float  # spent on the span so far
     seconds_since_compute: float
+    cached_tokens: int = 0  # that the sender did not compute for this span
 
 
 class Held(Struct, frozen=True, tag=True):

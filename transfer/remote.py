@@ -36,6 +36,8 @@ class RemoteFeed:
         self.peer = peer
         self.compute_seconds = 0.0
         self.compute_ended = 0.0  # on this host's monotonic clock
+        self.cached_tokens = 0
+        self.read_seconds = 0.0  # summed over chunks
         self._link: Any = channel.stream("Export", FromSender)
         self._pull, self._deadlines = pull, deadlines
         future = asyncio.get_running_loop().create_future
@@ -69,9 +71,10 @@ class RemoteFeed:
         unconfirmed = set(range(len(offer.manifest.chunks)))
         while unconfirmed:
             match await self._next():
-                case Staged(chunk, offset, spent, since) if not self._staged[chunk].done():
+                case Staged(chunk, offset, spent, since, cached) if not self._staged[chunk].done():
                     self._staged[chunk].set_result(offset)
                     self.compute_seconds, self.compute_ended = spent, time.monotonic() - since
+                    self.cached_tokens = cached
                 case Held(chunk) if chunk in self._held:
                     self._held[chunk].set()
                     unconfirmed.discard(chunk)
@@ -86,13 +89,14 @@ class RemoteFeed:
         await self._staged[chunk]
 
     async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
-        remote = self._staged[chunk].result()
+        remote, began = self._staged[chunk].result(), time.monotonic()
         buffer.lend(ranks.order([self._order(load, remote, buffer.offset) for load in loads]))
         try:
             async with asyncio.timeout(self._deadlines.read):
                 await buffer.returned()
         except TimeoutError:
             raise SpanError(f"chunk {chunk} was not read in {self._deadlines.read:g} s") from None
+        self.read_seconds += time.monotonic() - began
         self._held[chunk] = asyncio.Event()
         await self._write(Fetched(chunk))
         await self._held[chunk].wait()

@@ -39,8 +39,8 @@ class Supply(Protocol):
         """Wait until `covers` may have a new answer. Raises SpanError if it never will."""
         ...
 
-    def timing(self) -> tuple[float, float]:
-        """Seconds spent computing, and seconds since."""
+    def effort(self) -> tuple[float, float, int]:
+        """Seconds spent computing, seconds since, and how many tokens needed none."""
         ...
 
     def release(self) -> None:
@@ -103,7 +103,7 @@ class Sender:
     async def _lease(self, index: int, buffer: Buffer, supply: Supply) -> None:
         await buffer.returned()
         fetched = self._leases[index] = asyncio.Event()
-        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.timing()))
+        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.effort()))
         try:
             async with asyncio.timeout(self._deadlines.lease):
                 await fetched.wait()
@@ -125,6 +125,7 @@ class Sender:
                 async with asyncio.timeout(self._deadlines.heartbeat):
                     message = await self._outbox.get()
             except TimeoutError:
+                await self._ranks.ping()  # a worker is only as alive as its ranks
                 message = Heartbeat()
             if message is None:
                 return

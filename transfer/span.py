@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-from array import array
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -21,15 +19,19 @@ class Span:
     fingerprint: str
     token_hash: str
     stop: int
-
-    @classmethod
-    def after(cls, tokens: list[int], groups: tuple[Group, ...], fingerprint: str) -> Span:
-        return cls(groups, fingerprint, hashlib.sha256(array("I", tokens)).hexdigest(), len(tokens))
+    # What the receiver has already: its growing groups up to here, and its windows.
+    start: int = 0
+    window_start: int = 0
 
     @cached_property
     def rows(self) -> list[range]:
         """By group."""
-        return [group.geometry.rows_needed(self.stop) for group in self.groups]
+        found = []
+        for geometry in (group.geometry for group in self.groups):
+            needed = geometry.rows_needed(self.stop)
+            since = {"full": self.start, "recurrent": 0}.get(geometry.reach, self.window_start)
+            found.append(range(max(needed.start, since // geometry.stride), needed.stop))
+        return found
 
     @cached_property
     def seal(self) -> int:
@@ -77,8 +79,7 @@ def layer_order(groups: tuple[Group, ...]) -> tuple[tuple[int, int, int], ...]:
     )
 
 
-def clip(group: Group, span_stop: int, start: int, stop: int) -> range:
-    """The rows of a span that tokens [start, stop) complete."""
-    geometry = group.geometry
-    first = max(geometry.rows_needed(span_stop).start, start // geometry.stride)
-    return range(first, stop // geometry.stride)
+def clip(group: Group, first_row: int, start: int, stop: int) -> range:
+    """The rows that tokens [start, stop) complete, of a span that begins at `first_row`."""
+    stride = group.geometry.stride
+    return range(max(first_row, start // stride), stop // stride)

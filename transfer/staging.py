@@ -126,7 +126,8 @@ class Staging:
         group = self._storage.groups[copy.strip.group]
         own = dealt_before(copy.rows, copy.strip.piece.hand % group.dcp, group.dcp)
         blocks, slots = np.divmod(own, group.page_rows)
-        first = group.blocks_of(clip(group, load.span_stop, load.cut.start, load.cut.stop)).start
+        rows = clip(group, load.first_rows[copy.strip.group], load.cut.start, load.cut.stop)
+        first = group.blocks_of(rows).start
         pages = np.array(load.pages[copy.strip.group], np.int32)
         places = np.empty((len(own), 3), np.int32)
         places[:, 0] = pages[0 if group.in_place else blocks - first]

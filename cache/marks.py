@@ -1,0 +1,23 @@
+"""The positions at which a sequence leaves a checkpoint. None depends on where chunks are cut."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Marks:
+    interval: int = 0
+    positions: set[int] = field(default_factory=set)
+
+    @classmethod
+    def of_prompt(cls, length: int, unit: int, interval: int, *forks: int) -> Marks:
+        """A replay computes the last token again. A sequel may alter the last few, or none."""
+        ends = (length - 1) // unit * unit, length - 1, length // unit * unit
+        return cls(interval, {*ends, *forks})
+
+    def after(self, position: int) -> int:
+        """The next one."""
+        regular = (position // self.interval + 1) * self.interval if self.interval else sys.maxsize
+        return min([regular, *(mark for mark in self.positions if mark > position)])
