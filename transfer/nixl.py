@@ -4,105 +4,100 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
+import math
 import queue
 import threading
+import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from .fabric import Fabric, Network
+from .transport import Endpoint, Job, Read
 
-from .manifest import SpanError
-from .transport import Endpoint, Read
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-# UCX reads these when the first agent starts. A value that the user has set wins.
-_UCX_DEFAULTS = {
-    "UCX_MODULES": "^efa",  # with that module loaded, the process crashes at exit
-    # Without the next two, connecting to a silent host blocks every transfer for over two minutes.
-    "UCX_TCP_CONN_NB": "y",
-    "UCX_TCP_SYN_CNT": "3",
-    # Without the rest, a read over a cut link never ends.
-    "UCX_TCP_USER_TIMEOUT": "10s",
-    "UCX_TCP_KEEPIDLE": "5s",
-    "UCX_TCP_KEEPINTVL": "2s",
-    "UCX_TCP_KEEPCNT": "3",
-}
 _POLL_SECONDS = (0.0001, 0.005)  # the pause between polls grows from the first to the second
-
-
-@dataclass
-class _Job:
-    peer: Endpoint
-    reads: Sequence[Read]
-    future: Future[None]
-    handle: Any = None
+# NIXL does not tell of a peer's death until it is read from, and a restarted one has a new name.
+_IDLE_SECONDS = 300.0
+_SETTINGS = {"UCX_TCP_USER_TIMEOUT": "10s"}  # without it, a read over a cut link never ends
+_ADVICE = "The libibverbs in NIXL's wheel knows only mlx5 NICs; see also `kvspan doctor`."
 
 
 class NixlTransport:
     """After start-up, one thread makes every call to the agent."""
 
     name = "nixl"
-    fabric = "shared memory"
 
-    def __init__(self, memory: Tensor) -> None:
-        for key, value in _UCX_DEFAULTS.items():
-            os.environ.setdefault(key, value)
-        from nixl import _bindings  # pyright: ignore[reportAttributeAccessIssue]
-
-        # The bindings rather than the wrapper, whose progress thread always spins a whole core.
-        self._nixl: Any = _bindings
-        config = self._nixl.nixlAgentConfig()
-        config.useProgThread = True  # over TCP, the side that is read from must make progress
-        config.pthrDelay = 100_000  # microseconds; it also wakes on events
-        config.useListenThread = False  # the listener has no authentication
-        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
-        name = f"kvspan-{uuid.uuid4().hex}"
-        self._agent: Any = self._nixl.nixlAgent(name, config)
-        self._agent.createBackend("UCX", {})
-
+    def __init__(self, memory: Tensor, network: Network | None = None) -> None:
         self._memory = memory  # freeing it while it is registered would crash either side
         address, size = memory.data_ptr(), len(memory)
         gpu = memory.device.index if memory.is_cuda else None
-        region = self._nixl.nixlRegDList(self._segment(gpu), [(address, size, gpu or 0, "")])
-        self._agent.registerMem(region, [])
-        self.endpoint = Endpoint(name, self._agent.getLocalMD(), address, size, gpu)
+        name = f"{self.name}-{uuid.uuid4().hex}"
+        self._fabric = fabric = Fabric(network or Network())
+        with fabric.starting(_ADVICE, **_SETTINGS):
+            from nixl import _bindings  # pyright: ignore[reportAttributeAccessIssue]
 
-        self._peers: set[str] = set()
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+            # The bindings rather than the wrapper, whose progress thread always spins a whole core.
+            self._nixl: Any = _bindings
+            config = self._nixl.nixlAgentConfig()
+            config.useProgThread = True  # over TCP, the side that is read from must make progress
+            config.pthrDelay = 100_000  # microseconds; it also wakes on events
+            config.useListenThread = False  # the listener has no authentication
+            config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
+            self._agent: Any = self._nixl.nixlAgent(name, config)
+            self._agent.createBackend("UCX", {})
+            region = self._nixl.nixlRegDList(self._segment(gpu), [(address, size, gpu or 0, "")])
+            self._agent.registerMem(region, [])
+        metadata = self._agent.getLocalMD()
+        self.endpoint = Endpoint(name, metadata, address, size, gpu, fabric.machine, fabric.ports)
+
+        self._peers: dict[str, float] = {}  # when each was last read from; -inf if that failed
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._unended: set[Job] = set()
         self._thread = threading.Thread(target=self._serve, name="kvspan-nixl", daemon=True)
         self._thread.start()
 
+    @property
+    def fabric(self) -> str:
+        return self._fabric.name
+
     def read(self, peer: Endpoint, reads: Sequence[Read]) -> Future[None]:
-        job = _Job(peer, reads, Future())
-        job.future.set_running_or_notify_cancel()
-        self._jobs.put(job)
+        job = Job(peer, reads)
+        if self._agent is None:
+            job.end("the transport is closed")
+        else:
+            self._unended.add(job)
+            self._jobs.put(job)
         return job.future
 
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join()
         self._agent = None  # stops its threads before the memory can go
+        while self._unended:
+            self._unended.pop().end("the transport is closed")
 
     def _serve(self) -> None:
-        active: list[_Job] = []
+        active: list[Job] = []
         pause = _POLL_SECONDS[0]
         while True:
             try:
-                if (job := self._jobs.get(timeout=pause if active else None)) is None:
+                if (job := self._jobs.get(timeout=pause if active else _IDLE_SECONDS)) is None:
                     return
                 active.append(job)
                 pause = _POLL_SECONDS[0]
             except queue.Empty:
                 pause = min(pause * 1.2, _POLL_SECONDS[1])
             active = [job for job in active if not self._progress(job)]
+            self._forget_peers(busy={job.peer.name for job in active})
 
-    def _progress(self, job: _Job) -> bool:
-        """Post or poll. True once the job has ended."""
+    def _progress(self, job: Job) -> bool:
+        """Post or poll. True once there is no more to do for the job."""
         try:
             status = self._agent.getXferStatus(job.handle) if job.handle else self._post(job)
             if status == self._nixl.NIXL_IN_PROG:
@@ -110,21 +105,25 @@ class NixlTransport:
             if status != self._nixl.NIXL_SUCCESS:
                 raise RuntimeError(status)
         except Exception as error:
-            self._peers.discard(job.peer.name)
+            if job.peer.name in self._peers:  # the agent never mends a connection by itself
+                self._peers[job.peer.name] = -math.inf
             # After any other error, a posted read may yet land: its buffer stays in quarantine.
             if not job.handle or isinstance(error, self._nixl.nixlRemoteDisconnectError):
-                self._end(job, SpanError(f"the read failed: {error}"))
+                self._end(job, error)
             else:
                 log.error("A read failed, and its staging will not be used again: %r", error)
             return True
         self._end(job, None)
         return True
 
-    def _post(self, job: _Job) -> Any:
+    def _post(self, job: Job) -> Any:
+        job.begin(self.endpoint, self._fabric.watch)
+        if not job.reads:
+            return self._nixl.NIXL_SUCCESS
         peer = job.peer
         if peer.name not in self._peers:
             self._agent.loadRemoteMD(peer.metadata)
-            self._peers.add(peer.name)
+        self._peers[peer.name] = time.monotonic()
         local = self._descriptors(self.endpoint, [(read.local, read.size) for read in job.reads])
         remote = self._descriptors(peer, [(read.remote, read.size) for read in job.reads])
         job.handle = self._agent.createXferReq(
@@ -132,19 +131,22 @@ class NixlTransport:
         )
         return self._agent.postXferReq(job.handle, b"")
 
-    def _end(self, job: _Job, error: SpanError | None) -> None:
+    def _end(self, job: Job, error: Exception | None) -> None:
         if job.handle:
             with contextlib.suppress(Exception):  # the read is over, whatever becomes of its handle
                 self._agent.releaseXferReq(job.handle)
-        if error:
-            job.future.set_exception(error)
-        else:
-            job.future.set_result(None)
+        self._unended.discard(job)
+        job.end(error)
+
+    def _forget_peers(self, busy: set[str]) -> None:
+        long_ago = time.monotonic() - _IDLE_SECONDS
+        for name in {name for name, used in self._peers.items() if used < long_ago} - busy:
+            del self._peers[name]
+            self._fabric.forget(name)
+            with contextlib.suppress(self._nixl.nixlNotFoundError):  # it may have done so itself
+                self._agent.invalidateRemoteMD(name)
 
     def _descriptors(self, endpoint: Endpoint, ranges: list[tuple[int, int]]) -> Any:
-        for offset, size in ranges:
-            if not 0 <= offset <= endpoint.size - size:
-                raise ValueError(f"bytes [{offset}, {offset + size}) lie outside staging")
         regions = [(endpoint.address + offset, size, endpoint.gpu or 0) for offset, size in ranges]
         return self._nixl.nixlXferDList(self._segment(endpoint.gpu), regions)
 
