@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -78,6 +79,7 @@ def holder(backend, seed=0):
 
 def _serve(backend, seed):
     do_without_torch()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     array = contents(int(seed))
     transport = TRANSPORTS[backend](Memory(array))
     sys.addaudithook(lambda event, _: event == "pickle.find_class" and os.abort())

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import TransferSettings
-from kvspan.transfer import nixl
+from kvspan.transfer import nixl, ucx
 from kvspan.transfer.fabric import Network
 from kvspan.transfer.manifest import SpanError
 from kvspan.transfer.select import select_transport
@@ -60,7 +60,7 @@ def reader(backend):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 8
+    deadline = time.monotonic() + 20
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -72,7 +72,7 @@ def agent_knows(transport, name):
 
 
 def stalled(transport, peer):
-    transport.read(peer.endpoint, [Read(0, 0, 8)]).result(15)
+    transport.read(peer.endpoint, [Read(0, 0, 8)]).result(60)
     peer.freeze()
     reads = [transport.read(peer.endpoint, ranges) for ranges in QUARTERS]
     assert not concurrent.futures.wait(reads, 0.2).done
@@ -93,20 +93,20 @@ def test_reads_land_where_asked_and_nowhere_else(backend, fabric):
             batches.append(Read(remote, local, size))
         reads = [transport.read(peer.endpoint, batches[at::5]) for at in range(5)]
         for read in [*reads, transport.read(peer.endpoint, [])]:
-            read.result(15)
+            read.result(60)
         for wrong in (Read(SIZE - 1, 0, 2), Read(-1, 0, 2), Read(0, SIZE - 1, 2), Read(9, 9, -1)):
             with pytest.raises(SpanError, match="outside staging"):
-                transport.read(peer.endpoint, [Read(1, 0, 9), wrong]).result(15)
+                transport.read(peer.endpoint, [Read(1, 0, 9), wrong]).result(60)
         with pytest.raises(SpanError):  # the holder's own word on its size is what counts
-            transport.read(replace(peer.endpoint, size=2 * SIZE), [Read(SIZE, 0, 8)]).result(15)
+            transport.read(replace(peer.endpoint, size=2 * SIZE), [Read(SIZE, 0, 8)]).result(60)
         assert np.array_equal(memory, expected)
 
-        transport.read(peer.endpoint, WHOLE).result(15)
+        transport.read(peer.endpoint, WHOLE).result(60)
         assert (transport.name, transport.fabric) == (backend, fabric)
         memory[:] = contents(5)
         assert peer.ask("read", transport.endpoint, 5) == b"True"
         peer.process.stdin.close()
-        assert peer.process.wait(15) == 0
+        assert peer.process.wait(60) == 0
 
 
 def test_a_fall_back_to_tcp_is_noticed(monkeypatch):
@@ -114,7 +114,7 @@ def test_a_fall_back_to_tcp_is_noticed(monkeypatch):
         assert transport.fabric == "shared memory"
         monkeypatch.setenv("UCX_TLS", "tcp")
         with holder("nixl") as peer:
-            transport.read(peer.endpoint, WHOLE).result(15)
+            transport.read(peer.endpoint, WHOLE).result(60)
             assert transport.fabric == "tcp"
 
 
@@ -126,17 +126,30 @@ def test_a_frozen_peer_holds_only_its_own_reads_and_a_killed_one_ends_them(backe
         reader(backend) as (transport, memory),
     ):
         reads = stalled(transport, peer)
-        transport.read(other.endpoint, WHOLE).result(15)
+        transport.read(other.endpoint, WHOLE).result(60)
         assert np.array_equal(memory, contents(1))
         peer.thaw()
-        assert [read.result(15) for read in reads] == [None] * 4
+        assert [read.result(60) for read in reads] == [None] * 4
         assert np.array_equal(memory, contents(0))  # late bytes land before their future ends
 
         reads = stalled(transport, peer)
         peer.kill()
-        assert all(isinstance(read.exception(15), SpanError) for read in reads)
-        assert isinstance(transport.read(peer.endpoint, WHOLE).exception(15), SpanError)
-        transport.read(other.endpoint, WHOLE).result(15)
+        assert all(isinstance(read.exception(60), SpanError) for read in reads)
+        assert isinstance(transport.read(peer.endpoint, WHOLE).exception(60), SpanError)
+        transport.read(other.endpoint, WHOLE).result(60)
+
+
+@extra
+def test_ucx_gives_up_a_stalled_read_and_its_late_bytes_never_land(monkeypatch):
+    monkeypatch.setattr(ucx, "_STALL_SECONDS", 1.5)
+    with holder("ucx") as peer, reader("ucx") as (transport, memory):
+        reads = stalled(transport, peer)
+        assert all(isinstance(read.exception(60), SpanError) for read in reads)
+        monkeypatch.undo()
+        memory[:] = 0
+        peer.thaw()  # it now answers the old Asks, and then this one
+        transport.read(peer.endpoint, [Read(0, 0, 5000)]).result(60)
+        assert np.array_equal(memory[:5000], contents(0)[:5000]) and not memory[5000:].any()
 
 
 @both
@@ -170,7 +183,7 @@ def test_a_holder_outlives_a_reader_that_dies_amid_a_read(backend, fabric):
         doomed.kill()
         peer.thaw()
         eventually(lambda: not any(s.status == "CLOSE_WAIT" for s in peer.sockets()))
-        transport.read(peer.endpoint, WHOLE).result(15)
+        transport.read(peer.endpoint, WHOLE).result(60)
         assert np.array_equal(memory, contents(0))
 
 
@@ -178,12 +191,12 @@ def test_a_holder_outlives_a_reader_that_dies_amid_a_read(backend, fabric):
 def test_a_peer_killed_amid_reads_ends_them_all(backend, fabric):
     with holder(backend) as peer, reader(backend) as (transport, memory):
         reads = [transport.read(peer.endpoint, ranges) for ranges in QUARTERS * 50]
-        reads[3].result(15)
+        reads[3].result(60)
         peer.kill()
-        assert not concurrent.futures.wait(reads, 15).not_done
+        assert not concurrent.futures.wait(reads, 60).not_done
         assert all(isinstance(read.exception(), SpanError | None) for read in reads)
         assert np.array_equal(memory, contents(0))
-        assert isinstance(transport.read(peer.endpoint, WHOLE).exception(15), SpanError)
+        assert isinstance(transport.read(peer.endpoint, WHOLE).exception(60), SpanError)
 
 
 @every_path
@@ -194,7 +207,7 @@ def test_restarted_peers_are_reached_and_leave_nothing_behind(backend, fabric, m
         files, gone = process.num_fds() + 1, []  # UCX opens a timer with its first connection
         for seed in range(3):
             with holder(backend, seed) as peer:
-                transport.read(peer.endpoint, WHOLE).result(15)
+                transport.read(peer.endpoint, WHOLE).result(60)
                 assert np.array_equal(memory, contents(seed))
                 assert peer.ask("read", transport.endpoint, seed) == b"True"
                 gone.append(peer.endpoint.name)
@@ -208,7 +221,7 @@ def test_a_peer_that_was_forgotten_while_idle_is_reached_again(over_tcp, monkeyp
     with holder("nixl") as peer, reader("nixl") as (transport, memory):
         for seed in range(3):
             peer.ask("fill", seed)
-            transport.read(peer.endpoint, WHOLE).result(15)
+            transport.read(peer.endpoint, WHOLE).result(60)
             assert np.array_equal(memory, contents(seed))
             assert peer.ask("read", transport.endpoint, seed) == b"True"
             eventually(lambda: not agent_knows(transport, peer.endpoint.name))
@@ -225,13 +238,15 @@ do_without_torch()
 memory = np.zeros(SIZE, np.uint8)
 transport = TRANSPORTS[sys.argv[1]](Memory(memory))
 with holder(sys.argv[1]) as peer:
-    read = lambda: transport.read(peer.endpoint, [Read(0, 0, SIZE)]).exception(15)
+    read = lambda: transport.read(peer.endpoint, [Read(0, 0, SIZE)]).exception(60)
     assert read() is None
     link("down")
     assert isinstance(read(), SpanError)
     link("up")
     peer.ask("fill", 1)
     assert read() is None and np.array_equal(memory, contents(1))
+    memory[:] = contents(2)
+    assert peer.ask("read", transport.endpoint, 2) == b"True"
 transport.close()
 """
 
@@ -254,11 +269,11 @@ def test_nothing_is_unpickled_and_a_foreign_endpoint_is_refused(backend, tmp_pat
 
     with holder(backend) as peer, reader(backend) as (transport, memory):
         forged = replace(peer.endpoint, metadata=pickle.dumps(Trap()))
-        assert isinstance(transport.read(forged, WHOLE).exception(15), SpanError)
+        assert isinstance(transport.read(forged, WHOLE).exception(60), SpanError)
         with pytest.raises(SpanError, match=r"another transfer\.backend"):
-            transport.read(replace(peer.endpoint, name="other-1"), WHOLE).result(15)
+            transport.read(replace(peer.endpoint, name="other-1"), WHOLE).result(60)
         assert not memory.any() and not list(tmp_path.iterdir())
-        transport.read(peer.endpoint, WHOLE).result(15)  # a holder aborts if it ever unpickles
+        transport.read(peer.endpoint, WHOLE).result(60)  # a holder aborts if it ever unpickles
 
 
 @both

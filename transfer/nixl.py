@@ -97,9 +97,10 @@ class NixlTransport:
             self._forget_peers(busy={job.peer.name for job in active})
 
     def _progress(self, job: Job) -> bool:
-        """Post or poll. True once there is no more to do for the job."""
+        """Post or poll. True once the job is no longer active."""
+        posted = bool(job.handle)
         try:
-            status = self._agent.getXferStatus(job.handle) if job.handle else self._post(job)
+            status = self._agent.getXferStatus(job.handle) if posted else self._post(job)
             if status == self._nixl.NIXL_IN_PROG:
                 return False
             if status != self._nixl.NIXL_SUCCESS:
@@ -107,10 +108,14 @@ class NixlTransport:
         except Exception as error:
             if job.peer.name in self._peers:  # the agent never mends a connection by itself
                 self._peers[job.peer.name] = -math.inf
-            # After any other error, a posted read may yet land: its buffer stays in quarantine.
-            if not job.handle or isinstance(error, self._nixl.nixlRemoteDisconnectError):
+            disconnected = isinstance(error, self._nixl.nixlRemoteDisconnectError)
+            if disconnected and not posted and not job.retried:  # it broke while it lay idle
+                self._release(job)
+                job.retried = True
+                self._jobs.put(job)
+            elif disconnected or not job.handle:
                 self._end(job, error)
-            else:
+            else:  # it may yet land, so its buffer stays in quarantine
                 log.error("A read failed, and its staging will not be used again: %r", error)
             return True
         self._end(job, None)
@@ -132,11 +137,15 @@ class NixlTransport:
         return self._agent.postXferReq(job.handle, b"")
 
     def _end(self, job: Job, error: Exception | None) -> None:
+        self._release(job)
+        self._unended.discard(job)
+        job.end(error)
+
+    def _release(self, job: Job) -> None:
         if job.handle:
             with contextlib.suppress(Exception):  # the read is over, whatever becomes of its handle
                 self._agent.releaseXferReq(job.handle)
-        self._unended.discard(job)
-        job.end(error)
+        job.handle = None
 
     def _forget_peers(self, busy: set[str]) -> None:
         long_ago = time.monotonic() - _IDLE_SECONDS

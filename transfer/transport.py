@@ -62,6 +62,7 @@ class Job:
     future: Future[None] = field(default_factory=Future)
     succeeded: Callable[[], None] = lambda: None
     handle: Any = None  # whatever the transport has posted for it
+    retried: bool = False
 
     def __post_init__(self) -> None:
         self.future.set_running_or_notify_cancel()

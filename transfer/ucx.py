@@ -21,9 +21,10 @@ import select
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -63,8 +64,16 @@ class _Contact(Struct, frozen=True):
 
 class _Ask(Struct, frozen=True):
     reader: str
+    epoch: int  # of the reader's link
     reply_to: _Contact
     ranges: list[tuple[int, int]]
+
+
+class _Posted(NamedTuple):
+    verdict: bytearray
+    receives: list[Any]  # the verdict's, then each range's
+    link: Any
+    began: float
 
 
 class UcxTransport:
@@ -125,7 +134,7 @@ class UcxTransport:
                 self._fabric.forget(name)
             self._active = [job for job in self._active if not self._ended(job)]
             if asked.completed:
-                self._answer(inbox)
+                self._answer(asked, inbox)
                 asked = post.expect(inbox, self._contact.tag)
             else:
                 post.sleep()
@@ -136,11 +145,12 @@ class UcxTransport:
         try:
             job.begin(self.endpoint, self._fabric.watch)
             ranges = [(read.remote, read.size) for read in job.reads]
-            ask = _Ask(self.endpoint.name, _Contact(post.address, tag), ranges)
+            epoch = post.epochs[job.peer.name]
+            ask = _Ask(self.endpoint.name, epoch, _Contact(post.address, tag), ranges)
             if len(message := msgspec.msgpack.encode(ask)) > _ASK_BYTES - 4:
                 raise ValueError(f"{len(ranges):,} ranges are too many for one read")
             holder = msgspec.msgpack.decode(job.peer.metadata, type=_Contact)
-            link = post.link(job.peer.name, holder.address)
+            link = post.link(job.peer.name, holder.address, epoch)
             into = [verdict, *(post.view(read.local, read.size) for read in job.reads)]
             receives = [post.receive(link, part, tag + i) for i, part in enumerate(into)]
             post.send(link, len(message).to_bytes(4) + message, holder.tag)
@@ -148,32 +158,34 @@ class UcxTransport:
             receives.clear()
             job.end(error)
             return
-        job.handle = verdict, receives, time.monotonic()
+        job.handle = _Posted(verdict, receives, link, time.monotonic())
         self._active.append(job)
 
     def _ended(self, job: Job) -> bool:
-        verdict, receives, began = job.handle
+        verdict, receives, link, began = job.handle
         if receives[0].completed and verdict == _NO:
             job.end("the peer refused it: bytes lie outside staging")
             return True
         if not all(receive.completed for receive in reversed(receives)):
             if time.monotonic() - began > _STALL_SECONDS:
-                self._post.drop(job.peer.name)
+                self._post.drop(job.peer.name, link)
             return False
         try:
             for receive in receives:
                 receive.check_error()
         except Exception as error:
+            self._post.drop(job.peer.name, link)
             job.end(f"the connection broke ({error})")
         else:
             job.end()
         return True
 
-    def _answer(self, inbox: bytearray) -> None:
+    def _answer(self, asked: Any, inbox: bytearray) -> None:
         post = self._post
         try:
+            asked.check_error()
             ask = msgspec.msgpack.decode(inbox[4 : 4 + int.from_bytes(inbox[:4])], type=_Ask)
-            link, tag = post.link(ask.reader, ask.reply_to.address), ask.reply_to.tag
+            link, tag = post.link(ask.reader, ask.reply_to.address, ask.epoch), ask.reply_to.tag
             try:
                 check_ranges(ask.ranges, self.endpoint.size)
             except ValueError:
@@ -214,6 +226,9 @@ class _Post:
         self._worker.init_blocking_progress_mode()
         self.address = bytes(self._worker.address)
         self._links: dict[str, Any] = {}
+        # A peer is not told that its link was dropped, and whatever it sends there is lost. So
+        # each side counts its drops, and the one that is behind starts afresh too.
+        self.epochs: Counter[str] = Counter()
         self._sending: list[tuple[Any, Any]] = []  # each request, and the bytes that it needs
         self._alarm = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", 0)  # noqa: SIM115
         self._events = select.poll()
@@ -230,15 +245,20 @@ class _Post:
     def view(self, offset: int, size: int) -> Any:
         return self._memory[offset : offset + size]
 
-    def link(self, peer: str, address: bytes) -> Any:
+    def link(self, peer: str, address: bytes, epoch: int) -> Any:
+        if epoch > self.epochs[peer]:
+            self.drop(peer, self._links.get(peer))
+            self.epochs[peer] = epoch
         if peer not in self._links or not self._links[peer].alive:
             worker = self._ucxx.UCXAddress.create_from_buffer(address)
             self._links[peer] = self._worker.create_endpoint_from_worker_address(worker, True)
         return self._links[peer]
 
-    def drop(self, peer: str) -> None:
-        if link := self._links.pop(peer, None):
-            link.close_blocking()
+    def drop(self, peer: str, link: Any) -> None:
+        """Close the link, unless it has broken or been replaced. Its requests then end."""
+        if link is not None and link is self._links.get(peer):
+            self.epochs[peer] += 1
+            self._links.pop(peer).close_blocking()
 
     def send(self, link: Any, data: Any, tag: int) -> None:
         self._sending.append((link.tag_send(self._array(data), self._ucxx.UCXXTag(tag)), data))
@@ -271,8 +291,8 @@ class _Post:
             os.eventfd_write(self._alarm.fileno(), 1)
 
     def close(self) -> None:
-        for peer in list(self._links):
-            self.drop(peer)
+        for peer, link in list(self._links.items()):
+            self.drop(peer, link)
         self._sending.clear()
         self._worker = None
         self._alarm.close()
