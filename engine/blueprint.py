@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from ..cache.groups import Group, form_groups
 from ..cache.pool import longest_sequence
@@ -26,6 +27,8 @@ class Policy:
     checkpoint_interval: int = 0
     prompt_seconds: float | None = None  # that a step may spend on prompts beside running answers
     events_with_tokens: bool = False
+    checkpoint_dir: Path | None = None
+    checkpoint_size: int = 0  # of each rank's file
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]
     # Without prefill workers, all prompts are decode's own work, and hurrying them pays.
     guarded = "prefill" in settings.roles and router.disaggregate == "auto"
     seconds = router.local_prefill_ms / 1000 if guarded else None
-    policy = Policy(settings.checkpoint_interval, seconds, router.cache_events is not None)
+    files = settings.checkpoint_dir, settings.checkpoint_size
+    policy = Policy(settings.checkpoint_interval, seconds, router.cache_events is not None, *files)
     blueprints: dict[Role, Blueprint] = {
         role: Blueprint(source, own, length, settings.max_batch_tokens, staging, policy)
         for role, own in settings.roles.items()
