@@ -24,7 +24,7 @@ function bytes(value) {
 
 function duration(seconds) {
   if (seconds < 1) return `${(1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(1)} s`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 30 ? 1 : 0)} s`;
   return seconds < 7200 ? `${count(seconds / 60)} min` : `${count(seconds / 3600)} h`;
 }
 
@@ -63,7 +63,7 @@ function figures({ totals, rates, history }) {
     figure("good", "Prefix hit rate", percent(totals.cached_tokens / (totals.prompt_tokens || 1)),
       `${count(totals.cached_tokens)} tokens not computed`,
       hits.map((hit, at) => hit / (prompts[at] || 1)), 1),
-    figure("transfer", "Hand-overs", `${bytes(rates.transfer_bytes)}/s`,
+    figure("transfer", "Cache handed over", `${bytes(rates.transfer_bytes)}/s`,
       `${bytes(totals.transfer_bytes)} in all`, columns(history.transfer_bytes)),
     figure("decode", "Generated tokens", `${count(rates.completion_tokens)} /s`,
       `${count(totals.completion_tokens)} in all · ${count(totals.running)} running`,
@@ -84,14 +84,14 @@ function group(held, cacheBytes) {
 
 function worker(report) {
   const link = [report.transport, report.fabric].filter(Boolean).join(" over ");
+  const load = `${report.running} running · ${report.waiting} waiting`;
   const ranks = report.pids.map((pid, rank) => element("span", "",
     `rank ${rank} · pid ${pid} · ${bytes(report.bytes_per_token[rank] ?? 0)}/token`));
   return element("div", `card worker ${report.role}`,
     element("h3", "", report.name, element("span", `badge ${report.state}`, report.state)),
     element("p", "faint", `${report.kernels} kernels on ${report.device}${link && ` · ${link}`}`),
     element("div", "ranks faint", ...ranks),
-    element("p", "",
-      `${report.running} running · ${report.waiting} waiting · ${percent(report.cache_usage)} of cache held`),
+    element("p", "", `${load} · ${percent(report.cache_usage)} of cache held`),
     ...report.groups.map((held) => group(held, report.cache_bytes)));
 }
 
@@ -123,14 +123,24 @@ function showHealth(text, good) {
   Object.assign($("health"), { textContent: text, className: `badge ${good ? "good" : "bad"}` });
 }
 
+// Nodes that have not changed stay, and so do their tooltips and any selection in them.
+function fill(id, nodes) {
+  const old = [...$(id).children];
+  old.slice(nodes.length).forEach((node) => node.remove());
+  nodes.forEach((node, at) => {
+    if (!old[at]) $(id).append(node);
+    else if (!old[at].isEqualNode(node)) old[at].replaceWith(node);
+  });
+}
+
 function draw(status) {
   const longest = Math.max(...status.requests.map((record) => record.seconds));
   document.title = `kvspan · ${status.model}`;
   $("model").textContent = status.model;
   $("uptime").textContent = `up ${duration(status.uptime_seconds)}`;
-  $("figures").replaceChildren(...figures(status));
-  $("workers").replaceChildren(...status.workers.map(worker));
-  $("requests").replaceChildren(...status.requests.map((record) => request(record, longest)));
+  fill("figures", figures(status));
+  fill("workers", status.workers.map(worker));
+  fill("requests", status.requests.map((record) => request(record, longest)));
   $("idle").hidden = status.requests.length > 0;
   showHealth(status.problem ?? "serving", status.healthy);
 }
