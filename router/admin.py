@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar, get_args
 import grpc
 
 from ..core.errors import ConfigError, DeploymentError
-from ..core.messages import Role
+from ..core.messages import Peer, Role
 from ..proto import admin_pb2 as pb
 from ..proto.admin_pb2_grpc import AdminServicer
 from .dispatcher import Dispatcher
@@ -58,6 +58,8 @@ class AdminFront(AdminServicer):
             if not 0 <= seconds <= _MAX_DRAIN_SECONDS:
                 raise ConfigError(f"seconds: must be from 0 to {_MAX_DRAIN_SECONDS}")
             cluster = self._cluster if request.stop else None
+            if cluster:
+                self._keep_a_decode_worker(self._roster.named(request.worker).peer)
             answers = await self._dispatcher.drain(request.worker, seconds)
             log.info("Drained %s", request.worker)
             if cluster:
@@ -91,8 +93,7 @@ class AdminFront(AdminServicer):
             role = _role(request.role or ("prefill" if peer.role == "decode" else "decode"))
             if role == peer.role:
                 return pb.SwitchReply(worker=peer.name)
-            if [other for other in self._roster.links if other.role == "decode"] == [peer]:
-                raise ConfigError(f"{peer.name} is the last decode worker")
+            self._keep_a_decode_worker(peer)
             return pb.SwitchReply(worker=await self._cluster.switch(peer.name, role))
 
         return await self._operate(switch, context)
@@ -119,6 +120,10 @@ class AdminFront(AdminServicer):
         if self._given_cluster is None:
             raise ConfigError("this router runs without a cluster, so it starts and stops nothing")
         return self._given_cluster
+
+    def _keep_a_decode_worker(self, leaving: Peer) -> None:
+        if [peer for peer in self._roster.links if peer.role == "decode"] == [leaving]:
+            raise ConfigError(f"{leaving.name} is the last decode worker")
 
     async def _operate(self, work: Callable[[], Awaitable[_Reply]], context: _Context) -> _Reply:
         """A caller that hangs up must not leave an operation half done."""

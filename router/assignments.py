@@ -104,8 +104,7 @@ class Assignments:
                     attempt.answering, attempt.prefill, attempt.source = True, None, None
                     self._placement.prefilled(attempt.route)
                 self._on_token(choice, token, now)
-                if choice.suspicion.losses and len(choice.token_ids) >= choice.suspicion.cleared_at:
-                    choice.suspicion.losses = 0
+                if choice.suspicion.losses and choice.suspicion.clear(len(choice.token_ids)):
                     self._end_trial(attempt)
         for failure in update.failures:
             if attempt := self._by_id.get(failure.id):
@@ -131,9 +130,8 @@ class Assignments:
                 choice.suspicion.lose(len(choice.token_ids))
                 if choice.suspicion.strikes and _strikes(choice) >= MAX_STRIKES:
                     self.counts["request_given_up"] += 1
-                    self._on_failure(
-                        choice, f"lost worker {peer.name}: workers keep failing on this request"
-                    )
+                    failure = f"lost worker {link.peer.name}: workers keep failing on this request"
+                    self._on_failure(choice, failure)
                     continue
             self._requeue(attempt, "answer_resumed")
 

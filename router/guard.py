@@ -66,8 +66,7 @@ class HttpGuard:
         given = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
         if scope["path"] in self._open_paths or _bears(given, self._key):
             return await self._app(scope, receive, send)
-        # Closing the connection spares reading a stranger's body.
-        headers = {"www-authenticate": "Bearer", "connection": "close"}
+        headers = {"www-authenticate": "Bearer"}
         refusal = Response(error_body(401, _NO_KEY), 401, headers, "application/json")
         await refusal(scope, receive, send)
 

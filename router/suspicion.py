@@ -18,7 +18,7 @@ _FIRST_PROOF_TOKENS = 4
 @dataclass(slots=True)
 class Suspicion:
     losses: int = 0  # since the answer last got on
-    cleared_at: int = 0  # the length at which it has
+    _cleared_at: int = 0  # the length at which it has
     _proof_tokens: int = _FIRST_PROOF_TOKENS
 
     @property
@@ -29,8 +29,15 @@ class Suspicion:
     def strikes(self) -> int:
         return max(0, self.losses - _FREE_LOSSES)
 
+    def clear(self, length: int) -> bool:
+        """Forget the losses, if an answer of this length has got far enough since the last."""
+        cleared = length >= self._cleared_at
+        if cleared:
+            self.losses = 0
+        return cleared
+
     def lose(self, length: int) -> None:
         """The proof doubles, or an answer that kills a worker every few tokens would never fail."""
         self.losses += 1
-        self.cleared_at = length + self._proof_tokens
+        self._cleared_at = length + self._proof_tokens
         self._proof_tokens *= 2

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import grpc
 import openai
+import pytest
 import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from huggingface_hub import snapshot_download
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
@@ -217,6 +219,7 @@ class Deployment:
         self.router = RouterServer(
             self.model, RouterSettings(**defaults | settings), SECRET, cluster
         )
+        self.dispatcher = self.router._dispatcher
         self.prefills = [Worker("prefill", replica) for replica in range(prefill)]
         self.decodes = [Worker("decode", replica) for replica in range(decode)]
         self.workers = self.prefills + self.decodes
@@ -242,6 +245,16 @@ class Deployment:
         self.run(self.router.attach([worker.peer for worker in self.workers]))
         wait_until(lambda: all(worker.updates for worker in self.workers))
 
+    def add(self, role, replica):
+        """A new worker, not attached yet."""
+        worker = Worker(role, replica)
+        self.workers.append(worker)
+        self.run(worker.start())
+        return worker
+
+    def states(self):
+        return {worker.name: worker.state for worker in self.client.status().workers}
+
     def kill(self, worker):
         self.run(worker.server.stop(None))
 
@@ -265,6 +278,24 @@ class Deployment:
         samples = [sample for family in families for sample in family.samples]
         (value,) = [s.value for s in samples if s.name == name and s.labels == labels]
         return value
+
+
+def healthy(served):
+    """By HTTP and by both gRPC names, which must agree."""
+    with grpc.insecure_channel(served.address) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        replies = [
+            check(health_pb2.HealthCheckRequest(service=s)) for s in ("", "kvspan.v1.Router")
+        ]
+    (answer,) = {reply.status == reply.SERVING for reply in replies}
+    assert served.call("/health")[0] == (200 if answer else 503)
+    return answer
+
+
+def assert_unavailable(stream, cause):
+    with pytest.raises(grpc.RpcError, match=cause) as caught:
+        list(stream)
+    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def read(connection):

@@ -1,35 +1,20 @@
-"""Starting, stopping, placing, reporting, and losing workers."""
+"""Starting, stopping, placing and reporting."""
 
+import asyncio
+import json
 import socket
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from scripted import EOS, SECRET, deploy, ids, read, wait_until
+from scripted import EOS, SECRET, WAIT, assert_unavailable, deploy, healthy, ids, read, wait_until
 
+from kvspan.cache.keys import TokenChain
 from kvspan.core.errors import ConfigError
+from kvspan.core.messages import Cleared, Stored, Token, Trace, Update
 from kvspan.core.settings import RouterSettings
 from kvspan.router.server import RouterServer
 
 HI = {"prompt": "Hi"}
-
-
-def healthy(served):
-    """By HTTP and by both gRPC names, which must agree."""
-    with grpc.insecure_channel(served.address) as channel:
-        check = health_pb2_grpc.HealthStub(channel).Check
-        replies = [
-            check(health_pb2.HealthCheckRequest(service=s)) for s in ("", "kvspan.v1.Router")
-        ]
-    (answer,) = {reply.status == reply.SERVING for reply in replies}
-    assert served.call("/health")[0] == (200 if answer else 503)
-    return answer
-
-
-def assert_unavailable(stream, cause):
-    with pytest.raises(grpc.RpcError, match=cause) as caught:
-        list(stream)
-    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_from_start_to_stop(caplog):
@@ -115,3 +100,85 @@ def test_load_follows_requests_and_a_large_job_arrives_whole():
         body = HI | {"n": 128, "prompt": [[5] * 2000] * 5}  # more than one batch
         assert len(served.call("/v1/completions", body)[1]["choices"]) == 640
         assert [served.decode.submitted().prefill for _ in range(640)].count(busy) == 320
+
+
+def test_finishing_lets_requests_end_and_takes_no_more():
+    with deploy() as served:
+        quick = served.client.generate("Hi")
+        first = served.decode.submitted()
+        slow = served.client.generate("Hi")
+        served.decode.submitted()
+        finishing = asyncio.run_coroutine_threadsafe(served.router.finish(WAIT), served.loop)
+        wait_until(lambda: served.dispatcher.problem)
+        assert not healthy(served)
+        assert_unavailable(served.client.generate("Hi"), "shutting down")
+        served.tell(served.decode, Update([Token(first.id, EOS, finish="stop")]))
+        assert [reply.finish_reason for reply in quick] == ["stop"]
+        assert not finishing.done()
+        served.run(served.router.finish(0.01))
+        assert_unavailable(slow, "shutting down")
+        finishing.result(WAIT)
+        assert not served.run(served.router.save())["decode-0"].problem
+
+
+def test_a_full_queue_refuses_until_answers_begin():
+    with deploy(max_queue=3) as served:
+        with served.client.generate("Hi", n=4):  # an empty queue takes any request
+            submits = [served.decode.submitted() for _ in range(4)]
+            assert served.call("/v1/completions", HI | {"stream": True})[0] == 429
+            served.tell(served.decode, Update([Token(s.id, 500) for s in submits[:2]]))
+            wait_until(lambda: served.dispatcher.queued == 2)
+            with pytest.raises(grpc.RpcError, match="queue is full") as caught:
+                list(served.client.generate("Hi", n=2))
+            assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            served.decode.script = [EOS]
+            assert served.call("/v1/completions", HI)[0] == 200
+        wait_until(lambda: served.dispatcher.queued == 0)
+        assert served.metric("kvspan_requests_total", outcome="refused") == 2
+
+
+def test_cache_events_steer_requests_and_a_gap_is_repaired():
+    prompt = list(range(100, 420))
+
+    def stored(salt):
+        keys = TokenChain("", salt, prompt).keys
+        return Stored(keys[0], 0, len(prompt), keys[1:], (0,), "device")
+
+    with deploy(prefill=0, decode=3) as served:
+        holder, seen = served.decodes[1], []
+        served.dispatcher.roster.on_events.append(lambda peer, events: seen.append(events))
+        served.dispatcher.roster.on_events.append(lambda *_: 1 / 0)  # costs nothing
+
+        def cached(salt):
+            async def preview():
+                return served.dispatcher.preview([*prompt, 5], salt).cached_tokens
+
+            return served.run(preview())
+
+        served.tell(holder, Update(events=[stored("a")]))
+        wait_until(lambda: cached("a") == len(prompt))
+        assert cached("") == 0
+        with served.client.generate([*prompt, 5], cache_salt="a"):
+            assert holder.submitted().salt == "a"
+
+        holder.cache = [stored("b")]
+        served.tell(holder, Update(events=[stored("c")], events_before=1))
+        wait_until(lambda: cached("b") == len(prompt))
+        assert cached("a") == cached("c") == 0
+        assert seen[-2:] == [[Cleared()], [Cleared(), stored("b")]]
+        assert served.dispatcher.recoveries["cache_resync"] == 1
+
+        served.kill(holder)
+        wait_until(lambda: cached("b") == 0)
+        assert seen[-1] == [Cleared()]
+
+
+def test_a_prompt_that_any_choice_computed_is_no_hit():
+    with deploy(prefill=0) as served:
+        stream = served.send("/v1/completions", {"prompt": [[5] * 40, [6] * 40], "n": 2})
+        for cached in (16, 39, 32, 32):
+            trace = Trace(0, 0, 0, cached_tokens=cached)
+            last = Token(served.decode.submitted().id, EOS, finish="stop", trace=trace)
+            served.tell(served.decode, Update([last]))
+        usage = json.loads(read(stream)[1])["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 16 + 32
