@@ -140,11 +140,9 @@ class Link:
         while beats < _SILENT_BEATS:
             heard_at = self.heard_at
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            beats = beats + 1 if self.heard_at == heard_at and self._armed else 0
+            beats = beats + 1 if self.heard_at == heard_at else 0
         inbox.put_nowait(None)
         return f"it has been silent for {time.monotonic() - self.heard_at:.0f} s"
-
-    _armed = False
 
     async def _read(
         self, call: grpc.aio.StreamStreamCall, inbox: asyncio.Queue[Update | None]
@@ -154,7 +152,6 @@ class Link:
                 if update is None:  # gRPC logs why it could not decode it
                     return "it sent a malformed update"
                 self.heard_at = time.monotonic()
-                self._armed |= not (update.tokens or update.failures)
                 inbox.put_nowait(update)
         except grpc.aio.AioRpcError as error:
             return error.details() or error.code().name
