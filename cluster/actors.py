@@ -6,27 +6,33 @@ Each imports its heavy modules itself, so that the process which starts them nee
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..core.messages import Peer, Report
-from ..core.process import LoopThread, do_without_torch, start_logging
-from ..core.settings import RouterSettings
+from ..core.errors import ConfigError
+from ..core.messages import Report
+from ..core.process import LoopThread, do_without_torch, start_logging, usable_cores
+from ..core.settings import RouterSettings, TransferSettings
 from ..engine.blueprint import Blueprint
+from ..models.source import Source, open_model
 from ..router.model import ServedModel
+from . import mps
+from .meeting import LOOPBACK, Meeting
+from .offline import restore_home
+from .orders import Desk, Order
 
 if TYPE_CHECKING:
+    from ..engine.worker import Worker
     from ..router.server import RouterServer
 
 
-class _Actor:
-    def __init__(self, home: str) -> None:
-        os.environ["HOME"] = home  # an embedded Ray runs under a stand-in
+class Actor:
+    def __init__(self) -> None:
+        restore_home()
         start_logging()
-        self._loop = LoopThread("kvspan-loop")
 
 
 @dataclass(frozen=True)
@@ -35,71 +41,154 @@ class Assignment:
 
     name: str
     blueprint: Blueprint
-    meeting: Path  # a file that does not exist yet, through which its ranks find one another
-    transfers: bool
-    threads: int  # per rank
+    transfer: TransferSettings
     secret: str
 
 
-class RankActor(_Actor):
+@dataclass(frozen=True)
+class Post:
+    """Where one rank finds itself."""
+
+    rank: int
+    host: str  # its node's address
+    neighbours: int  # ranks on that node, this one included
+    elsewhere: bool  # whether that is another node than the one which checked the model
+    mps_folder: str | None
+
+
+class RankActor(Actor):
     _running: Future[None]
 
-    def start(self, job: Assignment, index: int) -> tuple[str, Report] | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = LoopThread("kvspan-loop")
+        self._doing = "starting"
+
+    def convene(self, host: str | None) -> Meeting:
+        return Meeting.open(host)
+
+    def start(self, job: Assignment, post: Post, meeting: Meeting) -> tuple[str, Report] | None:
         """Load this rank's share of the model. Rank 0 then listens, and returns its address."""
+        if post.mps_folder:
+            os.environ[mps.PIPE_VARIABLE] = post.mps_folder  # before CUDA starts
         import torch
 
         from ..engine.rank import Rank
         from ..kernels.select import select_ops
-        from ..transfer.nixl import NixlTransport
-        from .assembly import HOST, lead, obey
-        from .service import WorkerService
+        from ..transfer.select import select_transport
+        from .assembly import lead, obey
 
-        ops = select_ops(job.blueprint.source.dtype)
-        ops.threads = job.threads
+        blueprint = job.blueprint
+        if post.elsewhere:
+            self._doing = "fetching the model"
+            blueprint = localise(blueprint, post.host)
+        self._doing = "preparing its kernels"
+        ops = select_ops(blueprint.source.dtype)
+        ops.threads = threads = max(1, usable_cores() // post.neighbours)
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
-        torch.set_num_threads(job.threads if ops.name == "torch" else 1)
-        store = torch.distributed.FileStore(str(job.meeting))
-        rank = Rank(job.blueprint, ops, NixlTransport if job.transfers else None, index, store)
-        if index:
+        torch.set_num_threads(threads if ops.name == "torch" else 1)
+        connect = select_transport(job.transfer, ops.device, post.host)
+        inner = post.host if meeting.host else LOOPBACK  # where the worker's ranks reach this one
+        self._doing = "waiting for its other ranks" if blueprint.layout.ranks > 1 else "loading"
+        store = meeting.join(post.rank)
+        rank = Rank(blueprint, ops, connect, post.rank, store)
+        if post.rank:
             self._running = self._loop.start(obey(rank, store, job.secret))
             return None
-        worker = self._loop.run(lead(job.blueprint, rank, store, job.secret))
+        worker = self._loop.run(lead(blueprint, rank, store, job.secret, inner))
+        self._doing = "warming up"
+        return self._loop.run(self._serve(job, worker, post.host))
 
-        async def listen() -> tuple[WorkerService, str]:
-            service = WorkerService(job.name, worker, job.secret)
-            address = await service.start(HOST)
-            await service.warm_up()
-            return service, address
-
-        service, address = self._loop.run(listen())
-        self._running = self._loop.start(asyncio.wait_for(service.running, None))
-        return address, service.report()
+    def doing(self) -> str:
+        return self._doing
 
     def wait(self) -> None:
         """Ends only when the rank can no longer work."""
         self._running.result()
 
+    def _loaded(self, share: float) -> None:
+        self._doing = f"loading, {share:.0%} of its layers"
 
-class RouterActor(_Actor):
+    async def _serve(self, job: Assignment, worker: Worker, host: str) -> tuple[str, Report]:
+        from .service import WorkerService
+
+        service = WorkerService(job.name, worker, job.secret)
+        address = await service.start(f"[{host}]" if ":" in host else host)
+        await service.warm_up()
+        self._running = self._loop.start(asyncio.wait_for(service.running, None))
+        return address, service.report()
+
+
+def localise(blueprint: Blueprint, host: str) -> Blueprint:
+    """The blueprint with this node's own copy of each model, which must be the same model."""
+    found = {}
+    for field in dataclasses.fields(blueprint):
+        if isinstance(source := getattr(blueprint, field.name), Source):
+            name = str(source.folder) if os.path.isdir(source.folder) else source.name
+            try:
+                own = open_model(name, source.dtype)
+            except ConfigError as error:
+                raise ConfigError(f"on {host}: {error}") from None
+            if own.fingerprint != source.fingerprint:
+                raise ConfigError(
+                    f"on {host}: {own.folder} holds other weights or another config than "
+                    f"{source.folder} does where kvspan was started"
+                )
+            found[field.name] = dataclasses.replace(source, folder=own.folder, sharded=own.sharded)
+    return dataclasses.replace(blueprint, **found)
+
+
+class RouterActor(Actor):
+    """The router has a loop of its own, so Ray's only passes calls on."""
+
     _server: RouterServer
 
-    def start(self, model: ServedModel, settings: RouterSettings, secret: str) -> tuple[int, int]:
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = LoopThread("kvspan-loop")
+        self._desk = Desk()
+
+    async def start(
+        self, model: ServedModel, settings: RouterSettings, secret: str
+    ) -> tuple[int, int]:
         """Listen, not yet healthy. Returns the HTTP port and the gRPC port."""
         do_without_torch()
         from ..router.server import RouterServer
 
         async def listen() -> tuple[int, int]:
-            self._server = RouterServer(model, settings, secret)
+            self._server = RouterServer(model, settings, secret, self._desk)
             return await self._server.start()
 
-        return self._loop.run(listen())
+        return await self._pass_on(listen())
 
-    def attach(self, peers: list[Peer]) -> None:
-        self._loop.run(self._server.attach(peers))
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """One of RouterServer's methods."""
+        return await self._pass_on(getattr(self._server, method)(*arguments))
 
-    def wait(self) -> None:
-        """Never returns, so the call ends only if the actor dies."""
-        self._loop.run(asyncio.Event().wait())
+    async def news(self, seconds: float) -> tuple[Order | None, dict[str, float]]:
+        """An operator's order, if one comes in time, and which workers are silent for how long."""
 
-    def stop(self) -> None:
-        self._loop.run(self._server.stop())
+        async def gather() -> tuple[Order | None, dict[str, float]]:
+            return await self._desk.next(seconds), self._server.unresponsive()
+
+        return await self._pass_on(gather())
+
+    async def answer(self, number: int, outcome: Any) -> None:
+        await self._pass_on(self._desk.answer(number, outcome))
+
+    async def _pass_on(self, coroutine: Any) -> Any:
+        return await asyncio.wrap_future(self._loop.start(coroutine))
+
+
+class MpsActor(Actor):
+    """Owns its node's daemon."""
+
+    _daemon: mps.Daemon | None = None
+
+    def ensure(self) -> str:
+        self._daemon = self._daemon or mps.Daemon()
+        return self._daemon.ensure()
+
+    def close(self) -> None:
+        if self._daemon:
+            self._daemon.close()

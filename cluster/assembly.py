@@ -11,21 +11,23 @@ from ..engine.crew import Crew, follow
 from ..engine.rank import Rank
 from ..engine.worker import Worker
 
-HOST = "127.0.0.1"
-_CREW_PORT = "crew port"
+_CREW = "crew address"
 
 
-async def lead(blueprint: Blueprint, rank: Rank, store: distributed.Store, secret: str) -> Worker:
+async def lead(
+    blueprint: Blueprint, rank: Rank, store: distributed.Store, secret: str, host: str = "127.0.0.1"
+) -> Worker:
     """On rank 0: wait for the other ranks, and return the worker that commands them all."""
     crew = Crew(rank)
     if blueprint.layout.ranks > 1:
-        store.set(_CREW_PORT, str(await crew.listen(HOST, secret)))
+        store.set(_CREW, f"{host} {await crew.listen(host, secret)}")
         await crew.assembled.wait()
     return Worker(blueprint, crew)
 
 
 async def obey(rank: Rank, store: distributed.Store, secret: str) -> None:
     """On any other rank: obey rank 0 until it goes away."""
-    while not store.check([_CREW_PORT]):  # rank 0 may still be loading
+    while not store.check([_CREW]):  # rank 0 may still be loading
         await asyncio.sleep(0.05)
-    await follow(rank, HOST, int(store.get(_CREW_PORT)), secret)
+    host, port = store.get(_CREW).decode().split()
+    await follow(rank, host, int(port), secret)

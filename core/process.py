@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Coroutine
@@ -38,6 +40,19 @@ def do_without_torch() -> None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def run_until_signalled(coroutine: Coroutine[Any, Any, None]) -> None:
+    """The first signal cancels it. Later ones do not cut its clean-up short."""
+
+    async def run() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(coroutine)
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(stop, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(run())
 
 
 class LoopThread:

@@ -1,20 +1,25 @@
 """`kvspan` as a user runs it: a command, in a folder of its own, on a real Ray."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import psutil
 import zoo
+from rig import tokens
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_SEEDS = itertools.count(1000)
 
 
 def wait_until(condition, seconds=240):
@@ -28,7 +33,7 @@ def wait_until(condition, seconds=240):
 
 class Command:
     def __init__(self, folder, *arguments, **environment):
-        self.log = Path(folder, "output.txt")
+        self.folder, self.log = folder, Path(folder, "output.txt")
         # Beside the product's own guards: without this file, a Ray head asks for cloud metadata.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
@@ -47,6 +52,15 @@ class Command:
     @property
     def output(self):
         return self.log.read_text()
+
+    def says(self, pattern):
+        def said():
+            running = self.process.poll() is None
+            found = re.search(pattern, self.output)
+            assert found or running, self.output
+            return found
+
+        return wait_until(said)
 
     def family(self):
         """Every living process that descends from the command, orphans included."""
@@ -80,28 +94,27 @@ class Command:
         self.process.wait()
 
 
-class Server(Command):
-    def __init__(self, folder, model, router=None, **settings):
-        router = {"http_port": 0, "grpc_port": 0} | (router or {})
-        settings |= {"model": str(model), "max_model_len": 2048, "router": router}
-        Path(folder, "cluster.yaml").write_text(json.dumps(settings))
-        super().__init__(folder, "serve", "cluster.yaml")
-        self.model = str(model)
+class Api:
+    """What a client sees of the deployment at `url`."""
 
-    def ready(self):
-        def addresses():
-            assert self.process.poll() is None, self.output
-            return re.search(r"at (http://\S+)/v1, gRPC at (\S+)", self.output)
-
-        self.url, self.grpc_address = wait_until(addresses).groups()
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+    def connect(self, url, model, reference=None):
+        self.url, self.model, self.reference = url, str(model), str(reference or model)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         return self
+
+    def healthy(self):
+        with contextlib.suppress(OSError), DIRECT.open(f"{self.url}/health", timeout=5):
+            return True
+        return False
 
     def workers(self):
         with DIRECT.open(f"{self.url}/status") as reply:
             return {f"{w['role']}-{w['replica']}": w for w in json.load(reply)["workers"]}
 
-    def check(self, prompt, count=8, reference=None):
+    def states(self):
+        return {name: worker["state"] for name, worker in self.workers().items()}
+
+    def generate(self, prompt, count=8):
         extra = {"ignore_eos": True, "return_token_ids": True}
         (choice,) = self.openai.completions.create(
             model=self.model,
@@ -112,4 +125,48 @@ class Server(Command):
             extra_body=extra,
         ).choices
         assert len(choice.token_ids) == count
-        zoo.judge(reference or self.model, prompt, choice.token_ids, choice.logprobs.token_logprobs)
+        return prompt, choice.token_ids, choice.logprobs.token_logprobs
+
+    def check(self, prompt, count=8):
+        zoo.judge(self.reference, *self.generate(prompt, count))
+
+    @contextlib.contextmanager
+    def under_load(self, clients=4, count=200):
+        """Requests follow one another throughout the block. Each must be answered, and rightly."""
+        over = threading.Event()
+
+        def ask():
+            answers = []
+            while not over.is_set():
+                answers.append(self.generate(tokens(150, next(_SEEDS)), count))
+                over.wait(0.2)  # every answer has to be judged
+            return answers
+
+        with ThreadPoolExecutor(clients) as pool:
+            askers = [pool.submit(ask) for _ in range(clients)]
+            try:
+                yield
+            finally:
+                over.set()
+        for asker in askers:
+            assert asker.result()
+            for answer in asker.result():
+                zoo.judge(self.reference, *answer)
+
+
+def write_settings(folder, model, router=None, **settings):
+    router = {"http_port": 0, "grpc_port": 0, "disaggregate": "always"} | (router or {})
+    settings |= {"model": str(model), "max_model_len": 2048, "router": router}
+    Path(folder, "cluster.yaml").write_text(json.dumps(settings))
+    return Path(folder, "cluster.yaml")
+
+
+class Server(Command, Api):
+    def __init__(self, folder, model, router=None, command=("serve",), environment=(), **settings):
+        file = write_settings(folder, model, router, **settings)
+        super().__init__(folder, *command, file, **dict(environment))
+        self.model = model
+
+    def ready(self, reference=None):
+        url, self.grpc_address = self.says(r"at (http://\S+)/v1, gRPC at (\S+)").groups()
+        return self.connect(url, self.model, reference)

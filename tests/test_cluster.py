@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import openai
+import psutil
 import pytest
 import zoo
 from deployed import Command, Server, wait_until
@@ -29,11 +30,13 @@ def model():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model):
     prefill, decode = SMALL | {"replicas": 2}, SMALL | {"replicas": 2, "block_size": 48}
-    with Server(tmp_path_factory.mktemp("serve"), model, prefill=prefill, decode=decode) as server:
+    folder, cluster = tmp_path_factory.mktemp("serve"), {"restart_seconds": 12, "stop_seconds": 0.5}
+    router = {"policy": "round_robin"}
+    with Server(folder, model, router, prefill=prefill, decode=decode, cluster=cluster) as server:
         yield server.ready()
 
 
-# The tests that share the server run in this order: the last two take it apart.
+# The tests that share the server run in this order: the later ones take it apart.
 
 
 def test_every_replica_takes_part_and_every_answer_is_right(server):
@@ -89,33 +92,38 @@ def test_every_socket_is_on_loopback(server):
     assert addresses and all(address.is_loopback for address in addresses), addresses
 
 
-def test_the_rest_goes_on_without_killed_workers(server):
-    prefills = [server.workers()[f"prefill-{n}"]["pids"][0] for n in (0, 1)]
-    for pid in prefills:
-        os.kill(pid, signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
-        stranded = pool.submit(server.check, tokens(90))
-        wait_until(lambda: any(w["running"] for w in server.workers().values()))
-        for pid in prefills:
-            os.kill(pid, signal.SIGKILL)
-        stranded.result()
-    os.kill(server.workers()["decode-0"]["pids"][0], signal.SIGKILL)
-    wait_until(lambda: [w["state"] for w in server.workers().values()].count("dead") == 3)
+def pids(server):
+    return {name: worker["pids"][0] for name, worker in server.workers().items()}
+
+
+def test_a_killed_router_comes_back_on_its_ports_with_the_same_workers(server):
+    before, port = pids(server), int(server.url.rpartition(":")[2])
+    (router,) = {
+        process
+        for process in server.family()
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
+    }
+    router.kill()
+    server.says("The router listens again")
+    wait_until(lambda: server.healthy() and pids(server) == before)
     server.check(tokens(70))
 
 
-def test_sigterm_ends_streams_with_an_error_and_leaves_nothing(server):
-    with kvspan.Client(server.grpc_address) as client, pytest.raises(grpc.RpcError) as error:
-        stream = client.generate(tokens(5), max_tokens=2000, ignore_eos=True, n=64)
-        next(stream)
+def test_sigterm_ends_what_does_not_finish_in_time_and_leaves_nothing(server):
+    with kvspan.Client(server.grpc_address) as client:
+        endless = client.generate(tokens(5), max_tokens=2000, ignore_eos=True, n=64)
+        next(endless)
         server.family()
         server.process.terminate()
-        list(stream)
+        with pytest.raises(grpc.RpcError) as error:
+            list(endless)
     assert error.value.code() == grpc.StatusCode.UNAVAILABLE
     assert server.finish() == 0
+    assert "Traceback" not in server.output
 
 
-def test_rank_actors_start_from_shards_and_ctrl_c_stops_them(tmp_path, model):
+def test_rank_actors_start_from_shards_and_ctrl_c_lets_answers_finish(tmp_path, model):
     server = functools.partial(
         Server, tmp_path, tmp_path / "shards", prefill=SMALL | {"tp": 2}, decode=SMALL | {"pp": 2}
     )
@@ -125,15 +133,19 @@ def test_rank_actors_start_from_shards_and_ctrl_c_stops_them(tmp_path, model):
         assert "kvspan: decode: " in refused.output and not refused.seen
     shard(str(model), tmp_path / "shards", pp=2)
     with server() as server:
-        server.ready().check(tokens(300), reference=model)
+        server.ready(reference=model).check(tokens(300))
         workers = server.workers()
         assert len({pid for worker in workers.values() for pid in worker["pids"]}) == 4
         assert workers["decode-0"]["counters"]["transfers"] == 1
         assert workers["decode-0"]["bytes_per_token"] == [2 * 2 * 32 * 4, 0]
-        server.family()
-        for _ in range(2):  # the second must not cut the clean-up short
-            os.killpg(server.process.pid, signal.SIGINT)
-            time.sleep(0.05)
+        with ThreadPoolExecutor(1) as pool:
+            in_flight = pool.submit(server.generate, tokens(20), 200)
+            wait_until(lambda: server.workers()["decode-0"]["running"])
+            server.family()
+            for _ in range(2):  # the second must not cut the clean-up short
+                os.killpg(server.process.pid, signal.SIGINT)
+                time.sleep(0.05)
+        zoo.judge(model, *in_flight.result())
         assert server.finish() == 0
         assert "Traceback" not in server.output
 

@@ -1,6 +1,5 @@
 import pytest
 
-from kvspan.cluster.deployment import gpu_share
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import load_settings
 
@@ -129,12 +128,3 @@ def test_colocated_has_no_prefill_workers(tmp_path, text):
 def test_mistakes_name_the_file_the_key_and_the_cause(tmp_path, text, message):
     with pytest.raises(ConfigError, match=f"(?s)cluster.yaml: .*{message}"):
         load(tmp_path, text)
-
-
-def test_gpus_are_shared_only_by_workers_of_one_rank():
-    assert gpu_share(0, [4, 4]) == 0
-    assert gpu_share(8, [4, 4]) == 1
-    assert gpu_share(1, [1, 1, 1]) == 0.3333
-    assert gpu_share(2, [1, 1, 1]) == 0.5
-    with pytest.raises(ConfigError, match=r"6 ranks .* there are 4"):
-        gpu_share(4, [4, 2])

@@ -1,0 +1,63 @@
+"""`kvspan serve`."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.errors import ConfigError
+from ..core.process import do_without_torch
+
+log = logging.getLogger(__name__)
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Such as decode.tp=2. Repeatable."),
+]
+
+
+def serve(
+    file: Annotated[Path | None, typer.Argument(help="A YAML file of settings.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    assignments: Assignments = None,
+    address: Annotated[
+        str | None, typer.Option(help="A running Ray cluster: its head's HOST:PORT, or auto.")
+    ] = None,
+    allow_no_key: Annotated[
+        bool, typer.Option("--allow-no-key", help="Listen beyond loopback without an API key.")
+    ] = False,
+) -> None:
+    """Serve a model until SIGTERM or Ctrl-C."""
+    began = time.monotonic()
+    do_without_torch()
+    from ..cluster.offline import restore_home
+    from ..core.settings import load_settings
+
+    restore_home()
+    if file is None and model is None and not assignments:
+        raise ConfigError("give a YAML file, or --model NAME")
+    flags: dict[str, Any] = {} if model is None else {"model": model}
+    if address is not None:
+        flags["cluster"] = {"address": address}
+    if allow_no_key:
+        flags["router"] = {"allow_no_key": True}
+    settings = load_settings(file, flags, assignments or ())
+    try:
+        from ..cluster.deployment import deploy
+
+        with deploy(settings) as deployment:
+            log.info(
+                "Serving %s after %.0f s: OpenAI API at %s://%s/v1, gRPC at %s",
+                settings.model,
+                time.monotonic() - began,
+                "https" if settings.router.tls_certificate else "http",
+                deployment.http_address,
+                deployment.grpc_address,
+            )
+            deployment.watch()
+    except KeyboardInterrupt:
+        log.info("Stopped")

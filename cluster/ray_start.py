@@ -1,0 +1,37 @@
+"""`ray start` for one node of several: python -m kvspan.cluster.ray_start ADDRESS OPTION...
+
+The guard against Ray's route look-up (offline.py) also makes this command refuse to join a cluster.
+Here it is lifted for this process alone, and the look-up is answered with the node's address.
+The node ends when standard input does, so it cannot outlive whoever started it.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+
+from .offline import confine_ray
+
+
+def main(address: str, *options: str) -> None:
+    confine_ray()
+    from ray._private import ray_constants, services
+    from ray.scripts.scripts import start
+
+    assert callable(services.node_ip_address_from_perspective)  # or this Ray needs another guard
+    services.node_ip_address_from_perspective = lambda _=None: address
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    threading.Thread(target=_end_with_input, daemon=True).start()
+    start(["--block", f"--node-ip-address={address}", *options])
+
+
+def _end_with_input() -> None:
+    while os.read(0, 1024):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
