@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import signal
 import sys
-import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
-from ..core.settings import load_settings, parse_settings
 from . import admin
 from .chat import chat
+from .launch import launch
 from .plan import plan
+from .serve import serve
 from .shard import shard
 from .status import status
-
-log = logging.getLogger(__name__)
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,32 +29,7 @@ app = typer.Typer(
 Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
 
 
-@app.command()
-def serve(
-    file: Annotated[Path | None, typer.Argument(help="A YAML file of settings.")] = None,
-    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
-) -> None:
-    """Serve a model until SIGTERM or Ctrl-C."""
-    began = time.monotonic()
-    overrides = {} if model is None else {"model": model}
-    if file is None and model is None:
-        raise ConfigError("give a YAML file, or --model NAME")
-    settings = load_settings(file, overrides) if file else parse_settings(overrides)
-    do_without_torch()
-    from ..cluster.deployment import deploy
-
-    try:
-        with deploy(settings) as deployment:
-            log.info(
-                "Serving %s after %.0f s: OpenAI API at http://%s/v1, gRPC at %s",
-                settings.model,
-                time.monotonic() - began,
-                deployment.http_address,
-                deployment.grpc_address,
-            )
-            deployment.watch()
-    except KeyboardInterrupt:
-        log.info("Stopped")
+app.command()(serve)
 
 
 @app.command()
@@ -87,6 +58,7 @@ def bench(
 
 for command in (chat, status, *admin.COMMANDS, plan, shard):
     app.command()(command)
+app.add_typer(launch, name="launch")
 
 
 def main() -> None:

@@ -91,7 +91,7 @@ class RankActor(Actor):
         inner = post.host if meeting.host else LOOPBACK  # where the worker's ranks reach this one
         self._doing = "waiting for its other ranks" if blueprint.layout.ranks > 1 else "loading"
         store = meeting.join(post.rank)
-        rank = Rank(blueprint, ops, connect, post.rank, store)
+        rank = Rank(blueprint, ops, connect, post.rank, store, inner, self._loaded)
         if post.rank:
             self._running = self._loop.start(obey(rank, store, job.secret))
             return None

@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -99,7 +98,6 @@ def _await_head(address: str, seconds: float) -> None:
 @contextlib.contextmanager
 def _embedded() -> Iterator[None]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ.setdefault("UCX_NET_DEVICES", _devices())
     import ray
 
     others = set(psutil.Process().children(recursive=True))
@@ -118,12 +116,6 @@ def _embedded() -> Iterator[None]:
             ours = set(psutil.Process().children(recursive=True)) - others
             ray.shutdown()
             end_processes(list(ours))
-
-
-def _devices() -> str:
-    """What UCX may use: RDMA ports and loopback. Left alone, it listens on every interface."""
-    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-    return ",".join([*(f"{port.parents[1].name}:{port.name}" for port in ports), "lo"])
 
 
 def end_processes(processes: list[psutil.Process]) -> None:
