@@ -155,12 +155,12 @@ class Assignments:
 
     def _submit(self, choice: Choice, route: Route, paused: Source | None = None) -> None:
         job, question = choice.generation.job, choice.question
+        if paused and not self._can_pull(paused.peer, route.decode):
+            paused = None
         prefill, spares, source = route.prefill, route.spares, paused or route.hints.source
-        if source and not self._can_pull(source.peer, route.decode):
-            source = None
         if choice.suspicion.suspect:
             self._trials[route.decode] = choice
-        if choice.suspicion.suspect or (paused and source):
+        if choice.suspicion.suspect or paused:
             prefill, spares = None, ()
         if choice.route:
             choice.moves += 1
