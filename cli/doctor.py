@@ -1,0 +1,52 @@
+"""`kvspan doctor`: whether these machines are ready for a deployment."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from ..core.settings import load_settings
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+def doctor(
+    file: Annotated[Path | None, typer.Argument(help="The deployment's YAML file.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster: auto, or its head's HOST:PORT.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list.")] = False,
+) -> None:
+    """Check each node's devices, NICs, limits, versions and ports, and time transfers.
+
+    Exits with 1 if a check fails.
+    """
+    overrides: dict[str, Any] = {} if file else {"model": "none"}  # no model is opened
+    if address:
+        overrides["cluster"] = {"address": address}
+    settings = load_settings(file, overrides, assignments or ())
+    from ..cluster.doctor import examine
+
+    console = Console(highlight=False, soft_wrap=True)
+    rows: list[dict[str, str]] = []
+    for where, finding in examine(settings):
+        if not as_json:
+            if not rows or where != rows[-1]["where"]:
+                console.print(Text(where, "bold"))
+            level = f"  {finding.level:<4}", _COLOURS[finding.level]
+            console.print(Text.assemble(level, f"  {finding.topic:<8}  {finding.text}"))
+        rows.append({"where": where, **dataclasses.asdict(finding)})
+    levels = Counter(row["level"] for row in rows)
+    summary = f"failures: {levels['fail']}, warnings: {levels['warn']}"
+    print(json.dumps(rows, indent=2) if as_json else summary)
+    raise typer.Exit(1 if levels["fail"] else 0)
