@@ -20,19 +20,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..core.errors import Unavailable
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ..core.errors import RequestError, Unavailable
 from ..core.grammar import GrammarError, Grammars
 
 SECONDS = 2  # of processor time, for one grammar
 
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
-_REMEMBERED = 1024
+_REMEMBERED = 256
 _DEATHS = {
     -signal.SIGPROF: f"is too complex: it takes more than {SECONDS} s to compile",
     -signal.SIGSEGV: "is too complex: its rules or references nest too deeply",
     -signal.SIGABRT: "is too complex: it takes too much memory to compile",
 }
+_Verdict = tuple[str, str | None]  # a result, or why there is none
 
 
 class GrammarCheck:
@@ -43,21 +46,30 @@ class GrammarCheck:
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(1, "grammar-check")
         self._process: subprocess.Popen[bytes] | None = None
-        self._verdicts: dict[bytes, str | None] = {}
+        self._verdicts: dict[bytes, _Verdict] = {}
 
-    async def problem(self, grammar: str, stop_ids: tuple[int, ...]) -> str | None:
-        """Why no answer could begin under this grammar. None if one can."""
-        question = _line([grammar, stop_ids])
+    async def check(self, field: str, grammar: str, stop_ids: tuple[int, ...]) -> None:
+        """Raises RequestError unless an answer can begin under this grammar."""
+        await self._have(field, "start", grammar, stop_ids)
+
+    async def to_lark(self, field: str, text: str) -> str:
+        """From GBNF or Lark. Raises RequestError."""
+        return await self._have(field, "convert", text, ())
+
+    async def _have(self, field: str, task: str, text: str, stop_ids: tuple[int, ...]) -> str:
+        question = _line([task, text, stop_ids])
         key = hashlib.blake2b(question).digest()
-        if key in self._verdicts:
-            return self._verdicts[key]
-        verdict = await asyncio.wrap_future(self._thread.submit(self._ask, question))
+        if (verdict := self._verdicts.pop(key, None)) is None:
+            verdict = await asyncio.wrap_future(self._thread.submit(self._ask, question))
         self._verdicts[key] = verdict
         if len(self._verdicts) > _REMEMBERED:
             del self._verdicts[next(iter(self._verdicts))]
-        return verdict
+        result, problem = verdict
+        if problem:
+            raise RequestError(field, problem)
+        return result
 
-    def _ask(self, question: bytes) -> str | None:
+    def _ask(self, question: bytes) -> _Verdict:
         """Raises Unavailable if the process fails through no fault of the grammar."""
         if self._process is None or self._process.poll() is not None:
             command = [sys.executable, "-P", "-m", __name__]
@@ -79,7 +91,7 @@ class GrammarCheck:
         self._end()
         if status not in _DEATHS:
             raise Unavailable(f"the process that checks grammars ended with status {status}")
-        return _DEATHS[status]
+        return "", _DEATHS[status]
 
 
 def _line(value: Any) -> bytes:
@@ -95,16 +107,19 @@ def _serve() -> None:
     tokenizer_json, vocab_size = json.loads(sys.stdin.buffer.readline())
     grammars = Grammars(lambda: tokenizer_json, vocab_size)
     for line in sys.stdin.buffer:
-        grammar, stop_ids = json.loads(line)
-        problem = None
+        task, text, stop_ids = json.loads(line)
         try:
             grammars.load()
             signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
-            grammars.start(grammar, stop_ids).allowed()
+            if task == "start":
+                grammars.start(text, stop_ids).allowed()
+            verdict = any_to_lark(text) if task == "convert" else "", None
         except GrammarError as error:
-            problem = f"cannot be enforced: {error}"
+            verdict = "", f"cannot be enforced: {error}"
+        except Exception as error:  # the converter raises plain Exception
+            verdict = "", f"cannot be read: {str(error)[:300]}"
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(problem), flush=True)
+        print(json.dumps(verdict), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,11 @@ from typing import Any
 
 import regex
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from ..core.errors import RequestError
 from .chat import Form, Tool, without_annotations
 from .chat_formats import HARMONY, HARMONY_REPLY, MARK, Tags, fill
-from .options import Shape
-
-MAX_GRAMMAR_LENGTH = 1 << 20
+from .options import MAX_SHAPE_LENGTH, Shape
 
 _ANY = "/(?s:.*)/"
 _BREAK = r"/\n{1,2}/?"
@@ -27,8 +24,11 @@ _TAGGED_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_
 
 
 def write_grammar(shape: Shape | None, form: Form | None, added: Mapping[str, int]) -> str:
-    """`added` has the tokenizer's added tokens. Only llguidance can tell if the result is valid."""
-    writer = _Writer(added)
+    """Only llguidance can tell if the result is valid.
+
+    `added` has the tokenizer's added tokens. A shape that is a grammar must be in Lark by now.
+    """
+    writer = _Writer(added, shape.field if shape else "tools")
     reply = writer.part(_shape(shape)) if shape else None
     if form is None:
         assert reply
@@ -37,8 +37,6 @@ def write_grammar(shape: Shape | None, form: Form | None, added: Mapping[str, in
 
 
 def _shape(shape: Shape) -> dict[str, Any]:
-    if len(shape.text) > MAX_GRAMMAR_LENGTH:
-        raise RequestError(shape.field, f"must have at most {MAX_GRAMMAR_LENGTH} characters")
     try:
         match shape.kind:
             case "json_schema":
@@ -51,8 +49,8 @@ def _shape(shape: Shape) -> dict[str, Any]:
                     raise ValueError("the choices must be a list of strings, and not empty")
                 return {"lark_grammar": f"start: CHOICE\nCHOICE: {_one_of(choices)}"}
             case "grammar":
-                return {"lark_grammar": any_to_lark(shape.text)}
-    except Exception as error:  # the converter from GBNF raises plain Exception
+                return {"lark_grammar": shape.text}
+    except (ValueError, RecursionError) as error:
         raise RequestError(shape.field, f"cannot be read: {str(error)[:300]}") from None
 
 
@@ -74,7 +72,8 @@ def _one_of(texts: list[str]) -> str:
 class _Writer:
     """Most methods return an expression in Lark, having added the rules that it needs."""
 
-    def __init__(self, added: Mapping[str, int]) -> None:
+    def __init__(self, added: Mapping[str, int], field: str) -> None:
+        self._field = field
         self._added = added
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
@@ -92,8 +91,8 @@ class _Writer:
     def part(self, grammar: dict[str, Any]) -> str:
         """A grammar of its own, whose names and spacing do not touch the rest."""
         self._length += len(json.dumps(grammar, ensure_ascii=False))
-        if self._length > 2 * MAX_GRAMMAR_LENGTH:  # each tagged argument repeats the definitions
-            raise RequestError("tools", "their schemas are too large to enforce")
+        if self._length > 2 * MAX_SHAPE_LENGTH:  # each tagged argument repeats the definitions
+            raise RequestError(self._field, "is too large to enforce")
         self._parts.append(grammar | {"name": f"part_{len(self._parts)}"})
         return f"@{self._parts[-1]['name']}"
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
+
+from msgspec import structs
 
 from ..core.errors import RequestError
 from ..core.messages import Sampling
@@ -21,6 +23,7 @@ from .tokenizer import Tokenizer
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 24  # over all choices, since a worker gets a copy of the prompt for each
+MAX_GRAMMAR_BYTES = 1 << 25  # likewise
 MAX_PROMPT_SCORES = 1 << 22  # logprobs of prompts, alternatives included, over all choices
 MAX_TOKENIZED_LENGTH = 1 << 22  # characters of a text that is only to be tokenised
 
@@ -72,13 +75,18 @@ class Intake:
         self._grammars = GrammarCheck(self.tokenizer.as_json, model.vocab_size)
 
     async def admit(self, request: Request) -> Job:
-        """Raises RequestError."""
-        options = request.options
+        """Raises RequestError, or rarely Unavailable."""
+        check_options(request.options, self.model.vocab_size)
+        shape = request.options.shape
+        if shape and shape.kind == "grammar":
+            shape = structs.replace(
+                shape, text=await self._grammars.to_lark(shape.field, shape.text)
+            )
+            request = replace(request, options=structs.replace(request.options, shape=shape))
         job = await in_thread_if_long(request.size, lambda: self._admit(request))
-        for grammar in {question.sampling.grammar for question in job.questions}:
-            stop_ids = job.questions[0].sampling.stop_token_ids
-            if grammar and (problem := await self._grammars.problem(grammar, stop_ids)):
-                raise RequestError(options.shape.field if options.shape else "tools", problem)
+        field, stop_ids = shape.field if shape else "tools", self._stop_ids(request.options)
+        for grammar in filter(None, {question.sampling.grammar for question in job.questions}):
+            await self._grammars.check(field, grammar, stop_ids)
         return job
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
@@ -90,7 +98,6 @@ class Intake:
 
     def _admit(self, request: Request) -> Job:
         options = request.options
-        check_options(options, self.model.vocab_size)
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}")
         stop_ids = self._stop_ids(options)
@@ -114,6 +121,8 @@ class Intake:
             else:
                 opening = not any(map(self.tokenizer.text_bytes, ids))
             questions.append(Question(ids, sampling, opening, self._shown(options, form), form))
+        if sum(len(q.sampling.grammar or "") for q in questions) * options.n > MAX_GRAMMAR_BYTES:
+            raise RequestError("n", f"times the grammar's size is over {MAX_GRAMMAR_BYTES} bytes")
         return Job(request.id, questions, options.n, options.stop, options.cache_salt)
 
     def _text(self, prompt: str | Chat) -> tuple[str, str]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any, Literal
 
 from ..core.errors import RequestError
 from .chat import Chat, Message, Tool
-from .openai_fields import Fields, convert, read_json
-from .options import check_text
+from .openai_fields import Fields, convert, read_json, write_json
 
 MAX_TOOLS = 512
 
@@ -117,7 +115,7 @@ def _parameters(function: Fields) -> dict[str, Any]:
     path, schema = function.path("parameters"), function.take("parameters", dict)
     if not schema:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    check_text(path, json.dumps(schema, ensure_ascii=False))
+    write_json(path, schema)  # for its checks
     if schema.get("type", "object") != "object":
         raise RequestError(f"{path}.type", "must be object")
     convert(f"{path}.properties", schema.get("properties", {}), dict)

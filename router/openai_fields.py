@@ -8,8 +8,14 @@ from typing import Any
 import msgspec
 
 from ..core.errors import RequestError
+from .options import MAX_SHAPE_LENGTH, check_text
 
 MAX_DEPTH = 64  # of objects and arrays within one another
+MAX_BRACKETS = 1 << 20  # parsing very many objects or arrays would hold up every stream
+
+_LONG = 1 << 20
+# The parser holds the GIL except while it calls Python code, such as this.
+_PAUSING: dict[str, Any] = {"parse_int": lambda s: int(s), "parse_float": lambda s: float(s)}
 
 # Options that are not implemented, each with the values that ask for nothing. False is not one
 # of those for every option, so a key that is not listed here may only be null.
@@ -79,9 +85,13 @@ def read_body(body: bytes, model: str) -> Fields:
 
 def read_json(field: str, text: str | bytes) -> Any:
     too_deep = RequestError(field, f"must not nest JSON more than {MAX_DEPTH} deep")
+    if len(text) > _LONG:
+        data = text if isinstance(text, bytes) else text.encode(errors="replace")
+        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+            raise RequestError(field, f"must have at most {MAX_BRACKETS} opening brackets")
     try:
         # This parser lets NaN and lone surrogates through, so their fields can be named later.
-        value = json.loads(text)
+        value = json.loads(text, **(_PAUSING if len(text) > _LONG else {}))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -93,6 +103,17 @@ def read_json(field: str, text: str | bytes) -> Any:
         if not level:
             return value
     raise too_deep
+
+
+def write_json(field: str, value: Any) -> str:
+    """Of a schema. Piece by piece, so that a huge one is refused before it has cost much."""
+    pieces, length = [], 0
+    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
+        pieces.append(piece)
+        if (length := length + len(piece)) > MAX_SHAPE_LENGTH:
+            raise RequestError(field, f"must have at most {MAX_SHAPE_LENGTH} characters")
+    check_text(field, text := "".join(pieces))
+    return text
 
 
 def convert(field: str, value: Any, kind: Any) -> Any:

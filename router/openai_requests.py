@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import uuid
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ import msgspec
 from ..core.errors import RequestError
 from .intake import Prompt, Request
 from .openai_chat import read_chat
-from .openai_fields import Fields, convert, read_body, read_json
+from .openai_fields import Fields, convert, read_body, read_json, write_json
 from .options import Options, Shape
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -123,7 +122,7 @@ def _response_format(request: Fields) -> Shape | None:
             inner.ignore("name", "description")
             inner.refuse_the_rest()
     fields.refuse_the_rest()
-    return None if schema is None else Shape("json_schema", json.dumps(schema), lenient=not strict)
+    return None if schema is None else _shape("json_schema", "response_format", schema, not strict)
 
 
 def _structured_outputs(request: Fields) -> list[Shape]:
@@ -132,16 +131,22 @@ def _structured_outputs(request: Fields) -> list[Shape]:
     shapes = []
     if (schema := fields.take("json", dict | str)) is not None:
         schema = read_json(fields.path("json"), schema) if isinstance(schema, str) else schema
-        shapes.append(Shape("json_schema", json.dumps(schema), fields.path("json")))
+        shapes.append(_shape("json_schema", fields.path("json"), schema))
     if fields.take("json_object", bool):
-        shapes.append(Shape("json_schema", json.dumps(_ANY_OBJECT), fields.path("json_object")))
+        shapes.append(_shape("json_schema", fields.path("json_object"), _ANY_OBJECT))
     if (choices := fields.take("choice", list[str])) is not None:
-        shapes.append(Shape("choice", json.dumps(choices), fields.path("choice")))
+        shapes.append(_shape("choice", fields.path("choice"), choices))
     for kind in ("regex", "grammar"):
         if (text := fields.take(kind, str)) is not None:
             shapes.append(Shape(kind, text, fields.path(kind)))
     fields.refuse_the_rest()
     return shapes
+
+
+def _shape(
+    kind: Literal["json_schema", "choice"], field: str, value: Any, lenient: bool = False
+) -> Shape:
+    return Shape(kind, write_json(field, value), field, lenient)
 
 
 def _chat_logprobs(fields: Fields) -> int | None:

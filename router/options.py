@@ -16,6 +16,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 256  # a worker goes through them for every token of every answer
 MAX_BIASES = 1024  # likewise
 MAX_SALT_LENGTH = 1024
+MAX_SHAPE_LENGTH = 1 << 20
 
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32. Within these bounds nothing overflows there or rounds to zero.
@@ -91,6 +92,8 @@ def check_options(options: Options, vocab_size: int) -> None:
     if len(options.cache_salt) > MAX_SALT_LENGTH:
         raise RequestError("cache_salt", f"must have at most {MAX_SALT_LENGTH} characters")
     check_text("cache_salt", options.cache_salt)
+    if (shape := options.shape) and len(shape.text) > MAX_SHAPE_LENGTH:
+        raise RequestError(shape.field, f"must have at most {MAX_SHAPE_LENGTH} characters")
 
 
 def _check_biases(biases: tuple[tuple[int, float], ...], vocab_size: int) -> None:

@@ -184,7 +184,7 @@ REFUSED = [
             ("Unsatisfiable", {"type": "integer", "minimum": 2, "maximum": 1}),
             ("no further token", {"$ref": "#"}),
             ("does not fetch", {"$ref": "other.json"}),
-            ("cannot be", {"const": "\ud800"}),
+            ("surrogate", {"const": "\ud800"}),
             ("cannot be", {"maximum": float("nan")}),
             ("at most 1048576 characters", {"enum": [*range(200_000)]}),
         ]
@@ -212,6 +212,12 @@ def test_a_schema_that_crashes_its_compiler_harms_nobody_else(served):
     status, reply = post(served, response_format=schema_format(chain))
     assert status == 400 and "nest too deeply" in reply["error"]["message"]
     assert post(served, response_format=schema_format({"const": "after"}))[0] == 200
+
+
+def test_a_grammar_that_takes_too_long_is_refused(served):
+    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(30_000))
+    status, reply = post(served, structured_outputs={"grammar": f"root ::= r0\n{rules}"})
+    assert status == 400 and "takes more than" in reply["error"]["message"]
 
 
 def test_other_requests_go_on_while_a_schema_compiles(served):

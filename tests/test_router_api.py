@@ -461,7 +461,7 @@ def test_bad_requests_name_their_field_and_reach_no_worker(served):
 
 
 def test_bad_bodies_models_and_paths(served):
-    for body in [b"{no", b"", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b"1" * 5000]:
+    for body in [b"{no", b"", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b"1" * 5000, b"{}" * 2**21]:
         status, reply = served.call("/v1/completions", body)
         assert (status, reply["error"]["param"]) == (400, "body")
     assert served.call("/v1/completions", b" " * (MAX_REQUEST_BYTES + 1))[0] == 413
