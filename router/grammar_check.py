@@ -31,7 +31,7 @@ _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
 _REMEMBERED = 256
 _DEATHS = {
-    -signal.SIGPROF: f"is too complex: it takes more than {SECONDS} s to compile",
+    -signal.SIGPROF: "is too complex: it takes too long to compile",
     -signal.SIGSEGV: "is too complex: its rules or references nest too deeply",
     -signal.SIGABRT: "is too complex: it takes too much memory to compile",
 }
@@ -79,7 +79,7 @@ class GrammarCheck:
                 command, stdin=pipe, stdout=pipe, start_new_session=True
             )
             self._end = weakref.finalize(self, _end, self._process)
-            question = _line([self._tokenizer_json(), self._vocab_size]) + question
+            question = _line([self._tokenizer_json(), self._vocab_size, SECONDS]) + question
         process = self._process
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -104,13 +104,13 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _serve() -> None:
-    tokenizer_json, vocab_size = json.loads(sys.stdin.buffer.readline())
+    tokenizer_json, vocab_size, seconds = json.loads(sys.stdin.buffer.readline())
     grammars = Grammars(lambda: tokenizer_json, vocab_size)
     for line in sys.stdin.buffer:
         task, text, stop_ids = json.loads(line)
         try:
             grammars.load()
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)  # its signal ends the process
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
             if task == "start":
                 grammars.start(text, stop_ids).allowed()
             verdict = any_to_lark(text) if task == "convert" else "", None

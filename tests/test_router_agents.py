@@ -1,5 +1,6 @@
 """Tools, reasoning and structured output, through the openai package to a scripted worker."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,9 @@ import pytest
 import scripted
 from scripted import EOS, MODEL, VOCAB_SIZE, deploy, ids, smollm2
 
+from kvspan.core.errors import RequestError
 from kvspan.core.grammar import Grammars
+from kvspan.router import grammar_check
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = '<tool_call>\n{"name": "Weather", "arguments": {"city": "%s"}}\n</tool_call>'
@@ -214,10 +217,12 @@ def test_a_schema_that_crashes_its_compiler_harms_nobody_else(served):
     assert post(served, response_format=schema_format({"const": "after"}))[0] == 200
 
 
-def test_a_grammar_that_takes_too_long_is_refused(served):
-    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(30_000))
-    status, reply = post(served, structured_outputs={"grammar": f"root ::= r0\n{rules}"})
-    assert status == 400 and "takes more than" in reply["error"]["message"]
+def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(grammar_check, "SECONDS", 0.01)
+    model = chat_families.model("mistral")
+    check = grammar_check.GrammarCheck(model.tokenizer.as_json, model.size)
+    with pytest.raises(RequestError, match=r"grammar: .* takes too long"):
+        asyncio.run(check.to_lark("grammar", "root ::= " + '"a" | ' * 100_000 + '"b"'))
 
 
 def test_other_requests_go_on_while_a_schema_compiles(served):
