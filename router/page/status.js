@@ -75,11 +75,11 @@ function figures({ totals, rates, history }) {
 function group(held, cacheBytes) {
   const [used, cached, host] = [held.pages_in_use, held.pages_cached, held.host_pages]
     .map((pages) => pages * held.page_bytes);
-  const onHost = host ? ` · ${bytes(host)} on host` : "";
   return element("div", "group",
     element("span", "", held.name, " ", element("span", "faint", `${held.layers} layers`)),
-    element("span", "faint", `${bytes(used)} in use · ${bytes(cached)} cached${onHost}`),
-    bar([["used", used], ["cached", cached]], Math.max(cacheBytes ?? 0, used + cached)));
+    element("span", "faint", `${bytes(used)} in use · ${bytes(cached)} cached`),
+    bar([["used", used], ["cached", cached]], Math.max(cacheBytes, used + cached)),
+    element("span", "faint", host ? `${bytes(host)} in the host tier` : ""));
 }
 
 function worker(report) {
