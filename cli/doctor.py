@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,15 +39,15 @@ def doctor(
     settings = load_settings(file, overrides, assignments or ())
     from ..cluster.doctor import examine
 
-    console = Console(highlight=False, soft_wrap=True)
+    console = Console(file=sys.stdout, highlight=False, soft_wrap=True, quiet=as_json)
     rows: list[dict[str, str]] = []
-    for where, finding in examine(settings):
-        if not as_json:
+    with contextlib.redirect_stdout(sys.stderr):  # Ray passes on what UCX prints on the nodes
+        for where, finding in examine(settings):
             if not rows or where != rows[-1]["where"]:
                 console.print(Text(where, "bold"))
             level = f"  {finding.level:<4}", _COLOURS[finding.level]
             console.print(Text.assemble(level, f"  {finding.topic:<8}  {finding.text}"))
-        rows.append({"where": where, **dataclasses.asdict(finding)})
+            rows.append({"where": where, **dataclasses.asdict(finding)})
     levels = Counter(row["level"] for row in rows)
     summary = f"failures: {levels['fail']}, warnings: {levels['warn']}"
     print(json.dumps(rows, indent=2) if as_json else summary)

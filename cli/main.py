@@ -12,6 +12,7 @@ from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from . import admin
 from .chat import chat
+from .doctor import doctor
 from .launch import launch
 from .plan import plan
 from .serve import serve
@@ -56,7 +57,7 @@ def bench(
     run_suite(only or [], SMALL_MODEL)
 
 
-for command in (chat, status, *admin.COMMANDS, plan, shard):
+for command in (doctor, chat, status, *admin.COMMANDS, plan, shard):
     app.command()(command)
 app.add_typer(launch, name="launch")
 

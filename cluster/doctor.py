@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import ConfigError, DeploymentError
 from ..core.settings import MiB, Settings, TransferSettings
 from ..transfer.manifest import SpanError
-from ..transfer.nics import gpu_addresses
+from ..transfer.nics import gpu_addresses, nearest_ports
 from ..transfer.transport import Endpoint, Read
 from .actors import Actor
 from .checks import Finding, check_memlock, check_nics, check_ports, compare_versions, versions
@@ -80,6 +80,8 @@ class Examiner(Actor):
             f"{self._size / seconds / 1e9:.2f} GB/s by {transport.name} over {transport.fabric} "
             f"({self._size / MiB:g} MiB into {memory} memory, best of {_READS}, every byte checked)"
         )
+        if transport.fabric == "tcp" and nearest_ports(None):
+            return Finding("warn", "transfer", f"{text}, although an RDMA port is active")
         if transport.fabric == "tcp" and transport.name == "nixl":
             return Finding("warn", "transfer", f"{text}; over TCP, prefer transfer.backend: ucx")
         return Finding("ok", "transfer", text)

@@ -112,6 +112,8 @@ def test_without_a_place_in_the_tree_every_active_port_will_do(tree):
         ("mlx5_4:1,eth0", False, ["mlx5_4:1", "eth0"]),
         ("mlx5_4:1,eth0", True, ["mlx5_4:1"]),
         ("all", True, ["mlx5_0:1"]),
+        ("^mlx5_4:1,eth0", True, ["mlx5_0:1"]),
+        ("^mlx5_0:1", True, []),
     ],
 )
 def test_the_users_devices_win_but_never_bring_tcp_back(monkeypatch, chosen, required, devices):

@@ -51,11 +51,13 @@ class Network:
 
     @property
     def devices(self) -> list[str]:
-        chosen = os.environ.get("UCX_NET_DEVICES")
+        chosen = os.environ.get("UCX_NET_DEVICES", "")
         devices = chosen.split(",") if chosen else [*self.rdma_ports, self.interface]
         if not self.require_rdma:
             return devices
-        return list(self.rdma_ports) if chosen == "all" else [d for d in devices if ":" in d]
+        if chosen == "all" or chosen.startswith("^"):  # the latter lists what to leave out
+            return [port for port in self.rdma_ports if port not in chosen[1:].split(",")]
+        return [device for device in devices if ":" in device]
 
 
 class Fabric:
@@ -165,9 +167,10 @@ def _environment(defaults: dict[str, str], devices: list[str]) -> Iterator[None]
 
 def _open_files() -> dict[int, str]:
     files = {}
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            files[int(descriptor)] = os.readlink(f"/proc/self/fd/{descriptor}")
+    with contextlib.suppress(OSError):  # having no descriptor left must not end a transport
+        for descriptor in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                files[int(descriptor)] = os.readlink(f"/proc/self/fd/{descriptor}")
     return files
 
 
