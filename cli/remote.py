@@ -52,7 +52,10 @@ def rpc_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise DeploymentError(f"{address}: {error.details()}") from None
+        problem = printable(error.details() or error.code().name)
+        if problem.startswith("wrong or missing API key"):
+            problem = "wrong or missing API key: give --api-key, or set KVSPAN_API_KEY"
+        raise DeploymentError(f"{address}: {problem}") from None
 
 
 def printable(text: str) -> str:

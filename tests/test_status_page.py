@@ -93,7 +93,7 @@ def run(command, served, *arguments, **options):
 def test_status_in_a_terminal():
     with deploy(attach=False, api_key=KEY) as served:
         refused = run(status, served).exception
-        assert isinstance(refused, DeploymentError) and "API key" in str(refused)
+        assert isinstance(refused, DeploymentError) and "--api-key" in str(refused)
         early = run(status, served, "--api-key", KEY)
         assert early.exit_code == 1 and "still starting" in early.output
 
@@ -132,8 +132,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on():
 
     with deploy() as served:
         served.decode.script = ids("on\x1b and on")
-        program = "import typer, kvspan.cli.chat as module; typer.run(module.chat)"
-        command = [sys.executable, "-c", program, "--address", served.address]
+        command = [sys.executable, "-m", "kvspan", "chat", "--address", served.address]
         process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
         try:
             expect(b"> ")

@@ -75,8 +75,9 @@ function figures({ totals, rates, history }) {
 function group(held, cacheBytes) {
   const [used, cached, host] = [held.pages_in_use, held.pages_cached, held.host_pages]
     .map((pages) => pages * held.page_bytes);
+  const layers = `${held.layers} ${held.layers === 1 ? "layer" : "layers"}`;
   return element("div", "group",
-    element("span", "", held.name, " ", element("span", "faint", `${held.layers} layers`)),
+    element("span", "", held.name, " ", element("span", "faint", layers)),
     element("span", "faint", `${bytes(used)} in use · ${bytes(cached)} cached`),
     bar([["used", used], ["cached", cached]], Math.max(cacheBytes, used + cached)),
     element("span", "faint", host ? `${bytes(host)} in the host tier` : ""));
