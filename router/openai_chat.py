@@ -18,13 +18,14 @@ _MEDIA = {"image_url", "image", "input_image", "input_audio", "audio_url", "vide
 def read_chat(fields: Fields) -> Chat:
     values = fields.require("messages", list)
     messages = [_message(Fields(value, f"messages[{i}]")) for i, value in enumerate(values)]
-    tools, forced = _choose(fields.take("tool_choice", str | dict, "auto"), _tools(fields))
+    choice = fields.take("tool_choice", str | dict, "auto")
+    tools, forced = _choose(choice, _tools(fields))
     variables = fields.take("chat_template_kwargs", dict, {})
     if effort := fields.take("reasoning_effort", str):
         # Some templates take a level, and others a switch, under one of two names.
         switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
         variables = {"reasoning_effort": effort} | switches | variables
-    parallel = fields.take("parallel_tool_calls", bool, True)
+    parallel = fields.take("parallel_tool_calls", bool, True) and isinstance(choice, str)
     return Chat(messages, tools, forced, parallel, _ending(fields), variables)
 
 

@@ -109,7 +109,9 @@ def test_tool_choice_decides_the_prompt_and_the_grammar(served, allows):
     assert none.prompt == plain.prompt != auto.prompt and auto.sampling.grammar is None
     assert allows(required, CALL % "Oslo") and not allows(required, "No")
     assert not allows(named, CALL % "Oslo")
-    assert allows(named, '<tool_call>\n{"name": "other", "arguments": {}}\n</tool_call>')
+    call = '<tool_call>\n{"name": "other", "arguments": {}}\n</tool_call>'
+    assert allows(named, call) and not allows(named, f"{call}\n{call}")
+    assert allows(required, f"{call}\n{call}")
 
 
 @pytest.mark.parametrize(
