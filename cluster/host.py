@@ -125,7 +125,7 @@ def _options(host: Host, folder: Path) -> list[str]:
     ]
     if host.number:
         return [*options, f"--address={host.head}"]
-    options += ["--head", f"--port={host.head}", "--ray-client-server-port=0", "--no-monitor"]
+    options += ["--head", f"--port={host.head}", "--no-monitor"]
     if host.dashboard_port is None:
         return [*options, "--include-dashboard=false"]
     return [*options, "--include-dashboard=true", f"--dashboard-port={host.dashboard_port}"]

@@ -6,12 +6,15 @@ and told to quit, through that directory alone: no process is looked for, and no
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import subprocess
 import tempfile
 
 from ..core.errors import ConfigError, DeploymentError
+
+log = logging.getLogger(__name__)
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
@@ -51,6 +54,7 @@ class Daemon:
             problem = self._control("", "-d") or self._control("get_server_list\n")
             if problem:
                 raise DeploymentError(f"the MPS daemon in {self.folder} did not start: {problem}")
+            log.info("Started an MPS daemon in %s", self.folder)
         return self.folder
 
     def close(self) -> None:

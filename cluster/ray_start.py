@@ -18,13 +18,21 @@ from .offline import confine_ray
 def main(address: str, *options: str) -> None:
     confine_ray()
     from ray._private import ray_constants, services
-    from ray.scripts.scripts import start
+    from ray.scripts import scripts
 
-    assert callable(services.node_ip_address_from_perspective)  # or this Ray needs another guard
-    services.node_ip_address_from_perspective = lambda _=None: address
-    ray_constants.ENABLE_RAY_CLUSTER = True
+    _replace(services, "node_ip_address_from_perspective", lambda _=None: address)
+    _replace(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    _replace(ray_constants, "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 0)  # we have drained already
+    # The only way to do without Ray Client, which would listen on a fixed port.
+    _replace(scripts, "get_ray_client_dependency_error", ImportError)
     threading.Thread(target=_end_with_input, daemon=True).start()
-    start(["--block", f"--node-ip-address={address}", *options])
+    scripts.start(["--block", f"--node-ip-address={address}", *options])
+
+
+def _replace(module: object, name: str, value: object) -> None:
+    if not hasattr(module, name):
+        sys.exit(f"This version of Ray has no {name}. Start it yourself, and use `ray job submit`.")
+    setattr(module, name, value)
 
 
 def _end_with_input() -> None:

@@ -1,4 +1,4 @@
-# kvspan serve examples/cluster.yaml
+# A laptop, with or without a GPU: kvspan serve examples/cluster.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_model_len: 4096
 prefill:

@@ -1,0 +1,16 @@
+# One DGX with eight 80 GB GPUs: kvspan serve examples/dgx.yaml
+# This has not been run on one.
+model: Qwen/Qwen3.5-35B-A3B
+max_model_len: 131072
+max_batch_tokens: 4096
+prefill:
+  replicas: 2
+  tp: 2
+  cache_size: 24GiB
+  host_cache_size: 64GiB
+decode:
+  tp: 4
+  dcp: 2  # the model has two KV heads, so four ranks would otherwise hold each one twice
+  cache_size: 48GiB
+transfer:
+  staging_size: 2GiB
