@@ -15,6 +15,7 @@ from .chat import chat
 from .doctor import doctor
 from .launch import launch
 from .plan import plan
+from .replay import replay
 from .serve import serve
 from .shard import shard
 from .status import status
@@ -57,7 +58,7 @@ def bench(
     run_suite(only or [], SMALL_MODEL)
 
 
-for command in (doctor, chat, status, *admin.COMMANDS, plan, shard):
+for command in (doctor, chat, status, *admin.COMMANDS, plan, replay, shard):
     app.command()(command)
 app.add_typer(launch, name="launch")
 

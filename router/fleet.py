@@ -75,6 +75,22 @@ class Fleet:
                 row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else assumed
         return self._speeds
 
+    @property
+    def checkpointed(self) -> bool:
+        return any(group.reach != "full" for group in self.groups)
+
+    def mean_recent(self) -> Column:
+        """For each worker, over those of its role."""
+        prefill, decode = (
+            self.recent @ flags / max(1, flags.sum()) for flags in self.open.values()
+        )
+        return np.where(self.open["prefill"], prefill, decode)
+
+    def cheapest(self, prices: Column, allowed: Flags) -> int:
+        """Of equals, the one that was chosen longest ago."""
+        prices = np.where(allowed, prices, math.inf)
+        return int(np.where(prices == prices.min(), self.turn, math.inf).argmin())
+
     def span_bytes(self, start: Column, stop: Column | int) -> Column:
         """What a worker that can resume at `start` lacks of `stop`."""
         growth, bounded = 0, 0

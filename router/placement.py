@@ -1,31 +1,24 @@
-"""Which workers get a request, and what they are told of it. Plain bookkeeping, with no I/O.
-
-Every worker is priced in seconds, and the cheapest wins: see docs/placement.md.
-"""
+"""Which workers get a request, and what they are told of it. Plain bookkeeping, with no I/O."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-
-from ..cache.keys import UNIT, Chain, TokenChain
-from ..core.messages import CacheEvent, Counters, Hints, Pace, Peer, Report, Role, Source
+from ..cache.keys import UNIT, Chain
+from ..cache.marks import Marks
+from ..core.messages import CacheEvent, Hints, Pace, Peer, Report
 from ..core.settings import RouterSettings
-from .fleet import Column, Flags, Fleet
+from .demand import Demand, Past
+from .fleet import Fleet
 from .index import PrefixIndex
+from .pricing import ANSWER_TOKENS, Quote
 
-# Work delays the requests behind it too, and fills a cache, so it counts for more than waiting.
-_WORK_WEIGHT = 4.0
-_RUNNING_TOKENS = 256  # sharing a worker with one more answer is as bad as waiting for so many
-_RECENT_WEIGHT = 0.05  # keeps a hot prefix from drawing all traffic to one worker that keeps up
-_RECENT_TURNOVERS = 4  # of all caches, over which recent work fades
-_LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts between its answers' steps
-_PULL_SECONDS = 0.005  # what the smallest pull takes
-_HOST_BYTES_PER_SECOND = 10e9
+_RECENT_TURNOVERS = 1.0  # of all caches, over which a worker's recent work fades
 _SPARES = 2
 
 
@@ -40,30 +33,37 @@ class Route:
     ticket: int = field(default=0, compare=False)  # names the load that is booked for it
 
 
-@dataclass(frozen=True, slots=True)
-class _Quote:
-    """What one prompt would take on each worker."""
+class _Prompt(NamedTuple):
+    """One that a worker has yet to compute."""
 
-    tokens: int  # that a hand-over covers
-    held: Column  # where each can resume by itself
-    source: Source | None  # the longest prefix that can be pulled
-    start: Column  # where each would begin to compute, having pulled if that pays
-    compute: Column  # seconds to get there, and to compute the rest
-    receive: Column  # seconds to be handed what it lacks instead
-    wait: Column  # seconds of prompts ahead of it
+    slot: int
+    work: int  # in tokens
+    chain: Chain
+    length: int  # the chain may grow
     fork: int
 
 
+class _Team(NamedTuple):
+    decode: int
+    computer: int  # of the prompt
+    prefills: list[int]  # the first choice, and the spares
+    why_local: str | None = None
+
+
 class Placement:
-    """Call `prefilled` and `finished` for every route that `place` gives. Repeats are ignored."""
+    """Call `prefilled` and `finished` for every route that `place` gives.
+
+    Repeated calls are ignored, and so is all that is said of a worker that is not known.
+    """
 
     def __init__(self, settings: RouterSettings, unit: int = UNIT) -> None:
         self._settings = settings
         self._fleet = Fleet()
         self._index = PrefixIndex(unit)
+        self._demand = Demand()
         self._tickets = itertools.count(1)
-        self._queued: dict[int, tuple[int, int]] = {}  # by ticket: slot and tokens
-        self._running: dict[int, int] = {}  # by ticket: slot
+        self._queued: dict[int, _Prompt] = {}  # by ticket
+        self._running: dict[int, int] = {}  # by ticket: the slot that answers
 
     @property
     def can_place(self) -> bool:
@@ -73,14 +73,8 @@ class Placement:
     def index_entries(self) -> int:
         return len(self._index)
 
-    def add(self, peer: Peer, report: Report | None = None) -> None:
+    def add(self, peer: Peer, report: Report) -> None:
         """It starts with an empty cache and no load, even if it was known before."""
-        if report is None:  # OLD CALL SITE
-            report = Report([], "", "", None, 0, 0, 0, 0.0, [], [], Counters())
-            if self._settings.disaggregate == "auto":
-                self._settings = self._settings.model_copy(update={"disaggregate": "always"})
-            if self._settings.policy == "prefix":
-                self._settings = self._settings.model_copy(update={"policy": "least_loaded"})
         self.remove(peer)
         self._index.add(self._fleet.add(peer, report), report.groups)
 
@@ -95,7 +89,7 @@ class Placement:
         if peer in self._fleet.slots:
             slot = self._fleet.remove(peer)
             self._index.remove(slot)
-            self._queued = {t: load for t, load in self._queued.items() if load[0] != slot}
+            self._queued = {t: prompt for t, prompt in self._queued.items() if prompt.slot != slot}
             self._running = {t: other for t, other in self._running.items() if other != slot}
 
     def observe(self, peer: Peer, events: Iterable[CacheEvent]) -> None:
@@ -110,7 +104,7 @@ class Placement:
 
     def preview(self, chain: Chain) -> Route:
         """What `place` would answer now. Nothing is booked or remembered."""
-        return self._route(chain, self._quote(chain, ()), (), scored=False)
+        return self._decide(chain, (), False, 0)[0]
 
     def place(self, chain: Chain, avoid: Collection[Peer] = (), scored: bool = False) -> Route:
         """Needs `can_place`. A worker to `avoid` is used only if there is no other.
@@ -118,148 +112,109 @@ class Placement:
         With no decode worker, a prefill worker answers. A `scored` prompt is computed whole by the
         worker that answers, whatever is cached.
         """
-        if isinstance(chain, list):  # OLD CALL SITE
-            chain = TokenChain("", "", chain)
-        quote = self._quote(chain, self._fleet.slots if scored else avoid)
-        route = replace(self._route(chain, quote, avoid, scored), ticket=next(self._tickets))
-        fleet = self._fleet
-        decode = self._running[route.ticket] = fleet.slots[route.decode]
-        fleet.running[decode] += 1
-        computer = fleet.slots[route.prefill or route.decode]
-        self._queued[route.ticket] = computer, len(chain) - route.cached_tokens
-        fleet.queued[computer] += len(chain) - route.cached_tokens
-        for slot in {computer, decode}:
-            fleet.turn[slot] = route.ticket
-            fleet.recent[slot] += len(chain) - quote.held[slot]
-        new = len(chain) - route.cached_tokens
-        fleet.recent *= math.exp(-new / (_RECENT_TURNOVERS * fleet.capacity.sum()))
+        fleet, length, ticket = self._fleet, len(chain), next(self._tickets)
+        route, team, quote, past = self._decide(chain, avoid, scored, ticket)
+        work = length - route.cached_tokens
+        self._queued[ticket] = _Prompt(team.computer, work, chain, length, route.hints.fork)
+        self._running[ticket] = team.decode
+        fleet.queued[team.computer] += work
+        fleet.running[team.decode] += 1
+        fleet.turn[[team.decode, *team.prefills[:1]]] = ticket
+        for slot in {team.computer, team.decode}:
+            fleet.recent[slot] += length - quote.own[slot]
+        fleet.recent[team.decode] += ANSWER_TOKENS
+        # Each role keeps its own copy of a prompt, so the larger one sets how long it is kept.
+        turnovers = work / max(fleet.capacity @ flags for flags in fleet.open.values())
+        fleet.recent *= math.exp(-turnovers / _RECENT_TURNOVERS)
+        self._demand.note(chain, past.kind, ticket, float(turnovers))
         return route
 
     def prefilled(self, route: Route) -> None:
         """The first token has come back, or never will."""
-        if load := self._queued.pop(route.ticket, None):
-            self._fleet.queued[load[0]] -= load[1]
+        if prompt := self._queued.pop(route.ticket, None):
+            self._fleet.queued[prompt.slot] -= prompt.work
 
     def finished(self, route: Route) -> None:
         self.prefilled(route)
         if (slot := self._running.pop(route.ticket, None)) is not None:
             self._fleet.running[slot] -= 1
 
-    def _quote(self, chain: Chain, unusable: Collection[Peer]) -> _Quote:
-        fleet, tokens = self._fleet, len(chain) - 1
-        among = (1 << len(fleet.capacity)) - 1
-        for slot in self._slots(unusable):
-            among &= ~(1 << slot)
-        match = self._index.match(chain, among)
-        held = start = fleet.spread(match.resumable)
-        speed, bandwidth = fleet.speeds
-        load = 0.0
-        if match.on_device is not match.resumable:
-            load = fleet.span_bytes(fleet.spread(match.on_device), held) / _HOST_BYTES_PER_SECOND
-        compute = load + (tokens - held) / speed
-        source, offered = None, held * fleet.linked
-        if position := int(offered.max()):
-            slot = self._cheapest(fleet.queued + fleet.running, offered == position)
-            source = Source(fleet.peers[slot], position)
-            pulled = load + _PULL_SECONDS + fleet.span_bytes(held, position) / bandwidth
-            pulled += (tokens - position) / speed
-            pays = pulled < compute
-            if self._settings.disaggregate == "always":
-                pays |= fleet.open["prefill"]
-            pays &= fleet.linked & (held < position)
-            start, compute = np.where(pays, position, held), np.where(pays, pulled, compute)
-        receive = load + fleet.span_bytes(held, tokens) / bandwidth
-        wait = fleet.queued / speed
-        return _Quote(tokens, held, source, start, compute, receive, wait, match.shared)
-
-    def _route(self, chain: Chain, quote: _Quote, avoid: Collection[Peer], scored: bool) -> Route:
+    def _decide(
+        self, chain: Chain, avoid: Collection[Peer], scored: bool, ticket: int
+    ) -> tuple[Route, _Team, Quote, Past]:
         assert self.can_place
+        fleet = self._fleet
+        avoided = list({fleet.slots[peer] for peer in avoid if peer in fleet.slots})
+        usable = 0 if scored else (1 << len(fleet.capacity)) - 1 - sum(1 << s for s in avoided)
+        match = self._index.match(chain, usable)
+        past = self._demand.recall(chain, match.shared)
+        shared, promise = match.shared, None
+        if (ahead := self._queued.get(past.ticket)) and usable >> ahead.slot & 1:
+            common, position = _overlap(chain, ahead, fleet.checkpointed)
+            shared, promise = max(shared, common), (ahead.slot, position)
+        quote = Quote(fleet, self._settings, len(chain), match, promise)
+        team = self._choose(quote, avoided, scored)
+        cached = int(quote.start[team.computer])
+        source = quote.source if cached > quote.own[team.computer] else None
+        hints = Hints(source, shared if shared > cached else 0, past.worth)
+        prefill, *spares = [fleet.peers[slot] for slot in team.prefills] or [None]
+        reason = self._explain(quote, team, hints)
+        decode = fleet.peers[team.decode]
+        route = Route(decode, prefill, tuple(filter(None, spares)), hints, cached, reason, ticket)
+        return route, team, quote, past
+
+    def _choose(self, quote: Quote, avoided: list[int], scored: bool) -> _Team:
         fleet, mode = self._fleet, self._settings.disaggregate
-        decoders, prefillers = self._allowed("decode", avoid), self._allowed("prefill", avoid)
-        why = "no prefill worker is available"
+        decoders, prefillers = fleet.open["decode"].copy(), fleet.open["prefill"].copy()
+        decoders[avoided] = prefillers[avoided] = False
+        computing, receiving = quote.prices()
         if not decoders.any():
-            why = "no decode worker is available"
-            decoders = (
+            anyone = (
                 prefillers if prefillers.any() else fleet.open["decode"] | fleet.open["prefill"]
             )
-            prefillers = np.zeros_like(prefillers)
-        computing, receiving = self._prices(quote)
-        decode = computer = self._cheapest(computing, decoders)
-        prefill, spares = None, []
-        if scored or mode == "never":
-            why = "its logprobs are wanted" if scored else "prompts are not disaggregated"
-        elif prefillers.any():
-            prefill = self._cheapest(computing, prefillers)
-            why = self._why_local(quote, decode, prefill) if mode == "auto" else None
-        if prefill is not None and why is None:
-            decode = self._cheapest(receiving, decoders)
-            computer = prefill if quote.held[decode] < quote.tokens else decode
-            prefillers[prefill] = False
-            while len(spares) < _SPARES and prefillers.any():
-                spares.append(self._cheapest(computing, prefillers))
-                prefillers[spares[-1]] = False
-        else:
-            prefill = None
-        cached = int(quote.start[computer])
-        source = quote.source if cached > quote.held[computer] else None
-        hints = Hints(source, quote.fork if quote.fork > cached else 0, 0.0)
-        route = Route(
-            fleet.peers[decode],
-            None if prefill is None else fleet.peers[prefill],
-            tuple(fleet.peers[slot] for slot in spares),
-            hints,
-            cached,
-        )
-        return replace(route, reason=self._explain(route, quote, computer, why))
+            slot = fleet.cheapest(computing, anyone)
+            return _Team(slot, slot, [], "no other decode worker is available")
+        local = fleet.cheapest(computing, decoders)
+        if mode == "never" or not prefillers.any():
+            return _Team(local, local, [])
+        if scored:
+            return _Team(local, local, [], "its logprobs are wanted")
+        prefills = [fleet.cheapest(computing, prefillers)]
+        if mode == "auto" and (why := quote.why_local(local, prefills[0])):
+            return _Team(local, local, [], why)
+        for _ in range(min(_SPARES, int(prefillers.sum()) - 1)):
+            prefillers[prefills[-1]] = False
+            prefills.append(fleet.cheapest(computing, prefillers))
+        decode = fleet.cheapest(receiving, decoders)
+        return _Team(decode, prefills[0] if quote.held[decode] < quote.tokens else decode, prefills)
 
-    def _prices(self, quote: _Quote) -> tuple[Column, Column]:
-        """Of having each worker compute the prompt, and of having it only answer."""
-        fleet, policy = self._fleet, self._settings.policy
-        if policy == "round_robin":
-            return fleet.turn, fleet.turn
-        if policy == "least_loaded":
-            return fleet.queued + _RUNNING_TOKENS * fleet.running, fleet.running
-        load = _RUNNING_TOKENS * fleet.running + _RECENT_WEIGHT * fleet.recent
-        load = load / fleet.speeds[0] + quote.wait
-        return load + _WORK_WEIGHT * quote.compute, load + _WORK_WEIGHT * quote.receive
-
-    def _why_local(self, quote: _Quote, decode: int, prefill: int) -> str | None:
-        """Why the best decode worker should compute the prompt itself, if it should."""
-        rest = (quote.tokens - quote.start[decode]) / self._fleet.speeds[0, decode]
-        local = _LOCAL_SLOWDOWN * (quote.wait[decode] + quote.compute[decode])
-        split = quote.wait[prefill] + quote.compute[prefill] + quote.receive[decode]
-        if quote.wait[decode] + rest <= self._settings.local_prefill_ms / 1000:
-            return "the rest is short"
-        if local < split:
-            return "prefill is the bottleneck" if quote.wait[prefill] else "a hand-over is slower"
-        return None
-
-    def _explain(self, route: Route, quote: _Quote, computer: int, why: str | None) -> str:
-        fleet, length = self._fleet, quote.tokens + 1
-        held, best = int(quote.held[computer]), int(quote.held.argmax())
-        text = f"{fleet.peers[computer].name} has {held:,} of {length:,} tokens cached"
-        if source := route.hints.source:
-            text += f", pulls {source.position - held:,} more from {source.peer.name}"
-        elif quote.held[best] > held:
-            text += f" ({fleet.peers[best].name} has {int(quote.held[best]):,})"
-        text += f" and {int(fleet.queued[computer]):,} queued"
-        if why:
-            text += f", and computes the prompt itself because {why}"
-        elif fleet.peers[computer] != route.decode:
-            slot = fleet.slots[route.decode]
-            text += f"; {route.decode.name} has {int(quote.held[slot]):,} cached"
-            text += f" and {int(fleet.running[slot]):,} running"
+    def _explain(self, quote: Quote, team: _Team, hints: Hints) -> str:
+        fleet, slot, best = self._fleet, team.computer, int(quote.held.argmax())
+        own = int(quote.own[slot])
+        verb = "will have" if own > quote.held[slot] else "has"
+        text = f"{fleet.peers[slot].name} {verb} {own:,} of {quote.tokens + 1:,} tokens cached"
+        if source := hints.source:
+            text += f", pulls {source.position - own:,} more from {source.peer.name},"
+        elif quote.held[best] > own:
+            text += f", where {fleet.peers[best].name} has {int(quote.held[best]):,},"
+        text += f" and has {int(fleet.queued[slot]):,} queued"
+        if team.why_local:
+            text += f"; it computes the prompt itself because {team.why_local}"
+        elif slot != team.decode:
+            text += f"; {fleet.peers[team.decode].name} has {int(quote.held[team.decode]):,} cached"
+            text += f" and {int(fleet.running[team.decode]):,} running"
+        elif team.prefills:
+            text += f"; it lacks nothing that {fleet.peers[team.prefills[0]].name} could hand over"
         return f"{text} (policy {self._settings.policy})."
 
-    def _slots(self, peers: Iterable[Peer]) -> list[int]:
-        return [self._fleet.slots[peer] for peer in peers if peer in self._fleet.slots]
 
-    def _allowed(self, role: Role, avoid: Collection[Peer]) -> Flags:
-        allowed = self._fleet.open[role].copy()
-        allowed[self._slots(avoid)] = False
-        return allowed
-
-    def _cheapest(self, prices: Column, allowed: Flags) -> int:
-        """Of equals, the one that was chosen longest ago."""
-        prices = np.where(allowed, prices, math.inf)
-        return int(np.where(prices == prices.min(), self._fleet.turn, math.inf).argmin())
+def _overlap(chain: Chain, ahead: _Prompt, checkpointed: bool) -> tuple[int, int]:
+    """The whole units that a prompt shares with one ahead of it, and where it can resume that."""
+    mine, theirs, unit = chain.keys, ahead.chain.keys, chain.unit
+    depths = range(1, min(len(chain) - 1, ahead.length) // unit + 1)
+    common = unit * bisect.bisect(depths, False, key=lambda depth: mine[depth] != theirs[depth])
+    position = 0 if checkpointed else common
+    for mark in Marks.of_prompt(ahead.length, unit, 0, ahead.fork).positions:
+        if position < mark < len(chain) and chain.key(mark) == ahead.chain.key(mark):
+            position = mark
+    return common, position

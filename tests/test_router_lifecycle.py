@@ -89,7 +89,7 @@ def test_status_and_metrics_are_current():
 
 
 def test_load_follows_requests_and_a_large_job_arrives_whole():
-    with deploy(prefill=2, decode=1) as served:
+    with deploy(prefill=2, decode=1, policy="least_loaded") as served:
         with served.client.generate([5] * 100):
             busy = served.decode.submitted().prefill
             served.decode.script = [EOS]

@@ -1,0 +1,143 @@
+"""Learns which kinds of prompt are asked for again, so that caches can keep those longer.
+
+A prompt's kind is how often its longest known prefix has been asked for, and how much it adds.
+Nothing is assumed of any kind: until their records differ, all are worth 0, which is plain LRU.
+Time is counted in turnovers: in one, as many new tokens arrive as all the caches hold.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cache.keys import Chain
+from ..core.messages import Key
+from .fleet import Column
+
+_MEMORY = 3.0  # turnovers, after which a prefix counts as never asked for again
+_PERIOD = 0.125  # in turnovers. What returns sooner is found anyway, and teaches nothing
+_FADING = 0.98  # of old evidence, with each period
+_PRIOR = 8.0  # every kind starts with so many returns, at the average rate
+_COUNTS = (2, 5, 32)  # where one kind ends and the next begins
+_SIZES = (1024, 4096, 16384)
+_KINDS = (len(_COUNTS) + 1) * (len(_SIZES) + 1)
+_BOLDNESS = 1.5  # returns that come after `_MEMORY` are not seen, so their mean age is too low
+
+
+@dataclass(slots=True)
+class _Cohort:
+    """The prompts of one period, by kind. One whose tokens half came back counts as a half."""
+
+    began: float
+    away: Column = field(default_factory=lambda: np.zeros(_KINDS))
+    returned: Column = field(default_factory=lambda: np.zeros(_KINDS))  # in the current period
+
+
+class _Visit(NamedTuple):
+    ticket: int
+    time: float
+    kind: int
+    units: int
+    cohort: _Cohort
+
+
+class Past(NamedTuple):
+    """What is remembered of a prompt."""
+
+    worth: float  # see Ranking.use
+    kind: int
+    ticket: int  # of the last request that shared the longest known prefix, or 0
+
+
+class Demand:
+    """Remembers a few keys of each prompt for `_MEMORY` turnovers, so the caches bound its size."""
+
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._seen: OrderedDict[Key, tuple[int, _Visit]] = OrderedDict()  # how often, and the last
+        self._cohorts = deque([_Cohort(0.0)])
+        # Returns by kind: those that came, and those that would have at the rate of their cohort.
+        self._observed, self._expected, self._worth = np.zeros((3, _KINDS))
+        self._ages = 0.0  # summed over all returns
+        self._claimed = self._proved = 0.0  # how bold past forecasts were, and how right
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def recall(self, chain: Chain, shared: int) -> Past:
+        """`shared` is how many of its tokens some cache has."""
+        keys, count, ticket, known = chain.keys, 0, 0, 0
+        for depth in _depths(len(keys) - 1):
+            if keys[depth] not in self._seen:
+                break
+            count, visit = self._seen[keys[depth]]
+            ticket, known = visit.ticket, depth * chain.unit
+        size = bisect.bisect(_SIZES, len(chain) - max(known, shared))
+        kind = bisect.bisect(_COUNTS, count) * (len(_SIZES) + 1) + size
+        return Past(float(self._worth[kind]), kind, ticket)
+
+    def note(self, chain: Chain, kind: int, ticket: int, turnovers: float) -> None:
+        """Remember a prompt, whose new tokens amount to so many turnovers."""
+        keys, seen, now, cohort = chain.keys, self._seen, self._now, self._cohorts[-1]
+        visit, last = _Visit(ticket, now, kind, len(keys) - 1, cohort), 0
+        for depth in _depths(visit.units):
+            count, before = seen.pop(keys[depth], (0, None))
+            seen[keys[depth]] = count + 1, visit
+            if before:
+                share = (depth - last) / before.units
+                before.cohort.away[before.kind] -= share
+                before.cohort.returned[before.kind] += share
+            last = depth
+        cohort.away[kind] += last / max(visit.units, 1)
+
+        self._now = now = now + turnovers
+        while seen and next(iter(seen.values()))[1].time < now - _MEMORY:
+            seen.popitem(last=False)
+        if now - cohort.began >= _PERIOD:
+            self._learn()
+
+    def _learn(self) -> None:
+        """Compare each kind's rate of return with that of other prompts of the same age.
+
+        If returns die away with a mean age of t, a kind with e times the rate is as promising as
+        the average when it is t older. So worth is t times the log of the ratio, scaled down by
+        as much as earlier ratios have proved too bold.
+        """
+        cohorts, (observed, expected), ages = self._cohorts, np.zeros((2, _KINDS)), 0.0
+        for cohort in cohorts:
+            age = cohorts[-1].began - cohort.began
+            if (returns := cohort.returned.sum()) and age:
+                exposed = cohort.away + cohort.returned
+                observed += cohort.returned
+                expected += exposed * returns / exposed.sum()
+                ages += returns * age
+            cohort.returned[:] = 0
+        cohorts.append(_Cohort(self._now))
+        while cohorts[0].began < self._now - _MEMORY:
+            cohorts.popleft()
+
+        forecast = self._ratios() - 1
+        self._claimed = _FADING * self._claimed + forecast**2 @ expected
+        self._proved = _FADING * self._proved + forecast @ (observed - expected)
+        self._observed = _FADING * self._observed + observed
+        self._expected = _FADING * self._expected + expected
+        self._ages = _FADING * self._ages + ages
+        trust = np.clip((self._proved + _PRIOR) / (self._claimed + _PRIOR), 0, 1)
+        age = self._ages / (self._observed.sum() + _PRIOR)
+        self._worth = np.clip(_BOLDNESS * trust * age * np.log(self._ratios()), -1, _MEMORY)
+
+    def _ratios(self) -> Column:
+        return (self._observed + _PRIOR) / (self._expected + _PRIOR)
+
+
+def _depths(units: int) -> Iterator[int]:
+    """The same for every prompt: each of the first sixteen units, then eight per doubling."""
+    depth = 1
+    while depth <= units:
+        yield depth
+        depth += 1 << max(0, depth.bit_length() - 4)
