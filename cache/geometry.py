@@ -74,7 +74,7 @@ class Geometry:
     @property
     def follows_kv_dtype(self) -> bool:
         """State is never rounded, nor is what decides which tokens a layer attends to."""
-        return self.reach != "recurrent" and self.kind not in (INDEX, INDEX_TAIL)
+        return self.reach != "recurrent" and self.kind not in (INDEX, INDEX_TAIL, HIDDEN)
 
     @property
     def row_bytes(self) -> int:
@@ -96,6 +96,7 @@ class Geometry:
 # The kinds that a sparse layer keeps only to choose what to attend to: one pooled key for every
 # few tokens, and the tokens of the unfinished pool. Published cache sizes leave them out.
 INDEX, INDEX_TAIL = "index", "index-tail"
+HIDDEN = "hidden"  # the final hidden state of the last token, which a prediction head goes on from
 
 # For each layer of a model, in order, what it caches. A tensor's name is unique in its layer.
 LayerCaches = tuple[tuple[Geometry, ...], ...]

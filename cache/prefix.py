@@ -172,6 +172,13 @@ class PrefixCache:
         if pinned:
             tree.unpin(pinned)
 
+    def copy_state(self, source: Holding, target: Holding) -> None:
+        """Ask for a copy of each recurrent slot."""
+        for g, group in enumerate(self.pool.groups):
+            if group.in_place:
+                pages = source.page(g, 0), target.page(g, 0)
+                self._copies.append(("device", pages[0], "device", pages[1], group.page_bytes))
+
     def clear(self) -> None:
         """Evict from the device all that no sequence has pinned."""
         while self.device.evict():
@@ -226,13 +233,14 @@ class PrefixCache:
         groups, spare = self.pool.groups, Holding(self.pool)
         if not spare.take([range(group.in_place and not last) for group in groups]):
             return
-        checkpoint: Checkpoint = {}
-        for g in self.device.bounded:
-            checkpoint[g] = holding.pages(g, groups[g].blocks(node.stop, node.stop))
-            if spare.held(g):
-                (slot,), copy = checkpoint[g], spare.page(g, 0)
-                self._copies.append(("device", slot, "device", copy, groups[g].page_bytes))
-                checkpoint[g] = [copy]
+        if not last:
+            self.copy_state(holding, spare)
+        checkpoint: Checkpoint = {
+            g: (spare if spare.held(g) else holding).pages(
+                g, groups[g].blocks(node.stop, node.stop)
+            )
+            for g in self.device.bounded
+        }
         self.device.attach(node, checkpoint)
         spare.release()
 

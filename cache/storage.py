@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from ..core.layout import Place
 from ..kernels.device import host_memory, large_memory
 from ..kernels.interface import Ops, Paged
 from .groups import PAGE_UNIT, Group
@@ -79,3 +82,15 @@ class Storage:
             strides = (PAGE_UNIT // item, group.layer_bytes // item, rows * width, *inner)
             views.append(elements.as_strided((*outer, rows, width), strides, offset // item))
         return views
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The layers of a storage from `first` on, as a model that has only those sees them."""
+
+    storage: Storage
+    place: Place
+    first: int = 0
+
+    def layer(self, layer: int) -> dict[str, Paged]:
+        return self.storage.layer(self.first + layer)

@@ -16,10 +16,11 @@ STRIPE = 16
 
 
 class Layout(Struct, frozen=True):
-    layers: int  # of the model
+    layers: int  # of the model, and after them its drafter's
     tp: int = 1
     pp: int = 1
     dcp: int = 1
+    drafted: int = 0  # how many of the layers are the drafter's. The last stage has them all
 
     @property
     def ranks(self) -> int:
@@ -33,9 +34,19 @@ class Layout(Struct, frozen=True):
 
     def stage_layers(self, stage: int) -> range:
         """Layers that are left over go to the first stages, since the last also has the head."""
-        each, extra = divmod(self.layers, self.pp)
+        each, extra = divmod(self.layers - self.drafted, self.pp)
         first = stage * each + min(stage, extra)
-        return range(first, first + each + (stage < extra))
+        return range(first, self.layers if stage == self.pp - 1 else first + each + (stage < extra))
+
+    @property
+    def target(self) -> Layout:
+        """Of the model alone."""
+        return Layout(self.layers - self.drafted, self.tp, self.pp, self.dcp)
+
+    @property
+    def drafter(self) -> Layout:
+        """Of the drafter alone, on the ranks of the last stage."""
+        return Layout(self.drafted, self.tp, 1, self.dcp)
 
 
 class Place(Struct, frozen=True):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from ..cache.geometry import LayerCaches
 from ..cache.groups import Group, form_groups
 from ..cache.pool import longest_sequence
 from ..core.errors import ConfigError
 from ..core.layout import Layout
 from ..core.messages import Role
-from ..core.settings import RoleSettings, Settings
+from ..core.settings import RoleSettings, Settings, SpeculationSettings
 from ..models.parallel import check_layout
-from ..models.source import Source
+from ..models.predictor import Predictor, open_predictor
+from ..models.source import Source, open_model
 from ..transfer.arena import check_staging
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class Policy:
     events_with_tokens: bool = False
     checkpoint_dir: Path | None = None
     checkpoint_size: int = 0  # of each rank's file
+    speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,32 @@ class Blueprint:
     max_model_len: int
     max_batch_tokens: int
     staging_size: int
-    policy: Policy = Policy()
+    policy: Policy = field(default_factory=Policy)
+    draft: Source | None = None
+    predictor: Predictor | None = None
 
     @property
     def identity(self) -> str:
         """Of all that decides what a cache holds, but for its layout and its rounding."""
-        return f"{self.source.fingerprint}/{self.source.dtype}"
+        drafter = self.draft or self.predictor
+        own = f"{self.source.fingerprint}/{self.source.dtype}"
+        return f"{own}/{drafter.fingerprint}" if drafter else own
+
+    @property
+    def draft_caches(self) -> LayerCaches:
+        if self.predictor:
+            return self.predictor.caches(self.source.dtype)
+        return self.draft.caches if self.draft else ()
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
-        return _groups(self.source, self.settings)
+        own, caches = self.settings, self.source.caches + self.draft_caches
+        return form_groups(caches, own.block_size, self.layout, own.kv_dtype)
 
     @property
     def layout(self) -> Layout:
-        return self.groups[0].layout
+        own, drafted = self.settings, len(self.draft_caches)
+        return Layout(len(self.source.spec.layers) + drafted, own.tp, own.pp, own.dcp, drafted)
 
     @property
     def seats(self) -> int:
@@ -59,52 +74,63 @@ class Blueprint:
         return min(MAX_SEATS, self.max_batch_tokens)
 
 
-def _layout(source: Source, own: RoleSettings) -> Layout:
-    return Layout(len(source.spec.layers), own.tp, own.pp, own.dcp)
-
-
-def _groups(source: Source, own: RoleSettings) -> tuple[Group, ...]:
-    return form_groups(source.caches, own.block_size, _layout(source, own), own.kv_dtype)
-
-
 def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]:
     """One per role. Any request that the router accepts fits each role's cache on its own."""
-    for role, own in settings.roles.items():
-        try:
-            check_layout(source.spec, _layout(source, own))
-            source.check_weights(_layout(source, own))
-        except ConfigError as error:
-            raise ConfigError(f"{role}: {error}") from None
-    length = _max_model_len(settings, source)
-    staging, router = settings.transfer.staging_size, settings.router
-    # Without prefill workers, all prompts are decode's own work, and hurrying them pays.
-    guarded = "prefill" in settings.roles and router.disaggregate == "auto"
-    seconds = router.local_prefill_ms / 1000 if guarded else None
-    files = settings.checkpoint_dir, settings.checkpoint_size
-    policy = Policy(settings.checkpoint_interval, seconds, router.cache_events is not None, *files)
-    blueprints: dict[Role, Blueprint] = {
-        role: Blueprint(source, own, length, settings.max_batch_tokens, staging, policy)
-        for role, own in settings.roles.items()
-    }
-    for blueprint in blueprints.values():
-        check_staging(staging, blueprint.groups)
-    return blueprints
-
-
-def _max_model_len(settings: Settings, source: Source) -> int:
     limit = source.spec.max_positions
     length = settings.max_model_len or limit
     if length > limit:
         raise ConfigError(f"max_model_len: {length} is above the {limit} that the model allows")
+    sizes = length, settings.max_batch_tokens, settings.transfer.staging_size
+    policy, drafters = _policy(settings), _drafters(settings.speculation, source)
+    blueprints: dict[Role, Blueprint] = {}
     for role, own in settings.roles.items():
-        groups = _groups(source, own)
-        fitting = longest_sequence(groups, own.cache_size, settings.max_batch_tokens, length)
-        if fitting < (settings.max_model_len or 2):
-            raise ConfigError(
-                f"{role}.cache_size: {own.cache_size:,} bytes hold a request of at most "
-                f"{fitting} tokens, not {length}; raise it, or lower max_model_len"
-            )
-        if fitting < length:
-            log.info("max_model_len is %d, the most that %s.cache_size holds", fitting, role)
-            length = fitting
-    return length
+        blueprints[role] = blueprint = Blueprint(source, own, *sizes, policy, *drafters)
+        _check_layout(role, source, blueprint.layout.target)
+        if blueprint.draft:
+            _check_layout(f"{role}: speculation.model", blueprint.draft, blueprint.layout.drafter)
+        length = _fitting_length(role, blueprint, length, settings.max_model_len or 2)
+        check_staging(blueprint.staging_size, blueprint.groups)
+    return {role: replace(own, max_model_len=length) for role, own in blueprints.items()}
+
+
+def _policy(settings: Settings) -> Policy:
+    router = settings.router
+    # Without prefill workers, all prompts are decode's own work, and hurrying them pays.
+    guarded = "prefill" in settings.roles and router.disaggregate == "auto"
+    return Policy(
+        settings.checkpoint_interval,
+        router.local_prefill_ms / 1000 if guarded else None,
+        router.cache_events is not None,
+        settings.checkpoint_dir,
+        settings.checkpoint_size,
+        settings.speculation,
+    )
+
+
+def _drafters(wish: SpeculationSettings, source: Source) -> tuple[Source | None, Predictor | None]:
+    try:
+        draft = open_model(wish.model, source.dtype) if wish.model else None
+        return draft, open_predictor(source) if wish.method == "mtp" else None
+    except ConfigError as error:
+        raise ConfigError(f"speculation: {error}") from None
+
+
+def _check_layout(where: str, source: Source, layout: Layout) -> None:
+    try:
+        check_layout(source.spec, layout)
+        source.check_weights(layout)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
+def _fitting_length(role: Role, blueprint: Blueprint, length: int, least: int) -> int:
+    size = blueprint.settings.cache_size
+    fitting = longest_sequence(blueprint.groups, size, blueprint.max_batch_tokens, length)
+    if fitting < least:
+        raise ConfigError(
+            f"{role}.cache_size: {size:,} bytes hold a request of at most "
+            f"{fitting} tokens, not {length}; raise it, or lower max_model_len"
+        )
+    if fitting < length:
+        log.info("max_model_len is %d, the most that %s.cache_size holds", fitting, role)
+    return fitting

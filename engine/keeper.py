@@ -99,7 +99,9 @@ class Keeper:
         reuse, length, finish = sequence.reuse, len(sequence.tokens), sequence.finish
         if reuse.enabled and sequence.stage is Stage.RUNNING:
             # A rank does not let a stop token advance the state, even in a step that was queued.
-            position = length - 1 if finish == "stop" else sequence.scheduled
+            position = sequence.scheduled
+            if finish == "stop":
+                position = min(position, length - 1)
             if position <= length or not self.recurrent:
                 done = bool(finish or sequence.reply.on_pause) and position == length - 1
                 self.cache.store(reuse.claim, min(position, length), last=True, done=done)

@@ -8,16 +8,19 @@ from typing import Any
 
 from torch import distributed
 
-from ..cache.storage import Storage
+from ..cache.storage import Layers, Storage
+from ..core.layout import Place
 from ..kernels.device import Lane
 from ..kernels.interface import Ops
-from ..kernels.mesh import join_mesh
+from ..kernels.mesh import Mesh, join_mesh
 from ..models.decoder import Decoder
+from ..models.drafters import Drafter, DraftModel, PredictionHead
 from ..transfer.orders import Order
 from ..transfer.staging import Connect, Staging
 from .blueprint import Blueprint
 from .runner import Runner
 from .sampler import to_lists
+from .speculator import MOST_DRAFTS
 from .step import Copies, Ping, Step
 
 Command = Step | Copies | Ping | Order
@@ -45,8 +48,10 @@ class Rank:
         if blueprint.layout.ranks > 1:
             assert store is not None
             self._mesh = join_mesh(self.storage.place, store, ops.device, host)
-        model = Decoder(source, ops, self.storage, tokens, length, self._mesh, progress)
-        self.runner = Runner(model, ops, self.storage, source.spec.vocab_size, tokens)
+        cache, mesh = self._seen_as(blueprint.layout.target.place(index), 0)
+        model = Decoder(source, ops, cache, tokens, length, mesh, progress)
+        drafts = 0 if blueprint.policy.speculation.method == "none" else MOST_DRAFTS
+        self.runner = Runner(model, self.storage, tokens, self._drafter(blueprint, model), drafts)
         self.lane = Lane(ops.device, "kvspan-rank")
         self.staging = Staging(blueprint.staging_size, self.storage, ops, self.lane, connect)
 
@@ -64,3 +69,17 @@ class Rank:
             self._mesh.close()  # first, as the lane may be waiting for a rank that is gone
         self.lane.close()
         self.staging.close()
+
+    def _drafter(self, blueprint: Blueprint, target: Decoder) -> Drafter | None:
+        layout, sizes = blueprint.layout, (blueprint.max_batch_tokens, blueprint.max_model_len)
+        if target.next or not layout.drafted:
+            return None
+        place = layout.drafter.place(self.storage.place.tp_rank)
+        cache, mesh = self._seen_as(place, layout.target.layers)
+        if blueprint.draft:
+            return DraftModel(Decoder(blueprint.draft, self.ops, cache, *sizes, mesh), sizes[0])
+        assert blueprint.predictor
+        return PredictionHead(blueprint.predictor, blueprint.source, target, cache, sizes, mesh)
+
+    def _seen_as(self, place: Place, first_layer: int) -> tuple[Layers, Mesh | None]:
+        return Layers(self.storage, place, first_layer), self._mesh and self._mesh.as_at(place)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..core.grammar import Constraint, Grammars
 from ..core.messages import Scored, Token, Trace
-from .scheduler import Plan
+from .plan import Plan
 from .sequence import Sequence
 from .step import Drawn, Likelihoods
 

@@ -5,6 +5,7 @@ Shapes: T tokens, S sequences, D of them that draw.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,12 +17,14 @@ from torch import Tensor
 from ..cache.groups import round_up
 from ..cache.storage import Storage
 from ..kernels.device import download, upload
-from ..kernels.interface import Batch, Ops
+from ..kernels.interface import Batch
 from ..models.decoder import Decoder
-from .sampler import Results, Sampler, likelihoods_of
+from ..models.drafters import Drafter
+from .sampler import Results, Row, Sampler, likelihoods_of
 from .step import Step
 
 _ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
+_SMALL_TRIAL = 24  # tokens. Steps with drafts take many shapes, and only small ones are captured
 
 
 @dataclass(frozen=True)
@@ -35,39 +38,64 @@ class _Program:
 
 class Runner:
     def __init__(
-        self, model: Decoder, ops: Ops, storage: Storage, vocabulary: int, max_tokens: int
+        self,
+        model: Decoder,
+        storage: Storage,
+        max_tokens: int,
+        drafter: Drafter | None = None,
+        most_drafts: int = 0,
     ) -> None:
-        seats = len(storage.tables[0])
-        self._model, self._ops, self._storage = model, ops, storage
+        ops, seats, vocabulary = model.ops, len(storage.tables[0]), model.spec.vocab_size
+        self._model, self._drafter, self._ops, self._storage = model, drafter, ops, storage
         self._draws = storage.place.stage == storage.place.layout.pp - 1
         self._recurrent = any(group.in_place for group in storage.groups)
-        self._sampler = Sampler(ops, seats * self._draws, vocabulary, self._recurrent)
-        self._logits = torch.empty(seats * self._draws, vocabulary, device=ops.device)
-        size = _bounds(max_tokens, seats, seats)[-1].stop
+        draws = min(seats + most_drafts, max_tokens)
+        sizes = seats * self._draws, vocabulary, draws * self._draws
+        self._sampler = Sampler(ops, *sizes, halts=self._recurrent)
+        self._logits = torch.empty(draws * self._draws, vocabulary, device=ops.device)
+        shape = (seats, drafter.vocab_size) if drafter else (0, 0)
+        self._draft_logits = torch.empty(shape, device=ops.device)
+        size = _bounds(max_tokens, seats, draws)[-1].stop
         self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
-        self._captured: dict[tuple[int, int], _Program] = {}  # steps that only decode
+        self._captured: dict[tuple[int, ...], _Program] = {}  # shapes that recur
 
     def run(self, step: Step) -> Results | None:
         """Only the last pipeline stage draws. Its TP ranks all draw the same tokens."""
         if not self._draws:
-            step = replace(step, drawing=[], seatings=[], scoring=[])
+            step = replace(step, drawing=[], drafts=[], seatings=[], scoring=[])
         self._update_tables(step)
+        if step.proposing:
+            return self._propose(step) if self._draws else None
         for seating in step.seatings:
             self._sampler.seat(seating)
-        inputs = _pack(step)
-        self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
-        program = self._program(step)
+        rows, places = _draws(step)
+        program = self._load(step, places)
         if step.fed:
             self._feed(program, step)
         program.run()
-        results = None
-        if step.drawing:
-            seats = [step.seats[index] for index in step.drawing]
-            positions = [step.firsts[index] + step.counts[index] for index in step.drawing]
-            results = self._sampler.draw(self._logits[: len(seats)], seats, positions, step.masks)
+        results = self._sampler.draw(self._logits[: len(rows)], rows, step.masks) if rows else None
         if step.scoring:
             results = (results or Results())._replace(scored=self._score(step))
         return results
+
+    def _propose(self, step: Step) -> Results:
+        """One pass of the drafter for each token, which feeds the next on the device."""
+        found: list[Tensor] = []
+        going: list[int] = []  # the sequences of the pass before that are in this one
+        while count := len(step.seats):
+            program = self._load(step, [end - 1 for end in itertools.accumulate(step.counts)])
+            if found:
+                program.ids.copy_(found[-1][upload(np.array(going), self._ops.device)])
+            program.run()
+            ends = [first + own for first, own in zip(step.firsts, step.counts, strict=True)]
+            rows = list(map(Row, step.seats, ends))
+            found.append(self._sampler.guess(self._draft_logits[:count], rows))
+            going = [index for index, wanted in enumerate(step.proposing) if wanted > len(found)]
+            seats, firsts, wishes = (
+                [values[index] for index in going] for values in (step.seats, ends, step.proposing)
+            )
+            step = Step(seats, firsts, [1] * len(going), [0] * len(going), proposing=wishes)
+        return Results(download(torch.cat(found)))
 
     def _feed(self, program: _Program, step: Step) -> None:
         """A sequence that has drawn a stop token becomes padding, since state cannot rewind."""
@@ -98,25 +126,51 @@ class Runner:
                 seats, blocks, pages = upload(np.array(entries, np.int32), table.device).unbind(1)
                 table[seats, blocks] = pages
 
-    def _program(self, step: Step) -> _Program:
-        tokens, sequences, draws = len(step.ids), len(step.seats), len(step.drawing)
+    def _load(self, step: Step, places: list[int]) -> _Program:
+        """Upload a step's inputs. Logits are wanted after the tokens at `places`."""
+        inputs = _pack(step, places)
+        self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
+        tokens, sequences, draws = len(step.ids), len(step.seats), len(places)
+        shape = tokens, sequences, draws, max(step.counts), bool(step.proposing)
+        if shape in self._captured:
+            return self._captured[shape]
+        program = self._bind(*shape)
         decoding = tokens == sequences and draws in (0, tokens)
-        if decoding and (tokens, draws) in self._captured:
-            return self._captured[tokens, draws]
+        if decoding or (tokens <= _SMALL_TRIAL and (step.proposing or any(step.drafts))):
+            run = self._ops.capture(program.run)
+            program = self._captured[shape] = _Program(program.ids, program.batch, run)
+        return program
+
+    def _bind(self, tokens: int, sequences: int, draws: int, longest: int, alone: bool) -> _Program:
+        """`alone`: the drafter runs without the target."""
         views = (self._inputs[part] for part in _bounds(tokens, sequences, draws))
-        ids, positions, token_seats, starts, seats, last_tokens = views
-        batch = Batch(positions, token_seats, starts, seats, longest=max(step.counts))
-        logits = self._logits[:draws]
+        ids, positions, token_seats, starts, seats, places = views
+        batch = Batch(positions, token_seats, starts, seats, longest)
+        model, drafter = self._model, self._drafter
+        logits = (self._draft_logits if alone else self._logits)[:draws]
 
         def run() -> None:
-            self._model.forward(ids, batch)
+            if drafter and alone:
+                return drafter.propose(logits, ids, batch, places)
+            model.forward(ids, batch)
             if draws:
-                self._model.logits(logits, last_tokens)
+                model.logits(logits, places)
+            if drafter:
+                drafter.follow(ids, batch)
 
-        program = _Program(ids, batch, self._ops.capture(run) if decoding else run)
-        if decoding:
-            self._captured[tokens, draws] = program
-        return program
+        return _Program(ids, batch, run)
+
+
+def _draws(step: Step) -> tuple[list[Row], list[int]]:
+    """Each draw, and the place in `step.ids` of the token that it follows."""
+    rows, places, ends = [], [], list(itertools.accumulate(step.counts))
+    for index, drafts in zip(step.drawing, step.drafts, strict=True):
+        seat, place = step.seats[index], ends[index] - drafts
+        position = step.firsts[index] + step.counts[index] - drafts
+        for taken in range(drafts + 1):
+            rows.append(Row(seat, position + taken, step.ids[place : place + taken]))
+            places.append(place + taken - 1)
+    return rows, places
 
 
 def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:
@@ -128,13 +182,13 @@ def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:
     return parts
 
 
-def _pack(step: Step) -> np.ndarray:
+def _pack(step: Step, places: list[int]) -> np.ndarray:
     counts = np.array(step.counts)
     starts = np.concatenate(([0], counts.cumsum()))
     positions = np.arange(len(step.ids)) + np.repeat(step.firsts - starts[:-1], counts)
     token_seats = np.repeat(step.seats, counts)
-    inputs = (step.ids, positions, token_seats, starts, step.seats, starts[1:][step.drawing] - 1)
-    bounds = _bounds(len(step.ids), len(step.seats), len(step.drawing))
+    inputs = (step.ids, positions, token_seats, starts, step.seats, places)
+    bounds = _bounds(len(step.ids), len(step.seats), len(places))
     packed = np.zeros(bounds[-1].stop, np.int32)
     for part, values in zip(bounds, inputs, strict=True):
         packed[part] = values

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,14 @@ from ..core.messages import MAX_TOP_LOGPROBS, Sampling
 from ..kernels.device import download, upload
 from ..kernels.interface import Draws, Ops
 from .step import Drawn, Likelihoods, Seating
+
+
+class Row(NamedTuple):
+    """One draw. Those of a sequence that tries drafts come one after another."""
+
+    seat: int
+    position: int
+    drafts: Sequence[int] = ()  # that it takes to have been drawn before it
 
 
 class Results(NamedTuple):
@@ -64,13 +73,15 @@ def _penalised(sampling: Sampling) -> bool:
 class Sampler:
     """With `halts`, a seat's latest draw is negative if it is a stop token."""
 
-    def __init__(self, ops: Ops, seats: int, vocabulary: int, halts: bool = False) -> None:
+    def __init__(
+        self, ops: Ops, seats: int, vocabulary: int, draws: int, halts: bool = False
+    ) -> None:
         self._ops, self._halts = ops, halts
         self._seated: dict[int, Seating] = {}
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens and addends
         # Each seat's latest draw. It feeds the next step without a trip through the host.
         self.latest = torch.zeros(seats, dtype=torch.int32, device=ops.device)
-        self._tokens = torch.zeros_like(self.latest)
+        self._tokens = torch.zeros(draws, dtype=torch.int32, device=ops.device)
         # For seats with penalties: twice a token's count in the answer, plus 1 if in the prompt.
         self._seen = torch.empty(seats, vocabulary, dtype=torch.int32, device=ops.device)
 
@@ -87,44 +98,71 @@ class Sampler:
             seen[np.unique(tokens[:split])] += 1
             self._seen[seating.seat] = upload(seen, self._ops.device)
 
-    def draw(
-        self, logits: Tensor, seats: list[int], positions: list[int], masks: list[tuple[int, bytes]]
-    ) -> Results:
+    def draw(self, logits: Tensor, rows: list[Row], masks: list[tuple[int, bytes]]) -> Results:
         """Draw the token at each position. This overwrites logits[S, V]."""
-        samplings = [self._seated[seat].sampling for seat in seats]
+        samplings = [self._seated[row.seat].sampling for row in rows]
         wanted = [s.logprobs for s in samplings if s.logprobs is not None]
         logprobs = logits.log_softmax(-1) if wanted else None  # the model's own, before all below
 
-        for row, seat in enumerate(seats if self._biases else ()):
-            if seat in self._biases:
-                logits[row].index_add_(0, *self._biases[seat])
-        penalised = [row for row, sampling in enumerate(samplings) if _penalised(sampling)]
-        rows = self._upload(penalised, np.int64)
-        seat_index = self._upload(seats, np.int64)
+        for index, row in enumerate(rows if self._biases else ()):
+            if row.seat in self._biases:
+                logits[index].index_add_(0, *self._biases[row.seat])
+        penalised = [index for index, sampling in enumerate(samplings) if _penalised(sampling)]
         if penalised:
-            strengths = self._upload([_penalties(samplings[row]) for row in penalised], np.float32)
-            logits[rows] = _penalise(logits[rows], self._seen[seat_index[rows]], strengths)
-        self._ban_early_stops(logits, seats, positions)
+            chosen, own = self._upload(penalised, np.int64), [rows[index] for index in penalised]
+            logits[chosen] = self._penalise(logits[chosen], own)
+        self._ban_early_stops(logits, rows)
         self._mask(logits, masks)
         self._drop_unlikely(logits, samplings)
 
-        tokens = self._tokens[: len(seats)]
-        self._ops.draw(tokens, logits, self._draws(samplings, positions))
-        valid = tokens.clamp(min=0)
-        self.latest[seat_index] = self._unless_stop(valid, samplings) if self._halts else valid
+        tokens = self._tokens[: len(rows)]
+        self._ops.draw(tokens, logits, self._draws(samplings, rows))
+        valid, seats = tokens.clamp(min=0), self._upload([row.seat for row in rows], np.int64)
+        self.latest[seats] = self._unless_stop(valid, samplings) if self._halts else valid
         if penalised:
-            self._seen[seat_index[rows], valid[rows]] += 2
+            self._count(valid[self._upload(penalised, np.int64)], [rows[i] for i in penalised])
         if logprobs is None:
             return Results(download(tokens))
-        chosen = likelihoods_of(logprobs, valid, any(wanted))
-        return Results(download(tokens), [download(part) for part in chosen])
+        found = likelihoods_of(logprobs, valid, any(wanted))
+        return Results(download(tokens), [download(part) for part in found])
 
-    def _ban_early_stops(self, logits: Tensor, seats: list[int], positions: list[int]) -> None:
+    def guess(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        """A drafter's tokens. Under the target's noise, like distributions give equal draws."""
+        tokens = torch.empty(len(rows), dtype=torch.int32, device=self._ops.device)
+        samplings = [self._seated[row.seat].sampling for row in rows]
+        self._ops.draw(tokens, logits[:, : self._seen.shape[1]], self._draws(samplings, rows))
+        return tokens.clamp(min=0)
+
+    def _penalise(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        seen = self._seen[self._upload([row.seat for row in rows], np.int64)]
+        if drafts := [(index, token) for index, row in enumerate(rows) for token in row.drafts]:
+            places = self._upload(drafts, np.int64).unbind(1)
+            seen.index_put_(places, self._upload([2] * len(drafts), np.int32), accumulate=True)
+        strengths = [_penalties(self._seated[row.seat].sampling) for row in rows]
+        repetition, presence, frequency = self._upload(strengths, np.float32)[:, :, None].unbind(1)
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        counts = seen >> 1
+        return (
+            torch.where(seen > 0, repeated, logits) - frequency * counts - presence * (counts > 0)
+        )
+
+    def _count(self, tokens: Tensor, rows: list[Row]) -> None:
+        """Note each draw, unless it came after a draft that was not drawn."""
+        facts = [
+            (row.seat, row.drafts[-1] if row.drafts else -1, index - len(row.drafts))
+            for index, row in enumerate(rows)
+        ]
+        seats, drafts, firsts = self._upload(facts, np.int64).unbind(1)
+        rejections = ((drafts >= 0) & (tokens.roll(1) != drafts)).cumsum(0)
+        counted = 2 * (rejections == rejections[firsts]).int()
+        self._seen.index_put_((seats, tokens.long()), counted, accumulate=True)
+
+    def _ban_early_stops(self, logits: Tensor, rows: list[Row]) -> None:
         banned = []
-        for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
-            seating = self._seated[seat]
-            if position - seating.prompt_length < seating.sampling.min_tokens:
-                banned += [row * logits.shape[1] + t for t in seating.sampling.stop_token_ids]
+        for index, row in enumerate(rows):
+            seating = self._seated[row.seat]
+            if row.position - seating.prompt_length < seating.sampling.min_tokens:
+                banned += [index * logits.shape[1] + t for t in seating.sampling.stop_token_ids]
         if banned:
             logits.view(-1).index_fill_(0, self._upload(banned, np.int64), -torch.inf)
 
@@ -155,8 +193,8 @@ class Sampler:
         table = self._upload([[*own, *[-1] * (most - len(own))] for own in stops], np.int32)
         return tokens.masked_fill((table == tokens[:, None]).any(1), -1)
 
-    def _draws(self, samplings: list[Sampling], positions: list[int]) -> Draws:
-        keys = bytearray().join(map(noise_key, samplings, positions))
+    def _draws(self, samplings: list[Sampling], rows: list[Row]) -> Draws:
+        keys = bytearray().join(map(noise_key, samplings, (row.position for row in rows)))
         return Draws(
             temperature=self._upload([s.temperature for s in samplings], np.float32),
             top_k=self._upload([s.top_k for s in samplings], np.int32),
@@ -168,10 +206,3 @@ class Sampler:
 
     def _upload(self, values: object, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._ops.device)
-
-
-def _penalise(logits: Tensor, seen: Tensor, strengths: Tensor) -> Tensor:
-    repetition, presence, frequency = strengths[:, :, None].unbind(1)
-    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-    counts = seen >> 1
-    return torch.where(seen > 0, repeated, logits) - frequency * counts - presence * (counts > 0)

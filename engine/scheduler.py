@@ -7,33 +7,34 @@ So a page can be freed, and given away, as soon as the last job that uses it has
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
 
 from ..cache.holding import Holding
 from ..cache.prefix import Match
 from ..core.messages import Counters
 from .keeper import Keeper
+from .plan import Plan
 from .sequence import Sequence, Stage
-from .step import Seating, Step
+from .speculator import Speculator
+from .step import Seating
 
 _LOOK_AHEAD = 16  # waiting sequences that may be passed over in one step
-
-
-@dataclass
-class Plan:
-    step: Step = field(default_factory=Step)
-    sequences: list[Sequence] = field(default_factory=list)  # those of the step, in its order
-    changed: list[Sequence] = field(default_factory=list)  # admitted, preempted or given a chunk
 
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own."""
 
-    def __init__(self, keeper: Keeper, seats: int, max_batch_tokens: int, stages: int = 1) -> None:
+    def __init__(
+        self,
+        keeper: Keeper,
+        seats: int,
+        max_batch_tokens: int,
+        stages: int = 1,
+        speculator: Speculator | None = None,
+    ) -> None:
         assert seats <= max_batch_tokens, "every running sequence gets a token in every step"
         self.keeper, self.pool = keeper, keeper.cache.pool
         self.max_batch_tokens = max_batch_tokens
-        self.stages = stages
+        self.stages, self.speculator = stages, speculator
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.seated: list[Sequence] = []  # oldest first
@@ -71,9 +72,8 @@ class Scheduler:
 
     def plan(self, allowance: int | None = None) -> Plan:
         """While any answer is streaming, prompts get at most `allowance` tokens in all."""
-        plan = Plan()
-        preemptions = self.counters.preemptions
-        ready = self._ready()
+        ready, preemptions = self._ready(), self.counters.preemptions
+        plan = Plan(batch=len(ready))
         # Each sequence gets one token, so a long prompt stalls no stream. Chunks share the rest.
         spare = self.max_batch_tokens - len(ready)
         if allowance is not None and any(len(s.tokens) > s.prompt_length for s in self.seated):
@@ -83,11 +83,14 @@ class Scheduler:
             count = min(sequence.unscheduled, 1 + spare)  # none, if an older one has preempted it
             if not (count := count and self.keeper.chunk(sequence, count)):
                 continue
-            if self._make_room(sequence, count, plan):
-                self._schedule(sequence, count, plan)
-                spare -= count - 1
-            else:
+            if not self._make_room(sequence, count, plan):
                 stalled = True
+                continue
+            speculator, left = self.speculator, spare - (count - 1)
+            drafts = speculator.drafts(sequence, count, left, plan) if speculator else []
+            if drafts is not None:
+                self._schedule(sequence, count, drafts, plan)
+                spare = left - len(drafts)
         if not stalled and preemptions == self.counters.preemptions:
             self._admit(spare, plan)
         return plan
@@ -95,9 +98,22 @@ class Scheduler:
     def queued(self, plan: Plan) -> None:
         """Call once the step is in the lanes: within a step, nobody may reuse another's page."""
         for sequence in plan.sequences:
-            self.keeper.queued(sequence)
-            # If the last token turns out to be a stop token, the window before it will be stored.
-            sequence.holding.trim(min(sequence.scheduled, len(sequence.tokens)))
+            if sequence.guess.base is None:
+                self._settle(sequence)
+
+    def verified(self, sequence: Sequence, tried: int, accepted: int) -> None:
+        """A trial of drafts is back, and the draws that count have been added to the tokens."""
+        assert self.speculator
+        self.counters.draft_tokens += tried
+        self.counters.accepted_tokens += accepted
+        self.speculator.verified(sequence, tried, accepted)
+        if sequence.stage is Stage.RUNNING:
+            self._settle(sequence)
+
+    def _settle(self, sequence: Sequence) -> None:
+        self.keeper.queued(sequence)
+        # If a draw turns out to be a stop token, the window before it will be stored.
+        sequence.holding.trim(min(sequence.scheduled, len(sequence.tokens)))
 
     def _ready(self) -> list[Sequence]:
         """The sequences that can be in this step, oldest first."""
@@ -148,7 +164,7 @@ class Scheduler:
             self._seat(sequence, match, importing)
             if count:
                 count = self.keeper.chunk(sequence, count)
-                self._schedule(sequence, count, plan)
+                self._schedule(sequence, count, [], plan)
                 spare -= count
             else:
                 plan.changed.append(sequence)
@@ -175,42 +191,34 @@ class Scheduler:
             pages.append(own if group.in_place else own + answers)
         return self.pool.might_fit(pages)
 
-    def _schedule(self, sequence: Sequence, count: int, plan: Plan) -> None:
+    def _schedule(self, sequence: Sequence, count: int, drafts: list[int], plan: Plan) -> None:
         step, seat, first = plan.step, sequence.seat, sequence.scheduled
-        if first < len(sequence.tokens):
-            step.ids += sequence.tokens[first : first + count]
-        else:
-            step.fed.append(len(step.seats))
-            step.ids.append(0)
-        step.entries += [(g, seat, block, page) for g, block, page in sequence.holding.announce()]
-        sequence.scheduled += count
         if first < sequence.prompt_length:
             self.counters.prefill_tokens += min(count, sequence.prompt_length - first)
             sequence.reuse.computed_from = min(sequence.reuse.computed_from, first)
         if sequence.reply.scores is not None and first + 1 < sequence.prompt_length:
             stop = min(first + count + 1, sequence.prompt_length)
             step.scoring.append((len(step.seats), sequence.tokens[first + 1 : stop]))
+        plan.add(sequence, first, count)
+        sequence.scheduled += count + len(drafts)
 
         if sequence.sampling and sequence.scheduled >= len(sequence.tokens):
             if seat not in self._drawing_seats:
                 self._drawing_seats.add(seat)
                 tokens, prompt_length = list(sequence.tokens), sequence.prompt_length
                 step.seatings.append(Seating(seat, sequence.sampling, tokens, prompt_length))
-            if sequence.reply.mask:
-                step.masks.append((len(step.drawing), sequence.reply.mask))
-            step.drawing.append(len(step.seats))
+            plan.draw(sequence, drafts)
             sequence.draws_in_flight += 1
+            sequence.guess.behind = False
         else:
             plan.changed.append(sequence)
-        step.seats.append(seat)
-        step.firsts.append(first)
-        step.counts.append(count)
-        plan.sequences.append(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         self.seated.remove(sequence)
         self._free_seats.append(sequence.seat)
         self._drawing_seats.discard(sequence.seat)
+        if self.speculator:
+            self.speculator.leave(sequence)
         self.keeper.leave(sequence)
         sequence.holding.release()
         sequence.scheduled = 0

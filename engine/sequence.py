@@ -58,7 +58,22 @@ class Reply:
     mask: bytes | None = None  # the tokens that the constraint allows next
     scores: list[Scored] | None = None  # of its prompt, while they are wanted and unsent
     trace: Trace | None = None  # of its import
-    on_pause: Callable[[], None] | None = None  # set once it is to pause
+    on_pause: Callable[[], None] | None = None  # set once it is to end between two tokens
+
+
+@dataclass
+class Guess:
+    """A sequence's dealings with the speculator."""
+
+    base: int | None = None  # while drafts are on trial, or being proposed: where that step began
+    behind: bool = False  # whether accepted tokens are to be computed again
+    backup: Holding | None = None  # of its recurrent state,
+    saved_at: int | None = None  # as it was at this position
+    proposed: list[int] | None = None  # by the ranks, and not yet tried
+    masks: list[bytes] = field(default_factory=list)  # its constraint's, after each draft
+    grade: int = 0  # of its latest drafts
+    evidence: dict[int, tuple[float, float]] = field(default_factory=dict)  # hits and misses
+    packed: bytearray = field(default_factory=bytearray)  # its tokens, to be searched
 
 
 @dataclass(eq=False)
@@ -84,6 +99,7 @@ class Sequence:
     holding: Holding = field(init=False)
     scheduled: int = 0
     draws_in_flight: int = 0
+    guess: Guess = field(default_factory=Guess)
     clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
@@ -92,9 +108,11 @@ class Sequence:
     @property
     def unscheduled(self) -> int:
         """How many tokens could be computed now."""
-        if self.stage is not Stage.RUNNING:
+        if self.stage is not Stage.RUNNING or self.guess.base is not None:
             return 0
-        if self.draws_in_flight and (self.reply.constraint or self.reply.on_pause):
+        if self.reply.on_pause:
+            return self.guess.behind * max(0, len(self.tokens) - 1 - self.scheduled)
+        if self.draws_in_flight and self.reply.constraint:
             return 0  # the next mask depends on the token that is on its way
         length = len(self.tokens) + self.draws_in_flight
         spent = self.sampling and length - self.prompt_length >= self.sampling.max_tokens
@@ -104,7 +122,7 @@ class Sequence:
     def admissible(self) -> bool:
         """Not while its grammar compiles, nor after a preemption until its last draws are back."""
         compiling = self.sampling and self.sampling.grammar and not self.reply.constraint
-        return not (compiling or self.draws_in_flight)
+        return not (compiling or self.draws_in_flight or self.reply.on_pause)
 
     @property
     def cached_tokens(self) -> int:

@@ -26,10 +26,14 @@ class Step(Struct, tag=True):
     ids: list[int] = []  # the tokens, sequence after sequence
     fed: list[int] = []  # the sequences whose one token is the seat's previous draw
     drawing: list[int] = []  # the sequences whose last token gets a successor
+    drafts: list[int] = []  # of each of those, how many tokens before its last get one too
     entries: list[tuple[int, int, int, int]] = []  # new in the tables: group, seat, block, page
     seatings: list[Seating] = []
     masks: list[tuple[int, bytes]] = []  # a draw, and a bit for each token that it may give
     scoring: list[tuple[int, list[int]]] = []  # a sequence, and what follows its first tokens
+    # If set, only the drafter runs, and gives so many tokens for each sequence: first every
+    # sequence's first, then the second of those that want one, and so on.
+    proposing: list[int] = []
 
 
 class Copies(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from collections.abc import Sequence as Items
+from functools import partial
 from typing import Any
 
 from ..cache.keys import UNIT, Chain
@@ -27,9 +28,15 @@ from .blueprint import Blueprint
 from .crew import Crew
 from .keeper import Keeper
 from .pace import Rate
-from .scheduler import Plan, Scheduler
+from .plan import Plan
+from .proposers import Lookup, OnRanks
+from .scheduler import Scheduler
 from .sequence import Sequence, Stage
+from .speculator import Speculator
 from .step import Copies, Drawn
+
+# About a device's arithmetic rate over its memory bandwidth, for 16-bit weights.
+_FREE_TOKENS = {"cpu": 6, "cuda": 150}
 
 
 class Worker:
@@ -42,7 +49,7 @@ class Worker:
         )
         keeper = Keeper(self.cache, blueprint.identity, policy.checkpoint_interval)
         sizes = blueprint.seats, blueprint.max_batch_tokens, blueprint.layout.pp
-        self.scheduler = Scheduler(keeper, *sizes)
+        self.scheduler = Scheduler(keeper, *sizes, _speculator(blueprint, keeper, crew))
         self.arena = Arena(blueprint.staging_size)
         self.counters = self.scheduler.counters
         self.prompt_rate, self.import_rate = Rate(), Rate()  # of tokens, and of bytes
@@ -87,11 +94,9 @@ class Worker:
 
     def pause(self, sequence: Sequence, then: Callable[[], None]) -> None:
         """Remove a sequence once its drawn tokens are out, which leaves its cache to be found."""
-        sequence.reply.on_pause = then
-        if not sequence.draws_in_flight:
-            self.remove(sequence)
-            self.publish()
-            then()
+        sequence.reply.on_pause = sequence.reply.on_pause or then
+        self._close(sequence)
+        self.stir()
 
     def imported(self, sequence: Sequence) -> None:
         """All of the sequence's span is verified and queued for its pages: let it run."""
@@ -173,21 +178,28 @@ class Worker:
         allowance = None if seconds is None else max(UNIT, int(seconds * (rate or 0)))
         plan = self.scheduler.plan(allowance)
         self.flush()
+        if plan.proposal:
+            self._queue(plan.proposal)
         if plan.sequences:
-            now = time.monotonic()
-            for sequence in plan.sequences:
-                sequence.clock.started = sequence.clock.started or now
-            if not self._in_flight:
-                self._busy_since = now
-            step = self.crew.execute(plan.step)
-            self.scheduler.queued(plan)
-            job = asyncio.gather(step, *filter(None, [self.flush()]))
-            job.add_done_callback(self._step_ended)
-            self._in_flight.append((plan, job))
+            self._queue(plan)
         for sequence in plan.changed:
+            if sequence.stage is Stage.WAITING:
+                self._close(sequence)
             if sequence.watch:
                 sequence.watch()
-        return bool(plan.sequences or plan.changed)
+        return bool(plan.sequences or plan.changed or plan.proposal)
+
+    def _queue(self, plan: Plan) -> None:
+        now = time.monotonic()
+        for sequence in plan.sequences:
+            sequence.clock.started = sequence.clock.started or now
+        if not self._in_flight:
+            self._busy_since = now
+        step = self.crew.execute(plan.step)
+        self.scheduler.queued(plan)
+        job = asyncio.gather(step, *filter(None, [self.flush()]))
+        job.add_done_callback(self._step_ended)
+        self._in_flight.append((plan, job))
 
     def _step_ended(self, step: asyncio.Future[Any]) -> None:
         if not step.cancelled():
@@ -196,32 +208,53 @@ class Worker:
 
     def _apply(self, plan: Plan, drawn: Drawn | None) -> None:
         step, now = plan.step, time.monotonic()
-        if max(step.counts) >= UNIT:
+        if max(step.counts) >= UNIT and not step.proposing:
             self.prompt_rate.add(len(step.ids), now - self._busy_since)
         self._busy_since = now
         for sequence in plan.sequences:
             sequence.clock.computed = now
-        if drawn is None:
+        if drawn:
+            self._hand_out(plan, drawn)
+        for sequence in plan.sequences:
+            if sequence.reply.on_pause:
+                self._close(sequence)
+
+    def _hand_out(self, plan: Plan, drawn: Drawn) -> None:
+        if plan.step.proposing:
+            assert self.scheduler.speculator
+            for sequence, tokens in zip(plan.sequences, plan.proposals(drawn.tokens), strict=True):
+                self.scheduler.speculator.proposed(sequence, tokens)
             return
         replies.note_scores(plan, drawn)
-        for row, index in enumerate(step.drawing):
-            sequence = plan.sequences[index]
+        for sequence, rows, tried in plan.outcomes(drawn.tokens):
             sequence.draws_in_flight -= 1
             if sequence.stage is not Stage.ENDED:
-                self._confirm(sequence, drawn, row)
-            if sequence.reply.on_pause and sequence.stage is not Stage.ENDED:
-                self.pause(sequence, sequence.reply.on_pause)
+                self._confirm(sequence, drawn, rows, tried)
 
-    def _confirm(self, sequence: Sequence, drawn: Drawn, row: int) -> None:
-        if drawn.tokens[row] < 0:
-            return self.fail(sequence, "the model's logits were not finite")
-        try:
-            message = replies.confirm(sequence, drawn, row)
-        except GrammarError as error:
-            return self.fail(sequence, str(error))
-        if message.finish:
+    def _confirm(self, sequence: Sequence, drawn: Drawn, rows: range, tried: int) -> None:
+        for row in rows:  # no draft ends an answer, so only the last of these can
+            if drawn.tokens[row] < 0:
+                return self.fail(sequence, "the model's logits were not finite")
+            try:
+                message = replies.confirm(sequence, drawn, row)
+            except GrammarError as error:
+                return self.fail(sequence, str(error))
+            if message.finish:
+                sequence.reply.on_pause = partial(sequence.emit, message)
+            else:
+                sequence.emit(message)
+        if tried:
+            self.scheduler.verified(sequence, tried, len(rows) - 1)
+
+    def _close(self, sequence: Sequence) -> None:
+        """End one that has finished or is to pause, once its cache stands before its last token."""
+        then = sequence.reply.on_pause
+        awaited = sequence.draws_in_flight or sequence.guess.base is not None
+        unsettled = sequence.unscheduled or (awaited and not sequence.finish)
+        if then and not unsettled and sequence.stage is not Stage.ENDED:
             self.remove(sequence)
-        sequence.emit(message)
+            self.publish()
+            then()
 
     def _compiled(self, sequence: Sequence, job: asyncio.Future[Any]) -> None:
         error = job.exception()
@@ -231,3 +264,13 @@ class Worker:
             return self.fail(sequence, str(error))
         sequence.reply.constraint, sequence.reply.mask = job.result()
         self.stir()
+
+
+def _speculator(blueprint: Blueprint, keeper: Keeper, crew: Crew) -> Speculator | None:
+    speculation = blueprint.policy.speculation
+    if speculation.method == "none":
+        return None
+    proposer = Lookup() if speculation.method == "ngram" else OnRanks()
+    free_tokens = _FREE_TOKENS[crew.rank.ops.device.type]
+    has_state = any(g.reach == "recurrent" for layer in blueprint.draft_caches for g in layer)
+    return Speculator(proposer, keeper, speculation.tokens, free_tokens, has_state)

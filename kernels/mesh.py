@@ -7,6 +7,7 @@ host. No global process group is used, so ranks may also be threads of one proce
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import socket
@@ -85,8 +86,8 @@ class Link:
         while self._sent and (self._sent[0][0].is_completed() or len(self._sent) >= BACKLOG):
             self._sent[0][0].wait()
             self._sent.popleft()
-        copy = x.clone(memory_format=torch.contiguous_format)
-        self._sent.append((self._group.send([copy], 1, 0), copy))
+        kept = x.clone(memory_format=torch.contiguous_format)
+        self._sent.append((self._group.send([kept], 1, 0), kept))
 
     def receive(self, out: Tensor) -> None:
         dense = out.contiguous()
@@ -117,6 +118,14 @@ class Mesh:
             self.previous = Link(group(f"link-{place.rank - layout.tp}", 1, 2))
         if stage < layout.pp - 1:
             self.next = Link(group(f"link-{place.rank}", 0, 2))
+
+    def as_at(self, place: Place) -> Mesh:
+        """The same connections, for a model with other layers, and maybe with a single stage."""
+        view = copy.copy(self)
+        view.place = place
+        if place.layout.pp == 1:
+            view.previous = view.next = None
+        return view
 
     def close(self) -> None:
         """Any thread may call this. On the CPU, exchanges that wait here or for this rank fail."""

@@ -27,6 +27,7 @@ ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
 )
+PREDICTOR_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
 _SAMPLES, _SAMPLE_BYTES = 4, 1024
 # These say how a config was saved, and nothing about the model.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
@@ -88,17 +89,17 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, tensors: re.Pattern[str] = _TEXT_TENSOR) -> list[str]:
     """The files that hold the text model. As in transformers, a single file beats an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ConfigError(f"{folder / INDEX}: expected a weight_map from tensors to files")
-    return sorted({file for name, file in files.items() if _TEXT_TENSOR.fullmatch(name)})
+    return sorted({file for name, file in files.items() if tensors.fullmatch(name)})
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, tensors: re.Pattern[str] = _TEXT_TENSOR) -> Checkpoint:
     """The text model's tensors, by their names without a wrapper's prefix."""
     if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
         raise ConfigError(
@@ -106,9 +107,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             "weights in other formats (.bin, .pt, .gguf) are not supported"
         )
     entries: dict[str, Entry] = {}
-    for file in weight_files(folder):
+    for file in weight_files(folder, tensors):
         for name, entry in read_header(folder / file).entries.items():
-            if match := _TEXT_TENSOR.fullmatch(name):
+            if match := tensors.fullmatch(name):
                 first = entries.setdefault(match[1], entry)
                 if first is not entry and not first.same_values(entry):
                     raise ConfigError(f"{folder}: holds two different tensors for {match[1]}")

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..cache.storage import Storage
+from ..cache.storage import Layers, Storage
 from ..kernels.interface import Batch, Ops, Paged
 from ..kernels.mesh import Mesh
 from .attention import AttentionModule
@@ -42,7 +42,7 @@ class Decoder:
         self,
         source: Source | ModelSpec,
         ops: Ops,
-        storage: Storage,
+        storage: Storage | Layers,
         max_tokens: int,
         max_length: int,
         mesh: Mesh | None = None,
@@ -66,10 +66,10 @@ class Decoder:
             self.embedding = weights.linear(spec.embedding)
         if not self.next:
             self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
-        self.branches: list[_BranchModule] = []
+        self.branches: list[BranchModule] = []
         for done, (index, layer) in enumerate(zip(place.layers, spec.layers, strict=True), 1):
             for branch in (layer.mixer, layer.feed_forward):
-                self.branches.append(_BranchModule(branch, space, storage.layer(index)))
+                self.branches.append(BranchModule(branch, space, storage.layer(index)))
             if progress:
                 progress(done / len(place.layers))
         self.streams = Streams(spec, space) if spec.streams else None
@@ -107,7 +107,7 @@ class Decoder:
         self.vocabulary.matmul(out, normed, self.head)
 
 
-class _BranchModule:
+class BranchModule:
     def __init__(self, spec: Branch[Block], space: Workspace, cache: dict[str, Paged]) -> None:
         self.before = RmsNorm(spec.before, space)
         self.block = _load(spec.block, space, cache)

@@ -14,7 +14,7 @@ from ..core.errors import ConfigError
 from ..core.layout import Place
 from ..kernels.interface import Ops, Stack, Weight
 from ..kernels.quantised import Quantised
-from .checkpoint import DTYPES, Cut, Entry, read_checkpoint, read_settings
+from .checkpoint import DTYPES, Checkpoint, Cut, Entry, read_checkpoint, read_settings
 from .encodings import Catalogue
 from .formats import read_formats
 from .packed import read_quantised
@@ -43,6 +43,10 @@ def rank_reader(source: Source, place: Place) -> Reader:
 def file_reader(folder: Path) -> Reader:
     checkpoint = read_checkpoint(folder)
     catalogue = Catalogue(checkpoint, read_formats(read_settings(folder), str(folder)))
+    return checkpoint_reader(catalogue, checkpoint)
+
+
+def checkpoint_reader(catalogue: Catalogue, checkpoint: Checkpoint) -> Reader:
     return _reader(catalogue, lambda piece: (checkpoint[piece.name], piece.cut))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 
 from ..blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, State
 from ..spec import Layer, ModelSpec
@@ -21,14 +22,16 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
         common.require(config, "decoder_sparse_step", 1)
         common.require(config, "norm_topk_prob", True)
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
-        if kind == LINEAR:
-            mixer = _gated_delta(config, f"{at}.linear_attn")
-        else:
-            mixer = _gated_attention(config, f"{at}.self_attn")
-        return common.layer(config, at, mixer, _mlp(config, index, f"{at}.mlp", tensors), offset=1)
+    kinds = common.layer_kinds(config, FULL, LINEAR)
+    return common.model(config, kinds, partial(layer, config, tensors=tensors), offset=1)
 
-    return common.model(config, common.layer_kinds(config, FULL, LINEAR), read_layer, offset=1)
+
+def layer(config: Config, index: int, at: str, kind: str, tensors: Container[str]) -> Layer:
+    if kind == LINEAR:
+        mixer = _gated_delta(config, f"{at}.linear_attn")
+    else:
+        mixer = _gated_attention(config, f"{at}.self_attn")
+    return common.layer(config, at, mixer, _mlp(config, index, f"{at}.mlp", tensors), offset=1)
 
 
 def _gated_attention(config: Config, at: str) -> Attention:
