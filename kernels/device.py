@@ -1,16 +1,19 @@
-"""All that differs between a CPU and a GPU outside the ops: pinned memory, events and waiting."""
+"""All that differs between a CPU and a GPU outside the ops: memory, streams, events and graphs."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -28,25 +31,90 @@ def large_memory(size: int, device: torch.device | str = "cpu") -> Tensor:
     """Bytes with no set value. On the host they lie in huge pages, if the system allows."""
     if torch.device(device).type != "cpu":
         return torch.empty(size, dtype=torch.uint8, device=device)
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    return _in_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def host_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes that the device can copy to and from without the host waiting."""
+    if device.type != "cuda":
+        return large_memory(size)
+    # torch's own pinned memory comes in powers of two, so 33 GiB would take 64.
+    mapping = _Pinned(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = _in_huge_pages(mapping)
+    with torch.cuda.device(device):
+        torch.cuda.check_error(_runtime().cudaHostRegister(memory.data_ptr(), size, _PORTABLE))
+    mapping.address = memory.data_ptr()
+    return memory
+
+
+def staging_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes that both the kernels and a NIC can reach."""
+    if device.type != "cuda":
+        return large_memory(size, device)
+    # torch reuses freed memory in one stream's order, which a NIC and a side lane do not follow.
+    torch.cuda.synchronize(device)
+    # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
+    if torch.cuda.get_device_properties(device).is_integrated:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return large_memory(size, device)
+
+
+def _in_huge_pages(mapping: mmap.mmap) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
-def host_memory(size: int, device: torch.device) -> Tensor:
-    """Bytes that the device can copy to and from without the host waiting."""
+def _runtime() -> Any:
+    return torch.cuda.cudart()
+
+
+class _Pinned(mmap.mmap):
+    """Unpinned before it is unmapped, or a later mapping at its address would pass for it."""
+
+    address = 0
+
+    def __del__(self) -> None:
+        if self.address:
+            _runtime().cudaHostUnregister(self.address)
+
+
+def as_graph(launches: Sequence[Callable[[], Any]], device: torch.device) -> Callable[[], None]:
+    """One call that repeats the launches, none of which is run now.
+
+    Each must have run before, allocate nothing, and keep alive the memory that it uses.
+    """
     if device.type == "cuda":
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return large_memory(size)
+        return _Graph(launches, device)
+
+    def repeat() -> None:
+        for launch in launches:
+            launch()
+
+    return repeat
 
 
-def staging_memory(size: int, device: torch.device) -> Tensor:
-    """Bytes that both the kernels and a NIC can reach."""
-    # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
-    if device.type == "cuda" and torch.cuda.get_device_properties(device).is_integrated:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return large_memory(size, device)
+class _Graph:
+    def __init__(self, launches: Sequence[Callable[[], Any]], device: torch.device) -> None:
+        self._launches, self._graph = launches, torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would first wait for the device, and empty the allocators' caches.
+        with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+            # Other threads go on meanwhile: they wait for events, verify spans and allocate.
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                self._graph.capture_end()
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be captured. A graph is replayed on its caller's stream."""
+    return torch.cuda.Stream(device)
 
 
 class Lane:
@@ -57,13 +125,15 @@ class Lane:
     otherwise read, and vouch for, memory that was left half written.
 
     Jobs on a `side` lane build on no earlier job. They go on after a failure, and on a GPU they
-    have a stream of their own.
+    have a stream of their own, whose programs go ahead of a step's.
     """
 
     def __init__(self, device: torch.device, name: str, side: bool = False) -> None:
         self._side, self._stream = side, None
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device) if side else torch.cuda.default_stream(device)
+        if device.type == "cuda" and side:
+            self._stream = torch.cuda.Stream(device, priority=-1)
+        elif device.type == "cuda":
+            self._stream = torch.cuda.default_stream(device)
         self._launcher = ThreadPoolExecutor(1, name)
         self._finisher = ThreadPoolExecutor(1, f"{name}-wait")
         self._failure: BaseException | None = None

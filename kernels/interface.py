@@ -28,7 +28,7 @@ from typing import Any, Literal, NewType
 import torch
 from torch import Tensor
 
-from .parameters import Balance, Decay, Pooling, Routing, Selection
+from .parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
 from .quantised import Quantised
 
 # A matrix and its bias, in whatever form the back end that packed them likes.
@@ -39,7 +39,7 @@ Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one step, sequence after sequence. All tensors are int32."""
+    """The tokens of one step, sequence after sequence. All tensors are dense and int32."""
 
     positions: Tensor  # [T] consecutive within a sequence
     token_seats: Tensor  # [T] each token's row in the block tables
@@ -115,6 +115,10 @@ class Ops(ABC):
     threads: int = 1  # CPU threads that the next op may use
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
 
+    def bucket(self, rows: int) -> int:
+        """How many sequences to pad a step to before it is captured, so that captures are few."""
+        return rows
+
     def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
         """Return a call that has the effect of `ops()`, at less cost if the back end can.
 
@@ -186,6 +190,31 @@ class Ops(ABC):
     @abstractmethod
     def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
         """Write x[T, H, D] to each token's row, rounding to nearest even, or as fp8.py does."""
+
+    def enter_heads(
+        self,
+        x: Tensor,
+        keys: Paged,
+        values: Paged,
+        batch: Batch,
+        norms: HeadNorms | None,
+        turn: Turn | None,
+    ) -> None:
+        """Normalise and turn the heads of x[T, H + 2 * G, D], and store its G keys and G values.
+
+        The H queries, which come first, are left in place. The rest of x is unspecified afterwards.
+        A back end that fuses these ops need not round between them.
+        """
+        shared = keys.data.shape[1]
+        queries, own_keys, own_values = x.split([x.shape[1] - 2 * shared, shared, shared], 1)
+        if norms:
+            self.rms_norm(queries, queries, norms.queries, norms.epsilon)
+            self.rms_norm(own_keys, own_keys, norms.keys, norms.epsilon)
+        if turn:
+            turned = x[:, :-shared] if turn.keys else queries
+            self.rope(turned, turn.angles, batch.positions, turn.interleaved)
+        self.store(keys, own_keys, batch)
+        self.store(values, own_values, batch)
 
     @abstractmethod
     def attend(

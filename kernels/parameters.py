@@ -1,4 +1,4 @@
-"""The parameters of the recurrent, expert and sparse ops. interface.py explains the letters."""
+"""The parameters of ops that have many. interface.py explains the letters."""
 
 from __future__ import annotations
 
@@ -6,6 +6,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """The RMS norm that each head of queries, and each head of keys, passes before RoPE."""
+
+    queries: Tensor  # [D] float32 gain
+    keys: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The arguments of `rope`."""
+
+    angles: Tensor
+    interleaved: bool = False
+    keys: bool = True  # or only the queries turn
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kvspan.kernels.triton as package
-from kvspan.kernels.interface import Activation, Batch, Paged, Rows, Sight
-from kvspan.kernels.parameters import Balance, Decay, Pooling, Routing, Selection
+from kvspan.kernels.interface import Activation, Batch, Draws, Paged, Rows, Sight
+from kvspan.kernels.parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.triton.device import Device
 from kvspan.kernels.triton.ops import TritonOps
@@ -131,6 +131,9 @@ def attention(
     sinks = empty(heads * sharing, dtype=F32) if sinks else None
     totals = empty(tokens, heads * sharing, dtype=F32) if hands > 1 else None
     ops.store(cache, fused[:, -heads:], batch)
+    gain, angles = empty(width, dtype=F32), empty(131072, 2, width // 2, dtype=F32)
+    ops.enter_heads(fused, cache, cache, batch, HeadNorms(gain, gain, 1e-6), Turn(angles))
+    ops.enter_heads(fused, cache, cache, batch, None, Turn(angles, interleaved=True, keys=False))
     for sight in (Sight(), Sight(window=1023), Sight(chunk=8192)):
         ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, sight, sinks, totals)
 
@@ -177,7 +180,13 @@ def spans(ops, tokens, width=128, cache=None):
     ops.scatter(staging, rows)
 
 
-WORKLOADS = [(BF16, workload) for workload in (rowwise, spans, mixing, convolution, index)]
+def drawing(ops, tokens, vocabulary=262208):
+    shares, keys = indices(tokens, dtype=F32), indices(tokens, 2)
+    draws = Draws(shares, indices(tokens), shares, keys)
+    ops.draw(indices(tokens), empty(tokens, vocabulary, dtype=F32), draws)
+
+
+WORKLOADS = [(BF16, workload) for workload in (rowwise, spans, mixing, convolution, index, drawing)]
 # The kernels that are slow to compile. Each target gets all of them, but in variants of its own.
 VARIANTS = {
     80: [
@@ -213,6 +222,7 @@ WIDE = [
     (BF16, partial(stacked, members=128, chosen=None, outputs=512, inputs=128)),
     (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
     (BF16, partial(spans, cache=FP8)),
+    (BF16, partial(drawing, vocabulary=50257)),
     (F32, latent),
     *(
         (dtype, partial(attention, width=width, sharing=sharing, rows=rows, cache=cache))

@@ -3,15 +3,14 @@
 A program takes one KV head of one sequence, and a tile of its (token, query head) pairs, so any
 number of query heads share each key that is read. Key tiles begin at fixed rows, and a tile that
 a token cannot see changes none of its bits, so the order of a token's sums depends neither on its
-neighbours nor on the size of a page.
+neighbours nor on the size of a page. Decode splits a long sequence, as softmax.py describes.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
-# pyright: reportArgumentType=false
+# pyright: reportArgumentType=false, reportGeneralTypeIssues=false, reportReturnType=false
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -22,14 +21,29 @@ import triton.language as tl
 
 from ...core.errors import ConfigError
 from ..interface import Batch, Paged, Sight
-from .batches import SEQUENCE_ARGUMENTS, find_tile, forms, sequence_arguments, tile_count
+from .batches import (
+    SEQUENCE_ARGUMENTS,
+    decoded_sequence,
+    find_tile,
+    forms,
+    sequence_arguments,
+    tile_count,
+)
 from .device import ALL_REGISTERS, ELEMENTS, Device, padded, strided
 from .pages import Cache, held_before, load_rows, locate, read_rows
+from .softmax import (
+    Stretches,
+    begin_softmax,
+    cut,
+    extend_softmax,
+    finish_softmax,
+    leave_stretch,
+    note_count,
+)
 
 _WIDEST_HEAD = 256
 _UNLIMITED = 2**30  # a window or chunk that no sequence outgrows
 _STAGES = 5  # split between the table's load and the pages' loads: two key tiles are in flight
-_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept as powers of two
 
 
 class Tile(NamedTuple):
@@ -68,25 +82,29 @@ def attend(
     (_, heads, _, key_width), value_width = keys.data.shape, values.data.shape[3]
     sharing = queries.shape[1] // heads
     tiles = _tiles(device, dtype, keys.data.dtype, max(key_width, value_width))
+    sinks = None if sinks is None else sinks.contiguous()
     for decode in forms(device, batch, attend, out, queries, keys.data, sinks, totals):
         tile = tiles[0 if decode else 1]
+        count = tile_count(batch, sharing, tile.pairs, decode)
+        stretches = Stretches.of(device, batch, out) if decode else None
         device.launch(
             _attend,
-            (tile_count(batch, sharing, tile.pairs, decode), heads),
+            (count, heads, stretches.lanes(device, count * heads) if stretches else 1),
             *(strided(out), totals, strided(queries), Cache.of(keys), Cache.of(values)),
-            *(None if sinks is None else sinks.contiguous(), *sequence_arguments(batch)),
+            *(sinks, stretches, *sequence_arguments(batch)),
             *(float(scale), sight.window or _UNLIMITED, sight.chunk or _UNLIMITED),
             WIDTHS=(key_width, value_width),
             PADDED=(padded(key_width, 16), padded(value_width, 16)),
             SHARING=sharing,
             ELEMENT=ELEMENTS[dtype],
-            DECODE=decode,
             PAIRS=tile.pairs,
             KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=_STAGES,
             maxnreg=ALL_REGISTERS,
         )
+        if stretches:
+            stretches.merge(device, out, totals, sinks, batch)
 
 
 def _tiles(
@@ -106,53 +124,38 @@ def _tiles(
 
 
 @triton.jit
-def begin_softmax(PAIRS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each pair's highest score so far, and relative to that, its mass and its sums of values."""
-    # Finite, or a pair that has seen nothing yet would take -inf from -inf.
-    peak = tl.full((PAIRS,), -1e30, tl.float32)
-    return peak, tl.zeros((PAIRS,), tl.float32), tl.zeros((PAIRS, WIDTH), tl.float32)
-
-
-@triton.jit
-def extend_softmax(
-    so_far: tl.tuple, products: tl.tensor, scale: tl.tensor, seen: tl.tensor, values: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    peak, mass, sums = so_far
-    scores = tl.where(seen, products * (scale * _LOG2_E), -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
-    return higher, mass * fade + tl.sum(weights, 1), sums
-
-
-@triton.jit
-def finish_softmax(
-    so_far: tl.tuple,
-    out: tl.tuple,
-    totals: tl.tensor | None,
-    sinks: tl.tensor | None,
-    pairs: tl.tuple,  # their tokens and heads, and which exist
-    head_count: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    peak, mass, sums = so_far
-    tokens, heads, is_pair = pairs
-    if sinks is not None:
-        sink = tl.load(sinks + heads) * _LOG2_E
-        higher = tl.maximum(peak, sink)
-        fade = tl.exp2(peak - higher)
-        peak, mass, sums = higher, mass * fade + tl.exp2(sink - higher), sums * fade[:, None]
-    if totals is not None:
-        tl.store(totals + tokens * head_count + heads, (peak + tl.log2(mass)) / _LOG2_E, is_pair)
-    columns = tl.arange(0, sums.shape[1])[None, :]
-    rows = out[0] + tokens * out[1] + heads * out[2]
-    result = sums / tl.where(mass == 0.0, 1.0, mass)[:, None]
-    tl.store(rows[:, None] + columns, result, is_pair[:, None] & (columns < WIDTH))
-
-
-@triton.jit
 def _first_seen(position: tl.tensor, window: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     return tl.maximum(position - window + 1, position - position % chunk)
+
+
+@triton.jit
+def _read_keys(
+    query: tl.tensor,
+    keys: Cache,
+    values: Cache,
+    owner: tl.tuple,  # the seat and the head
+    sight: tl.tuple,  # the tile's lowest row, and each pair's first and stop
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    WIDTHS: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """The running softmax over rows [begin, end)."""
+    seat, head = owner
+    lowest, first, stop = sight
+    so_far = begin_softmax(query.shape[0], PADDED[1])
+    for base in range(begin, end, KEYS):
+        at = base + tl.arange(0, KEYS)
+        held = (at >= lowest) & (at < end)
+        place = locate(keys, seat, at, held)
+        key = read_rows(keys, place, head, held, 0, WIDTHS[0], PADDED[0])
+        products = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+        seen = (at[None, :] >= first[:, None]) & (at[None, :] < stop[:, None])
+        value = read_rows(values, place, head, held, 0, WIDTHS[1], PADDED[1])
+        so_far = extend_softmax(so_far, products, scale, seen, value.to(query.dtype))
+    return so_far
 
 
 @triton.jit(do_not_specialize=[*SEQUENCE_ARGUMENTS, "sinks", "window", "chunk"])
@@ -163,6 +166,7 @@ def _attend(
     keys: Cache,
     values: Cache,
     sinks: tl.tensor | None,
+    stretches: Stretches | None,  # in decode
     positions: tl.tensor,
     starts: tl.tensor,
     seats: tl.tensor,
@@ -174,12 +178,11 @@ def _attend(
     PADDED: tl.constexpr,
     SHARING: tl.constexpr,
     ELEMENT: tl.constexpr,
-    DECODE: tl.constexpr,
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    start, length, seat, first_pair, idle = find_tile(  # pyright: ignore[reportGeneralTypeIssues]
-        starts, seats, sequences, SHARING, PAIRS, DECODE
+    start, length, seat, first_pair, idle = find_tile(
+        starts, seats, sequences, SHARING, PAIRS, stretches is not None
     )
     if idle:
         return
@@ -197,15 +200,21 @@ def _attend(
     lowest = _first_seen(origin + first_pair // SHARING, window, chunk)
     end = held_before(keys, origin + tl.minimum((first_pair + PAIRS - 1) // SHARING + 1, length))
 
-    so_far = begin_softmax(PAIRS, PADDED[1])
-    for base in range(lowest // KEYS * KEYS, end, KEYS):
-        at = base + tl.arange(0, KEYS)
-        held = (at >= lowest) & (at < end)
-        place = locate(keys, seat, at, held)
-        key = read_rows(keys, place, head, held, 0, WIDTHS[0], PADDED[0]).to(ELEMENT)
-        products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        seen = (at[None, :] >= first[:, None]) & (at[None, :] < stop[:, None])
-        value = read_rows(values, place, head, held, 0, WIDTHS[1], PADDED[1]).to(ELEMENT)
-        so_far = extend_softmax(so_far, products, scale, seen, value)
-    head_count = tl.num_programs(1) * SHARING
-    finish_softmax(so_far, out, totals, sinks, (tokens, heads, is_pair), head_count, WIDTHS[1])
+    owner, sight, begin = (seat, head), (lowest, first, stop), lowest // KEYS * KEYS
+    if stretches is None:
+        so_far = _read_keys(
+            query, keys, values, owner, sight, begin, end, scale, WIDTHS, PADDED, KEYS
+        )
+        head_count = tl.num_programs(1) * SHARING
+        finish_softmax(so_far, out, totals, sinks, (tokens, heads, is_pair), head_count, WIDTHS[1])
+    else:
+        sequence = decoded_sequence(SHARING, PAIRS)
+        size, count = cut(stretches, end - begin, KEYS)
+        note_count(stretches, sequence, count, first_pair == 0)
+        for stretch in range(tl.program_id(2), count, tl.num_programs(2)):
+            low = begin + stretch * size
+            high = tl.minimum(low + size, end)
+            so_far = _read_keys(
+                query, keys, values, owner, sight, low, high, scale, WIDTHS, PADDED, KEYS
+            )
+            leave_stretch(stretches, sequence, stretch, so_far, heads, is_pair)

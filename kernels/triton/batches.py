@@ -18,14 +18,14 @@ import triton
 import triton.language as tl
 
 from ..interface import Batch
-from .device import Device
+from .device import Device, dense
 
 # The kernels' names for `sequence_arguments`. They are slices, whose alignment varies.
 SEQUENCE_ARGUMENTS = ("positions", "starts", "seats", "sequences")
 
 
 def sequence_arguments(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
-    tensors = batch.positions.contiguous(), batch.starts.contiguous(), batch.seats.contiguous()
+    tensors = dense(batch.positions), dense(batch.starts), dense(batch.seats)
     return *tensors, len(batch.seats)
 
 
@@ -43,6 +43,11 @@ def tile_count(batch: Batch, sharing: int, pairs: int, decode: bool) -> int:
 
 
 @triton.jit
+def decoded_sequence(SHARING: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) // ((SHARING + PAIRS - 1) // PAIRS)
+
+
+@triton.jit
 def find_tile(
     starts: tl.tensor,
     seats: tl.tensor,
@@ -53,8 +58,8 @@ def find_tile(
 ) -> tuple[tl.tensor, ...]:
     """Its sequence's first token, length and seat; its first pair there; and whether it is idle."""
     if DECODE:
-        each = (SHARING + PAIRS - 1) // PAIRS
-        sequence, tile = tl.program_id(0) // each, tl.program_id(0) % each
+        sequence = decoded_sequence(SHARING, PAIRS)
+        tile = tl.program_id(0) % ((SHARING + PAIRS - 1) // PAIRS)
     else:
         # Sequence s has the programs from starts[s] * SHARING // PAIRS + s on, of which at most
         # one is spare. Late tiles of attention read the most keys, so they start first.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -24,6 +26,27 @@ _INTERPRETER = threading.Lock()
 
 
 @dataclass(frozen=True)
+class Launch:
+    """A kernel with its arguments. Calling it queues it on this thread's stream."""
+
+    where: torch.device
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+    def __call__(self) -> None:
+        # Triton uses the thread's current device, and every new thread starts on device 0.
+        with torch.cuda.device(self.where) if self.where.type == "cuda" else _INTERPRETER:
+            # Unfused, since the compiler need not fuse alike in every part of a tile.
+            self.kernel[self.grid](*self.args, **self.constants, enable_fp_fusion=False)
+
+
+class _PerThread(threading.local):
+    recorded: list[Callable[[], Any]] | None = None
+
+
+@dataclass(frozen=True)
 class Device:
     """A GPU, or the interpreter standing in for one."""
 
@@ -32,6 +55,8 @@ class Device:
     processors: int
     interpreted: bool = False
     _used: set[Hashable] = field(default_factory=set)
+    _scratch: dict[Hashable, Tensor] = field(default_factory=dict)
+    _thread: _PerThread = field(default_factory=_PerThread)
 
     @property
     def roomy(self) -> bool:
@@ -43,10 +68,31 @@ class Device:
         if self.interpreted:
             for tensor in _tensors(args):
                 self.check(tensor.dtype)
-        # Triton uses the thread's current device, and every new thread starts on device 0.
-        with torch.cuda.device(self.where) if self.where.type == "cuda" else _INTERPRETER:
-            # Unfused, since the compiler need not fuse alike in every part of a tile.
-            kernel[grid](*args, **constants, enable_fp_fusion=False)
+        self.eager(Launch(self.where, kernel, grid, args, constants))
+
+    def eager(self, code: Callable[[], Any]) -> None:
+        """Run `code`, unless this thread is recording."""
+        if self._thread.recorded is None:
+            code()
+        else:
+            self._thread.recorded.append(code)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Callable[[], Any]]]:
+        """Within the block, this thread's launches and eager code are listed instead of run."""
+        self._thread.recorded = recorded = []
+        try:
+            yield recorded
+        finally:
+            self._thread.recorded = None
+
+    def scratch(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Memory for the length of one op of a model. All layers and graphs share it."""
+        size, key = math.prod(shape), (name, dtype)
+        if key not in self._scratch or len(self._scratch[key]) < size:
+            # Recordings keep the smaller ones, which together are less than this.
+            self._scratch[key] = torch.empty(padded(size), dtype=dtype, device=self.where)
+        return self._scratch[key][:size].view(shape)
 
     def check(self, dtype: torch.dtype) -> None:
         """Refuse a dtype that would give wrong numbers with no error."""
@@ -90,6 +136,12 @@ def outer_strides(tensor: Tensor) -> tuple[int, ...]:
     *outer, last = tensor.stride()
     assert last == 1 or tensor.shape[-1] == 1, "the last dimension must be contiguous"
     return tuple(outer)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """For a step's inputs. A contiguous copy would not do: a replay would go on reading it."""
+    assert tensor.is_contiguous(), "expected a contiguous tensor"
+    return tensor
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
-"""8-bit and 4-bit floats, by bit operations.
+"""Floats, by bit operations.
 
-An A100 has no instruction for them and the interpreter's casts round wrongly, so this way every
-GPU runs the code that was tested.
+An A100 has no instruction for 8-bit and 4-bit ones and the interpreter's casts round wrongly, so
+this way every GPU runs the code that was tested.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -59,3 +59,10 @@ def quantise(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     codes = tl.where(scaled != scaled, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
     sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
     return (codes | sign).to(tl.uint8), scales
+
+
+@triton.jit
+def rank_of(scores: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the scores. Both zeros get the same one."""
+    bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
+    return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)

@@ -91,7 +91,8 @@ def matmul_stack(
             _multiply(device, out[:, own], x[:, own], run, Work(tokens, members, members), False)
         else:
             # A token chooses a member at most once, so no list is longer than `tokens`.
-            listed = choices.new_empty(members), choices.new_empty(members, tokens)
+            counts = device.scratch("counts", torch.int32, members)
+            listed = counts, device.scratch("lists", torch.int32, members, tokens)
             device.launch(_sort_choices, (members,), *listed, choices, tokens, first, CHOSEN=chosen)
             _multiply(device, out, x, run, Work(tokens, members, chosen, listed), False)
         first += members

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .. import sampling
 from ..interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Stack, Weight
-from ..parameters import Balance, Decay, Pooling, Routing, Selection
+from ..parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
 from ..quantised import Quantised
-from . import attention, convolution, latent, mixing, pages, pools, recurrence, rowwise, spans
+from . import (
+    attention,
+    convolution,
+    draw,
+    heads,
+    latent,
+    mixing,
+    pages,
+    pools,
+    recurrence,
+    replay,
+    rowwise,
+    spans,
+)
 from .device import find_device
 from .matmul import matmul, matmul_stack
 from .weights import Packed, pack, stack
@@ -35,6 +47,15 @@ class TritonOps(Ops):
         self.device = self._device.where
         self.dtype = self.activation = dtype
         self.weight_bytes = 0  # on the device, of all that it has packed
+
+    def bucket(self, rows: int) -> int:
+        return replay.bucket(rows)
+
+    def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
+        return replay.Replay(self._device, ops)
+
+    def eager(self, code: Callable[[], Any]) -> None:
+        self._device.eager(code)
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         return self.pack_quantised([matrix], bias)
@@ -77,6 +98,17 @@ class TritonOps(Ops):
 
     def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
         pages.store(self._device, cache, x, batch)
+
+    def enter_heads(
+        self,
+        x: Tensor,
+        keys: Paged,
+        values: Paged,
+        batch: Batch,
+        norms: HeadNorms | None,
+        turn: Turn | None,
+    ) -> None:
+        heads.enter_heads(self._device, x, keys, values, batch, norms, turn)
 
     def attend(
         self,
@@ -168,7 +200,7 @@ class TritonOps(Ops):
         pools.select_pools(self._device, self.dtype, out, queries, weights, pooled, size, batch)
 
     def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
-        sampling.draw(out, logits, draws)
+        draw.draw(self._device, out, logits, draws)
 
     def gather(self, staging: Tensor, rows: Rows) -> None:
         spans.visit(self._device, "gather", staging, rows)

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ...core.layout import STRIPE
 from ..interface import Batch, Paged
-from .device import Device, outer_strides
+from .device import Device, dense, outer_strides
 from .formats import from_e4m3, quantise
 from .rowwise import HeadTiles, head_tile
 
@@ -112,13 +112,35 @@ def read_rows(
     return rows
 
 
+@triton.jit
+def write_heads(
+    cache: Cache,
+    seat: tl.tensor,
+    position: tl.tensor,
+    heads: tl.tensor,
+    values: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Store a token's heads [n, 1] from float32 values, which are zero beyond SHAPE."""
+    if holds(cache, position):
+        place = locate(cache, seat, held_before(cache, position), True)
+        columns, exists = tl.arange(0, values.shape[1])[None, :], heads < SHAPE[0]
+        target = cache.data + offset(cache.STRIDES, place, heads) + columns
+        if cache.scales is not None:
+            codes, scales = quantise(values)
+            tl.store(cache.scales + offset(cache.SCALE_STRIDES, place, heads), scales, exists)
+            tl.store(target, codes, exists & (columns < SHAPE[1]))
+        else:
+            tl.store(target, values, exists & (columns < SHAPE[1]))
+
+
 def store(device: Device, cache: Paged, x: Tensor, batch: Batch) -> None:
     tiles = HeadTiles.cover(*x.shape)
     device.launch(
         _store,
         tiles.grid,
         *(Cache.of(cache), x, outer_strides(x)),
-        *(batch.positions.contiguous(), batch.token_seats.contiguous()),
+        *(dense(batch.positions), dense(batch.token_seats)),
         **tiles.constants,
     )
 
@@ -135,12 +157,8 @@ def _store(
 ) -> None:
     token, heads, columns, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
     seat, position = tl.load(seats + token).to(tl.int64), tl.load(positions + token)
-    if (seat >= 0) & holds(cache, position):
-        place = locate(cache, seat, held_before(cache, position), True)
+    if seat >= 0:
         source = x + token * x_strides[0] + heads * x_strides[1] + columns
-        values = tl.load(source, inside, 0.0).to(tl.float32)
-        if cache.scales is not None:
-            values, scales = quantise(values)
-            target = cache.scales + offset(cache.SCALE_STRIDES, place, heads)
-            tl.store(target, scales, heads < SHAPE[0])
-        tl.store(cache.data + offset(cache.STRIDES, place, heads) + columns, values, inside)
+        write_heads(
+            cache, seat, position, heads, tl.load(source, inside, 0.0).to(tl.float32), SHAPE
+        )

@@ -14,7 +14,8 @@ import triton.language as tl
 
 from ..interface import Batch, Paged
 from ..parameters import Pooling
-from .device import ALL_REGISTERS, ELEMENTS, Device, outer_strides, padded, strided
+from .device import ALL_REGISTERS, ELEMENTS, Device, dense, outer_strides, padded, strided
+from .formats import rank_of
 from .pages import Cache, load_rows, locate, offset, read_rows
 
 _SCORED_BYTES = 16384  # of pooled keys, for one product
@@ -30,7 +31,7 @@ def pool_keys(
         (len(batch.positions),),
         *map(Cache.of, (pooled, keys, gates)),
         *(x.contiguous() for x in (pooling.gain, pooling.bias, pooling.offsets)),
-        *(float(pooling.epsilon), batch.positions.contiguous(), batch.token_seats.contiguous()),
+        *(float(pooling.epsilon), dense(batch.positions), dense(batch.token_seats)),
         SHAPE=(size, width),
         TILE=(padded(size), padded(width)),
     )
@@ -86,13 +87,13 @@ def select_pools(
     tokens, heads, width = queries.shape
     programs = min(tokens, 2 * device.processors)
     most = pooled.table.shape[1] * pooled.data.shape[2]
-    ranks = torch.empty(programs, most, dtype=torch.int32, device=out.device)
+    ranks = device.scratch("ranks", torch.int32, programs, most)
     row_bytes = padded(width, 64) * max(dtype.itemsize, pooled.data.element_size())
     device.launch(
         _select_pools,
         (programs,),
         *(out, ranks, most, strided(queries), weights, *outer_strides(weights), Cache.of(pooled)),
-        *(batch.positions.contiguous(), batch.token_seats.contiguous(), tokens),
+        *(dense(batch.positions), dense(batch.token_seats), tokens),
         SIZE=size,
         WANTED=out.shape[1],
         SHAPE=(heads, width),
@@ -102,13 +103,6 @@ def select_pools(
         num_warps=8,
         maxnreg=ALL_REGISTERS,
     )
-
-
-@triton.jit
-def _rank(scores: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the order of the scores. Both zeros get the same one."""
-    bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
-    return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
@@ -184,7 +178,7 @@ def _select_pools(
                 key = read_rows(pooled, place, 0, pools < count, 0, SHAPE[1], TILE[1]).to(ELEMENT)
                 matches = tl.dot(key, tl.trans(query), input_precision="ieee")
                 scores = tl.sum(tl.where(matches < 0.0, 0.0, matches) * weight[None, :], 1)
-                tl.store(own + pools, _rank(scores), pools < count)
+                tl.store(own + pools, rank_of(scores), pools < count)
             # Threads read the ranks that others wrote, and the next token's overwrite them.
             tl.debug_barrier()
             _write_best(out + token * WANTED, own, count, WANTED)

@@ -98,7 +98,10 @@ def scan(
         prepared = None
         if not decode:
             widths = (_CHUNK.value, 1 if write is None else _CHUNK.value, rates, rates)
-            scratch = (out.new_empty(tokens, heads, n, dtype=torch.float32) for n in widths)
+            scratch = (
+                device.scratch(name, torch.float32, tokens, heads, width)
+                for name, width in zip(Prepared._fields, widths, strict=True)
+            )
             prepared = Prepared._make(map(strided, scratch))
             chunks = tile_count(batch, 1, _CHUNK.value, decode)
             arguments = prepared, layer, *sequences[1:]

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from ..interface import Activation
-from .device import Device, outer_strides, padded
+from .device import Device, dense, outer_strides, padded
 
 _SPAN = 1024  # elements for one program, unless it must have a whole row that is longer
 
@@ -62,7 +62,7 @@ def pick(device: Device, out: Tensor, x: Tensor, index: Tensor, scale: float | N
     device.launch(
         _pick,
         _spans(out),
-        *(out, x, index.contiguous(), *outer_strides(out), *outer_strides(x), *x.shape, scale),
+        *(out, x, dense(index), *outer_strides(out), *outer_strides(x), *x.shape, scale),
         SPAN=_SPAN,
     )
 
@@ -186,7 +186,7 @@ def rope(device: Device, x: Tensor, angles: Tensor, positions: Tensor, interleav
     device.launch(
         _rope,
         tiles.grid,
-        *(x, angles, positions.contiguous(), outer_strides(x), outer_strides(angles)),
+        *(x, angles, dense(positions), outer_strides(x), outer_strides(angles)),
         INTERLEAVED=interleaved,
         **tiles.constants,
     )

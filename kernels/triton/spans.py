@@ -46,7 +46,7 @@ def visit(
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def mix_bits(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -97,7 +97,7 @@ def _visit(
     if JOB != "scatter":
         salted = (tl.load(layers + 3 * layer + 2) + first_head + head).to(tl.uint32)
         indices = tl.load(places + 3 * rows + 2, is_row, 0).to(tl.uint32)
-        sums = (tl.sum(terms, 1) * 0x9E3779B1 + _mix(_mix(salted) + indices)).to(tl.int32)
+        sums = (tl.sum(terms, 1) * 0x9E3779B1 + mix_bits(mix_bits(salted) + indices)).to(tl.int32)
         kept = (staging + tl.load(layers + 3 * layer + 1)).to(tl.pointer_type(tl.int32)) + ranks
         if JOB == "gather":
             tl.store(kept, sums, is_row)
