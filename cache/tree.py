@@ -139,7 +139,11 @@ class Tree:
         """Rank points that a sequence could resume at. They come deepest first."""
         for node in nodes:
             node.ranked = True
-        self.ranking.use([node.key for node in nodes], worth)
+        # Where every unit resumes, a short one saves a few tokens at the price of a page.
+        short = 0 if self.bounded else sum(node.stop % self.unit > 0 for node in nodes)
+        keys = [node.key for node in nodes]
+        self.ranking.use(keys[:short], worth - 1)
+        self.ranking.use(keys[short:], worth)
 
     def holds(self, node: Node) -> bool:
         return self.nodes.get(node.key) is node
