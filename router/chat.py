@@ -12,7 +12,16 @@ from .chat_formats import Calls, Thinking
 # Each of those is `{"id", "type", "function": {"name", "arguments"}}`, its arguments a dict.
 Message = dict[str, Any]
 
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_ANNOTATIONS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+    "$comment",
+    "$schema",
+    "$id",
+}
 _JSON_TYPES = {
     str: "string",
     bool: "boolean",

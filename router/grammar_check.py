@@ -1,7 +1,7 @@
 """Trying a client's grammar before any worker sees it, in a process that may die of it.
 
 llguidance compiles by recursion, and a long chain of references overflows its stack. The trial has
-a much smaller stack than a worker, so what passes here is safe there.
+a much smaller stack than a worker, so what compiles here does not overflow there.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ class GrammarCheck:
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(1, "grammar-check")
         self._process: subprocess.Popen[bytes] | None = None
+        self._end: Callable[[], object] = lambda: None  # ends that process
         self._verdicts: dict[bytes, _Verdict] = {}
 
     async def check(self, field: str, grammar: str, stop_ids: tuple[int, ...]) -> None:
@@ -72,6 +73,7 @@ class GrammarCheck:
     def _ask(self, question: bytes) -> _Verdict:
         """Raises Unavailable if the process fails through no fault of the grammar."""
         if self._process is None or self._process.poll() is not None:
+            self._end()
             command = [sys.executable, "-P", "-m", __name__]
             pipe = subprocess.PIPE
             # Its own session, so that Ctrl-C in a terminal is only the server's to handle.
@@ -116,7 +118,7 @@ def _serve() -> None:
             verdict = any_to_lark(text) if task == "convert" else "", None
         except GrammarError as error:
             verdict = "", f"cannot be enforced: {error}"
-        except Exception as error:  # the converter raises plain Exception
+        except BaseException as error:  # the converter raises plain Exception; Rust panics
             verdict = "", f"cannot be read: {str(error)[:300]}"
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,15 @@ _BREAK = r"/\n{1,2}/?"
 # A model that may write any amount of space can go on doing so for ever.
 _SPACING = {"whitespace_pattern": r"\n[ \t]{0,40}| "}
 _CUT = regex.compile(rf"({MARK.pattern}|\$index)")
-_DEFINITIONS = ("$defs", "definitions")
-_TAGGED_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_LOCAL_REFERENCE = regex.compile(r'"\$ref": "#(?=[/"])')
+_TAGGED_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+}
 
 
 def write_grammar(shape: Shape | None, form: Form | None, added: Mapping[str, int]) -> str:
@@ -61,6 +69,20 @@ def _json_schema(schema: Any, lenient: bool) -> dict[str, Any]:
     return {"json_schema": schema | {"x-guidance": _SPACING | {"lenient": lenient}}}
 
 
+def _argument_schema(whole: dict[str, Any], key: str) -> dict[str, Any]:
+    """Of one argument. Its references must go on meaning places in the whole."""
+    if key in whole.get("properties", {}):
+        step = urllib.parse.quote(key.replace("~", "~0").replace("/", "~1"), errors="replace")
+        schema, pointer = whole["properties"][key], f"properties/{step}"
+    else:
+        schema, pointer = whole.get("additionalProperties", True), "additionalProperties"
+    if '"$ref"' not in json.dumps(schema):
+        return {"allOf": [schema]}
+    moved = json.loads(_LOCAL_REFERENCE.sub(r"\g<0>/$defs/tool", json.dumps(whole)))
+    moved.pop("$id", None)
+    return {"$defs": {"tool": moved}, "$ref": f"#/$defs/tool/{pointer}"}
+
+
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
@@ -91,7 +113,7 @@ class _Writer:
     def part(self, grammar: dict[str, Any]) -> str:
         """A grammar of its own, whose names and spacing do not touch the rest."""
         self._length += len(json.dumps(grammar, ensure_ascii=False))
-        if self._length > 2 * MAX_SHAPE_LENGTH:  # each tagged argument repeats the definitions
+        if self._length > 2 * MAX_SHAPE_LENGTH:  # a tagged argument may repeat its tool
             raise RequestError(self._field, "is too large to enforce")
         self._parts.append(grammar | {"name": f"part_{len(self._parts)}"})
         return f"@{self._parts[-1]['name']}"
@@ -144,22 +166,20 @@ class _Writer:
                 f"this model's format cannot enforce {min(others)} on the arguments as a whole"
             )
             raise RequestError("tools", f"{tool.name}: {problem}")
-        definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
-        undeclared = dict.fromkeys(required, schema.get("additionalProperties", True))
         expressions = []
-        for key, value in (properties | undeclared | properties).items():
+        for key in dict.fromkeys([*properties, *required]):
             if tags.key_close in key:
                 raise RequestError("tools", f"{tool.name}: a key must not hold {tags.key_close}")
             opening = self._literal(tags.key_open + key + tags.key_close + tags.value_open)
-            text = f"{opening} {self._value(tool, key, definitions | {'allOf': [value]}, tags)}"
+            text = f"{opening} {self._value(tool, key, tags)}"
             expressions.append(text if key in required else f"({text})?")
         return self.rule(" ".join(expressions) or '""')
 
-    def _value(self, tool: Tool, key: str, schema: dict[str, Any], tags: Tags) -> str:
+    def _value(self, tool: Tool, key: str, tags: Tags) -> str:
         """With its closing tag."""
         strings, close = tool.bare_strings(key), tags.value_close.strip()
         if strings is None:
-            value = self.part(_json_schema(schema, not tool.strict))
+            value = self.part(_json_schema(_argument_schema(tool.parameters, key), not tool.strict))
         elif strings:
             value = self.rule(_one_of(strings + ["null"] * ("null" in tool.types(key))), "WORD")
         else:

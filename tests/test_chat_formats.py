@@ -245,6 +245,22 @@ def test_a_forced_tagged_argument_may_quote_its_closing_tag():
         constraint("qwen3.5", Chat(HELLO, tools, tools))
 
 
+def test_a_tagged_arguments_references_point_into_its_tool():
+    properties = {
+        "n": {"type": "integer"},
+        "a/b": {"$ref": "#/properties/n"},
+        "next": {"$ref": "#"},
+    }
+    tools = (Tool("f", "", {"type": "object", "properties": properties}, strict=True),)
+    for arguments, valid in [
+        ({"a/b": 1, "next": {"next": {"n": 2}}}, True),
+        ({"a/b": 1.5}, False),
+        ({"next": {"n": []}}, False),
+    ]:
+        answer = "</think>" + model("glm-5").template.calls.write([("f", arguments)])
+        assert allows("glm-5", Chat(HELLO, tools, tools), answer) == valid
+
+
 def test_space_between_json_tokens_is_bounded():
     assert allows("smollm2", Chat(HELLO), '{\n  "text": "a",\n  "sure": true\n}', SHAPE)
     assert not allows("smollm2", Chat(HELLO), '{\n\n\n"text": "a", "sure": true}', SHAPE)
