@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from ..engine.worker import Worker
     from ..router.server import RouterServer
 
+MEETING = "connecting its ranks"
+
 
 class Actor:
     def __init__(self) -> None:
@@ -89,7 +91,7 @@ class RankActor(Actor):
         torch.set_num_threads(threads if ops.name == "torch" else 1)
         connect = select_transport(job.transfer, ops.device, post.host)
         inner = post.host if meeting.host else LOOPBACK  # where the worker's ranks reach this one
-        self._doing = "waiting for its other ranks" if blueprint.layout.ranks > 1 else "loading"
+        self._doing = MEETING if blueprint.layout.ranks > 1 else "loading"
         store = meeting.join(post.rank)
         rank = Rank(blueprint, ops, connect, post.rank, store, inner, self._loaded)
         if post.rank:

@@ -86,7 +86,7 @@ def run_host(host: Host) -> int:
         serve, joined, deadline = None, None, time.monotonic() + _START_SECONDS
         while not serve or serve.poll() is None:
             if node.poll() is not None or (not joined and time.monotonic() > deadline):
-                said = "".join((folder / "start.txt").read_text().splitlines(True)[-15:])
+                said = "".join((folder / "start.txt").read_text().splitlines(True)[-3:])
                 raise DeploymentError(f"Ray has failed; its logs are in {folder}\n{said}")
             if not joined and (joined := _joined(folder)):
                 print(READY, joined, flush=True)

@@ -12,6 +12,7 @@ from .placement import Node
 
 NODE_ID_LABEL = "ray.io/node-id"
 _CALLS_AT_ONCE = 4
+_CONNECT_SECONDS = 2
 
 
 def survey() -> list[Node]:
@@ -29,11 +30,27 @@ def survey() -> list[Node]:
             cpus=int(node["Resources"].get("CPU", 0)),
             gpus=int(node["Resources"].get("GPU", 0)),
             free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            port=node["NodeManagerPort"],
         )
         for node in ray.nodes()
         if node["Alive"]
     ]
     return sorted(nodes, key=lambda node: (node.id != own, node.name))
+
+
+async def sound_out(nodes: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Those that take a connection, and those that do not."""
+
+    async def answers(node: Node) -> bool:
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                _, writer = await asyncio.open_connection(node.address, node.port)
+            writer.close()
+            return True
+        return False
+
+    heard = dict(zip(nodes, await asyncio.gather(*map(answers, nodes)), strict=True))
+    return [node for node in nodes if heard[node]], [node for node in nodes if not heard[node]]
 
 
 def actor_on(node: str, kind: type, gpus: float = 0, **options: Any) -> Any:

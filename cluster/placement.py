@@ -18,6 +18,7 @@ class Node:
     cpus: int = 0
     gpus: int = 0
     free_gpus: int = 0  # that no job has taken, ours included
+    port: int = 0  # of Ray's node manager
 
 
 def matches(node: Node, wanted: Mapping[str, str]) -> bool:

@@ -11,7 +11,7 @@ from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
 from ..core.settings import Settings
 from ..engine.blueprint import Blueprint
-from .actors import Assignment, MpsActor, Post, RankActor
+from .actors import MEETING, Assignment, MpsActor, Post, RankActor
 from .nodes import actor_on, kill, result, survey
 from .placement import Node
 from .reservations import Device, Reservations, kernels_use_gpus
@@ -19,7 +19,8 @@ from .waiting import all_of, first_of
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 2
+_PROGRESS_SECONDS, _REMINDER_SECONDS = 2, 20
+_MEETING_SECONDS = 300
 _LOADING_SILENCE_SECONDS = 120  # an import or a compiler may hold Python's lock for long
 _MPS_SECONDS = 60
 _MPS_QUIT_SECONDS = 5
@@ -107,9 +108,7 @@ class Replica:
             self.condemn(f"{self.name} has been silent for {seconds:.0f} s")
 
     def condemn(self, why: str) -> None:
-        """For a worker that is out of reach, which may be the fault of its node."""
         if self.serving and not self._verdict.done():
-            self._site.reservations.suspect(self._devices)
             self._verdict.set_result(why)
 
     def end(self) -> None:
@@ -134,13 +133,21 @@ class Replica:
         return (await all_of(load(n, *item) for n, item in enumerate(self._actors.items())))[0]
 
     async def _show_progress(self) -> NoReturn:
-        """Also notices a rank that dies or freezes while the others wait for it."""
-        shown = "starting"
+        """Also notices a rank that freezes, and ranks that cannot reach one another."""
+        shown, unchanged = "starting", 0
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
-            doing, *_ = await all_of(
+            each = await all_of(
                 result(actor.doing.remote(), name, _LOADING_SILENCE_SECONDS)
                 for name, actor in self._actors.items()
             )
-            if shown != (shown := doing):
-                log.info("%s: %s", self.name, doing)
+            doing = next((doing for doing in each if doing != MEETING), MEETING)
+            unchanged = unchanged + _PROGRESS_SECONDS if doing == shown else 0
+            if doing == MEETING and unchanged >= _MEETING_SECONDS:
+                raise DeploymentError(
+                    f"the ranks of {self.name} have not met in {unchanged} s. "
+                    "Can their nodes reach one another, on any port?"
+                )
+            if unchanged % _REMINDER_SECONDS == 0:
+                log.info("%s: %s%s", self.name, "still " * (doing == shown), doing)
+            shown = doing

@@ -1,7 +1,8 @@
 """Hold devices in Ray's placement groups, and deal them out to ranks.
 
-A worker gets one group, with a bundle for each device that we did not hold yet. A bundle is a whole
-GPU, so no other job lands on it; workers that share it put their ranks in the same bundle.
+A worker gets a group on each of its nodes, with a bundle for each device that we did not hold yet.
+A bundle is a whole GPU, so no other job lands on it; workers that share it put their ranks in the
+same bundle. One group over several nodes would be lost to all its tenants with any of them.
 """
 
 from __future__ import annotations
@@ -20,16 +21,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ..core.errors import ConfigError, DeploymentError
 from ..core.settings import ClusterSettings, RoleSettings
 from .connection import ray_address
-from .nodes import NODE_ID_LABEL, result, start_actor, survey
+from .nodes import NODE_ID_LABEL, result, sound_out, start_actor, survey
 from .placement import Node, lacking, matches, on_cpus, on_gpus
 
 log = logging.getLogger(__name__)
 
 _GPU_BUNDLE, _RANK_SHARE = {"GPU": 1.0}, 0.01
 _CPU_BUNDLE = {"memory": float(1 << 20)}  # cores are not reserved, but a bundle cannot be empty
-_GRANT_SECONDS = 15
+_GRANT_SECONDS = 15  # another job may have been quicker
 _RELEASE_SECONDS = 2  # until Ray counts a removed group's GPUs as free
-_SUSPECT_SECONDS = 120  # Ray takes a minute to notice a node that is cut off
 
 
 @dataclass(eq=False)
@@ -58,22 +58,23 @@ class Reservations:
         self._settings, self._may_use_gpus, self._on_gpus = settings, gpus, False
         self._embedded = ray_address(settings) is None
         self._held: list[Device] = []
-        self._suspects: dict[str, float] = {}  # until when, by node
-        self._lock = asyncio.Lock()
 
     async def take(self, name: str, own: RoleSettings) -> list[Device]:
         """A device for each of a worker's ranks. If what is lacking does not come, says what."""
         seconds = _RELEASE_SECONDS if self._embedded else self._settings.start_seconds
         deadline, told = time.monotonic() + seconds, None
         while True:
+            # Ray takes a minute to give up a node that is cut off. A group that was asked of it
+            # would hold up all others until then.
+            nodes, lost = await sound_out(await asyncio.to_thread(survey))
             try:
-                async with self._lock:
-                    return await self._hold(self._choose(await asyncio.to_thread(survey), own))
+                return await self._hold(self._choose(nodes, own))
             except (ConfigError, DeploymentError) as error:
+                problem = f"{name} {error}" + "".join(f". {n.name} is out of reach" for n in lost)
                 if time.monotonic() > deadline:
-                    raise type(error)(f"{name} {error}") from None
-                if not self._embedded and told != (told := str(error)):
-                    log.info("Waiting up to %.0f s: %s %s", deadline - time.monotonic(), name, told)
+                    raise type(error)(problem) from None
+                if not self._embedded and told != (told := problem):
+                    log.info("Waiting up to %.0f s: %s", deadline - time.monotonic(), problem)
             await asyncio.sleep(0.5)
 
     def give_back(self, devices: list[Device]) -> None:
@@ -84,10 +85,6 @@ class Reservations:
             remove_placement_group(group)
         self._held = [device for device in self._held if device.group in used]
 
-    def suspect(self, devices: list[Device]) -> None:
-        """For a while, use their nodes only if no others will do."""
-        self._suspects |= {d.node.id: time.monotonic() + _SUSPECT_SECONDS for d in devices}
-
     def ranks_on(self, node: Node) -> int:
         return sum(device.ranks for device in self._held if device.node.id == node.id)
 
@@ -96,15 +93,13 @@ class Reservations:
         gpus = {node: self._gpus(node) for node in nodes}
         tenants = {node: [device.ranks for device in gpus[node]] for node in nodes}
         allowed = [node for node in nodes if matches(node, own.node_labels)]
-        trusted = [node for node in allowed if self._suspects.get(node.id, 0) < time.monotonic()]
         # No GPU can join a private cluster, and sharing without MPS is merely slow for one rank.
         share = self._settings.mps or (self._embedded and own.tp * own.pp == 1)
-        for some in (trusted, allowed):
-            if not self._on_gpus:
-                if chosen := on_cpus({node: self.ranks_on(node) for node in some}, own):
-                    return [Device(node, gpu=False) for node in chosen]
-            elif chosen := on_gpus({node: tenants[node] for node in some}, own, share):
-                return [gpus[node].pop(0) for node in chosen]
+        if not self._on_gpus:
+            if chosen := on_cpus({node: self.ranks_on(node) for node in allowed}, own):
+                return [Device(node, gpu=False) for node in chosen]
+        elif chosen := on_gpus({node: tenants[node] for node in allowed}, own, share):
+            return [gpus[node].pop(0) for node in chosen]
         raise ConfigError(lacking(tenants, own))
 
     def _gpus(self, node: Node) -> list[Device]:
@@ -114,23 +109,23 @@ class Reservations:
         return sorted(held + [Device(node, gpu=True) for _ in range(free)], key=lambda d: d.ranks)
 
     async def _hold(self, devices: list[Device]) -> list[Device]:
-        if new := [device for device in devices if device.group is None]:
+        new = [device for device in devices if device.group is None]
+        for node in {device.node.id for device in new}:
+            own = [device for device in new if device.node.id == node]
             group = placement_group(
-                [_GPU_BUNDLE if device.gpu else _CPU_BUNDLE for device in new],
-                "PACK",
-                bundle_label_selector=[{NODE_ID_LABEL: device.node.id} for device in new],
+                [_GPU_BUNDLE if device.gpu else _CPU_BUNDLE for device in own],
+                "STRICT_PACK",
+                bundle_label_selector=[{NODE_ID_LABEL: node} for _ in own],
             )
-            for bundle, device in enumerate(new):
+            for bundle, device in enumerate(own):
                 device.group, device.bundle = group, bundle
-            self._held += new
+        self._held += new
         for device in devices:
             device.ranks += 1
         try:
-            for group in {device.group for device in new}:
-                where = ", ".join(sorted({device.node.name for device in new}))
-                await result(group.ready(), f"cannot be placed: {where}", _GRANT_SECONDS)
+            for group, device in {device.group: device for device in devices}.items():
+                await result(group.ready(), f"cannot be placed: {device.node.name}", _GRANT_SECONDS)
         except BaseException:
-            self.suspect(new)
             self.give_back(devices)
             raise
         return devices
