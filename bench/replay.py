@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..cache.geometry import Geometry, LayerCaches, TensorSpec
 from ..cache.groups import Group, form_groups
@@ -86,13 +87,9 @@ class Replay:
         settings = RouterSettings(policy=policy, disaggregate=scenario.disaggregate)
         self._placement = Placement(settings, trace.unit)
         self.workers: dict[Peer, Worker] = {}
-        groups = [_report(group) for group in machine.groups]
+        report = report_of(machine, self._longest, bool(scenario.caches and scenario.pulls))
         if scenario.policy == "attention_only":
-            groups = [group for group in groups if group.reach == "full"]
-        transport = "simulated" if scenario.caches and scenario.pulls else None
-        report = Report(
-            [], "", "", transport, 0, 0, 0, 0.0, [], groups, Counters(), cache_tokens=self._longest
-        )
+            report = replace(report, groups=[g for g in report.groups if g.reach == "full"])
         counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
         for peer in (Peer(role, n, "") for role, count in counts.items() for n in range(count)):
             self.workers[peer] = Worker(machine, self._timeline, partial(self._observe, peer))
@@ -206,6 +203,16 @@ def _machine(scenario: Scenario, unit: int) -> Machine:
     interval = -(-scenario.checkpoint_interval // unit) * unit
     host, speed = scenario.host_cache_size, scenario.prompt_speed
     return Machine(groups, unit, size, host, interval, speed, scenario.link)
+
+
+def report_of(machine: Machine, cache_tokens: int, linked: bool) -> Report:
+    groups, transport = (
+        [_report(group) for group in machine.groups],
+        "simulated" if linked else None,
+    )
+    return Report(
+        [], "", "", transport, 0, 0, 0, 0, [], groups, Counters(), cache_tokens=cache_tokens
+    )
 
 
 def _report(group: Group) -> GroupReport:

@@ -117,7 +117,8 @@ def _text(data: bytes) -> str:
         text = data.decode("utf-8-sig", "surrogateescape").replace("\udca0", " ")
     if "\0" in text:
         raise ConfigError(f"it is not text; expected {_EXPECTED}")
-    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    return re.sub(r"(?m)^[ \t]*(#|//|```).*", "", text)  # comments, and a pasted block's fences
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -159,7 +160,7 @@ def _table(lines: list[str], above: int, header: list[str], separator: str) -> I
         where = f"line {above + rows.line_num}"
         if "".join(row[len(header) :]).strip():
             raise ConfigError(f"{where}: it has {len(row)} values for {len(header)} columns")
-        if "".join(row).strip() and row != header and not row[0].startswith("#"):
+        if "".join(row).strip() and row != header:
             yield where, list(zip(header, row, strict=False))
 
 

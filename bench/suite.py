@@ -14,7 +14,7 @@ from rich.table import Table
 from ..core.errors import ConfigError
 
 # Each is a module here, with `measure(model) -> list[Figure]`.
-BENCHMARKS = ("decode", "hybrid", "span", "layouts", "service")
+BENCHMARKS = ("decode", "hybrid", "span", "layouts", "placement", "service")
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ def demo(
 @app.command()
 def bench(
     only: Annotated[
-        list[str] | None, typer.Option(help="decode, hybrid, span, layouts or service. Repeatable.")
+        list[str] | None,
+        typer.Option(help="decode, hybrid, span, layouts, placement or service. Repeatable."),
     ] = None,
 ) -> None:
     """Measure this machine's CPU path, each figure beside its baseline from the same run."""

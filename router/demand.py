@@ -23,6 +23,7 @@ _MEMORY = 3.0  # turnovers, after which a prefix counts as never asked for again
 _PERIOD = 0.125  # in turnovers. What returns sooner is found anyway, and teaches nothing
 _FADING = 0.98  # of old evidence, with each period
 _PRIOR = 8.0  # every kind starts with so many returns, at the average rate
+_HOT_COUNT = 16  # before which a share of the requests means little
 _COUNTS = (2, 5, 32)  # where one kind ends and the next begins
 _SIZES = (1024, 4096, 16384)
 _KINDS = (len(_COUNTS) + 1) * (len(_SIZES) + 1)
@@ -51,6 +52,7 @@ class Past(NamedTuple):
 
     worth: float  # see Ranking.use
     kind: int
+    hot: int  # the longest prefix that is asked for too often for one worker to keep it alone
     ticket: int  # of the last request that shared the longest known prefix, or 0
 
 
@@ -59,7 +61,9 @@ class Demand:
 
     def __init__(self) -> None:
         self._now = 0.0
-        self._seen: OrderedDict[Key, tuple[int, _Visit]] = OrderedDict()  # how often, and the last
+        # How often a key was asked for, the ticket of the first time, and the last visit.
+        self._seen: OrderedDict[Key, tuple[int, int, _Visit]] = OrderedDict()
+        self._ticket = 0
         self._cohorts = deque([_Cohort(0.0)])
         # Returns by kind: those that came, and those that would have at the rate of their cohort.
         self._observed, self._expected, self._worth = np.zeros((3, _KINDS))
@@ -69,25 +73,29 @@ class Demand:
     def __len__(self) -> int:
         return len(self._seen)
 
-    def recall(self, chain: Chain, shared: int) -> Past:
+    def recall(self, chain: Chain, shared: int, workers: int) -> Past:
         """`shared` is how many of its tokens some cache has."""
-        keys, count, ticket, known = chain.keys, 0, 0, 0
+        keys, count, ticket, known, hot = chain.keys, 0, 0, 0, 0
         for depth in _depths(len(keys) - 1):
             if keys[depth] not in self._seen:
                 break
-            count, visit = self._seen[keys[depth]]
+            count, first, visit = self._seen[keys[depth]]
             ticket, known = visit.ticket, depth * chain.unit
+            if count >= _HOT_COUNT and count * workers > self._ticket - first:
+                hot = known
+        if hot and hot == known:  # and so is the rest, up to the next key that would be remembered
+            hot = max(hot, shared)
         size = bisect.bisect(_SIZES, len(chain) - max(known, shared))
         kind = bisect.bisect(_COUNTS, count) * (len(_SIZES) + 1) + size
-        return Past(float(self._worth[kind]), kind, ticket)
+        return Past(float(self._worth[kind]), kind, hot, ticket)
 
     def note(self, chain: Chain, kind: int, ticket: int, turnovers: float) -> None:
         """Remember a prompt, whose new tokens amount to so many turnovers."""
         keys, seen, now, cohort = chain.keys, self._seen, self._now, self._cohorts[-1]
         visit, last = _Visit(ticket, now, kind, len(keys) - 1, cohort), 0
         for depth in _depths(visit.units):
-            count, before = seen.pop(keys[depth], (0, None))
-            seen[keys[depth]] = count + 1, visit
+            count, first, before = seen.pop(keys[depth], (0, ticket, None))
+            seen[keys[depth]] = count + 1, first, visit
             if before:
                 share = (depth - last) / before.units
                 before.cohort.away[before.kind] -= share
@@ -95,8 +103,8 @@ class Demand:
             last = depth
         cohort.away[kind] += last / max(visit.units, 1)
 
-        self._now = now = now + turnovers
-        while seen and next(iter(seen.values()))[1].time < now - _MEMORY:
+        self._ticket, self._now = ticket, (now := now + turnovers)
+        while seen and next(iter(seen.values()))[2].time < now - _MEMORY:
             seen.popitem(last=False)
         if now - cohort.began >= _PERIOD:
             self._learn()

@@ -40,17 +40,17 @@ class Fleet:
             self._widen()
         slot = self.slots[peer] = int(self.capacity.argmin())
         self.peers[slot], self.groups = peer, report.groups
-        # It starts level with the others, or it would be sent everything until it caught up.
-        others = self.recent[self.open[peer.role]]
-        self.recent[slot] = others.min() if len(others) else 0
         self.capacity[slot] = report.cache_tokens or _ASSUMED_CAPACITY
         self.linked[slot] = report.transport is not None
-        self.open[peer.role][slot] = True
+        self.offer_work(peer, True)
         return slot
 
     def offer_work(self, peer: Peer, offered: bool) -> None:
-        if peer in self.slots:
-            self.open[peer.role][self.slots[peer]] = offered
+        if (slot := self.slots.get(peer)) is not None:
+            flags = self.open[peer.role]
+            # It starts level with the others, or it would be sent everything until it caught up.
+            self.recent[slot] = self.recent[flags].min() if flags.any() else 0
+            flags[slot] = offered
 
     def remove(self, peer: Peer) -> int:
         self.offer_work(peer, False)
@@ -78,6 +78,11 @@ class Fleet:
     @property
     def checkpointed(self) -> bool:
         return any(group.reach != "full" for group in self.groups)
+
+    @property
+    def breadth(self) -> int:
+        """How many workers share the prompts."""
+        return np.count_nonzero(self.open["prefill"]) or np.count_nonzero(self.open["decode"])
 
     def mean_recent(self) -> Column:
         """For each worker, over those of its role."""

@@ -33,7 +33,8 @@ class _Holders:
 
     def __init__(self) -> None:
         self._tiers: dict[Tier, dict[Key, int]] = {"device": {}, "host": {}}
-        self._held: defaultdict[tuple[int, Tier], set[Key]] = defaultdict(set)
+        # Not sets, which the garbage collector would walk through, key by key.
+        self._held: defaultdict[tuple[int, Tier], dict[Key, None]] = defaultdict(dict)
 
     def __len__(self) -> int:
         return sum(map(len, self._held.values()))
@@ -53,15 +54,15 @@ class _Holders:
 
     def add(self, worker: int, tier: Tier, keys: Sequence[Key]) -> None:
         holders, bit = self._tiers[tier], 1 << worker
-        self._held[worker, tier].update(keys)
+        self._held[worker, tier].update(dict.fromkeys(keys))
         for key in keys:
             # Most keys have one holder. They share one int, which is 160 bytes for worker 1,000.
             holders[key] = holders[key] | bit if key in holders else bit
 
     def remove(self, worker: int, tier: Tier, keys: Iterable[Key]) -> None:
         holders, held, bit = self._tiers[tier], self._held[worker, tier], 1 << worker
-        for key in held.intersection(keys):
-            held.remove(key)
+        for key in held.keys() & keys:
+            del held[key]
             if holders[key] == bit:
                 del holders[key]
             else:

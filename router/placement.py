@@ -147,13 +147,13 @@ class Placement:
         avoided = list({fleet.slots[peer] for peer in avoid if peer in fleet.slots})
         usable = 0 if scored else (1 << len(fleet.capacity)) - 1 - sum(1 << s for s in avoided)
         match = self._index.match(chain, usable)
-        past = self._demand.recall(chain, match.shared)
+        past = self._demand.recall(chain, match.shared, fleet.breadth)
         shared, promise = match.shared, None
         if (ahead := self._queued.get(past.ticket)) and usable >> ahead.slot & 1:
             common, position = _overlap(chain, ahead, fleet.checkpointed)
             shared, promise = max(shared, common), (ahead.slot, position)
         quote = Quote(fleet, self._settings, len(chain), match, promise)
-        team = self._choose(quote, avoided, scored)
+        team = self._choose(quote, avoided, scored, past.hot)
         cached = int(quote.start[team.computer])
         source = quote.source if cached > quote.own[team.computer] else None
         hints = Hints(source, shared if shared > cached else 0, past.worth)
@@ -163,11 +163,11 @@ class Placement:
         route = Route(decode, prefill, tuple(filter(None, spares)), hints, cached, reason, ticket)
         return route, team, quote, past
 
-    def _choose(self, quote: Quote, avoided: list[int], scored: bool) -> _Team:
+    def _choose(self, quote: Quote, avoided: list[int], scored: bool, hot: int) -> _Team:
         fleet, mode = self._fleet, self._settings.disaggregate
         decoders, prefillers = fleet.open["decode"].copy(), fleet.open["prefill"].copy()
         decoders[avoided] = prefillers[avoided] = False
-        computing, receiving = quote.prices()
+        computing, receiving = quote.prices(hot)
         if not decoders.any():
             anyone = (
                 prefillers if prefillers.any() else fleet.open["decode"] | fleet.open["prefill"]

@@ -62,8 +62,11 @@ class Quote:
             self.start = np.where(pays, position, own)
             self._compute = np.where(pays, pulled, self._compute)
 
-    def prices(self) -> tuple[Column, Column]:
-        """Of having each worker compute the prompt, and of having it only answer."""
+    def prices(self, hot: int) -> tuple[Column, Column]:
+        """Of having each worker compute the prompt, and of having it only answer.
+
+        Another copy of a `hot` prefix will serve many prompts, so it costs only its time.
+        """
         fleet, policy = self._fleet, self._settings.policy
         if policy == "round_robin":
             return fleet.turn, fleet.turn
@@ -73,11 +76,12 @@ class Quote:
         excess = fleet.recent - _FAIR_SHARE * fleet.mean_recent() - 2 * self.tokens
         load = fleet.queued + ANSWER_TOKENS * fleet.running
         load += _RECENT * fleet.recent + _EXCESS * np.maximum(excess, 0)
-        computed, pulled = self.tokens - self.start, self.start - self.own
+        own, start, held = (np.maximum(at, hot) for at in (self.own, self.start, self.held))
+        computed, pulled = self.tokens - start, start - own
         speed = fleet.speeds[0]
         return (
             self._compute + (load + _COMPUTED * computed + _COPIED * pulled) / speed,
-            self._receive + (load + _COPIED * (self.tokens - self.held)) / speed,
+            self._receive + (load + _COPIED * (self.tokens - held)) / speed,
         )
 
     def why_local(self, decode: int, prefill: int) -> str | None:
