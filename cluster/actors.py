@@ -6,12 +6,14 @@ Each imports its heavy modules itself, so that the process which starts them nee
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..core.cores import Cores
 from ..core.errors import ConfigError
 from ..core.messages import Report
 from ..core.process import LoopThread, do_without_torch, start_logging, usable_cores
@@ -56,6 +58,7 @@ class Post:
     neighbours: int  # ranks on that node, this one included
     elsewhere: bool  # whether that is another node than the one which checked the model
     mps_folder: str | None
+    cores: str | None = None  # the board on which its node's ranks share them
 
 
 class RankActor(Actor):
@@ -87,6 +90,9 @@ class RankActor(Actor):
         self._doing = "preparing its kernels"
         ops = select_ops(blueprint.source.dtype)
         ops.threads = threads = max(1, usable_cores() // post.neighbours)
+        if post.cores and ops.name == "c":
+            with contextlib.suppress(OSError):  # in another container, it keeps its even share
+                ops.cores = Cores(post.cores, usable_cores())
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
         torch.set_num_threads(threads if ops.name == "torch" else 1)
         connect = select_transport(job.transfer, ops.device, post.host)

@@ -7,6 +7,7 @@ import logging
 import time
 from typing import Any, NoReturn
 
+from ..core.cores import new_board
 from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
 from ..core.settings import Settings
@@ -33,6 +34,7 @@ class Site:
         self.settings, self.secret = settings, secret
         self.home = survey()[0]
         self.reservations = Reservations(settings.cluster, kernels_use_gpus())
+        self.cores = new_board()  # for the ranks on this node
         self._daemons: dict[str, Any] = {}  # by node
 
     async def mps_folder(self, node: Node) -> str | None:
@@ -127,7 +129,14 @@ class Replica:
         async def load(rank: int, name: str, actor: Any) -> Any:
             node = nodes[rank]
             neighbours, elsewhere = site.reservations.ranks_on(node), node.id != site.home.id
-            post = Post(rank, node.address, neighbours, elsewhere, await site.mps_folder(node))
+            post = Post(
+                rank,
+                node.address,
+                neighbours,
+                elsewhere,
+                await site.mps_folder(node),
+                None if elsewhere else site.cores,
+            )
             return await result(actor.start.remote(job, post, meeting), name)
 
         return (await all_of(load(n, *item) for n, item in enumerate(self._actors.items())))[0]

@@ -28,6 +28,7 @@ from typing import Any, Literal, NewType
 import torch
 from torch import Tensor
 
+from ..core.cores import Cores
 from .parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
 from .quantised import Quantised
 
@@ -113,6 +114,7 @@ class Ops(ABC):
     dtype: torch.dtype  # weights are rounded to this
     activation: torch.dtype
     threads: int = 1  # CPU threads that the next op may use
+    cores: Cores | None = None  # if set, a back end may take its share of these instead
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
 
     def bucket(self, rows: int) -> int:

@@ -134,6 +134,24 @@ def test_read_memory_reads_every_word(ops):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_wider_registers_change_no_bit(dtype):
+    if build.cpu_flags() != build.AVX512:
+        pytest.skip("this processor has no AVX-512")
+    results = []
+    for flags in (build.AVX2, build.AVX512):
+        with mock.patch.object(build, "cpu_flags", return_value=flags):
+            ops = COps(dtype)
+        weight, found = ops.pack(noise(150, 300), noise(150)), []
+        for count in (1, 2, 5, 40):
+            found.append(torch.zeros(count, 150))
+            ops.matmul(found[-1], noise(count, 300), weight)
+        inputs = [noise(300, count, 24, seed=seed) for seed, count in enumerate([6, 2, 2])]
+        found.append(attend_in_chunks(ops, Attention(6, 2, 24, 16, dtype), inputs, 70))
+        results.append(torch.cat([part.flatten() for part in found]))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(make_ops, dtype):
     ops, x = make_ops(dtype), noise(100, 1100)
     weight, gain = ops.pack(noise(150, 1100), noise(150)), noise(1100)

@@ -20,6 +20,8 @@ import torch
 SOURCES = Path(__file__).parent
 # Results repeat bit for bit only if the compiler fuses no arithmetic of its own accord.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 LINKING = ("-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
 
 
@@ -29,9 +31,7 @@ class BuildError(RuntimeError):
 
 def cpu_flags() -> tuple[str, ...]:
     """Flags for this processor. With none, the sources are portable C."""
-    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        return ("-mavx2", "-mfma", "-mf16c")
-    return ()
+    return {"AVX2": AVX2, "AVX512": AVX512}.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
 def load_library() -> ctypes.CDLL:

@@ -10,6 +10,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +46,9 @@ class _PerThread(threading.local):
 class Commands:
     """Runs each op at once, unless the calling thread is recording."""
 
-    def __init__(self, library: ctypes.CDLL, threads: Callable[[], int]) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, threads: Callable[[], AbstractContextManager[int]]
+    ) -> None:
         self._threads, self._local = threads, _PerThread()
         self._address = functools.cache(lambda op: ctypes.cast(library[op], ctypes.c_void_p).value)
         # ctypes releases the GIL for the length of the call.
@@ -95,7 +98,9 @@ class Commands:
                 step()
 
     def _execute(self, commands: bytes) -> None:
-        if fault := self._run(commands, len(commands), self._threads()):
+        with self._threads() as threads:
+            fault = self._run(commands, len(commands), threads)
+        if fault:
             raise RuntimeError(fault.decode())
 
     def _encode(self, op: str, arguments: tuple[Tensor | float, ...]) -> bytes:

@@ -80,7 +80,7 @@ static void finish(const Matmul *op, const Floats *sums, int stride, int64_t tok
 INLINE void multiply(Type type, int rows, int panels, const Matmul *op, int64_t token,
                      int64_t panel, int64_t spacing, Walk ahead) {
     int64_t depth = op->x.size[1], step = PANEL * item_size(type);
-    Floats sums[2 * TILE_ROWS], results[2 * TILE_ROWS];
+    Floats sums[2 * TILE_ROWS * TILE_PANELS], results[2 * TILE_ROWS * TILE_PANELS];
     UNROLLED_FOR (int i = 0; i < rows * 2 * panels; i++) sums[i] = splat(0);
     Walk right = {at(&op->packed, panel, 0), step};
     accumulate(type, rows, 2 * panels, sums,
@@ -110,23 +110,24 @@ static Fault stream_groups(const void *arguments, int64_t start, int64_t stop) {
     return NULL;
 }
 
-// More tokens wait for arithmetic. An item is one panel by one block of tokens, and the block's
-// tiles each prefetch their share of the next panel.
+// More tokens wait for arithmetic. An item is a tile's panels by one block of tokens, and the
+// block's tiles each prefetch their share of the next item's panels.
 static Fault multiply_blocks(const void *arguments, int64_t start, int64_t stop) {
     const Matmul *op = arguments;
-    int64_t tokens = op->x.size[0], panels = op->packed.size[0];
+    int64_t tokens = op->x.size[0], across = op->packed.size[0] / TILE_PANELS;
     int64_t tiles = divide_up(tokens, TILE_ROWS), blocks = count_blocks(tokens, op->x.size[1]);
     // Tiles are of even height, since one with few rows has too few sums to keep the core busy.
     int64_t height = tokens / tiles, taller = tokens % tiles;
-    for (int64_t block = start / panels; block * panels < stop; block++) {
+    for (int64_t block = start / across; block * across < stop; block++) {
         int64_t first = block * tiles / blocks, last = (block + 1) * tiles / blocks;
-        int64_t share = divide_up(PANEL * op->packed.item, last - first), base = block * panels;
-        for (int64_t panel = max(start - base, 0); panel < min(stop - base, panels); panel++) {
-            Walk ahead = {at(&op->packed, panel + 1, 0), share};
+        int64_t share = divide_up(PANEL * op->packed.item, last - first), base = block * across;
+        for (int64_t item = max(start - base, 0); item < min(stop - base, across); item++) {
+            int64_t panel = item * TILE_PANELS;
+            Walk ahead = {at(&op->packed, panel + TILE_PANELS, 0), share};
             for (int64_t tile = first; tile < last; tile++) {
                 int64_t token = tile * height + min(tile, taller);
-                WITH_TILE(WITH_TYPE, op->packed.type, height + (tile < taller), multiply, 1, op,
-                          token, panel, 0, ahead);
+                WITH_TILE(WITH_TYPE, op->packed.type, height + (tile < taller), multiply,
+                          TILE_PANELS, op, token, panel, 1, ahead);
                 ahead.at += share * op->x.size[1];
             }
         }
@@ -138,7 +139,7 @@ void multiply_groups(const Matmul *op, int64_t start, int64_t stop) {
     if (op->x.size[0] <= 2)
         stream_groups(op, start, stop);
     else
-        multiply_blocks(op, start * GROUP, stop * GROUP);
+        multiply_blocks(op, start * GROUP / TILE_PANELS, stop * GROUP / TILE_PANELS);
 }
 
 Fault matmul(const Matmul *op, int threads) {
@@ -146,7 +147,8 @@ Fault matmul(const Matmul *op, int threads) {
     if (tokens == 0) return NULL;
     if (tokens <= 2) return parallel(stream_groups, op, panels / GROUP, 6 * GROUP * depth, threads);
     int64_t blocks = count_blocks(tokens, depth);
-    return parallel(multiply_blocks, op, blocks * panels, max(6, tokens / blocks) * depth, threads);
+    int64_t cost = max(6, tokens / blocks) * depth * TILE_PANELS;
+    return parallel(multiply_blocks, op, blocks * panels / TILE_PANELS, cost, threads);
 }
 
 typedef struct {

@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define UNROLLED_FOR _Pragma("GCC unroll 48") for
 #define CACHE_LINE 64
 
 // NULL, or what went wrong.

@@ -5,6 +5,7 @@ To add an op, write its struct and function in any .c file here (op.h says how),
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -40,9 +41,12 @@ class COps(CachedOps):
             )
         self.dtype = dtype
         library = load_library()
-        self._commands = Commands(library, lambda: self.threads)
+        self._commands = Commands(library, self._at_work)
         self._call = self._commands.call
         self._packer = Packer(library, self._commands, dtype)
+
+    def _at_work(self) -> contextlib.AbstractContextManager[int]:
+        return self.cores.at_work() if self.cores else contextlib.nullcontext(self.threads)
 
     def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
         return self._commands.capture(ops)

@@ -53,8 +53,59 @@ INLINE void add_panel(Type type, Floats *sums, const float *from) {
         sums[0] += load(from), sums[1] += load(from + LANES);
 }
 
+#if LANES == 8 && defined(__AVX512BW__) && defined(__AVX512DQ__)
+
+// A panel is one register, and there are 32. Each lane does just what it would do under AVX2.
+#define TILE_PANELS 4
+
+INLINE __m512 join(Floats first, Floats second) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(first), second, 1);
+}
+
+INLINE __m512 widen_whole(Type type, const char *from) {
+    if (type == FLOAT32) return _mm512_loadu_ps(from);
+    if (type == FLOAT8) return join(widen(type, from), widen(type, from + LANES));
+    __m256i items = _mm256_loadu_si256((const __m256i *)from);
+    if (type == FLOAT16) return _mm512_cvtph_ps(items);
+    // Both zips of `widen_panel` at once. A byte of 0x80 selects a zero.
+    const int a = 0x01008080, b = 0x03028080, c = 0x05048080, d = 0x07068080, up = 0x08080000;
+    __m512i order = _mm512_setr_epi32(a, b, c, d, a, b, c, d, a + up, b + up, c + up, d + up,
+                                      a + up, b + up, c + up, d + up);
+    return (__m512)_mm512_shuffle_epi8(_mm512_broadcast_i64x4(items), order);
+}
+
+INLINE void accumulate_whole(Type type, int rows, int panels, Floats *sums, Factors f) {
+    __m512 whole[TILE_ROWS * TILE_PANELS];
+    UNROLLED_FOR (int i = 0; i < rows * panels; i++) whole[i] = join(sums[2 * i], sums[2 * i + 1]);
+    const char *right = f.right.at, *ahead = f.ahead.at;
+    const float *end = f.left + f.depth * f.left_step;
+    for (const float *left = f.left; left < end; left += f.left_step) {
+        __m512 columns[TILE_PANELS];
+        UNROLLED_FOR (int p = 0; p < panels; p++) {
+            __builtin_prefetch(ahead + p * f.gap);
+            columns[p] = widen_whole(type, right + p * f.gap);
+        }
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
+            __m512 x = _mm512_set1_ps(left[r * f.left_stride]), *sum = &whole[r * panels];
+            UNROLLED_FOR (int p = 0; p < panels; p++) sum[p] = _mm512_fmadd_ps(x, columns[p], sum[p]);
+        }
+        right += f.right.step, ahead += f.ahead.step;
+    }
+    UNROLLED_FOR (int i = 0; i < rows * panels; i++) {
+        sums[2 * i] = _mm512_castps512_ps256(whole[i]);
+        sums[2 * i + 1] = _mm512_extractf32x8_ps(whole[i], 1);
+    }
+}
+
+#else
+#define TILE_PANELS 1
+#endif
+
 // sums[rows][vectors] += left @ right. The first three arguments must be constants.
 INLINE void accumulate(Type type, int rows, int vectors, Floats *sums, Factors f) {
+#if TILE_PANELS > 1
+    if (vectors % 2 == 0) return accumulate_whole(type, rows, vectors / 2, sums, f);
+#endif
     const char *right = f.right.at, *ahead = f.ahead.at;
     const float *end = f.left + f.depth * f.left_step;
     for (const float *left = f.left; left < end; left += f.left_step) {

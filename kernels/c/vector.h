@@ -1,5 +1,5 @@
 // The only code that knows the processor: AVX2 with FMA and F16C, or else the 16-byte vectors
-// that GCC and Clang offer everywhere.
+// that GCC and Clang offer everywhere. Only tile.h goes further, with AVX-512.
 //
 // The build forbids the compiler to fuse or reorder arithmetic. A value therefore depends only on
 // the operations written down, whichever specialised copy of a loop computes it.
@@ -10,7 +10,7 @@
 #include "op.h"
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#if defined(__clang__) || __GNUC__ > 14
+#if defined(__clang__) || __GNUC__ > 14 || defined(__AVX512BW__)
 #include <immintrin.h>
 #else
 // The whole header would nearly double GCC's time on each file.
