@@ -87,6 +87,8 @@ def make_plan(settings: Settings, prompt_tokens: int, link: float) -> Plan:
     index = [group for group in planned if group.kind in (INDEX, INDEX_TAIL)]
     main = [group for group in planned if group not in index]
     span_bytes = sum(group.span_bytes for group in planned)
+    if role.cache_size is None:
+        raise ConfigError("--cache-size: expected a size; auto is known only once a worker starts")
     fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step)
     return Plan(
         model=settings.model,

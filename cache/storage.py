@@ -34,22 +34,40 @@ class Storage:
         self.groups = groups
         self.place = groups[0].layout.place(rank)
         self.layers = [group.layers_at(self.place) for group in groups]
-        self.pool = large_memory(size - size % PAGE_UNIT, ops.device)
-        self._tiers = {"device": self.pool}
+        self._ops = ops
+        self._given: list[tuple[int, dict[str, Paged]]] = []  # by `layer`
+        self.tiers: dict[str, Tensor] = {}
         if host_size:
-            self._tiers["host"] = host_memory(host_size, ops.device)
+            self.tiers["host"] = host_memory(host_size, ops.device)
         self.tables = [
             torch.zeros(seats, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device)
             for g in groups
         ]
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        """Take a new, empty pool, which all that `layer` has given out then points into.
+
+        So a model can be loaded before its cache is sized. No step may have been captured yet.
+        """
+        self.pool = self.tiers["device"] = large_memory(size - size % PAGE_UNIT, self._ops.device)
         # By group, tensor and plane: [page, layer, head, row, width], of this rank's share.
         self.planes = [
-            [self._planes(g, t, ops) for t in range(len(group.geometry.tensors))]
-            for g, group in enumerate(groups)
+            [self._planes(g, t, self._ops) for t in range(len(group.geometry.tensors))]
+            for g, group in enumerate(self.groups)
         ]
+        for layer, given in self._given:
+            for old, new in zip(given.values(), self._views(layer).values(), strict=True):
+                old.data.set_(new.data)
+                if old.scales is not None and new.scales is not None:
+                    old.scales.set_(new.scales)
 
     def layer(self, layer: int) -> dict[str, Paged]:
-        """One layer's cached tensors, by name."""
+        """One layer's cached tensors, by name. Take no lasting view of them: see `resize`."""
+        self._given.append((layer, found := self._views(layer)))
+        return found
+
+    def _views(self, layer: int) -> dict[str, Paged]:
         found = {}
         for g, group in enumerate(self.groups):
             if layer in self.layers[g]:
@@ -64,8 +82,8 @@ class Storage:
     def copy(self, copies: list[PageCopy]) -> None:
         """One after another: a page that one copy reads, the next may write."""
         for source_tier, source, target_tier, target, size in copies:
-            rows = self._tiers[source_tier].narrow(0, source * PAGE_UNIT, size)
-            into = self._tiers[target_tier].narrow(0, target * PAGE_UNIT, size)
+            rows = self.tiers[source_tier].narrow(0, source * PAGE_UNIT, size)
+            into = self.tiers[target_tier].narrow(0, target * PAGE_UNIT, size)
             into.copy_(rows, non_blocking=True)
 
     def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:

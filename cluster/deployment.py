@@ -13,6 +13,7 @@ from ..engine.blueprint import draw_blueprints
 from ..models.source import open_model
 from ..router.guard import check_safety
 from .connection import connect
+from .nodes import kernels_use_gpus, usable_gpus
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -29,7 +30,8 @@ class Deployment:
 def deploy(settings: Settings) -> Iterator[Deployment]:
     """What can be checked is checked before Ray starts."""
     check_safety(settings.router)
-    blueprints = draw_blueprints(settings, open_model(settings.model, settings.dtype))
+    source, maybe_gpus = open_model(settings.model, settings.dtype), kernels_use_gpus()
+    blueprints = draw_blueprints(settings, source, int(maybe_gpus))
 
     async def appoint() -> Supervisor:
         from .supervisor import Supervisor  # imports Ray
@@ -37,6 +39,8 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
         return Supervisor(settings, blueprints)
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:
+        if maybe_gpus:  # how many, only the cluster knows
+            blueprints = draw_blueprints(settings, source, usable_gpus())
         supervisor = loop.run(appoint())
         try:
             loop.run(supervisor.start())

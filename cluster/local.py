@@ -44,7 +44,7 @@ class Engine:
         dtype: str = "auto",
         max_model_len: int | None = None,
         block_size: int = 16,
-        cache_size: int | str = "1GiB",
+        cache_size: int | str = "auto",
     ) -> None:
         settings = parse_settings(
             {
@@ -58,7 +58,7 @@ class Engine:
         source = open_model(settings.model, settings.dtype)
         ops = select_ops(source.dtype)
         ops.threads = torch.get_num_threads()
-        blueprint = draw_blueprints(settings, source)["decode"]
+        blueprint = draw_blueprints(settings, source, int(ops.device.type == "cuda"))["decode"]
         self._worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
         self._loop = LoopThread("kvspan-loop")
         self._running = self._loop.run(self._start())

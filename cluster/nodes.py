@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
 from ..core.errors import ConfigError, DeploymentError
@@ -51,6 +53,15 @@ async def sound_out(nodes: list[Node]) -> tuple[list[Node], list[Node]]:
 
     heard = dict(zip(nodes, await asyncio.gather(*map(answers, nodes)), strict=True))
     return [node for node in nodes if heard[node]], [node for node in nodes if not heard[node]]
+
+
+def kernels_use_gpus() -> bool:
+    """Ray counts a node's GPUs even if they do not. Every node has the same packages."""
+    return os.environ.get("KVSPAN_KERNELS") not in ("c", "torch") and "+cpu" not in version("torch")
+
+
+def usable_gpus() -> int:
+    return sum(node.gpus for node in survey()) if kernels_use_gpus() else 0
 
 
 def actor_on(node: str, kind: type, gpus: float = 0, **options: Any) -> Any:

@@ -13,9 +13,9 @@ from ..core.messages import Peer, Report, Role
 from ..core.settings import Settings
 from ..engine.blueprint import Blueprint
 from .actors import MEETING, Assignment, MpsActor, Post, RankActor
-from .nodes import actor_on, kill, result, survey
+from .nodes import actor_on, kernels_use_gpus, kill, result, survey
 from .placement import Node
-from .reservations import Device, Reservations, kernels_use_gpus
+from .reservations import Device, Reservations
 from .waiting import all_of, first_of
 
 log = logging.getLogger(__name__)

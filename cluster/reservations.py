@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import time
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -45,11 +43,6 @@ class Device:
     def start(self, kind: type) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
         return start_actor(kind, strategy, _RANK_SHARE if self.gpu else 0)
-
-
-def kernels_use_gpus() -> bool:
-    """Ray counts a node's GPUs even if they do not. Every node has the same packages."""
-    return os.environ.get("KVSPAN_KERNELS") not in ("c", "torch") and "+cpu" not in version("torch")
 
 
 class Reservations:

@@ -36,7 +36,7 @@ class WorkerService:
         self.transport = self.peers.transport
         self._secret = secret
         blueprint = worker.blueprint
-        size, step = blueprint.settings.cache_size, blueprint.max_batch_tokens
+        size, step = worker.crew.rank.cache_size, blueprint.max_batch_tokens
         self._cache_tokens = longest_sequence(blueprint.groups, size, step, 2**31)
         self._server = grpc.aio.server(options=wire.OPTIONS)
         self.running: asyncio.Task[None]  # ends only if the worker fails or is stopped

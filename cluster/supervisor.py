@@ -20,6 +20,7 @@ from ..engine.blueprint import Blueprint, draw_blueprints
 from ..router.model import ServedModel
 from .connection import stop_limit
 from .front import Front
+from .nodes import usable_gpus
 from .orders import Order
 from .replica import Replica, Site
 from .waiting import Backoff, all_of, cancel
@@ -226,9 +227,9 @@ class Supervisor:
                 raise ConfigError("router.disaggregate is never, so prefill workers would be idle")
             prefill = settings.prefill.model_copy(update={"replicas": 1})
             wanted = {"prefill": prefill, "max_model_len": decode.max_model_len}
-            drawn = await asyncio.to_thread(
-                draw_blueprints, settings.model_copy(update=wanted), decode.source
-            )
+            settings = settings.model_copy(update=wanted)
+            gpus = await asyncio.to_thread(usable_gpus)
+            drawn = await asyncio.to_thread(draw_blueprints, settings, decode.source, gpus)
             self._blueprints[role] = drawn[role]
         return self._blueprints[role]
 

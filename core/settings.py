@@ -28,6 +28,7 @@ from .errors import ConfigError
 from .messages import Role
 
 MiB, GiB = 1 << 20, 1 << 30
+LARGEST_CACHE = 512 * GiB
 _SPELLINGS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -72,6 +73,12 @@ def _word(value: Any) -> Any:
     return _SPELLINGS.get(word, word)
 
 
+def _unless_auto(value: Any) -> Any:
+    if value is None:
+        raise ValueError("has no value")
+    return None if _word(value) == "auto" else value
+
+
 def _location(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("expected a path")
@@ -87,6 +94,9 @@ def _location(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
+CacheSize = Annotated[
+    Annotated[Size, Field(gt=0, le=LARGEST_CACHE)] | None, BeforeValidator(_unless_auto)
+]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 Location = Annotated[Path, BeforeValidator(_location)]
 Secret = Annotated[SecretStr, Field(min_length=1)]
@@ -105,8 +115,8 @@ class RoleSettings(_Section):
     dcp: Integer = Field(default=1, ge=1)
     kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
-    cache_size: Size = Field(default=GiB, gt=0, le=512 * GiB)
-    host_cache_size: Size = Field(default=0, ge=0, le=512 * GiB)
+    cache_size: CacheSize = None  # auto
+    host_cache_size: Size = Field(default=0, ge=0, le=LARGEST_CACHE)
     host_watermark: Number = Field(default=0.9, ge=0, le=1)
     node_labels: dict[str, str] = {}
 

@@ -13,7 +13,7 @@ from ..cache.pool import longest_sequence
 from ..core.errors import ConfigError
 from ..core.layout import Layout
 from ..core.messages import Role
-from ..core.settings import RoleSettings, Settings, SpeculationSettings
+from ..core.settings import GiB, RoleSettings, Settings, SpeculationSettings
 from ..models.parallel import check_layout
 from ..models.predictor import Predictor, open_predictor
 from ..models.source import Source, open_model
@@ -22,6 +22,7 @@ from ..transfer.arena import check_staging
 log = logging.getLogger(__name__)
 
 MAX_SEATS = 256
+CPU_CACHE = GiB  # what `cache_size: auto` means without a GPU
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Blueprint:
     policy: Policy = field(default_factory=Policy)
     draft: Source | None = None
     predictor: Predictor | None = None
+    tenants: int = 1  # the most ranks that share one GPU
 
     @property
     def identity(self) -> str:
@@ -74,8 +76,11 @@ class Blueprint:
         return min(MAX_SEATS, self.max_batch_tokens)
 
 
-def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]:
-    """One per role. Any request that the router accepts fits each role's cache on its own."""
+def draw_blueprints(settings: Settings, source: Source, gpus: int = 0) -> dict[Role, Blueprint]:
+    """One per role. Any request that the router accepts fits each role's cache on its own.
+
+    With `gpus`, a `cache_size` of auto stays open, for the ranks to settle and check (budget.py).
+    """
     limit = source.spec.max_positions
     length = settings.max_model_len or limit
     if length > limit:
@@ -83,8 +88,12 @@ def draw_blueprints(settings: Settings, source: Source) -> dict[Role, Blueprint]
     sizes = length, settings.max_batch_tokens, settings.transfer.staging_size
     policy, drafters = _policy(settings), _drafters(settings.speculation, source)
     blueprints: dict[Role, Blueprint] = {}
+    ranks = sum(own.replicas * own.tp * own.pp for own in settings.roles.values())
+    tenants = -(-ranks // gpus) if gpus else 1
     for role, own in settings.roles.items():
-        blueprints[role] = blueprint = Blueprint(source, own, *sizes, policy, *drafters)
+        if not (own.cache_size or gpus):
+            own = own.model_copy(update={"cache_size": CPU_CACHE})
+        blueprints[role] = blueprint = Blueprint(source, own, *sizes, policy, *drafters, tenants)
         _check_layout(role, source, blueprint.layout.target)
         if blueprint.draft:
             _check_layout(f"{role}: speculation.model", blueprint.draft, blueprint.layout.drafter)
@@ -124,7 +133,8 @@ def _check_layout(where: str, source: Source, layout: Layout) -> None:
 
 
 def _fitting_length(role: Role, blueprint: Blueprint, length: int, least: int) -> int:
-    size = blueprint.settings.cache_size
+    if (size := blueprint.settings.cache_size) is None:
+        return length
     fitting = longest_sequence(blueprint.groups, size, blueprint.max_batch_tokens, length)
     if fitting < least:
         raise ConfigError(

@@ -18,6 +18,7 @@ from ..models.drafters import Drafter, DraftModel, PredictionHead
 from ..transfer.orders import Order
 from ..transfer.staging import Connect, Staging
 from .blueprint import Blueprint
+from .budget import agree_on_cache_size
 from .runner import Runner
 from .sampler import to_lists
 from .speculator import MOST_DRAFTS
@@ -40,7 +41,8 @@ class Rank:
         progress: Callable[[float], None] | None = None,
     ) -> None:
         source, length = blueprint.source, blueprint.max_model_len
-        size, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens
+        given, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens
+        size = given or max(group.page_bytes for group in blueprint.groups)
         self.ops = ops
         spill = blueprint.settings.host_cache_size
         self.storage = Storage(blueprint.groups, size, blueprint.seats, length, ops, index, spill)
@@ -54,6 +56,9 @@ class Rank:
         self.runner = Runner(model, self.storage, tokens, self._drafter(blueprint, model), drafts)
         self.lane = Lane(ops.device, "kvspan-rank")
         self.staging = Staging(blueprint.staging_size, self.storage, ops, self.lane, connect)
+        self.cache_size = given or agree_on_cache_size(blueprint, ops.device, index, store)
+        if not given:
+            self.storage.resize(self.cache_size)
 
     def obey(self, command: Command) -> asyncio.Future[Any]:
         if isinstance(command, Step):

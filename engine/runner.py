@@ -85,7 +85,7 @@ class Runner:
         while count := len(step.seats):
             program = self._load(step, [end - 1 for end in itertools.accumulate(step.counts)])
             if found:
-                program.ids.copy_(found[-1][upload(np.array(going), self._ops.device)])
+                program.ids[:count] = found[-1][upload(np.array(going), self._ops.device)]
             program.run()
             ends = [first + own for first, own in zip(step.firsts, step.counts, strict=True)]
             rows = list(map(Row, step.seats, ends))
@@ -128,6 +128,9 @@ class Runner:
 
     def _load(self, step: Step, places: list[int]) -> _Program:
         """Upload a step's inputs. Logits are wanted after the tokens at `places`."""
+        if len(step.ids) == len(step.seats):  # every stage pads alike, whichever of them draws
+            rows = min(self._ops.bucket(len(step.seats)), len(self._storage.tables[0]))
+            step, places = _padded(step, places, rows)
         inputs = _pack(step, places)
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
         tokens, sequences, draws = len(step.ids), len(step.seats), len(places)
@@ -171,6 +174,16 @@ def _draws(step: Step) -> tuple[list[Row], list[int]]:
             rows.append(Row(seat, position + taken, step.ids[place : place + taken]))
             places.append(place + taken - 1)
     return rows, places
+
+
+def _padded(step: Step, places: list[int], rows: int) -> tuple[Step, list[int]]:
+    """A step of one token for each sequence, with more of them, which have no seat."""
+    if not (extra := rows - len(step.seats)):
+        return step, places
+    zeros = [0] * extra
+    padded = Step(step.seats + [-1] * extra, step.firsts + zeros, [1] * rows, step.ids + zeros)
+    all_draw = len(places) == len(step.seats)
+    return replace(padded, proposing=step.proposing), places + zeros * all_draw
 
 
 def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:

@@ -43,7 +43,7 @@ class Worker:
     def __init__(self, blueprint: Blueprint, crew: Crew) -> None:
         self.blueprint, self.crew = blueprint, crew
         own, source, policy = blueprint.settings, blueprint.source, blueprint.policy
-        pool = Pool(blueprint.groups, own.cache_size)
+        pool = Pool(blueprint.groups, crew.rank.cache_size)
         self.cache = PrefixCache(
             pool, own.host_cache_size, own.host_watermark, with_tokens=policy.events_with_tokens
         )

@@ -5,15 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 _PORTABLE = 1  # cudaHostRegisterPortable
+# While one thread captures a graph, no other may begin to, nor wait for the whole device.
+_CAPTURING = threading.Lock()
+# Estimates, not measurements.
+_CONTEXT_BYTES = 512 << 20  # what a process takes of a GPU outside torch's allocator
+_WORKING_BYTES, _WORKING_SHARE = 1 << 30, 0.05  # for scratch memory, sampling, graphs and kernels
+_HOST_SHARE = 0.25  # of memory that the GPU and the host have in common
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -52,11 +60,29 @@ def staging_memory(size: int, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return large_memory(size, device)
     # torch reuses freed memory in one stream's order, which a NIC and a side lane do not follow.
-    torch.cuda.synchronize(device)
+    with _CAPTURING:
+        torch.cuda.synchronize(device)
     # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
     if torch.cuda.get_device_properties(device).is_integrated:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
     return large_memory(size, device)
+
+
+def spare_memory(device: torch.device, tenants: int) -> int:
+    """The bytes that this process may still take for good, of a GPU that so many share evenly.
+
+    Those others may not have loaded yet, so what is free is not enough to go by.
+    """
+    with _CAPTURING:
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # CUDA counts the page cache as taken, and loading the weights has just filled that.
+        free, total = psutil.virtual_memory().available, total * (1 - _HOST_SHARE)
+    share = total / tenants
+    left = min(free, share - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES)
+    return int(left - _WORKING_BYTES - _WORKING_SHARE * share)
 
 
 def _in_huge_pages(mapping: mmap.mmap) -> Tensor:
@@ -98,7 +124,7 @@ class _Graph:
     def __init__(self, launches: Sequence[Callable[[], Any]], device: torch.device) -> None:
         self._launches, self._graph = launches, torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would first wait for the device, and empty the allocators' caches.
-        with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+        with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
             # Other threads go on meanwhile: they wait for events, verify spans and allocate.
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:

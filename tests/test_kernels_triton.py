@@ -74,7 +74,10 @@ def test_rowwise_ops(ops):
         checks.check_gate(ops, 2, size, activation, in_place=size == 5)
     checks.check_embed(ops, 11, 1100)
     checks.check_take(ops, 9, 37)
-    checks.check_draw(ops, 64)
+
+
+def test_draw(make_ops):
+    checks.check_draw(make_ops(torch.float32), 64)
 
 
 def test_a_clamped_gate_keeps_nan(ops):

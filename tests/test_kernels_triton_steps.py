@@ -6,8 +6,11 @@ import op_checks as checks
 import op_checks_hybrid as hybrid
 import pytest
 import torch
+import zoo
+from driver import Driver, make_batch
 from op_checks import Attention, assert_matches, host, ints, noise, sliced
 from op_checks_hybrid import FP8, Cache, batch_of, run_both
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton_fixtures import ON_GPU, make_ops, ops, quiet_numpy, with_dtypes
 
 from kvspan.kernels import fp8
@@ -148,3 +151,23 @@ def test_a_replay_splits_a_sequence_that_has_grown_since(make_ops, short_stretch
         batch.positions.fill_(position)
         replay()
         hybrid.assert_close(out, run_both(ops, "attend", torch.empty_like(out), *arguments)[0])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoehybrid", "glm5_next", "llama4_text"])
+def test_a_recorded_pass_has_torch_compute_nothing(make_ops, family):
+    """Whatever it computed would be missing from every replay."""
+    ops, called = make_ops(torch.float32), set()
+    decoder = Driver(zoo.tiny(family), ops=ops).decoder
+    batch, ids = make_batch([(0, 0, 1), (1, 0, 3)], ops.device), ints([1, 2, 3, 0], ops.device)
+    logits = torch.empty(4, decoder.spec.vocab_size, device=ops.device)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.add(function)
+            return function(*args, **kwargs or {})
+
+    with ops._device.recording() as launches, Watch():
+        decoder.forward(ids, batch)
+        decoder.logits(logits, ids)
+    assert len(launches) > 20
+    assert {op for op in called if not op.is_view} == {torch.ops.aten.empty.memory_format}
