@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench proto
+.PHONY: setup demo test lint bench gpu-check proto
 
 setup: .venv/installed
 
@@ -27,6 +27,11 @@ lint: setup
 
 bench: setup
 	$(BIN)/kvspan bench
+
+# It installs nothing, so without a .venv any PYTHON that has a CUDA torch will do.
+gpu-check:
+	path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/kvspan" && \
+	PYTHONPATH="$$path" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m kvspan.bench.gpu_check
 
 # The stubs are committed. They register under kvspan/proto/, which no other package does.
 proto: setup
