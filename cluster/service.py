@@ -9,12 +9,13 @@ import grpc
 
 from ..cache.pool import longest_sequence
 from ..core import wire
-from ..core.messages import GroupReport, Report, Sampling
+from ..core.messages import GroupReport, Report, Sampling, Saved
 from ..decode.origins import Peers
 from ..engine.sequence import Reuse, Sequence
 from ..engine.worker import Worker
 from ..prefill.exporter import Exporter
 from ..transfer.protocol import Deadlines, FromReceiver
+from .checkpoints import Checkpoints
 from .exchange import Exchange
 
 
@@ -34,6 +35,7 @@ class WorkerService:
         self.name, self.worker = name, worker
         self.peers = Peers(worker, name, secret, deadlines or Deadlines())
         self.transport = self.peers.transport
+        self.checkpoints = Checkpoints(name, worker)
         self._secret = secret
         blueprint = worker.blueprint
         size, step = worker.crew.rank.cache_size, blueprint.max_batch_tokens
@@ -48,6 +50,7 @@ class WorkerService:
             "Exchange": stream(self._exchange, wire.decoder(wire.Commands), wire.encode),
             "Export": stream(self._export, wire.decoder(FromReceiver), wire.encode),
             "Report": unary(self._report, wire.decoder(None), wire.encode),
+            "Save": unary(self._save, wire.decoder(None), wire.encode),
         }
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self._server.add_generic_rpc_handlers([handler])
@@ -58,17 +61,23 @@ class WorkerService:
         return self.peers.address
 
     async def warm_up(self) -> None:
-        """Answer one request, so that kernels are compiled, or found wanting, before real ones."""
+        """Answer one request, so that kernels are compiled, or found wanting, before real ones.
+
+        Then restore the cache, if one was saved.
+        """
         worker, answered = self.worker, asyncio.Event()
         prompt = [0] * min(2, worker.blueprint.max_model_len - 1)
         sampling, reuse = Sampling(max_tokens=1), Reuse(enabled=False)
         worker.add(Sequence(0, prompt, sampling, lambda _: answered.set(), reuse=reuse))
         await answered.wait()
         worker.counters.prefill_tokens = 0
+        if not worker.stopped:
+            await self.checkpoints.restore()
         if worker.stopped:
             await self.running
 
     async def stop(self) -> None:
+        await self.checkpoints.close()
         self.running.cancel()
         await asyncio.wait([self.running])
         await self._server.stop(None)
@@ -129,6 +138,10 @@ class WorkerService:
     async def _report(self, _: None, context: Any) -> Report:
         await wire.require_secret(context, self._secret)
         return self.report()
+
+    async def _save(self, _: None, context: Any) -> Saved:
+        await wire.require_secret(context, self._secret)
+        return await self.checkpoints.save()
 
     async def _export(self, _: Any, context: Any) -> None:
         await wire.require_secret(context, self._secret)

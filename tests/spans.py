@@ -75,22 +75,25 @@ class End:
     def __init__(
         self, caches, length, layout=None, block=16, kv_dtype="auto", kernels="c", lacks=(0, 0)
     ):
-        self.groups = groups = form_groups(caches, block, layout, kv_dtype)
-        self.layout, self.length = groups[0].layout, length
-        size = (len(groups) + 1) * (length // block + 6) * max(g.page_bytes for g in groups)
-        ops = ops_for("float32", kernels)
-        self.storages = [Storage(groups, size, 1, 1, ops, r) for r in range(self.layout.ranks)]
-        self.lane = Lane(ops.device, "test")
-        self.stagings = [Staging(STAGING, s, ops, self.lane, None) for s in self.storages]
-        for storage in self.storages:
-            storage.pool.fill_(0xFF)
-        self.arena, self.pool = Arena(STAGING), Pool(groups, size)
+        groups = form_groups(caches, block, layout, kv_dtype)
+        self.equip(groups, (len(groups) + 1) * (length // block + 6), kernels)
+        self.length = length
         self.neighbour, self.holding = Holding(self.pool), Holding(self.pool)
         spare = Holding(self.pool)
         assert spare.grow(0, 2 * block) and self.neighbour.grow(0, 1)
         spare.release()
         assert self.holding.grow(length, length + 1)
         self.span = Span(groups, "model", f"{length} tokens", length, *lacks)
+
+    def equip(self, groups, pages, kernels, host_size=0):
+        self.groups, self.layout, ops = groups, groups[0].layout, ops_for("float32", kernels)
+        size, ranks = pages * max(g.page_bytes for g in groups), range(self.layout.ranks)
+        self.storages = [Storage(groups, size, 1, 1, ops, rank, host_size) for rank in ranks]
+        self.lane = Lane(ops.device, "test")
+        self.stagings = [Staging(STAGING, s, ops, self.lane, None) for s in self.storages]
+        for storage in self.storages:
+            storage.pool.fill_(0xFF)
+        self.arena, self.pool = Arena(STAGING), Pool(groups, size)
 
     def order(self, orders):
         return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])
@@ -99,8 +102,8 @@ class End:
         self.lane.submit(lambda: None).result()
         return torch.cat([storage.pool for storage in self.storages])
 
-    def shares(self):
-        """For each tensor on each rank: its key, its heads and rows, and where those lie.
+    def shares(self, lacks=(0, 0)):
+        """For each tensor on each rank: its key, its heads and lacking rows, and where those lie.
 
         Worked out from the documented rules, with none of the transfer's own arithmetic.
         """
@@ -109,7 +112,9 @@ class End:
             for g, group in enumerate(self.groups):
                 geometry, hands = group.geometry, dcp if group.geometry.splits_by_token else 1
                 own = [r for r in range(self.length + 1) if r // 16 % hands == rank % hands]
+                since = lacks[0] if geometry.reach == "full" else 0 if group.in_place else lacks[1]
                 needed = geometry.rows_needed(self.length)
+                needed = range(max(needed.start, since // geometry.stride), needed.stop)
                 local = [0 if group.in_place else i for i, r in enumerate(own) if r in needed]
                 blocks = [range(i // group.page_rows, i // group.page_rows + 1) for i in local]
                 pages = torch.tensor([self.holding.pages(g, b)[0] for b in blocks], dtype=int)
@@ -123,9 +128,9 @@ class End:
                         planes = [p for p in (paged.data, paged.scales) if p is not None]
                         yield (layer, spec.name), heads, rows, planes, pages, slots
 
-    def write(self, contents):
+    def write(self, contents, lacks=(0, 0)):
         """`contents(key, dtype)` gives a whole tensor's planes, each [row, head, width]."""
-        for key, heads, rows, planes, pages, slots in self.shares():
+        for key, heads, rows, planes, pages, slots in self.shares(lacks):
             for plane, whole in zip(planes, contents(key, planes[0].dtype), strict=True):
                 bits(plane)[pages, :, slots] = bits(whole)[rows, heads]
 

@@ -40,13 +40,13 @@ def encoded(values, dtype):
     return fp8.quantise(values) if dtype == torch.float8_e4m3fn else [values.to(dtype)]
 
 
-def check_transfer(data, caches, kv_dtypes):
+def check_transfer(data, caches, kv_dtypes, late=False):
     length = data.draw(st.integers(1, 200))
-    kernels = st.sampled_from(["c", "c", "torch"])
+    start = data.draw(st.integers(0, length) | st.just(length)) if late else 0
+    lacks = start, data.draw(st.integers(0, start) | st.just(start))
+    kinds, kernels = st.tuples(layouts(caches), BLOCKS), st.sampled_from(["c", "c", "torch"])
     sender, receiver = (
-        End(
-            caches, length, data.draw(layouts(caches)), data.draw(BLOCKS), dtype, data.draw(kernels)
-        )
+        End(caches, length, *data.draw(kinds), dtype, data.draw(kernels), lacks)
         for dtype in kv_dtypes
     )
     values, sent = random_values(caches, length), {}
@@ -62,19 +62,27 @@ def check_transfer(data, caches, kv_dtypes):
     receiver.write(
         lambda key, dtype: (
             sent[key] if sent[key][0].dtype == dtype else encoded(fp8.widen(*sent[key]), dtype)
-        )
+        ),
+        lacks,
     )
     assert torch.equal(arrived, receiver.snapshot())
-    assert sizes == {
-        g.name: len(g.layers) * len(g.geometry.rows_needed(length)) * g.geometry.row_bytes
-        for g in sender.groups
-    }
+    for group in sender.groups:
+        geometry = group.geometry
+        since = {"full": lacks[0], "recurrent": 0}.get(geometry.reach, lacks[1])
+        rows = [row for row in geometry.rows_needed(length) if row >= since // geometry.stride]
+        assert sizes[group.name] == len(group.layers) * len(rows) * geometry.row_bytes
 
 
 @settings(max_examples=100)
 @given(st.data(), models())
 def test_every_rank_gets_exactly_its_slice(data, caches):
     check_transfer(data, caches, ["auto", "auto"])
+
+
+@settings(max_examples=60)
+@given(st.data(), models(), st.sampled_from(["auto", "auto", "fp8"]))
+def test_a_span_that_starts_late_changes_only_the_rows_that_were_lacking(data, caches, kept):
+    check_transfer(data, caches, ["auto", kept], late=True)
 
 
 @pytest.mark.parametrize("sent", ["float32", "bfloat16", "fp8"])

@@ -1,4 +1,7 @@
-"""The description of a span. docs/spans.md explains the format."""
+"""The description of a span. docs/spans.md explains the format.
+
+Entry, Piece, Part, Cut and Chunk are also in checkpoint files, which later releases must open.
+"""
 
 from __future__ import annotations
 
@@ -66,8 +69,8 @@ class Manifest(Struct, frozen=True):
     """What a sequence needs of tokens [start, stop) in order to resume at `stop`."""
 
     version: int
-    fingerprint: str  # of the model
-    token_hash: str  # of tokens [0, stop)
+    fingerprint: str  # the model's identity
+    token_hash: str  # the key of tokens [0, stop), in hex
     start: int
     stop: int
     entries: tuple[Entry, ...]  # in model-layer order

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from ..core.messages import Tier
+from .archive import Label
 from .manifest import Cut, Piece
 from .transport import Endpoint, Read
 
@@ -70,7 +72,34 @@ class Scatter(Struct, frozen=True, tag=True):
     offset: int
 
 
-Order = Gather | Fetch | Fill | Scatter
+class Stow(Struct, frozen=True, tag=True):
+    """Gather a load from one tier, and write each parcel at its `remote` place in a draft."""
+
+    load: Load
+    offset: int
+    tier: Tier
+    path: str
+
+
+class Recall(Struct, frozen=True, tag=True):
+    """Piece a load together in the buffer, out of loads that were stowed, and verify it."""
+
+    load: Load
+    offset: int
+    stowed: list[Load]
+    paths: list[str]  # by holder
+
+
+class Filing(Struct, frozen=True, tag=True):
+    """One step in the life of a rank's checkpoint file: see archive.py."""
+
+    action: Literal["begin", "finish", "discard", "prune"]
+    path: str
+    label: Label
+    index: bytes = b""
+
+
+Order = Gather | Fetch | Fill | Scatter | Stow | Recall | Filing
 
 
 class Ranks(Protocol):

@@ -29,7 +29,7 @@ def plan_import(manifest: Manifest, holders: int, span: Span, holding: Holding, 
     `holders` ranks send the span. `room` is the most that one chunk may take of a rank's staging.
     """
     _check_header(manifest, span)
-    dtypes = _check_entries(manifest.entries, span)
+    dtypes = check_entries(manifest.entries, span)
     layout = span.groups[0].layout
     routes = routes_for(span.groups, dtypes, manifest.parts, holders, layout)
     _check_cuts(manifest.chunks, span)
@@ -79,7 +79,7 @@ def _check_header(manifest: Manifest, span: Span) -> None:
             raise SpanError(f"every layer: the span's {what} is {given}, expected {needed}")
 
 
-def _check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:
+def check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:
     """Returns the dtypes that the sender uses. Only keys, values and latents may have others."""
     dtypes = [list(own) for own in own_dtypes(span.groups)]
     for entry, (layer, g, t) in zip(entries, layer_order(span.groups), strict=False):

@@ -7,6 +7,7 @@ into a live page; and reading page by page would be 12 to 42 times slower than i
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,15 +16,17 @@ import torch
 from msgspec.structs import astuple, replace
 from torch import Tensor
 
+from ..cache.groups import PAGE_UNIT
 from ..cache.storage import Storage
 from ..core.dtypes import FP8, planes
 from ..core.layout import dealt_before
 from ..kernels import fp8
 from ..kernels.device import Lane, download, staging_memory, upload
 from ..kernels.interface import Ops, Rows
+from . import disk
 from .copies import Copy, copies_of
 from .manifest import SpanError
-from .orders import Fetch, Fill, Gather, Load, Order, Scatter
+from .orders import Fetch, Filing, Fill, Gather, Load, Order, Recall, Scatter, Stow
 from .span import clip
 from .transport import Transport, when_all
 
@@ -56,6 +59,12 @@ class Staging:
         """Whatever touches pages is in the lane by the time that this returns."""
         if isinstance(order, Gather):
             return asyncio.wrap_future(self._page_lane.submit(self._gather, order))
+        if isinstance(order, Stow):
+            gather = self._gather if order.tier == "device" else self._gather_from_host
+            job = self._page_lane.submit(gather, Gather(order.load, order.offset))
+            return asyncio.ensure_future(self._stow(order, asyncio.wrap_future(job)))
+        if isinstance(order, Filing):
+            return asyncio.ensure_future(asyncio.to_thread(disk.file, order))
         moves = self._verified.pop(order.offset, None)
         if isinstance(order, Scatter):
             assert moves is not None
@@ -69,7 +78,14 @@ class Staging:
         if self.transport:
             self.transport.close()
 
-    async def _take_in(self, order: Fetch | Fill) -> None:
+    async def _stow(self, order: Stow, gathered: asyncio.Future[None]) -> None:
+        await gathered
+        for parcel in order.load.parcels:
+            staged = self.memory.narrow(0, order.offset + parcel.local, parcel.size)
+            data = await asyncio.wrap_future(self._side_lane.submit(download, staged))
+            await asyncio.to_thread(disk.write, order.path, parcel.remote, data.numpy())
+
+    async def _take_in(self, order: Fetch | Fill | Recall) -> None:
         # What was verified in these bytes, and then abandoned, is about to be overwritten.
         end = order.offset + sum(parcel.size for parcel in order.load.parcels)
         self._verified = {at: v for at, v in self._verified.items() if not order.offset <= at < end}
@@ -77,6 +93,9 @@ class Staging:
             assert self.transport
             reads = [self.transport.read(peer, ranges) for peer, ranges in order.reads]
             await when_all([asyncio.wrap_future(read) for read in reads])
+        elif isinstance(order, Recall):
+            parcels = await asyncio.to_thread(disk.read, order, self._storage.groups)
+            order = Fill(order.load, order.offset, parcels)
         job = self._side_lane.submit(self._verify, order, then=_require_sound)
         self._verified[order.offset] = await asyncio.wrap_future(job)
 
@@ -84,6 +103,26 @@ class Staging:
         for move in self._moves(order):
             for rows in move.planes:
                 self._ops.gather(move.staged, rows)
+
+    def _gather_from_host(self, order: Gather) -> None:
+        """By way of a small pool of its own, so that it takes no page from the device's."""
+        groups, host, wanted = self._storage.groups, self._storage._tiers["host"], order.load.pages
+        size = sum(group.page_bytes * len(own) for group, own in zip(groups, wanted, strict=True))
+        pool = torch.empty(size, dtype=torch.uint8, device=self._ops.device)
+        pages, at = [[] for _ in groups], 0
+        for g, group in enumerate(groups):
+            for page in wanted[g]:
+                rows = host.narrow(0, page * PAGE_UNIT, group.page_bytes)
+                pool.narrow(0, at, group.page_bytes).copy_(rows, non_blocking=True)
+                pages[g].append(at // PAGE_UNIT)
+                at += group.page_bytes
+        for move in self._moves(Gather(replace(order.load, pages=pages), order.offset)):
+            count = (size - groups[move.copy.strip.group].page_bytes) // PAGE_UNIT + 1
+            for rows in move.planes:
+                like = rows.data
+                form = (count, *like.shape[1:]), like.stride(), like.storage_offset()
+                data = pool.view(like.dtype).as_strided(*form)
+                self._ops.gather(move.staged, dataclasses.replace(rows, data=data))
 
     def _verify(self, order: Fetch | Fill) -> list[tuple[_Move, Tensor]]:
         """Each move, with its count of damaged rows in each layer."""
