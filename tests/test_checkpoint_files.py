@@ -111,9 +111,11 @@ def test_each_rank_reads_only_its_own_layers_and_heads(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["c", "torch"])
-@pytest.mark.parametrize("caches", [FULL * 2, HYBRID], ids=["full", "hybrid"])
-def test_both_tiers_are_saved_and_both_are_filled(tmp_path, caches, kernels):
-    texts = [text((100, seed)) for seed in range(8)]
+@pytest.mark.parametrize(
+    ("caches", "length"), [(FULL * 2, 96), (HYBRID, 100)], ids=["full", "hybrid"]
+)
+def test_both_tiers_are_saved_and_both_are_filled(tmp_path, caches, length, kernels):
+    texts = [text((length, seed)) for seed in range(8)]
     sizes = {"pages": 30, "host_size": 1 << 20, "kernels": kernels}
     before = Store(caches, SPLIT if caches is HYBRID else None, **sizes).compute(*texts)
     tiers = [before.match(tokens).on_host for tokens in texts]

@@ -69,6 +69,18 @@ async def test_a_restart_in_another_layout_is_warm(tmp_path, family, before, aft
 
 
 @in_loop
+async def test_a_drafters_layers_return_too_and_only_with_that_drafter(tmp_path):
+    model, drafter = zoo.tiny("llama"), str(zoo.tiny("qwen3_5_text"))
+    drafting = {"speculation": {"method": "draft_model", "model": drafter}}
+    async with started(model, tmp_path, pp=2, **drafting) as worker:
+        await worker.ask(tokens(100), 1)
+        await save(worker)
+    for options, hit in [(drafting, 99), ({}, 0)]:
+        async with started(model, tmp_path, **options) as worker:
+            assert await cached(worker, tokens(100)) == hit
+
+
+@in_loop
 async def test_rows_are_converted_only_to_a_dtype_that_is_no_finer(tmp_path, caplog):
     model, prompt = zoo.tiny("gemma3_text"), tokens(100)
     async with started(model, tmp_path) as worker:

@@ -106,7 +106,7 @@ class Staging:
 
     def _gather_from_host(self, order: Gather) -> None:
         """By way of a small pool of its own, so that it takes no page from the device's."""
-        groups, host, wanted = self._storage.groups, self._storage._tiers["host"], order.load.pages
+        groups, host, wanted = self._storage.groups, self._storage.tiers["host"], order.load.pages
         size = sum(group.page_bytes * len(own) for group, own in zip(groups, wanted, strict=True))
         pool = torch.empty(size, dtype=torch.uint8, device=self._ops.device)
         pages, at = [[] for _ in groups], 0
