@@ -70,6 +70,8 @@ class _Side:
     def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
         return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])
 
+    breaks: Sequence[int] = ()
+
     def covers(self, tokens: int) -> bool:
         return True
 

@@ -41,9 +41,9 @@ def medians(rounds: int, *jobs: Callable[[], float]) -> list[float]:
 class Stand:
     """One worker, on a loop of its own."""
 
-    def __init__(self, source: Source, ops: Ops) -> None:
+    def __init__(self, source: Source, ops: Ops, **settings: Any) -> None:
         values = {"model": source.name, "max_model_len": 4096, "prefill": {"replicas": 0}}
-        blueprint = draw_blueprints(parse_settings(values), source)["decode"]
+        blueprint = draw_blueprints(parse_settings(values | settings), source)["decode"]
         self.worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
         self._loop = LoopThread("kvspan-loop")
         self._running = self._loop.start(self.worker.run())
@@ -56,21 +56,51 @@ class Stand:
         """Milliseconds until the first token."""
         return milliseconds(lambda: self._loop.run(self._answer(1, tokens, 1, None)))
 
-    def step(self, batch: int, context: int, steps: int, kv: Tensor | None = None) -> float:
+    def step(
+        self,
+        batch: int,
+        context: int,
+        steps: int,
+        kv: Tensor | None = None,
+        watch: Callable[[], Any] = lambda: None,
+    ) -> float:
         """Median milliseconds per step while the whole batch decodes. `kv` saves the prefill."""
-        times = self._loop.run(self._answer(batch, context - steps // 2, steps, kv))
+        times = self._loop.run(self._answer(batch, context - steps // 2, steps, kv, watch))
         first, last = max(own[0] for own in times), min(own[-1] for own in times)
         gaps = [b - a for a, b in itertools.pairwise(times[0]) if a >= first and b <= last]
         return statistics.median(gaps) * 1000
 
+    def answer(self, prompt: list[int], most: int, stop: int) -> tuple[list[int], float]:
+        """A greedy answer, and the milliseconds from its first token to its last."""
+
+        async def collect() -> tuple[list[int], float]:
+            messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
+            request = Submit(0, prompt, Sampling(most, stop_token_ids=(stop,)))
+            submit(self.worker, request, messages.put_nowait)
+            tokens, times = [], []
+            while isinstance(message := await messages.get(), Token):
+                tokens.append(message.token)
+                times.append(time.perf_counter())
+                if message.finish:
+                    return tokens, 1000 * (times[-1] - times[0])
+            raise RuntimeError(message.message)
+
+        return self._loop.run(collect())
+
     async def _answer(
-        self, batch: int, length: int, count: int, kv: Tensor | None
+        self,
+        batch: int,
+        length: int,
+        count: int,
+        kv: Tensor | None,
+        watch: Callable[[], Any] = lambda: None,
     ) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in range(batch)]
         ends: asyncio.Queue[Token | Failure] = asyncio.Queue()
 
         def emit(message: Token | Failure) -> None:
             times[message.id].append(time.perf_counter())
+            watch()
             if isinstance(message, Failure) or message.finish:
                 ends.put_nowait(message)
 

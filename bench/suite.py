@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -14,7 +15,11 @@ from rich.table import Table
 from ..core.errors import ConfigError
 
 # Each is a module here, with `measure(model) -> list[Figure]`.
-BENCHMARKS = ("decode", "hybrid", "span", "layouts", "placement", "service")
+BENCHMARKS = (
+    *("decode", "hybrid", "scale", "speculation", "host"),
+    *("span", "layouts", "reuse", "placement", "service"),
+)
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,12 @@ class Figure:
     def row(self) -> tuple[str, ...]:
         ratio, target = self.value / self.baseline_value, ""
         if self.at_most:
-            target = f"{self.at_most:.2f}x {'met' if ratio <= self.at_most else 'MISSED'}"
+            target = f"{self.at_most:.3g}x {'met' if ratio <= self.at_most else 'MISSED'}"
         value, baseline = (f"{v:,.4g} {self.unit}" for v in (self.value, self.baseline_value))
-        return self.what, value, self.baseline, baseline, f"{ratio:.2f}x", target
+        return self.what, value, self.baseline, baseline, f"{ratio:.3g}x", target
 
 
-def run_suite(names: list[str], model: str) -> None:
+def run_suite(names: list[str], questions: Path | None = None) -> None:
     for name in names:
         if name not in BENCHMARKS:
             raise ConfigError(f"--only: expected one of {', '.join(BENCHMARKS)}, got {name!r}")
@@ -46,14 +51,15 @@ def run_suite(names: list[str], model: str) -> None:
             console.status(name),
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         ):
-            figures = pool.submit(_measure, name, model).result()
+            figures = pool.submit(_measure, name, questions).result()
         table = Table(name, "kvspan", "baseline", "", "ratio", "at most", box=None, pad_edge=False)
         for figure in figures:
             table.add_row(*figure.row())
         console.print(table, "")
 
 
-def _measure(name: str, model: str) -> list[Figure]:
+def _measure(name: str, questions: Path | None) -> list[Figure]:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    return importlib.import_module(f".{name}", __package__).measure(model)
+    more = [questions] if name == "speculation" else []
+    return importlib.import_module(f".{name}", __package__).measure(SMALL_MODEL, *more)

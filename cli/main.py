@@ -8,9 +8,11 @@ from typing import Annotated
 
 import typer
 
+from ..bench.suite import SMALL_MODEL
 from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from . import admin
+from .bench import bench
 from .chat import chat
 from .doctor import doctor
 from .launch import launch
@@ -19,8 +21,6 @@ from .replay import replay
 from .serve import serve
 from .shard import shard
 from .status import status
-
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate workers.",
@@ -46,22 +46,10 @@ def demo(
     run_demo(model, prompt)
 
 
-@app.command()
-def bench(
-    only: Annotated[
-        list[str] | None,
-        typer.Option(help="decode, hybrid, span, layouts, placement or service. Repeatable."),
-    ] = None,
-) -> None:
-    """Measure this machine's CPU path, each figure beside its baseline from the same run."""
-    from ..bench.suite import run_suite
-
-    run_suite(only or [], SMALL_MODEL)
-
-
 for command in (doctor, chat, status, *admin.COMMANDS, plan, replay, shard):
     app.command()(command)
 app.add_typer(launch, name="launch")
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ A constraint's state depends only on the answer so far, so any worker can rebuil
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -105,22 +106,11 @@ class Constraint:
             _check(self._matcher)
             raise GrammarError(f"the grammar does not allow token {token} here")
 
-    def rollback(self, count: int) -> None:
-        """Take back the last `count` accepted tokens."""
-        if count and self._ended:
-            self._ended, count = False, count - 1
-        if count:
-            self._matcher.rollback(count)
-            _check(self._matcher)
-
-    def valid_prefix(self, tokens: Sequence[int]) -> int:
-        """How many of these `accept` would take in turn. Nothing changes.
-
-        Where the grammar dictates the text, `allowed` is narrower: it has only the usual spelling.
-        """
-        count = next((at for at, t in enumerate(tokens) if not self._advance(t)), len(tokens))
-        self.rollback(count)
-        return count
+    def fork(self) -> Constraint:
+        """A copy that goes on by itself. Not every grammar could take a token back."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def _advance(self, token: int) -> bool:
         if self._ended or not 0 <= token < self._vocab_size:

@@ -71,6 +71,8 @@ class Keeper:
 
     def chunk(self, sequence: Sequence, count: int) -> int:
         """How many of so many tokens its next step may compute."""
+        if sequence.scheduled < sequence.reuse.cut:
+            count = min(count, sequence.reuse.cut - sequence.scheduled)
         if not (self.recurrent and sequence.reuse.enabled):
             return count
         room = sequence.reuse.marks.after(sequence.scheduled) - sequence.scheduled

@@ -42,6 +42,7 @@ class Reuse:
     enabled: bool = True  # whether it finds and leaves prefixes
     claim: Claim = field(init=False)
     marks: Marks = field(init=False)
+    cut: int = 0  # a position that no step may reach across
     passed: int = 0  # the marks up to here are dealt with
     # While importing: from where on its growing groups lack rows, and its others.
     lacks: tuple[int, int] = (0, 0)

@@ -13,6 +13,7 @@ position at which every group can resume:
 from __future__ import annotations
 
 import contextlib
+import itertools
 
 from ..cache.holding import Holding
 from ..core.grammar import GrammarError
@@ -139,29 +140,18 @@ class Speculator:
     def _admissible(self, sequence: Sequence, proposed: list[int]) -> list[int]:
         """Up to the first that could not be followed. It notes the mask after each."""
         assert sequence.sampling
-        constraint, mask = sequence.reply.constraint, sequence.reply.mask
-        drafts, sequence.guess.masks = [], []
-        for token in proposed:
-            if token < 0 or token in sequence.sampling.stop_token_ids:
-                break
-            if constraint and mask:
+        stops, mask = sequence.sampling.stop_token_ids, sequence.reply.mask
+        drafts, masks = list(itertools.takewhile(lambda token: token not in stops, proposed)), []
+        if not (sequence.reply.constraint and mask):
+            return drafts
+        constraint, sequence.guess.masks = sequence.reply.constraint.fork(), masks
+        with contextlib.suppress(GrammarError):
+            for token in drafts:
                 if not mask[token >> 3] >> (token & 7) & 1:
                     break
-                try:
-                    constraint.accept(token)
-                except GrammarError:
-                    break
-                try:
-                    sequence.guess.masks.append(mask := constraint.allowed())
-                except GrammarError:
-                    with contextlib.suppress(GrammarError):
-                        constraint.rollback(1)
-                    break
-            drafts.append(token)
-        if constraint:
-            with contextlib.suppress(GrammarError):  # then its next token fails the request
-                constraint.rollback(len(drafts))
-        return drafts
+                constraint.accept(token)
+                masks.append(mask := constraint.allowed())
+        return drafts[: len(masks)]
 
     def _begin(self, sequence: Sequence, saves: bool) -> None:
         guess = sequence.guess

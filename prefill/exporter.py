@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence as Items
 
 from ..cache.holding import Holding
 from ..cache.keys import Chain, TokenChain
 from ..cache.prefix import Claim
+from ..core.layout import STRIPE
 from ..core.messages import Failure, Token
 from ..decode.importer import Import
 from ..decode.origins import Peers
@@ -16,6 +18,10 @@ from ..engine.worker import Worker
 from ..transfer.manifest import SpanError
 from ..transfer.protocol import Link, Pull, Refusal
 from ..transfer.sender import Sender
+
+# Only what the last step computes has to wait for a prompt to end. So a long one ends with a short
+# step, and its chunks get smaller: they end this many tokens before it does.
+_TAPER = (96, 384, 960)
 
 
 class Exporter:
@@ -61,6 +67,8 @@ class Loan:
     their seats taken, would otherwise wait for good.
     """
 
+    breaks: Items[int] = ()
+
     def __init__(self, worker: Worker, claim: Claim) -> None:
         self._worker, self._claim, self._began = worker, claim, time.monotonic()
         self.holding = claim.holding
@@ -100,7 +108,11 @@ class _Computation:
         self._worker = worker = peers.worker
         self._changed = asyncio.Event()
         self._failure = "the sequence was dropped"
-        reuse = Reuse(pull.salt, pull.hints)
+        reuse, end = Reuse(pull.salt, pull.hints), len(pull.tokens) // STRIPE * STRIPE
+        self.breaks: Items[int] = ()
+        if end - pull.lacks[0] >= 2 * _TAPER[-1]:
+            self.breaks = [end - tokens for tokens in _TAPER]
+            reuse.cut = self.breaks[0]
         self._sequence = Sequence(0, pull.tokens, None, self._failed, self._watch, reuse=reuse)
         origins = peers.cached(pull.hints, len(pull.tokens))
         self._import = Import(worker, self._sequence, origins, self._changed.set)

@@ -13,6 +13,7 @@ from rig import in_loop, node, pair, tokens, until
 from kvspan.core import wire
 from kvspan.core.messages import Peer
 from kvspan.transfer.protocol import Deadlines
+from kvspan.transfer.remote import RemoteFeed
 
 EDGES = [1, 2, 3, 15, 16, 17, 23, 24, 25, 47, 48, 49, 64, 65, 66, 200]
 
@@ -87,6 +88,23 @@ async def test_a_preemption_changes_no_bit_even_if_prefill_rounds_differently():
         for call in [decode.ask(tokens(40), 150, via=prefill, request=salt) for salt in salts]:
             assert (await call).logprobs == alone.logprobs
         assert decode.counters.preemptions > 0
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@in_loop
+async def test_only_a_small_chunk_waits_for_the_end_of_a_long_prompt(family, monkeypatch):
+    cuts, offer = [], RemoteFeed.offer
+
+    async def noting(feed):
+        manifest, holders = await offer(feed)
+        cuts.extend(chunk.cut for chunk in manifest.chunks)
+        return manifest, holders
+
+    monkeypatch.setattr(RemoteFeed, "offer", noting)
+    sizes = {"max_model_len": 2048, "max_batch_tokens": 512}
+    async with pair(zoo.tiny(family), {}, {"tp": 4, "dcp": 2}, **sizes) as (prefill, decode):
+        await decode.check([tokens(2003)], 2, via=prefill)
+    assert {1040, 1616, 1904, 2002} <= {cut.stop for cut in cuts}
 
 
 @in_loop

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -19,7 +19,10 @@ from .span import Dtypes, Span, own_dtypes
 
 
 class Offering:
-    """A span on its way out. By default it leaves in the layout and dtypes of its own groups."""
+    """A span on its way out. By default it leaves in the layout and dtypes of its own groups.
+
+    No chunk reaches across one of the `breaks`, which are multiples of a stripe.
+    """
 
     def __init__(
         self,
@@ -28,12 +31,13 @@ class Offering:
         chunk_bytes: int,
         sender: Layout | None = None,
         dtypes: Dtypes | None = None,
+        breaks: Iterable[int] = (),
     ) -> None:
         sender, dtypes = sender or span.groups[0].layout, dtypes or own_dtypes(span.groups)
         parts = deal(span.groups, sender, receiver)
         self._span = span
         self._routes = routes = routes_for(span.groups, dtypes, parts, sender.ranks, receiver)
-        cuts = list(_cuts(span, routes, chunk_bytes))
+        cuts = list(_cuts(span, routes, chunk_bytes, breaks))
         sizes = routes.sizes(span, cuts)
         self.buffer_sizes: list[int] = largest_buffers(sizes, routes.sent + routes.read).tolist()
         ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
@@ -47,14 +51,15 @@ class Offering:
         return loads_of(self._span, self._routes, self._routes.sent, chunks, holding)[0]
 
 
-def _cuts(span: Span, routes: Routes, limit: int) -> Iterator[Cut]:
+def _cuts(span: Span, routes: Routes, limit: int, breaks: Iterable[int]) -> Iterator[Cut]:
     """Each has at most `limit` bytes on any rank, unless one token of one layer has more."""
     layers = span.groups[0].layout.layers
 
     def buffers(cuts: list[Cut]) -> np.ndarray:
         return largest_buffers(routes.sizes(span, cuts), routes.sent + routes.read)
 
-    slices = [Cut(*tokens, 0, layers) for tokens in itertools.pairwise(_stops(span, routes, limit))]
+    stops = _stops(span, routes, limit, breaks)
+    slices = [Cut(*tokens, 0, layers) for tokens in itertools.pairwise(stops)]
     for whole, size in zip(slices, buffers(slices), strict=True):
         first = 0
         while size > limit and first < layers:  # recurrent state, as a rule
@@ -66,10 +71,11 @@ def _cuts(span: Span, routes: Routes, limit: int) -> Iterator[Cut]:
             yield whole
 
 
-def _stops(span: Span, routes: Routes, limit: int) -> list[int]:
+def _stops(span: Span, routes: Routes, limit: int, breaks: Iterable[int]) -> list[int]:
     """Token boundaries. Slices get shorter from where a window begins to add to each token."""
     begins = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
     begins = begins - {span.stop} or {span.stop - 1}  # a span with no rows still has one chunk
+    begins |= {at for at in breaks if min(begins) < at < span.stop}
     stops = []
     for begin, end in itertools.pairwise([*sorted(begins), span.stop]):
         most, unit = routes.tokens_within(span, end, limit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from typing import Protocol
 
 from ..cache.holding import Holding
@@ -30,6 +31,7 @@ class Supply(Protocol):
     """The pages that a span is gathered from."""
 
     holding: Holding
+    breaks: Sequence[int] = ()  # positions at which a chunk should end
 
     def covers(self, tokens: int) -> bool:
         """Whether a gather queued now would find the first `tokens` computed."""
@@ -61,7 +63,7 @@ class Sender:
     async def send(self, span: Span, supply: Supply) -> None:
         """Returns when the receiver has fetched it all, or has been told why it cannot."""
         chunk_bytes = min(self._pull.chunk_bytes, self._arena.chunk_bytes)
-        offering = Offering(span, self._pull.layout, chunk_bytes)
+        offering = Offering(span, self._pull.layout, chunk_bytes, breaks=supply.breaks)
         self._outbox.put_nowait(Offer(offering.manifest, self._ranks.endpoints))
         async with together() as tasks:
             tasks.create_task(self._speak())
