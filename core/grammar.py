@@ -112,6 +112,16 @@ class Constraint:
         twin._matcher = self._matcher.deep_copy()
         return twin
 
+    def valid_prefix(self, tokens: Sequence[int]) -> int:
+        """How many of these `accept` would take in turn. Nothing changes.
+
+        Where the grammar dictates the text, `allowed` is narrower: it has only the usual spelling.
+        """
+        twin = self.fork()
+        return next(
+            (at for at, token in enumerate(tokens) if not twin._advance(token)), len(tokens)
+        )
+
     def _advance(self, token: int) -> bool:
         if self._ended or not 0 <= token < self._vocab_size:
             return False

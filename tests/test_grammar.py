@@ -36,7 +36,7 @@ def allowed(constraint):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_walk_is_valid_and_can_be_replayed_or_taken_back(grammars, seed):
+def test_any_walk_is_valid_and_can_be_replayed_or_forked(grammars, seed):
     draw, constraint = random.Random(seed), grammars.start(GRAMMAR, [EOS])
     tokens, masks = [], []
     while EOS not in tokens:
@@ -48,13 +48,12 @@ def test_any_walk_is_valid_and_can_be_replayed_or_taken_back(grammars, seed):
     text = Tokenizer.from_file(str(smollm2() / "tokenizer.json")).decode(tokens[:-1], False)
     jsonschema.validate(json.loads(text), SCHEMA)
 
-    for place in reversed(range(len(tokens))):
-        constraint.rollback(1)
-        assert constraint.valid_prefix([*tokens[place:], 5]) == len(tokens) - place
-        resumed = grammars.start(GRAMMAR, [EOS])
-        for token in tokens[:place]:
-            resumed.accept(token)
-        assert constraint.allowed() == resumed.allowed() == masks[place]
+    resumed = grammars.start(GRAMMAR, [EOS])
+    for place, token in enumerate(tokens):
+        assert resumed.valid_prefix([*tokens[place:], 5]) == len(tokens) - place
+        resumed.fork().accept(token)
+        assert resumed.allowed() == masks[place]
+        resumed.accept(token)
 
 
 def test_stop_tokens_come_exactly_where_the_grammar_may_end(grammars):
