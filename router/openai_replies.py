@@ -10,7 +10,8 @@ from typing import Any
 
 from msgspec.json import encode
 
-from ..core.messages import Token, Trace
+from ..core.messages import Token
+from .activity import trace_of
 from .chat_parser import AnswerParser, CallPiece
 from .generation import Choice, Delta, Generation
 from .intake import in_thread_if_long
@@ -164,7 +165,7 @@ class Replies:
         if self._call.return_token_ids:
             choice["token_ids"] = [token.token for token in delta.tokens]
         if self._call.return_trace and delta.finish:
-            choice["trace"] = _trace(delta.choice)
+            choice["trace"] = trace_of(delta.choice) | {"cached_tokens": delta.choice.cached_tokens}
         return choice
 
     def _completion_logprobs(self, tokens: list[Token], offsets: list[int]) -> dict[str, Any]:
@@ -210,24 +211,6 @@ def _tool_call(piece: CallPiece, stream: bool) -> dict[str, Any]:
         function["name"] = piece.name
         call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
     return call | {"function": function}
-
-
-def _trace(choice: Choice) -> dict[str, Any]:
-    """Where an answer went, and why."""
-    trace = choice.trace or Trace(0.0, 0.0, 0.0)  # aborted before its first token
-    return {
-        "reason": choice.reason,
-        "prefill_worker": trace.prefill,
-        "decode_worker": choice.worker,
-        "moves": choice.moves,
-        "cached_tokens": choice.cached_tokens,
-        "transport": trace.transport,
-        "group_bytes": trace.group_bytes,
-        "queue_seconds": trace.queue_seconds,
-        "prefill_seconds": trace.prefill_seconds,
-        "transfer_seconds": trace.transfer_seconds,
-        "decode_seconds": choice.decode_seconds,
-    }
 
 
 def _finite(logprob: float | None) -> float | None:
