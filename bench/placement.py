@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import psutil
@@ -17,6 +19,7 @@ from ..router.placement import Placement, Route
 from .suite import Figure
 
 _LENGTH, _SYSTEM, _INTERVAL = 32_768, 2048, 4096
+_BATCH = 250
 _FULL = GroupReport("full", 10, 16, 0, 0, span_bytes_per_token=20 << 10)
 _STATE = GroupReport("state", 30, 16, 0, 0, reach="recurrent", span_fixed_bytes=61 << 20)
 
@@ -33,7 +36,7 @@ class _Cluster:
         self._system, self._document = self._tokens(_SYSTEM), self._tokens(_LENGTH - _SYSTEM)
         self._peers = [Peer("prefill" if n % 2 else "decode", n, "") for n in range(workers)]
         self._cached: dict[Peer, tuple[int, int]] = {}  # a text's number, and its length
-        self._texts = 0
+        self._texts, self._running = 0, deque[Route]()
         report = Report(
             [], "", "", "nixl", 0, 0, 0, 0, [], groups, Counters(), cache_tokens=_LENGTH
         )
@@ -47,12 +50,29 @@ class _Cluster:
         checkpoints = _LENGTH // _INTERVAL + 1 if _STATE in self._groups else 0
         return len(self._peers) * (_LENGTH // UNIT + checkpoints)
 
-    def next_prompt(self) -> list[int]:
-        """After one worker has replaced its text: a cached text's sequel, or a new one."""
-        self._fill(self._random.choice(self._peers))
+    def time(self, rounds: int, batch: int) -> tuple[list[float], list[float]]:
+        """Milliseconds to hash, and to place. Caches turn over before each batch of prompts."""
+        hashing, placing = [], []
+        for first in range(0, rounds, batch):
+            count = min(batch, rounds - first)
+            for peer in self._random.choices(self._peers, k=count):
+                self._fill(peer)
+            chains = [TokenChain("", "", self._prompt()) for _ in range(count)]
+            hashing += [_timed(chain.key, _LENGTH)[0] for chain in chains]
+            gc.collect(1)  # or the collector's walk through these lists of tokens would be timed
+            for chain in chains:
+                milliseconds, route = _timed(self.placement.place, chain)
+                placing.append(milliseconds)
+                self._running.append(route)
+                if len(self._running) > len(self._peers) // 4:
+                    self.placement.finished(self._running.popleft())
+        return hashing, placing
+
+    def _prompt(self) -> list[int]:
+        """A cached text's sequel, or a new one."""
         text, length = self._cached[self._random.choice(self._peers)]
         kept = self._text(text)[: self._random.choice((_SYSTEM, length, length))]
-        return kept + self._tokens(_LENGTH - len(kept))
+        return [*kept, self._random.getrandbits(31), *self._document][:_LENGTH]
 
     def _fill(self, peer: Peer) -> None:
         if peer in self._cached:
@@ -83,32 +103,29 @@ class _Cluster:
         return np.frombuffer(self._random.randbytes(2 * count), np.uint16).tolist()
 
 
-def measure(
-    _: str, workers: int = 1000, rounds: int = 1000, clock: Callable[[], float] = time.perf_counter
-) -> list[Figure]:
+def _timed(job: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = job(argument)
+    return 1000 * (time.perf_counter() - began), result
+
+
+def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
     figures = []
     for name, groups in (("hybrid", [_FULL, _STATE]), ("attention", [_FULL])):
         empty = psutil.Process().memory_info().rss
-        cluster, running = _Cluster(workers, groups), deque[Route]()
-        placement, hashing, placing = cluster.placement, [], []
-        for _round in range(rounds):
-            chain, began = TokenChain("", "", cluster.next_prompt()), clock()
-            chain.key(_LENGTH)
-            hashed = clock()
-            running.append(placement.place(chain))
-            placing.append(1000 * (clock() - hashed))
-            hashing.append(1000 * (hashed - began))
-            if len(running) > workers // 4:
-                placement.finished(running.popleft())
-        median, worst = np.percentile(placing, (50, 99))
-        figures.append(Figure(f"{name}: placing, p99", worst, "the target", 1, at_most=1))
-        figures.append(Figure("placing, median", median, "hashing", float(np.median(hashing))))
-        entries, grown = placement.index_entries, psutil.Process().memory_info().rss - empty
-        figures.append(
-            Figure("index", entries / 1e6, "caches", cluster.capacity / 1e6, "M keys", 1)
-        )
-        if _STATE in groups:  # the second run reuses this one's memory
+        cluster = _Cluster(workers, groups)
+        grown = psutil.Process().memory_info().rss - empty
+        hashing, placing = cluster.time(rounds, _BATCH)
+        _hashing, cold = cluster.time(rounds // 4, 1)
+        (median, worst), entries = np.percentile(placing, (50, 99)), cluster.placement.index_entries
+        figures += [
+            Figure(f"{name}: placing, p99", worst, "the target", 1, at_most=1),
+            Figure("between other work, p99", float(np.percentile(cold, 99)), "in a row", worst),
+            Figure("placing, median", median, "hashing", float(np.median(hashing))),
+            Figure("index", entries / 1e6, "caches", cluster.capacity / 1e6, "M keys", at_most=1),
+        ]
+        if _STATE in groups:  # the second cluster reuses this one's memory
             described = entries * UNIT * _FULL.span_bytes_per_token
             figures.append(Figure("memory", grown / 2**30, "KV indexed", described / 2**30, "GiB"))
-        del cluster, placement
+        del cluster
     return figures

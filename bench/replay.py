@@ -60,7 +60,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     policy: str
     workers: int
     prefill_workers: int
-    cache_tokens: int
+    cache_tokens: int | None
     block_tokens: int
     requests: int
     refused: int
@@ -101,6 +101,8 @@ class Replay:
         for request in self._trace.requests:
             self._timeline.start(self._serve(request, advance), request.arrival)
         self._timeline.run()
+        fitting = sum(len(request.chain) <= self._longest for request in self._trace.requests)
+        assert len(self.outcomes) == fitting, "some requests wait for ever"
         if not self.outcomes:
             raise ConfigError(f"no prompt fits a cache, which holds {self._longest:,} tokens")
         return self._summary()
@@ -144,13 +146,13 @@ class Replay:
         waits = [outcome.first_token for outcome in self.outcomes]
         latency = {f"p{p}": float(np.percentile(waits, p)) for p in (50, 90, 99)}
         blocks = len(workers) * (self._longest // trace.unit)
-        dense = all(group.geometry.reach == "full" for group in self._machine.groups)
-        comparable = dense and not scenario.host_cache_size
+        grows = [group.geometry.reach == "full" for group in self._machine.groups]
+        comparable = all(grows) and not scenario.host_cache_size
         return Summary(
             policy=scenario.policy,
             workers=scenario.workers,
             prefill_workers=scenario.prefill_workers,
-            cache_tokens=self._longest,
+            cache_tokens=self._longest if any(grows) else None,
             block_tokens=trace.unit,
             requests=len(trace.requests),
             refused=len(trace.requests) - len(self.outcomes),

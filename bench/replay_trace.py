@@ -182,7 +182,8 @@ def _row(where: str, pairs: list[tuple[str, Any]]) -> _Row:
         raise ConfigError(f"{where}: {missing[0]} is missing; expected {_EXPECTED}")
     if not values["input_length"]:
         raise ConfigError(f"{where}: a prompt needs at least one token")
-    return _Row(where, *(values[field] for field in _NEEDED), values.get("hash_ids"))  # type: ignore
+    time, length, output = (values[field] for field in _NEEDED)
+    return _Row(where, time, length, output, values.get("hash_ids"))
 
 
 def _count(value: Any) -> int:
@@ -271,7 +272,7 @@ def _seconds(rows: list[_Row]) -> list[float]:
 
 def _moment(row: _Row, day_first: bool) -> float | None:
     """None if it is a date, but not with its day and month in that order."""
-    if isinstance(text := row.time, float):
+    if not isinstance(text := row.time, str):
         return text
     try:
         try:

@@ -14,7 +14,7 @@ from ..cache.holding import Holding
 from ..cache.keys import Chain
 from ..cache.marks import Marks
 from ..cache.pool import Pool
-from ..cache.prefix import Claim, PrefixCache
+from ..cache.prefix import Claim, Match, PrefixCache
 from ..core.messages import CacheEvent, Hints
 
 Result = TypeVar("Result")
@@ -94,6 +94,7 @@ class Worker:
         pool = Pool(machine.groups, machine.cache_size)
         self.cache = PrefixCache(pool, machine.host_size, unit=machine.unit)
         self.computed_tokens = self.received_bytes = 0
+        self._answers = 0  # the claims that `take` has returned, until they are released
         self._line = _Line(timeline)
         self._short_of_room: deque[Process[None]] = deque()
 
@@ -108,7 +109,7 @@ class Worker:
         )
         if match.position < position or not self.cache.resume(claim, match, position, position):
             return 0
-        self.release(claim)
+        self._give_up(claim)
         return position
 
     def take(
@@ -123,12 +124,7 @@ class Worker:
         yield from self._line.enter()
         if source and self.reach(chain, len(chain) - 1) < offered:
             offered = source.lend(chain, offered, hints.worth)
-        while True:
-            match = cache.match(chain, len(chain) - 1)
-            start = max(match.position, offered)
-            if cache.resume(claim, match, start, start + 1):
-                break
-            yield self._short_of_room
+        match, start = yield from self._admit(claim, offered)
         if size := machine.span_bytes(match.position, start):
             self.received_bytes += size
             self._publish()
@@ -138,28 +134,53 @@ class Worker:
         if cache.checkpointed:
             marks.interval = machine.checkpoint_interval
             marks.positions |= {hints.fork, match.reach - match.reach % machine.unit}
-        position = start
-        while position < stop:
-            mark = marks.after(position)
-            end = min(mark, position + STEP)
-            while not claim.holding.grow(position, end):
-                yield self._short_of_room
-            self._publish()
-            yield (end - position) / machine.tokens_per_second
-            if end == mark:
-                cache.store(claim, end)
-            claim.holding.trim(position := end)
-        self.computed_tokens += stop - start
-        self._publish()
+        if not (yield from self._compute(claim, start, stop, marks)):
+            # As in the scheduler: alone and short of room, it starts over in an empty cache.
+            self._give_up(claim)
+            cache.clear()
+            yield from self._compute(claim, start := 0, stop, Marks())
         self._line.leave()
+        self._answers += 1
         return claim, start
 
     def release(self, claim: Claim) -> None:
+        self._answers -= 1
+        self._give_up(claim)
+
+    def _compute(self, claim: Claim, position: int, stop: int, marks: Marks) -> Process[bool]:
+        while position < stop:
+            mark = marks.after(position)
+            end = min(mark, stop, position + STEP)
+            while not claim.holding.grow(position, end):
+                if not self._answers:
+                    return False
+                yield self._short_of_room
+            self._publish()
+            yield (end - position) / self._machine.tokens_per_second
+            self.computed_tokens += end - position
+            if end == mark:
+                self.cache.store(claim, end)
+            claim.holding.trim(position := end)
+        self._publish()
+        return True
+
+    def _give_up(self, claim: Claim) -> None:
         claim.holding.release()
         self.cache.release(claim)
         self._publish()
         while self._short_of_room:
             self._timeline.start(self._short_of_room.popleft())
+
+    def _admit(self, claim: Claim, offered: int) -> Process[tuple[Match, int]]:
+        match = self.cache.match(claim.chain, len(claim.chain) - 1)
+        while not self.cache.resume(claim, match, start := max(match.position, offered), start + 1):
+            if self._answers:
+                yield self._short_of_room
+                match = self.cache.match(claim.chain, len(claim.chain) - 1)
+            else:  # there is no room for both the prefix and its copy
+                assert match.position, "a prompt that cannot fit is refused"
+                match = Match()
+        return match, start
 
     def _publish(self) -> None:
         self.cache.take_copies()

@@ -61,7 +61,7 @@ def _with_option_names(problems: str) -> str:
 
 
 def _model(plan: Plan) -> Table:
-    return _facts(
+    return facts_table(
         ("model", f"{plan.model} ({plan.model_type})"),
         ("servable", "yes" if plan.servable else f"no: {plan.reason}"),
         ("dtype", f"{plan.dtype}, with keys and values in {plan.kv_dtype}"),
@@ -76,34 +76,34 @@ def _groups(plan: Plan) -> Table:
     for group in plan.groups:
         sizes = group.page_bytes, group.bytes_per_token, group.fixed_bytes, group.span_bytes
         block = str(group.block_size or "slot")
-        table.add_row(group.name, str(len(group.layers)), block, *map(_size, sizes))
+        table.add_row(group.name, str(len(group.layers)), block, *map(size_text, sizes))
     return table
 
 
 def _totals(plan: Plan) -> Table:
     def growth(per_token: int, fixed: int) -> str:
-        return f"{_size(per_token)} per token + {_size(fixed)} per request"
+        return f"{size_text(per_token)} per token + {size_text(fixed)} per request"
 
     rows = [("cache", growth(plan.kv_bytes_per_token, plan.fixed_bytes_per_request))]
     if plan.index_bytes_per_token:
         index = growth(plan.index_bytes_per_token, plan.index_fixed_bytes_per_request)
         rows.append(("index", f"{index}, on top of that"))
     if len(ranks := plan.rank_bytes_per_token) > 1:
-        rows.append(("ranks", f"{len(ranks)}, the fullest with {_size(max(ranks))} per token"))
+        rows.append(("ranks", f"{len(ranks)}, the fullest with {size_text(max(ranks))} per token"))
     gigabytes, milliseconds = plan.link_bytes_per_second / 1e9, plan.min_transfer_seconds * 1e3
     link = f"{8 * gigabytes:g} Gb/s = {gigabytes:g} GB/s"
     time = f"{milliseconds:,.0f}" if milliseconds >= 100 else f"{milliseconds:.3g}"
     requests = f"{plan.requests_that_fit:,} such request{'s' * (plan.requests_that_fit != 1)}"
-    return _facts(
+    return facts_table(
         *rows,
-        ("span", f"{_size(plan.span_bytes)} for a {plan.prompt_tokens:,}-token prompt"),
+        ("span", f"{size_text(plan.span_bytes)} for a {plan.prompt_tokens:,}-token prompt"),
         ("transfer", f"{time} ms at {link} (the link's arithmetic limit)"),
-        ("capacity", f"{requests} in a cache of {_size(plan.cache_size)} per rank"),
+        ("capacity", f"{requests} in a cache of {size_text(plan.cache_size)} per rank"),
         ("longest", f"{plan.max_model_len:,} tokens in one request"),
     )
 
 
-def _facts(*rows: tuple[str, str]) -> Table:
+def facts_table(*rows: tuple[str, str]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -112,6 +112,6 @@ def _facts(*rows: tuple[str, str]) -> Table:
     return table
 
 
-def _size(size: int) -> str:
+def size_text(size: int) -> str:
     power = min(4, max(0, size.bit_length() - 1) // 10)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

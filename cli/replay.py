@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 import typer
@@ -15,7 +15,7 @@ from typer import Option
 from ..core.errors import ConfigError
 from ..core.process import do_without_torch
 from ..core.settings import GiB, parse_size
-from .plan import _facts, _size
+from .plan import facts_table, size_text
 
 if TYPE_CHECKING:
     from ..bench.replay import Summary
@@ -24,8 +24,8 @@ _MOST_WORKERS = 1000
 _WITH_MODEL = "With a model"
 
 
-def _with_model(help: str, **limits: int) -> typer.models.OptionInfo:
-    return Option(help=help, rich_help_panel=_WITH_MODEL, **limits)  # type: ignore
+def _with_model(help: str, **limits: Any) -> Any:
+    return Option(help=help, rich_help_panel=_WITH_MODEL, **limits)
 
 
 def replay(
@@ -115,17 +115,19 @@ def _show(summary: Summary) -> None:
     workers = f"{summary.workers:,}"
     if summary.prefill_workers:
         workers = f"{summary.prefill_workers:,} prefill and {workers} decode"
+    if summary.cache_tokens:
+        workers += f", of {summary.cache_tokens:,} tokens each"
     bounds = f"an infinite cache gets {summary.infinite_hit_rate:.4f}"
     if summary.pooled_lru_hit_rate is not None:
         bounds = f"one pooled LRU gets {summary.pooled_lru_hit_rate:.4f}, and {bounds}"
     waits = ", ".join(f"{name} {s:,.3f} s" for name, s in summary.first_token_seconds.items())
-    facts = _facts(
+    facts = facts_table(
         ("simulated", f"{summary.requests:,} requests in {summary.seconds:,.0f} s; no model ran"),
-        ("workers", f"{workers}, of {summary.cache_tokens:,} tokens each; {summary.policy}"),
+        ("workers", f"{workers}; policy {summary.policy}"),
         ("hit rate", f"{summary.hit_rate:.4f} of {summary.prompt_tokens:,} tokens ({bounds})"),
         ("imbalance", f"{summary.imbalance:.3f} (the busiest one's computed tokens over the mean)"),
         ("first token", f"{waits} (modelled)"),
-        ("moved", _size(summary.transfer_bytes)),
+        ("moved", size_text(summary.transfer_bytes)),
     )
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(facts)

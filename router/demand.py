@@ -8,8 +8,8 @@ Time is counted in turnovers: in one, as many new tokens arrive as all the cache
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ _MEMORY = 3.0  # turnovers, after which a prefix counts as never asked for again
 _PERIOD = 0.125  # in turnovers. What returns sooner is found anyway, and teaches nothing
 _FADING = 0.98  # of old evidence, with each period
 _PRIOR = 8.0  # every kind starts with so many returns, at the average rate
+# The units whose keys are remembered: each of the first sixteen, then eight per doubling.
+_DEPTHS = [*range(1, 8), *(eighths << power for power in range(24) for eighths in range(8, 16))]
 _HOT_COUNT = 16  # before which a share of the requests means little
 _COUNTS = (2, 5, 32)  # where one kind ends and the next begins
 _SIZES = (1024, 4096, 16384)
@@ -40,11 +42,15 @@ class _Cohort:
 
 
 class _Visit(NamedTuple):
+    """One prompt. The lists have an item for each of the first `_DEPTHS`."""
+
     ticket: int
     time: float
     kind: int
-    units: int
     cohort: _Cohort
+    keys: list[Key]
+    counts: list[int]  # how often each has been asked for
+    firsts: list[int]  # the ticket of the first time
 
 
 class Past(NamedTuple):
@@ -61,8 +67,8 @@ class Demand:
 
     def __init__(self) -> None:
         self._now = 0.0
-        # How often a key was asked for, the ticket of the first time, and the last visit.
-        self._seen: OrderedDict[Key, tuple[int, int, _Visit]] = OrderedDict()
+        self._seen: dict[Key, _Visit] = {}  # the last
+        self._visits: OrderedDict[int, _Visit] = OrderedDict()  # by ticket: those in `_seen`
         self._ticket = 0
         self._cohorts = deque([_Cohort(0.0)])
         # Returns by kind: those that came, and those that would have at the rate of their cohort.
@@ -75,13 +81,10 @@ class Demand:
 
     def recall(self, chain: Chain, shared: int, workers: int) -> Past:
         """`shared` is how many of its tokens some cache has."""
-        keys, count, ticket, known, hot = chain.keys, 0, 0, 0, 0
-        for depth in _depths(len(keys) - 1):
-            if keys[depth] not in self._seen:
-                break
-            count, first, visit = self._seen[keys[depth]]
-            ticket, known = visit.ticket, depth * chain.unit
-            if count >= _HOT_COUNT and count * workers > self._ticket - first:
+        count, ticket, known, hot = 0, 0, 0, 0
+        for i, visit in enumerate(self._earlier(_sample(chain))):
+            count, ticket, known = visit.counts[i], visit.ticket, _DEPTHS[i] * chain.unit
+            if count >= _HOT_COUNT and count * workers > self._ticket - visit.firsts[i]:
                 hot = known
         if hot and hot == known:  # and so is the rest, up to the next key that would be remembered
             hot = max(hot, shared)
@@ -91,23 +94,38 @@ class Demand:
 
     def note(self, chain: Chain, kind: int, ticket: int, turnovers: float) -> None:
         """Remember a prompt, whose new tokens amount to so many turnovers."""
-        keys, seen, now, cohort = chain.keys, self._seen, self._now, self._cohorts[-1]
-        visit, last = _Visit(ticket, now, kind, len(keys) - 1, cohort), 0
-        for depth in _depths(visit.units):
-            count, first, before = seen.pop(keys[depth], (0, ticket, None))
-            seen[keys[depth]] = count + 1, first, visit
-            if before:
-                share = (depth - last) / before.units
-                before.cohort.away[before.kind] -= share
-                before.cohort.returned[before.kind] += share
-            last = depth
-        cohort.away[kind] += last / max(visit.units, 1)
-
-        self._ticket, self._now = ticket, (now := now + turnovers)
-        while seen and next(iter(seen.values()))[2].time < now - _MEMORY:
-            seen.popitem(last=False)
-        if now - cohort.began >= _PERIOD:
+        keys, cohort = _sample(chain), self._cohorts[-1]
+        counts, firsts, known = [1] * len(keys), [ticket] * len(keys), 0
+        for _, run in itertools.groupby(self._earlier(keys), id):
+            before, *rest = run
+            start, known = known, known + 1 + len(rest)
+            counts[start:known] = [count + 1 for count in before.counts[start:known]]
+            firsts[start:known] = before.firsts[start:known]
+            units = _DEPTHS[known - 1] - (_DEPTHS[start - 1] if start else 0)
+            share = units / _DEPTHS[len(before.keys) - 1]
+            before.cohort.away[before.kind] -= share
+            before.cohort.returned[before.kind] += share
+            if known == len(before.keys):
+                del self._visits[before.ticket]
+        if keys:
+            cohort.away[kind] += 1
+            self._visits[ticket] = _Visit(ticket, self._now, kind, cohort, keys, counts, firsts)
+            self._seen.update(dict.fromkeys(keys, self._visits[ticket]))
+        self._ticket, self._now = ticket, self._now + turnovers
+        self._forget()
+        if self._now - cohort.began >= _PERIOD:
             self._learn()
+
+    def _earlier(self, keys: list[Key]) -> list[_Visit]:
+        """The last visit to each key, as far as there is one."""
+        return list(filter(None, map(self._seen.get, keys)))
+
+    def _forget(self) -> None:
+        while self._visits and next(iter(self._visits.values())).time < self._now - _MEMORY:
+            _, visit = self._visits.popitem(last=False)
+            for key in visit.keys:
+                if self._seen[key] is visit:
+                    del self._seen[key]
 
     def _learn(self) -> None:
         """Compare each kind's rate of return with that of other prompts of the same age.
@@ -143,9 +161,6 @@ class Demand:
         return (self._observed + _PRIOR) / (self._expected + _PRIOR)
 
 
-def _depths(units: int) -> Iterator[int]:
-    """The same for every prompt: each of the first sixteen units, then eight per doubling."""
-    depth = 1
-    while depth <= units:
-        yield depth
-        depth += 1 << max(0, depth.bit_length() - 4)
+def _sample(chain: Chain) -> list[Key]:
+    keys = chain.keys
+    return [keys[depth] for depth in _DEPTHS[: bisect.bisect_left(_DEPTHS, len(keys))]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,14 @@ Flags = NDArray[np.bool_]
 
 # Prompt tokens and bytes a second, assumed until some worker has measured its own.
 _ASSUMED_SPEEDS = (2000.0, 1e9)
-_ASSUMED_CAPACITY = 1 << 16
+_ASSUMED_CAPACITY = 1 << 16  # in tokens, of a cache that is not filled token by token
+
+
+class Whole(NamedTuple):
+    """Of the workers that take work."""
+
+    breadth: int  # how many share the prompts
+    capacity: float
 
 
 class Fleet:
@@ -31,7 +39,9 @@ class Fleet:
         self.queued = np.zeros(0)  # prompt tokens that it has yet to compute
         self.running = np.zeros(0)  # answers that it owes
         self.recent = np.zeros(0)  # tokens that it was sent to cache, fading as others are sent
-        self.turn = np.zeros(0)  # when it was last chosen
+        self.idle = np.zeros(0)  # the requests that have been placed since it was last chosen
+        self.whole = Whole(0, 0)
+        self._shares = np.zeros((2, 0))  # by role: 1 / n for each of its n open workers
         self._measured = np.zeros((2, 0))  # 0 where it has not
         self._speeds: Column | None = None
 
@@ -40,7 +50,8 @@ class Fleet:
             self._widen()
         slot = self.slots[peer] = int(self.capacity.argmin())
         self.peers[slot], self.groups = peer, report.groups
-        self.capacity[slot] = report.cache_tokens or _ASSUMED_CAPACITY
+        grows = any(group.reach == "full" for group in report.groups)
+        self.capacity[slot] = (grows and report.cache_tokens) or _ASSUMED_CAPACITY
         self.linked[slot] = report.transport is not None
         self.offer_work(peer, True)
         return slot
@@ -51,13 +62,18 @@ class Fleet:
             # It starts level with the others, or it would be sent everything until it caught up.
             self.recent[slot] = self.recent[flags].min() if flags.any() else 0
             flags[slot] = offered
+            roles = np.array([*self.open.values()])
+            sizes = roles.sum(1, keepdims=True)
+            self._shares = roles / np.maximum(sizes, 1)
+            # Each role keeps its own copy of a prompt, so the larger one sets how long it lasts.
+            self.whole = Whole(int(sizes[0, 0] or sizes[1, 0]), float(max(roles @ self.capacity)))
 
     def remove(self, peer: Peer) -> int:
         self.offer_work(peer, False)
         self.pace(peer, Pace())
         slot = self.slots.pop(peer)
         del self.peers[slot]
-        for column in (self.linked, self.capacity, self.queued, self.running, self.turn):
+        for column in (self.linked, self.capacity, self.queued, self.running, self.idle):
             column[slot] = 0
         return slot
 
@@ -75,36 +91,20 @@ class Fleet:
                 row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else assumed
         return self._speeds
 
-    @property
-    def checkpointed(self) -> bool:
-        return any(group.reach != "full" for group in self.groups)
-
-    @property
-    def breadth(self) -> int:
-        """How many workers share the prompts."""
-        return np.count_nonzero(self.open["prefill"]) or np.count_nonzero(self.open["decode"])
-
     def mean_recent(self) -> Column:
         """For each worker, over those of its role."""
-        prefill, decode = (
-            self.recent @ flags / max(1, flags.sum()) for flags in self.open.values()
-        )
+        prefill, decode = self._shares @ self.recent
         return np.where(self.open["prefill"], prefill, decode)
-
-    def cheapest(self, prices: Column, allowed: Flags) -> int:
-        """Of equals, the one that was chosen longest ago."""
-        prices = np.where(allowed, prices, math.inf)
-        return int(np.where(prices == prices.min(), self.turn, math.inf).argmin())
 
     def span_bytes(self, start: Column, stop: Column | int) -> Column:
         """What a worker that can resume at `start` lacks of `stop`."""
         growth, bounded = 0, 0
         for group in self.groups:
+            bounded += group.span_fixed_bytes
             if group.reach == "full":
                 growth += group.span_bytes_per_token
-            else:
+            elif group.extent:
                 bounded += np.minimum(stop, group.extent) * group.span_bytes_per_token
-                bounded += group.span_fixed_bytes
         return ((stop - start) * growth + bounded) * (start < stop)
 
     def spread(self, levels: Levels) -> Column:
@@ -123,8 +123,12 @@ class Fleet:
     def _widen(self) -> None:
         self.open = {role: np.append(flags, False) for role, flags in self.open.items()}
         self.linked = np.append(self.linked, False)
-        self.capacity, self.queued, self.running, self.recent, self.turn = (
+        self.capacity, self.queued, self.running, self.recent, self.idle = (
             np.append(column, 0)
-            for column in (self.capacity, self.queued, self.running, self.recent, self.turn)
+            for column in (self.capacity, self.queued, self.running, self.recent, self.idle)
         )
         self._measured, self._speeds = np.pad(self._measured, ((0, 0), (0, 1))), None
+
+
+def cheapest(prices: Column, allowed: Flags) -> int:
+    return int(np.where(allowed, prices, math.inf).argmin())

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
 from ..cache.keys import Chain
 from ..core.messages import CacheEvent, GroupReport, Key, Removed, Stored, Tier
 
-# A lookup stops after so many different lengths. Workers with less count as having nothing.
-MAX_LEVELS = 24
+# A lookup ends after so many units at which someone may resume. Whoever has less has nothing.
+_MOST_STOPS = 10
 
+_Lookup = Callable[[Key], int]
 Levels = list[tuple[int, int]]  # (position, the workers that get exactly so far), longest first
 
 
@@ -111,45 +112,35 @@ class PrefixIndex:
 
     def match(self, chain: Chain, among: int) -> Match:
         """How far each of some workers can resume a prompt, short of its last token."""
-        keys = chain.keys[: (len(chain) - 1) // self._unit + 1]
         units, ends = self._units, self._ends
-        depths = _depths(keys, units.anywhere, among)
-        resumable = on_device = self._levels(chain, keys, depths, units.anywhere, ends.anywhere)
+        resumable, shared = self._levels(chain, among, units.anywhere, ends.anywhere)
         if resumable and (units.uses_host or ends.uses_host):
-            near = _depths(keys, units.on_device, among)
-            on_device = self._levels(chain, keys, near, units.on_device, ends.on_device)
-        return Match(resumable, on_device, depths[0][0] * self._unit if depths else 0)
+            near, _ = self._levels(chain, among, units.on_device, ends.on_device)
+            return Match(resumable, near, shared)
+        return Match(resumable, resumable, shared)
 
-    def _levels(
-        self,
-        chain: Chain,
-        keys: Sequence[Key],
-        depths: list[tuple[int, int]],
-        unit_holders: Callable[[Key], int],
-        end_holders: Callable[[Key], int],
-    ) -> Levels:
+    def _levels(self, chain: Chain, left: int, units: _Lookup, ends: _Lookup) -> tuple[Levels, int]:
+        """Walks down from the deepest unit that anyone has, and settles workers on the way."""
+        keys, length, unit = chain.keys, len(chain), self._unit
         levels: Levels = []
-        left = sum(workers for _, workers in depths)
-        for depth in self._stops(keys, depths, left):
-            holders = unit_holders(keys[depth]) if depth else -1
-            ends = sorted(self._positions.get(keys[depth], ()), reverse=True)
-            found = [(end, end_holders(chain.key(end))) for end in ends if end < len(chain)]
-            for position, workers in (*found, (depth * self._unit, self._dense)):
+        depth, shared = (length - 1) // unit, 0
+        for _ in range(_MOST_STOPS):
+            depth = _deepest(keys, depth, units, left)
+            holders, shared = units(keys[depth]) if depth else left, shared or depth * unit
+            positions = sorted(self._positions.get(keys[depth], ()), reverse=True)
+            found = [(end, ends(chain.key(end))) for end in positions if end < length]
+            for position, workers in (*found, (depth * unit, self._dense)):
                 if position and (workers := workers & holders & left):
                     levels.append((position, workers))
                     left ^= workers
-            if not left or len(levels) >= MAX_LEVELS:
+            if not (left and depth):
                 break
-        return levels
-
-    def _stops(
-        self, keys: Sequence[Key], depths: list[tuple[int, int]], workers: int
-    ) -> Iterator[int]:
-        """The units at or just after which one of these workers may resume, deepest first."""
-        if not workers & ~self._dense:
-            return (depth for depth, _ in depths)
-        down = range(depths[0][0], -1, -1)
-        return compress(down, map(self._positions.__contains__, keys[down.start :: -1]))
+            depth -= 1
+            if holders & left:  # some have this unit but no checkpoint: try the next that has any
+                down = range(depth, _deepest(keys, depth, units, left & self._dense), -1)
+                marked = map(self._positions.__contains__, map(keys.__getitem__, down))
+                depth = next(compress(down, marked), down.stop)
+        return levels, shared
 
     def _is_checkpoint(self, worker: int, event: Stored | Removed) -> bool:
         return not self._checkpointed[worker].isdisjoint(event.groups)
@@ -182,14 +173,8 @@ class PrefixIndex:
             self._remove_ends(worker, tier, self._ends.held(worker, tier))
 
 
-def _depths(
-    keys: Sequence[Key], holders: Callable[[Key], int], workers: int
-) -> list[tuple[int, int]]:
-    """(units, the workers that have exactly so many), deepest first."""
-    depths, depth = [], len(keys)
-    while workers and len(depths) < MAX_LEVELS:
-        depth = bisect.bisect(keys, False, 1, depth, key=lambda k: not holders(k) & workers) - 1
-        found = holders(keys[depth]) & workers if depth else workers
-        depths.append((depth, found))
-        workers ^= found
-    return depths
+def _deepest(keys: Sequence[Key], limit: int, holders: _Lookup, workers: int) -> int:
+    """The most units, up to a limit, that one of these workers has."""
+    if not workers or holders(keys[limit]) & workers:
+        return limit if workers else 0
+    return bisect.bisect(keys, False, 1, max(limit, 1), key=lambda k: not holders(k) & workers) - 1

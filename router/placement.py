@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from ..cache.keys import UNIT, Chain
-from ..cache.marks import Marks
 from ..core.messages import CacheEvent, Hints, Pace, Peer, Report
 from ..core.settings import RouterSettings
 from .demand import Demand, Past
-from .fleet import Fleet
+from .fleet import Fleet, cheapest
 from .index import PrefixIndex
 from .pricing import ANSWER_TOKENS, Quote
 
@@ -40,7 +41,6 @@ class _Prompt(NamedTuple):
     work: int  # in tokens
     chain: Chain
     length: int  # the chain may grow
-    fork: int
 
 
 class _Team(NamedTuple):
@@ -67,7 +67,7 @@ class Placement:
 
     @property
     def can_place(self) -> bool:
-        return any(flags.any() for flags in self._fleet.open.values())
+        return self._fleet.whole.breadth > 0
 
     @property
     def index_entries(self) -> int:
@@ -115,18 +115,19 @@ class Placement:
         fleet, length, ticket = self._fleet, len(chain), next(self._tickets)
         route, team, quote, past = self._decide(chain, avoid, scored, ticket)
         work = length - route.cached_tokens
-        self._queued[ticket] = _Prompt(team.computer, work, chain, length, route.hints.fork)
+        self._queued[ticket] = _Prompt(team.computer, work, chain, length)
         self._running[ticket] = team.decode
         fleet.queued[team.computer] += work
         fleet.running[team.decode] += 1
-        fleet.turn[[team.decode, *team.prefills[:1]]] = ticket
+        fleet.idle += 1
+        for slot in (team.decode, *team.prefills[:1]):
+            fleet.idle[slot] = 0
         for slot in {team.computer, team.decode}:
             fleet.recent[slot] += length - quote.own[slot]
         fleet.recent[team.decode] += ANSWER_TOKENS
-        # Each role keeps its own copy of a prompt, so the larger one sets how long it is kept.
-        turnovers = work / max(fleet.capacity @ flags for flags in fleet.open.values())
+        turnovers = work / fleet.whole.capacity
         fleet.recent *= math.exp(-turnovers / _RECENT_TURNOVERS)
-        self._demand.note(chain, past.kind, ticket, float(turnovers))
+        self._demand.note(chain, past.kind, ticket, turnovers)
         return route
 
     def prefilled(self, route: Route) -> None:
@@ -147,11 +148,11 @@ class Placement:
         avoided = list({fleet.slots[peer] for peer in avoid if peer in fleet.slots})
         usable = 0 if scored else (1 << len(fleet.capacity)) - 1 - sum(1 << s for s in avoided)
         match = self._index.match(chain, usable)
-        past = self._demand.recall(chain, match.shared, fleet.breadth)
+        past = self._demand.recall(chain, match.shared, fleet.whole.breadth)
         shared, promise = match.shared, None
         if (ahead := self._queued.get(past.ticket)) and usable >> ahead.slot & 1:
-            common, position = _overlap(chain, ahead, fleet.checkpointed)
-            shared, promise = max(shared, common), (ahead.slot, position)
+            promise = ahead.slot, _overlap(chain, ahead)
+            shared = max(shared, promise[1] - promise[1] % chain.unit)
         quote = Quote(fleet, self._settings, len(chain), match, promise)
         team = self._choose(quote, avoided, scored, past.hot)
         cached = int(quote.start[team.computer])
@@ -166,26 +167,26 @@ class Placement:
     def _choose(self, quote: Quote, avoided: list[int], scored: bool, hot: int) -> _Team:
         fleet, mode = self._fleet, self._settings.disaggregate
         decoders, prefillers = fleet.open["decode"].copy(), fleet.open["prefill"].copy()
-        decoders[avoided] = prefillers[avoided] = False
+        for slot in avoided:
+            decoders[slot] = prefillers[slot] = False
+        available = np.count_nonzero(prefillers)
         computing, receiving = quote.prices(hot)
-        if not decoders.any():
-            anyone = (
-                prefillers if prefillers.any() else fleet.open["decode"] | fleet.open["prefill"]
-            )
-            slot = fleet.cheapest(computing, anyone)
+        if not np.count_nonzero(decoders):
+            anyone = prefillers if available else fleet.open["decode"] | fleet.open["prefill"]
+            slot = cheapest(computing, anyone)
             return _Team(slot, slot, [], "no other decode worker is available")
-        local = fleet.cheapest(computing, decoders)
-        if mode == "never" or not prefillers.any():
+        local = cheapest(computing, decoders)
+        if mode == "never" or not available:
             return _Team(local, local, [])
         if scored:
             return _Team(local, local, [], "its logprobs are wanted")
-        prefills = [fleet.cheapest(computing, prefillers)]
+        prefills = [cheapest(computing, prefillers)]
         if mode == "auto" and (why := quote.why_local(local, prefills[0])):
             return _Team(local, local, [], why)
-        for _ in range(min(_SPARES, int(prefillers.sum()) - 1)):
+        for _ in range(min(_SPARES, available - 1)):
             prefillers[prefills[-1]] = False
-            prefills.append(fleet.cheapest(computing, prefillers))
-        decode = fleet.cheapest(receiving, decoders)
+            prefills.append(cheapest(computing, prefillers))
+        decode = cheapest(receiving, decoders)
         return _Team(decode, prefills[0] if quote.held[decode] < quote.tokens else decode, prefills)
 
     def _explain(self, quote: Quote, team: _Team, hints: Hints) -> str:
@@ -208,13 +209,10 @@ class Placement:
         return f"{text} (policy {self._settings.policy})."
 
 
-def _overlap(chain: Chain, ahead: _Prompt, checkpointed: bool) -> tuple[int, int]:
-    """The whole units that a prompt shares with one ahead of it, and where it can resume that."""
-    mine, theirs, unit = chain.keys, ahead.chain.keys, chain.unit
-    depths = range(1, min(len(chain) - 1, ahead.length) // unit + 1)
-    common = unit * bisect.bisect(depths, False, key=lambda depth: mine[depth] != theirs[depth])
-    position = 0 if checkpointed else common
-    for mark in Marks.of_prompt(ahead.length, unit, 0, ahead.fork).positions:
-        if position < mark < len(chain) and chain.key(mark) == ahead.chain.key(mark):
-            position = mark
-    return common, position
+def _overlap(chain: Chain, ahead: _Prompt) -> int:
+    """How much of a prompt the worker will have from one ahead of it, which it waits for."""
+    mine, theirs, end = chain.keys, ahead.chain.keys, ahead.length - 1
+    if end < len(chain) and chain.key(end) == ahead.chain.key(end):
+        return end
+    depths = range(1, min(len(chain) - 1, end) // chain.unit + 1)
+    return chain.unit * bisect.bisect(depths, False, key=lambda i: mine[i] != theirs[i])

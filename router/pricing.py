@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.messages import Source
 from ..core.settings import RouterSettings
-from .fleet import Column, Fleet
+from .fleet import Column, Fleet, cheapest
 from .index import Match
 
 # Each weight is how many tokens of waiting one token of its kind is as bad as.
@@ -50,8 +50,8 @@ class Quote:
         self._compute = load + (tokens - own) / speed
         self.source: Source | None = None
         offered = held * fleet.linked
-        if position := int(offered.max()):
-            slot = fleet.cheapest(fleet.queued + fleet.running, offered == position)
+        if position := int(offered[offered.argmax()]):
+            slot = cheapest(fleet.queued + fleet.running, offered == position)
             self.source = Source(fleet.peers[slot], position)
             pulled = load + _PULL_SECONDS + fleet.span_bytes(own, position) / bandwidth
             pulled += (tokens - position) / speed
@@ -68,13 +68,14 @@ class Quote:
         Another copy of a `hot` prefix will serve many prompts, so it costs only its time.
         """
         fleet, policy = self._fleet, self._settings.policy
+        ties = 1e-6 / (1 + fleet.idle)  # go to whoever was chosen longest ago
         if policy == "round_robin":
-            return fleet.turn, fleet.turn
+            return ties, ties
         if policy == "least_loaded":
-            return fleet.queued + ANSWER_TOKENS * fleet.running, fleet.running
+            return fleet.queued + ANSWER_TOKENS * fleet.running + ties, fleet.running + ties
         # One long conversation is not a herd, so its own length does not count against it.
         excess = fleet.recent - _FAIR_SHARE * fleet.mean_recent() - 2 * self.tokens
-        load = fleet.queued + ANSWER_TOKENS * fleet.running
+        load = fleet.queued + ANSWER_TOKENS * fleet.running + ties
         load += _RECENT * fleet.recent + _EXCESS * np.maximum(excess, 0)
         own, start, held = (np.maximum(at, hot) for at in (self.own, self.start, self.held))
         computed, pulled = self.tokens - start, start - own

@@ -1,5 +1,6 @@
 """The index against real caches, and the choices that are made from it."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -203,7 +204,7 @@ def test_choices_share_a_prefill_that_is_under_way_but_not_a_decode(model):
     assert {route.prefill for route in routes} == {P0} and not routes[1].hints.source
     assert [route.decode for route in routes] == [D0, D1, D0, D1]
     branch = cluster.place(chain(text(700) + text(300, 1)))
-    assert (branch.cached_tokens, branch.hints.fork) == ((688, 0) if model == "dense" else (0, 688))
+    assert (branch.prefill, branch.cached_tokens) == (P0, 688) and "will have" in branch.reason
     for route in (*routes, branch):
         cluster.placement.finished(route)  # aborted: nothing was stored
     assert cluster.preview(text(1000)).cached_tokens == 0
@@ -265,10 +266,12 @@ def test_workers_come_and_go():
 def test_worth_is_learnt_from_whichever_kind_returns(returning):
     demand, dice, sizes = Demand(), random.Random(0), (300, 5000)
 
+    tickets = itertools.count(1)
+
     def ask(seed, length):
         prompt = chain([seed] + [0] * (length - 1))
         past = demand.recall(prompt, 0, 1)
-        demand.note(prompt, past.kind, 1, 0.01)
+        demand.note(prompt, past.kind, next(tickets), 0.01)
         return past.worth
 
     assert [ask(10**6 + length, length) for length in sizes] == [0, 0]

@@ -170,6 +170,13 @@ def test_a_split_moves_only_what_decode_lacks():
     assert summary.transfer_bytes == (1099 + 511) * 256
 
 
+@pytest.mark.parametrize("caches", [HYBRID[:1], HYBRID])
+def test_a_prompt_that_only_just_fits_is_served_again(caches):
+    room = simulate(ROWS, caches=caches, cache_tokens=2048).cache_tokens
+    row = ROWS[0] | {"input_length": room, "hash_ids": list(range(room // 512))}
+    assert not simulate([row] * 3, caches=caches, workers=1, cache_tokens=2048).refused
+
+
 def test_prompts_wait_for_room_or_are_refused_and_the_host_tier_helps():
     rows = traffic.generate(traffic.two_turns, 60)
     tight = {"caches": HYBRID, "workers": 2, "cache_tokens": 20_000, "answer_speed": 20}
