@@ -125,7 +125,7 @@ class Ops(ABC):
         """Return a call that has the effect of `ops()`, at less cost if the back end can.
 
         `ops` must do nothing but call this back end, with the same tensors each time.
-        It may be called once now, with no effect on any tensor.
+        It may be called once more, with no effect on any tensor.
         """
         return ops
 
