@@ -168,7 +168,8 @@ class Cases:
     def _index(self) -> Iterator[Case]:
         s, size = self._sizes, 4
         (pooled,) = self._caches(1, 1, s.tokens // size, 1, s.head)
-        pooling = Pooling(*self._floats(2, s.head).unbind(), 1e-6, self._floats(size, s.head))
+        gain, bias = self._floats(2, s.head)
+        pooling = Pooling(gain, bias, 1e-6, self._floats(size, s.head))
         members = self._caches(2, 1, s.tokens, 1, s.head)
         yield Case("", "pool_keys", (pooled, *members, pooling, _batch(1, 0, s.tokens)))
 

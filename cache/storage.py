@@ -58,9 +58,9 @@ class Storage:
         ]
         for layer, given in self._given:
             for old, new in zip(given.values(), self._views(layer).values(), strict=True):
-                old.data.set_(new.data)
-                if old.scales is not None and new.scales is not None:
-                    old.scales.set_(new.scales)
+                for view, to in ((old.data, new.data), (old.scales, new.scales)):
+                    if view is not None and to is not None:
+                        view.set_(to.untyped_storage(), to.storage_offset(), to.shape, to.stride())
 
     def layer(self, layer: int) -> dict[str, Paged]:
         """One layer's cached tensors, by name. Take no lasting view of them: see `resize`."""

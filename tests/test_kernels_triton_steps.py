@@ -10,9 +10,11 @@ import zoo
 from driver import Driver, make_batch
 from op_checks import Attention, assert_matches, host, ints, noise, sliced
 from op_checks_hybrid import FP8, Cache, batch_of, run_both
+from rig import in_loop, node, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton_fixtures import ON_GPU, make_ops, ops, quiet_numpy, with_dtypes
+from triton_fixtures import ON_GPU, interpreter_only, make_ops, ops, quiet_numpy, with_dtypes
 
+from kvspan.engine.speculator import Speculator
 from kvspan.kernels import fp8
 from kvspan.kernels.interface import Sight
 from kvspan.kernels.parameters import HeadNorms, Turn
@@ -171,3 +173,14 @@ def test_a_recorded_pass_has_torch_compute_nothing(make_ops, family):
         decoder.logits(logits, ids)
     assert len(launches) > 20
     assert {op for op in called if not op.is_view} == {torch.ops.aten.empty.memory_format}
+
+
+@interpreter_only
+@in_loop
+async def test_two_ranks_replay_around_their_exchanges_and_a_drafter(make_ops, monkeypatch):
+    monkeypatch.setattr(Speculator, "_worth_trying", lambda *_: 1)
+    folder, drafter = (zoo.tiny(family, num_hidden_layers=1) for family in ("qwen3", "llama"))
+    speculation = {"method": "draft_model", "model": str(drafter)}
+    async with node(folder, kernels="triton", tp=2, speculation=speculation) as worker:
+        await worker.check([tokens(2)], max_tokens=5)
+        assert any(shape[0] == 2 for shape in worker.rank.runner._captured)
