@@ -53,14 +53,14 @@ class Index(Struct, frozen=True):
 
 
 class Label(Struct, frozen=True):
-    """What a header says. A draft's has no sizes yet."""
+    """What a header says. A draft's is that of an empty file."""
 
     model: str
     save: str  # random, and shared by the files that were written together
     rank: int
-    rows_bytes: int = 0
-    index_bytes: int = 0
-    index_sha256: str = ""
+    rows_bytes: int
+    index_bytes: int
+    index_sha256: str
 
     def header(self) -> bytes:
         """It has only this one form, so that no byte of it can change unnoticed."""

@@ -97,10 +97,9 @@ class Saver:
     async def _file(
         self, action: Literal["begin", "finish", "discard", "prune"], index: bytes = b""
     ) -> None:
-        orders, sha256 = [], digest(index)
+        orders, model, sha256 = [], self._site.model, digest(index)
         for rank, (path, end) in enumerate(zip(self._paths, self._ends, strict=True)):
-            sizes = (end - HEADER_BYTES, len(index), sha256) if index else ()
-            label = Label(self._site.model, self._save, rank, *sizes)
+            label = Label(model, self._save, rank, end - HEADER_BYTES, len(index), sha256)
             orders.append(Filing(action, path, label, index))
         await self._site.ranks.order(orders)
 
