@@ -86,8 +86,9 @@ class Scheduler:
             if not self._make_room(sequence, count, plan):
                 stalled = True
                 continue
-            speculator, left = self.speculator, spare - (count - 1)
-            drafts = speculator.drafts(sequence, count, left, plan) if speculator else []
+            drafts, left = [], spare - (count - 1)
+            if self.speculator and sequence.seat in self._drawing_seats:
+                drafts = self.speculator.drafts(sequence, count, left, plan)
             if drafts is not None:
                 self._schedule(sequence, count, drafts, plan)
                 spare = left - len(drafts)

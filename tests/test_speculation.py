@@ -160,21 +160,23 @@ async def test_wrong_drafts_survive_preemption_and_hand_overs(family, drafter, m
         await decode.idle()
 
 
+@pytest.mark.parametrize("on_ranks", [False, True])
 @in_loop
-async def test_a_speculating_answer_can_be_paused_and_moved():
-    folder = zoo.tiny("qwen3_5_text")
-    async with pair(folder, speculation=NGRAM, kernels="c") as (old, new):
-        whole = await old.ask(tokens(20), 300, request={"salt": "other"}, **SAMPLED)
-        Oracle(old, whole)
+async def test_a_speculating_answer_can_be_paused_and_moved(on_ranks):
+    folder, drafts = zoo.tiny("qwen3_5_text"), drafted_by("qwen3_5_text") if on_ranks else NGRAM
+    async with pair(folder, speculation=drafts, kernels="c") as (old, new):
+        whole = await old.ask(tokens(20), 120, request={"salt": "other"}, **SAMPLED)
+        if not on_ranks:
+            Oracle(old, whole)
         for after in range(5, 10):
             salt, paused = {"salt": str(after)}, asyncio.Event()
-            begun = old.ask(tokens(20), 300, request=salt, **SAMPLED)
+            begun = old.ask(tokens(20), 120, request=salt, **SAMPLED)
             await until(lambda: len(begun.messages) > after)  # noqa: B023
             old.worker.pause(begun.sequence, paused.set)
             await paused.wait()
             hints = Hints(Source(old.peer, 19 + len(begun.tokens)))
             request = salt | {"answered": begun.tokens, "hints": hints}
-            rest = await new.ask(tokens(20), 300, request=request, **SAMPLED)
+            rest = await new.ask(tokens(20), 120, request=request, **SAMPLED)
             assert told(begun) + told(rest) == told(whole)
         assert (new.counters.prefix_pulls, new.counters.prefill_tokens) == (5, 0)
 
