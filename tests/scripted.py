@@ -167,10 +167,10 @@ class Worker:
                 elif self.fatal(command):
                     return self.updates.put_nowait(None)
                 else:
-                    self._answer(command)
+                    self.answer(command)
                     self.submits.put(command)
 
-    def _answer(self, submit):
+    def answer(self, submit):
         self.running.add(submit.id)
         sampling = submit.sampling
         trace = Trace(0.25, 0.5, 0.0, cached_tokens=self.cached_tokens)
@@ -233,6 +233,7 @@ class Deployment:
         self.http_port, self.grpc_port = self.run(self.router.start())
         self.address = f"127.0.0.1:{self.grpc_port}"
         self.client = Client(self.address)
+        self.client.generate = functools.partial(self.client.generate, timeout=WAIT)
         self.openai = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.http_port}/v1",
             api_key="unused",

@@ -137,17 +137,28 @@ def test_the_wait_for_a_worker_is_bounded():
 
 @pytest.mark.parametrize("workers, n", [(1, 1), (3, 1), (2, 8)])
 def test_a_request_that_kills_workers_fails_alone(quick_beats, workers, n):
-    poison = [666]
+    poison, stalled = [666], {}
+
+    def script(submit):
+        """A neighbour gets nowhere until it has had the occasion to become a suspect."""
+        if served.dispatcher.recoveries["worker_lost"] >= 2:
+            return LONG
+        stalled[submit.id] = submit
+        return []
+
+    async def let_the_undisturbed_go_on():
+        for worker in served.decodes:
+            for id in worker.running & stalled.keys():
+                worker.answer(stalled[id])
+
     with deploy(prefill=0, decode=workers) as served:
         for worker in served.decodes:
-            worker.fatal = lambda submit: submit.prompt == poison
-            # A neighbour gets nowhere for as long as losses are free, and then only a little.
-            worker.script = lambda submit: (
-                LONG if served.dispatcher.recoveries["worker_lost"] >= 2 else []
-            )
+            worker.script, worker.fatal = script, lambda submit: submit.prompt == poison
         neighbours = [served.client.generate([5, n], max_tokens=40) for n in range(6)]
         wait_until(lambda: served.dispatcher.queued == 6)
-        assert_unavailable(served.client.generate(poison, n=n), "keep failing on this request")
+        fatal = served.client.generate(poison, n=n)
+        assert_unavailable(fatal, "keep failing on this request")
+        served.run(let_the_undisturbed_go_on())
         assert [tokens_of(stream) for stream in neighbours] == [LONG] * 6
         counts = served.dispatcher.recoveries
         assert counts["request_given_up"] == 1 and counts["worker_lost"] <= 4 * min(workers, n)
