@@ -41,9 +41,11 @@ def survey() -> list[Node]:
 
 
 async def sound_out(nodes: list[Node]) -> tuple[list[Node], list[Node]]:
-    """Those that take a connection, and those that do not."""
+    """Those of `survey` that take a connection, and those that do not."""
 
     async def answers(node: Node) -> bool:
+        if node is nodes[0]:
+            return True
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_CONNECT_SECONDS):
                 _, writer = await asyncio.open_connection(node.address, node.port)

@@ -57,8 +57,7 @@ def fit(room: Mapping[Node, int], tp: int, pp: int) -> list[Node] | None:
 
 def on_cpus(load: Mapping[Node, int], own: RoleSettings) -> list[Node] | None:
     """`load` counts our ranks on each node. More ranks than cores is slow, but works."""
-    nodes = [node for node in load if node.cpus] or list(load)  # a head may offer none
-    nodes.sort(key=lambda node: (load[node] + 1) / max(node.cpus, 1))
+    nodes = sorted(load, key=lambda node: (load[node] + 1) / max(node.cpus, 1))
     room = {node: node.cpus for node in nodes}
     return fit(room, own.tp, own.pp) or nodes[:1] * (own.tp * own.pp) or None
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _GPU_BUNDLE, _RANK_SHARE = {"GPU": 1.0}, 0.01
 _CPU_BUNDLE = {"memory": float(1 << 20)}  # cores are not reserved, but a bundle cannot be empty
 _GRANT_SECONDS = 15  # another job may have been quicker
-_RELEASE_SECONDS = 2  # until Ray counts a removed group's GPUs as free
+_RELEASE_SECONDS = 5  # until Ray counts a removed group's GPUs as free
 
 
 @dataclass(eq=False)
@@ -60,6 +60,7 @@ class Reservations:
             # Ray takes a minute to give up a node that is cut off. A group that was asked of it
             # would hold up all others until then.
             nodes, lost = await sound_out(await asyncio.to_thread(survey))
+            self._on_gpus |= self._may_use_gpus and any(node.gpus for node in nodes + lost)
             try:
                 return await self._hold(self._choose(nodes, own))
             except (ConfigError, DeploymentError) as error:
@@ -82,16 +83,19 @@ class Reservations:
         return sum(device.ranks for device in self._held if device.node.id == node.id)
 
     def _choose(self, nodes: list[Node], own: RoleSettings) -> list[Device]:
-        self._on_gpus |= self._may_use_gpus and any(node.gpus for node in nodes)
         gpus = {node: self._gpus(node) for node in nodes}
         tenants = {node: [device.ranks for device in gpus[node]] for node in nodes}
         allowed = [node for node in nodes if matches(node, own.node_labels)]
         # No GPU can join a private cluster, and sharing without MPS is merely slow for one rank.
         share = self._settings.mps or (self._embedded and own.tp * own.pp == 1)
-        if not self._on_gpus:
-            if chosen := on_cpus({node: self.ranks_on(node) for node in allowed}, own):
-                return [Device(node, gpu=False) for node in chosen]
-        elif chosen := on_gpus({node: tenants[node] for node in allowed}, own, share):
+        if allowed and not self._on_gpus:
+            # A head that offers no CPUs must not get the ranks while the other nodes are starting.
+            load = {node: self.ranks_on(node) for node in allowed if node.cpus or self._embedded}
+            if not (chosen := on_cpus(load, own)):
+                names = ", ".join(node.name for node in allowed)
+                raise ConfigError(f"needs a node with CPUs or GPUs, and Ray has none on {names}")
+            return [Device(node, gpu=False) for node in chosen]
+        if chosen := on_gpus({node: tenants[node] for node in allowed}, own, share):
             return [gpus[node].pop(0) for node in chosen]
         raise ConfigError(lacking(tenants, own))
 

@@ -3,8 +3,11 @@
 import functools
 import ipaddress
 import os
+import re
 import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +99,29 @@ def pids(server):
     return {name: worker["pids"][0] for name, worker in server.workers().items()}
 
 
+def admin(server, *arguments):
+    command = [sys.executable, "-m", "kvspan", *arguments, "--address", server.grpc_address]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_killed_and_frozen_workers_are_replaced_and_no_client_notices(server):
+    before = pids(server)
+    frozen = psutil.Process(before["decode-1"])
+    with server.under_load(clients=2):
+        wait_until(lambda: server.workers()["decode-1"]["running"])
+        frozen.suspend()
+        os.kill(before["prefill-0"], signal.SIGKILL)
+        wait_until(lambda: server.states()["decode-1"] == "unresponsive")
+    server.says(r"decode-1 has been silent for \d+ s. Starting decode-1 again")
+    assert re.search(r"prefill-0 rank 0 died.* Starting prefill-0 again in 0.5 s", server.output)
+    wait_until(lambda: set(server.states().values()) == {"ready"})
+    assert {name for name, pid in pids(server).items() if pid != before[name]} == {
+        "prefill-0",
+        "decode-1",
+    }
+    wait_until(lambda: not frozen.is_running())
+
+
 def test_a_killed_router_comes_back_on_its_ports_with_the_same_workers(server):
     before, port = pids(server), int(server.url.rpartition(":")[2])
     (router,) = {
@@ -108,6 +134,21 @@ def test_a_killed_router_comes_back_on_its_ports_with_the_same_workers(server):
     server.says("The router listens again")
     wait_until(lambda: server.healthy() and pids(server) == before)
     server.check(tokens(70))
+
+
+def test_roles_are_scaled_and_switched_while_serving(server):
+    stopped = psutil.Process(pids(server)["prefill-1"])
+    with server.under_load(clients=2):
+        assert admin(server, "scale", "prefill", "0").stdout == "prefill workers: none\n"
+        assert admin(server, "switch", "decode-0").stdout == "decode-0 is now prefill-0\n"
+    assert "last decode worker" in admin(server, "drain", "decode-1", "--stop").stderr
+    assert admin(server, "restore", "decode-1").returncode == 0
+    assert server.states() == {"prefill-0": "ready", "decode-1": "ready"}
+    assert server.workers()["prefill-0"]["groups"][0]["block_size"] == 16
+    transfers = server.workers()["decode-1"]["counters"]["transfers"]
+    server.check(tokens(80))
+    assert server.workers()["decode-1"]["counters"]["transfers"] == transfers + 1
+    assert not stopped.is_running()
 
 
 def test_sigterm_ends_what_does_not_finish_in_time_and_leaves_nothing(server):

@@ -2,17 +2,23 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
+import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvspan.cluster.actors import localise
 from kvspan.cluster.placement import Node, fit, lacking, matches, on_cpus, on_gpus
 from kvspan.cluster.waiting import Backoff
-from kvspan.core.settings import RoleSettings
+from kvspan.core.errors import ConfigError
+from kvspan.core.settings import RoleSettings, parse_settings
+from kvspan.engine.blueprint import draw_blueprints
+from kvspan.models.source import open_model
 
 
 def node(name, gpus=0, cpus=0, **labels):
@@ -62,9 +68,9 @@ def test_whatever_has_room_is_placed_within_it(sizes, tp, pp):
 
 def test_on_cpus_workers_spread_and_more_ranks_than_cores_still_start():
     head, a, b = node("h"), node("a", cpus=2), node("b", cpus=2)
-    assert names(on_cpus({head: 0, a: 1, b: 0}, RoleSettings(tp=2))) == "bb"
-    assert names(on_cpus({head: 0, a: 0, b: 0}, RoleSettings(tp=3))) == "aab"
-    assert names(on_cpus({head: 0, a: 0, b: 0}, RoleSettings(tp=5))) == "aaaaa"
+    assert names(on_cpus({a: 1, b: 0}, RoleSettings(tp=2))) == "bb"
+    assert names(on_cpus({a: 0, b: 0}, RoleSettings(tp=3))) == "aab"
+    assert names(on_cpus({a: 0, b: 0}, RoleSettings(tp=5))) == "aaaaa"
     assert names(on_cpus({head: 4}, RoleSettings(tp=2))) == "hh"
     assert on_cpus({}, RoleSettings()) is None
 
@@ -97,6 +103,20 @@ def test_back_off_doubles_up_to_a_minute_and_forgets_after_a_good_run():
         backoff.serving()
         now += served
         assert backoff.failed() == wait
+
+
+def test_a_node_finds_its_own_copy_of_the_model_and_refuses_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "head"))
+    shutil.copytree(zoo.tiny("llama"), tmp_path / "head" / "model")
+    drawn = draw_blueprints(parse_settings({"model": "~/model"}), open_model("~/model"))["decode"]
+    (tmp_path / "head").rename(tmp_path / "node")
+    with pytest.raises(ConfigError, match="on b: ~/model: no such folder"):
+        localise(drawn, "b")
+    monkeypatch.setenv("HOME", str(tmp_path / "node"))
+    assert localise(drawn, "b").source.folder == tmp_path / "node" / "model"
+    shutil.copytree(zoo.tiny("llama", rms_norm_eps=0.01), tmp_path / "head" / "model")
+    with pytest.raises(ConfigError, match=r"on b: .* holds other weights or another config"):
+        localise(drawn, "b")
 
 
 ON_RAY = """
