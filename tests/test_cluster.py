@@ -64,6 +64,7 @@ def test_openai_and_grpc_clients_get_the_same_answers(server):
     with kvspan.Client(server.grpc_address) as client:
         for reply in client.generate(**options):
             by_grpc[reply.choice] += reply.text
+        *_, reply = client.generate(tokens(33), max_tokens=2)  # one that no worker has cached
     assert texts == by_http == by_grpc and texts[0] != texts[1]
     assert (reply.trace.transport, set(reply.trace.group_bytes)) == ("nixl", {"sliding", "full"})
     with pytest.raises(openai.BadRequestError, match="top_p"):
@@ -165,8 +166,9 @@ def test_sigterm_ends_what_does_not_finish_in_time_and_leaves_nothing(server):
 
 
 def test_rank_actors_start_from_shards_and_ctrl_c_lets_answers_finish(tmp_path, model):
+    roles, saved = {"prefill": SMALL | {"tp": 2}, "decode": SMALL | {"pp": 2}}, tmp_path / "saved"
     server = functools.partial(
-        Server, tmp_path, tmp_path / "shards", prefill=SMALL | {"tp": 2}, decode=SMALL | {"pp": 2}
+        Server, tmp_path, tmp_path / "shards", checkpoint_dir=str(saved), **roles
     )
     shard(str(model), tmp_path / "shards", tp=2)
     with server() as refused:
@@ -189,6 +191,7 @@ def test_rank_actors_start_from_shards_and_ctrl_c_lets_answers_finish(tmp_path, 
         zoo.judge(model, *in_flight.result())
         assert server.finish() == 0
         assert "Traceback" not in server.output
+    assert re.search(r"decode-0: saved [1-9]\d* tokens", server.output) and any(saved.iterdir())
 
 
 def test_sigterm_while_ray_starts_is_a_clean_stop(tmp_path, model):
