@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from multiprocessing.connection import Connection
+from typing import Any
 from unittest import mock
 
 import uvloop
@@ -78,7 +79,8 @@ async def _steps(blueprint: Blueprint) -> float:
         stream, received, began, warm = channel.exchange(), 0, 0.0, 0
         await stream.write([Submit(n, [n] * 64, Sampling(_STEPS)) for n in range(_BATCH)])
         while received < _BATCH * _STEPS:
-            received += len((await stream.read()).tokens)
+            update: Any = await stream.read()
+            received += len(update.tokens)
             if received < _BATCH * 50:
                 began, warm = time.perf_counter(), received
         seconds = time.perf_counter() - began

@@ -22,7 +22,7 @@ class Checkpoints:
         self._name, self._worker, blueprint = name, worker, worker.blueprint
         self._policy, computed = blueprint.policy, blueprint.source.dtype
         # Of all roles, since rows pass between them.
-        used = {blueprint.settings.kv_dtype}
+        used = {blueprint.settings.kv_dtype, *self._policy.kv_dtypes}
         roundings = tuple(sorted(used - {"auto", "float32", computed}))
         parts = worker.cache, worker.arena, worker, blueprint.identity
         self._site = Site(*parts, roundings, worker.stir)
@@ -33,8 +33,7 @@ class Checkpoints:
         if not (folder := self._policy.checkpoint_dir):
             return
         began, worker = time.monotonic(), self._worker
-        name = Name.parse(self._name)
-        workers = {Name(name.role, n) for n in range(worker.blueprint.settings.replicas)}
+        name, workers = Name.parse(self._name), set(map(Name.parse, self._policy.workers))
         try:
             found = await asyncio.to_thread(find, folder, self._site.model, name, workers)
             tokens = await restore(self._site, found, worker.blueprint.max_model_len)

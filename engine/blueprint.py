@@ -33,6 +33,8 @@ class Policy:
     checkpoint_dir: Path | None = None
     checkpoint_size: int = 0  # of each rank's file
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
+    workers: tuple[str, ...] = ()  # the names of all that the deployment starts with
+    kv_dtypes: tuple[str, ...] = ()  # of all its roles
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ def _policy(settings: Settings) -> Policy:
         settings.checkpoint_dir,
         settings.checkpoint_size,
         settings.speculation,
+        tuple(f"{role}-{n}" for role, own in settings.roles.items() for n in range(own.replicas)),
+        tuple(own.kv_dtype for own in settings.roles.values()),
     )
 
 

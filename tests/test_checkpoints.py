@@ -105,6 +105,21 @@ async def test_rows_are_converted_only_to_a_dtype_that_is_no_finer(tmp_path, cap
 
 
 @in_loop
+async def test_each_role_knows_what_the_other_has_saved_and_rounded(tmp_path, caplog):
+    model = zoo.tiny("llama")
+    async with started(model, tmp_path, "prefill-0", prefill={"replicas": 1}) as worker:
+        await worker.ask(tokens(40), 1)
+        await save(worker)
+    async with started(model, tmp_path, prefill={"kv_dtype": "fp8"}) as worker:
+        assert await cached(worker, tokens(40)) == 39  # decode has saved nothing yet
+        await worker.ask(tokens(50), 1)
+        await save(worker)
+    async with started(model, tmp_path, prefill={"replicas": 1}) as worker:
+        assert [await cached(worker, tokens(length)) for length in (40, 50)] == [0, 0]
+    assert "rounded to fp8" in caplog.text  # its rows may have come from prefill
+
+
+@in_loop
 async def test_damage_and_another_models_files_cost_a_recompute(tmp_path, caplog):
     model = zoo.tiny("qwen3_5_text")
     async with started(model, tmp_path) as worker:
