@@ -1,68 +1,25 @@
-"""Both APIs over real sockets, against one router and a scripted worker."""
+"""What requests give a worker, and what replies hold, over real sockets."""
 
-import asyncio
-import http.client
-import json
 import subprocess
 import sys
 
-import grpc
-import openai
+import asking
 import pytest
+from asking import HELLO, TEXT, chat, complete
 from scripted import (
     EOS,
     MAX_MODEL_LEN,
-    MODEL,
     TOKENIZER_SIZE,
     VOCAB_SIZE,
-    WAIT,
-    deploy,
     ids,
     logprob,
-    read,
     smollm2,
-    wait_until,
 )
 from transformers import AutoTokenizer
 
-from kvspan.core.messages import Failure, Sampling, Token, Update
-from kvspan.router.client import AsyncClient
-from kvspan.router.intake import MAX_REQUEST_BYTES
-from kvspan.router.openai_fields import MAX_DEPTH
+from kvspan.core.messages import Sampling
 
-TEXT = " Ça va 🦜, 你好 𓀀!"
-HELLO = [{"role": "user", "content": "Hello"}]
-NAN, INFINITY = float("nan"), float("inf")
-
-# The openai package says so of every call to /v1/completions.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@pytest.fixture(scope="module")
-def deployment():
-    with deploy() as deployment:
-        yield deployment
-
-
-@pytest.fixture
-def served(deployment):
-    deployment.decode.reset()
-    deployment.decode.script = [*ids(TEXT), EOS]
-    yield deployment
-    wait_until(lambda: deployment.metric("kvspan_requests_in_flight") == 0)
-    wait_until(lambda: not deployment.decode.running)
-
-
-def complete(served, prompt="Hi", max_tokens=100, extra=None, **options):
-    return served.openai.completions.create(
-        model=MODEL, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **options
-    )
-
-
-def chat(served, messages=HELLO, extra=None, **options):
-    return served.openai.chat.completions.create(
-        model=MODEL, messages=messages, extra_body=extra, **options
-    )
+deployment, served = asking.deployment, asking.served
 
 
 def test_a_completion_is_the_same_whole_and_streamed(served):
@@ -226,33 +183,6 @@ def test_tokenize_agrees_with_what_workers_get(served):
         assert (status, reply["error"]["param"]) == (400, field)
 
 
-def test_json_may_nest_only_so_deep(served):
-    for depth, field in [(MAX_DEPTH, "prompt"), (MAX_DEPTH + 1, "body"), (10**5, "body")]:
-        body = b'{"prompt": %b}' % (b"[" * (depth - 1) + b"]" * (depth - 1))
-        status, reply = served.call("/v1/completions", body)
-        assert (status, reply["error"]["param"]) == (400, field)
-    assert f"more than {MAX_DEPTH} deep" in reply["error"]["message"]
-
-
-def test_a_body_that_is_announced_too_large_is_not_waited_for(served):
-    connection = http.client.HTTPConnection("127.0.0.1", served.http_port, timeout=WAIT)
-    connection.request("POST", "/v1/completions", headers={"content-length": str(2**40)})
-    assert read(connection)[0] == 413
-    chunks = (b" " * (1 << 20) for _ in range((MAX_REQUEST_BYTES >> 20) + 1))
-    connection.request("POST", "/v1/completions", chunks)
-    assert read(connection)[0] == 413
-
-
-def test_a_full_queue_is_a_429():
-    with deploy(max_queue=1) as full:
-        waiting = full.send("/v1/completions", {"prompt": "Hi"})
-        full.decode.submitted()
-        with pytest.raises(openai.RateLimitError) as caught:
-            complete(full, stream=True)
-        assert caught.value.response.headers["retry-after"] == "1"
-        waiting.close()
-
-
 def test_options_left_open(served):
     served.call("/v1/completions", {"prompt": "Hi", "top_k": -1})
     served.call("/v1/completions", {"prompt": [5] * (MAX_MODEL_LEN - 3), "top_k": 2**31 - 1})
@@ -276,212 +206,11 @@ def test_prompts_times_n(served, prompts):
     assert texts == expected
 
 
-def test_a_stop_string_is_held_back_and_aborts_at_the_worker(served):
-    served.decode.script = []
-    stream = complete(served, stop="two three", stream=True)
-    submit = served.decode.submitted()
-    for word, released in [(" two", " "), (" four", "two four"), (" two", " "), (" three", "")]:
-        served.tell(served.decode, Update([Token(submit.id, *ids(word))]))
-        (part,) = next(stream).choices
-        assert part.text == released
-    assert part.finish_reason == "stop" and list(stream) == []
-    assert served.decode.aborted() == submit.id
-
-
-def test_stop_strings_wait_for_min_tokens(served):
-    served.decode.script = ids("a, b, c, d")
-    reply = complete(served, stop=[","], extra={"min_tokens": 2})
-    assert (reply.choices[0].text, reply.usage.completion_tokens) == ("a, b", 4)
-
-
-def test_held_text_is_released_at_the_end(served):
-    served.decode.script = ids("one two three")
-    (choice,) = complete(served, max_tokens=2, stop="two three").choices
-    assert (choice.text, choice.finish_reason) == ("one two", "length")
-    (choice,) = complete(served, stop="two four", extra={"stop_token_ids": ids(" three")}).choices
-    assert (choice.text, choice.finish_reason) == ("one two", "stop")
-
-
 def test_ids_that_the_tokenizer_lacks(served):
     served.decode.script = [*ids("a"), TOKENIZER_SIZE + 1, *ids("b"), EOS]
     (choice,) = complete(served, [VOCAB_SIZE - 1], logprobs=2).choices
     assert choice.text == "ab"
     assert list(choice.logprobs.top_logprobs[1]) == ["token_id:49153", "token_id:49154"]
-
-
-def test_tokens_that_wait_go_out_together_and_infinity_stays_json(served):
-    served.decode.script = []
-    stream = complete(served, logprobs=0, stream=True)
-    request = served.decode.submitted().id
-    tokens = [Token(request, 50, -1.0, []), Token(request, 51, -INFINITY, [], "length")]
-    served.tell(served.decode, Update(tokens))
-    (chunk,) = stream
-    assert chunk.choices[0].logprobs.token_logprobs == [-1.0, -9999.0]
-
-
-@pytest.mark.parametrize("queued", [True, False])
-@pytest.mark.parametrize("how", ["whole", "streamed", "grpc", "async grpc"])
-def test_a_hang_up_aborts_every_choice(served, how, queued):
-    served.decode.script = [] if queued else ids("one two")
-
-    def submitted():
-        return {served.decode.submitted().id for _ in range(2)}
-
-    async def hang_up():
-        async with AsyncClient(served.address) as client:
-            async with client.generate("Hi", n=2) as stream:
-                running = await asyncio.to_thread(submitted)
-            assert [reply async for reply in stream] == []
-            assert {await asyncio.to_thread(served.decode.aborted) for _ in running} == running
-
-    if how == "async grpc":
-        return asyncio.run(hang_up())
-    if how == "grpc":
-        connection = served.client.generate("Hi", n=2)
-    else:
-        body = {"prompt": "Hi", "n": 2, "stream": how == "streamed"}
-        connection = served.send("/v1/completions", body)
-    running = submitted()
-    connection.close()
-    assert {served.decode.aborted() for _ in running} == running
-
-
-def test_a_failure_is_never_a_short_answer(served):
-    served.decode.script = ids("one")
-
-    def fail():
-        served.tell(served.decode, Update(failures=[Failure(served.decode.submitted().id, "oops")]))
-
-    connection = served.send("/v1/completions", {"prompt": "Hi", "n": 2})
-    fail()
-    status, text = read(connection)
-    assert (status, json.loads(text)["error"]["message"]) == (503, "decode-0: oops")
-    assert served.decode.submitted().id in {served.decode.aborted(), served.decode.aborted()}
-
-    stream = complete(served, stream=True)
-    fail()
-    assert next(stream).choices[0].text == "one"
-    with pytest.raises(openai.APIError, match="oops"):
-        next(stream)
-
-    stream = served.client.generate("Hi")
-    fail()
-    assert next(stream).text == "one"
-    with pytest.raises(grpc.RpcError, match="oops") as caught:
-        next(stream)
-    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-
-
-WRONG_ANYWHERE = {
-    "max_tokens": [0, -1, True, 1.5, "3", MAX_MODEL_LEN, 10**30],
-    "max_completion_tokens": [0, MAX_MODEL_LEN],
-    "min_tokens": [-1, MAX_MODEL_LEN],
-    "temperature": [-1, NAN, INFINITY, 1e39, 1e-46, 10**400, True, "\ud800"],
-    "top_p": [0, 1e-46, 2, NAN],
-    "top_k": [-2, 2**31, 0.5, False],
-    "seed": [2**64, -(2**63) - 1, True],
-    "presence_penalty": [2.5, NAN],
-    "frequency_penalty": [-INFINITY],
-    "repetition_penalty": [0, 1e-46, 1e39],
-    "n": [0, 10**9, True],
-    "stop": [[""], [1], "\ud800", ["x"] * 65, "x" * 1025, 5],
-    "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 5, [2**70]],
-    "ignore_eos": [1],
-    "stream": ["yes"],
-    "stream_options": [5],
-    "model": [5],
-    "user": [5],
-    "tools": [5],
-    "tool_choice": ["required"],
-    "response_format": [5],
-    "structured_outputs": [5],
-    "echo": [1],
-    "logit_bias": [
-        {"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"5": 101}, {"5": NAN}, {"5": 1, "05": 1},
-        {"5": True}, [5], dict.fromkeys(map(str, range(1025)), 1),
-    ],
-    "min_p": [-0.1, 1.5, NAN],
-    "cache_salt": [5, "\ud800", "s" * 1025],
-    "best_of": [2, True],
-    "suffix": ["end"],
-    "temprature": [0],
-    "\ud800": [1],
-}  # fmt: skip
-WRONG_PROMPTS = [
-    None, "", [], [[]], ["a", ""], [-1], [VOCAB_SIZE], [2**70], [True], [1.0], [5, "a"], 5, {},
-    "\ud800", [5] * MAX_MODEL_LEN, " a" * MAX_MODEL_LEN, "a" * 10**6, ["a"] * 1025,
-]  # fmt: skip
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-WRONG_MESSAGES = [
-    ("messages", []),
-    ("messages", "Hi"),
-    ("messages", [{"role": "user", "content": "\ud800"}]),
-    ("messages", [{"role": "user", "content": " a" * MAX_MODEL_LEN}]),
-    ("messages[0]", ["Hi"]),
-    ("messages[0].role", [{"content": "Hi"}]),
-    ("messages[0].role", [{"role": "robot", "content": "Hi"}]),
-    ("messages[0].tool_call_id", [{"role": "tool", "content": "Hi"}]),
-    ("messages[0].content", [{"role": "user"}]),
-    ("messages[0].content", [{"role": "user", "content": 5}]),
-    ("messages[0].content[0].type", [{"role": "user", "content": [IMAGE]}]),
-    ("messages[1].tool_calls[0].id", [*HELLO, {"role": "assistant", "tool_calls": [{}]}]),
-]
-
-
-def test_bad_requests_name_their_field_and_reach_no_worker(served):
-    plain, talk = (
-        ("/v1/completions", {"prompt": "Hi"}),
-        ("/v1/chat/completions", {"messages": HELLO}),
-    )
-    cases = [
-        (api, field, {field: value})
-        for api in (plain, talk)
-        for field, values in WRONG_ANYWHERE.items()
-        for value in values
-    ]
-    cases += [(plain, "prompt", {"prompt": prompt}) for prompt in WRONG_PROMPTS]
-    cases += [(talk, field, {"messages": messages}) for field, messages in WRONG_MESSAGES]
-    cases += [(plain, "logprobs", {"logprobs": count}) for count in (True, -1, 21)]
-    cases += [
-        (talk, "logprobs", {"logprobs": 1}),
-        (talk, "top_logprobs", {"top_logprobs": 1}),
-        (talk, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
-        (talk, "max_completion_tokens", {"max_tokens": 1, "max_completion_tokens": 2}),
-        (plain, "min_tokens", {"max_tokens": 1, "min_tokens": 2}),
-        (plain, "stop_token_ids", {"stop_token_ids": [*range(257)]}),
-        (plain, "stream_options.other", {"stream_options": {"other": True}}),
-    ]
-    for (path, good), field, wrong in cases:
-        status, reply = served.call(path, good | {"stream": True} | wrong)
-        error = reply["error"]
-        assert (status, error["param"]) == (400, field), ascii(wrong)[:200]
-        assert error["message"].startswith(field) and error["type"] == "invalid_request_error"
-    assert served.decode.submits.empty()
-    assert complete(served).choices[0].text == TEXT
-
-
-def test_bad_bodies_models_and_paths(served):
-    for body in [b"{no", b"", b"[]", b"\xff\xfe\xfd", b"[" * 10**5, b"1" * 5000, b"{}" * 2**21]:
-        status, reply = served.call("/v1/completions", body)
-        assert (status, reply["error"]["param"]) == (400, "body")
-    assert served.call("/v1/completions", b" " * (MAX_REQUEST_BYTES + 1))[0] == 413
-    with pytest.raises(openai.NotFoundError) as caught:
-        served.openai.completions.create(model="other", prompt="Hi")
-    assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
-    status, reply = served.call("/v1/embeddings", {})
-    assert status == 404 and "/v1/embeddings" in reply["error"]["message"]
-    assert [model.id for model in served.openai.models.list()] == [MODEL]
-    assert served.openai.models.retrieve(MODEL).max_model_len == MAX_MODEL_LEN
-
-
-def test_neutral_values_are_accepted(served):
-    neutral = dict(
-        tools=[], tool_choice="none", response_format={"type": "text"}, echo=False, logit_bias={},
-        best_of=1, suffix="", stop=[], logprobs=False, temperature=None, unheard_of=None,
-    )  # fmt: skip
-    earlier = chat(served, extra=neutral).choices[0].message.model_dump()
-    assert chat(served, [*HELLO, earlier, *HELLO]).choices[0].message.content == TEXT
-    assert complete(served, extra=neutral).choices[0].text == TEXT
 
 
 def test_the_client_and_placement_are_light_to_import():
