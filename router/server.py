@@ -37,6 +37,7 @@ _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
 ]
+_MAX_HEADER_BYTES = 64 << 10
 _GRACE_SECONDS = 1  # for the last errors to reach their clients
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, so they close it first
 
@@ -159,7 +160,9 @@ class RouterServer:
             HttpGuard(app, self._key, ("/health", *PAGE_PATHS)) if self._key else app,
             ssl_certfile=self._settings.tls_certificate,
             ssl_keyfile=self._settings.tls_key,
-            http="httptools",
+            # httptools takes headers of any length, and drops the body after `Upgrade: h2c`.
+            http="h11",
+            h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,

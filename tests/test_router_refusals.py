@@ -1,6 +1,7 @@
 """Bad requests and limits, over HTTP."""
 
 import http.client
+import socket
 
 import asking
 import openai
@@ -158,3 +159,24 @@ def test_a_full_queue_is_a_429():
             complete(full, stream=True)
         assert caught.value.response.headers["retry-after"] == "1"
         waiting.close()
+
+
+def test_endless_headers_are_cut_off(served):
+    with socket.create_connection(("127.0.0.1", served.http_port), WAIT) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\nX-Long: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(32):
+                connection.sendall(b"a" * (1 << 20))
+    assert complete(served, extra_headers={"x-long": "a" * 60_000}).choices[0].text == TEXT
+
+
+def test_an_offer_of_http2_is_passed_over(served):
+    """Java's client and `curl --http2` make it with each request in the clear."""
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    assert complete(served, extra_headers=offer).choices[0].text == TEXT
+    served.decode.reset()
+    connection = http.client.HTTPConnection("127.0.0.1", served.http_port, timeout=WAIT)
+    connection.request("POST", "/v1/completions", b'{"prompt": "Hi"}', offer)
+    running = served.decode.submitted().id
+    connection.close()
+    assert served.decode.aborted() == running
