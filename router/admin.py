@@ -81,6 +81,11 @@ class AdminFront(AdminServicer):
             least = 1 if role == "decode" else 0
             if not request.HasField("replicas") or not least <= request.replicas <= _MAX_REPLICAS:
                 raise ConfigError(f"replicas: {role} takes from {least} to {_MAX_REPLICAS}")
+            # The cluster cannot tell which workers are out of rotation. Those go first.
+            own = [link for peer, link in self._roster.links.items() if peer.role == role]
+            idle = [link.peer.name for link in own if link.state != "ready"]
+            for name in idle[: max(0, len(own) - request.replicas)]:
+                await self._cluster.stop_worker(name)
             await self._cluster.scale(role, request.replicas)
             peers = sorted(self._roster.links, key=lambda peer: peer.replica)
             return pb.ScaleReply(workers=[peer.name for peer in peers if peer.role == role])

@@ -101,6 +101,7 @@ class Dispatcher:
         link = self.roster.named(name)
         await self.roster.retire(link)
         moved = await self._assignments.evacuate(link, seconds)
+        self._give_up_if_overdue()
         if link.duty == "draining":
             link.duty = "drained"
         return moved
@@ -143,6 +144,8 @@ class Dispatcher:
 
     def _deliver(self, update: Update) -> None:
         self._assignments.deliver(update)
+        if update.paused:
+            self._give_up_if_overdue()
 
     def _lose(self, link: Link, failed: bool) -> None:
         self._assignments.lose(link, failed)
@@ -161,6 +164,11 @@ class Dispatcher:
         for choice in self._assignments.waiting:
             if choice.generation.failure is None:
                 self._fail(choice.generation, _NO_WORKER)
+
+    def _give_up_if_overdue(self) -> None:
+        """A draining worker may give an answer back after an outage's time has run out."""
+        if not (self._placement.can_place or self._outage):
+            self._give_up_waiting()
 
     def _end_outage(self) -> None:
         if self._outage:

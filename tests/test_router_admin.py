@@ -6,7 +6,7 @@ import threading
 import grpc
 import pytest
 import typer
-from scripted import WAIT, deploy, smollm2, wait_until
+from scripted import WAIT, assert_unavailable, deploy, smollm2, wait_until
 from typer.testing import CliRunner
 
 from kvspan.cli.admin import COMMANDS
@@ -43,7 +43,9 @@ class Cluster:
         await asyncio.to_thread(self.proceed.wait, WAIT)
         if replicas > 2:
             raise DeploymentError("there is no GPU left")
-        await self.served.router.detach(f"{role}-{replicas}")
+        own = [peer for peer in self.served.dispatcher.links if peer.role == role]
+        for peer in own[replicas:]:
+            await self.served.router.detach(peer.name)
 
     async def switch(self, name, role):
         (old,) = [worker.peer for worker in self.served.workers if worker.peer.name == name]
@@ -95,6 +97,34 @@ def test_a_drain_that_runs_out_of_time_recomputes():
             assert second.submitted().prefill == served.prefills[0].peer
             kvspan(served, "drain", "prefill-0", "--seconds", "0")
             assert second.submitted().prefill is None
+
+
+@pytest.mark.parametrize("pauses", [True, False])
+def test_an_answer_that_is_drained_late_into_an_outage_does_not_wait_for_ever(pauses):
+    with deploy(prefill=0, decode=2, failover_seconds=0) as served:
+        first, second = served.decodes
+        first.deaf_to_pauses = True
+        stream = served.client.generate(PROMPT, timeout=3)
+        stuck = first.submitted()
+        drain = served.router.drain("decode-0", WAIT if pauses else 0.5)
+        draining = asyncio.run_coroutine_threadsafe(drain, served.loop)
+        wait_until(lambda: served.states()["decode-0"] == "draining")
+        served.kill(second)
+        wait_until(lambda: served.states()["decode-1"] == "dead")
+        if pauses:
+            served.tell(first, Update(paused=[stuck.id]))
+        assert_unavailable(stream, "no worker is available")
+        assert draining.result(WAIT) == 1
+
+
+def test_scaling_down_keeps_the_workers_that_are_in_rotation():
+    cluster = Cluster()
+    with deploy(prefill=0, decode=4, cluster=cluster) as cluster.served:
+        served = cluster.served
+        kvspan(served, "drain", "decode-0")
+        served.kill(served.decodes[1])
+        wait_until(lambda: served.states()["decode-1"] == "dead")
+        assert kvspan(served, "scale", "decode", "2") == "decode workers: decode-2, decode-3"
 
 
 def test_scale_switch_and_stop_reach_the_cluster():
