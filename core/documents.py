@@ -41,7 +41,7 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             key, equals, text = (part.strip() for part in assignment.partition("="))
             if not key or not equals:
                 raise ValueError(f"expected key=value, such as decode.tp=2, got {assignment!r}")
-            is_yaml = text in ("", "null") or text[0] in "{'\""
+            is_yaml = text == "null" or text.startswith(("{", "'", '"'))
             pairs.append((key, _parse(text) if is_yaml else text))
         return _nest(pairs)
     except (ValueError, RecursionError) as error:

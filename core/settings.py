@@ -73,10 +73,14 @@ def _word(value: Any) -> Any:
     return _SPELLINGS.get(word, word)
 
 
-def _unless_auto(value: Any) -> Any:
+def _not_null(value: Any) -> Any:
     if value is None:
         raise ValueError("has no value")
-    return None if _word(value) == "auto" else value
+    return value
+
+
+def _unless_auto(value: Any) -> Any:
+    return None if _word(_not_null(value)) == "auto" else value
 
 
 def _location(value: Any) -> Any:
@@ -99,7 +103,8 @@ CacheSize = Annotated[
 ]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 Location = Annotated[Path, BeforeValidator(_location)]
-Secret = Annotated[SecretStr, Field(min_length=1)]
+# A blank secret is most likely an unset variable, and must not turn its check off.
+Secret = Annotated[Annotated[SecretStr, Field(min_length=1)] | None, BeforeValidator(_not_null)]
 _Layer = tuple[str, Mapping[str, Any]]  # values, after where they came from
 _Word = BeforeValidator(_word)
 
@@ -136,8 +141,8 @@ class RouterSettings(_Section):
     local_prefill_ms: Number = Field(default=50, gt=0)
     max_queue: Integer = Field(default=4096, ge=1)
     failover_seconds: Number = Field(default=60, ge=0)
-    api_key: Secret | None = None
-    admin_token: Secret | None = None
+    api_key: Secret = None
+    admin_token: Secret = None
     tls_certificate: Location | None = None
     tls_key: Location | None = None
     allow_no_key: bool = False

@@ -74,6 +74,8 @@ def test_assignments_change_only_their_own_key(tmp_path):
         (["decode.tpp=2"], "decode.tpp: unknown key; the nearest is decode.tp"),
         (["decode.tp=0"], "decode.tp: .*greater than"),
         (["decode.tp=2", "decode.tp=4"], "decode.tp is given twice"),
+        (["router.api_key="], "router.api_key: .*at least 1"),  # as from an unset variable
+        (["router.tls_key="], "router.tls_key: expected a path"),
     ],
 )
 def test_a_bad_assignment_is_not_blamed_on_the_file(tmp_path, assignments, message):
@@ -114,6 +116,7 @@ def test_colocated_has_no_prefill_workers(tmp_path, text):
         ("model: m\nmax_model_len: 4.000", "max_model_len: expected a number of plain digits"),
         ("model: m\ndecode: {cache_size: 1.5}", "decode.cache_size: expected a size"),
         ("model: m\nrouter: {policy: }", "router.policy: has no value"),
+        ("model: m\nrouter:\n  api_key:\n", "router.api_key: has no value"),
         ("model: m\ndecode: 2", "decode: expected a section"),
         ("model: m\ncheckpoint_dir: ''", "checkpoint_dir: expected a path"),
         ("model: m\ncheckpoint_dir: ~no-such-user/x", "checkpoint_dir: .*no such home"),
