@@ -52,7 +52,7 @@ def hosts(
     service = None
     if file:
         _check(file, assignments or [])
-        service = Service(file.read_bytes(), assignments or [])
+        service = Service(file.expanduser().read_bytes(), assignments or [])
     elif assignments:
         raise ConfigError("--set: needs a YAML file to change")
     python = python or sys.executable
@@ -80,7 +80,7 @@ def slurm(
     from ..cluster.launch import slurm_script
 
     seconds = _check(file, assignments or [])
-    arguments = [str(file.absolute()), f"--port={port}"]
+    arguments = [str(file.expanduser().absolute()), f"--port={port}"]
     arguments += [f"--set={assignment}" for assignment in assignments or []]
     arguments += [f"--interface={interface}"] if interface else []
     script = slurm_script(arguments, nodes, gpus_per_node, seconds)

@@ -18,7 +18,7 @@ from .actors import Actor
 from .checks import Finding, check_memlock, check_nics, check_ports, compare_versions, versions
 from .connection import connect
 from .nodes import actor_on, ray_errors, survey
-from .placement import Node
+from .placement import Node, matches
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -159,8 +159,8 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
 
 
 def _worker_nodes(nodes: list[Node], settings: Settings) -> list[Node]:
-    wanted = [role.node_labels.items() for role in settings.roles.values()]
-    nodes = [node for node in nodes if any(labels <= node.labels.items() for labels in wanted)]
+    wanted = [role.node_labels for role in settings.roles.values()]
+    nodes = [node for node in nodes if any(matches(node, labels) for labels in wanted)]
     return [node for node in nodes if node.gpus] or nodes
 
 

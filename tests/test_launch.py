@@ -11,7 +11,9 @@ from typer.testing import CliRunner
 
 from kvspan.cli.main import app
 from kvspan.cluster.connection import _await_head, ray_address, stop_limit
+from kvspan.cluster.doctor import _worker_nodes
 from kvspan.cluster.host import own_address
+from kvspan.cluster.placement import Node
 from kvspan.core.errors import ConfigError, DeploymentError
 from kvspan.core.settings import ClusterSettings, load_settings, parse_settings
 from kvspan.router.guard import check_safety
@@ -55,6 +57,20 @@ def test_a_dry_run_shows_each_hosts_command_and_no_secret(tmp_path, monkeypatch)
         *("--number=0", "--head=6379", "--interface=ib0"),
     ]
     assert "--number=1 --head=HEAD_ADDRESS:6379" in other[-1] and "a-secret" not in shown
+
+
+def test_a_quoted_home_folder_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", str(EXAMPLES))
+    assert "ssh" in launch("hosts", "~/two-dgx.yaml", "--hosts=a", "--dry-run")
+    assert shlex.quote(TWO) in launch("slurm", "~/two-dgx.yaml", "--nodes=2", "--dry-run")
+
+
+def test_the_doctor_examines_the_nodes_that_a_selector_names():
+    nodes = [Node(name, name, name, {"rack": name}) for name in "abcd"]
+    selectors = {"prefill": "in(a,b)", "decode": "!in(a,b,c)"}
+    roles = {role: {"node_labels": {"rack": own}} for role, own in selectors.items()}
+    examined = _worker_nodes(nodes, parse_settings({"model": "m"} | roles))
+    assert [node.name for node in examined] == ["a", "b", "d"]
 
 
 def test_a_slurm_dry_run_is_a_batch_script():
