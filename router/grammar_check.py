@@ -45,6 +45,7 @@ class GrammarCheck:
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(1, "grammar-check")
+        self._turn = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._end: Callable[[], object] = lambda: None  # ends that process
         self._verdicts: dict[bytes, _Verdict] = {}
@@ -60,9 +61,12 @@ class GrammarCheck:
     async def _have(self, field: str, task: str, text: str, stop_ids: tuple[int, ...]) -> str:
         question = _line([task, text, stop_ids])
         key = hashlib.blake2b(question).digest()
-        if (verdict := self._verdicts.pop(key, None)) is None:
-            verdict = await asyncio.wrap_future(self._thread.submit(self._ask, question))
-        self._verdicts[key] = verdict
+        if key not in self._verdicts:
+            async with self._turn:
+                if key not in self._verdicts:  # a request ahead of this one may have had the same
+                    asking = self._thread.submit(self._ask, question)
+                    self._verdicts[key] = await asyncio.wrap_future(asking)
+        verdict = self._verdicts[key] = self._verdicts.pop(key)
         if len(self._verdicts) > _REMEMBERED:
             del self._verdicts[next(iter(self._verdicts))]
         result, problem = verdict

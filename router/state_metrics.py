@@ -50,17 +50,21 @@ class Ledger:
     """Totals over every worker there has been, so that a restart takes nothing back."""
 
     def __init__(self) -> None:
-        # A worker that is only reconnected keeps its address, its processes and its counts.
-        self._last: dict[tuple[Role, str, tuple[int, ...]], Counter[str]] = {}
+        self._totals: dict[Role, Counter[str]] = {role: Counter() for role in _ROLES}
+        self._last: dict[str, tuple[object, Counter[str]]] = {}  # by name: whose counts, and those
 
     def note(self, links: Iterable[Link]) -> None:
         for link in links:
-            worker = link.peer.role, link.peer.address, tuple(link.report.pids)
-            seen = self._last.setdefault(worker, Counter())
-            seen |= Counter(asdict(link.report.counters))
+            # A worker that is only reconnected keeps its address, its processes and its counts.
+            peer, worker = link.peer, (link.peer.address, link.report.pids)
+            known, seen = self._last.get(peer.name, (None, Counter[str]()))
+            seen = seen if known == worker else Counter[str]()
+            gained = Counter(asdict(link.report.counters)) - seen
+            self._totals[peer.role] += gained
+            self._last[peer.name] = worker, seen + gained
 
     def totals(self, *roles: Role) -> Counter[str]:
-        return sum((seen for (role, *_), seen in self._last.items() if role in roles), Counter())
+        return sum((self._totals[role] for role in roles), Counter())
 
 
 def answering(dispatcher: Dispatcher) -> list[Report]:

@@ -227,6 +227,16 @@ def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
         asyncio.run(check.to_lark("grammar", "root ::= " + '"a" | ' * 100_000 + '"b"'))
 
 
+def test_a_grammar_that_many_send_at_once_is_tried_once():
+    check, asked = grammar_check.GrammarCheck(str, 0), []
+    check._ask = lambda question: (time.sleep(0.01), asked.append(question), ("lark", None))[-1]
+
+    async def together():
+        return await asyncio.gather(*(check.to_lark("grammar", "same") for _ in range(8)))
+
+    assert asyncio.run(together()) == ["lark"] * 8 and len(asked) == 1
+
+
 def test_other_requests_go_on_while_a_schema_compiles(served):
     known = schema_format({"const": "known"})
     post(served, response_format=known)
