@@ -8,10 +8,7 @@ import grpc
 import openai
 import pytest
 from asking import complete
-from scripted import (
-    ids,
-    read,
-)
+from scripted import ids, read
 
 from kvspan.core.messages import Failure, Token, Update
 from kvspan.router.client import AsyncClient
