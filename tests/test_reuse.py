@@ -8,6 +8,7 @@ from rig import SECRET, in_loop, node, pair, tokens, until
 
 from kvspan.core import wire
 from kvspan.core.messages import Cleared, Hints, Pause, Resync, Sampling, Source, Stored, Submit
+from kvspan.transfer.protocol import Deadlines
 
 HYBRIDS = ["gemma3_text", "qwen3_5_text"]
 KINDS = [*HYBRIDS, "llama", "mistral", "glm5_next", "granitemoehybrid", "llama4_text"]
@@ -125,6 +126,20 @@ async def test_two_full_workers_can_pull_from_one_another():
             cached(one, tokens(40, 1), request=from_cache_of(two, 39)),
             cached(two, tokens(40), request=from_cache_of(one, 39)),
         ) == [39, 39]
+
+
+@in_loop
+async def test_spans_that_cross_do_not_wait_for_each_others_staging():
+    """Each is larger than its sender's staging, and is staged before either side reads."""
+    options = {"staging": "64KiB", "deadlines": Deadlines(lease=20)}
+    async with pair(zoo.tiny("llama"), **options) as (one, two):
+        await asyncio.gather(one.check([tokens(200)], 1), two.check([tokens(200, 1)], 1))
+        for worker in (one, two):  # as in a cluster, where a worker has one name in both roles
+            worker.service.peers.name = worker.peer.name
+        assert await asyncio.gather(
+            cached(one, tokens(200, 1), request=from_cache_of(two, 199)),
+            cached(two, tokens(200), request=from_cache_of(one, 199)),
+        ) == [199, 199]
 
 
 @in_loop

@@ -135,6 +135,19 @@ def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
         assert Holding(pool).grow(0, length) and pool.in_use == pages
 
 
+def test_outgoing_buffers_never_keep_an_incoming_one_out():
+    async def run():
+        arena = Arena(4096)
+        wishes = [asyncio.ensure_future(arena.acquire(1024, peer, True)) for peer in "aaabb"]
+        wishes += [asyncio.ensure_future(arena.acquire(1024, peer)) for peer in "ab"]
+        await asyncio.sleep(0)
+        assert [index for index, wish in enumerate(wishes) if wish.done()] == [0, 1, 3, 5]
+        arena.release(wishes[5].result())
+        assert (await wishes[6]).offset == 3072
+
+    asyncio.run(run())
+
+
 def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
     async def run():
         arena = Arena(4096)

@@ -1,6 +1,9 @@
 """Who holds which bytes of staging. It is bounded, and no peer can take all of it.
 
 A buffer lies at the same offset on every rank of a worker, so one account serves them all.
+
+An outgoing buffer is held until its peer finds room to read it. So outgoing ones must never keep
+an incoming one out, or two workers that send to each other would each wait for the other.
 """
 
 from __future__ import annotations
@@ -48,6 +51,7 @@ class Buffer:
     offset: int
     size: int
     peer: str
+    outgoing: bool = False
     user: asyncio.Future[Any] | None = None
 
     def lend(self, job: asyncio.Future[Any]) -> None:
@@ -69,12 +73,18 @@ class Arena:
         self.chunk_bytes = min(_CHUNK_BYTES, self.quota // 2)
         self.buffers = 0
         self._free = [(0, size)]  # sorted (start, stop), none adjacent
+        self._outgoing_end = size - round_up(self.chunk_bytes, _ALIGNMENT)
         self._held: Counter[str] = Counter()
+        self._incoming: Counter[str] = Counter()  # of those bytes
         self._quarantine: dict[Buffer, float] = {}  # since when
-        self._waiting: list[tuple[int, str, asyncio.Future[Buffer]]] = []
+        self._waiting: list[tuple[int, str, bool, asyncio.Future[Buffer]]] = []
 
-    async def acquire(self, size: int, peer: str) -> Buffer:
-        """Wait for room, in order of arrival. A peer that is over its quota holds up no other."""
+    async def acquire(self, size: int, peer: str, outgoing: bool = False) -> Buffer:
+        """Wait for room, in order of arrival. A peer that is over its quota holds up no other.
+
+        Outgoing buffers leave the last chunk's worth free, and whatever they take of a peer's
+        quota, it may have one incoming buffer.
+        """
         size = round_up(max(size, 1), _ALIGNMENT)
         assert size <= self.quota
         overdue = time.monotonic() - _OVERDUE_SECONDS
@@ -82,7 +92,7 @@ class Arena:
         if stuck + size > self.quota:
             raise SpanError(f"the staging for {peer} is held by reads that never ended")
         granted: asyncio.Future[Buffer] = asyncio.get_running_loop().create_future()
-        self._waiting.append((size, peer, granted))
+        self._waiting.append((size, peer, outgoing, granted))
         self._grant()
         try:
             return await granted
@@ -102,6 +112,7 @@ class Arena:
         self._quarantine.pop(buffer, None)
         self.buffers -= 1
         self._held[buffer.peer] -= buffer.size
+        self._incoming[buffer.peer] -= 0 if buffer.outgoing else buffer.size
         start, stop = buffer.offset, buffer.offset + buffer.size
         index = bisect.bisect(self._free, (start, stop))
         if index < len(self._free) and self._free[index][0] == stop:
@@ -114,23 +125,28 @@ class Arena:
 
     def _grant(self) -> None:
         over_quota: set[str] = set()
-        for size, peer, granted in self._waiting:
-            if granted.cancelled():
+        outgoing_waits = False
+        for size, peer, outgoing, granted in self._waiting:
+            if granted.cancelled() or (outgoing and outgoing_waits):
                 continue
-            if peer in over_quota or self._held[peer] + size > self.quota:
+            exempt = not (outgoing or self._incoming[peer])
+            if not exempt and (peer in over_quota or self._held[peer] + size > self.quota):
                 over_quota.add(peer)
-            elif (offset := self._carve(size)) is not None:
+            elif (offset := self._carve(size, outgoing)) is not None:
                 self.buffers += 1
                 self._held[peer] += size
-                granted.set_result(Buffer(offset, size, peer))
+                self._incoming[peer] += 0 if outgoing else size
+                granted.set_result(Buffer(offset, size, peer, outgoing))
+            elif outgoing:
+                outgoing_waits = True
             else:
                 break
-        self._waiting = [waiter for waiter in self._waiting if not waiter[2].done()]
+        self._waiting = [waiter for waiter in self._waiting if not waiter[-1].done()]
 
-    def _carve(self, size: int) -> int | None:
+    def _carve(self, size: int, outgoing: bool) -> int | None:
         """The lowest offset that fits, so that memory which is never needed is never touched."""
         for index, (start, stop) in enumerate(self._free):
-            if stop - start >= size:
+            if (min(stop, self._outgoing_end) if outgoing else stop) - start >= size:
                 self._free[index : index + 1] = [(start + size, stop)] * (start + size < stop)
                 return start
         return None

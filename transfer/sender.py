@@ -97,7 +97,7 @@ class Sender:
         while True:
             while not supply.covers(tokens):
                 await supply.changed()
-            buffer = await self._arena.acquire(size, self._pull.receiver)
+            buffer = await self._arena.acquire(size, self._pull.receiver, outgoing=True)
             if supply.covers(tokens):
                 return buffer
             self._arena.release(buffer)  # preempted meanwhile
