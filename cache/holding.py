@@ -19,6 +19,10 @@ class Holding:
         self._pages: list[list[int]] = [[] for _ in pool.groups]
         self._unannounced: list[TableEntry] = []
 
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._pages))
+
     def held(self, group: int) -> range:
         return range(self._first[group], self._first[group] + len(self._pages[group]))
 

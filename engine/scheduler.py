@@ -91,7 +91,7 @@ class Scheduler:
                 drafts = self.speculator.drafts(sequence, count, left, plan)
             if drafts is not None:
                 self._schedule(sequence, count, drafts, plan)
-                spare = left - len(drafts)
+            spare = left - len(drafts or ())  # the drafter's own step has the same bound
         if not stalled and preemptions == self.counters.preemptions:
             self._admit(spare, plan)
         return plan
@@ -130,9 +130,13 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, count: int, plan: Plan) -> bool:
         while not sequence.holding.grow(sequence.scheduled, sequence.scheduled + count):
+            if self.speculator and any(map(self.speculator.give_way, reversed(self.seated))):
+                continue
             victim = self.seated[-1]
             if victim is sequence and len(self.seated) > 1:
                 return False  # the older ones will end, or come for its pages
+            if victim is sequence and sum(self.pool.in_use) > sequence.holding.count:
+                return False  # the others are lent to a peer or a file, and will come back
             self.requeue(victim)
             self.counters.preemptions += 1
             plan.changed.append(victim)

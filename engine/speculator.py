@@ -87,6 +87,15 @@ class Speculator:
         else:
             sequence.scheduled, guess.base = valid, None
 
+    def give_way(self, sequence: Sequence) -> bool:
+        """Free its copy of recurrent state, if it has one that no trial needs now."""
+        guess = sequence.guess
+        if not (guess.backup and guess.backup.count) or guess.base is not None:
+            return False
+        guess.backup.release()
+        guess.saved_at = guess.proposed = None
+        return True
+
     def leave(self, sequence: Sequence) -> None:
         """It is about to give up its pages. What it leaves behind has no draft in it."""
         guess = sequence.guess

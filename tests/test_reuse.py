@@ -6,8 +6,10 @@ import pytest
 import zoo
 from rig import SECRET, in_loop, node, pair, tokens, until
 
+from kvspan.cache.keys import TokenChain
 from kvspan.core import wire
 from kvspan.core.messages import Cleared, Hints, Pause, Resync, Sampling, Source, Stored, Submit
+from kvspan.prefill.exporter import Loan
 from kvspan.transfer.protocol import Deadlines
 
 HYBRIDS = ["gemma3_text", "qwen3_5_text"]
@@ -140,6 +142,20 @@ async def test_spans_that_cross_do_not_wait_for_each_others_staging():
             cached(one, tokens(200, 1), request=from_cache_of(two, 199)),
             cached(two, tokens(200), request=from_cache_of(one, 199)),
         ) == [199, 199]
+
+
+@in_loop
+async def test_a_loan_that_leaves_no_room_is_waited_for():
+    async with node(zoo.tiny("llama"), cache_size="144KiB", max_model_len=190) as worker:
+        await worker.check([tokens(97)], 1)
+        chain = TokenChain(worker.worker.blueprint.identity, "", tokens(97)[:96])
+        loan, call = Loan.of(worker.worker, chain, 0), worker.ask(tokens(20), 150)
+        await until(lambda: len(call.messages) > 96 - 20)
+        loan.release()
+        await call
+        zoo.judge(worker.folder, call.prompt, call.tokens, call.logprobs)
+        assert worker.counters.preemptions == 0
+        assert await cached(worker, call.prompt + call.tokens) == 169
 
 
 @in_loop

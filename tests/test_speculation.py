@@ -160,6 +160,39 @@ async def test_wrong_drafts_survive_preemption_and_hand_overs(family, drafter, m
         await decode.idle()
 
 
+@in_loop
+async def test_a_copy_of_state_gives_way_to_the_answer_itself():
+    """The cache holds one request of the greatest length, and nothing beside it."""
+    folder, small = zoo.tiny("qwen3_5_text"), {"cache_size": "260KiB", "max_model_len": None}
+    async with node(folder, speculation=drafted_by("qwen3_5_text"), **small) as worker:
+        await worker.check([tokens(9)], worker.worker.blueprint.max_model_len - 9)
+        assert worker.counters.draft_tokens > 0 and worker.counters.preemptions == 0
+        await worker.idle()
+
+
+@in_loop
+async def test_a_step_of_the_drafter_keeps_to_the_batch_size(monkeypatch):
+    """Two late rejections come back together, and each leaves five tokens to compute again."""
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 4)
+    drafts = drafted_by("qwen3_5_text")
+    async with node(zoo.tiny("qwen3_5_text"), speculation=drafts, max_batch_tokens=8) as worker:
+        own, behind = worker.worker.scheduler.speculator, set()
+        proposed, verified = own.proposed, own.verified
+        own.proposed = lambda sequence, ids: proposed(sequence, [*ids[:-1], (ids[-1] + 1) % 512])
+
+        def together(sequence, tried, accepted):
+            verified(sequence, tried, accepted)
+            if len(sequence.tokens) - sequence.scheduled == 5 and len(behind) < 2:
+                behind.add(sequence)
+                for waiting in behind:
+                    waiting.guess.base = waiting.scheduled if len(behind) < 2 else None
+
+        own.verified = together
+        await worker.check([tokens(9), tokens(30)], 40)
+        assert len(behind) == 2
+        await worker.idle()
+
+
 @pytest.mark.parametrize("on_ranks", [False, True])
 @in_loop
 async def test_a_speculating_answer_can_be_paused_and_moved(on_ranks):
