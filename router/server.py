@@ -171,10 +171,16 @@ class RouterServer:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=3 * _GRACE_SECONDS,
         )
+        logging.getLogger("uvicorn.error").addFilter(_not_about_upgrades)
         config.load()
         server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         return server
+
+
+def _not_about_upgrades(record: logging.LogRecord) -> bool:
+    """uvicorn warns twice of each request that offers HTTP/2, and then serves it."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
 async def _shut_down(server: uvicorn.Server) -> None:

@@ -170,7 +170,7 @@ def test_endless_headers_are_cut_off(served):
     assert complete(served, extra_headers={"x-long": "a" * 60_000}).choices[0].text == TEXT
 
 
-def test_an_offer_of_http2_is_passed_over(served):
+def test_an_offer_of_http2_is_passed_over(served, caplog):
     """Java's client and `curl --http2` make it with each request in the clear."""
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
     assert complete(served, extra_headers=offer).choices[0].text == TEXT
@@ -179,4 +179,4 @@ def test_an_offer_of_http2_is_passed_over(served):
     connection.request("POST", "/v1/completions", b'{"prompt": "Hi"}', offer)
     running = served.decode.submitted().id
     connection.close()
-    assert served.decode.aborted() == running
+    assert served.decode.aborted() == running and not caplog.records
