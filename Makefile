@@ -17,8 +17,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/kvspan demo
 
+# More processes than two cores, since tests of deployments spend much of their time waiting.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .

@@ -37,7 +37,10 @@ class Figure:
         ratio, target = self.value / self.baseline_value, ""
         if self.at_most:
             target = f"{self.at_most:.3g}x {'met' if ratio <= self.at_most else 'MISSED'}"
-        value, baseline = (f"{v:,.4g} {self.unit}" for v in (self.value, self.baseline_value))
+        value, baseline = (
+            f"{number:{',.0f' if number >= 100 else '.3g'}} {self.unit}"
+            for number in (self.value, self.baseline_value)
+        )
         return self.what, value, self.baseline, baseline, f"{ratio:.3g}x", target
 
 

@@ -55,9 +55,9 @@ def plan(
 
 def _with_option_names(problems: str) -> str:
     def option(key: re.Match[str]) -> str:
-        return "--" + key[0].removeprefix("decode.").replace("_", "-")
+        return "--" + key[1].removeprefix("decode.").replace("_", "-")
 
-    return re.sub(r"\b(decode\.\w+|dtype)(?=: )", option, problems.removeprefix("options: "))
+    return re.sub(r"\boptions: (decode\.\w+|dtype)(?=: )", option, problems)
 
 
 def _model(plan: Plan) -> Table:

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ..core.messages import Failure, Submit, Token, Trace
 from ..engine.sequence import Reply, Reuse, Sequence, Stage
 from ..engine.worker import Worker
@@ -94,6 +96,8 @@ class Import:
         if self._task is asyncio.current_task():  # else it was cancelled, too late to notice
             worker.counters.transfers += 1
             worker.counters.transfer_bytes += sum(trace.group_bytes.values())
+            if earlier := sequence.reply.trace:  # after a preemption, it finds its own work cached
+                trace = replace(trace, cached_tokens=min(trace.cached_tokens, earlier.cached_tokens))
             sequence.reply.trace = trace
             worker.imported(sequence)
             self._then()

@@ -66,11 +66,11 @@ class Dispatcher:
         """Why no request can be served now. None if one can."""
         return self.closed or (None if self._placement.can_place else _NO_WORKER)
 
-    def preview(self, prompt: list[int], salt: str = "") -> Route:
+    def preview(self, prompt: list[int], salt: str = "", scored: bool = False) -> Route:
         """Where a prompt would go now. Raises Unavailable."""
         if problem := self.problem:
             raise Unavailable(problem)
-        return self._placement.preview(self._assignments.chain(prompt, salt))
+        return self._placement.preview(self._assignments.chain(prompt, salt), scored)
 
     @contextlib.contextmanager
     def run(self, job: Job) -> Iterator[Generation]:

@@ -41,8 +41,8 @@ class GrpcFront(RouterServicer):
     ) -> pb.PlaceReply:
         async with refusals(self._service, context):
             job = await self._service.intake.admit(_read_request(request))
-            prompt = job.questions[0].prompt
-            route = self._service.dispatcher.preview(prompt, job.salt)
+            prompt, scored = job.questions[0].prompt, job.questions[0].sampling.prompt_logprobs
+            route = self._service.dispatcher.preview(prompt, job.salt, scored)
         return pb.PlaceReply(
             prefill_worker=route.prefill and route.prefill.name,
             decode_worker=route.decode.name,

@@ -102,9 +102,9 @@ class Placement:
         if peer in self._fleet.slots:
             self._fleet.pace(peer, pace)
 
-    def preview(self, chain: Chain) -> Route:
+    def preview(self, chain: Chain, scored: bool = False) -> Route:
         """What `place` would answer now. Nothing is booked or remembered."""
-        return self._decide(chain, (), False, 0)[0]
+        return self._decide(chain, (), scored, 0)[0]
 
     def place(self, chain: Chain, avoid: Collection[Peer] = (), scored: bool = False) -> Route:
         """Needs `can_place`. A worker to `avoid` is used only if there is no other.

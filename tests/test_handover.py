@@ -71,8 +71,9 @@ async def test_spans_stream_through_staging_that_is_far_smaller():
 async def test_a_preempted_request_goes_back_through_prefill(family):
     small = {"cache_size": "400KiB", "max_model_len": 200, "staging": "64KiB"}
     async with pair(zoo.tiny(family), **small) as (prefill, decode):
-        await decode.check([tokens(40, seed) for seed in range(12)], 150, via=prefill)
+        calls = await decode.check([tokens(40, seed) for seed in range(12)], 150, via=prefill)
         assert decode.counters.preemptions > 0
+        assert [call.sequence.cached_tokens for call in calls] == [0] * 12
         assert decode.counters.transfer_failures == 0 and decode.counters.transfers > 12
         assert decode.counters.prefill_tokens <= decode.counters.transfers
         await prefill.idle()

@@ -240,6 +240,7 @@ def test_workers_come_and_go():
     old = cluster.place(prompt)
     assert old == preview
     assert old.decode == D0 and cluster.place(prompt, avoid=[D0, D0, D2]).decode == D1
+    assert placement.preview(prompt, scored=True).prefill is None
     scored = cluster.place(prompt, scored=True)
     assert (scored.prefill, scored.cached_tokens, scored.hints.source) == (None, 0, None)
 

@@ -187,7 +187,8 @@ def test_capacity_is_what_a_worker_admits(family, length, block_size):
     pool = Pool(blueprint.groups, blueprint.settings.cache_size)
     scheduler = Scheduler(Keeper(PrefixCache(pool)), blueprint.seats, blueprint.max_batch_tokens)
     for id in range(100):
-        scheduler.add(Sequence(id, tokens(length), Sampling(8), print, import_length=length - 1))
+        prompt = tokens(length, id)
+        scheduler.add(Sequence(id, prompt, Sampling(8), print, import_length=length - 1))
     scheduler.plan()
     result = planned(folder, dtype="float32", prompt_tokens=length, **options)
     fitting = result["requests_that_fit"]
