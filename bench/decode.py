@@ -47,11 +47,11 @@ def measure(model: str) -> list[Figure]:
 
     one, least, eight, theirs, plain = medians(
         _ROUNDS,
-        lambda: stand.step(1, _CONTEXT, 40, kv),
+        lambda: stand.step(1, _CONTEXT, 40),
         floor,
-        lambda: stand.step(8, _CONTEXT, 30, kv),
+        lambda: stand.step(8, _CONTEXT, 30),
         by_transformers,
-        lambda: fallback.step(8, _CONTEXT, 12, kv),
+        lambda: fallback.step(8, _CONTEXT, 12),
     )
     stand.close()
     fallback.close()

@@ -31,7 +31,7 @@ def measure(_: str) -> list[Figure]:
             _ROUNDS,
             lambda: _alone(lambda: stand.prefill(_PROMPT)),
             lambda: milliseconds(lambda: reference.run(1, _PROMPT)),
-            lambda: _alone(lambda: stand.step(8, _CONTEXT, 40)),
+            lambda: _alone(lambda: stand.step(8, _CONTEXT, 40, prefill=True)),
             lambda: reference.step(8, cache, steps=10),
         )
         short, long = medians(

@@ -133,7 +133,8 @@ class Worker:
         marks = Marks.of_prompt(len(chain), machine.unit, 0, stop)
         if cache.checkpointed:
             marks.interval = machine.checkpoint_interval
-            marks.positions |= {hints.fork, match.reach - match.reach % machine.unit}
+            marks.add(hints.fork)
+            marks.add(match.reach - match.reach % machine.unit)
         if not (yield from self._compute(claim, start, stop, marks)):
             # As in the scheduler: alone and short of room, it starts over in an empty cache.
             self._give_up(claim)

@@ -10,7 +10,7 @@ from ..models.source import open_model
 from .stand import Stand
 from .suite import Figure
 
-_BATCH, _CONTEXT, _STEPS = 8, 512, 40
+_BATCH, _CONTEXT, _STEPS = 8, 512, 20
 
 
 def measure(model: str) -> list[Figure]:
@@ -20,12 +20,10 @@ def measure(model: str) -> list[Figure]:
     ops.threads = usable_cores()
     stand = Stand(source, ops, max_model_len=12 * _CONTEXT, decode={"cache_size": "2GiB"})
     (group,), pool = stand.worker.blueprint.groups, stand.worker.pool
-    key = group.geometry.tensors[0]
-    kv = torch.randn(len(group.layers), 2, key.heads, 10 * _CONTEXT, key.width).to(ops.dtype)
 
     def run(batch: int, context: int) -> tuple[float, float]:
         held = []
-        step = stand.step(batch, context, _STEPS, kv, lambda: held.append(pool.in_use[0]))
+        step = stand.step(batch, context, _STEPS, watch=lambda: held.append(pool.in_use[0]))
         return step, max(held) * group.page_bytes / 2**20
 
     (step, memory), usual = run(_BATCH, _CONTEXT), f"{_BATCH} at {_CONTEXT}"

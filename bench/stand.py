@@ -8,22 +8,23 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..core.messages import Failure, Sampling, Submit, Token
+from ..core.messages import Failure, Sampling, Submit, Token, Trace
 from ..core.process import LoopThread
 from ..core.settings import parse_settings
 from ..decode.importer import submit
-from ..decode.origins import DenseOrigin
 from ..engine.blueprint import draw_blueprints
 from ..engine.crew import Crew
 from ..engine.rank import Rank
+from ..engine.sequence import Sequence
 from ..engine.worker import Worker
 from ..kernels.interface import Ops
 from ..models.source import Source
+from ..transfer.span import Span
 
 
 def milliseconds(job: Callable[[], Any]) -> float:
@@ -38,6 +39,17 @@ def medians(rounds: int, *jobs: Callable[[], float]) -> list[float]:
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
+@dataclass
+class _AsFound:
+    """An origin that leaves a request's pages as they are, which changes no step's time."""
+
+    limit: int
+    trusted: bool = False
+
+    async def fill(self, sequence: Sequence, span: Span) -> Trace:
+        return Trace(0.0, 0.0, 0.0)
+
+
 class Stand:
     """One worker, on a loop of its own."""
 
@@ -45,6 +57,7 @@ class Stand:
         values = {"model": source.name, "max_model_len": 4096, "prefill": {"replicas": 0}}
         blueprint = draw_blueprints(parse_settings(values | settings), source)["decode"]
         self.worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
+        self._written = False
         self._loop = LoopThread("kvspan-loop")
         self._running = self._loop.start(self.worker.run())
 
@@ -54,18 +67,21 @@ class Stand:
 
     def prefill(self, tokens: int) -> float:
         """Milliseconds until the first token."""
-        return milliseconds(lambda: self._loop.run(self._answer(1, tokens, 1, None)))
+        return milliseconds(lambda: self._loop.run(self._answer(1, tokens, 1, True)))
 
     def step(
         self,
         batch: int,
         context: int,
         steps: int,
-        kv: Tensor | None = None,
+        prefill: bool = False,
         watch: Callable[[], Any] = lambda: None,
     ) -> float:
-        """Median milliseconds per step while the whole batch decodes. `kv` saves the prefill."""
-        times = self._loop.run(self._answer(batch, context - steps // 2, steps, kv, watch))
+        """Median milliseconds per step while the whole batch decodes."""
+        if not (prefill or self._written):  # memory that was never written is all one page
+            self.worker.crew.rank.storage.pool.fill_(0x3C)
+            self._written = True
+        times = self._loop.run(self._answer(batch, context - steps // 2, steps, prefill, watch))
         first, last = max(own[0] for own in times), min(own[-1] for own in times)
         gaps = [b - a for a, b in itertools.pairwise(times[0]) if a >= first and b <= last]
         return statistics.median(gaps) * 1000
@@ -92,7 +108,7 @@ class Stand:
         batch: int,
         length: int,
         count: int,
-        kv: Tensor | None,
+        prefill: bool,
         watch: Callable[[], Any] = lambda: None,
     ) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in range(batch)]
@@ -106,7 +122,7 @@ class Stand:
 
         for index in range(batch):
             prompt = random.choices(range(self.worker.blueprint.source.spec.vocab_size), k=length)
-            origins = [] if kv is None else [DenseOrigin(self.worker, kv, length - 1)]
+            origins = [] if prefill else [_AsFound(length - 1)]
             submit(self.worker, Submit(index, prompt, Sampling(count)), emit, origins)
         for _ in range(batch):
             if isinstance(message := await ends.get(), Failure):

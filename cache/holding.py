@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
 from ..core.messages import Tier
+from .groups import round_up
 from .pool import Pool
 
 TableEntry = tuple[int, int, int]  # group, block, page
@@ -18,6 +21,10 @@ class Holding:
         self._first = [0] * len(pool.groups)
         self._pages: list[list[int]] = [[] for _ in pool.groups]
         self._unannounced: list[TableEntry] = []
+        self._covered = 0  # the last `grow` left room for the tokens up to here
+        self._windowed = [
+            (g, group) for g, group in enumerate(pool.groups) if group.geometry.extent
+        ]
 
     @property
     def count(self) -> int:
@@ -47,7 +54,14 @@ class Holding:
 
     def grow(self, start: int, stop: int) -> bool:
         """Take every page that computing tokens [start, stop) needs, or else none."""
-        return self.take([group.blocks(start, stop) for group in self.pool.groups])
+        if stop <= self._covered:
+            return True
+        groups = self.pool.groups
+        if not self.take([group.blocks(start, stop) for group in groups]):
+            return False
+        ends = (round_up(stop, group.block_size) for group in groups if not group.in_place)
+        self._covered = min(ends, default=sys.maxsize)
+        return True
 
     def take(self, wanted: list[range]) -> bool:
         """Lengthen each group's run to the end of some blocks, or else none."""
@@ -69,15 +83,15 @@ class Holding:
 
     def trim(self, position: int) -> None:
         """Free the pages that no token from `position` on can see."""
-        for index, group in enumerate(self.pool.groups):
-            if group.geometry.extent:
-                first = group.blocks(position, position).start
-                self._free(index, max(0, first - self._first[index]))
+        for index, group in self._windowed:
+            first = group.blocks(position, position).start
+            self._free(index, max(0, first - self._first[index]))
 
     def release(self) -> None:
         for index, pages in enumerate(self._pages):
             self._free(index, len(pages))
         self._unannounced.clear()
+        self._covered = 0
         self.tenure += 1
 
     def announce(self) -> list[TableEntry]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import sys
 from dataclasses import dataclass, field
 
@@ -9,15 +10,19 @@ from dataclasses import dataclass, field
 @dataclass
 class Marks:
     interval: int = 0
-    positions: set[int] = field(default_factory=set)
+    positions: list[int] = field(default_factory=list)  # in order
 
     @classmethod
     def of_prompt(cls, length: int, unit: int, interval: int, *forks: int) -> Marks:
         """A replay computes the last token again. A sequel may alter the last few, or none."""
         ends = (length - 1) // unit * unit, length - 1, length // unit * unit
-        return cls(interval, {*ends, *forks})
+        return cls(interval, sorted({*ends, *forks}))
+
+    def add(self, position: int) -> None:
+        self.positions = sorted({*self.positions, position})
 
     def after(self, position: int) -> int:
         """The next one."""
         regular = (position // self.interval + 1) * self.interval if self.interval else sys.maxsize
-        return min([regular, *(mark for mark in self.positions if mark > position)])
+        later = bisect.bisect(self.positions, position)
+        return min(regular, self.positions[later]) if later < len(self.positions) else regular

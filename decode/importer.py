@@ -97,7 +97,9 @@ class Import:
             worker.counters.transfers += 1
             worker.counters.transfer_bytes += sum(trace.group_bytes.values())
             if earlier := sequence.reply.trace:  # after a preemption, it finds its own work cached
-                trace = replace(trace, cached_tokens=min(trace.cached_tokens, earlier.cached_tokens))
+                trace = replace(
+                    trace, cached_tokens=min(trace.cached_tokens, earlier.cached_tokens)
+                )
             sequence.reply.trace = trace
             worker.imported(sequence)
             self._then()

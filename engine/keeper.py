@@ -90,7 +90,7 @@ class Keeper:
         position, reuse.passed = reuse.passed, max(reuse.passed, known)
         if not reuse.enabled:
             return
-        if not self.cache.checkpointed and position < sequence.prompt_length - 1:
+        if position < sequence.prompt_length - 1 and not self.cache.checkpointed:
             self.cache.store(reuse.claim, known - known % self.cache.unit)
         while (position := reuse.marks.after(position)) <= known:
             if not self.recurrent or position == sequence.scheduled:
@@ -111,4 +111,4 @@ class Keeper:
 
     def _fork(self, sequence: Sequence, position: int) -> None:
         if self.cache.checkpointed:
-            sequence.reuse.marks.positions.add(position - position % self.cache.unit)
+            sequence.reuse.marks.add(position - position % self.cache.unit)

@@ -25,7 +25,8 @@ class Plan:
         else:
             step.fed.append(len(step.seats))
             step.ids.append(0)
-        step.entries += [(g, seat, block, page) for g, block, page in sequence.holding.announce()]
+        for group, block, page in sequence.holding.announce():
+            step.entries.append((group, seat, block, page))
         step.seats.append(seat)
         step.firsts.append(first)
         step.counts.append(count)

@@ -99,9 +99,13 @@ class Runner:
 
     def _feed(self, program: _Program, step: Step) -> None:
         """A sequence that has drawn a stop token becomes padding, since state cannot rewind."""
-        batch, sequences = program.batch, upload(np.array(step.fed), self._ops.device)
-        tokens, seats = batch.starts[sequences], batch.seats[sequences]
-        latest = self._sampler.latest[seats]
+        batch = program.batch
+        tokens = sequences = slice(len(step.fed))
+        if len(step.fed) < len(step.ids):
+            sequences = upload(np.array(step.fed), self._ops.device)
+            tokens = batch.starts[sequences]
+        seats = batch.seats[sequences]
+        latest = self._sampler.latest.index_select(0, seats)
         if self._recurrent:
             batch.seats[sequences] = batch.token_seats[tokens] = seats.masked_fill(latest < 0, -1)
             latest = latest.clamp(min=0)
@@ -121,7 +125,7 @@ class Runner:
         return [download(torch.cat(pieces)) for pieces in zip(*parts, strict=True)]
 
     def _update_tables(self, step: Step) -> None:
-        for group, table in enumerate(self._storage.tables):
+        for group, table in enumerate(self._storage.tables if step.entries else ()):
             if entries := [entry[1:] for entry in step.entries if entry[0] == group]:
                 seats, blocks, pages = upload(np.array(entries, np.int32), table.device).unbind(1)
                 table[seats, blocks] = pages
@@ -166,6 +170,9 @@ class Runner:
 
 def _draws(step: Step) -> tuple[list[Row], list[int]]:
     """Each draw, and the place in `step.ids` of the token that it follows."""
+    if len(step.drawing) == len(step.ids):  # nothing but one token for each answer
+        positions = [first + 1 for first in step.firsts]
+        return list(map(Row, step.seats, positions)), step.drawing
     rows, places, ends = [], [], list(itertools.accumulate(step.counts))
     for index, drafts in zip(step.drawing, step.drafts, strict=True):
         seat, place = step.seats[index], ends[index] - drafts
@@ -196,10 +203,12 @@ def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:
 
 
 def _pack(step: Step, places: list[int]) -> np.ndarray:
-    counts = np.array(step.counts)
-    starts = np.concatenate(([0], counts.cumsum()))
-    positions = np.arange(len(step.ids)) + np.repeat(step.firsts - starts[:-1], counts)
-    token_seats = np.repeat(step.seats, counts)
+    starts = [0, *itertools.accumulate(step.counts)]
+    positions, token_seats = step.firsts, step.seats
+    if len(step.ids) > len(step.seats):
+        shifts = np.subtract(step.firsts, starts[:-1])
+        positions = np.arange(len(step.ids)) + np.repeat(shifts, step.counts)
+        token_seats = np.repeat(step.seats, step.counts)
     inputs = (step.ids, positions, token_seats, starts, step.seats, places)
     bounds = _bounds(len(step.ids), len(step.seats), len(places))
     packed = np.zeros(bounds[-1].stop, np.int32)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,20 @@ class Results(NamedTuple):
     tokens: Tensor | None = None
     chosen: list[Tensor] | None = None
     scored: list[Tensor] | None = None
+
+
+class _Lineup(NamedTuple):
+    """What stays the same from step to step, while the same sequences draw."""
+
+    seats: list[int]  # one for each draw
+    places: Tensor  # the same
+    samplings: list[Sampling]
+    draws: Draws  # but for the keys
+    logprobs: list[int]  # how many, for each draw that wants them
+    penalised: list[int]
+    bans: bool  # whether any may not stop at once
+    gaps: dict[int, float]  # how far below the largest logit `min_p` cuts
+    stops: Tensor | None  # [S, the most that any has], if they halt a seat
 
 
 def to_lists(results: Results | None) -> Drawn | None:
@@ -78,6 +93,7 @@ class Sampler:
     ) -> None:
         self._ops, self._halts = ops, halts
         self._seated: dict[int, Seating] = {}
+        self._lineup: _Lineup | None = None  # the latest
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens and addends
         # Each seat's latest draw. It feeds the next step without a trip through the host.
         self.latest = torch.zeros(seats, dtype=torch.int32, device=ops.device)
@@ -86,7 +102,7 @@ class Sampler:
         self._seen = torch.empty(seats, vocabulary, dtype=torch.int32, device=ops.device)
 
     def seat(self, seating: Seating) -> None:
-        self._seated[seating.seat] = seating
+        self._seated[seating.seat], self._lineup = seating, None
         self._biases.pop(seating.seat, None)
         if seating.sampling.logit_bias:
             ids, addends = zip(*seating.sampling.logit_bias, strict=True)
@@ -100,25 +116,30 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: list[Row], masks: list[tuple[int, bytes]]) -> Results:
         """Draw the token at each position. This overwrites logits[S, V]."""
-        samplings = [self._seated[row.seat].sampling for row in rows]
-        wanted = [s.logprobs for s in samplings if s.logprobs is not None]
+        seats = [row.seat for row in rows]
+        if not self._lineup or self._lineup.seats != seats:
+            self._lineup = self._line_up(seats)
+        lineup = self._lineup
+        wanted, penalised = lineup.logprobs, lineup.penalised
         logprobs = logits.log_softmax(-1) if wanted else None  # the model's own, before all below
 
-        for index, row in enumerate(rows if self._biases else ()):
-            if row.seat in self._biases:
-                logits[index].index_add_(0, *self._biases[row.seat])
-        penalised = [index for index, sampling in enumerate(samplings) if _penalised(sampling)]
+        for index, seat in enumerate(seats if self._biases else ()):
+            if seat in self._biases:
+                logits[index].index_add_(0, *self._biases[seat])
         if penalised:
             chosen, own = self._upload(penalised, np.int64), [rows[index] for index in penalised]
             logits[chosen] = self._penalise(logits[chosen], own)
-        self._ban_early_stops(logits, rows)
+        if lineup.bans:
+            self._ban_early_stops(logits, rows)
         self._mask(logits, masks)
-        self._drop_unlikely(logits, samplings)
+        self._drop_unlikely(logits, lineup.gaps)
 
         tokens = self._tokens[: len(rows)]
-        self._ops.draw(tokens, logits, self._draws(samplings, rows))
-        valid, seats = tokens.clamp(min=0), self._upload([row.seat for row in rows], np.int64)
-        self.latest[seats] = self._unless_stop(valid, samplings) if self._halts else valid
+        self._ops.draw(tokens, logits, self._draws(lineup, rows))
+        latest = valid = tokens.clamp(min=0)
+        if lineup.stops is not None:
+            latest = valid.masked_fill((lineup.stops == valid[:, None]).any(1), -1)
+        self.latest[lineup.places] = latest
         if penalised:
             self._count(valid[self._upload(penalised, np.int64)], [rows[i] for i in penalised])
         if logprobs is None:
@@ -129,9 +150,36 @@ class Sampler:
     def guess(self, logits: Tensor, rows: list[Row]) -> Tensor:
         """A drafter's tokens. Under the target's noise, like distributions give equal draws."""
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self._ops.device)
-        samplings = [self._seated[row.seat].sampling for row in rows]
-        self._ops.draw(tokens, logits[:, : self._seen.shape[1]], self._draws(samplings, rows))
+        draws = self._draws(self._line_up([row.seat for row in rows]), rows)
+        self._ops.draw(tokens, logits[:, : self._seen.shape[1]], draws)
         return tokens.clamp(min=0)
+
+    def _line_up(self, seats: list[int]) -> _Lineup:
+        samplings = [self._seated[seat].sampling for seat in seats]
+        most = self._halts and max(len(s.stop_token_ids) for s in samplings)
+        stops = [[*s.stop_token_ids, *[-1] * most][:most] for s in samplings]
+        return _Lineup(
+            seats,
+            self._upload(seats, np.int64),
+            samplings,
+            Draws(
+                temperature=self._upload([s.temperature for s in samplings], np.float32),
+                top_k=self._upload([s.top_k for s in samplings], np.int32),
+                top_p=self._upload([s.top_p for s in samplings], np.float32),
+                keys=torch.zeros(len(seats), 2, dtype=torch.int32, device=self._ops.device),
+                all_greedy=not any(s.temperature for s in samplings),
+                keep_all=all(s.top_k == 0 and s.top_p == 1 for s in samplings),
+            ),
+            logprobs=[s.logprobs for s in samplings if s.logprobs is not None],
+            penalised=[row for row, s in enumerate(samplings) if _penalised(s)],
+            bans=any(s.min_tokens for s in samplings),
+            gaps={
+                row: s.temperature * math.log(s.min_p)
+                for row, s in enumerate(samplings)
+                if s.min_p and s.temperature
+            },
+            stops=self._upload(stops, np.int32) if most else None,
+        )
 
     def _penalise(self, logits: Tensor, rows: list[Row]) -> Tensor:
         seen = self._seen[self._upload([row.seat for row in rows], np.int64)]
@@ -174,35 +222,19 @@ class Sampler:
             barred = bits.flatten(1)[:, : logits.shape[1]] == 0
             logits[rows] = logits[rows].masked_fill(barred, -torch.inf)
 
-    def _drop_unlikely(self, logits: Tensor, samplings: list[Sampling]) -> None:
-        gaps = {
-            row: sampling.temperature * math.log(sampling.min_p)
-            for row, sampling in enumerate(samplings)
-            if sampling.min_p and sampling.temperature
-        }
+    def _drop_unlikely(self, logits: Tensor, gaps: dict[int, float]) -> None:
         if gaps:
             rows = self._upload(list(gaps), np.int64)
             own = logits[rows]
             least = own.amax(-1) + self._upload(list(gaps.values()), np.float32)
             logits[rows] = own.masked_fill(own < least[:, None], -torch.inf)
 
-    def _unless_stop(self, tokens: Tensor, samplings: list[Sampling]) -> Tensor:
-        stops = [sampling.stop_token_ids for sampling in samplings]
-        if not (most := max(map(len, stops))):
-            return tokens
-        table = self._upload([[*own, *[-1] * (most - len(own))] for own in stops], np.int32)
-        return tokens.masked_fill((table == tokens[:, None]).any(1), -1)
-
-    def _draws(self, samplings: list[Sampling], rows: list[Row]) -> Draws:
-        keys = bytearray().join(map(noise_key, samplings, (row.position for row in rows)))
-        return Draws(
-            temperature=self._upload([s.temperature for s in samplings], np.float32),
-            top_k=self._upload([s.top_k for s in samplings], np.int32),
-            top_p=self._upload([s.top_p for s in samplings], np.float32),
-            keys=upload(np.frombuffer(keys, np.int32).reshape(-1, 2), self._ops.device),
-            all_greedy=not any(s.temperature for s in samplings),
-            keep_all=all(s.top_k == 0 and s.top_p == 1 for s in samplings),
-        )
+    def _draws(self, lineup: _Lineup, rows: list[Row]) -> Draws:
+        if lineup.draws.all_greedy:
+            return lineup.draws
+        keys = bytearray().join(map(noise_key, lineup.samplings, (row.position for row in rows)))
+        pairs = np.frombuffer(keys, np.int32).reshape(-1, 2)
+        return replace(lineup.draws, keys=upload(pairs, self._ops.device))
 
     def _upload(self, values: object, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._ops.device)

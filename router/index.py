@@ -113,11 +113,11 @@ class PrefixIndex:
     def match(self, chain: Chain, among: int) -> Match:
         """How far each of some workers can resume a prompt, short of its last token."""
         units, ends = self._units, self._ends
+        near, shared = self._levels(chain, among, units.on_device, ends.on_device)
+        if not (units.uses_host or ends.uses_host):
+            return Match(near, near, shared)
         resumable, shared = self._levels(chain, among, units.anywhere, ends.anywhere)
-        if resumable and (units.uses_host or ends.uses_host):
-            near, _ = self._levels(chain, among, units.on_device, ends.on_device)
-            return Match(resumable, near, shared)
-        return Match(resumable, resumable, shared)
+        return Match(resumable, near, shared)
 
     def _levels(self, chain: Chain, left: int, units: _Lookup, ends: _Lookup) -> tuple[Levels, int]:
         """Walks down from the deepest unit that anyone has, and settles workers on the way."""

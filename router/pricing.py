@@ -17,6 +17,7 @@ _EXCESS = 8.0  # keeps a hot prefix from drawing all traffic to one worker, even
 _FAIR_SHARE = 1.25  # of the mean recent work, above which it is in excess
 ANSWER_TOKENS = 256  # what one answer counts as
 _LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts between its answers' steps
+_IDLE_BUDGETS = 8  # while it has no answers. Beyond that, a hand-over adds little to the wait
 _PULL_SECONDS = 0.005  # what the smallest pull takes
 _HOST_BYTES_PER_SECOND = 10e9
 
@@ -89,9 +90,13 @@ class Quote:
         """Why a decode worker should compute the prompt in a prefill worker's stead, if so."""
         wait, compute = self._wait, self._compute
         rest = (self.tokens - self.start[decode]) / self._fleet.speeds[0, decode]
-        if wait[decode] + rest <= self._settings.local_prefill_ms / 1000:
+        budget = self._settings.local_prefill_ms / 1000
+        if wait[decode] + rest <= budget:
             return "the rest is short"
         split = wait[prefill] + compute[prefill] + self._receive[decode]
+        idle = not self._fleet.running[decode]
+        if idle and compute[decode] <= min(_IDLE_BUDGETS * budget, split + budget):
+            return "the rest is short, and would delay no answer"
         if _LOCAL_SLOWDOWN * (wait[decode] + compute[decode]) < split:
             return "prefill is the bottleneck" if wait[prefill] else "a hand-over is slower"
         return None

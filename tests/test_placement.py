@@ -176,7 +176,11 @@ def test_auto_pulls_only_if_that_is_quicker(bandwidth, source):
 def test_auto_prefills_on_decode_if_the_rest_is_short_or_prefill_is_behind():
     cluster = Cluster(P0, D0)
     cluster.cache(D0, text(2000))
+    assert "would delay no answer" in cluster.preview(text(2100)).reason
+    assert cluster.preview(text(3000)).prefill == P0
+    answering = cluster.place(chain(text(5, 99)))
     assert cluster.preview(text(2100)).prefill == P0
+    cluster.placement.finished(answering)
     route = cluster.preview(text(2040))
     assert route.prefill is None and "the rest is short" in route.reason
     routes = [cluster.place(chain(text(1000, seed))) for seed in range(1, 10)]
