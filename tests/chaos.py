@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -100,6 +101,8 @@ class Traffic:
             self.hang_ups.append(number)
         if tokens:
             self.answers.append((prompt, tokens, logprobs))
+        if number % 100 == 0:
+            print(f"{time.strftime('%X')} request {number}, {len(self.lost)} lost", flush=True)
 
 
 class Faults:
