@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
+import statistics
 import time
 from collections.abc import AsyncIterator
 from multiprocessing.connection import Connection
@@ -25,14 +26,15 @@ from ..router.model import ServedModel
 from . import load
 from .suite import Figure
 
-_BATCH, _STEPS, _SECRET = 64, 500, "benchmark"
+_BATCH, _STEPS, _ROUNDS, _SECRET = 64, 500, 5, "benchmark"
 _PACE_SECONDS = 0.005  # of a step while the router is measured: up to 12,800 tokens a second
 
 
 def measure(model: str) -> list[Figure]:
     values = {"model": model, "max_model_len": 1024, "prefill": {"replicas": 0}}
     blueprint = draw_blueprints(parse_settings(values), open_model(model))["decode"]
-    step, token = uvloop.run(_steps(blueprint)), uvloop.run(_streams(blueprint))
+    step = statistics.median(uvloop.run(_steps(blueprint)) for _ in range(_ROUNDS))
+    token = statistics.median(uvloop.run(_streams(blueprint)) for _ in range(_ROUNDS))
     return [
         Figure(f"a worker's step at batch {_BATCH}, on one core", step, "budget", 1, at_most=1),
         Figure("the router's CPU for a streamed token", token, "budget", 100, "µs", at_most=1),

@@ -21,7 +21,7 @@ class Holding:
         self._first = [0] * len(pool.groups)
         self._pages: list[list[int]] = [[] for _ in pool.groups]
         self._unannounced: list[TableEntry] = []
-        self._covered = 0  # the last `grow` left room for the tokens up to here
+        self.covered = 0  # the last `grow` left room for the tokens up to here
         self._windowed = [
             (g, group) for g, group in enumerate(pool.groups) if group.geometry.extent
         ]
@@ -54,13 +54,13 @@ class Holding:
 
     def grow(self, start: int, stop: int) -> bool:
         """Take every page that computing tokens [start, stop) needs, or else none."""
-        if stop <= self._covered:
+        if stop <= self.covered:
             return True
         groups = self.pool.groups
         if not self.take([group.blocks(start, stop) for group in groups]):
             return False
         ends = (round_up(stop, group.block_size) for group in groups if not group.in_place)
-        self._covered = min(ends, default=sys.maxsize)
+        self.covered = min(ends, default=sys.maxsize)
         return True
 
     def take(self, wanted: list[range]) -> bool:
@@ -91,7 +91,7 @@ class Holding:
         for index, pages in enumerate(self._pages):
             self._free(index, len(pages))
         self._unannounced.clear()
-        self._covered = 0
+        self.covered = 0
         self.tenure += 1
 
     def announce(self) -> list[TableEntry]:

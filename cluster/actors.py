@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.cores import Cores
 from ..core.errors import ConfigError
 from ..core.messages import Report
-from ..core.process import LoopThread, do_without_torch, start_logging, usable_cores
+from ..core.process import LoopThread, do_without_torch, settle_heap, start_logging, usable_cores
 from ..core.settings import RouterSettings, TransferSettings
 from ..engine.blueprint import Blueprint
 from ..models.source import Source, open_model
@@ -100,6 +100,7 @@ class RankActor(Actor):
         self._doing = MEETING if blueprint.layout.ranks > 1 else "loading"
         store = meeting.join(post.rank)
         rank = Rank(blueprint, ops, connect, post.rank, store, inner, self._loaded)
+        settle_heap()
         if post.rank:
             self._running = self._loop.start(obey(rank, store, job.secret))
             return None
@@ -165,6 +166,7 @@ class RouterActor(Actor):
 
         async def listen() -> tuple[int, int]:
             self._server = RouterServer(model, settings, secret, self._desk)
+            settle_heap()
             return await self._server.start()
 
         return await self._pass_on(listen())

@@ -122,7 +122,7 @@ class Scored(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
-class Token(Struct, frozen=True, array_like=True):
+class Token(Struct, frozen=True, array_like=True, gc=False):
     """One drawn token. A stop token is delivered too, and carries the finish."""
 
     id: int  # of the request

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -36,6 +37,11 @@ def do_without_torch() -> None:
     if "torch" not in sys.modules and "transformers" not in sys.modules:
         sys.modules["torch"] = None  # pyright: ignore[reportArgumentType]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def settle_heap() -> None:
+    """Call once all is loaded. A full collection would walk all of it, while every stream waits."""
+    gc.freeze()
 
 
 def usable_cores() -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 
 from .sequence import Sequence
@@ -43,9 +44,28 @@ class Plan:
         step.ids += drafts
         step.counts[-1] += len(drafts)
 
-    def outcomes(self, tokens: list[int]) -> Iterator[tuple[Sequence, range, int]]:
+    def go_on(self, sequence: Sequence) -> None:
+        """A routine step of one token: `add` and `draw` in short, as most of a batch takes it."""
+        step, index = self.step, len(self.sequences)
+        if sequence.draws_in_flight:
+            step.fed.append(index)
+        step.ids.append(0 if sequence.draws_in_flight else sequence.tokens[-1])
+        step.seats.append(sequence.seat)
+        step.firsts.append(sequence.scheduled)
+        step.counts.append(1)
+        step.drawing.append(index)
+        step.drafts.append(0)
+        self.sequences.append(sequence)
+        sequence.scheduled += 1
+        sequence.draws_in_flight += 1
+
+    def outcomes(self, tokens: list[int]) -> Iterator[tuple[Sequence, Items[int], int]]:
         """Each drawing sequence, its draws that count, and how many drafts it tried."""
         step, row = self.step, 0
+        if not any(step.drafts):
+            for row, index in enumerate(step.drawing):
+                yield self.sequences[index], (row,), 0
+            return
         ends = list(itertools.accumulate(step.counts))
         for index, tried in zip(step.drawing, step.drafts, strict=True):
             accepted, first_draft = 0, ends[index] - tried

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from msgspec import Struct
 from torch import Tensor
 
 from ..core.messages import MAX_TOP_LOGPROBS, Sampling
@@ -22,7 +23,7 @@ from ..kernels.interface import Draws, Ops
 from .step import Drawn, Likelihoods, Seating
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True, gc=False):
     """One draw. Those of a sequence that tries drafts come one after another."""
 
     seat: int

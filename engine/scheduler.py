@@ -38,6 +38,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.seated: list[Sequence] = []  # oldest first
+        self._windowed = any(group.geometry.extent for group in self.pool.groups)
         self._free_seats = list(reversed(range(seats)))
         self._drawing_seats: set[int] = set()  # whose sequence the rank's sampler knows
 
@@ -80,6 +81,9 @@ class Scheduler:
             spare = min(spare, allowance)
         stalled = False
         for sequence in ready:
+            if sequence.scheduled < sequence.routine:
+                plan.go_on(sequence)
+                continue
             count = min(sequence.unscheduled, 1 + spare)  # none, if an older one has preempted it
             if not (count := count and self.keeper.chunk(sequence, count)):
                 continue
@@ -99,7 +103,10 @@ class Scheduler:
     def queued(self, plan: Plan) -> None:
         """Call once the step is in the lanes: within a step, nobody may reuse another's page."""
         for sequence in plan.sequences:
-            if sequence.guess.base is None:
+            if sequence.scheduled <= sequence.routine:
+                if self._windowed:
+                    _trim(sequence)
+            elif sequence.guess.base is None:
                 self._settle(sequence)
 
     def verified(self, sequence: Sequence, tried: int, accepted: int) -> None:
@@ -113,8 +120,10 @@ class Scheduler:
 
     def _settle(self, sequence: Sequence) -> None:
         self.keeper.queued(sequence)
-        # If a draw turns out to be a stop token, the window before it will be stored.
-        sequence.holding.trim(min(sequence.scheduled, len(sequence.tokens)))
+        _trim(sequence)
+        if sequence.draws_in_flight and not (self.speculator or sequence.reply.constraint):
+            mark = sequence.reuse.marks.after(sequence.reuse.passed)
+            sequence.routine = min(mark - 1, sequence.holding.covered)
 
     def _ready(self) -> list[Sequence]:
         """The sequences that can be in this step, oldest first."""
@@ -226,4 +235,9 @@ class Scheduler:
             self.speculator.leave(sequence)
         self.keeper.leave(sequence)
         sequence.holding.release()
-        sequence.scheduled = 0
+        sequence.scheduled = sequence.routine = 0
+
+
+def _trim(sequence: Sequence) -> None:
+    """If a draw turns out to be a stop token, the window before it will be stored."""
+    sequence.holding.trim(min(sequence.scheduled, len(sequence.tokens)))

@@ -77,7 +77,7 @@ class Guess:
     packed: bytearray = field(default_factory=bytearray)  # its tokens, to be searched
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """`scheduled` is the one measure of progress: hits, chunks, draws and imports all advance it.
 
@@ -99,6 +99,7 @@ class Sequence:
     seat: int = field(init=False)  # while importing or running
     holding: Holding = field(init=False)
     scheduled: int = 0
+    routine: int = 0  # up to here its steps just draw a token: they need no page and pass no mark
     draws_in_flight: int = 0
     guess: Guess = field(default_factory=Guess)
     clock: Clock = field(default_factory=Clock)

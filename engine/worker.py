@@ -192,7 +192,8 @@ class Worker:
     def _queue(self, plan: Plan) -> None:
         now = time.monotonic()
         for sequence in plan.sequences:
-            sequence.clock.started = sequence.clock.started or now
+            if not sequence.clock.started:
+                sequence.clock.started = now
         if not self._in_flight:
             self._busy_since = now
         step = self.crew.execute(plan.step)
@@ -231,7 +232,7 @@ class Worker:
             if sequence.stage is not Stage.ENDED:
                 self._confirm(sequence, drawn, rows, tried)
 
-    def _confirm(self, sequence: Sequence, drawn: Drawn, rows: range, tried: int) -> None:
+    def _confirm(self, sequence: Sequence, drawn: Drawn, rows: Items[int], tried: int) -> None:
         for row in rows:  # no draft ends an answer, so only the last of these can
             if drawn.tokens[row] < 0:
                 return self.fail(sequence, "the model's logits were not finite")
