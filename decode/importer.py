@@ -68,6 +68,8 @@ class Import:
         self._task: asyncio.Task[None] | None = None
         # A span carries no logits, so the last token before a draw is computed here.
         self._most = len(sequence.tokens) - (sequence.sampling is not None)
+        # At most. After a preemption, an origin finds cached what it computed for this request.
+        self._cached = len(sequence.tokens)
         sequence.import_length = self._length()
 
     def follow(self) -> None:
@@ -81,10 +83,13 @@ class Import:
 
     async def _run(self) -> None:
         worker, sequence = self._worker, self._sequence
+        reuse, resumed = sequence.reuse, sequence.reuse.passed
         try:
-            reuse = sequence.reuse
             span = worker.span(reuse.claim.chain, sequence.import_length, reuse.lacks)
             trace = await self._origins[0].fill(sequence, span)
+        except asyncio.CancelledError:
+            self._cached = min(self._cached, resumed)
+            raise
         except Exception as error:
             if self._task is asyncio.current_task():
                 del self._origins[0]
@@ -96,10 +101,7 @@ class Import:
         if self._task is asyncio.current_task():  # else it was cancelled, too late to notice
             worker.counters.transfers += 1
             worker.counters.transfer_bytes += sum(trace.group_bytes.values())
-            if earlier := sequence.reply.trace:  # after a preemption, it finds its own work cached
-                trace = replace(
-                    trace, cached_tokens=min(trace.cached_tokens, earlier.cached_tokens)
-                )
-            sequence.reply.trace = trace
+            self._cached = min(self._cached, trace.cached_tokens)
+            sequence.reply.trace = replace(trace, cached_tokens=self._cached)
             worker.imported(sequence)
             self._then()

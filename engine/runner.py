@@ -138,7 +138,8 @@ class Runner:
         inputs = _pack(step, places)
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
         tokens, sequences, draws = len(step.ids), len(step.seats), len(places)
-        shape = tokens, sequences, draws, max(step.counts), bool(step.proposing)
+        cache_only = not (draws or step.scoring or self._drafter)
+        shape = tokens, sequences, draws, max(step.counts), bool(step.proposing), cache_only
         if shape in self._captured:
             return self._captured[shape]
         program = self._bind(*shape)
@@ -148,7 +149,9 @@ class Runner:
             program = self._captured[shape] = _Program(program.ids, program.batch, run)
         return program
 
-    def _bind(self, tokens: int, sequences: int, draws: int, longest: int, alone: bool) -> _Program:
+    def _bind(
+        self, tokens: int, sequences: int, draws: int, longest: int, alone: bool, cache_only: bool
+    ) -> _Program:
         """`alone`: the drafter runs without the target."""
         views = (self._inputs[part] for part in _bounds(tokens, sequences, draws))
         ids, positions, token_seats, starts, seats, places = views
@@ -159,7 +162,7 @@ class Runner:
         def run() -> None:
             if drafter and alone:
                 return drafter.propose(logits, ids, batch, places)
-            model.forward(ids, batch)
+            model.forward(ids, batch, cache_only)
             if draws:
                 model.logits(logits, places)
             if drafter:

@@ -78,8 +78,12 @@ class Decoder:
         self.chosen = space.buffer("result", spec.hidden_size, dtype=torch.float32)
         self.normed = space.buffer("normed", spec.hidden_size)
 
-    def forward(self, ids: Tensor, batch: Batch) -> None:
-        """Run int32 ids[T] through this stage's layers, and write what they cache."""
+    def forward(self, ids: Tensor, batch: Batch, cache_only: bool = False) -> None:
+        """Run int32 ids[T] through this stage's layers, and write what they cache.
+
+        With `cache_only`, no logits may follow: the last feed-forward, which caches nothing, is
+        left out.
+        """
         step = Step(self.ops, batch)
         hidden = step[self.hidden]
         residual = step[self.streams.between_layers] if self.streams else hidden
@@ -92,7 +96,7 @@ class Decoder:
         if self.streams:
             self.streams(step, hidden, self.branches)
         else:
-            for branch in self.branches:
+            for branch in self.branches[: -1 if cache_only and not self.next else None]:
                 branch(step, hidden, hidden, add=True)
         if self.next:
             self.ops.eager(partial(self.next.send, residual))
