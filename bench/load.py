@@ -17,59 +17,11 @@ from ..core.errors import ConfigError
 from .replay_trace import Trace
 
 # With a space before it, each is one token in the usual vocabularies.
-_WORDS = [
-    "red",
-    "blue",
-    "green",
-    "black",
-    "white",
-    "cold",
-    "warm",
-    "fast",
-    "slow",
-    "open",
-    "close",
-    "read",
-    "write",
-    "walk",
-    "run",
-    "stand",
-    "sit",
-    "river",
-    "stone",
-    "tree",
-    "field",
-    "road",
-    "town",
-    "ship",
-    "train",
-    "light",
-    "sound",
-    "fire",
-    "snow",
-    "rain",
-    "wind",
-    "star",
-    "moon",
-    "sun",
-    "sea",
-    "land",
-    "bread",
-    "milk",
-    "salt",
-    "gold",
-    "iron",
-    "wood",
-    "glass",
-    "paper",
-    "table",
-    "chair",
-    "window",
-    "garden",
-    "market",
-    "letter",
-    "song",
-]
+_WORDS = """
+red blue green black white cold warm fast slow open close read write walk run stand sit river
+stone tree field road town ship train light sound fire snow rain wind star moon sun sea land bread
+milk salt gold iron wood glass paper table chair window garden market letter song
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)

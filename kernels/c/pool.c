@@ -10,10 +10,10 @@
 #include "op.h"
 
 #define MOST_HELPERS 255
-#define TASKS_PER_THREAD 4
-#define LEAST_TASK_CYCLES 8000
-// Long enough to bridge the small ops between two matmuls of a step.
-#define SPIN_NANOSECONDS 50000
+#define TASKS_PER_THREAD 16  // cores are seldom equally fast
+#define LEAST_TASK_CYCLES 24000
+// Long enough to bridge the small ops between two matmuls, also when Python calls each of them.
+#define SPIN_NANOSECONDS 300000
 
 typedef struct {
     pthread_cond_t bell;
