@@ -86,6 +86,8 @@ async def _steps(blueprint: Blueprint) -> float:
             if received < _BATCH * 50:
                 began, warm = time.perf_counter(), received
         seconds = time.perf_counter() - began
+        await stream.done_writing()
+        await stream.code()
         await channel.close()
     os.sched_setaffinity(0, cores)
     return 1000 * seconds / ((received - warm) / _BATCH)

@@ -156,7 +156,7 @@ class Api:
 
 def write_settings(folder, model, router=None, **settings):
     router = {"http_port": 0, "grpc_port": 0, "disaggregate": "always"} | (router or {})
-    settings |= {"model": str(model), "max_model_len": 2048, "router": router}
+    settings = {"model": str(model), "max_model_len": 2048, "router": router} | settings
     Path(folder, "cluster.yaml").write_text(json.dumps(settings))
     return Path(folder, "cluster.yaml")
 

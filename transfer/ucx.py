@@ -215,7 +215,7 @@ class _Post:
             from ucxx._lib import arr, libucxx  # pyright: ignore[reportAttributeAccessIssue]
         except ImportError as error:
             raise ConfigError(
-                f"transfer.backend: ucx needs UCXX: pip install 'kvspan[ucx]' ({error})"
+                f"transfer.backend: ucx needs UCXX, which the `ucx` extra installs ({error})"
             ) from None
         # The layer below UCXX's asyncio interface, which has one worker per process and polls.
         self._ucxx: Any = libucxx
