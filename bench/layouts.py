@@ -58,11 +58,11 @@ def _planning() -> list[Figure]:
     manifest = Offering(sent, receiver, arena.chunk_bytes).manifest
 
     def plan() -> float:
-        def hash_and_plan() -> None:
+        def check_and_plan() -> None:
             span = Span(groups, "benchmark", "tokens", len(tokens))
             plan_import(manifest, sender.ranks, span, holding, arena.quota)
 
-        return milliseconds(hash_and_plan) / receiver.ranks
+        return milliseconds(check_and_plan) / receiver.ranks
 
     def first_plan() -> float:
         routes_for.cache_clear()

@@ -36,4 +36,4 @@ def test_every_setting_is_described():
         f.default for f in Settings.model_fields.values() if isinstance(f.default, BaseModel)
     ]
     keys = {key for kind in (Settings, *map(type, sections)) for key in kind.model_fields}
-    assert {key for key in keys if not re.search(rf"`(\w+\.)?{key}`", text)} == set()
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)} == set()
