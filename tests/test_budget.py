@@ -102,4 +102,4 @@ async def test_padding_changes_no_answer(family, drafter, layout, monkeypatch):
         await worker.check([tokens(1), tokens(62), tokens(40)], max_tokens=6)
         shapes = [shape for shape in worker.ranks[-1].runner._captured if shape[3] == 1]
     assert shapes and all(shape[:2] == (4, 4) for shape in shapes)
-    assert any(shape[-1] for shape in shapes) == bool(drafter)
+    assert any(proposing for *_, proposing, _ in shapes) == bool(drafter)
