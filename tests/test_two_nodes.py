@@ -70,8 +70,11 @@ def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model)
     )
     with Command(tmp_path, "launch", "hosts", "--hosts=a,b", "--shell=enter {host}") as launcher:
         launcher.says("Ray takes jobs")
-        serve = [sys.executable, "-m", "kvspan", "serve", str(file)]
-        ray_job(launcher, "submit", "--submission-id=ours", "--no-wait", "--", *serve)
+        (project := tmp_path / "project").mkdir()
+        serve = [sys.executable, "-m", "kvspan", "serve", file.rename(project / file.name).name]
+        patience = '--runtime-env-json={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}'
+        options = ["--submission-id=ours", "--no-wait", f"--working-dir={project}", patience]
+        ray_job(launcher, "submit", *options, "--", *serve)
         api = Api().connect("http://127.0.0.1:8000", model)
         try:
             wait_until(api.healthy)
