@@ -86,7 +86,7 @@ def draw(file: Path, summary: Summary, outcomes: list[Outcome]) -> None:
     for part, label in enumerate(("waiting", "streaming")):
         starts, stops = ([own[part + end] for own in times] for end in (0, 1))
         lives.hlines(range(len(times)), starts, stops, f"C{part}", label=label)
-    lives.legend(frameon=False)
+    lives.legend(frameon=False, loc="lower right")
     figure.savefig(file)
 
 

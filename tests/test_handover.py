@@ -75,7 +75,8 @@ async def test_a_preempted_request_goes_back_through_prefill(family):
         assert decode.counters.preemptions > 0
         assert [call.sequence.cached_tokens for call in calls] == [0] * 12
         assert decode.counters.transfer_failures == 0 and decode.counters.transfers > 12
-        assert decode.counters.prefill_tokens <= decode.counters.transfers
+        # Only a prompt's last token, at each admission. One may resume from decode's own cache.
+        assert decode.counters.prefill_tokens <= 12 + decode.counters.preemptions
         await prefill.idle()
         await decode.idle()
 

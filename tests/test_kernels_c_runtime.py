@@ -149,8 +149,8 @@ def test_a_capture_records_only_its_own_thread_and_ends_on_an_error(ops):
 
 
 def test_transfers_run_beside_steps_and_then_the_threads_sleep(ops):
-    x, weight = noise(5, 256), ops.pack(noise(1024, 256))
-    expected, out = torch.empty(5, 1024), torch.empty(5, 1024)
+    x, weight = noise(5, 256), ops.pack(noise(4096, 256))  # work enough for eight threads
+    expected, out = torch.empty(5, 4096), torch.empty(5, 4096)
     ops.matmul(expected, x, weight)
     replay = ops.capture(lambda: ops.matmul(out, x, weight))
     with ThreadPoolExecutor(1) as pool:
