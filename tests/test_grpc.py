@@ -6,8 +6,10 @@ import io
 import json
 import zipfile
 
+import asking
 import grpc
 import pytest
+from asking import HELLO, TEXT
 from google.protobuf import descriptor_pool, message_factory
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -23,23 +25,9 @@ from kvspan.core.messages import Failure, Sampling, Stored, Update
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient, open_channel
 
-TEXT = " Ça va 🦜, 你好 𓀀!"
-HELLO = [{"role": "user", "content": "Hello"}]
 NAN = float("nan")
 
-
-@pytest.fixture(scope="module")
-def deployment():
-    with deploy() as deployment:
-        yield deployment
-
-
-@pytest.fixture
-def served(deployment):
-    deployment.decode.reset()
-    deployment.decode.script = [*ids(TEXT), EOS]
-    yield deployment
-    wait_until(lambda: not deployment.decode.running)
+deployment, served = asking.deployment, asking.served
 
 
 @pytest.fixture
