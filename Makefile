@@ -32,7 +32,7 @@ bench: setup
 # It installs nothing, so without a .venv any PYTHON that has a CUDA torch will do.
 gpu-check:
 	path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/kvspan" && \
-	PYTHONPATH="$$path" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m kvspan.bench.gpu_check
+	PYTHONPATH="$$path" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m kvspan.bench.gpu.check
 
 # The stubs are committed. They register under kvspan/proto/, which no other package does.
 proto: setup

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..core.errors import ConfigError
-from ..core.layout import Layout, Place
-from .geometry import Geometry, LayerCaches
+from ..core.parallel import Layout, Place
+from .spec import Geometry, LayerCaches
 
 # Pages of all groups lie in one pool. A page's id is its offset there, in units of this many bytes.
 PAGE_UNIT = 256

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 
 from ..core.messages import Key
-from .holding import Holding, PageCopy
+from .request_blocks import Holding, PageCopy
 from .tree import Node, Tree
 
 

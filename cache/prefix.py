@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ..core.messages import CacheEvent, Cleared
-from .holding import Holding, PageCopy
 from .host import HostTier
 from .keys import UNIT, Chain, TokenChain
 from .pool import Pool
+from .request_blocks import Holding, PageCopy
 from .tree import Checkpoint, Link, Node, Tree
 
 Item = TypeVar("Item")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.layout import Place
+from ..core.parallel import Place
 from ..kernels.device import host_memory, large_memory
 from ..kernels.interface import Ops, Paged
 from .groups import PAGE_UNIT, Group
-from .holding import PageCopy
+from .request_blocks import PageCopy
 
 
 class Storage:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from ..core.messages import CacheEvent, Key, Removed, Stored, Tier
 from .eviction import Ranking
-from .holding import Holding
 from .keys import Chain
 from .pool import Pool
+from .request_blocks import Holding
 
 # For each bounded group, the pages of the blocks that resuming at one position needs.
 Checkpoint = dict[int, list[int]]

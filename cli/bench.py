@@ -15,12 +15,12 @@ from rich.progress import Progress
 from rich.table import Table
 from typer import Option
 
-from ..bench.suite import BENCHMARKS, run_suite
+from ..bench.micro.suite import BENCHMARKS, run_suite
 from ..core.errors import ConfigError
 from .remote import ApiKey
 
 if TYPE_CHECKING:
-    from ..bench.load_report import Summary
+    from ..bench.load.report import Summary
 
 bench = typer.Typer(invoke_without_command=True)
 
@@ -59,8 +59,10 @@ def serve(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Put an OpenAI endpoint under load: latency percentiles, throughput and goodput."""
-    from ..bench import load, load_report, replay_plot
-    from ..bench.replay_trace import read_trace
+    from ..bench.load import generator as load
+    from ..bench.load import report as load_report
+    from ..bench.replay import plot as replay_plot
+    from ..bench.replay.trace import read_trace
 
     numbers = {"rate": rate, "speed": speed}
     numbers |= {"first-token-ms": first_token_ms, "per-token-ms": per_token_ms}

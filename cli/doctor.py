@@ -37,7 +37,7 @@ def doctor(
     if address:
         overrides["cluster"] = {"address": address}
     settings = load_settings(file, overrides, assignments or ())
-    from ..cluster.doctor import examine
+    from ..cluster.doctor.doctor import examine
 
     console = Console(file=sys.stdout, highlight=False, soft_wrap=True, quiet=as_json)
     rows: list[dict[str, str]] = []

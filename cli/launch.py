@@ -45,8 +45,8 @@ def hosts(
     dry_run: DryRun = False,
 ) -> None:
     """Serve on a list of hosts, over ssh, until SIGTERM or Ctrl-C."""
-    from ..cluster.host import Service
-    from ..cluster.launch import SSH, Launch, run
+    from ..cluster.launch.host import Service
+    from ..cluster.launch.launcher import SSH, Launch, run
     from ..core.process import run_until_signalled
 
     service = None
@@ -77,7 +77,7 @@ def slurm(
     dry_run: DryRun = False,
 ) -> None:
     """Submit a Slurm job that serves on its nodes."""
-    from ..cluster.launch import slurm_script
+    from ..cluster.launch.launcher import slurm_script
 
     seconds = _check(file, assignments or [])
     arguments = [str(file.expanduser().absolute()), f"--port={port}"]
@@ -104,7 +104,7 @@ def host(
     dashboard_port: int | None = None,
 ) -> None:
     """What `hosts` runs on each of them."""
-    from ..cluster.host import Host, run_host
+    from ..cluster.launch.host import Host, run_host
 
     with contextlib.suppress(KeyboardInterrupt):
         raise typer.Exit(run_host(Host(name, number, head, interface, dashboard_port)))
@@ -113,7 +113,7 @@ def host(
 def _check(file: Path, assignments: list[str]) -> float:
     """Refuse here what the head would. Returns how long the deployment takes to stop."""
     from ..core.settings import load_settings
-    from ..router.guard import check_safety
+    from ..router.auth import check_safety
 
     settings = load_settings(file, None, assignments)
     check_safety(settings.router)

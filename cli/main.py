@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..bench.suite import SMALL_MODEL
+from ..bench.micro.suite import SMALL_MODEL
 from ..core.errors import ConfigError, DeploymentError
 from ..core.process import do_without_torch, start_logging
 from . import admin

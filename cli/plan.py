@@ -16,7 +16,7 @@ from ..core.process import do_without_torch
 from ..core.settings import parse_settings
 
 if TYPE_CHECKING:
-    from ..bench.plan import Plan
+    from ..engine.sizing import Plan
 
 
 def plan(
@@ -34,7 +34,7 @@ def plan(
 ) -> None:
     """Show what a model caches, what a hand-over moves, and how many requests fit."""
     do_without_torch()
-    from ..bench.plan import make_plan, parse_link
+    from ..engine.sizing import make_plan, parse_link
 
     role = {"cache_size": cache_size, "kv_dtype": kv_dtype, "block_size": block_size}
     role |= {"tp": tp, "pp": pp, "dcp": dcp}

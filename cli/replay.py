@@ -18,7 +18,7 @@ from ..core.settings import GiB, parse_size
 from .plan import facts_table, size_text
 
 if TYPE_CHECKING:
-    from ..bench.replay import Summary
+    from ..bench.replay.simulator import Summary
 
 _MOST_WORKERS = 1000
 _WITH_MODEL = "With a model"
@@ -56,11 +56,11 @@ def replay(
 ) -> None:
     """Simulate a trace on the real placement and cache code: hit rate, imbalance and latency."""
     do_without_torch()
-    from ..bench import replay_plot
-    from ..bench.plan import parse_link
-    from ..bench.replay import Replay, Scenario
-    from ..bench.replay_trace import read_trace
-    from ..models.survey import survey
+    from ..bench.replay import plot as replay_plot
+    from ..bench.replay.simulator import Replay, Scenario
+    from ..bench.replay.trace import read_trace
+    from ..engine.sizing import parse_link
+    from ..models.loading.survey import survey
 
     if cache_size and cache_tokens:
         raise ConfigError("give --cache-size or --cache-tokens, not both")

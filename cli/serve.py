@@ -34,7 +34,7 @@ def serve(
     """Serve a model until SIGTERM or Ctrl-C."""
     began = time.monotonic()
     do_without_torch()
-    from ..cluster.offline import restore_home
+    from ..cluster.runtime.offline import restore_home
     from ..core.settings import load_settings
 
     restore_home()

@@ -29,9 +29,9 @@ def shard(
     do_without_torch()
     from rich.filesize import decimal
 
-    from ..core.layout import Layout
-    from ..models.sharding import write_shards
-    from ..models.source import open_model
+    from ..core.parallel import Layout
+    from ..models.loading.shard_writer import write_shards
+    from ..models.loading.source import open_model
 
     source = open_model(settings.model, settings.dtype)
     layers = len(source.spec.layers)

@@ -18,13 +18,13 @@ from ..core.errors import ConfigError
 from ..core.messages import Report
 from ..core.process import LoopThread, do_without_torch, settle_heap, start_logging, usable_cores
 from ..core.settings import RouterSettings, TransferSettings
-from ..engine.blueprint import Blueprint
-from ..models.source import Source, open_model
-from ..router.model import ServedModel
+from ..engine.config import Blueprint
+from ..models.loading.source import Source, open_model
+from ..router.intake.defaults import ServedModel
+from ..worker.rendezvous import LOOPBACK, Meeting
 from . import mps
-from .meeting import LOOPBACK, Meeting
-from .offline import restore_home
-from .orders import Desk, Order
+from .admin_queue import Desk, Order
+from .runtime.offline import restore_home
 
 if TYPE_CHECKING:
     from ..engine.worker import Worker
@@ -78,10 +78,10 @@ class RankActor(Actor):
             os.environ[mps.PIPE_VARIABLE] = post.mps_folder  # before CUDA starts
         import torch
 
-        from ..engine.rank import Rank
+        from ..engine.executor.rank import Rank
         from ..kernels.select import select_ops
-        from ..transfer.select import select_transport
-        from .assembly import lead, obey
+        from ..transfer.transport.select import select_transport
+        from ..worker.bootstrap import lead, obey
 
         blueprint = job.blueprint
         if post.elsewhere:
@@ -119,7 +119,7 @@ class RankActor(Actor):
         self._doing = f"loading, {share:.0%} of its layers"
 
     async def _serve(self, job: Assignment, worker: Worker, host: str) -> tuple[str, Report]:
-        from .service import WorkerService
+        from ..worker.server import WorkerService
 
         service = WorkerService(job.name, worker, job.secret)
         address = await service.start(f"[{host}]" if ":" in host else host)

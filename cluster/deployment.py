@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from ..core.process import LoopThread
 from ..core.settings import Settings
-from ..engine.blueprint import draw_blueprints
-from ..models.source import open_model
-from ..router.guard import check_safety
-from .connection import connect
-from .nodes import kernels_use_gpus, usable_gpus
+from ..engine.config import draw_blueprints
+from ..models.loading.source import open_model
+from ..router.auth import check_safety
+from .runtime.connection import connect
+from .runtime.nodes import kernels_use_gpus, usable_gpus
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

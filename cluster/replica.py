@@ -7,16 +7,16 @@ import logging
 import time
 from typing import Any, NoReturn
 
+from ..core.aio import all_of, first_of
 from ..core.cores import new_board
 from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
 from ..core.settings import Settings
-from ..engine.blueprint import Blueprint
+from ..engine.config import Blueprint
 from .actors import MEETING, Assignment, MpsActor, Post, RankActor
-from .nodes import actor_on, kernels_use_gpus, kill, result, survey
-from .placement import Node
-from .reservations import Device, Reservations
-from .waiting import all_of, first_of
+from .runtime.nodes import actor_on, kernels_use_gpus, kill, result, survey
+from .runtime.placement import Node
+from .runtime.reservations import Device, Reservations
 
 log = logging.getLogger(__name__)
 

@@ -13,17 +13,17 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
+from ..core.aio import Backoff, all_of, cancel
 from ..core.errors import ConfigError, DeploymentError
 from ..core.messages import Role, Saved
 from ..core.settings import Settings
-from ..engine.blueprint import Blueprint, draw_blueprints
-from ..router.model import ServedModel
-from .connection import stop_limit
-from .front import Front
-from .nodes import usable_gpus
-from .orders import Order
+from ..engine.config import Blueprint, draw_blueprints
+from ..router.intake.defaults import ServedModel
+from .admin_queue import Order
 from .replica import Replica, Site
-from .waiting import Backoff, all_of, cancel
+from .router_handle import Front
+from .runtime.connection import stop_limit
+from .runtime.nodes import usable_gpus
 
 log = logging.getLogger(__name__)
 

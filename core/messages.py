@@ -196,7 +196,7 @@ class GroupReport(Struct, frozen=True):
     block_size: int
     page_bytes: int
     pages_in_use: int
-    reach: str = "full"  # see cache/geometry.py. Only full ones grow
+    reach: str = "full"  # see cache/spec.py. Only full ones grow
     extent: int = 0
     span_bytes_per_token: int = 0  # over all layers; up to `extent` tokens unless it grows
     span_fixed_bytes: int = 0  # recurrent state

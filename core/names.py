@@ -14,8 +14,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from .layout import Place
 from .messages import Role
+from .parallel import Place
 
 TEMPORARY = ".tmp"  # ends the name of a file until it is whole
 

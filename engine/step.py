@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from ..cache.holding import PageCopy
+from ..cache.request_blocks import PageCopy
 from ..core.messages import Sampling
+
+MOST_DRAFTS = 128  # in one step, over all its sequences
 
 
 class Seating(Struct, frozen=True):

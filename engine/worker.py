@@ -19,20 +19,20 @@ from ..cache.pool import Pool
 from ..cache.prefix import PrefixCache
 from ..core.grammar import GrammarError, Grammars
 from ..core.messages import CacheEvent, Failure
-from ..transfer.arena import Arena
-from ..transfer.orders import Order
-from ..transfer.span import Span
-from ..transfer.transport import Endpoint
-from . import replies
-from .blueprint import Blueprint
-from .crew import Crew
-from .keeper import Keeper
-from .pace import Rate
-from .plan import Plan
-from .proposers import Lookup, OnRanks
-from .scheduler import Scheduler
-from .sequence import Sequence, Stage
-from .speculator import Speculator
+from ..transfer.span.span import Span
+from ..transfer.staging.allocator import Arena
+from ..transfer.staging.commands import Order
+from ..transfer.transport.base import Endpoint
+from . import outputs as replies
+from .config import Blueprint
+from .executor.executor import Crew
+from .rate import Rate
+from .scheduler.batch import Plan
+from .scheduler.prefix_policy import Keeper
+from .scheduler.proposers import Lookup, OnRanks
+from .scheduler.request import Sequence, Stage
+from .scheduler.scheduler import Scheduler
+from .scheduler.speculator import Speculator
 from .step import Copies, Drawn
 
 # About a device's arithmetic rate over its memory bandwidth, for 16-bit weights.

@@ -54,7 +54,7 @@ class Paged:
     """One cached tensor of a layer. A seat's row `i` is `data[table[seat, i // R], :, i % R]`.
 
     Under DCP it holds only the tokens of every `hands`-th stripe, from stripe `hand` on, row after
-    row (`dealt_before` in core/layout.py). `store` skips the other tokens, and attention, which
+    row (`dealt_before` in core/parallel.py). `store` skips the other tokens, and attention, which
     then has no window or chunk, does not see them.
     """
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from ..core.errors import ConfigError
-from ..core.layout import Place
+from ..core.parallel import Place
 
 # How long a rank waits for a peer within one exchange. Between steps no clock runs, and on the CPU
 # a peer that has died is noticed at once.

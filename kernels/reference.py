@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.layout import STRIPE
+from ..core.parallel import STRIPE
 from . import fp8, sampling
 from .hashing import checksums
 from .interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Stack, Weight

@@ -15,18 +15,18 @@ from torch import Tensor
 from ..cache.storage import Layers, Storage
 from ..kernels.interface import Batch, Ops, Paged
 from ..kernels.mesh import Mesh
-from .attention import AttentionModule
-from .blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
-from .feed_forward import ExpertsModule, MlpModule
-from .joint import SplitVocabulary, Summed
-from .latent import LatentModule
-from .parallel import rank_spec
-from .recurrent import DeltaModule, Mamba2Module
-from .source import Source
-from .spec import Branch, ModelSpec
-from .streams import Streams
-from .weights import Weights, rank_reader, shape_reader
-from .workspace import Module, RmsNorm, Step, Workspace
+from .layers.attention import AttentionModule
+from .layers.feed_forward import ExpertsModule, MlpModule
+from .layers.hyper_connections import Streams
+from .layers.mla import LatentModule
+from .layers.parallel import SplitVocabulary, Summed
+from .layers.recurrent import DeltaModule, Mamba2Module
+from .layers.workspace import Module, RmsNorm, Step, Workspace
+from .loading.source import Source
+from .loading.weights import Weights, rank_reader, shape_reader
+from .spec.blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
+from .spec.model import Branch, ModelSpec
+from .spec.parallel import rank_spec
 
 
 class Decoder:

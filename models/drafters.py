@@ -11,16 +11,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..cache.geometry import HIDDEN
+from ..cache.spec import HIDDEN
 from ..cache.storage import Layers
 from ..kernels.interface import Batch, Ops
 from ..kernels.mesh import Mesh
 from .decoder import BranchModule, Decoder
-from .parallel import rank_spec
-from .predictor import Predictor, predictor_tensors
-from .source import Source
-from .weights import Weights, checkpoint_reader, file_reader
-from .workspace import RmsNorm, Step, Workspace
+from .layers.workspace import RmsNorm, Step, Workspace
+from .loading.mtp import Predictor, predictor_tensors
+from .loading.source import Source
+from .loading.weights import Weights, checkpoint_reader, file_reader
+from .spec.parallel import rank_spec
 
 
 class Drafter(Protocol):

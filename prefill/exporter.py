@@ -6,18 +6,18 @@ import asyncio
 import time
 from collections.abc import Sequence as Items
 
-from ..cache.holding import Holding
 from ..cache.keys import Chain, TokenChain
 from ..cache.prefix import Claim
-from ..core.layout import STRIPE
+from ..cache.request_blocks import Holding
 from ..core.messages import Failure, Token
-from ..decode.importer import Import
-from ..decode.origins import Peers
-from ..engine.sequence import Reuse, Sequence, Stage
+from ..core.parallel import STRIPE
+from ..engine.imports.importer import Import
+from ..engine.imports.peers import Peers
+from ..engine.scheduler.request import Reuse, Sequence, Stage
 from ..engine.worker import Worker
-from ..transfer.manifest import SpanError
 from ..transfer.protocol import Link, Pull, Refusal
-from ..transfer.sender import Sender
+from ..transfer.span.manifest import SpanError
+from .sender import Sender
 
 # Only what the last step computes has to wait for a prompt to end. So a long one ends with a short
 # step, and its chunks get smaller: they end this many tokens before it does.

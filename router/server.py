@@ -18,15 +18,15 @@ from ..core.errors import ConfigError
 from ..core.messages import Peer, Saved
 from ..core.settings import RouterSettings
 from ..proto import admin_pb2_grpc
-from .admin import DRAIN_SECONDS, AdminFront, ClusterAdmin
-from .admin import SERVICE_NAME as ADMIN_SERVICE
 from .admin_token import publish_token
-from .grpc_services import add_client_services
-from .guard import GrpcGuard, HttpGuard, check_safety, tls_credentials
-from .http_front import build_app
-from .intake import MAX_REQUEST_BYTES
-from .model import ServedModel
-from .monitoring import PAGE_PATHS
+from .auth import GrpcGuard, HttpGuard, check_safety, tls_credentials
+from .http.app import build_app
+from .http.monitoring import PAGE_PATHS
+from .intake.defaults import ServedModel
+from .intake.processor import MAX_REQUEST_BYTES
+from .rpc.admin import DRAIN_SECONDS, AdminFront, ClusterAdmin
+from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
+from .rpc.register import add_client_services
 from .service import Service
 
 __all__ = ["ClusterAdmin", "RouterServer", "ServedModel"]

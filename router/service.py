@@ -12,13 +12,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from ..core.messages import CacheEvent, Cleared, Peer
 from ..core.settings import RouterSettings
-from .cache_events import EventPublisher
-from .dispatcher import Dispatcher
-from .intake import Intake
-from .metrics import RequestMetrics
-from .model import ServedModel
-from .placement import Placement
-from .state_metrics import StateMetrics
+from .dispatch.dispatcher import Dispatcher
+from .dispatch.metrics import RequestMetrics
+from .intake.defaults import ServedModel
+from .intake.processor import Intake
+from .monitoring.collector import StateMetrics
+from .monitoring.kv_events import EventPublisher
+from .placement.policy import Placement
 
 
 class Service:

@@ -24,10 +24,10 @@ from pathlib import Path
 
 import conftest  # noqa: F401  (keeps Ray on loopback)
 import psutil
-import zoo
-from deployed import DIRECT, Server, wait_until
 
 import kvspan
+from support import zoo
+from support.deployed import DIRECT, Server, wait_until
 
 CLIENTS = 12
 HANG_UP_SHARE = 0.05
@@ -40,7 +40,7 @@ import importlib.machinery, random, sys
 
 class Damage:
     def find_spec(self, name, path, target=None):
-        if name != "kvspan.transfer.staging":
+        if name != "kvspan.transfer.staging.executor":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module

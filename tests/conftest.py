@@ -1,6 +1,6 @@
 import os
 
-# Ray must stay on loopback, whichever test starts it. See cluster/offline.py.
+# Ray must stay on loopback, whichever test starts it. See cluster/runtime/offline.py.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "disabled"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 import conftest  # noqa: F401  (keeps Ray on loopback)
-from deployed import Server
-from namespaces import two_hosts
 
 import kvspan
-from kvspan.bench.reuse import measure_on
-from kvspan.bench.suite import SMALL_MODEL
-from kvspan.models.source import open_model
+from kvspan.bench.micro.reuse import measure_on
+from kvspan.bench.micro.suite import SMALL_MODEL
+from kvspan.models.loading.source import open_model
+from support.deployed import Server
+from support.namespaces import two_hosts
 
 
 def main():

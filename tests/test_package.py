@@ -8,7 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from deployed import Command
+
+from support.deployed import Command
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,4 +50,4 @@ def test_the_demo_runs_from_the_wheel(wheel, tmp_path):
     assert re.search(r"prefill .* ms +35 tokens on prefill-0", demo.output)
     assert re.search(r"transfer .* ms +over nixl, by group: full 806,400 bytes", demo.output)
     # Only what was imported from there has left its bytecode, the actors' modules included.
-    assert list(site.glob("kvspan/transfer/__pycache__/nixl.*"))
+    assert list(site.glob("kvspan/transfer/transport/__pycache__/nixl.*"))

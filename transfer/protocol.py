@@ -17,18 +17,15 @@ Either side ends the hand-over by ending the call.
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ..core.layout import Layout
 from ..core.messages import Hints
-from .manifest import Manifest
-from .transport import Endpoint
+from ..core.parallel import Layout
+from .span.manifest import Manifest
+from .transport.base import Endpoint
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,3 @@ class Link(Protocol):
     async def read(self) -> Any: ...
 
     async def write(self, message: Any, /) -> None: ...
-
-
-@contextlib.asynccontextmanager
-async def together() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first error as it is."""
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            yield tasks
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ..cache.holding import Holding
-from .arena import Arena, Buffer
-from .manifest import Manifest, SpanError
-from .orders import Load, Ranks, Scatter
-from .plan import plan_import
-from .protocol import together
-from .span import Span
+from ..cache.request_blocks import Holding
+from ..core.aio import together
+from .span.import_plan import plan_import
+from .span.manifest import Manifest, SpanError
+from .span.span import Span
+from .span.work import Load
+from .staging.allocator import Arena, Buffer
+from .staging.commands import Ranks, Scatter
 
 
 class Feed(Protocol):

@@ -9,26 +9,17 @@ from typing import Any
 
 import grpc
 
-from ..cache.holding import Holding
+from ..cache.request_blocks import Holding
+from ..core.aio import together
 from ..core.wire import Channel
-from .arena import Arena, Buffer
-from .manifest import Manifest, SpanError
-from .orders import Fetch, Load, Ranks
-from .protocol import (
-    Deadlines,
-    Fetched,
-    FromSender,
-    Heartbeat,
-    Held,
-    Offer,
-    Pull,
-    Refusal,
-    Staged,
-    together,
-)
+from .protocol import Deadlines, Fetched, FromSender, Heartbeat, Held, Offer, Pull, Refusal, Staged
 from .receiver import receive
-from .span import Span
-from .transport import Read
+from .span.manifest import Manifest, SpanError
+from .span.span import Span
+from .span.work import Load
+from .staging.allocator import Arena, Buffer
+from .staging.commands import Fetch, Ranks
+from .transport.base import Read
 
 
 class RemoteFeed:

@@ -3,7 +3,7 @@
 
 #include "op.h"
 
-#define STRIPE 16  // as in core/layout.py
+#define STRIPE 16  // as in core/parallel.py
 #define NO_SUCH_PAGE "a seat, position or page lies outside the cache"
 
 // Both are as in interface.py.

@@ -15,7 +15,6 @@ from ..quantised import Quantised
 from . import (
     attention,
     convolution,
-    draw,
     heads,
     latent,
     mixing,
@@ -26,6 +25,7 @@ from . import (
     rowwise,
     spans,
 )
+from . import sample as draw
 from .device import find_device
 from .matmul import matmul, matmul_stack
 from .weights import Packed, pack, stack

@@ -13,7 +13,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ...core.layout import STRIPE
+from ...core.parallel import STRIPE
 from ..interface import Batch, Paged
 from .device import Device, dense, outer_strides
 from .formats import from_e4m3, quantise
@@ -58,7 +58,7 @@ def holds(cache: Cache, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def held_before(cache: Cache, position: tl.tensor) -> tl.tensor:
-    """As `dealt_before` in core/layout.py: for a token that is held here, its row."""
+    """As `dealt_before` in core/parallel.py: for a token that is held here, its row."""
     if cache.HANDS > 1:
         rest = position % (_STRIPE * cache.HANDS) - _STRIPE * cache.hand
         whole = position // (_STRIPE * cache.HANDS) * _STRIPE

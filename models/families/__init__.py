@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 
-from ..spec import ModelSpec
+from ..spec.model import ModelSpec
 from . import deepseek, gemma, glm, gpt_oss, granite, kimi, llama, llama4, qwen_hybrid
 from .common import Config
 

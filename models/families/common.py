@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ...core.errors import ConfigError
-from ..blocks import Attention, Experts, Mixer, Mlp, Rope
-from ..spec import Branch, Layer, ModelSpec
-from ..stored import Linear, Norm, Stored
+from ..spec.blocks import Attention, Experts, Mixer, Mlp, Rope
+from ..spec.model import Branch, Layer, ModelSpec
+from ..spec.weight_map import Linear, Norm, Stored
 
 Config = Mapping[str, Any]
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"

@@ -6,9 +6,9 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ...core.errors import ConfigError
-from ..blocks import Experts, LatentAttention, Rope
-from ..spec import Layer, ModelSpec
-from ..stored import Linear, Stored
+from ..spec.blocks import Experts, LatentAttention, Rope
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Linear, Stored
 from . import common, experts
 from .common import FULL, Config, count
 

@@ -6,8 +6,8 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ...core.errors import ConfigError
-from ..blocks import Experts, Mlp, Router
-from ..stored import Linear, Stored
+from ..spec.blocks import Experts, Mlp, Router
+from ..spec.weight_map import Linear, Stored
 from . import common
 from .common import Config, count
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from ..spec import Branch, Layer, ModelSpec
+from ..spec.model import Branch, Layer, ModelSpec
 from . import common
 from .common import FULL, SLIDING, Config, count
 

@@ -6,9 +6,9 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ...core.errors import ConfigError
-from ..blocks import Clamp, Experts, Indexer, Mlp
-from ..spec import Connection, Layer, ModelSpec
-from ..stored import Linear, Norm, Stored
+from ..spec.blocks import Clamp, Experts, Indexer, Mlp
+from ..spec.model import Connection, Layer, ModelSpec
+from ..spec.weight_map import Linear, Norm, Stored
 from . import common, deepseek, kimi
 from .common import LINEAR, Config, count, number, stored_as
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from ..blocks import Clamp, Experts, Mlp
-from ..spec import Layer, ModelSpec
-from ..stored import Linear, Stored
+from ..spec.blocks import Clamp, Experts, Mlp
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Linear, Stored
 from . import common, experts
 from .common import FULL, SLIDING, Config, count, number
 

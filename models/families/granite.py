@@ -6,9 +6,9 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 
-from ..blocks import Experts, Mamba2, Mlp, Recurrence, State
-from ..spec import Layer, ModelSpec
-from ..stored import Linear, Norm, Stored
+from ..spec.blocks import Experts, Mamba2, Mlp, Recurrence, State
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Linear, Norm, Stored
 from . import common, experts
 from .common import FULL, LINEAR, Config, count, number, stored_as
 

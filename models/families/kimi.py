@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..blocks import Kda, Recurrence, State
-from ..spec import Layer, ModelSpec
-from ..stored import Linear, Stored
+from ..spec.blocks import Kda, Recurrence, State
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Linear, Stored
 from . import common, deepseek
 from .common import FULL, LINEAR, Config, count, stored_as
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..spec import Layer, ModelSpec
+from ..spec.model import Layer, ModelSpec
 from . import common, experts
 from .common import FULL, SLIDING, Config, count
 

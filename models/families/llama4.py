@@ -6,9 +6,9 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ...core.errors import ConfigError
-from ..blocks import Attention, Experts, Temperature
-from ..spec import Layer, ModelSpec
-from ..stored import Norm
+from ..spec.blocks import Attention, Experts, Temperature
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Norm
 from . import common, experts
 from .common import FULL, Config, count, number
 

@@ -6,9 +6,9 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
-from ..blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, State
-from ..spec import Layer, ModelSpec
-from ..stored import Linear, Stored
+from ..spec.blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, State
+from ..spec.model import Layer, ModelSpec
+from ..spec.weight_map import Linear, Stored
 from . import common, experts
 from .common import FULL, LINEAR, Config, count
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...cache.geometry import Geometry, LayerCaches
+from ...cache.spec import Geometry, LayerCaches
 from ...core.errors import ConfigError
-from ..blocks import State
+from ..spec.blocks import State
 from . import common, kimi
 from .common import FULL, LINEAR, SLIDING, Config, count
 

@@ -1,0 +1,1 @@
+"""The checks that `make gpu-check` runs on a CUDA device."""

@@ -1,0 +1,1 @@
+"""The micro-benchmarks that `kvspan bench` runs."""

@@ -1,0 +1,44 @@
+"""`kvspan serve` for the length of a benchmark."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import DeploymentError
+from ...router.client import Client
+
+
+@contextlib.contextmanager
+def served(model: str, **router: Any) -> Iterator[tuple[Client, int]]:
+    """A client of it, and its process id."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file, ports = Path(scratch, "cluster.yaml"), {"http_port": 0, "grpc_port": 0}
+        file.write_text(json.dumps({"model": model, "router": ports | router}))
+        command = [sys.executable, "-m", "kvspan", "serve", file]
+        with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                with Client(_wait_until_serving(server)) as client:
+                    yield client, server.pid
+            finally:
+                server.terminate()
+                server.wait()
+
+
+def _wait_until_serving(server: subprocess.Popen[str]) -> str:
+    assert server.stderr
+    lines = []
+    for line in server.stderr:
+        if match := re.search(r"gRPC at ([^\s,]+)", line):
+            threading.Thread(target=server.stderr.read, daemon=True).start()
+            return match[1]
+        lines.append(line)
+    raise DeploymentError(f"the server did not start:\n{''.join(lines)}")

@@ -1,0 +1,68 @@
+"""Run benchmarks, each in a fresh process, and print their figures."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from ...core.errors import ConfigError
+
+# Each is a module here, with `measure(model) -> list[Figure]`.
+BENCHMARKS = (
+    *("decode", "hybrid", "scale", "speculation", "host"),
+    *("span", "layouts", "reuse", "placement", "service"),
+)
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement, and what it is to be held against. Less is better, in both."""
+
+    what: str
+    value: float
+    baseline: str
+    baseline_value: float
+    unit: str = "ms"
+    at_most: float | None = None  # the target for value / baseline
+
+    def row(self) -> tuple[str, ...]:
+        ratio, target = self.value / self.baseline_value, ""
+        if self.at_most:
+            target = f"{self.at_most:.3g}x {'met' if ratio <= self.at_most else 'MISSED'}"
+        value, baseline = (
+            f"{number:{',.0f' if number >= 100 else '.3g'}} {self.unit}"
+            for number in (self.value, self.baseline_value)
+        )
+        return self.what, value, self.baseline, baseline, f"{ratio:.3g}x", target
+
+
+def run_suite(names: list[str], questions: Path | None = None) -> None:
+    for name in names:
+        if name not in BENCHMARKS:
+            raise ConfigError(f"--only: expected one of {', '.join(BENCHMARKS)}, got {name!r}")
+    console = Console(highlight=False)
+    for name in names or BENCHMARKS:
+        with (
+            console.status(name),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            figures = pool.submit(_measure, name, questions).result()
+        table = Table(name, "kvspan", "baseline", "", "ratio", "at most", box=None, pad_edge=False)
+        for figure in figures:
+            table.add_row(*figure.row())
+        console.print(table, "")
+
+
+def _measure(name: str, questions: Path | None) -> list[Figure]:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    more = [questions] if name == "speculation" else []
+    return importlib.import_module(f".{name}", __package__).measure(SMALL_MODEL, *more)

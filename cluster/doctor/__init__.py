@@ -1,0 +1,1 @@
+"""`kvspan doctor`, which checks a cluster before a deployment starts on it."""

@@ -1,0 +1,100 @@
+"""What `kvspan doctor` checks on one node. Nothing here needs Ray or torch."""
+
+from __future__ import annotations
+
+import platform
+import resource
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from ...core.settings import MiB, RouterSettings, TransferSettings
+from ...transfer.transport.nics import SYSFS, Port, gpu_addresses, nearest_ports, rdma_ports
+
+Level = Literal["ok", "warn", "fail"]
+_PACKAGES = "kvspan", "torch", "ray", "transformers", "nixl", "ucxx-cu12", "ucxx-cu13"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    topic: str
+    text: str
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        if distribution := next(iter(metadata.distributions(name=package)), None):
+            found[package] = distribution.version
+    return found
+
+
+def compare_versions(own: dict[str, str], first: dict[str, str], first_node: str) -> Finding:
+    differences = [
+        f"{name} {own.get(name, 'none')} here, {first.get(name, 'none')} on {first_node}"
+        for name in own | first
+        if own.get(name) != first.get(name)
+    ]
+    if differences:
+        level = "warn" if own.get("kvspan") == first.get("kvspan") else "fail"
+        return Finding(level, "versions", "; ".join(differences))
+    return Finding("ok", "versions", ", ".join(f"{name} {own[name]}" for name in own))
+
+
+def check_nics(settings: TransferSettings, alone: bool, sysfs: Path = SYSFS) -> Iterator[Finding]:
+    """`alone`: there is no other node, so RDMA would gain nothing."""
+    ports = rdma_ports(sysfs)
+    active = [port for port in ports if port.active]
+    if not active:
+        state = f"every RDMA port is down ({_names(ports)})" if ports else "no RDMA device"
+        if settings.require_rdma:
+            yield Finding("fail", "NICs", f"{state}, and transfer.require_rdma is set")
+        elif alone:
+            yield Finding("ok", "NICs", f"{state}; one node needs none")
+        else:
+            yield Finding("warn", "NICs", f"{state}: spans go between nodes by TCP")
+        return
+    for port in ports:
+        state = f"{port.link_layer}, {port.gigabits:g} Gb/s" if port.active else "down, not used"
+        yield Finding("ok", "NICs", f"{port.name}: {state}")
+    for gpu in gpu_addresses(sysfs):
+        yield Finding("ok", "NICs", f"GPU {gpu} uses {_names(nearest_ports(gpu, sysfs))}")
+
+
+def check_memlock(settings: TransferSettings, sysfs: Path = SYSFS) -> Finding:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if limit == resource.RLIM_INFINITY:
+        return Finding("ok", "memlock", "unlimited")
+    if not nearest_ports(None, sysfs):
+        return Finding("ok", "memlock", f"{limit / MiB:g} MiB; only RDMA needs more")
+    return Finding(
+        "warn",
+        "memlock",
+        f"{limit / MiB:g} MiB, and RDMA locks a rank's {settings.staging_size / MiB:g} MiB of "
+        "staging and its queues: start Ray under `ulimit -l unlimited`",
+    )
+
+
+def check_ports(settings: RouterSettings) -> Iterator[Finding]:
+    """Whether the router could listen on this node."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    if settings.http_port == settings.grpc_port != 0:
+        yield Finding("fail", "ports", "router.http_port and router.grpc_port are the same")
+    for key, port in (("http_port", settings.http_port), ("grpc_port", settings.grpc_port)):
+        where = f"router.{key} {settings.host}:{port}"
+        try:
+            with socket.socket(family) as probe:  # bound for a moment, and never listening
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((settings.host, port))
+        except OSError as error:
+            yield Finding("fail", "ports", f"{where}: {error.strerror}")
+        else:
+            yield Finding("ok", "ports", f"{where} is free")
+
+
+def _names(ports: list[Port]) -> str:
+    return ", ".join(port.name for port in ports)

@@ -1,0 +1,1 @@
+"""Launchers that start Ray and a deployment on several hosts."""

@@ -1,0 +1,1 @@
+"""The connection to Ray, and the reservation of its nodes and GPUs."""

@@ -1,0 +1,220 @@
+"""Executes steps. It decides nothing, and never waits for the device.
+
+Shapes: T tokens, S sequences, D of them that draw.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ...cache.groups import round_up
+from ...cache.storage import Storage
+from ...kernels.device import download, upload
+from ...kernels.interface import Batch
+from ...models.decoder import Decoder
+from ...models.drafters import Drafter
+from ..step import Step
+from .sampler import Results, Row, Sampler, likelihoods_of
+
+_ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
+_SMALL_TRIAL = 24  # tokens. Steps with drafts take many shapes, and only small ones are captured
+
+
+@dataclass(frozen=True)
+class _Program:
+    """The model, bound to the input views for one shape of step."""
+
+    ids: Tensor
+    batch: Batch
+    run: Callable[[], object]
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Decoder,
+        storage: Storage,
+        max_tokens: int,
+        drafter: Drafter | None = None,
+        most_drafts: int = 0,
+    ) -> None:
+        ops, seats, vocabulary = model.ops, len(storage.tables[0]), model.spec.vocab_size
+        self._model, self._drafter, self._ops, self._storage = model, drafter, ops, storage
+        self._draws = storage.place.stage == storage.place.layout.pp - 1
+        self._recurrent = any(group.in_place for group in storage.groups)
+        draws = min(seats + most_drafts, max_tokens)
+        sizes = seats * self._draws, vocabulary, draws * self._draws
+        self._sampler = Sampler(ops, *sizes, halts=self._recurrent)
+        self._logits = torch.empty(draws * self._draws, vocabulary, device=ops.device)
+        shape = (seats, drafter.vocab_size) if drafter else (0, 0)
+        self._draft_logits = torch.empty(shape, device=ops.device)
+        size = _bounds(max_tokens, seats, draws)[-1].stop
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
+        self._captured: dict[tuple[int, ...], _Program] = {}  # shapes that recur
+
+    def run(self, step: Step) -> Results | None:
+        """Only the last pipeline stage draws. Its TP ranks all draw the same tokens."""
+        if not self._draws:
+            step = replace(step, drawing=[], drafts=[], seatings=[], scoring=[])
+        self._update_tables(step)
+        if step.proposing:
+            return self._propose(step) if self._draws else None
+        for seating in step.seatings:
+            self._sampler.seat(seating)
+        rows, places = _draws(step)
+        program = self._load(step, places)
+        if step.fed:
+            self._feed(program, step)
+        program.run()
+        results = self._sampler.draw(self._logits[: len(rows)], rows, step.masks) if rows else None
+        if step.scoring:
+            results = (results or Results())._replace(scored=self._score(step))
+        return results
+
+    def _propose(self, step: Step) -> Results:
+        """One pass of the drafter for each token, which feeds the next on the device."""
+        found: list[Tensor] = []
+        going: list[int] = []  # the sequences of the pass before that are in this one
+        while count := len(step.seats):
+            program = self._load(step, [end - 1 for end in itertools.accumulate(step.counts)])
+            if found:
+                program.ids[:count] = found[-1][upload(np.array(going), self._ops.device)]
+            program.run()
+            ends = [first + own for first, own in zip(step.firsts, step.counts, strict=True)]
+            rows = list(map(Row, step.seats, ends))
+            found.append(self._sampler.guess(self._draft_logits[:count], rows))
+            going = [index for index, wanted in enumerate(step.proposing) if wanted > len(found)]
+            seats, firsts, wishes = (
+                [values[index] for index in going] for values in (step.seats, ends, step.proposing)
+            )
+            step = Step(seats, firsts, [1] * len(going), [0] * len(going), proposing=wishes)
+        return Results(download(torch.cat(found)))
+
+    def _feed(self, program: _Program, step: Step) -> None:
+        """A sequence that has drawn a stop token becomes padding, since state cannot rewind."""
+        batch = program.batch
+        tokens = sequences = slice(len(step.fed))
+        if len(step.fed) < len(step.ids):
+            sequences = upload(np.array(step.fed), self._ops.device)
+            tokens = batch.starts[sequences]
+        seats = batch.seats[sequences]
+        latest = self._sampler.latest.index_select(0, seats)
+        if self._recurrent:
+            batch.seats[sequences] = batch.token_seats[tokens] = seats.masked_fill(latest < 0, -1)
+            latest = latest.clamp(min=0)
+        program.ids[tokens] = latest
+
+    def _score(self, step: Step) -> list[Tensor]:
+        starts, device = np.cumsum([0, *step.counts]), self._ops.device
+        rows = [starts[index] + i for index, own in step.scoring for i in range(len(own))]
+        targets = [token for _, own in step.scoring for token in own]
+        parts, most = [], len(self._logits)
+        for first in range(0, len(rows), most):
+            index = upload(np.array(rows[first : first + most], np.int32), device)
+            logits = self._logits[: len(index)]
+            self._model.logits(logits, index)
+            tokens = upload(np.array(targets[first : first + most]), device)
+            parts.append(likelihoods_of(logits.log_softmax(-1), tokens, with_top=True))
+        return [download(torch.cat(pieces)) for pieces in zip(*parts, strict=True)]
+
+    def _update_tables(self, step: Step) -> None:
+        for group, table in enumerate(self._storage.tables if step.entries else ()):
+            if entries := [entry[1:] for entry in step.entries if entry[0] == group]:
+                seats, blocks, pages = upload(np.array(entries, np.int32), table.device).unbind(1)
+                table[seats, blocks] = pages
+
+    def _load(self, step: Step, places: list[int]) -> _Program:
+        """Upload a step's inputs. Logits are wanted after the tokens at `places`."""
+        if len(step.ids) == len(step.seats):  # every stage pads alike, whichever of them draws
+            rows = min(self._ops.bucket(len(step.seats)), len(self._storage.tables[0]))
+            step, places = _padded(step, places, rows)
+        inputs = _pack(step, places)
+        self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
+        tokens, sequences, draws = len(step.ids), len(step.seats), len(places)
+        cache_only = not (draws or step.scoring or self._drafter)
+        shape = tokens, sequences, draws, max(step.counts), bool(step.proposing), cache_only
+        if shape in self._captured:
+            return self._captured[shape]
+        program = self._bind(*shape)
+        decoding = tokens == sequences and draws in (0, tokens)
+        if decoding or (tokens <= _SMALL_TRIAL and (step.proposing or any(step.drafts))):
+            run = self._ops.capture(program.run)
+            program = self._captured[shape] = _Program(program.ids, program.batch, run)
+        return program
+
+    def _bind(
+        self, tokens: int, sequences: int, draws: int, longest: int, alone: bool, cache_only: bool
+    ) -> _Program:
+        """`alone`: the drafter runs without the target."""
+        views = (self._inputs[part] for part in _bounds(tokens, sequences, draws))
+        ids, positions, token_seats, starts, seats, places = views
+        batch = Batch(positions, token_seats, starts, seats, longest)
+        model, drafter = self._model, self._drafter
+        logits = (self._draft_logits if alone else self._logits)[:draws]
+
+        def run() -> None:
+            if drafter and alone:
+                return drafter.propose(logits, ids, batch, places)
+            model.forward(ids, batch, cache_only)
+            if draws:
+                model.logits(logits, places)
+            if drafter:
+                drafter.follow(ids, batch)
+
+        return _Program(ids, batch, run)
+
+
+def _draws(step: Step) -> tuple[list[Row], list[int]]:
+    """Each draw, and the place in `step.ids` of the token that it follows."""
+    if len(step.drawing) == len(step.ids):  # nothing but one token for each answer
+        positions = [first + 1 for first in step.firsts]
+        return list(map(Row, step.seats, positions)), step.drawing
+    rows, places, ends = [], [], list(itertools.accumulate(step.counts))
+    for index, drafts in zip(step.drawing, step.drafts, strict=True):
+        seat, place = step.seats[index], ends[index] - drafts
+        position = step.firsts[index] + step.counts[index] - drafts
+        for taken in range(drafts + 1):
+            rows.append(Row(seat, position + taken, step.ids[place : place + taken]))
+            places.append(place + taken - 1)
+    return rows, places
+
+
+def _padded(step: Step, places: list[int], rows: int) -> tuple[Step, list[int]]:
+    """A step of one token for each sequence, with more of them, which have no seat."""
+    if not (extra := rows - len(step.seats)):
+        return step, places
+    zeros = [0] * extra
+    padded = Step(step.seats + [-1] * extra, step.firsts + zeros, [1] * rows, step.ids + zeros)
+    all_draw = len(places) == len(step.seats)
+    return replace(padded, proposing=step.proposing), places + zeros * all_draw
+
+
+def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:
+    """Where each input lies in the one buffer that carries them all."""
+    parts, start = [], 0
+    for size in (tokens, tokens, tokens, sequences + 1, sequences, draws):
+        parts.append(slice(start, start + size))
+        start += round_up(size, _ALIGNMENT)
+    return parts
+
+
+def _pack(step: Step, places: list[int]) -> np.ndarray:
+    starts = [0, *itertools.accumulate(step.counts)]
+    positions, token_seats = step.firsts, step.seats
+    if len(step.ids) > len(step.seats):
+        shifts = np.subtract(step.firsts, starts[:-1])
+        positions = np.arange(len(step.ids)) + np.repeat(shifts, step.counts)
+        token_seats = np.repeat(step.seats, step.counts)
+    inputs = (step.ids, positions, token_seats, starts, step.seats, places)
+    bounds = _bounds(len(step.ids), len(step.seats), len(places))
+    packed = np.zeros(bounds[-1].stop, np.int32)
+    for part, values in zip(bounds, inputs, strict=True):
+        packed[part] = values
+    return packed

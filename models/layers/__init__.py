@@ -1,0 +1,1 @@
+"""The layers that run on a rank."""

@@ -1,0 +1,1 @@
+"""Sends requests to workers, streams their tokens back, and moves them after a fault."""

@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's API, the metrics and the status page."""

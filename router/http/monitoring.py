@@ -1,0 +1,48 @@
+"""The HTTP routes for those who watch a deployment."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from ..service import Service
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/status.css": ("status.css", "text/css"),
+    "/status.js": ("status.js", "text/javascript"),
+}
+# The browser itself then refuses outside assets, and any script that a request smuggled in.
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "cache-control": "no-cache",
+}
+PAGE_PATHS = tuple(_PAGE)  # the same for everyone, so they need no key
+
+
+def monitoring_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/status")
+    async def status() -> Response:
+        return JSONResponse(await service.status())
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await service.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    for path, (name, media_type) in _PAGE.items():
+        routes.add_api_route(path, _page_file(name, media_type))
+    return routes
+
+
+def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    async def send() -> Response:
+        content = (Path(__file__).parent / "page" / name).read_bytes()
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return send

@@ -1,0 +1,1 @@
+"""Validates and tokenises requests, and turns structured output into grammars."""

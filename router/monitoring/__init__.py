@@ -1,0 +1,1 @@
+"""What the router publishes about its workers: metrics and KV cache events."""

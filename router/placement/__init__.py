@@ -1,0 +1,1 @@
+"""Chooses the workers for a request. It needs neither torch nor Ray."""

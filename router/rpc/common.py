@@ -1,0 +1,63 @@
+"""What both gRPC services do with a request."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from ...core.errors import RequestError
+from ...core.options import Shape
+from ..dispatch.generation import Overloaded, Unavailable
+from ..service import Service
+
+_MAX_ID_LENGTH = 256
+# gRPC replaces a status whose text outgrows the metadata limit of 8 KiB, once escaped.
+_MAX_DETAILS_LENGTH = 500
+
+
+@contextlib.asynccontextmanager
+async def refusals(service: Service, context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    """Ends the call with the status that fits the router's error."""
+    try:
+        yield
+    except (RequestError, Unavailable) as error:
+        code = grpc.StatusCode.UNAVAILABLE
+        if isinstance(error, RequestError):
+            service.metrics.request_refused()
+            code = grpc.StatusCode.INVALID_ARGUMENT
+        elif isinstance(error, Overloaded):
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED
+        await context.abort(code, str(error)[:_MAX_DETAILS_LENGTH])
+
+
+def read_id(request_id: str) -> str:
+    if len(request_id) > _MAX_ID_LENGTH:
+        raise RequestError("request_id", f"must have at most {_MAX_ID_LENGTH} characters")
+    return request_id or uuid.uuid4().hex
+
+
+def read_shape(sampling: Any) -> Shape | None:
+    """From the oneof `constraint` of either service's sampling message."""
+    match field := sampling.WhichOneof("constraint"):
+        case "json_schema" | "regex" | "grammar":
+            return Shape(field, getattr(sampling, field), field)
+        case "choice":
+            refuse_unknown_fields(field, sampling.choice)
+            texts = [text for _, values in sampling.choice.ListFields() for text in values]
+            return Shape("choice", json.dumps(texts), field)
+        case "json_object" if sampling.json_object:
+            return Shape("json_schema", '{"type": "object"}', field)
+    return None
+
+
+def refuse_unknown_fields(name: str, message: Message) -> None:
+    """They come from a newer client, which would take silence for support."""
+    if unknown := UnknownFieldSet(message):
+        raise RequestError(name, f"field number {unknown[0].field_number} is not supported")

@@ -1,0 +1,118 @@
+"""The service kvspan.v1.Router."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import grpc
+from google.protobuf.json_format import ParseDict
+
+from ...core.errors import RequestError
+from ...core.options import Options
+from ...proto import router_pb2 as pb
+from ...proto.router_pb2_grpc import RouterServicer
+from ..dispatch.activity import trace_of
+from ..dispatch.generation import Delta
+from ..intake.processor import Chat, Prompt, Request
+from ..service import Service
+from .common import read_id, read_shape, refusals, refuse_unknown_fields
+
+
+class GrpcFront(RouterServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(
+        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
+    ) -> None:
+        # When the client hangs up, gRPC cancels this task, which leaves the `with` block.
+        async with refusals(self._service, context):
+            job = await self._service.intake.admit(_read_request(request))
+            with self._service.dispatcher.run(job) as generation:
+                async for deltas in generation.deltas():
+                    for delta in deltas:
+                        await context.write(self._reply(job.id, delta))
+
+    async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortReply:
+        return pb.AbortReply(found=self._service.dispatcher.abort(request.request_id))
+
+    async def Place(
+        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
+    ) -> pb.PlaceReply:
+        async with refusals(self._service, context):
+            job = await self._service.intake.admit(_read_request(request))
+            prompt, scored = job.questions[0].prompt, job.questions[0].sampling.prompt_logprobs
+            route = self._service.dispatcher.preview(prompt, job.salt, scored)
+        return pb.PlaceReply(
+            prefill_worker=route.prefill and route.prefill.name,
+            decode_worker=route.decode.name,
+            source_worker=route.hints.source and route.hints.source.peer.name,
+            prompt_tokens=len(prompt),
+            cached_tokens=route.cached_tokens,
+            reason=route.reason,
+        )
+
+    async def Status(self, request: pb.StatusRequest, context: object) -> pb.StatusReply:
+        return ParseDict(await self._service.status(), pb.StatusReply(), ignore_unknown_fields=True)
+
+    def _reply(self, request_id: str, delta: Delta) -> pb.GenerateReply:
+        choice, prompt = delta.choice, delta.choice.question.prompt
+        reply = pb.GenerateReply(
+            request_id=request_id,
+            choice=choice.index,
+            text=delta.text,
+            token_ids=[token.token for token in delta.tokens],
+        )
+        if choice.question.sampling.logprobs is not None:
+            reply.logprobs.extend(self._logprob(t.token, t.logprob, t.top) for t in delta.tokens)
+        if delta.first and choice.prompt_scores:
+            for token, score in zip(prompt[1:], choice.prompt_scores, strict=True):
+                reply.prompt_logprobs.append(self._logprob(token, score.logprob, score.top))
+        if delta.finish:
+            reply.finish_reason = delta.finish
+            reply.usage.prompt_tokens = len(prompt)
+            reply.usage.completion_tokens = len(choice.token_ids)
+            reply.usage.cached_tokens = choice.cached_tokens
+            reply.trace.CopyFrom(pb.Trace(**trace_of(choice)))
+        return reply
+
+    def _logprob(
+        self, token: int, logprob: float | None, top: Sequence[tuple[int, float]] | None = None
+    ) -> pb.Logprob:
+        return pb.Logprob(
+            token_id=token,
+            logprob=logprob,
+            token_bytes=self._service.tokenizer.token_bytes(token),
+            top=[self._logprob(*pair) for pair in top or ()],
+        )
+
+
+def _read_request(request: pb.GenerateRequest) -> Request:
+    sampling = request.sampling
+    refuse_unknown_fields("request", request)
+    refuse_unknown_fields("sampling", sampling)
+    given = {f.name: value for f, value in sampling.ListFields() if hasattr(Options, f.name)}
+    given["stop"] = tuple(sampling.stop)
+    given["stop_token_ids"] = tuple(sampling.stop_token_ids)
+    given["logit_bias"] = tuple(sorted(sampling.logit_bias.items()))
+    options = Options(**given, cache_salt=request.cache_salt, shape=read_shape(sampling))
+    prompts = [_read_prompt(request)]
+    return Request(read_id(request.request_id), prompts, options, request.ByteSize())
+
+
+def _read_prompt(request: pb.GenerateRequest) -> Prompt:
+    match request.WhichOneof("prompt"):
+        case "text":
+            return request.text
+        case "token_ids":
+            return list(request.token_ids.ids)
+        case "chat":
+            refuse_unknown_fields("chat", request.chat)
+            return Chat([_read_message(message) for message in request.chat.messages])
+    raise RequestError("prompt", "is required: set text, token_ids or chat")
+
+
+def _read_message(message: pb.ChatMessage) -> dict[str, str]:
+    refuse_unknown_fields("messages", message)
+    name = {"name": message.name} if message.name else {}
+    return {"role": message.role, "content": message.content} | name

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, and parsers for reasoning and tool calls."""

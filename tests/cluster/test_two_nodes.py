@@ -1,0 +1,158 @@
+"""Two Ray nodes in network namespaces, started by the launchers."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from support import zoo
+from support.deployed import Api, Command, Server, wait_until, write_settings
+from support.namespaces import two_hosts, write_program
+from support.workers import tokens
+
+SMALL = {"cache_size": "64MiB"}
+ON_B = {"node_labels": {"kvspan/host": "b"}}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return zoo.tiny("qwen3_5_text", tokenizer=True)
+
+
+@pytest.fixture
+def hosts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
+    # Otherwise UCX would copy from one process to the other, past the network.
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    with two_hosts(tmp_path) as pair:
+        yield pair
+
+
+def ray_job(launcher, *arguments):
+    command = [sys.executable, "-m", "ray.scripts.scripts", "job", *arguments]
+    environment = os.environ | {
+        "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265",
+        "RAY_AUTH_MODE": "token",
+        "HOME": str(launcher.folder),
+        "no_proxy": "*",
+    }
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def actors(launcher):
+    found = []
+    for process in launcher.family():
+        with contextlib.suppress(psutil.Error):
+            found += [process] if re.match(r"ray::(Rank|Router)", process.name()) else []
+    return found
+
+
+def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model):
+    a, b = hosts
+    file = write_settings(
+        tmp_path,
+        model,
+        {"http_port": 8000, "policy": "round_robin"},
+        prefill=SMALL | ON_B,
+        decode=SMALL | {"replicas": 3},
+        cluster={"restart_seconds": 12},
+    )
+    with Command(tmp_path, "launch", "hosts", "--hosts=a,b", "--shell=enter {host}") as launcher:
+        launcher.says("Ray takes jobs")
+        (project := tmp_path / "project").mkdir()
+        serve = [sys.executable, "-m", "kvspan", "serve", file.rename(project / file.name).name]
+        patience = '--runtime-env-json={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}'
+        options = ["--submission-id=ours", "--no-wait", f"--working-dir={project}", patience]
+        ray_job(launcher, "submit", *options, "--", *serve)
+        api = Api().connect("http://127.0.0.1:8000", model)
+        try:
+            wait_until(api.healthy)
+            near = {name for name, worker in api.workers().items() if a.holds(worker["pids"][0])}
+            assert near == {"decode-0", "decode-1"}
+            cut_off = psutil.Process(api.workers()["decode-2"]["pids"][0])
+
+            before = a.received_bytes()
+            for seed in range(3):
+                api.check(tokens(1500, seed))
+            crossed = sum(api.workers()[name]["counters"]["transfer_bytes"] for name in near)
+            assert a.received_bytes() - before > crossed > 2 * 1499 * 512
+
+            with api.under_load(clients=6):
+                for _ in range(10):  # they are busy, and share their cores
+                    assert set(api.states().values()) == {"ready"}
+                    time.sleep(0.3)
+                assert a.unroutable() == b.unroutable() == 0
+                wait_until(lambda: api.workers()["decode-2"]["running"])
+                b.run("ip address flush dev eth0")  # as beyond a switch: a keeps its carrier
+                wait_until(lambda: {n for n, s in api.states().items() if s == "ready"} == near, 10)
+                assert api.healthy()
+            assert b.unroutable()  # so the count does see what it is meant to
+
+            # The one that may go anywhere starts again on a. The other needs b to come back.
+            wait_until(lambda: len(actors(launcher)) > 5)
+            b.run("ip address add 10.0.0.2/24 dev eth0")
+            wait_until(lambda: api.states()["prefill-0"] == "ready" and not cut_off.is_running())
+            wait_until(lambda: api.states()["decode-2"] == "ready")
+            assert a.holds(api.workers()["decode-2"]["pids"][0])
+            api.check(tokens(200))
+            assert api.workers()["prefill-0"]["counters"]["prefill_tokens"] == 199
+        except BaseException:
+            print(launcher.output, ray_job(launcher, "logs", "ours"))
+            raise
+
+        assert len(actors(launcher)) == 5
+        ray_job(launcher, "stop", "ours")
+        wait_until(lambda: not actors(launcher), 20)
+        launcher.process.terminate()
+        assert launcher.finish() == 0
+
+
+def test_under_slurm_a_worker_spans_nodes_that_keep_the_model_apart(tmp_path, hosts, model):
+    """Slurm's three commands are stand-ins, which run the batch script here."""
+    a, b = hosts
+    write_program(tmp_path, "sbatch", f"cat > {tmp_path}/job; exec sh {tmp_path}/job")
+    write_program(tmp_path, "scontrol", "printf 'a\\nb\\n'")
+    write_program(
+        tmp_path,
+        "srun",
+        'while [ "$1" != sh ]; do host=${1#--nodelist=}; shift; done; exec enter "$host" "$3"',
+    )
+    for host in hosts:
+        shutil.copytree(model, host.home / "model")
+    command = ("launch", "slurm", "--nodes=2")
+    roles = {"prefill": SMALL | ON_B, "decode": SMALL | {"tp": 2}}
+    with Server(tmp_path, "~/model", command=command, **roles) as server:
+        server.ready(reference=model).check(tokens(300))
+        decode = server.workers()["decode-0"]
+        assert sorted(map(a.holds, decode["pids"])) == [False, True]
+        assert decode["counters"]["transfers"] == 1
+        assert re.search(r"decode-0: ready, .* spans by nixl", server.output)
+        assert a.unroutable() == b.unroutable() == 0
+
+        # One rank takes the other down with it. Both come back, and the prefill worker stays.
+        prefill = server.workers()["prefill-0"]["pids"]
+        ranks = [psutil.Process(pid) for pid in decode["pids"]]
+        ranks[1].kill()
+        server.check(tokens(50))
+        wait_until(lambda: not ranks[0].is_running() and server.states()["decode-0"] == "ready")
+        server.check(tokens(310))
+        assert server.workers()["decode-0"]["counters"]["transfers"] == 1
+        assert server.workers()["prefill-0"]["pids"] == prefill
+
+        server.family()
+        (batch,) = psutil.Process(server.process.pid).children()
+        batch.terminate()
+        assert server.finish() == 0
+    assert "[a] " in server.output and "Stopped" in server.output

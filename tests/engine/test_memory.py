@@ -1,0 +1,106 @@
+"""`cache_size: auto`, and padded steps: what the engine does only for a GPU, here on the CPU."""
+
+import functools
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvspan.core.errors import ConfigError
+from kvspan.core.settings import GiB, MiB, parse_settings
+from kvspan.engine.config import draw_blueprints
+from kvspan.engine.executor import memory as budget
+from kvspan.engine.executor.rank import Rank
+from kvspan.engine.scheduler import speculator
+from kvspan.kernels.device import spare_memory
+from kvspan.kernels.interface import Ops
+from kvspan.kernels.reference import TorchOps
+from support import workers as rig
+from support import zoo
+from support.workers import in_loop, make_blueprint, node, tokens
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    """The bytes that ranks will find, in a cluster of 4 GPUs."""
+    found, lock = [], threading.Lock()
+
+    def room(*_):
+        with lock:
+            return found.pop()
+
+    monkeypatch.setattr(rig, "draw_blueprints", functools.partial(draw_blueprints, gpus=4))
+    monkeypatch.setattr(budget, "_room", room)
+    return found
+
+
+def test_auto_is_the_default_and_one_gibibyte_without_a_gpu():
+    assert parse_settings({"model": "m"}).decode.cache_size is None
+    assert make_blueprint(zoo.tiny("llama"), cache_size=" Auto").settings.cache_size == GiB
+    for value, cause in [(None, "has no value"), (0, "greater than 0"), ("lots", "a size")]:
+        with pytest.raises(ConfigError, match=rf"decode\.cache_size: .*{cause}"):
+            parse_settings({"model": "m", "decode": {"cache_size": value}})
+
+
+@in_loop
+async def test_all_ranks_take_the_least_room_and_their_models_follow(rooms):
+    rooms += [9 * MiB, 3 * MiB + 5, 4 * MiB, 2 * GiB]
+    async with node(zoo.tiny("qwen3_5_text"), cache_size="auto", tp=2, pp=2) as worker:
+        assert [len(rank.storage.pool) for rank in worker.ranks] == [3 * MiB] * 4
+        assert 2.5 * MiB < worker.service.report().cache_bytes <= 3 * MiB
+        await worker.check([tokens(70), tokens(9)], max_tokens=3)
+
+
+def test_the_scales_of_an_fp8_cache_follow_too(rooms):
+    rooms.append(MiB)
+    blueprint = make_blueprint(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
+    storage = Rank(blueprint, TorchOps(torch.float32)).storage
+    given = storage.layer(1)["value"]
+    storage.resize(2 * MiB)
+    fresh = storage.layer(1)["value"]
+    assert given.data.is_set_to(fresh.data) and given.scales.is_set_to(fresh.scales)
+
+
+@pytest.mark.parametrize(
+    ("room", "advice"), [(MiB, r"set max_model_len to \d+ or less, or raise"), (-GiB, "; raise tp")]
+)
+def test_too_little_room_is_refused_with_the_length_that_fits(rooms, room, advice):
+    rooms.append(room)
+    blueprint = make_blueprint(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
+    with pytest.raises(ConfigError, match=f"GPU that 2 ranks share.*not 2048.*{advice}"):
+        Rank(blueprint, TorchOps(torch.float32))
+
+
+def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
+    gpu = SimpleNamespace(free=69 * GiB, is_integrated=False)
+    for name, value in {
+        "synchronize": lambda _: None,
+        "mem_get_info": lambda _: (gpu.free, 80 * GiB),
+        "memory_reserved": lambda _: 10 * GiB,
+        "get_device_properties": lambda _: gpu,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    device = torch.device("cuda", 0)
+    assert 60 * GiB < spare_memory(device, 1) < 67 * GiB
+    first = spare_memory(device, 2)
+    gpu.free -= first + 11 * GiB
+    assert spare_memory(device, 2) == first > 25 * GiB
+    gpu.free = 5 * GiB  # another program has the rest
+    assert spare_memory(device, 2) < 4 * GiB
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter", "layout"),
+    [("qwen3_5_text", None, {"tp": 2, "pp": 2}), ("gemma3_text", "llama", {})],
+)
+@in_loop
+async def test_padding_changes_no_answer(family, drafter, layout, monkeypatch):
+    monkeypatch.setattr(Ops, "bucket", lambda _, rows: -(-rows // 4) * 4)
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    speculation = {"method": "draft_model", "model": str(zoo.tiny(drafter))} if drafter else {}
+    async with node(zoo.tiny(family), speculation=speculation, **layout) as worker:
+        await worker.check([tokens(1), tokens(62), tokens(40)], max_tokens=6)
+        shapes = [shape for shape in worker.ranks[-1].runner._captured if shape[3] == 1]
+    assert shapes and all(shape[:2] == (4, 4) for shape in shapes)
+    assert any(proposing for *_, proposing, _ in shapes) == bool(drafter)

@@ -1,0 +1,87 @@
+"""The known ways in which recurrent state goes wrong, through the whole engine.
+
+test_scheduler.py has those that concern slots alone, and test_spans.py the transposed state.
+"""
+
+import pytest
+import torch
+
+from support import zoo
+from support.workers import in_loop, node, pair, tokens, until
+
+FAMILIES = ["qwen3_5_text", "kimi_linear", "granitemoehybrid"]
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@each_family
+@in_loop
+async def test_a_batch_of_fresh_and_resumed_sequences_wipes_only_the_fresh(family, monkeypatch):
+    async with pair(zoo.tiny(family), max_batch_tokens=16) as (prefill, decode):
+        run, mixed = decode.rank.runner.run, []
+
+        def spying(step):
+            mixed.append(0 in step.firsts and max(step.firsts) > 0)
+            return run(step)
+
+        monkeypatch.setattr(decode.rank.runner, "run", spying)
+        resumed = decode.ask(tokens(40), 400, via=prefill)
+        await until(lambda: resumed.messages)
+        fresh = [decode.ask(tokens(length)) for length in (1, 25, 7)]
+        for call in (*fresh, resumed):
+            await call
+            zoo.judge(decode.folder, call.prompt, call.tokens[:100], call.logprobs[:100])
+        assert any(mixed)
+
+
+@each_family
+@in_loop
+async def test_one_token_does_not_read_the_slots_previous_owner(family):
+    # With a budget of one, there is one seat and one slot, and every chunk is one token.
+    async with node(zoo.tiny(family), max_batch_tokens=1) as worker:
+        for length in (20, 1, 2, 1):
+            await worker.check([tokens(length)], 4)
+
+
+@each_family
+@in_loop
+async def test_the_last_prompt_token_advances_the_state_once(family):
+    async with pair(zoo.tiny(family)) as (prefill, decode):
+        for length in (2, 3, 64, 65, 66):
+            before = prefill.counters.prefill_tokens + decode.counters.prefill_tokens
+            await decode.check([tokens(length)], 3, via=prefill)
+            assert (
+                prefill.counters.prefill_tokens + decode.counters.prefill_tokens == before + length
+            )
+
+
+@in_loop
+async def test_the_check_would_notice_a_transposed_square_state(monkeypatch):
+    async with pair(zoo.tiny("kimi_linear")) as (prefill, decode):
+        await decode.check([tokens(50, 1)], via=prefill)
+        scatter = decode.rank.ops.scatter
+
+        def transposing(staging, rows):
+            scatter(staging, rows)
+            if rows.data.shape[3:] == (1, 16 * 16):
+                state = rows.data[int(rows.places[0, 0])].unflatten(-1, (16, 16))
+                state.copy_(torch.clone(state.mT))
+
+        monkeypatch.setattr(decode.rank.ops, "scatter", transposing)
+        with pytest.raises(AssertionError, match="after a prompt of 50"):
+            await decode.check([tokens(50)], via=prefill)
+
+
+@in_loop
+async def test_state_that_outgrows_a_chunk_crosses_layer_by_layer():
+    folder = zoo.tiny("qwen3_5_text", num_hidden_layers=9)
+    async with pair(folder, staging="64KiB") as (prefill, decode):
+        (call,) = await decode.check([tokens(70)], via=prefill)
+        assert max(call.trace.group_bytes.values()) > decode.worker.arena.quota
+
+
+@in_loop
+async def test_a_sparse_index_crosses_with_its_unfinished_tail():
+    async with pair(zoo.tiny("glm5_next"), decode={"block_size": 32}) as (prefill, decode):
+        calls = await decode.check([tokens(length) for length in range(97, 101)], 12, via=prefill)
+        tails = [call.trace.group_bytes["index-tail"] for call in calls]
+        assert tails[1] > 0 and tails == [tails[1] * count for count in range(4)]

@@ -1,0 +1,178 @@
+"""The scheduler, the pool and the staging arena. test_prefix.py puts them under random traffic."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvspan.cache.groups import form_groups
+from kvspan.cache.pool import Pool
+from kvspan.cache.request_blocks import Holding
+from kvspan.core.messages import Sampling
+from kvspan.core.parallel import Layout
+from kvspan.engine.scheduler.request import Sequence
+from kvspan.transfer.span.manifest import SpanError
+from kvspan.transfer.staging.allocator import Arena
+from support.fake_rank import scheduler_for
+from support.spans import attention, latent, recurrent
+
+
+def hybrid_scheduler(seats=4, budget=8, stages=1):
+    groups = form_groups(((recurrent(2, 8),), (attention(1, 8),)), 16)
+    return scheduler_for(groups, 1 << 20, seats, budget, stages)
+
+
+def add(scheduler, length, max_tokens=50):
+    sequence = Sequence(length, [length] * length, Sampling(max_tokens), print)
+    scheduler.add(sequence)
+    return sequence
+
+
+def slot(sequence):
+    return sequence.holding.pages(0, range(1))[0]
+
+
+def test_a_slot_is_kept_while_its_request_is_merely_unscheduled():
+    scheduler = hybrid_scheduler(stages=2)
+    first = add(scheduler, 1)
+    scheduler.plan()
+    held, second = slot(first), add(scheduler, 30)
+    for _ in range(3):  # its draw never comes back, so it sits out
+        assert scheduler.plan().sequences == [second]
+    assert slot(first) == held != slot(second)
+
+
+def test_state_memory_grows_with_requests_and_never_with_tokens():
+    scheduler = hybrid_scheduler(budget=512)
+    for count, length in enumerate([5, 3000], 1):
+        sequence = add(scheduler, length)
+        while not sequence.draws_in_flight:
+            scheduler.plan()
+            assert scheduler.pool.in_use[0] == count
+
+
+def test_a_long_prompt_stalls_no_stream():
+    scheduler = hybrid_scheduler()
+    long, short = add(scheduler, 100), add(scheduler, 2)
+    short.import_length = 1
+    scheduler.plan()
+    scheduler.imported(short)
+    plan = scheduler.plan()
+    assert (plan.sequences, plan.step.counts) == ([long, short], [7, 1])
+
+
+def test_pipeline_stages_get_a_batch_each():
+    scheduler = hybrid_scheduler(seats=6, stages=3)
+    sequences = [add(scheduler, 1) for _ in range(6)]
+    scheduler.plan()
+    for sequence in sequences:
+        sequence.draws_in_flight -= 1
+        sequence.tokens.append(0)
+    batches = [scheduler.plan().sequences for _ in range(4)]
+    assert batches == [sequences[0:2], sequences[2:4], sequences[4:6], []]
+
+
+PROBE = """
+import sys
+from kvspan.cache.spec import Geometry, TensorSpec
+from kvspan.cache.groups import form_groups
+from kvspan.cache.pool import Pool
+from kvspan.cache.prefix import PrefixCache
+from kvspan.core.messages import Sampling
+from kvspan.engine.scheduler.prefix_policy import Keeper
+from kvspan.engine.scheduler.scheduler import Scheduler
+from kvspan.engine.scheduler.request import Sequence
+import kvspan.models.families, kvspan.router.placement.policy, kvspan.transfer.span.import_plan
+
+states = [Geometry(k, (TensorSpec(k, 1, ("d",), (64,), "float32"),), "recurrent") for k in "abcd"]
+pool = Pool(form_groups(tuple((s,) for s in states), 16), 1 << 16)
+scheduler = Scheduler(Keeper(PrefixCache(pool)), 8, 64)
+for round in range(3):
+    sequences = [Sequence(n, [0] * 3, Sampling(9), print) for n in range(4)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    print(scheduler.plan().step)
+    for sequence in sequences[round % 2 :: 2]:
+        scheduler.remove(sequence)
+assert "torch" not in sys.modules and "ray" not in sys.modules
+"""
+
+
+def test_slots_do_not_depend_on_hash_order_and_bookkeeping_needs_no_torch():
+    runs = {
+        subprocess.check_output(
+            [sys.executable, "-c", PROBE], env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in "123"
+    }
+    assert len(runs) == 1 and b"entries=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()
+
+
+def test_groups_draw_on_one_budget_with_no_fixed_split():
+    groups = form_groups(((recurrent(8, 16),), (attention(1, 8),)), 16)
+    pool = Pool(groups, 1 << 20)
+    for group in (0, 1, 0):
+        pages = []
+        while pool.fits([group == 0, group == 1]):
+            pages.append(pool.allocate(group, None))
+        assert len(set(pages)) * groups[group].page_bytes > 0.9 * (1 << 20)
+        for page in pages:
+            pool.free(page)
+
+
+def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
+    sliding, chunked = (attention(1, 8, reach=r, extent=4096) for r in ("sliding", "chunked"))
+    caches = ((latent(576),), (attention(1, 8),), (recurrent(96, 8),), (sliding,), (chunked,))
+    layout = Layout(5, tp=8, dcp=8)
+    groups = form_groups(caches, 1536, layout)
+    assert [group.block_size for group in groups] == [12288, 12288, 1536, 1536, 1536]
+    assert [group.page_rows for group in groups] == [1536, 1536, 1, 1536, 1536]
+    assert groups[0].bytes_per_token(layout.place(3)) == 576 * 4 // 8
+    for length, pages in [(12288, [1, 1, 1, 8, 8]), (12289, [2, 2, 1, 9, 9])]:
+        pool = Pool(groups, 1 << 28)
+        assert Holding(pool).grow(0, length) and pool.in_use == pages
+
+
+def test_outgoing_buffers_never_keep_an_incoming_one_out():
+    async def run():
+        arena = Arena(4096)
+        wishes = [asyncio.ensure_future(arena.acquire(1024, peer, True)) for peer in "aaabb"]
+        wishes += [asyncio.ensure_future(arena.acquire(1024, peer)) for peer in "ab"]
+        await asyncio.sleep(0)
+        assert [index for index, wish in enumerate(wishes) if wish.done()] == [0, 1, 3, 5]
+        arena.release(wishes[5].result())
+        assert (await wishes[6]).offset == 3072
+
+    asyncio.run(run())
+
+
+def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
+    async def run():
+        arena = Arena(4096)
+        first = await arena.acquire(2048, "frozen")
+        blocked = asyncio.ensure_future(arena.acquire(256, "frozen"))
+        other = await asyncio.wait_for(arena.acquire(2048, "other"), 10)
+        assert (first.offset, other.offset, blocked.done()) == (0, 2048, False)
+
+        first.lend(read := asyncio.get_running_loop().create_future())
+        arena.release(first)
+        await asyncio.sleep(0)
+        assert not blocked.done()
+        with monkeypatch.context() as patch, pytest.raises(SpanError, match="never ended"):
+            patch.setattr("kvspan.transfer.staging.allocator._OVERDUE_SECONDS", -1)
+            await arena.acquire(256, "frozen")
+        read.set_exception(OSError())
+        assert (await blocked).offset == 0
+
+        abandoned = asyncio.ensure_future(arena.acquire(2048, "other"))
+        await asyncio.sleep(0)
+        arena.release(other)  # grants it, but it is cancelled before it can wake
+        abandoned.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await abandoned
+        arena.release(blocked.result())
+        assert (arena.buffers, arena._free) == (0, [(0, 4096)])
+
+    asyncio.run(run())

@@ -1,0 +1,336 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import asyncio
+import collections
+import copy
+import functools
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvspan.core.errors import ConfigError
+from kvspan.core.messages import Hints, Source
+from kvspan.engine.scheduler import speculator
+from kvspan.engine.scheduler.proposers import Lookup
+from kvspan.engine.scheduler.request import Sequence
+from support import zoo
+from support.workers import in_loop, make_blueprint, node, pair, tokens, until
+
+NGRAM = {"method": "ngram"}
+KINDS = ["llama", "gemma3_text", "qwen3_5_text", "glm5_next", "granitemoehybrid", "llama4_text"]
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "seed": 5, "frequency_penalty": 0.4}
+
+
+def drafted_by(family, **options):
+    return {"method": "draft_model", "model": str(zoo.tiny(family, **options))}
+
+
+def told(call):
+    return [(m.token, m.logprob, m.top, m.finish) for m in call.messages]
+
+
+class Oracle:
+    """Knows the answers, and is right for a random number of tokens."""
+
+    cost = 0.0
+
+    def __init__(self, worker, *calls):
+        self.texts, self.rng = [call.prompt + call.tokens for call in calls], random.Random(0)
+        self.trials = []  # where each began, and how many of its drafts were right
+        own = worker.worker.scheduler.speculator
+        own._proposer, own._worth_trying = self, lambda *_: own._tokens
+
+    def propose(self, sequence, count):
+        length = len(sequence.tokens)
+        text = next(text for text in self.texts if text[:length] == sequence.tokens)
+        right = self.rng.randrange(5)
+        self.trials.append((length, min(right, count)))
+        return [(t + (i >= right)) % 512 for i, t in enumerate(text[length : length + count])]
+
+
+@pytest.mark.parametrize("family", KINDS)
+@in_loop
+async def test_rewind_at_every_accepted_length_across_every_edge(family):
+    """Pages have 16 tokens, windows 24 or 40, index pools 4, and checkpoints come every 32."""
+    folder, options = zoo.tiny(family), {"kernels": "c", "checkpoint_interval": 32}
+    async with node(folder, **options) as worker:
+        (plain,) = await worker.check([tokens(20)], 100, logprobs=2)
+    async with node(folder, speculation=NGRAM, **options) as worker:
+        oracle = Oracle(worker, plain)
+        for shift in range(12):
+            begun = {"salt": str(shift), "answered": plain.tokens[:shift]}
+            call = await worker.ask(tokens(20), 100, request=begun, logprobs=2)
+            assert told(call) == told(plain)[shift:]
+        crossing = {right for start, right in oracle.trials if start % 16 > 12}
+        assert crossing == {0, 1, 2, 3, 4}
+        assert 0 < worker.counters.accepted_tokens < worker.counters.draft_tokens
+
+        text = plain.prompt + plain.tokens
+        worker.worker.scheduler.speculator._worth_trying = lambda *_: 0
+        for end in (32, 64, 96, 119):
+            (call,) = await worker.check([[*text[:end], 1, 1]], request={"salt": "7"})
+            assert call.trace.cached_tokens == end
+        await worker.idle()
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@in_loop
+async def test_stop_rules_and_sampling_hold_inside_an_accepted_run(family):
+    folder, prompt = zoo.tiny(family), tokens(30)
+    async with node(folder, kernels="c") as worker:
+        free = (await worker.ask(prompt, 40)).tokens
+        wishes = [(count, {}) for count in range(2, 9)]
+        wishes += [(40, {"stop_token_ids": (token,)}) for token in free[3:10]]
+        wishes += [(40, {"stop_token_ids": (free[2],), "min_tokens": 6}), (40, SAMPLED)]
+        wishes += [(40, {"repetition_penalty": 1.4, "presence_penalty": -1.5, "logprobs": 3})]
+        wishes += [(40, {"temperature": 1.0, "min_p": 0.2, "logit_bias": ((7, 3.0),)})]
+        plain = [await worker.ask(prompt, count, **wish) for count, wish in wishes]
+    async with node(folder, kernels="c", speculation=drafted_by(family)) as worker:
+        for index, ((count, wish), expected) in enumerate(zip(wishes, plain, strict=True)):
+            salt = {"salt": str(index)}
+            assert told(await worker.ask(prompt, count, request=salt, **wish)) == told(expected)
+            (turn,) = await worker.check([prompt + expected.tokens + [5]], 2, request=salt)
+            assert turn.trace.cached_tokens == len(prompt + expected.tokens) - 1
+        assert worker.counters.accepted_tokens > 50
+        await worker.idle()
+
+
+@in_loop
+async def test_sampled_tokens_keep_the_targets_distribution(monkeypatch):
+    """The second and third tokens are verified against drafts that are tossed up."""
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 2)
+    folder, prompt, count = zoo.tiny("qwen3_5_text"), tokens(3), 960
+    options = {"temperature": 1.5, "logit_bias": ((10, 40.0), (11, 40.0))}
+    drawn = collections.Counter()
+    async with node(folder, speculation=NGRAM) as worker:
+        rng = random.Random(0)
+        worker.worker.scheduler.speculator._proposer.propose = lambda *_: rng.choices((10, 11), k=2)
+        for first in range(0, count, 16):
+            calls = [worker.ask(prompt, 4, seed=first + n, **options) for n in range(16)]
+            drawn.update([tuple((await call).tokens[:3]) for call in calls])
+        assert 300 < worker.counters.accepted_tokens < worker.counters.draft_tokens - 300
+
+    statistic = 0.0
+    for answer in ((a, b, c) for a in (10, 11) for b in (10, 11) for c in (10, 11)):
+        rows = zoo.reference_logprobs(folder, [*prompt, *answer[:2]])[-3:, 10:12]
+        chance = (rows / 1.5).softmax(-1)[range(3), [token - 10 for token in answer]].prod()
+        statistic += (drawn.pop(answer, 0) - count * chance) ** 2 / (count * chance)
+    assert not drawn and statistic < 24.3  # chi-squared, 7 degrees, 0.1%
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter", "sender", "receiver"),
+    [
+        ("qwen3_5_text", "qwen3_5_text", {"pp": 2}, {"tp": 2, "block_size": 32}),
+        ("gemma3_text", "gemma3_text", {"tp": 2}, {"pp": 3}),
+        ("kimi_linear", "kimi_linear", {}, {"tp": 2, "dcp": 2}),
+    ],
+)
+@in_loop
+async def test_the_drafters_cache_travels_in_the_span(family, drafter, sender, receiver):
+    """The target drafts for itself, so one rejection would show a wrong row in that cache."""
+    async with pair(zoo.tiny(family), sender, receiver, speculation=drafted_by(drafter)) as both:
+        prefill, decode = both
+        for length in (64, 65, 64):
+            (call,) = await decode.check([tokens(length)], 30, via=prefill)
+        assert call.trace.cached_tokens == 63
+        await decode.check([tokens(length, 1) for length in (1, 2, 40)], 30, via=prefill)
+        assert decode.counters.accepted_tokens == decode.counters.draft_tokens > 50
+        assert decode.counters.transfer_failures == 0
+        await decode.idle()
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter"), [("llama", "qwen3_5_text"), ("qwen3_5_text", "llama")]
+)
+@in_loop
+async def test_wrong_drafts_survive_preemption_and_hand_overs(family, drafter, monkeypatch):
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    small = {"cache_size": "700KiB", "max_model_len": 200}
+    drafts = drafted_by(drafter, vocab_size=400 if family == "llama" else 600)
+    async with pair(zoo.tiny(family), speculation=drafts, **small) as (prefill, decode):
+        await decode.check([tokens(20 + 7 * n) for n in range(8)], 110, via=prefill)
+        assert decode.counters.preemptions > 0 and decode.counters.draft_tokens > 100
+        await decode.idle()
+
+
+@in_loop
+async def test_a_copy_of_state_gives_way_to_the_answer_itself():
+    """The cache holds one request of the greatest length, and nothing beside it."""
+    folder, small = zoo.tiny("qwen3_5_text"), {"cache_size": "260KiB", "max_model_len": None}
+    async with node(folder, speculation=drafted_by("qwen3_5_text"), **small) as worker:
+        await worker.check([tokens(9)], worker.worker.blueprint.max_model_len - 9)
+        assert worker.counters.draft_tokens > 0 and worker.counters.preemptions == 0
+        await worker.idle()
+
+
+@in_loop
+async def test_a_step_of_the_drafter_keeps_to_the_batch_size(monkeypatch):
+    """Two late rejections come back together, and each leaves five tokens to compute again."""
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 4)
+    drafts = drafted_by("qwen3_5_text")
+    async with node(zoo.tiny("qwen3_5_text"), speculation=drafts, max_batch_tokens=8) as worker:
+        own, behind = worker.worker.scheduler.speculator, set()
+        proposed, verified = own.proposed, own.verified
+        own.proposed = lambda sequence, ids: proposed(sequence, [*ids[:-1], (ids[-1] + 1) % 512])
+
+        def together(sequence, tried, accepted):
+            verified(sequence, tried, accepted)
+            if len(sequence.tokens) - sequence.scheduled == 5 and len(behind) < 2:
+                behind.add(sequence)
+                for waiting in behind:
+                    waiting.guess.base = waiting.scheduled if len(behind) < 2 else None
+
+        own.verified = together
+        await worker.check([tokens(9), tokens(30)], 40)
+        assert len(behind) == 2
+        await worker.idle()
+
+
+@pytest.mark.parametrize("on_ranks", [False, True])
+@in_loop
+async def test_a_speculating_answer_can_be_paused_and_moved(on_ranks):
+    folder, drafts = zoo.tiny("qwen3_5_text"), drafted_by("qwen3_5_text") if on_ranks else NGRAM
+    async with pair(folder, speculation=drafts, kernels="c") as (old, new):
+        whole = await old.ask(tokens(20), 120, request={"salt": "other"}, **SAMPLED)
+        if not on_ranks:
+            Oracle(old, whole)
+        for after in range(5, 10):
+            salt, paused = {"salt": str(after)}, asyncio.Event()
+            begun = old.ask(tokens(20), 120, request=salt, **SAMPLED)
+            await until(lambda: len(begun.messages) > after)  # noqa: B023
+            old.worker.pause(begun.sequence, paused.set)
+            await paused.wait()
+            hints = Hints(Source(old.peer, 19 + len(begun.tokens)))
+            request = salt | {"answered": begun.tokens, "hints": hints}
+            rest = await new.ask(tokens(20), 120, request=request, **SAMPLED)
+            assert told(begun) + told(rest) == told(whole)
+        assert (new.counters.prefix_pulls, new.counters.prefill_tokens) == (5, 0)
+
+
+@in_loop
+async def test_a_constraint_holds_inside_an_accepted_run():
+    folder = zoo.tiny("gemma3_text", tokenizer=True)
+    schema = {"type": "array", "items": {"enum": ["yes please", 17]}, "minItems": 9, "maxItems": 9}
+    wish = {"grammar": f"start: %json {json.dumps(schema)}", "stop_token_ids": (2,)}
+    async with node(folder, kernels="c") as worker:
+        plain = await worker.ask(tokens(9), 80, **wish)
+    async with node(folder, kernels="c", speculation=NGRAM) as worker:
+        worker.worker.scheduler.speculator._proposer.grade = lambda _: 1
+        text = plain.prompt + plain.tokens
+
+        def propose(sequence, count):  # the last is outside the grammar
+            return [*text[len(sequence.tokens) :][: count - 1], 5000]
+
+        worker.worker.scheduler.speculator._proposer.propose = propose
+        assert told(await worker.ask(tokens(9), 80, **wish)) == told(plain)
+        assert worker.counters.accepted_tokens > 10
+
+
+@in_loop
+async def test_it_backs_off_when_drafts_fail_or_the_batch_is_large():
+    folder = zoo.tiny("llama")
+    async with node(folder, speculation=drafted_by("llama", seed=1)) as worker:
+        await worker.check([tokens(9)], 300)
+        assert 4 < worker.counters.draft_tokens < 150
+    async with node(folder, speculation=drafted_by("llama")) as worker:
+        await worker.check([tokens(9)], 50)
+        alone = worker.counters.draft_tokens
+        await worker.check([tokens(9, seed) for seed in range(1, 33)], 50)
+        assert alone > 35 and worker.counters.draft_tokens - alone < 32 * 5
+
+
+def test_lookup_prefers_the_longest_match_and_the_latest():
+    def look(tokens):
+        sequence = Sequence(0, tokens, None, print)
+        return Lookup().grade(sequence), Lookup().propose(sequence, 3)
+
+    assert look([1, 2, 3, 4, 5]) == (0, [])
+    assert look([1, 2, 3, 7, 8, 1, 2, 3, 9, 6, 5, 1, 2, 3]) == (1, [9, 6, 5])
+    assert look([4, 5, 1, 2, 3, 7, 8, 6, 1, 2, 3, 9, 4, 5, 1, 2, 3]) == (2, [7, 8, 6])
+    assert look([5, 5, 5, 5]) == (1, [5, 5, 5])
+    assert look([256, 256, 256, 0, 9, 1, 1, 1]) == (0, [])  # their bytes do recur, out of step
+
+
+@functools.cache
+def with_head(family):
+    """A checkpoint with an MTP head under its published names, and that head from transformers'
+    own parts: a copy of a full-attention layer, on other weights."""
+    folder = Path(shutil.copytree(zoo.tiny(family), tempfile.mkdtemp(dir=zoo.tiny("llama")) + "/m"))
+    donor, stored = (
+        zoo.build(family, 1).model,
+        load_file(zoo.tiny(family, seed=1) / "model.safetensors"),
+    )
+    generator = torch.Generator().manual_seed(0)
+    norms = {
+        name: copy.deepcopy(donor.norm) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    head = {"mtp.fc.weight": torch.randn(64, 128, generator=generator) / 11}
+    for name, norm in (norms | {"norm": donor.norm}).items():
+        norm.weight.data = head[f"mtp.{name}.weight"] = torch.randn(64, generator=generator) / 5
+    head |= {
+        f"mtp.layers.0.{k.split('layers.1.')[1]}": v for k, v in stored.items() if "layers.1." in k
+    }
+    tensors = {k: v.clone() for k, v in (load_file(folder / "model.safetensors") | head).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    target = zoo.build(family)
+
+    @torch.no_grad()
+    def predict(ids, count):
+        states = target.model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
+        states, ids = torch.cat([torch.zeros(1, 1, 64), states], 1), list(ids)
+        for _ in range(count):
+            embedded = norms["pre_fc_norm_embedding"](
+                target.model.embed_tokens(torch.tensor([ids]))
+            )
+            joined = torch.cat([embedded, norms["pre_fc_norm_hidden"](states)], -1)
+            final = one_layer(inputs_embeds=joined @ head["mtp.fc.weight"].T, use_cache=False)
+            states = torch.cat([states, final.last_hidden_state[:, -1:]], 1)
+            ids.append(int(target.lm_head(states[0, -1]).argmax()))
+        return ids[-count:]
+
+    one_layer = zoo.build(family, layer_types=[zoo.FULL]).model
+    one_layer.layers[0].load_state_dict(donor.layers[1].state_dict())
+    one_layer.norm = donor.norm
+    return folder, predict
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3_5_text", {}), ("qwen3_5_moe_text", {"tp": 2}), ("qwen3_next", {"pp": 2})],
+)
+@in_loop
+async def test_the_mtp_head_proposes_what_its_definition_gives(family, layout, monkeypatch):
+    folder, predict = with_head(family)
+    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    async with pair(folder, {}, layout, speculation={"method": "mtp"}) as (prefill, decode):
+        own, seen = decode.worker.scheduler.speculator, []
+        proposed = own.proposed
+
+        def noting(sequence, drafts):
+            seen.append((list(sequence.tokens), drafts))
+            proposed(sequence, drafts)
+
+        own.proposed = noting
+        for _ in range(2):
+            (call,) = await decode.check([tokens(48)], 12, via=prefill)
+        assert call.trace.cached_tokens == 47 and len(seen) > 10
+    for text, drafts in seen[:6] + seen[-2:]:
+        assert drafts == predict(text, len(drafts))
+
+
+def test_a_drafter_that_cannot_work_is_refused_by_name():
+    for family, speculation, layout, cause in [
+        ("llama", {"method": "mtp"}, {}, "mtp needs Qwen3.5 or Qwen3-Next, not llama"),
+        ("qwen3_next", {"method": "mtp"}, {}, r"has no mtp\.\* tensors"),
+        ("llama", {"method": "draft_model", "model": "./absent"}, {}, "no such folder"),
+        ("llama", drafted_by("llama", num_attention_heads=2), {"tp": 4}, "4 ranks cannot share"),
+    ]:
+        with pytest.raises(ConfigError, match=f"speculation.*{cause}"):
+            make_blueprint(zoo.tiny(family), speculation=speculation, **layout)

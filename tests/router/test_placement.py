@@ -1,0 +1,322 @@
+"""The index against real caches, and the choices that are made from it."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+
+from kvspan.bench.micro import placement as benchmark
+from kvspan.bench.replay.simulator import report_of
+from kvspan.bench.replay.worker import Machine, Timeline, Worker
+from kvspan.cache.eviction import Ranking
+from kvspan.cache.groups import form_groups
+from kvspan.cache.keys import UNIT, TokenChain
+from kvspan.cache.spec import Geometry, TensorSpec
+from kvspan.core.messages import Cleared, Hints, Pace, Peer, Source
+from kvspan.core.settings import RouterSettings
+from kvspan.router.placement.policy import Placement
+from kvspan.router.placement.prefix_index import PrefixIndex
+from kvspan.router.placement.reuse_predictor import Demand
+
+ROW = (TensorSpec("kv", 1, ("d",), (64,), "float32"),)
+FULL, WINDOW = Geometry("full", ROW), Geometry("sliding", ROW, "sliding", 40)
+STATE = Geometry("state", (TensorSpec("s", 1, ("d",), (1024,), "float32"),), "recurrent")
+MODELS = {"dense": [FULL], "window": [WINDOW], "hybrid": [FULL, WINDOW, STATE]}
+P0, P1, P2 = (Peer("prefill", n, "") for n in range(3))
+D0, D1, D2 = (Peer("decode", n, "") for n in range(3))
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(1000), k=length)
+
+
+def chain(tokens, salt=""):
+    return TokenChain("model", salt, tokens)
+
+
+def machine(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
+    groups = form_groups(tuple((geometry,) for geometry in MODELS[model]), block_size)
+    return Machine(groups, UNIT, cache_size, host_size, 0, 1000, 1e9)
+
+
+def compute(worker, tokens, fork=0):
+    def process():
+        claim, _ = yield from worker.take(chain(tokens), Hints(fork=fork), None, 0, len(tokens))
+        worker.release(claim)
+
+    for _ in process():
+        pass
+
+
+class Cluster:
+    """A placement that hears from real caches."""
+
+    def __init__(self, *peers, model="dense", linked=True, host_size=0, **settings):
+        self.placement, self.workers = Placement(RouterSettings(**settings)), {}
+        self.place, kind = self.placement.place, machine(model, host_size=host_size)
+        self.report = report_of(kind, 1 << 16, linked)
+        for peer in peers:
+            self.workers[peer] = Worker(kind, Timeline(), self._listener(peer))
+            self.placement.add(peer, self.report)
+            self.placement.pace(peer, Pace(1000, 1e9))
+
+    def _listener(self, peer):
+        return lambda events: self.placement.observe(peer, events)
+
+    def cache(self, peer, tokens, fork=0):
+        compute(self.workers[peer], tokens, fork)
+
+    def preview(self, tokens, salt=""):
+        return self.placement.preview(chain(tokens, salt))
+
+    def serve(self, tokens):
+        route = self.place(chain(tokens))
+        self.cache(route.prefill or route.decode, tokens, route.hints.fork)
+        self.placement.finished(route)
+        return route
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("host_size", "block_size"), [(0, 16), (1 << 19, 32)])
+def test_the_index_says_what_each_cache_would(model, host_size, block_size):
+    dice, index, kind = (
+        random.Random(1),
+        PrefixIndex(UNIT),
+        machine(model, 1 << 18, host_size, block_size),
+    )
+    workers, texts, hits = [], [text(50)], Counter()
+    for slot in range(3):
+        index.add(slot, report_of(kind, 0, True).groups)
+        workers.append(Worker(kind, Timeline(), lambda es, s=slot: [index.apply(s, e) for e in es]))
+    for step in range(250):
+        old = dice.choice(texts[-25:])
+        tokens = old[: dice.choice([len(old), len(old), dice.randrange(len(old))])][:200]
+        tokens += text(dice.choice([0, 1, 16, 45]) if tokens else 30, step)
+        texts.append(tokens)
+        match, limit = index.match(chain(tokens), 0b111), len(tokens) - 1
+        for slot, worker in enumerate(workers):
+            cache, device = worker.cache, worker.cache.device
+            near = device.resumable(chain(tokens), device.deepest(chain(tokens), limit), limit)
+            truth = cache.match(chain(tokens), limit)
+            for levels, position in (
+                (match.resumable, truth.position),
+                (match.on_device, near.stop if near else 0),
+            ):
+                assert sum(at for at, holders in levels if holders >> slot & 1) == position
+            hits[truth.position > 0, truth.position % UNIT > 0, truth.on_host] += 1
+        compute(dice.choice(workers), tokens, match.shared)
+        if step % 50 == 0:  # a resynchronisation changes nothing
+            for event in workers[0].cache.census():
+                index.apply(0, event)
+        nodes = [n for w in workers for tree in w.cache.trees for n in tree.nodes.values()]
+        assert len(index) <= len(nodes) + sum(node.checkpoint is not None for node in nodes)
+    assert len(hits) == (5 if host_size else 3), hits
+    for slot in range(3):
+        index.remove(slot)
+    assert not (len(index) or index._places or index._positions or index._units.uses_host)
+
+
+def test_a_hybrid_goes_where_it_can_resume_and_is_told_of_the_fork():
+    cluster, document = Cluster(D0, D1, model="hybrid", linked=False), text(1000)
+    cluster.cache(D0, document + text(100, 1))
+    cluster.cache(D1, document[:600])
+    route = cluster.serve(document + text(100, 2))
+    assert (route.decode, route.cached_tokens, route.hints.fork) == (D1, 600, 992)
+    route = cluster.preview(document + text(100, 3))
+    assert (route.decode, route.cached_tokens, route.hints.fork) == (D1, 992, 0)
+    assert route.reason.startswith("decode-1 has 992 of 1,100 tokens cached")
+    assert cluster.preview(document, salt="other").cached_tokens == 0
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("length", [511, 512, 513])
+def test_a_repeated_prompt_lacks_only_its_last_token(model, length):
+    cluster = Cluster(D0, D1, model=model)
+    first, second = cluster.serve(text(length)), cluster.serve(text(length))
+    assert (second.decode, second.cached_tokens) == (first.decode, length - 1)
+
+
+def test_the_device_is_preferred_to_the_host():
+    for near, far in ((D0, D1), (D1, D0)):
+        cluster = Cluster(D0, D1, host_size=1 << 24)
+        for peer in (D0, D1):
+            cluster.cache(peer, text(1000))
+        cluster.workers[far].cache.clear()
+        cluster.cache(far, [7])
+        assert cluster.preview(text(1200)).decode == near
+        cluster.placement.remove(near)
+        assert cluster.preview(text(1200)).cached_tokens == 1000
+
+
+def test_always_pulls_the_previous_turn_however_slow_the_link():
+    cluster = Cluster(P0, P1, P2, D0, D1, disaggregate="always")
+    for peer in cluster.workers:
+        cluster.placement.pace(peer, Pace(1000, 1))
+    cluster.cache(P1, text(200))
+    cluster.cache(D1, text(237))
+    route = cluster.preview(text(260))
+    assert (route.prefill, route.decode, set(route.spares)) == (P1, D1, {P0, P2})
+    assert (route.hints.source, route.cached_tokens) == (Source(D1, 237), 237)
+    assert "pulls 37 more from decode-1" in route.reason
+
+
+@pytest.mark.parametrize(("bandwidth", "source"), [(1e9, Source(D0, 1000)), (1e4, None)])
+def test_auto_pulls_only_if_that_is_quicker(bandwidth, source):
+    cluster = Cluster(P0, D0, D1)
+    cluster.placement.pace(P0, Pace(1000, bandwidth))
+    cluster.placement.pace(D1, Pace(1, 1e12))
+    cluster.cache(D0, text(1000))
+    cluster.placement.retire(D0)
+    route = cluster.preview(text(3000))
+    assert (route.prefill, route.decode, route.hints.source) == (P0, D1, source)
+    assert cluster.place(chain(text(3000)), avoid=[D0]).hints.source is None
+
+
+def test_auto_prefills_on_decode_if_the_rest_is_short_or_prefill_is_behind():
+    cluster = Cluster(P0, D0)
+    cluster.cache(D0, text(2000))
+    assert "would delay no answer" in cluster.preview(text(2100)).reason
+    assert cluster.preview(text(3000)).prefill == P0
+    answering = cluster.place(chain(text(5, 99)))
+    assert cluster.preview(text(2100)).prefill == P0
+    cluster.placement.finished(answering)
+    route = cluster.preview(text(2040))
+    assert route.prefill is None and "the rest is short" in route.reason
+    routes = [cluster.place(chain(text(1000, seed))) for seed in range(1, 10)]
+    assert [route.prefill for route in routes].count(P0) == 6 and routes[0].prefill
+    assert all(route.prefill or "bottleneck" in route.reason for route in routes)
+    assert Cluster(P0, D0, disaggregate="never").preview(text(5000)).prefill is None
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_hot_prefix_spreads_and_a_conversation_stays(linked):
+    cluster = Cluster(D0, D1, D2, linked=linked)
+    assert len({cluster.serve(text(300 * turn, 1000)).decode for turn in range(1, 12)}) == 1
+    cluster = Cluster(D0, D1, D2, linked=linked)
+    routes = [cluster.serve(text(1000) + text(50, seed)) for seed in range(1, 151)]
+    shares = Counter(route.decode for route in routes)
+    assert len(shares) == 3 and max(shares.values()) < 65, shares
+    assert sum(route.cached_tokens == 0 for route in routes) == (1 if linked else 3)
+
+
+@pytest.mark.parametrize("model", ["dense", "hybrid"])
+def test_choices_share_a_prefill_that_is_under_way_but_not_a_decode(model):
+    cluster = Cluster(P0, P1, D0, D1, model=model, disaggregate="always")
+    routes = [cluster.place(chain(text(1000))) for _ in range(4)]
+    assert [route.cached_tokens for route in routes] == [0, 999, 999, 999]
+    assert {route.prefill for route in routes} == {P0} and not routes[1].hints.source
+    assert [route.decode for route in routes] == [D0, D1, D0, D1]
+    branch = cluster.place(chain(text(700) + text(300, 1)))
+    assert (branch.prefill, branch.cached_tokens) == (P0, 688) and "will have" in branch.reason
+    for route in (*routes, branch):
+        cluster.placement.finished(route)  # aborted: nothing was stored
+    assert cluster.preview(text(1000)).cached_tokens == 0
+
+
+def test_least_loaded_counts_prompt_tokens_and_live_requests():
+    cluster = Cluster(P0, P1, P2, D0, D1, D2, policy="least_loaded", disaggregate="always")
+    lengths = enumerate((100, 30, 20, 20, 20))
+    routes = [cluster.place(chain(text(length, seed))) for seed, length in lengths]
+    assert [route.prefill for route in routes] == [P0, P1, P2, P2, P1]
+    assert [route.decode for route in routes] == [D0, D1, D2, D0, D1]
+    cluster.placement.prefilled(routes[0])
+    for route in (routes[1], routes[4], routes[4]):
+        cluster.placement.finished(route)
+    route = cluster.preview(text(9, 9))
+    assert (route.prefill, route.decode) == (P0, D1)
+
+
+def test_round_robin_ignores_load_and_caches_but_still_pulls():
+    cluster = Cluster(P0, P1, P2, D0, policy="round_robin", disaggregate="always")
+    cluster.cache(P2, text(500))
+    routes = [cluster.place(chain(text(500) + text(n, n))) for n in (900, 1, 2, 3)]
+    assert [route.prefill for route in routes] == [P0, P1, P2, P0]
+    assert [route.hints.source for route in routes[1:3]] == [Source(P2, 500), None]
+
+
+def test_workers_come_and_go():
+    cluster = Cluster(P0, D0, D1, disaggregate="always")
+    placement, prompt = cluster.placement, chain(text(500))
+    cluster.cache(D0, text(500))
+    preview = placement.preview(prompt)
+    assert preview == placement.preview(prompt)
+    old = cluster.place(prompt)
+    assert old == preview
+    assert old.decode == D0 and cluster.place(prompt, avoid=[D0, D0, D2]).decode == D1
+    assert placement.preview(prompt, scored=True).prefill is None
+    scored = cluster.place(prompt, scored=True)
+    assert (scored.prefill, scored.cached_tokens, scored.hints.source) == (None, 0, None)
+
+    placement.observe(D0, [Cleared()])
+    assert placement.index_entries == 0
+    placement.retire(D0)
+    placement.remove(D1)
+    stand_in = cluster.place(prompt)
+    assert (stand_in.decode, stand_in.prefill) == (P0, None)
+    placement.remove(P0)
+    assert not placement.can_place
+    placement.restore(D0)
+    assert cluster.place(prompt, avoid=[D0]).decode == D0
+
+    cluster.cache(D1, text(500))  # a late event
+    for peer in (D0, D1):
+        placement.add(peer, cluster.report)
+    placement.finished(old)  # its load went with the worker's last life
+    assert placement.index_entries == 0
+    assert not placement._fleet.running.any() and not placement._fleet.queued.any()
+
+
+@pytest.mark.parametrize("returning", [300, 5000])
+def test_worth_is_learnt_from_whichever_kind_returns(returning):
+    demand, dice, sizes = Demand(), random.Random(0), (300, 5000)
+
+    tickets = itertools.count(1)
+
+    def ask(seed, length):
+        prompt = chain([seed] + [0] * (length - 1))
+        past = demand.recall(prompt, 0, 1)
+        demand.note(prompt, past.kind, next(tickets), 0.01)
+        return past.worth
+
+    assert [ask(10**6 + length, length) for length in sizes] == [0, 0]
+    for step in range(100, 500):
+        for length in sizes:
+            ask(2 * step + (length == returning), length)
+        ask(2 * (step - dice.randrange(10, 40)) + 1, returning)
+        assert len(demand) < 301 * 50
+    worth = {length: ask(10**7 + length, length) for length in sizes}
+    assert worth.pop(returning) > 0.3 and worth.popitem()[1] < -0.3
+
+
+def test_a_ranking_is_lru_until_worth_says_otherwise():
+    device, host = Ranking(), Ranking()
+    for entries in ("ba", "dc", "ea"):
+        device.use(entries, 0)
+    assert "".join(device.best_first()) == "aecdb"
+    device.use("gf", 1)
+    device.use("ih", 0)
+    device.use("ja", -1)  # a is no less valuable for it
+    assert "".join(device.best_first()) == "fghiaecdbj"
+    host.use("z", 0)
+    for entry in "fba":
+        host.inherit(entry, device)
+    assert "".join(host.best_first()) == "fzab"
+
+
+def test_a_ranking_never_gives_up_a_parent_first():
+    dice, ranking, held = random.Random(0), Ranking(), set()
+    for _ in range(3000):
+        path = tuple(dice.choices(range(3), k=dice.randint(1, 6)))
+        ranking.use(lineage := [path[:n] for n in range(len(path), 0, -1)], dice.uniform(-1, 3))
+        held.update(lineage)
+        while len(ranking) > 40:
+            ranking.discard(first := ranking.first())
+            held.remove(first)
+            assert not any(entry[:-1] == first for entry in held)
+    assert set(ranking.best_first()) == held and len(ranking._heap) < 200
+
+
+def test_the_benchmark_runs_and_its_index_stays_within_the_caches():
+    indexes = [f for f in benchmark.measure("", workers=8, rounds=8) if f.what == "index"]
+    assert len(indexes) == 2 and all(0.5 < f.value / f.baseline_value <= 1 for f in indexes)

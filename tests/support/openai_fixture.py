@@ -1,0 +1,35 @@
+"""One scripted deployment for a test module, and calls to it by the openai package."""
+
+import pytest
+
+from support.scripted import EOS, MODEL, deploy, ids, wait_until
+
+TEXT = " Ça va 🦜, 你好 𓀀!"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    with deploy() as deployment:
+        yield deployment
+
+
+@pytest.fixture
+def served(deployment):
+    deployment.decode.reset()
+    deployment.decode.script = [*ids(TEXT), EOS]
+    yield deployment
+    wait_until(lambda: deployment.metric("kvspan_requests_in_flight") == 0)
+    wait_until(lambda: not deployment.decode.running)
+
+
+def complete(served, prompt="Hi", max_tokens=100, extra=None, **options):
+    return served.openai.completions.create(
+        model=MODEL, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **options
+    )
+
+
+def chat(served, messages=HELLO, extra=None, **options):
+    return served.openai.chat.completions.create(
+        model=MODEL, messages=messages, extra_body=extra, **options
+    )

@@ -1,0 +1,116 @@
+"""A prefix cache that can be saved and restored, with no model: every row's value is known."""
+
+import asyncio
+import itertools
+
+import torch
+
+from kvspan.cache.groups import form_groups
+from kvspan.cache.keys import TokenChain
+from kvspan.cache.prefix import Claim, PrefixCache
+from kvspan.cache.request_blocks import Holding
+from kvspan.transfer.snapshot.directory import Name, find, next_generation
+from kvspan.transfer.snapshot.restore import restore
+from kvspan.transfer.snapshot.save import Saver, Site
+from support.spans import End, bits
+
+NAME = Name("decode", 0)
+
+
+def text(*runs):
+    """`text((40, 1), (9, 2))` is 40 tokens of one kind, and then 9 of another."""
+    return [(seed * 101 + at) % 500 for length, seed in runs for at in range(length)]
+
+
+class Store(End):
+    def __init__(
+        self, caches, layout=None, block=16, pages=200, host_size=0, kernels="c", model="model"
+    ):
+        self.equip(form_groups(caches, block, layout), pages, kernels, host_size)
+        self.cache = PrefixCache(self.pool, host_size)
+        self.site = Site(self.cache, self.arena, self, model, ())
+        self._tensors = {
+            (layer, spec.name): (spec, geometry.stride)
+            for layer, geometries in enumerate(caches)
+            for geometry in geometries
+            for spec in geometry.tensors
+        }
+
+    def order(self, orders):
+        self.flush()
+        return super().order(orders)
+
+    def flush(self):
+        copies = self.cache.take_copies()
+        for storage in self.storages:
+            self.lane.submit(storage.copy, copies).result()
+
+    def compute(self, *texts):
+        """Leave a point at the end of each, as requests would."""
+        for tokens in texts:
+            claim = self._resume(tokens, len(tokens) + 1)
+            self.write(self._contents(tokens))
+            self.cache.store(claim, len(tokens), last=True)
+            self._release(claim)
+        return self
+
+    def match(self, tokens):
+        return self.cache.match(TokenChain(self.site.model, "", tokens), len(tokens))
+
+    def has(self, tokens):
+        """Whether it resumes at their end. If it claims to, every row on every rank is checked."""
+        if self.match(tokens).position < len(tokens):
+            return False
+        claim, contents = self._resume(tokens, len(tokens)), self._contents(tokens)
+        for key, heads, rows, planes, pages, slots in self.shares():
+            for plane, whole in zip(planes, contents(key, planes[0].dtype), strict=True):
+                assert torch.equal(bits(plane)[pages, :, slots], bits(whole)[rows, heads]), key
+        self._release(claim)
+        return True
+
+    async def saving(self, folder, budget=1 << 30, name=NAME):
+        files = name.files(self.layout, next_generation(folder, name))
+        return await Saver(self.site, [folder / file for file in files], budget).save()
+
+    def save(self, *arguments, **options):
+        return self._run(self.saving(*arguments, **options))
+
+    def restore(self, folder, name=NAME, workers=(NAME,), longest=10_000):
+        found = find(folder, self.site.model, name, workers)
+        self.restored = self._run(restore(self.site, found, longest))
+        return self
+
+    def _run(self, job):
+        async def run():
+            try:
+                return await job
+            finally:
+                while self.arena.buffers:
+                    await asyncio.sleep(0.001)
+                assert not any(sum(tree.pool.in_use) for tree in self.cache.trees)
+
+        return asyncio.run(run())
+
+    def _resume(self, tokens, stop):
+        claim = Claim(TokenChain(self.site.model, "", tokens), Holding(self.pool))
+        assert self.cache.resume(claim, self.match(tokens), len(tokens), stop)
+        self.flush()
+        self.holding, self.length = claim.holding, len(tokens)
+        return claim
+
+    def _release(self, claim):
+        self.cache.release(claim)
+        claim.holding.release()
+
+    def _contents(self, tokens):
+        """Whole numbers that depend on all the tokens so far. The committed files hold these."""
+        sums = torch.tensor([*itertools.accumulate(tokens, lambda a, b: (a * 31 + b) % 65521)])
+
+        def contents(key, dtype):
+            spec, stride = self._tensors[key]
+            rows = sums[stride - 1 :: stride, None, None] + key[0] * 977 + ord(key[1][0])
+            cells = 1 + torch.arange(spec.heads * spec.width).view(spec.heads, spec.width)
+            scales = [rows.expand(-1, spec.heads, 1).float()] * (spec.dtype == "fp8")
+            return [(rows * cells % 65521 % 255 - 127).float().to(dtype), *scales]
+
+        return contents

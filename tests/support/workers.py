@@ -1,0 +1,163 @@
+"""Workers in the test's own process, joined by real gRPC and real NIXL."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+import uvloop
+from torch.distributed import HashStore
+
+from kvspan.core.messages import Failure, Peer, Sampling, Submit
+from kvspan.core.settings import RoleSettings, parse_settings
+from kvspan.decode.admit import submit
+from kvspan.engine.config import draw_blueprints
+from kvspan.engine.executor.rank import Rank
+from kvspan.kernels.select import select_ops
+from kvspan.models.loading.source import open_model
+from kvspan.transfer.transport.nixl import NixlTransport
+from kvspan.worker.bootstrap import lead, obey
+from kvspan.worker.server import WorkerService
+from support import zoo
+
+SECRET = "secret"
+_ids = itertools.count()
+_open_model = functools.cache(open_model)
+
+
+def in_loop(test):
+    """Run an async test. The limit only turns a hang into a failure."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        uvloop.run(asyncio.wait_for(test(*args, **kwargs), 300))
+
+    return run
+
+
+def tokens(length, seed=0):
+    rng = random.Random(f"{length} {seed}")
+    return [rng.randrange(3, 500) for _ in range(length)]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def make_blueprint(folder, dtype="float32", staging="4MiB", **options):
+    role = {"cache_size": "8MiB"}
+    role |= {key: options.pop(key) for key in RoleSettings.model_fields if key in options}
+    settings = parse_settings(
+        {"model": str(folder), "max_model_len": 512, "max_batch_tokens": 64}
+        | {"prefill": {"replicas": 0}, "decode": role, "transfer": {"staging_size": staging}}
+        | options
+    )
+    return draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
+
+
+@dataclass
+class Call:
+    """A request in progress."""
+
+    prompt: list
+    messages: list = field(default_factory=list)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    sequence: object = None
+
+    def emit(self, message):
+        self.messages.append(message)
+        if isinstance(message, Failure) or message.finish:
+            self.ended.set()
+
+    def __await__(self):
+        yield from self.ended.wait().__await__()
+        return self
+
+    @property
+    def tokens(self):
+        assert not isinstance(self.messages[-1], Failure), self.messages[-1]
+        return [message.token for message in self.messages]
+
+    @property
+    def logprobs(self):
+        return [message.logprob for message in self.messages]
+
+    @property
+    def trace(self):
+        return self.messages[0].trace
+
+
+class Node:
+    def __init__(self, service, address, folder, ranks, followers):
+        self.service, self.worker, self.folder = service, service.worker, folder
+        self.peer = Peer("prefill", 0, address)
+        self.counters, self.rank = self.worker.counters, ranks[0]
+        self.ranks, self.followers = ranks, followers
+
+    def ask(self, prompt, max_tokens=8, via=None, origin=None, request=None, **sampling):
+        """`request` has more fields of the Submit."""
+        call = Call(prompt)
+        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
+        origins = [origin] if origin else self.service.peers.origins(request)
+        call.sequence = submit(self.worker, request, call.emit, origins)
+        return call
+
+    async def check(self, prompts, max_tokens=8, **options):
+        """Answer the prompts together, and judge each answer by transformers."""
+        calls = [self.ask(prompt, max_tokens, **options) for prompt in prompts]
+        for call in calls:
+            await call
+        for call in calls:
+            assert len(call.tokens) == max_tokens
+            zoo.judge(self.folder, call.prompt, call.tokens, call.logprobs)
+        return calls
+
+    async def idle(self):
+        await until(lambda: not self.service.report().pages_in_use)
+        report = self.service.report()
+        assert (report.running, report.waiting) == (0, 0)
+
+    async def pages(self):
+        """A copy of the whole cache, once all that is queued has run."""
+        return await asyncio.wrap_future(self.rank.lane.submit(torch.clone, self.rank.storage.pool))
+
+
+@contextlib.asynccontextmanager
+async def node(folder, transport=False, kernels=None, deadlines=None, **options):
+    """One worker. Its ranks share this process, but speak by gloo and sockets as usual."""
+    blueprint, store = make_blueprint(folder, **options), HashStore()
+
+    def load(index):
+        ops = select_ops(blueprint.source.dtype, kernels)
+        rank = Rank(blueprint, ops, NixlTransport if transport else None, index, store)
+        rank.storage.pool.fill_(0xFF)  # NaN in every float type
+        return rank
+
+    select_ops(blueprint.source.dtype, kernels)  # any import happens here, on one thread
+    with ThreadPoolExecutor(blueprint.layout.ranks) as threads:
+        ranks = list(threads.map(load, range(blueprint.layout.ranks)))
+    followers = [asyncio.create_task(obey(rank, store, SECRET)) for rank in ranks[1:]]
+    worker = await lead(blueprint, ranks[0], store, SECRET)
+    service = WorkerService(f"node-{next(_ids)}", worker, SECRET, deadlines)
+    try:
+        yield Node(service, await service.start("127.0.0.1"), folder, ranks, followers)
+    finally:
+        await service.stop()
+        await asyncio.gather(*followers, return_exceptions=True)
+        for rank in ranks:
+            await asyncio.to_thread(rank.close)
+
+
+@contextlib.asynccontextmanager
+async def pair(folder, prefill=None, decode=None, **both):
+    async with (
+        node(folder, transport=True, **both | (prefill or {})) as sender,
+        node(folder, transport=True, **both | (decode or {})) as receiver,
+    ):
+        yield sender, receiver

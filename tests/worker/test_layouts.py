@@ -1,0 +1,99 @@
+"""Whole workers of several ranks, in this process: real gloo, sockets and NIXL."""
+
+import asyncio
+
+import pytest
+
+from kvspan.core.errors import ConfigError
+from kvspan.core.messages import Failure
+from support import zoo
+from support.workers import in_loop, make_blueprint, node, pair, tokens, until
+
+LENGTHS = [1, 2, 17, 33, 150]
+CASES = [
+    ("gemma3_text", {"tp": 2}, {"pp": 2, "block_size": 32}),
+    ("gemma3_text", {"pp": 3, "block_size": 48}, {"tp": 4, "dcp": 2}),
+    ("gpt_oss", {"tp": 4, "dcp": 2}, {"tp": 2}),
+    ("qwen3_5_moe_text", {"pp": 3}, {"tp": 2, "pp": 2}),
+    ("granitemoehybrid", {"tp": 2}, {}),
+    ("kimi_linear", {"tp": 2, "pp": 2}, {"tp": 2, "dcp": 2, "block_size": 32}),
+    ("glm5_next", {"tp": 2, "dcp": 2}, {"tp": 2, "pp": 2, "dcp": 2}),
+]
+
+
+@pytest.mark.parametrize(("family", "sender", "receiver"), CASES)
+@in_loop
+async def test_any_layout_feeds_any_other(family, sender, receiver):
+    async with pair(zoo.tiny(family), sender, receiver) as (prefill, decode):
+        await decode.check([tokens(length) for length in LENGTHS], 18, via=prefill)
+        assert (decode.counters.transfers, decode.counters.prefill_tokens) == (4, 5)
+        await prefill.idle()
+        await decode.idle()
+
+
+@in_loop
+async def test_a_pipeline_samples_and_preempts_like_one_rank():
+    folder, options = zoo.tiny("llama"), {"temperature": 1.0, "frequency_penalty": 0.5}
+    answers = []
+    for layout in ({}, {"pp": 3, "cache_size": "64KiB"}):
+        async with node(folder, kernels="c", max_model_len=128, **layout) as worker:
+            calls = [worker.ask(tokens(20, seed), 80, seed=seed, **options) for seed in range(6)]
+            answers.append([((await call).tokens, call.logprobs) for call in calls])
+            assert bool(worker.counters.preemptions) == bool(layout)
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept", "size", "tolerance"),
+    [
+        ("float32", "bfloat16", 2 * 32, 0.05),
+        ("float16", "float32", 4 * 32, 0.01),
+        ("float32", "fp8", 32 + 4, 0.3),
+        ("fp8", "fp8", 32 + 4, 0.3),
+    ],
+)
+@in_loop
+async def test_each_side_has_its_own_kv_dtype(sent, kept, size, tolerance):
+    """Tolerances follow the mantissas. test_spans.py checks the conversion bit for bit."""
+    folder = zoo.tiny("qwen3_5_text")
+    async with pair(folder, {"kv_dtype": sent}, {"kv_dtype": kept, "tp": 2}) as (prefill, decode):
+        call = await decode.ask(tokens(120), 12, via=prefill)
+        zoo.judge(folder, call.prompt, call.tokens, call.logprobs, tolerance)
+        assert call.trace.transport == "nixl"
+        assert decode.service.report().bytes_per_token == [2 * size] * 2
+
+
+@in_loop
+async def test_if_one_rank_fails_a_chunk_no_rank_runs_the_span(caplog, monkeypatch):
+    async with pair(zoo.tiny("llama"), {"tp": 2}, {"tp": 2}) as (prefill, decode):
+        transport = decode.ranks[1].staging.transport
+        read, scattered = transport.read, []
+
+        def damaging(peer, reads):
+            prefill.ranks[1].staging.memory[reads[0].remote] ^= 1
+            return read(peer, reads)
+
+        monkeypatch.setattr(transport, "read", damaging)
+        for rank in decode.ranks:
+            monkeypatch.setattr(rank.staging, "_scatter", scattered.append)
+        (call,) = await decode.check([tokens(50)], via=prefill)
+        assert (call.trace.transport, scattered) == (None, [])
+        assert "wrong checksum" in caplog.text and "on rank 1" in caplog.text
+
+
+@in_loop
+async def test_a_lost_rank_ends_its_worker_and_its_requests():
+    async with node(zoo.tiny("llama"), pp=2) as worker:
+        call = worker.ask(tokens(10), 400)
+        await until(lambda: len(call.messages) > 3)
+        worker.followers[0].cancel()
+        assert isinstance(failure := (await call).messages[-1], Failure)
+        assert "rank 1 is gone" in failure.message
+        await asyncio.wait([worker.service.running])
+        assert isinstance(worker.service.running.exception(), ConnectionError)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 3}, {"pp": 4}, {"tp": 2, "dcp": 2}, {"dcp": 2}])
+def test_a_layout_that_cannot_work_is_refused_before_start(layout):
+    with pytest.raises(ConfigError, match=r"^decode: .*\b(tp|pp|dcp)\b"):
+        make_blueprint(zoo.tiny("llama"), **layout)

@@ -1,0 +1,1 @@
+"""Saves a prefix cache to disk, and restores it in any layout."""

@@ -1,0 +1,1 @@
+"""The staging memory through which every span enters or leaves a rank."""

@@ -1,0 +1,1 @@
+"""Transports, which read a peer's staging memory: NIXL and UCX."""
