@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 Entry = TypeVar("Entry", bound=Hashable)
 
 
-class Ranking(Generic[Entry]):
+class EvictionQueue(Generic[Entry]):
     """Least recently used first, but a use is dated later or earlier by its worth.
 
     The clock counts new entries, so in one turnover it advances by the number that are held.
@@ -18,12 +18,14 @@ class Ranking(Generic[Entry]):
 
     def __init__(self) -> None:
         self._now = 0
-        self._upper: Ranking[Entry] | None = None  # the tier that feeds this one, and keeps time
+        self._upper: EvictionQueue[Entry] | None = (
+            None  # the tier that feeds this one, and keeps time
+        )
         self._serials = itertools.count()
         self._ranks: dict[Entry, tuple[float, int, Entry]] = {}
         self._heap: list[tuple[float, int, Entry]] = []  # outdated ranks included
 
-    def use(self, entries: Iterable[Entry], worth: float) -> None:
+    def use(self, entries: Iterable[Entry], retention_priority: float) -> None:
         """Note one use of a prefix, new entries included. They come deepest first.
 
         An entry is never ranked behind one that comes after it here, which it depends on.
@@ -32,9 +34,9 @@ class Ranking(Generic[Entry]):
         entries = list(entries)
         self._now += sum(entry not in self._ranks for entry in entries)
         clock = self if self._upper is None else self._upper
-        self._rank(entries, clock._now + worth * len(clock))
+        self._rank(entries, clock._now + retention_priority * len(clock))
 
-    def inherit(self, entry: Entry, other: Ranking[Entry]) -> None:
+    def inherit(self, entry: Entry, other: EvictionQueue[Entry]) -> None:
         """Take in an entry that another tier ranks, as valuable as it is there."""
         if self._upper is None:  # what is here already was dated by another clock
             self._upper, shift = other, other._now - self._now
@@ -45,7 +47,7 @@ class Ranking(Generic[Entry]):
     def discard(self, entry: Entry) -> None:
         self._ranks.pop(entry, None)
 
-    def first(self) -> Entry | None:
+    def next_victim(self) -> Entry | None:
         """The entry to give up next."""
         heap = self._heap
         while heap and self._ranks.get(heap[0][2]) is not heap[0]:
@@ -55,7 +57,7 @@ class Ranking(Generic[Entry]):
     def __len__(self) -> int:
         return len(self._ranks)
 
-    def best_first(self) -> Iterator[Entry]:
+    def most_valuable_first(self) -> Iterator[Entry]:
         return (entry for _, _, entry in sorted(self._ranks.values(), reverse=True))
 
     def _rank(self, entries: list[Entry], time: float) -> None:

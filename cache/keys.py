@@ -13,7 +13,7 @@ from ..core.messages import Key
 UNIT = 16
 
 
-class Chain(Protocol):
+class KeyChain(Protocol):
     """The keys along one sequence of tokens."""
 
     @property

@@ -6,10 +6,10 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .groups import PAGE_UNIT, Group
+from .groups import PAGE_UNIT, KVCacheGroup
 
 
-def slab_size(groups: Sequence[Group], size: int) -> int:
+def slab_size(groups: Sequence[KVCacheGroup], size: int) -> int:
     """The smallest slab that every group fills to 97%, or else the best that keeps slabs many."""
     pages = [group.page_bytes for group in groups]
     largest = max(pages)
@@ -32,22 +32,22 @@ class _Use:
     kept: int = 0  # by so many entries of the prefix cache
 
 
-class Pool:
+class PagePool:
     """Hands out page ids. It holds no bytes: storage.py does, on each rank.
 
     A page is free again once no sequence holds it and the prefix cache does not keep it.
     """
 
-    def __init__(self, groups: tuple[Group, ...], size: int) -> None:
+    def __init__(self, groups: tuple[KVCacheGroup, ...], size: int) -> None:
         self.groups = groups
         self.slab_bytes = slab_size(groups, size)
-        self.slabs = size // self.slab_bytes
-        self.in_use = [0] * len(groups)  # held by sequences
-        self.allocated = [0] * len(groups)  # those, and the ones that are only kept
+        self.num_slabs = size // self.slab_bytes
+        self.num_in_use = [0] * len(groups)  # held by sequences
+        self.num_allocated = [0] * len(groups)  # those, and the ones that are only kept
         self.evict: Callable[[], bool] = lambda: False  # gives up something kept, if there is any
         self._per_slab = [self.slab_bytes // group.page_bytes for group in groups]
         # Stacks, so that memory which was touched before is used again first.
-        self._free_slabs = list(reversed(range(self.slabs)))
+        self._free_slabs = list(reversed(range(self.num_slabs)))
         self._free_pages: list[dict[int, list[int]]] = [{} for _ in groups]  # by partly used slab
         self._spare = [0] * len(groups)  # how many those are
         self._uses: dict[int, _Use] = {}
@@ -55,12 +55,12 @@ class Pool:
     @property
     def usage(self) -> float:
         """The share that sequences hold."""
-        return self._share(self.in_use)
+        return self._share(self.num_in_use)
 
     @property
     def occupancy(self) -> float:
         """The share that is not free."""
-        return self._share(self.allocated)
+        return self._share(self.num_allocated)
 
     def fits(self, pages: Sequence[int]) -> bool:
         """Whether so many more pages of each group can be had, all at once, with no eviction."""
@@ -71,8 +71,8 @@ class Pool:
 
     def might_fit(self, pages: Sequence[int]) -> bool:
         """The same if all that is kept were evicted, and the held pages lay close together."""
-        counts = zip(pages, self.in_use, self._per_slab, strict=True)
-        return sum(-(-(wanted + held) // each) for wanted, held, each in counts) <= self.slabs
+        counts = zip(pages, self.num_in_use, self._per_slab, strict=True)
+        return sum(-(-(wanted + held) // each) for wanted, held, each in counts) <= self.num_slabs
 
     def make_room(self, pages: Sequence[int]) -> bool:
         """Evict until so many fit. Nothing is evicted for a plainly hopeless wish."""
@@ -95,13 +95,13 @@ class Pool:
             del partial[slab]
         self._uses[page] = _Use(group, writer)
         self._spare[group] -= 1
-        self.in_use[group] += 1
-        self.allocated[group] += 1
+        self.num_in_use[group] += 1
+        self.num_allocated[group] += 1
         return page
 
     def hold(self, page: int) -> None:
         use = self._uses[page]
-        self.in_use[use.group] += not use.held
+        self.num_in_use[use.group] += not use.held
         use.held += 1
 
     def free(self, page: int) -> None:
@@ -110,7 +110,7 @@ class Pool:
         use.held -= 1
         if not use.held:
             use.writer = None
-            self.in_use[use.group] -= 1
+            self.num_in_use[use.group] -= 1
             if not use.kept:
                 self._recycle(page)
 
@@ -127,13 +127,13 @@ class Pool:
     def is_held(self, page: int) -> bool:
         return self._uses[page].held > 0
 
-    def belongs(self, page: int, group: int, writer: object) -> bool:
+    def is_exclusive(self, page: int, group: int, writer: object) -> bool:
         """Whether the page is this writer's alone."""
         return self._uses.get(page) == _Use(group, writer)
 
     def _recycle(self, page: int) -> None:
         group = self._uses.pop(page).group
-        self.allocated[group] -= 1
+        self.num_allocated[group] -= 1
         self._spare[group] += 1
         slab = page * PAGE_UNIT // self.slab_bytes
         spare = self._free_pages[group].setdefault(slab, [])
@@ -145,14 +145,16 @@ class Pool:
 
     def _share(self, pages: list[int]) -> float:
         size = sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
-        return size / max(1, self.slabs * self.slab_bytes)
+        return size / max(1, self.num_slabs * self.slab_bytes)
 
 
-def longest_sequence(groups: tuple[Group, ...], size: int, step: int, limit: int) -> int:
+def max_sequence_length(
+    groups: tuple[KVCacheGroup, ...], size: int, step_tokens: int, limit: int
+) -> int:
     """The most tokens, up to `limit`, that an empty pool can compute, `step` at a time."""
-    pool = Pool(groups, size)
+    pool = PagePool(groups, size)
 
     def too_long(length: int) -> bool:
-        return not pool.fits([group.most_blocks(length, step) for group in groups])
+        return not pool.fits([group.max_blocks(length, step_tokens) for group in groups])
 
     return bisect.bisect_left(range(1, limit + 1), True, key=too_long)

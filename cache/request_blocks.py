@@ -6,37 +6,35 @@ import sys
 
 from ..core.messages import Tier
 from .groups import round_up
-from .pool import Pool
+from .pool import PagePool
 
 TableEntry = tuple[int, int, int]  # group, block, page
 PageCopy = tuple[Tier, int, Tier, int, int]  # from which page, to which, and its bytes
 
 
-class Holding:
+class RequestBlocks:
     """In each group, the pages of a run of consecutive blocks."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self.pool = pool
-        self.tenure = 0  # changes whenever the pages are given up
+        self.epoch = 0  # changes whenever the pages are given up
         self._first = [0] * len(pool.groups)
         self._pages: list[list[int]] = [[] for _ in pool.groups]
         self._unannounced: list[TableEntry] = []
-        self.covered = 0  # the last `grow` left room for the tokens up to here
-        self._windowed = [
-            (g, group) for g, group in enumerate(pool.groups) if group.geometry.extent
-        ]
+        self.allocated_until = 0  # the last `grow` left room for the tokens up to here
+        self._windowed = [(g, group) for g, group in enumerate(pool.groups) if group.spec.extent]
 
     @property
-    def count(self) -> int:
+    def num_pages(self) -> int:
         return sum(map(len, self._pages))
 
-    def held(self, group: int) -> range:
+    def held_blocks(self, group: int) -> range:
         return range(self._first[group], self._first[group] + len(self._pages[group]))
 
     def pages(self, group: int, blocks: range) -> list[int]:
         if not blocks:
             return []
-        held = self.held(group)
+        held = self.held_blocks(group)
         assert held.start <= blocks.start and blocks.stop <= held.stop, (held, blocks)
         return self._pages[group][blocks.start - held.start : blocks.stop - held.start]
 
@@ -44,32 +42,32 @@ class Holding:
         assert block >= self._first[group]
         return self._pages[group][block - self._first[group]]
 
-    def share(self, group: int, first: int, pages: list[int]) -> None:
+    def share(self, group: int, first_block: int, pages: list[int]) -> None:
         """Begin a group's run with pages that others have filled. They must not be written."""
         assert not self._pages[group]
-        self._first[group], self._pages[group] = first, list(pages)
-        for block, page in enumerate(pages, first):
+        self._first[group], self._pages[group] = first_block, list(pages)
+        for block, page in enumerate(pages, first_block):
             self.pool.hold(page)
             self._unannounced.append((group, block, page))
 
-    def grow(self, start: int, stop: int) -> bool:
+    def allocate(self, start: int, stop: int) -> bool:
         """Take every page that computing tokens [start, stop) needs, or else none."""
-        if stop <= self.covered:
+        if stop <= self.allocated_until:
             return True
         groups = self.pool.groups
-        if not self.take([group.blocks(start, stop) for group in groups]):
+        if not self.allocate_blocks([group.blocks(start, stop) for group in groups]):
             return False
-        ends = (round_up(stop, group.block_size) for group in groups if not group.in_place)
-        self.covered = min(ends, default=sys.maxsize)
+        ends = (round_up(stop, group.block_size) for group in groups if not group.is_recurrent)
+        self.allocated_until = min(ends, default=sys.maxsize)
         return True
 
-    def take(self, wanted: list[range]) -> bool:
+    def allocate_blocks(self, blocks_by_group: list[range]) -> bool:
         """Lengthen each group's run to the end of some blocks, or else none."""
         missing = []
-        for index, blocks in enumerate(wanted):
+        for index, blocks in enumerate(blocks_by_group):
             if not self._pages[index]:
                 self._first[index] = blocks.start
-            missing.append(range(self.held(index).stop, blocks.stop))
+            missing.append(range(self.held_blocks(index).stop, blocks.stop))
         if not any(missing):
             return True
         if not self.pool.make_room([len(blocks) for blocks in missing]):
@@ -81,7 +79,7 @@ class Holding:
                 self._unannounced.append((index, block, page))
         return True
 
-    def trim(self, position: int) -> None:
+    def trim_windows(self, position: int) -> None:
         """Free the pages that no token from `position` on can see."""
         for index, group in self._windowed:
             first = group.blocks(position, position).start
@@ -91,10 +89,10 @@ class Holding:
         for index, pages in enumerate(self._pages):
             self._free(index, len(pages))
         self._unannounced.clear()
-        self.covered = 0
-        self.tenure += 1
+        self.allocated_until = 0
+        self.epoch += 1
 
-    def announce(self) -> list[TableEntry]:
+    def take_table_updates(self) -> list[TableEntry]:
         """The block-table entries that ranks have not been told yet."""
         entries, self._unannounced = self._unannounced, []
         return entries

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ..core.dtypes import planes
+from ..core.dtypes import row_planes
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class TensorSpec:
     """One cached tensor of a layer. `axes` names the dimensions of a row, `shape` sizes them."""
 
     name: str
-    heads: int
+    num_heads: int
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: str
@@ -30,7 +30,7 @@ class TensorSpec:
 
     @property
     def planes(self) -> tuple[tuple[str, int, int], ...]:
-        return planes(self.dtype, self.width)
+        return row_planes(self.dtype, self.width)
 
     @property
     def row_bytes(self) -> int:
@@ -38,7 +38,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class KVCacheSpec:
     """The tensors of a layer that are paged together, and how far back they are needed.
 
     full       every earlier token
@@ -79,7 +79,7 @@ class Geometry:
     @property
     def row_bytes(self) -> int:
         """One row of every head of every tensor."""
-        return sum(tensor.heads * tensor.row_bytes for tensor in self.tensors)
+        return sum(tensor.num_heads * tensor.row_bytes for tensor in self.tensors)
 
     @property
     def bytes_per_token(self) -> int:
@@ -99,4 +99,4 @@ INDEX, INDEX_TAIL = "index", "index-tail"
 HIDDEN = "hidden"  # the final hidden state of the last token, which a prediction head goes on from
 
 # For each layer of a model, in order, what it caches. A tensor's name is unique in its layer.
-LayerCaches = tuple[tuple[Geometry, ...], ...]
+LayerCaches = tuple[tuple[KVCacheSpec, ...], ...]

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.parallel import Place
-from ..kernels.device import host_memory, large_memory
-from ..kernels.interface import Ops, Paged
-from .groups import PAGE_UNIT, Group
+from ..core.parallel import RankInfo
+from ..kernels.device import allocate_bytes, allocate_pinned
+from ..kernels.interface import Ops, PagedCache
+from .groups import PAGE_UNIT, KVCacheGroup
 from .request_blocks import PageCopy
 
 
-class Storage:
+class KVStorage:
     """The pool's bytes, and each group's block table.
 
     A running sequence has a seat: its row in every table. Entry `i` of that row is the page of
@@ -23,24 +23,26 @@ class Storage:
 
     def __init__(
         self,
-        groups: tuple[Group, ...],
+        groups: tuple[KVCacheGroup, ...],
         size: int,
-        seats: int,
+        max_running: int,
         max_length: int,
         ops: Ops,
         rank: int = 0,
         host_size: int = 0,
     ) -> None:
         self.groups = groups
-        self.place = groups[0].layout.place(rank)
-        self.layers = [group.layers_at(self.place) for group in groups]
+        self.rank_info = groups[0].parallel.rank_info(rank)
+        self.layers = [group.layers_at(self.rank_info) for group in groups]
         self._ops = ops
-        self._given: list[tuple[int, dict[str, Paged]]] = []  # by `layer`
+        self._given: list[tuple[int, dict[str, PagedCache]]] = []  # by `layer`
         self.tiers: dict[str, Tensor] = {}
         if host_size:
-            self.tiers["host"] = host_memory(host_size, ops.device)
-        self.tables = [
-            torch.zeros(seats, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device)
+            self.tiers["host"] = allocate_pinned(host_size, ops.device)
+        self.block_tables = [
+            torch.zeros(
+                max_running, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device
+            )
             for g in groups
         ]
         self.resize(size)
@@ -50,10 +52,10 @@ class Storage:
 
         So a model can be loaded before its cache is sized. No step may have been captured yet.
         """
-        self.pool = self.tiers["device"] = large_memory(size - size % PAGE_UNIT, self._ops.device)
+        self.pool = self.tiers["device"] = allocate_bytes(size - size % PAGE_UNIT, self._ops.device)
         # By group, tensor and plane: [page, layer, head, row, width], of this rank's share.
         self.planes = [
-            [self._planes(g, t, self._ops) for t in range(len(group.geometry.tensors))]
+            [self._planes(g, t, self._ops) for t in range(len(group.spec.tensors))]
             for g, group in enumerate(self.groups)
         ]
         for layer, given in self._given:
@@ -62,20 +64,24 @@ class Storage:
                     if view is not None and to is not None:
                         view.set_(to.untyped_storage(), to.storage_offset(), to.shape, to.stride())
 
-    def layer(self, layer: int) -> dict[str, Paged]:
+    def layer(self, layer: int) -> dict[str, PagedCache]:
         """One layer's cached tensors, by name. Take no lasting view of them: see `resize`."""
         self._given.append((layer, found := self._views(layer)))
         return found
 
-    def _views(self, layer: int) -> dict[str, Paged]:
+    def _views(self, layer: int) -> dict[str, PagedCache]:
         found = {}
         for g, group in enumerate(self.groups):
             if layer in self.layers[g]:
-                for tensor, planes in zip(group.geometry.tensors, self.planes[g], strict=True):
+                for tensor, planes in zip(group.spec.tensors, self.planes[g], strict=True):
                     data, *scales = (plane[:, self.layers[g].index(layer)] for plane in planes)
-                    hand = self.place.rank % group.dcp
-                    found[tensor.name] = Paged(
-                        data, self.tables[g], scales[0] if scales else None, hand, group.dcp
+                    hand = self.rank_info.rank % group.dcp_size
+                    found[tensor.name] = PagedCache(
+                        data,
+                        self.block_tables[g],
+                        scales[0] if scales else None,
+                        hand,
+                        group.dcp_size,
                     )
         return found
 
@@ -89,9 +95,9 @@ class Storage:
     def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:
         """Page ids are offsets, so only those that are allocated together are disjoint."""
         group = self.groups[g]
-        tensor, rows = group.geometry.tensors[t], group.page_rows
+        tensor, rows = group.spec.tensors[t], group.page_rows
         pages = (len(self.pool) - group.page_bytes) // PAGE_UNIT + 1
-        outer = (pages, len(self.layers[g]), len(self.place.heads(tensor.heads)))
+        outer = (pages, len(self.layers[g]), len(self.rank_info.heads(tensor.num_heads)))
         views = []
         for (dtype, width, _), offset in zip(tensor.planes, group.plane_offsets[t], strict=True):
             elements = self.pool.view(getattr(torch, dtype))
@@ -103,12 +109,12 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Layers:
+class StorageView:
     """The layers of a storage from `first` on, as a model that has only those sees them."""
 
-    storage: Storage
-    place: Place
-    first: int = 0
+    storage: KVStorage
+    rank_info: RankInfo
+    first_layer: int = 0
 
-    def layer(self, layer: int) -> dict[str, Paged]:
-        return self.storage.layer(self.first + layer)
+    def layer(self, layer: int) -> dict[str, PagedCache]:
+        return self.storage.layer(self.first_layer + layer)

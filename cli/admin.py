@@ -80,7 +80,7 @@ COMMANDS = (drain, restore, scale, switch, checkpoint)
 def _call(address: str, token: str | None, tls: bool | Path, method: str, **fields: Any) -> Any:
     from ..proto import admin_pb2, admin_pb2_grpc
     from ..router.admin_token import find_token
-    from ..router.client import bearer, open_channel
+    from ..router.client import bearer_metadata, open_channel
 
     token = token or find_token(address)
     if not token:
@@ -92,4 +92,6 @@ def _call(address: str, token: str | None, tls: bool | Path, method: str, **fiel
         raise ConfigError("--token: must be printable ASCII")
     request = getattr(admin_pb2, f"{method}Request")(**fields)
     with open_channel(address, tls) as channel, rpc_errors(address):
-        return getattr(admin_pb2_grpc.AdminStub(channel), method)(request, metadata=bearer(token))
+        return getattr(admin_pb2_grpc.AdminStub(channel), method)(
+            request, metadata=bearer_metadata(token)
+        )

@@ -20,7 +20,7 @@ from ..core.errors import ConfigError
 from .remote import ApiKey
 
 if TYPE_CHECKING:
-    from ..bench.load.report import Summary
+    from ..bench.load.report import LoadSummary
 
 bench = typer.Typer(invoke_without_command=True)
 
@@ -74,16 +74,18 @@ def serve(
     if not url.startswith(("http://", "https://")):
         raise ConfigError(f"expected a URL such as http://127.0.0.1:8000, got {url!r}")
     if plot:
-        replay_plot.check(plot := plot.expanduser())
+        replay_plot.check_plot_path(plot := plot.expanduser())
     seed = secrets.randbits(32) if seed is None else seed
     if trace:
-        shots = load.from_trace(read_trace(trace), requests, speed, seed)
+        shots = load.requests_from_trace(read_trace(trace), requests, speed, seed)
     else:
-        shots = load.synthetic(requests or 32, prompt_tokens, output_tokens, rate, seed)
+        shots = load.synthetic_requests(requests or 32, prompt_tokens, output_tokens, rate, seed)
     clients, errors = concurrency or (None if rate or trace else 8), Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task, endpoint = progress.add_task("Requests", total=len(shots)), (url, model, api_key)
-        run = load.drive(load.Endpoint(*endpoint), shots, clients, lambda: progress.advance(task))
+        run = load.run_load(
+            load.OpenAIEndpoint(*endpoint), shots, clients, lambda: progress.advance(task)
+        )
         outcomes = asyncio.run(run)
     summary = load_report.summarise(outcomes, load_report.Objectives(first_token_ms, per_token_ms))
     if as_json:
@@ -91,12 +93,12 @@ def serve(
     else:
         _show(summary)
     if plot:
-        load_report.draw(plot, summary, outcomes)
+        load_report.plot_load(plot, summary, outcomes)
     if summary.errors:
         raise typer.Exit(1)
 
 
-def _show(summary: Summary) -> None:
+def _show(summary: LoadSummary) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     table = Table("ms", *summary.first_token_ms, box=None, pad_edge=False)
     for name, values in (

@@ -45,18 +45,20 @@ def hosts(
     dry_run: DryRun = False,
 ) -> None:
     """Serve on a list of hosts, over ssh, until SIGTERM or Ctrl-C."""
-    from ..cluster.launch.host import Service
-    from ..cluster.launch.launcher import SSH, Launch, run
+    from ..cluster.launch.host import ServeRequest
+    from ..cluster.launch.launcher import SSH, LaunchConfig, run
     from ..core.process import run_until_signalled
 
     service = None
     if file:
         _check(file, assignments or [])
-        service = Service(file.expanduser().read_bytes(), assignments or [])
+        service = ServeRequest(file.expanduser().read_bytes(), assignments or [])
     elif assignments:
         raise ConfigError("--set: needs a YAML file to change")
     python = python or sys.executable
-    plan = Launch(_names(hosts), service, shell or SSH, python, interface, port, dashboard_port)
+    plan = LaunchConfig(
+        _names(hosts), service, shell or SSH, python, interface, port, dashboard_port
+    )
     if dry_run:
         print(plan.describe())
     else:
@@ -104,19 +106,19 @@ def host(
     dashboard_port: int | None = None,
 ) -> None:
     """What `hosts` runs on each of them."""
-    from ..cluster.launch.host import Host, run_host
+    from ..cluster.launch.host import HostConfig, run_host
 
     with contextlib.suppress(KeyboardInterrupt):
-        raise typer.Exit(run_host(Host(name, number, head, interface, dashboard_port)))
+        raise typer.Exit(run_host(HostConfig(name, number, head, interface, dashboard_port)))
 
 
 def _check(file: Path, assignments: list[str]) -> float:
     """Refuse here what the head would. Returns how long the deployment takes to stop."""
     from ..core.settings import load_settings
-    from ..router.auth import check_safety
+    from ..router.auth import check_security_settings
 
     settings = load_settings(file, None, assignments)
-    check_safety(settings.router)
+    check_security_settings(settings.router)
     if settings.cluster.address:
         raise ConfigError("cluster.address: a launcher starts its own cluster; leave it out")
     return settings.cluster.stop_seconds

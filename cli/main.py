@@ -10,7 +10,7 @@ import typer
 
 from ..bench.micro.suite import SMALL_MODEL
 from ..core.errors import ConfigError, DeploymentError
-from ..core.process import do_without_torch, start_logging
+from ..core.process import block_torch_import, start_logging
 from . import admin
 from .bench import bench
 from .chat import chat
@@ -40,7 +40,7 @@ def demo(
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
 ) -> None:
     """Start a prefill and a decode worker, stream one answer, and show what happened."""
-    do_without_torch()
+    block_torch_import()
     from .demo import run_demo
 
     run_demo(model, prompt)

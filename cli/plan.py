@@ -12,11 +12,11 @@ from rich.table import Table
 from typer import Option
 
 from ..core.errors import ConfigError
-from ..core.process import do_without_torch
+from ..core.process import block_torch_import
 from ..core.settings import parse_settings
 
 if TYPE_CHECKING:
-    from ..engine.sizing import Plan
+    from ..engine.sizing import SizingPlan
 
 
 def plan(
@@ -33,7 +33,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with exact sizes.")] = False,
 ) -> None:
     """Show what a model caches, what a hand-over moves, and how many requests fit."""
-    do_without_torch()
+    block_torch_import()
     from ..engine.sizing import make_plan, parse_link
 
     role = {"cache_size": cache_size, "kv_dtype": kv_dtype, "block_size": block_size}
@@ -60,7 +60,7 @@ def _with_option_names(problems: str) -> str:
     return re.sub(r"\boptions: (decode\.\w+|dtype)(?=: )", option, problems)
 
 
-def _model(plan: Plan) -> Table:
+def _model(plan: SizingPlan) -> Table:
     return facts_table(
         ("model", f"{plan.model} ({plan.model_type})"),
         ("servable", "yes" if plan.servable else f"no: {plan.reason}"),
@@ -69,7 +69,7 @@ def _model(plan: Plan) -> Table:
     )
 
 
-def _groups(plan: Plan) -> Table:
+def _groups(plan: SizingPlan) -> Table:
     table = Table("group", box=None, pad_edge=False)
     for title in ("layers", "block", "page", "per token", "fixed", "span"):
         table.add_column(title, justify="right", overflow="fold")
@@ -80,7 +80,7 @@ def _groups(plan: Plan) -> Table:
     return table
 
 
-def _totals(plan: Plan) -> Table:
+def _totals(plan: SizingPlan) -> Table:
     def growth(per_token: int, fixed: int) -> str:
         return f"{size_text(per_token)} per token + {size_text(fixed)} per request"
 

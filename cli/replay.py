@@ -13,12 +13,12 @@ from rich.progress import Progress
 from typer import Option
 
 from ..core.errors import ConfigError
-from ..core.process import do_without_torch
+from ..core.process import block_torch_import
 from ..core.settings import GiB, parse_size
 from .plan import facts_table, size_text
 
 if TYPE_CHECKING:
-    from ..bench.replay.simulator import Summary
+    from ..bench.replay.simulator import ReplaySummary
 
 _MOST_WORKERS = 1000
 _WITH_MODEL = "With a model"
@@ -55,25 +55,25 @@ def replay(
     answer_speed: Annotated[float, _with_model("An answer's tokens a second.")] = 50,
 ) -> None:
     """Simulate a trace on the real placement and cache code: hit rate, imbalance and latency."""
-    do_without_torch()
+    block_torch_import()
     from ..bench.replay import plot as replay_plot
-    from ..bench.replay.simulator import Replay, Scenario
+    from ..bench.replay.simulator import ReplaySimulator, Scenario
     from ..bench.replay.trace import read_trace
     from ..engine.sizing import parse_link
-    from ..models.loading.survey import survey
+    from ..models.loading.survey import survey_model
 
     if cache_size and cache_tokens:
         raise ConfigError("give --cache-size or --cache-tokens, not both")
     if not model and (cache_size or host_cache_size or prefill_workers):
         raise ConfigError("--cache-size, --host-cache-size and --prefill-workers need a --model")
     if plot:
-        replay_plot.check(plot := plot.expanduser())
+        replay_plot.check_plot_path(plot := plot.expanduser())
     scenario = Scenario(
         workers=workers,
         cache_tokens=cache_tokens or Scenario.cache_tokens,
         cache_size=_bytes("--cache-size", cache_size) if cache_size else None,
         host_cache_size=_bytes("--host-cache-size", host_cache_size or "0"),
-        caches=survey(model).caches if model else None,
+        caches=survey_model(model).caches if model else None,
         policy=policy,
         prefill_workers=prefill_workers,
         disaggregate=disaggregate,
@@ -84,7 +84,7 @@ def replay(
         link=parse_link(link),
     )
     requests = read_trace(trace, block_tokens)
-    simulation, errors = Replay(requests, scenario), Console(stderr=True)
+    simulation, errors = ReplaySimulator(requests, scenario), Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("Replaying", total=len(requests.requests))
         summary = simulation.run(lambda: progress.advance(task))
@@ -93,7 +93,7 @@ def replay(
     else:
         _show(summary)
     if plot:
-        replay_plot.draw(plot, summary, simulation.outcomes)
+        replay_plot.plot_replay(plot, summary, simulation.outcomes)
 
 
 def _bytes(option: str, text: str) -> int:
@@ -111,7 +111,7 @@ def _speed(option: str, value: float) -> float:
     return value
 
 
-def _show(summary: Summary) -> None:
+def _show(summary: ReplaySummary) -> None:
     workers = f"{summary.workers:,}"
     if summary.prefill_workers:
         workers = f"{summary.prefill_workers:,} prefill and {workers} decode"

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import ConfigError
-from ..core.process import do_without_torch
+from ..core.process import block_torch_import
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def serve(
 ) -> None:
     """Serve a model until SIGTERM or Ctrl-C."""
     began = time.monotonic()
-    do_without_torch()
+    block_torch_import()
     from ..cluster.runtime.offline import restore_home
     from ..core.settings import load_settings
 

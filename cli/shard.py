@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import ConfigError
-from ..core.process import do_without_torch
+from ..core.process import block_torch_import
 from ..core.settings import load_settings, parse_settings
 
 
@@ -26,16 +26,18 @@ def shard(
     else:
         roles = {"prefill": {"replicas": 0}, "decode": {"tp": tp or 1, "pp": pp or 1}}
         settings = parse_settings({"model": model, **roles})
-    do_without_torch()
+    block_torch_import()
     from rich.filesize import decimal
 
-    from ..core.parallel import Layout
+    from ..core.parallel import ParallelConfig
     from ..models.loading.shard_writer import write_shards
     from ..models.loading.source import open_model
 
     source = open_model(settings.model, settings.dtype)
     layers = len(source.spec.layers)
-    layouts = [Layout(layers, role.tp, role.pp, role.dcp) for role in settings.roles.values()]
+    layouts = [
+        ParallelConfig(layers, role.tp, role.pp, role.dcp) for role in settings.roles.values()
+    ]
 
     def written(file: Path) -> None:
         typer.echo(f"{file.name}  {decimal(file.stat().st_size)}")

@@ -13,17 +13,23 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..core.cores import Cores
+from ..core.cores import CoreSharing
 from ..core.errors import ConfigError
 from ..core.messages import Report
-from ..core.process import LoopThread, do_without_torch, settle_heap, start_logging, usable_cores
+from ..core.process import (
+    LoopThread,
+    block_torch_import,
+    count_usable_cores,
+    freeze_gc_heap,
+    start_logging,
+)
 from ..core.settings import RouterSettings, TransferSettings
-from ..engine.config import Blueprint
-from ..models.loading.source import Source, open_model
+from ..engine.config import WorkerConfig
+from ..models.loading.source import ModelSource, open_model
 from ..router.intake.defaults import ServedModel
-from ..worker.rendezvous import LOOPBACK, Meeting
+from ..worker.rendezvous import LOOPBACK, Rendezvous
 from . import mps
-from .admin_queue import Desk, Order
+from .admin_queue import AdminCall, AdminQueue
 from .runtime.offline import restore_home
 
 if TYPE_CHECKING:
@@ -40,17 +46,17 @@ class Actor:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerSpec:
     """One worker's part in a deployment."""
 
     name: str
-    blueprint: Blueprint
+    config: WorkerConfig
     transfer: TransferSettings
     secret: str
 
 
 @dataclass(frozen=True)
-class Post:
+class RankPlacement:
     """Where one rank finds itself."""
 
     rank: int
@@ -69,10 +75,12 @@ class RankActor(Actor):
         self._loop = LoopThread("kvspan-loop")
         self._doing = "starting"
 
-    def convene(self, host: str | None) -> Meeting:
-        return Meeting.open(host)
+    def convene(self, host: str | None) -> Rendezvous:
+        return Rendezvous.open(host)
 
-    def start(self, job: Assignment, post: Post, meeting: Meeting) -> tuple[str, Report] | None:
+    def start(
+        self, job: WorkerSpec, post: RankPlacement, meeting: Rendezvous
+    ) -> tuple[str, Report] | None:
         """Load this rank's share of the model. Rank 0 then listens, and returns its address."""
         if post.mps_folder:
             os.environ[mps.PIPE_VARIABLE] = post.mps_folder  # before CUDA starts
@@ -81,30 +89,30 @@ class RankActor(Actor):
         from ..engine.executor.rank import Rank
         from ..kernels.select import select_ops
         from ..transfer.transport.select import select_transport
-        from ..worker.bootstrap import lead, obey
+        from ..worker.bootstrap import start_driver, start_follower
 
-        blueprint = job.blueprint
+        config = job.config
         if post.elsewhere:
             self._doing = "fetching the model"
-            blueprint = localise(blueprint, post.host)
+            config = with_local_models(config, post.host)
         self._doing = "preparing its kernels"
-        ops = select_ops(blueprint.source.dtype)
-        ops.threads = threads = max(1, usable_cores() // post.neighbours)
+        ops = select_ops(config.source.dtype)
+        ops.num_threads = threads = max(1, count_usable_cores() // post.neighbours)
         if post.cores and ops.name == "c":
             with contextlib.suppress(OSError):  # in another container, it keeps its even share
-                ops.cores = Cores(post.cores, usable_cores())
+                ops.cores = CoreSharing(post.cores, count_usable_cores())
         # Beside our own kernels torch has only small jobs, and its idle threads spin.
         torch.set_num_threads(threads if ops.name == "torch" else 1)
         connect = select_transport(job.transfer, ops.device, post.host)
         inner = post.host if meeting.host else LOOPBACK  # where the worker's ranks reach this one
-        self._doing = MEETING if blueprint.layout.ranks > 1 else "loading"
+        self._doing = MEETING if config.parallel.world_size > 1 else "loading"
         store = meeting.join(post.rank)
-        rank = Rank(blueprint, ops, connect, post.rank, store, inner, self._loaded)
-        settle_heap()
+        rank = Rank(config, ops, connect, post.rank, store, inner, self._loaded)
+        freeze_gc_heap()
         if post.rank:
-            self._running = self._loop.start(obey(rank, store, job.secret))
+            self._running = self._loop.start(start_follower(rank, store, job.secret))
             return None
-        worker = self._loop.run(lead(blueprint, rank, store, job.secret, inner))
+        worker = self._loop.run(start_driver(config, rank, store, job.secret, inner))
         self._doing = "warming up"
         return self._loop.run(self._serve(job, worker, post.host))
 
@@ -118,21 +126,21 @@ class RankActor(Actor):
     def _loaded(self, share: float) -> None:
         self._doing = f"loading, {share:.0%} of its layers"
 
-    async def _serve(self, job: Assignment, worker: Worker, host: str) -> tuple[str, Report]:
+    async def _serve(self, job: WorkerSpec, worker: Worker, host: str) -> tuple[str, Report]:
         from ..worker.server import WorkerService
 
         service = WorkerService(job.name, worker, job.secret)
         address = await service.start(f"[{host}]" if ":" in host else host)
         await service.warm_up()
-        self._running = self._loop.start(asyncio.wait_for(service.running, None))
+        self._running = self._loop.start(asyncio.wait_for(service.run_task, None))
         return address, service.report()
 
 
-def localise(blueprint: Blueprint, host: str) -> Blueprint:
+def with_local_models(config: WorkerConfig, host: str) -> WorkerConfig:
     """The blueprint with this node's own copy of each model, which must be the same model."""
     found = {}
-    for field in dataclasses.fields(blueprint):
-        if isinstance(source := getattr(blueprint, field.name), Source):
+    for field in dataclasses.fields(config):
+        if isinstance(source := getattr(config, field.name), ModelSource):
             name = str(source.folder) if os.path.isdir(source.folder) else source.name
             try:
                 own = open_model(name, source.dtype)
@@ -144,7 +152,7 @@ def localise(blueprint: Blueprint, host: str) -> Blueprint:
                     f"{source.folder} does where kvspan was started"
                 )
             found[field.name] = dataclasses.replace(source, folder=own.folder, sharded=own.sharded)
-    return dataclasses.replace(blueprint, **found)
+    return dataclasses.replace(config, **found)
 
 
 class RouterActor(Actor):
@@ -155,18 +163,18 @@ class RouterActor(Actor):
     def __init__(self) -> None:
         super().__init__()
         self._loop = LoopThread("kvspan-loop")
-        self._desk = Desk()
+        self._desk = AdminQueue()
 
     async def start(
         self, model: ServedModel, settings: RouterSettings, secret: str
     ) -> tuple[int, int]:
         """Listen, not yet healthy. Returns the HTTP port and the gRPC port."""
-        do_without_torch()
+        block_torch_import()
         from ..router.server import RouterServer
 
         async def listen() -> tuple[int, int]:
             self._server = RouterServer(model, settings, secret, self._desk)
-            settle_heap()
+            freeze_gc_heap()
             return await self._server.start()
 
         return await self._pass_on(listen())
@@ -175,10 +183,10 @@ class RouterActor(Actor):
         """One of RouterServer's methods."""
         return await self._pass_on(getattr(self._server, method)(*arguments))
 
-    async def news(self, seconds: float) -> tuple[Order | None, dict[str, float]]:
+    async def news(self, seconds: float) -> tuple[AdminCall | None, dict[str, float]]:
         """An operator's order, if one comes in time, and which workers are silent for how long."""
 
-        async def gather() -> tuple[Order | None, dict[str, float]]:
+        async def gather() -> tuple[AdminCall | None, dict[str, float]]:
             return await self._desk.next(seconds), self._server.unresponsive()
 
         return await self._pass_on(gather())
@@ -193,10 +201,10 @@ class RouterActor(Actor):
 class MpsActor(Actor):
     """Owns its node's daemon."""
 
-    _daemon: mps.Daemon | None = None
+    _daemon: mps.MpsDaemon | None = None
 
     def ensure(self) -> str:
-        self._daemon = self._daemon or mps.Daemon()
+        self._daemon = self._daemon or mps.MpsDaemon()
         return self._daemon.ensure()
 
     def close(self) -> None:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from ..core.messages import Role
 
 
-class Order(NamedTuple):
+class AdminCall(NamedTuple):
     number: int
     method: str  # of ClusterAdmin
     arguments: tuple[Any, ...]
 
 
-class Desk:
+class AdminQueue:
     """The router's ClusterAdmin. Use it on one event loop."""
 
     def __init__(self) -> None:
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._orders: asyncio.Queue[AdminCall] = asyncio.Queue()
         self._outcomes: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
 
@@ -32,7 +32,7 @@ class Desk:
     async def stop_worker(self, name: str) -> None:
         await self._order("stop_worker", name)
 
-    async def next(self, seconds: float) -> Order | None:
+    async def next(self, seconds: float) -> AdminCall | None:
         try:
             async with asyncio.timeout(seconds):
                 return await self._orders.get()
@@ -45,7 +45,7 @@ class Desk:
             future.set_result(outcome)
 
     async def _order(self, method: str, *arguments: Any) -> Any:
-        order = Order(next(self._numbers), method, arguments)
+        order = AdminCall(next(self._numbers), method, arguments)
         self._outcomes[order.number] = future = asyncio.get_running_loop().create_future()
         self._orders.put_nowait(order)
         if isinstance(outcome := await future, Exception):

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from ..core.process import LoopThread
 from ..core.settings import Settings
-from ..engine.config import draw_blueprints
+from ..engine.config import build_worker_configs
 from ..models.loading.source import open_model
-from ..router.auth import check_safety
+from ..router.auth import check_security_settings
 from .runtime.connection import connect
-from .runtime.nodes import kernels_use_gpus, usable_gpus
+from .runtime.nodes import count_usable_gpus, kernels_use_gpus
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -29,18 +29,18 @@ class Deployment:
 @contextlib.contextmanager
 def deploy(settings: Settings) -> Iterator[Deployment]:
     """What can be checked is checked before Ray starts."""
-    check_safety(settings.router)
+    check_security_settings(settings.router)
     source, maybe_gpus = open_model(settings.model, settings.dtype), kernels_use_gpus()
-    blueprints = draw_blueprints(settings, source, int(maybe_gpus))
+    configs = build_worker_configs(settings, source, int(maybe_gpus))
 
     async def appoint() -> Supervisor:
         from .supervisor import Supervisor  # imports Ray
 
-        return Supervisor(settings, blueprints)
+        return Supervisor(settings, configs)
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:
         if maybe_gpus:  # how many, only the cluster knows
-            blueprints = draw_blueprints(settings, source, usable_gpus())
+            configs = build_worker_configs(settings, source, count_usable_gpus())
         supervisor = loop.run(appoint())
         try:
             loop.run(supervisor.start())

@@ -27,7 +27,7 @@ exec 3<&0
 """
 
 
-class Daemon:
+class MpsDaemon:
     """One node's. It quits at `close`, or when this process ends, even by SIGKILL."""
 
     def __init__(self) -> None:

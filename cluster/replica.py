@@ -8,15 +8,21 @@ import time
 from typing import Any, NoReturn
 
 from ..core.aio import all_of, first_of
-from ..core.cores import new_board
+from ..core.cores import create_core_board
 from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
 from ..core.settings import Settings
-from ..engine.config import Blueprint
-from .actors import MEETING, Assignment, MpsActor, Post, RankActor
-from .runtime.nodes import actor_on, kernels_use_gpus, kill, result, survey
-from .runtime.placement import Node
-from .runtime.reservations import Device, Reservations
+from ..engine.config import WorkerConfig
+from .actors import MEETING, MpsActor, RankActor, RankPlacement, WorkerSpec
+from .runtime.nodes import (
+    await_actor,
+    kernels_use_gpus,
+    kill_actor,
+    list_nodes,
+    start_actor_on_node,
+)
+from .runtime.placement import ClusterNode
+from .runtime.reservations import Reservations, ReservedDevice
 
 log = logging.getLogger(__name__)
 
@@ -27,51 +33,55 @@ _MPS_SECONDS = 60
 _MPS_QUIT_SECONDS = 5
 
 
-class Site:
+class DeploymentContext:
     """What a deployment's workers share: settings, devices, and an MPS daemon on each node."""
 
     def __init__(self, settings: Settings, secret: str) -> None:
         self.settings, self.secret = settings, secret
-        self.home = survey()[0]
+        self.home = list_nodes()[0]
         self.reservations = Reservations(settings.cluster, kernels_use_gpus())
-        self.cores = new_board()  # for the ranks on this node
+        self.cores = create_core_board()  # for the ranks on this node
         self._daemons: dict[str, Any] = {}  # by node
 
-    async def mps_folder(self, node: Node) -> str | None:
+    async def mps_folder(self, node: ClusterNode) -> str | None:
         if not self.settings.cluster.mps:
             return None
         if node.id not in self._daemons:
-            self._daemons[node.id] = actor_on(node.id, MpsActor, calls=1)
+            self._daemons[node.id] = start_actor_on_node(node.id, MpsActor, calls=1)
         actor = self._daemons[node.id]
         try:
-            return await result(actor.ensure.remote(), f"MPS on {node.name}", _MPS_SECONDS)
+            return await await_actor(actor.ensure.remote(), f"MPS on {node.name}", _MPS_SECONDS)
         except DeploymentError:
             if self._daemons.get(node.id) is actor:
-                kill(self._daemons.pop(node.id))
+                kill_actor(self._daemons.pop(node.id))
             raise
 
     async def close(self) -> None:
         """A daemon that takes longer to quit does so without being waited for."""
-        calls = [result(a.close.remote(), "MPS", _MPS_QUIT_SECONDS) for a in self._daemons.values()]
+        calls = [
+            await_actor(a.close.remote(), "MPS", _MPS_QUIT_SECONDS) for a in self._daemons.values()
+        ]
         await asyncio.gather(*calls, return_exceptions=True)
         while self._daemons:
-            kill(self._daemons.popitem()[1])
+            kill_actor(self._daemons.popitem()[1])
 
 
 class Replica:
     """`reserve`, `start` and `end`, any number of times."""
 
-    def __init__(self, site: Site, role: Role, number: int, blueprint: Blueprint) -> None:
+    def __init__(
+        self, site: DeploymentContext, role: Role, number: int, config: WorkerConfig
+    ) -> None:
         self.peer = Peer(role, number, address="")
-        self.name, self.blueprint = self.peer.name, blueprint
+        self.name, self.config = self.peer.name, config
         self.serving = False
         self._site, self._started = site, 0.0
-        self._devices: list[Device] = []
+        self._devices: list[ReservedDevice] = []
         self._actors: dict[str, Any] = {}  # in the ranks' order, by what to call them
         self._verdict: asyncio.Future[str] = asyncio.Future()
 
     async def reserve(self) -> None:
-        self._devices = await self._site.reservations.take(self.name, self.blueprint.settings)
+        self._devices = await self._site.reservations.take(self.name, self.config.settings)
 
     async def start(self) -> None:
         """Returns when the worker listens at `peer`."""
@@ -97,7 +107,7 @@ class Replica:
         """Raises as soon as a rank fails, or `condemn` is called."""
 
         async def rank_ends(name: str, actor: Any) -> str:
-            await result(actor.wait.remote(), name)
+            await await_actor(actor.wait.remote(), name)
             return f"{name} has lost rank 0"
 
         ends = [rank_ends(name, actor) for name, actor in self._actors.items()]
@@ -115,21 +125,21 @@ class Replica:
 
     def end(self) -> None:
         for actor in self._actors.values():
-            kill(actor)
+            kill_actor(actor)
         self._site.reservations.give_back(self._devices)
         self._actors, self._devices, self.serving = {}, [], False
 
     async def _load(self) -> tuple[str, Report]:
         site, nodes = self._site, [device.node for device in self._devices]
-        job = Assignment(self.name, self.blueprint, site.settings.transfer, site.secret)
+        job = WorkerSpec(self.name, self.config, site.settings.transfer, site.secret)
         host = nodes[0].address if len({node.id for node in nodes}) > 1 else None
         name, leader = next(iter(self._actors.items()))
-        meeting = await result(leader.convene.remote(host), name)
+        meeting = await await_actor(leader.convene.remote(host), name)
 
         async def load(rank: int, name: str, actor: Any) -> Any:
             node = nodes[rank]
             neighbours, elsewhere = site.reservations.ranks_on(node), node.id != site.home.id
-            post = Post(
+            post = RankPlacement(
                 rank,
                 node.address,
                 neighbours,
@@ -137,7 +147,7 @@ class Replica:
                 await site.mps_folder(node),
                 None if elsewhere else site.cores,
             )
-            return await result(actor.start.remote(job, post, meeting), name)
+            return await await_actor(actor.start.remote(job, post, meeting), name)
 
         return (await all_of(load(n, *item) for n, item in enumerate(self._actors.items())))[0]
 
@@ -147,7 +157,7 @@ class Replica:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             each = await all_of(
-                result(actor.doing.remote(), name, _LOADING_SILENCE_SECONDS)
+                await_actor(actor.doing.remote(), name, _LOADING_SILENCE_SECONDS)
                 for name, actor in self._actors.items()
             )
             doing = next((doing for doing in each if doing != MEETING), MEETING)

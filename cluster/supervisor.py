@@ -13,17 +13,17 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from ..core.aio import Backoff, all_of, cancel
+from ..core.aio import Backoff, all_of, cancel_and_wait
 from ..core.errors import ConfigError, DeploymentError
-from ..core.messages import Role, Saved
+from ..core.messages import Role, SaveResult
 from ..core.settings import Settings
-from ..engine.config import Blueprint, draw_blueprints
+from ..engine.config import WorkerConfig, build_worker_configs
 from ..router.intake.defaults import ServedModel
-from .admin_queue import Order
-from .replica import Replica, Site
-from .router_handle import Front
+from .admin_queue import AdminCall
+from .replica import DeploymentContext, Replica
+from .router_handle import RouterHandle
 from .runtime.connection import stop_limit
-from .runtime.nodes import usable_gpus
+from .runtime.nodes import count_usable_gpus
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,12 @@ _LAST_SECONDS = 2  # of a limit that is set from outside, kept for ending the re
 class Supervisor:
     """Create and use it on one event loop."""
 
-    def __init__(self, settings: Settings, blueprints: dict[Role, Blueprint]) -> None:
-        self._settings, self._blueprints = settings, dict(blueprints)
-        self._site = Site(settings, secrets.token_hex(32))
-        source, length = blueprints["decode"].source, blueprints["decode"].max_model_len
+    def __init__(self, settings: Settings, configs: dict[Role, WorkerConfig]) -> None:
+        self._settings, self._blueprints = settings, dict(configs)
+        self._site = DeploymentContext(settings, secrets.token_hex(32))
+        source, length = configs["decode"].source, configs["decode"].max_model_len
         model = ServedModel(source.name, source.folder, source.spec.vocab_size, length)
-        self.front = Front(self._site, model)
+        self.front = RouterHandle(self._site, model)
         self._replicas: dict[str, Replica] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}  # one for each worker that has started
         self._tasks: set[asyncio.Task[None]] = set()
@@ -61,7 +61,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Let the requests in flight finish or end them with an error, save, and end the actors."""
-        await cancel(self._tasks)
+        await cancel_and_wait(self._tasks)
         try:
             if self._serving:
                 await self._close_router()
@@ -129,16 +129,18 @@ class Supervisor:
     async def _enrol(self, counts: dict[Role, int]) -> list[Replica]:
         new = []
         for role, count in counts.items():
-            blueprint, taken = await self._blueprint(role), {r.peer.replica for r in self._of(role)}
+            config, taken = await self._blueprint(role), {r.peer.replica for r in self._of(role)}
             numbers = itertools.islice((n for n in itertools.count() if n not in taken), count)
-            new += [Replica(self._site, role, number, blueprint) for number in numbers]
+            new += [Replica(self._site, role, number, config) for number in numbers]
         self._replicas |= {replica.name: replica for replica in new}
         return new
 
     async def _remove(self, replicas: list[Replica]) -> None:
         for replica in replicas:
             replica.serving = False  # so that a new router is not told of it
-            await cancel([self._keepers.pop(replica.name)] if replica.name in self._keepers else [])
+            await cancel_and_wait(
+                [self._keepers.pop(replica.name)] if replica.name in self._keepers else []
+            )
             with contextlib.suppress(DeploymentError):
                 await self.front.call("detach", replica.name, seconds=_CLOSE_SECONDS)
             self._replicas.pop(replica.name).end()
@@ -155,11 +157,11 @@ class Supervisor:
                     await replica.reserve()
                     await replica.start()
                     await self._attach([replica])
-                backoff.serving()
+                backoff.record_serving()
                 await replica.watch()
             except _FAILURES as error:
                 replica.end()
-                seconds = backoff.failed()
+                seconds = backoff.record_failure()
                 log.error("%s. Starting %s again in %g s", error, replica.name, seconds)
                 await asyncio.sleep(seconds)
 
@@ -172,11 +174,11 @@ class Supervisor:
                     log.info("The router listens again")
                     for name in self._keepers:
                         self._spawn(self._introduce(self._replicas[name]))
-                backoff.serving()
+                backoff.record_serving()
                 await self._hear_router()
             except _FAILURES as error:
                 self.front.end()
-                seconds = backoff.failed()
+                seconds = backoff.record_failure()
                 log.error("%s. Starting the router again in %g s", error, seconds)
                 await asyncio.sleep(seconds)
 
@@ -199,7 +201,7 @@ class Supervisor:
             if self.front.listening.is_set() and replica.peer == peer:
                 replica.condemn(str(error))
 
-    async def _obey(self, order: Order, answer: Any) -> None:
+    async def _obey(self, order: AdminCall, answer: Any) -> None:
         async with self._one_order:
             try:
                 answer(await getattr(self, order.method)(*order.arguments))
@@ -219,7 +221,7 @@ class Supervisor:
         except DeploymentError as error:
             log.error("The stop was not a clean one: %s", error)
 
-    async def _blueprint(self, role: Role) -> Blueprint:
+    async def _blueprint(self, role: Role) -> WorkerConfig:
         """A deployment that began without prefill workers has none for them yet."""
         if role not in self._blueprints:
             settings, decode = self._settings, self._blueprints["decode"]
@@ -228,8 +230,8 @@ class Supervisor:
             prefill = settings.prefill.model_copy(update={"replicas": 1})
             wanted = {"prefill": prefill, "max_model_len": decode.max_model_len}
             settings = settings.model_copy(update=wanted)
-            gpus = await asyncio.to_thread(usable_gpus)
-            drawn = await asyncio.to_thread(draw_blueprints, settings, decode.source, gpus)
+            gpus = await asyncio.to_thread(count_usable_gpus)
+            drawn = await asyncio.to_thread(build_worker_configs, settings, decode.source, gpus)
             self._blueprints[role] = drawn[role]
         return self._blueprints[role]
 
@@ -253,10 +255,10 @@ class Supervisor:
 
 
 def _choice(replica: Replica) -> tuple[bool, int]:
-    return not replica.blueprint.settings.node_labels, -replica.blueprint.layout.ranks
+    return not replica.config.settings.node_labels, -replica.config.parallel.world_size
 
 
-def _log_saved(outcomes: dict[str, Saved]) -> None:
+def _log_saved(outcomes: dict[str, SaveResult]) -> None:
     for name, saved in outcomes.items():
         if saved.problem:
             log.error("%s: its cache was not saved: %s", name, saved.problem)

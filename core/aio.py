@@ -19,10 +19,10 @@ class Backoff:
         self._clock, self._next = clock, _FIRST_SECONDS
         self._serving_since: float | None = None
 
-    def serving(self) -> None:
+    def record_serving(self) -> None:
         self._serving_since = self._clock()
 
-    def failed(self) -> float:
+    def record_failure(self) -> float:
         """The seconds to wait now."""
         since, self._serving_since = self._serving_since, None
         if since is not None and self._clock() - since >= _SETTLED_SECONDS:
@@ -38,7 +38,7 @@ async def first_of(jobs: Iterable[Awaitable[Value]]) -> Value:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
     finally:
-        await cancel(tasks)
+        await cancel_and_wait(tasks)
 
 
 async def all_of(jobs: Iterable[Awaitable[Value]]) -> list[Value]:
@@ -47,10 +47,10 @@ async def all_of(jobs: Iterable[Awaitable[Value]]) -> list[Value]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        await cancel(tasks)
+        await cancel_and_wait(tasks)
 
 
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
     tasks = list(tasks)
     for task in tasks:
         task.cancel()

@@ -14,12 +14,12 @@ _LINGER_SECONDS = 0.003  # between two steps of a stream, its cores are not free
 _LONGEST_JOB_SECONDS = 30  # after which a rank that died at work is no longer counted
 
 
-def new_board() -> str:
+def create_core_board() -> str:
     """A file with no name of its own, which this host's ranks can open while this process lives."""
     return f"/proc/{os.getpid()}/fd/{os.memfd_create('kvspan-cores')}"
 
 
-class Cores:
+class CoreSharing:
     """Ranks that open the same board see one another. Each writes in it until when it is busy."""
 
     def __init__(self, file: str, count: int) -> None:
@@ -30,7 +30,7 @@ class Cores:
         self._slot = next((slot for slot in range(_SLOTS) if self._claim(slot)), _SLOTS - 1)
 
     @contextlib.contextmanager
-    def at_work(self) -> Iterator[int]:
+    def busy(self) -> Iterator[int]:
         """Gives how many threads to use."""
         now = time.monotonic()
         self._until[self._slot] = now + _LONGEST_JOB_SECONDS

@@ -8,7 +8,7 @@ FP8 = "fp8"
 CACHE_DTYPES = (*ITEM_SIZE, FP8)
 
 
-def planes(dtype: str, width: int) -> tuple[tuple[str, int, int], ...]:
+def row_planes(dtype: str, width: int) -> tuple[tuple[str, int, int], ...]:
     """The arrays that hold a row of `width` values: torch's dtype, elements and bytes of each."""
     if dtype == FP8:
         return ("float8_e4m3fn", width, width), ("float32", 1, 4)

@@ -26,7 +26,7 @@ class GrammarError(ValueError):
     """This one answer cannot go on under its grammar."""
 
 
-class Grammars:
+class GrammarCompiler:
     """Safe to use from several threads. The first `start` reads the tokenizer, which is slow."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Constraint:
         self._vocab_size = vocab_size
         self._ended = False  # by a stop token, which the matcher never sees
 
-    def allowed(self) -> bytes:
+    def allowed_mask(self) -> bytes:
         """Token t may come next if `mask[t // 8] >> t % 8 & 1`.
 
         The mask fills whole 32-bit words, and is never empty: GrammarError is raised instead.

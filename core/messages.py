@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 Role = Literal["prefill", "decode"]
-Finish = Literal["stop", "length"]
+FinishReason = Literal["stop", "length"]
 Tier = Literal["device", "host"]
 Key = bytes  # names a prefix: see cache/keys.py
 
@@ -15,7 +15,7 @@ MAX_TOP_LOGPROBS = 20
 HEARTBEAT_SECONDS = 1.0  # the longest that a worker whose ranks all answer sends no Update
 
 
-class Sampling(Struct, frozen=True):
+class SamplingParams(Struct, frozen=True):
     """How one answer is drawn. Every default is already resolved and every value checked."""
 
     max_tokens: int
@@ -48,19 +48,19 @@ class Peer(Struct, frozen=True):
         return f"{self.role}-{self.replica}"
 
 
-class Source(Struct, frozen=True):
+class PrefixSource(Struct, frozen=True):
     """A worker that is believed to be able to resume a request's tokens at `position`."""
 
     peer: Peer
     position: int
 
 
-class Hints(Struct, frozen=True):
+class RoutingHints(Struct, frozen=True):
     """What the router knows of a prompt from other prompts. A wrong hint costs only time."""
 
-    source: Source | None = None  # whoever computes the prompt pulls this much first
+    source: PrefixSource | None = None  # whoever computes the prompt pulls this much first
     fork: int = 0  # where it parts from an earlier prompt: worth a checkpoint
-    worth: float = 0.0  # of keeping it: see cache/eviction.py
+    retention_priority: float = 0.0  # of keeping it: see cache/eviction.py
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -72,12 +72,12 @@ class Submit(Struct, frozen=True, tag=True):
 
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     prefill: Peer | None = None
-    spares: tuple[Peer, ...] = ()
+    fallback_prefills: tuple[Peer, ...] = ()
     salt: str = ""
-    hints: Hints = Hints()
-    answered: list[int] = []
+    hints: RoutingHints = RoutingHints()
+    output_tokens: list[int] = []
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -115,7 +115,7 @@ class Trace(Struct, frozen=True):
     prefill: str | None = None  # the name of the worker that in the end handed it over
 
 
-class Scored(Struct, frozen=True, array_like=True):
+class PromptLogprob(Struct, frozen=True, array_like=True):
     """A prompt token, as the model saw it coming."""
 
     logprob: float
@@ -129,9 +129,11 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     token: int
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None  # (token, logprob), likeliest first
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     trace: Trace | None = None  # on the first token of each Submit
-    prompt: list[Scored] | None = None  # on an answer's first: for all its prompt but token 0
+    prompt: list[PromptLogprob] | None = (
+        None  # on an answer's first: for all its prompt but token 0
+    )
 
 
 class Failure(Struct, frozen=True):
@@ -141,7 +143,7 @@ class Failure(Struct, frozen=True):
     message: str
 
 
-class Stored(Struct, frozen=True, tag=True):
+class BlockStored(Struct, frozen=True, tag=True):
     """Every rank now has some groups' cache of a run of tokens, in one tier.
 
     Groups that grow are stored unit by unit: `keys` names each unit of [start, stop), of which the
@@ -159,20 +161,20 @@ class Stored(Struct, frozen=True, tag=True):
     tokens: list[int] = []  # only with `router.cache_events`, and where the worker knows them
 
 
-class Removed(Struct, frozen=True, tag=True):
+class BlockRemoved(Struct, frozen=True, tag=True):
     keys: list[Key]
     groups: tuple[int, ...]
     tier: Tier
 
 
-class Cleared(Struct, frozen=True, tag=True):
+class AllBlocksCleared(Struct, frozen=True, tag=True):
     """Forget all that this worker has stored."""
 
 
-CacheEvent = Stored | Removed | Cleared
+CacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
-class Pace(Struct, frozen=True):
+class WorkerRates(Struct, frozen=True):
     """What a worker has measured of itself lately. None until it has had the occasion."""
 
     prompt_tokens_per_second: float | None = None
@@ -186,8 +188,8 @@ class Update(Struct):
     failures: list[Failure] = []
     paused: list[int] = []
     events: list[CacheEvent] = []
-    events_before: int = 0  # how many this Exchange has carried so far
-    pace: Pace | None = None
+    num_earlier_events: int = 0  # how many this Exchange has carried so far
+    rates: WorkerRates | None = None
 
 
 class GroupReport(Struct, frozen=True):
@@ -243,7 +245,7 @@ class Report(Struct, frozen=True):
     host_usage: float = 0.0
 
 
-class Saved(Struct, frozen=True):
+class SaveResult(Struct, frozen=True):
     """How a worker's cache checkpoint went."""
 
     files: list[str]

@@ -15,7 +15,7 @@ import re
 from typing import NamedTuple
 
 from .messages import Role
-from .parallel import Place
+from .parallel import RankInfo
 
 TEMPORARY = ".tmp"  # ends the name of a file until it is whole
 
@@ -39,22 +39,22 @@ class FileName(NamedTuple):
         return f"{self.owner}-g{self.generation}.safetensors{TEMPORARY * self.temporary}"
 
 
-def weights_owner(place: Place) -> str:
+def weights_owner(rank_info: RankInfo) -> str:
     """Roles, replicas and DCP do not change weights. So one set is written, as DP rank 0's."""
-    layout = place.layout
-    stage = f"weights-pp{place.stage}of{layout.pp}"
-    return stage if layout.tp == 1 else f"{stage}-tp{place.tp_rank}of{layout.tp}"
+    layout = rank_info.parallel
+    stage = f"weights-pp{rank_info.stage}of{layout.pp}"
+    return stage if layout.tp == 1 else f"{stage}-tp{rank_info.tp_rank}of{layout.tp}"
 
 
-def cache_owner(role: Role, replica: int, place: Place) -> str:
-    layout = place.layout
+def cache_owner(role: Role, replica: int, rank_info: RankInfo) -> str:
+    layout = rank_info.parallel
     return (
-        f"cache-{role}-dp{replica}-pp{place.stage}of{layout.pp}"
-        f"-tp{place.tp_rank}of{layout.tp}-dcp{place.dcp_rank}of{layout.dcp}"
+        f"cache-{role}-dp{replica}-pp{rank_info.stage}of{layout.pp}"
+        f"-tp{rank_info.tp_rank}of{layout.tp}-dcp{rank_info.dcp_rank}of{layout.dcp}"
     )
 
 
-def recognise(name: str) -> FileName | None:
+def parse_file_name(name: str) -> FileName | None:
     """None for any file that no rank would have named so, which must then be left alone."""
     match = _NAME.fullmatch(name)
     return FileName(match[1], int(match[2]), bool(match[3])) if match else None

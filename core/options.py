@@ -16,7 +16,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 256  # a worker goes through them for every token of every answer
 MAX_BIASES = 1024  # likewise
 MAX_SALT_LENGTH = 1024
-MAX_SHAPE_LENGTH = 1 << 20
+MAX_STRUCTURED_OUTPUT_LENGTH = 1 << 20
 
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32. Within these bounds nothing overflows there or rounds to zero.
@@ -37,7 +37,7 @@ _LOWEST_TEMPERATURE = 1e-20
 _MAX_BIAS = 100
 
 
-class Shape(Struct, frozen=True):
+class StructuredOutput(Struct, frozen=True):
     """What an answer's text must match."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
@@ -46,7 +46,7 @@ class Shape(Struct, frozen=True):
     lenient: bool = False  # whether to pass over a schema's keywords that cannot be enforced
 
 
-class Options(Struct, frozen=True):
+class RequestOptions(Struct, frozen=True):
     """None means that the client left it open."""
 
     max_tokens: int | None = None
@@ -67,11 +67,11 @@ class Options(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, addend)
     prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
     cache_salt: str = ""
-    shape: Shape | None = None
+    structured_output: StructuredOutput | None = None
     skip_special_tokens: bool = True
 
 
-def check_options(options: Options, vocab_size: int) -> None:
+def check_options(options: RequestOptions, vocab_size: int) -> None:
     ranges = _RANGES | {"logprobs": (0, min(MAX_TOP_LOGPROBS, vocab_size))}
     for field, (low, high) in ranges.items():
         value = getattr(options, field)
@@ -87,20 +87,22 @@ def check_options(options: Options, vocab_size: int) -> None:
         check_text("stop", string)
     if len(options.stop_token_ids) > MAX_STOP_IDS:
         raise RequestError("stop_token_ids", f"takes at most {MAX_STOP_IDS} ids")
-    check_ids("stop_token_ids", options.stop_token_ids, vocab_size)
+    check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
     _check_biases(options.logit_bias, vocab_size)
     if len(options.cache_salt) > MAX_SALT_LENGTH:
         raise RequestError("cache_salt", f"must have at most {MAX_SALT_LENGTH} characters")
     check_text("cache_salt", options.cache_salt)
-    if (shape := options.shape) and len(shape.text) > MAX_SHAPE_LENGTH:
-        raise RequestError(shape.field, f"must have at most {MAX_SHAPE_LENGTH} characters")
+    if (shape := options.structured_output) and len(shape.text) > MAX_STRUCTURED_OUTPUT_LENGTH:
+        raise RequestError(
+            shape.field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
+        )
 
 
 def _check_biases(biases: tuple[tuple[int, float], ...], vocab_size: int) -> None:
     if len(biases) > MAX_BIASES:
         raise RequestError("logit_bias", f"takes at most {MAX_BIASES} tokens")
     tokens = [token for token, _ in biases]
-    check_ids("logit_bias", tokens, vocab_size)
+    check_token_ids("logit_bias", tokens, vocab_size)
     if len(set(tokens)) < len(tokens):
         raise RequestError("logit_bias", "names a token twice")
     for _, bias in biases:
@@ -110,7 +112,7 @@ def _check_biases(biases: tuple[tuple[int, float], ...], vocab_size: int) -> Non
             )
 
 
-def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocab_size:
             raise RequestError(field, f"token ids go from 0 to {vocab_size - 1}, got {token}")

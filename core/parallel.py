@@ -15,77 +15,81 @@ from msgspec import Struct
 STRIPE = 16
 
 
-class Layout(Struct, frozen=True):
-    layers: int  # of the model, and after them its drafter's
+class ParallelConfig(Struct, frozen=True):
+    num_layers: int  # of the model, and after them its drafter's
     tp: int = 1
     pp: int = 1
     dcp: int = 1
-    drafted: int = 0  # how many of the layers are the drafter's. The last stage has them all
+    num_draft_layers: int = (
+        0  # how many of the layers are the drafter's. The last stage has them all
+    )
 
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.tp * self.pp
 
-    def place(self, rank: int) -> Place:
-        return Place(self, rank)
+    def rank_info(self, rank: int) -> RankInfo:
+        return RankInfo(self, rank)
 
-    def places(self) -> list[Place]:
-        return [Place(self, rank) for rank in range(self.ranks)]
+    def rank_infos(self) -> list[RankInfo]:
+        return [RankInfo(self, rank) for rank in range(self.world_size)]
 
     def stage_layers(self, stage: int) -> range:
         """Layers that are left over go to the first stages, since the last also has the head."""
-        each, extra = divmod(self.layers - self.drafted, self.pp)
+        each, extra = divmod(self.num_layers - self.num_draft_layers, self.pp)
         first = stage * each + min(stage, extra)
-        return range(first, self.layers if stage == self.pp - 1 else first + each + (stage < extra))
+        return range(
+            first, self.num_layers if stage == self.pp - 1 else first + each + (stage < extra)
+        )
 
     @property
-    def target(self) -> Layout:
+    def target(self) -> ParallelConfig:
         """Of the model alone."""
-        return Layout(self.layers - self.drafted, self.tp, self.pp, self.dcp)
+        return ParallelConfig(self.num_layers - self.num_draft_layers, self.tp, self.pp, self.dcp)
 
     @property
-    def drafter(self) -> Layout:
+    def drafter(self) -> ParallelConfig:
         """Of the drafter alone, on the ranks of the last stage."""
-        return Layout(self.drafted, self.tp, 1, self.dcp)
+        return ParallelConfig(self.num_draft_layers, self.tp, 1, self.dcp)
 
 
-class Place(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """One rank of a layout."""
 
-    layout: Layout
+    parallel: ParallelConfig
     rank: int = 0
 
     @property
     def stage(self) -> int:
-        return self.rank // self.layout.tp
+        return self.rank // self.parallel.tp
 
     @property
     def tp_rank(self) -> int:
-        return self.rank % self.layout.tp
+        return self.rank % self.parallel.tp
 
     @property
     def dcp_rank(self) -> int:
-        return self.rank % self.layout.dcp
+        return self.rank % self.parallel.dcp
 
     @property
     def layers(self) -> range:
-        return self.layout.stage_layers(self.stage)
+        return self.parallel.stage_layers(self.stage)
 
-    def heads(self, count: int) -> range:
+    def heads(self, num_heads: int) -> range:
         """Its share of `count` heads. With more ranks than heads, neighbours hold the same one."""
-        first = self.tp_rank * count // self.layout.tp
-        return range(first, first + max(1, count // self.layout.tp))
+        first = self.tp_rank * num_heads // self.parallel.tp
+        return range(first, first + max(1, num_heads // self.parallel.tp))
 
 
-def heads_split(count: int, tp: int) -> bool:
+def can_split_heads(num_heads: int, tp: int) -> bool:
     """Whether `Place.heads` can deal them out: evenly, or each to equally many ranks."""
-    return count % tp == 0 or tp % count == 0
+    return num_heads % tp == 0 or tp % num_heads == 0
 
 
-def dealt_before(position: Any, hand: Any, hands: Any) -> Any:
+def local_seq_len(position: Any, dcp_rank: Any, dcp_size: Any) -> Any:
     """How many of tokens [0, position) lie in stripes `hand`, `hand + hands`, and so on.
 
     For a token of those stripes, this is its row among them. Takes numbers or numpy arrays.
     """
-    rounds, rest = np.divmod(position, STRIPE * hands)
-    return rounds * STRIPE + np.minimum(np.maximum(rest - STRIPE * hand, 0), STRIPE)
+    rounds, rest = np.divmod(position, STRIPE * dcp_size)
+    return rounds * STRIPE + np.minimum(np.maximum(rest - STRIPE * dcp_rank, 0), STRIPE)

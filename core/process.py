@@ -29,7 +29,7 @@ def start_logging() -> None:
         logger.propagate = False
 
 
-def do_without_torch() -> None:
+def block_torch_import() -> None:
     """For a process that needs only configs and tokenizers.
 
     transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
@@ -39,12 +39,12 @@ def do_without_torch() -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
-def settle_heap() -> None:
+def freeze_gc_heap() -> None:
     """Call once all is loaded. A full collection would walk all of it, while every stream waits."""
     gc.freeze()
 
 
-def usable_cores() -> int:
+def count_usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 

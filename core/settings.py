@@ -28,7 +28,7 @@ from .errors import ConfigError
 from .messages import Role
 
 MiB, GiB = 1 << 20, 1 << 30
-LARGEST_CACHE = 512 * GiB
+MAX_CACHE_SIZE = 512 * GiB
 _SPELLINGS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -99,7 +99,7 @@ Integer = Annotated[int, BeforeValidator(_whole)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
 CacheSize = Annotated[
-    Annotated[Size, Field(gt=0, le=LARGEST_CACHE)] | None, BeforeValidator(_unless_auto)
+    Annotated[Size, Field(gt=0, le=MAX_CACHE_SIZE)] | None, BeforeValidator(_unless_auto)
 ]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 Location = Annotated[Path, BeforeValidator(_location)]
@@ -121,7 +121,7 @@ class RoleSettings(_Section):
     kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
     cache_size: CacheSize = None  # auto
-    host_cache_size: Size = Field(default=0, ge=0, le=LARGEST_CACHE)
+    host_cache_size: Size = Field(default=0, ge=0, le=MAX_CACHE_SIZE)
     host_watermark: Number = Field(default=0.9, ge=0, le=1)
     node_labels: dict[str, str] = {}
 

@@ -20,7 +20,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from .messages import Command, Report, Saved, Update
+from .messages import Command, Report, SaveResult, Update
 
 SERVICE = "kvspan.internal.Worker"
 OPTIONS = [
@@ -46,7 +46,7 @@ async def require_secret(context: grpc.aio.ServicerContext, secret: str) -> None
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing secret")
 
 
-class Channel:
+class WorkerChannel:
     """A connection to one worker. Create and use it on one event loop."""
 
     def __init__(self, address: str, secret: str) -> None:
@@ -60,13 +60,13 @@ class Channel:
     def exchange(self) -> grpc.aio.StreamStreamCall:
         return self.stream("Exchange", Update)
 
-    async def report(self, seconds: float) -> Report:
+    async def report(self, timeout: float) -> Report:
         call = self._channel.unary_unary(f"/{SERVICE}/Report", encode, decoder(Report))
-        return await call(None, metadata=self._metadata, timeout=seconds)
+        return await call(None, metadata=self._metadata, timeout=timeout)
 
-    async def save(self, seconds: float) -> Saved:
-        call = self._channel.unary_unary(f"/{SERVICE}/Save", encode, decoder(Saved))
-        return await call(None, metadata=self._metadata, timeout=seconds)
+    async def save(self, timeout: float) -> SaveResult:
+        call = self._channel.unary_unary(f"/{SERVICE}/Save", encode, decoder(SaveResult))
+        return await call(None, metadata=self._metadata, timeout=timeout)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -12,22 +12,22 @@ from ..core.messages import (
     CacheEvent,
     Command,
     Failure,
-    Pace,
     Pause,
     Resync,
     Submit,
     Token,
     Update,
+    WorkerRates,
 )
 from ..engine.imports.peers import Peers
-from ..engine.scheduler.request import Sequence
+from ..engine.scheduler.request import Request
 from .admit import submit
 
 
-class Exchange:
+class RouterStream:
     def __init__(self, peers: Peers, context: Any) -> None:
         self._worker, self._peers, self._context = peers.worker, peers, context
-        self._sequences: dict[int, Sequence] = {}
+        self._sequences: dict[int, Request] = {}
         self._update = Update()
         self._events: list[CacheEvent] = []
         self._due = asyncio.Event()
@@ -51,8 +51,8 @@ class Exchange:
     def _obey(self, command: Command) -> None:
         worker = self._worker
         if isinstance(command, Resync):
-            worker.publish()
-            self._events = worker.cache.census()
+            worker.publish_events()
+            self._events = worker.cache.resync_events()
             self._due.set()
         elif isinstance(command, Pause):
             if sequence := self._sequences.get(command.id):
@@ -60,13 +60,13 @@ class Exchange:
         elif sequence := self._sequences.pop(command.id, None):
             worker.remove(sequence)
         if isinstance(command, Submit):
-            origins = self._peers.origins(command)
+            origins = self._peers.sources_for(command)
             self._sequences[command.id] = submit(worker, command, self._emit, origins)
 
     def _emit(self, message: Token | Failure) -> None:
         if isinstance(message, Token):
             self._update.tokens.append(message)
-        elif self._worker.stopped:
+        elif self._worker.stop_reason:
             return  # a Failure is final. The stream is about to end, and the request to move
         else:
             self._update.failures.append(message)
@@ -86,10 +86,10 @@ class Exchange:
     async def _beat(self) -> None:
         worker = self._worker
         with contextlib.suppress(ConnectionError):  # a rank is gone, so the worker is stopping
-            while not worker.stopped:
+            while not worker.stop_reason:
                 await worker.ping()
-                pace = Pace(worker.prompt_rate.per_second, worker.import_rate.per_second)
-                self._update.pace = pace
+                pace = WorkerRates(worker.prompt_rate.per_second, worker.import_rate.per_second)
+                self._update.rates = pace
                 self._due.set()
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
@@ -99,6 +99,6 @@ class Exchange:
             await self._due.wait()
             self._due.clear()
             update, self._update = self._update, Update()
-            update.events, self._events, update.events_before = self._events, [], sent
+            update.events, self._events, update.num_earlier_events = self._events, [], sent
             sent += len(update.events)
             await self._context.write(update)

@@ -5,7 +5,7 @@ from __future__ import annotations
 _MEMORY = 0.8  # the weight of the past, at each new measurement
 
 
-class Rate:
+class RateMeter:
     """A large job counts for more than a small one, whose time is mostly overhead."""
 
     def __init__(self) -> None:

@@ -7,18 +7,18 @@ import re
 
 from msgspec import Struct
 
-from ..cache.groups import Group, form_groups
-from ..cache.pool import Pool, longest_sequence
+from ..cache.groups import KVCacheGroup, build_groups
+from ..cache.pool import PagePool, max_sequence_length
 from ..cache.spec import INDEX, INDEX_TAIL
 from ..core.errors import ConfigError
 from ..core.settings import Settings
-from ..models.loading.survey import Survey, survey
+from ..models.loading.survey import ModelSurvey, survey_model
 from .config import MAX_SEATS
 
 _LINK = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?(b|B|(?i:bit|byte)s?)(/s|ps)")
 
 
-class GroupPlan(Struct, frozen=True):
+class GroupSizing(Struct, frozen=True):
     """A page is one rank's share of a block. The other sizes are the whole model's."""
 
     name: str
@@ -32,7 +32,7 @@ class GroupPlan(Struct, frozen=True):
     pages_per_request: int
 
 
-class Plan(Struct, frozen=True):
+class SizingPlan(Struct, frozen=True):
     """The fields are those of `kvspan plan --json`; docs/plan.md describes them."""
 
     model: str
@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True):
     tp: int
     pp: int
     dcp: int
-    groups: list[GroupPlan]
+    groups: list[GroupSizing]
     kv_bytes_per_token: int
     fixed_bytes_per_request: int
     index_bytes_per_token: int
@@ -77,12 +77,12 @@ def parse_link(text: str) -> float:
     return float(number) * (1024 if binary else 1000) ** power / (8 if in_bits else 1)
 
 
-def make_plan(settings: Settings, prompt_tokens: int, link: float) -> Plan:
+def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: float) -> SizingPlan:
     """For the decode worker of `settings`, and a link of so many bytes a second."""
-    model = survey(settings.model, settings.dtype)
+    model = survey_model(settings.model, settings.dtype)
     role, step = settings.decode, settings.max_batch_tokens
-    layout = model.layout(role.tp, role.pp, role.dcp)
-    groups = form_groups(model.caches, role.block_size, layout, role.kv_dtype)
+    layout = model.parallel_config(role.tp, role.pp, role.dcp)
+    groups = build_groups(model.caches, role.block_size, layout, role.kv_dtype)
     planned = [_plan_group(group, prompt_tokens) for group in groups]
     index = [group for group in planned if group.kind in (INDEX, INDEX_TAIL)]
     main = [group for group in planned if group not in index]
@@ -90,7 +90,7 @@ def make_plan(settings: Settings, prompt_tokens: int, link: float) -> Plan:
     if role.cache_size is None:
         raise ConfigError("--cache-size: expected a size; auto is known only once a worker starts")
     fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step)
-    return Plan(
+    return SizingPlan(
         model=settings.model,
         model_type=model.model_type,
         servable=model.refusal is None,
@@ -105,45 +105,49 @@ def make_plan(settings: Settings, prompt_tokens: int, link: float) -> Plan:
         fixed_bytes_per_request=sum(group.fixed_bytes for group in main),
         index_bytes_per_token=sum(group.bytes_per_token for group in index),
         index_fixed_bytes_per_request=sum(group.fixed_bytes for group in index),
-        rank_bytes_per_token=[sum(g.bytes_per_token(p) for g in groups) for p in layout.places()],
+        rank_bytes_per_token=[
+            sum(g.bytes_per_token(p) for g in groups) for p in layout.rank_infos()
+        ],
         prompt_tokens=prompt_tokens,
         span_bytes=span_bytes,
-        link_bytes_per_second=link,
-        min_transfer_seconds=span_bytes / link,
+        link_bytes_per_second=link_bytes_per_second,
+        min_transfer_seconds=span_bytes / link_bytes_per_second,
         cache_size=role.cache_size,
         requests_that_fit=fitting,
-        max_model_len=longest_sequence(groups, role.cache_size, step, model.max_positions),
+        max_model_len=max_sequence_length(groups, role.cache_size, step, model.max_positions),
         notes=_notes(model, prompt_tokens, fitting),
     )
 
 
-def requests_that_fit(groups: tuple[Group, ...], size: int, prompt_tokens: int, step: int) -> int:
+def requests_that_fit(
+    groups: tuple[KVCacheGroup, ...], size: int, prompt_tokens: int, step: int
+) -> int:
     """How many handed-over prompts an idle worker admits at once, if it has the seats."""
-    if longest_sequence(groups, size, step, prompt_tokens + 1) <= prompt_tokens:
+    if max_sequence_length(groups, size, step, prompt_tokens + 1) <= prompt_tokens:
         return 0  # it could not compute one by itself, so the router would turn it away
-    pool = Pool(groups, size)
+    pool = PagePool(groups, size)
 
     def too_many(requests: int) -> bool:
         # The scheduler admits one only if each earlier answer can still start a new page.
-        spare = [0 if group.in_place else requests - 1 for group in groups]
+        spare = [0 if group.is_recurrent else requests - 1 for group in groups]
         held = [requests * _pages(group, prompt_tokens) for group in groups]
         return not pool.fits([own + extra for own, extra in zip(held, spare, strict=True)])
 
     return bisect.bisect_left(range(1, size), True, key=too_many)
 
 
-def _pages(group: Group, prompt_tokens: int) -> int:
+def _pages(group: KVCacheGroup, prompt_tokens: int) -> int:
     """What a request holds as it computes its last prompt token."""
     return len(group.blocks(prompt_tokens - 1, prompt_tokens))
 
 
-def _plan_group(group: Group, prompt_tokens: int) -> GroupPlan:
-    geometry, layers = group.geometry, len(group.layers)
-    return GroupPlan(
+def _plan_group(group: KVCacheGroup, prompt_tokens: int) -> GroupSizing:
+    geometry, layers = group.spec, len(group.layers)
+    return GroupSizing(
         name=group.name,
         kind=geometry.kind,
         layers=group.layers,
-        block_size=None if group.in_place else group.block_size,
+        block_size=None if group.is_recurrent else group.block_size,
         page_bytes=group.page_bytes,
         bytes_per_token=layers * geometry.bytes_per_token,
         fixed_bytes=layers * geometry.fixed_bytes,
@@ -153,7 +157,7 @@ def _plan_group(group: Group, prompt_tokens: int) -> GroupPlan:
     )
 
 
-def _notes(model: Survey, prompt_tokens: int, fitting: int) -> list[str]:
+def _notes(model: ModelSurvey, prompt_tokens: int, fitting: int) -> list[str]:
     notes = []
     if model.config_dtype not in (None, model.dtype):
         notes.append(

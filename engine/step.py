@@ -5,40 +5,44 @@ from __future__ import annotations
 from msgspec import Struct
 
 from ..cache.request_blocks import PageCopy
-from ..core.messages import Sampling
+from ..core.messages import SamplingParams
 
-MOST_DRAFTS = 128  # in one step, over all its sequences
+MAX_DRAFTS_PER_STEP = 128  # in one step, over all its sequences
 
 
-class Seating(Struct, frozen=True):
+class NewRequestData(Struct, frozen=True):
     """A sequence is about to draw from this seat for the first time."""
 
-    seat: int
-    sampling: Sampling
+    req_slot: int
+    sampling: SamplingParams
     tokens: list[int]
     prompt_length: int
 
 
-class Step(Struct, tag=True):
+class SchedulerOutput(Struct, tag=True):
     # One item per sequence.
-    seats: list[int] = []
-    firsts: list[int] = []  # the position of its first token in this step
-    counts: list[int] = []
+    req_slots: list[int] = []
+    num_computed: list[int] = []  # the position of its first token in this step
+    num_scheduled: list[int] = []
 
-    ids: list[int] = []  # the tokens, sequence after sequence
-    fed: list[int] = []  # the sequences whose one token is the seat's previous draw
-    drawing: list[int] = []  # the sequences whose last token gets a successor
-    drafts: list[int] = []  # of each of those, how many tokens before its last get one too
-    entries: list[tuple[int, int, int, int]] = []  # new in the tables: group, seat, block, page
-    seatings: list[Seating] = []
-    masks: list[tuple[int, bytes]] = []  # a draw, and a bit for each token that it may give
-    scoring: list[tuple[int, list[int]]] = []  # a sequence, and what follows its first tokens
+    token_ids: list[int] = []  # the tokens, sequence after sequence
+    from_last_sample: list[int] = []  # the sequences whose one token is the seat's previous draw
+    sampling_indices: list[int] = []  # the sequences whose last token gets a successor
+    num_drafts: list[int] = []  # of each of those, how many tokens before its last get one too
+    table_updates: list[
+        tuple[int, int, int, int]
+    ] = []  # new in the tables: group, seat, block, page
+    new_requests: list[NewRequestData] = []
+    grammar_masks: list[tuple[int, bytes]] = []  # a draw, and a bit for each token that it may give
+    prompt_targets: list[
+        tuple[int, list[int]]
+    ] = []  # a sequence, and what follows its first tokens
     # If set, only the drafter runs, and gives so many tokens for each sequence: first every
     # sequence's first, then the second of those that want one, and so on.
-    proposing: list[int] = []
+    num_proposals: list[int] = []
 
 
-class Copies(Struct, frozen=True, tag=True):
+class CopyPages(Struct, frozen=True, tag=True):
     """Whole pages, within the device or between it and the host."""
 
     pages: list[PageCopy]
@@ -48,7 +52,7 @@ class Ping(Struct, frozen=True, tag=True):
     """Answer at once, ahead of all that is queued."""
 
 
-class Likelihoods(Struct, frozen=True, array_like=True):
+class Logprobs(Struct, frozen=True, array_like=True):
     """The model's own logprobs of some tokens, and if asked for, of the likeliest instead."""
 
     logprobs: list[float]
@@ -56,7 +60,7 @@ class Likelihoods(Struct, frozen=True, array_like=True):
     top_logprobs: list[list[float]] = []
 
 
-class Drawn(Struct, frozen=True, array_like=True):
+class SamplerOutput(Struct, frozen=True, array_like=True):
     tokens: list[int]  # one per draw; negative where the logits were not numbers
-    chosen: Likelihoods | None = None  # of those, if any sequence asked
-    scored: Likelihoods | None = None  # of the tokens in `Step.scoring`
+    logprobs: Logprobs | None = None  # of those, if any sequence asked
+    prompt_logprobs: Logprobs | None = None  # of the tokens in `Step.scoring`

@@ -35,17 +35,17 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-def large_memory(size: int, device: torch.device | str = "cpu") -> Tensor:
+def allocate_bytes(size: int, device: torch.device | str = "cpu") -> Tensor:
     """Bytes with no set value. On the host they lie in huge pages, if the system allows."""
     if torch.device(device).type != "cpu":
         return torch.empty(size, dtype=torch.uint8, device=device)
     return _in_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
-def host_memory(size: int, device: torch.device) -> Tensor:
+def allocate_pinned(size: int, device: torch.device) -> Tensor:
     """Bytes that the device can copy to and from without the host waiting."""
     if device.type != "cuda":
-        return large_memory(size)
+        return allocate_bytes(size)
     # torch's own pinned memory comes in powers of two, so 33 GiB would take 64.
     mapping = _Pinned(-1, size, flags=mmap.MAP_PRIVATE)
     memory = _in_huge_pages(mapping)
@@ -55,20 +55,20 @@ def host_memory(size: int, device: torch.device) -> Tensor:
     return memory
 
 
-def staging_memory(size: int, device: torch.device) -> Tensor:
+def allocate_staging(size: int, device: torch.device) -> Tensor:
     """Bytes that both the kernels and a NIC can reach."""
     if device.type != "cuda":
-        return large_memory(size, device)
+        return allocate_bytes(size, device)
     # torch reuses freed memory in one stream's order, which a NIC and a side lane do not follow.
     with _CAPTURING:
         torch.cuda.synchronize(device)
     # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
     if torch.cuda.get_device_properties(device).is_integrated:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return large_memory(size, device)
+    return allocate_bytes(size, device)
 
 
-def spare_memory(device: torch.device, tenants: int) -> int:
+def measure_spare_memory(device: torch.device, tenants: int) -> int:
     """The bytes that this process may still take for good, of a GPU that so many share evenly.
 
     Those others may not have loaded yet, so what is free is not enough to go by.
@@ -105,7 +105,9 @@ class _Pinned(mmap.mmap):
             _runtime().cudaHostUnregister(self.address)
 
 
-def as_graph(launches: Sequence[Callable[[], Any]], device: torch.device) -> Callable[[], None]:
+def capture_graph(
+    launches: Sequence[Callable[[], Any]], device: torch.device
+) -> Callable[[], None]:
     """One call that repeats the launches, none of which is run now.
 
     Each must have run before, allocate nothing, and keep alive the memory that it uses.
@@ -143,7 +145,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Lane:
+class DeviceQueue:
     """Runs jobs on the device in the order given. A job's future cannot be cancelled.
 
     On a GPU the next job is launched while the device still works on this one, and a second
@@ -154,9 +156,9 @@ class Lane:
     have a stream of their own, whose programs go ahead of a step's.
     """
 
-    def __init__(self, device: torch.device, name: str, side: bool = False) -> None:
-        self._side, self._stream = side, None
-        if device.type == "cuda" and side:
+    def __init__(self, device: torch.device, name: str, side_stream: bool = False) -> None:
+        self._side, self._stream = side_stream, None
+        if device.type == "cuda" and side_stream:
             self._stream = torch.cuda.Stream(device, priority=-1)
         elif device.type == "cuda":
             self._stream = torch.cuda.default_stream(device)

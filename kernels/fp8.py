@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-LARGEST = 448.0
-SMALLEST_SCALE = 2.0**-100  # so that a row of zeros can be divided by its scale
+E4M3_MAX = 448.0
+MIN_SCALE = 2.0**-100  # so that a row of zeros can be divided by its scale
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Values [..., D] and scales [..., 1]. Both divisions and the cast round to nearest even."""
     rows = rows.float()
-    scales = (rows.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=SMALLEST_SCALE)
-    return (rows / scales).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn), scales
+    scales = (rows.abs().amax(-1, keepdim=True) / E4M3_MAX).clamp(min=MIN_SCALE)
+    return (rows / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scales
 
 
-def widen(values: Tensor, scales: Tensor | None = None) -> Tensor:
+def dequantise(values: Tensor, scales: Tensor | None = None) -> Tensor:
     return values.float() if scales is None else values.float() * scales

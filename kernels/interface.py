@@ -28,29 +28,39 @@ from typing import Any, Literal, NewType
 import torch
 from torch import Tensor
 
-from ..core.cores import Cores
-from .parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
+from ..core.cores import CoreSharing
+from .parameters import (
+    DecayArgs,
+    HyperConnectionArgs,
+    PoolingArgs,
+    QKNorms,
+    RopeArgs,
+    RoutingArgs,
+    SparseSelection,
+)
 from .quantised import Quantised
 
 # A matrix and its bias, in whatever form the back end that packed them likes.
-Weight = NewType("Weight", object)
-Stack = NewType("Stack", object)  # several Weights of one shape
+PackedWeight = NewType("PackedWeight", object)
+WeightStack = NewType("WeightStack", object)  # several Weights of one shape
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """The tokens of one step, sequence after sequence. All tensors are dense and int32."""
 
     positions: Tensor  # [T] consecutive within a sequence
-    token_seats: Tensor  # [T] each token's row in the block tables
-    starts: Tensor  # [S + 1] sequence s owns tokens [starts[s], starts[s + 1]), at least one
-    seats: Tensor  # [S]
-    longest: int  # the most tokens that one sequence owns
+    token_req_slots: Tensor  # [T] each token's row in the block tables
+    query_start_loc: (
+        Tensor  # [S + 1] sequence s owns tokens [starts[s], starts[s + 1]), at least one
+    )
+    req_slots: Tensor  # [S]
+    max_query_len: int  # the most tokens that one sequence owns
 
 
 @dataclass(frozen=True)
-class Paged:
+class PagedCache:
     """One cached tensor of a layer. A seat's row `i` is `data[table[seat, i // R], :, i % R]`.
 
     Under DCP it holds only the tokens of every `hands`-th stripe, from stripe `hand` on, row after
@@ -59,14 +69,14 @@ class Paged:
     """
 
     data: Tensor  # [pages, H, R, D], strided; offsets into it need 64 bits
-    table: Tensor  # [seats, blocks] int32
+    block_table: Tensor  # [seats, blocks] int32
     scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
-    hand: int = 0
-    hands: int = 1
+    dcp_rank: int = 0
+    dcp_size: int = 1
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """Which earlier tokens a query attends to, besides itself."""
 
     window: int = 0  # if set, the last `window` tokens, itself included
@@ -74,7 +84,7 @@ class Sight:
 
 
 @dataclass(frozen=True)
-class Rows:
+class StagedRows:
     """The same n rows of one tensor, in L layers and H heads, and where they lie in staging.
 
     In staging, a layer's rows are dense [H, n, width], and its checksums dense [H, n] uint32.
@@ -88,22 +98,22 @@ class Rows:
     """
 
     data: Tensor  # [pages, L, H, R, width], strided; a row is a whole number of words
-    places: Tensor  # [n, 3] int32: page, row within the page, row index in the sequence
+    locations: Tensor  # [n, 3] int32: page, row within the page, row index in the sequence
     layers: Tensor  # [L, 3] int64: byte offset of the rows, of the checksums (multiples of 4), salt
     first_head: int = 0  # the model's index of head 0
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How to draw one token from each of S rows of logits."""
 
     temperature: Tensor  # [S] float32; 0 takes the largest logit, the first of equals
     top_k: Tensor  # [S] int32; 0 keeps all
     top_p: Tensor  # [S] float32; 1 keeps all
-    keys: Tensor  # [S, 2] int32, the source of a row's noise
+    noise_keys: Tensor  # [S, 2] int32, the source of a row's noise
     # What the host knows of all rows, so that a back end may skip work.
     all_greedy: bool = False
-    keep_all: bool = False
+    no_top_k_top_p: bool = False
 
 
 class Ops(ABC):
@@ -112,22 +122,22 @@ class Ops(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # weights are rounded to this
-    activation: torch.dtype
-    threads: int = 1  # CPU threads that the next op may use
-    cores: Cores | None = None  # if set, a back end may take its share of these instead
+    activation_dtype: torch.dtype
+    num_threads: int = 1  # CPU threads that the next op may use
+    cores: CoreSharing | None = None  # if set, a back end may take its share of these instead
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
 
-    def bucket(self, rows: int) -> int:
+    def padded_batch_size(self, num_seqs: int) -> int:
         """How many sequences to pad a step to before it is captured, so that captures are few."""
-        return rows
+        return num_seqs
 
-    def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
+    def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
         """Return a call that has the effect of `ops()`, at less cost if the back end can.
 
         `ops` must do nothing but call this back end, with the same tensors each time.
         It may be called once more, with no effect on any tensor.
         """
-        return ops
+        return run_ops
 
     def eager(self, code: Callable[[], Any]) -> None:
         """Run plain torch code as one op, so that it keeps its place in a capture."""
@@ -136,23 +146,25 @@ class Ops(ABC):
     # Models
 
     @abstractmethod
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
         """Take a [N, K] matrix and a [N] bias, on the host and of any float dtype."""
 
-    def pack_quantised(self, parts: Sequence[Tensor | Quantised], bias: Tensor | None) -> Weight:
+    def pack_quantised(
+        self, parts: Sequence[Tensor | Quantised], bias: Tensor | None
+    ) -> PackedWeight:
         """Like `pack`, for a matrix whose rows come in parts, of which some are quantised.
 
         A back end that can multiply them as they are keeps them so. `embed` takes no such weight.
         """
-        rows = [part.expand() if isinstance(part, Quantised) else part for part in parts]
+        rows = [part.dequantise() if isinstance(part, Quantised) else part for part in parts]
         return self.pack(torch.cat([part.to(self.dtype) for part in rows]), bias)
 
     @abstractmethod
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
+    def embed(self, out: Tensor, weight: PackedWeight, ids: Tensor, scale: float) -> None:
         """out[T, K] = matrix[ids] * scale, for int32 ids."""
 
     @abstractmethod
-    def matmul(self, out: Tensor, x: Tensor, weight: Weight, add: bool = False) -> None:
+    def matmul(self, out: Tensor, x: Tensor, weight: PackedWeight, add: bool = False) -> None:
         """out[T, N] = x[T, K] @ matrix.T + bias, or `+=` with `add`."""
 
     @abstractmethod
@@ -162,7 +174,9 @@ class Ops(ABC):
         """Normalise [T, D] or [T, H, D] over D, times a float32 gain[D]. `out` may be `x`."""
 
     @abstractmethod
-    def rope(self, x: Tensor, angles: Tensor, positions: Tensor, interleaved: bool = False) -> None:
+    def rope(
+        self, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
         """Rotate the first 2 * P values of each head of x[T, H, D], in place.
 
         `angles` is float32 [positions, 2, P]: cosines, then sines. Value `i` is paired with
@@ -170,7 +184,7 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def gate(
+    def act_and_mul(
         self,
         out: Tensor,
         gate: Tensor,
@@ -186,21 +200,21 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+    def index_select(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         """out[S, K] = x[index], for an int32 index and tensors of one dtype."""
 
     @abstractmethod
-    def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
+    def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
         """Write x[T, H, D] to each token's row, rounding to nearest even, or as fp8.py does."""
 
-    def enter_heads(
+    def qk_norm_rope_store(
         self,
         x: Tensor,
-        keys: Paged,
-        values: Paged,
-        batch: Batch,
-        norms: HeadNorms | None,
-        turn: Turn | None,
+        keys: PagedCache,
+        values: PagedCache,
+        batch: ForwardBatch,
+        norms: QKNorms | None,
+        rope: RopeArgs | None,
     ) -> None:
         """Normalise and turn the heads of x[T, H + 2 * G, D], and store its G keys and G values.
 
@@ -210,11 +224,11 @@ class Ops(ABC):
         shared = keys.data.shape[1]
         queries, own_keys, own_values = x.split([x.shape[1] - 2 * shared, shared, shared], 1)
         if norms:
-            self.rms_norm(queries, queries, norms.queries, norms.epsilon)
-            self.rms_norm(own_keys, own_keys, norms.keys, norms.epsilon)
-        if turn:
-            turned = x[:, :-shared] if turn.keys else queries
-            self.rope(turned, turn.angles, batch.positions, turn.interleaved)
+            self.rms_norm(queries, queries, norms.query_gain, norms.epsilon)
+            self.rms_norm(own_keys, own_keys, norms.key_gain, norms.epsilon)
+        if rope:
+            turned = x[:, :-shared] if rope.rotate_keys else queries
+            self.rope(turned, rope.cos_sin, batch.positions, rope.interleaved)
         self.store(keys, own_keys, batch)
         self.store(values, own_values, batch)
 
@@ -223,13 +237,13 @@ class Ops(ABC):
         self,
         out: Tensor,
         queries: Tensor,
-        keys: Paged,
-        values: Paged,
-        batch: Batch,
+        keys: PagedCache,
+        values: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         sinks: Tensor | None = None,
-        totals: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> None:
         """Causal attention of queries[T, H, D] over the cache, which already holds this step.
 
@@ -243,8 +257,14 @@ class Ops(ABC):
     # as zeros if the sequence's first position in the step is 0, and then holds the new state.
 
     @abstractmethod
-    def convolve(
-        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
+    def causal_conv1d(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        conv_state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         """out[t] = silu(bias + sum(taps[w] * x[t - (W - 1) + w])), for out and x [T, H, D].
 
@@ -261,10 +281,10 @@ class Ops(ABC):
         keys: Tensor,
         values: Tensor,
         forget: Tensor,
-        write: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        beta: Tensor,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         """The gated delta rule. A row of `state` is a float32 matrix S[K, D]. For each token:
 
@@ -286,9 +306,9 @@ class Ops(ABC):
         values: Tensor,
         forget: Tensor,
         skip: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         """Mamba2, which calls queries C, keys B, values x and forget dt. For each token:
 
@@ -301,11 +321,13 @@ class Ops(ABC):
     # Experts and residual streams
 
     @abstractmethod
-    def stack(self, weights: Sequence[Weight]) -> Stack:
+    def stack(self, weights: Sequence[PackedWeight]) -> WeightStack:
         """Join E packed [N, K] matrices, all with a bias or all without. Only the stack is kept."""
 
     @abstractmethod
-    def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
+    def grouped_matmul(
+        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+    ) -> None:
         """out[t, c] = x[t, c] @ matrix.T + bias, with the stack's member choices[t, c].
 
         out is [T, C, N] and x [T, C, K], whose stride over C may be 0. choices is dense int32
@@ -313,7 +335,9 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
+    ) -> None:
         """From float32 logits[T, E], each token's C best experts and their share in its result.
 
         choices (int32) and shares (float32) are dense [T, C]: the best first, and of equals the
@@ -321,11 +345,13 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
+    def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
         """out[T, A, N] = float32 shares[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
 
     @abstractmethod
-    def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
+    def hyper_connection_weights(
+        self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
+    ) -> None:
         """How a block reads M residual streams, and how they go on. All are float32 and dense.
 
         With a[M], b[M] and c[M, M] the consecutive parts of logits[T, (2 + M) * M] * scale + bias:
@@ -344,12 +370,12 @@ class Ops(ABC):
         self,
         out: Tensor,
         queries: Tensor,
-        extra: Tensor | None,
-        latents: Paged,
-        batch: Batch,
+        rope_queries: Tensor | None,
+        latents: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        selection: Selection | None = None,
-        totals: Tensor | None = None,
+        selection: SparseSelection | None = None,
+        lse: Tensor | None = None,
     ) -> None:
         """Causal attention in which all heads share one row a token, L + X wide (such as 512 + 64).
 
@@ -360,7 +386,12 @@ class Ops(ABC):
 
     @abstractmethod
     def pool_keys(
-        self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+        self,
+        pooled: PagedCache,
+        keys: PagedCache,
+        gates: PagedCache,
+        pooling: PoolingArgs,
+        batch: ForwardBatch,
     ) -> None:
         """For each token that ends pool `i`, write row `i` of `pooled` from the pool's P tokens:
 
@@ -372,7 +403,13 @@ class Ops(ABC):
 
     @abstractmethod
     def select_pools(
-        self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
+        self,
+        out: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        pooled: PagedCache,
+        pool_size: int,
+        batch: ForwardBatch,
     ) -> None:
         """Dense int32 out[T, B] = each token's B best pools, in ascending order, then -1 if fewer.
 
@@ -383,7 +420,7 @@ class Ops(ABC):
     # Sampling
 
     @abstractmethod
-    def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+    def sample(self, out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
         """out[S] int32 = one token from each row of float32 logits[S, V], which may hold -inf.
 
         After temperature, top_k keeps the logits that reach the k-th largest. Of those, top_p
@@ -398,16 +435,16 @@ class Ops(ABC):
     # Transfer. These may be called from a second thread, beside the ops above.
 
     @abstractmethod
-    def gather(self, staging: Tensor, rows: Rows) -> None:
+    def gather(self, staging: Tensor, rows: StagedRows) -> None:
         """Copy rows from their pages into uint8 `staging`, and write their checksums."""
 
     @abstractmethod
-    def verify(self, damaged: Tensor, staging: Tensor, rows: Rows) -> None:
+    def verify(self, num_damaged: Tensor, staging: Tensor, rows: StagedRows) -> None:
         """Add to int32 damaged[L] each layer's count of rows that fail their checksum.
 
         No page is read: `rows.data` gives only the shape and dtype.
         """
 
     @abstractmethod
-    def scatter(self, staging: Tensor, rows: Rows) -> None:
+    def scatter(self, staging: Tensor, rows: StagedRows) -> None:
         """Copy rows from `staging` into their pages, bit for bit."""

@@ -23,19 +23,19 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from ..core.errors import ConfigError
-from ..core.parallel import Place
+from ..core.parallel import RankInfo
 
 # How long a rank waits for a peer within one exchange. Between steps no clock runs, and on the CPU
 # a peer that has died is noticed at once.
-PATIENCE = timedelta(hours=1)
+COLLECTIVE_TIMEOUT = timedelta(hours=1)
 # How many steps a stage may be ahead of the next one, which bounds the copies that wait for it.
-BACKLOG = 32
+MAX_PENDING_SENDS = 32
 
 # torch's type stubs lack the methods of a bare back end.
 _Group = Any
 
 
-class Team:
+class CommGroup:
     """Ranks that make the same calls, in the same order, with tensors of the same shapes."""
 
     def __init__(self, group: _Group) -> None:
@@ -43,37 +43,37 @@ class Team:
         self.rank: int = group.rank()
         self.size: int = group.size()
 
-    def exchange(self, parts: Tensor) -> Tensor:
+    def all_to_all(self, parts: Tensor) -> Tensor:
         """Give parts[r] to rank r. Returns the part that each rank had for this one."""
         parts = parts.contiguous()
         received = torch.empty_like(parts)
         self._group.alltoall_base(received, parts, [], []).wait()
         return received
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, along a new first axis."""
         if not x.is_cuda:  # one round of messages, where gloo's own gather takes one for each rank
-            return self.exchange(x.expand(self.size, *x.shape))
+            return self.all_to_all(x.expand(self.size, *x.shape))
         gathered = x.new_empty(self.size, *x.shape)
         self._group._allgather_base(gathered, x.contiguous()).wait()
         return gathered
 
-    def sum(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace x by the ranks' sum, which has the same bits on all of them."""
         if x.is_cuda:
             total = x.contiguous()
             self._group.allreduce([total]).wait()
         else:
-            total = in_order(self.gather(x))
+            total = sum_in_order(self.all_gather(x))
         x.copy_(total)
 
 
-def in_order(parts: Tensor) -> Tensor:
+def sum_in_order(parts: Tensor) -> Tensor:
     """Sum over the first axis, so that no element's result depends on where it lies."""
     return functools.reduce(torch.add, parts.unbind())
 
 
-class Link:
+class PipelineLink:
     """From a rank to the one with the same TP rank in the next stage."""
 
     def __init__(self, group: _Group) -> None:
@@ -83,7 +83,9 @@ class Link:
     def send(self, x: Tensor) -> None:
         """Returns without waiting for the receiver. x may then be overwritten."""
         # gloo counts a message as complete only after it has been waited for.
-        while self._sent and (self._sent[0][0].is_completed() or len(self._sent) >= BACKLOG):
+        while self._sent and (
+            self._sent[0][0].is_completed() or len(self._sent) >= MAX_PENDING_SENDS
+        ):
             self._sent[0][0].wait()
             self._sent.popleft()
         kept = x.clone(memory_format=torch.contiguous_format)
@@ -98,33 +100,35 @@ class Link:
 class Mesh:
     """One rank's connections. Those that its layout has no use for are None."""
 
-    def __init__(self, place: Place, connect: Callable[[str, int, int], _Group]) -> None:
-        layout, stage, tp_rank = place.layout, place.stage, place.tp_rank
-        self.place = place
+    def __init__(self, rank_info: RankInfo, connect: Callable[[str, int, int], _Group]) -> None:
+        layout, stage, tp_rank = rank_info.parallel, rank_info.stage, rank_info.tp_rank
+        self.rank_info = rank_info
         self._groups: list[_Group] = []
 
         def group(name: str, rank: int, size: int) -> _Group:
             self._groups.append(connect(name, rank, size))
             return self._groups[-1]
 
-        self.tp = self.dcp = self.previous = self.next = None
+        self.tp = self.dcp = self.previous_stage = self.next_stage = None
         if layout.tp > 1:
-            self.tp = Team(group(f"tp-{stage}", tp_rank, layout.tp))
+            self.tp = CommGroup(group(f"tp-{stage}", tp_rank, layout.tp))
         if layout.dcp == layout.tp:
             self.dcp = self.tp
         elif layout.dcp > 1:
-            self.dcp = Team(group(f"dcp-{place.rank // layout.dcp}", place.dcp_rank, layout.dcp))
+            self.dcp = CommGroup(
+                group(f"dcp-{rank_info.rank // layout.dcp}", rank_info.dcp_rank, layout.dcp)
+            )
         if stage > 0:
-            self.previous = Link(group(f"link-{place.rank - layout.tp}", 1, 2))
+            self.previous_stage = PipelineLink(group(f"link-{rank_info.rank - layout.tp}", 1, 2))
         if stage < layout.pp - 1:
-            self.next = Link(group(f"link-{place.rank}", 0, 2))
+            self.next_stage = PipelineLink(group(f"link-{rank_info.rank}", 0, 2))
 
-    def as_at(self, place: Place) -> Mesh:
+    def with_rank_info(self, rank_info: RankInfo) -> Mesh:
         """The same connections, for a model with other layers, and maybe with a single stage."""
         view = copy.copy(self)
-        view.place = place
-        if place.layout.pp == 1:
-            view.previous = view.next = None
+        view.rank_info = rank_info
+        if rank_info.parallel.pp == 1:
+            view.previous_stage = view.next_stage = None
         return view
 
     def close(self) -> None:
@@ -137,26 +141,30 @@ class Mesh:
                 group.abort()
 
 
-def join_mesh(place: Place, store: Store, device: torch.device, host: str = "127.0.0.1") -> Mesh:
+def join_mesh(
+    rank_info: RankInfo, store: Store, device: torch.device, host: str = "127.0.0.1"
+) -> Mesh:
     """Block until every rank of the layout has joined. A store serves one mesh, once.
 
     `host` is this rank's own address, the only one that it listens on.
     """
     backend = _nccl(host) if device.type == "cuda" else _gloo(host)
-    mesh = Mesh(place, lambda name, rank, size: backend(PrefixStore(name, store), rank, size))
+    mesh = Mesh(rank_info, lambda name, rank, size: backend(PrefixStore(name, store), rank, size))
     # NCCL connects on the first use of each pattern, and blocks the host while it does.
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         probe = torch.zeros(1, device=device)
         if mesh.tp:
-            mesh.tp.sum(probe)
+            mesh.tp.all_reduce(probe)
         if mesh.dcp:
-            mesh.dcp.exchange(mesh.dcp.gather(probe))
-        if mesh.previous:
-            mesh.previous.receive(probe)
-        if mesh.next:
-            mesh.next.send(probe)
-    store.set(f"joined-{place.rank}", "")
-    store.wait([f"joined-{rank}" for rank in range(place.layout.ranks)], PATIENCE)
+            mesh.dcp.all_to_all(mesh.dcp.all_gather(probe))
+        if mesh.previous_stage:
+            mesh.previous_stage.receive(probe)
+        if mesh.next_stage:
+            mesh.next_stage.send(probe)
+    store.set(f"joined-{rank_info.rank}", "")
+    store.wait(
+        [f"joined-{rank}" for rank in range(rank_info.parallel.world_size)], COLLECTIVE_TIMEOUT
+    )
     return mesh
 
 
@@ -165,7 +173,7 @@ def _gloo(host: str) -> Callable[[Store, int, int], _Group]:
     options = gloo._Options()
     # Left to itself, gloo would listen on whatever address the machine's name has.
     options._devices = [gloo.create_device(hostname=_address(host), lazy_init=False)]
-    options._threads, options._timeout = 1, PATIENCE
+    options._threads, options._timeout = 1, COLLECTIVE_TIMEOUT
     return lambda store, rank, size: gloo(store, rank, size, options)
 
 
@@ -179,7 +187,7 @@ def _nccl(host: str) -> Callable[[Store, int, int], _Group]:
         raise ConfigError(f"{host}: no network interface of this machine has that address")
     nccl = cast(Any, dist).ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout = PATIENCE
+    options._timeout = COLLECTIVE_TIMEOUT
     return lambda store, rank, size: nccl(store, rank, size, options)
 
 

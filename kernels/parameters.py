@@ -9,25 +9,25 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class HeadNorms:
+class QKNorms:
     """The RMS norm that each head of queries, and each head of keys, passes before RoPE."""
 
-    queries: Tensor  # [D] float32 gain
-    keys: Tensor
+    query_gain: Tensor  # [D] float32 gain
+    key_gain: Tensor
     epsilon: float
 
 
 @dataclass(frozen=True)
-class Turn:
+class RopeArgs:
     """The arguments of `rope`."""
 
-    angles: Tensor
+    cos_sin: Tensor
     interleaved: bool = False
-    keys: bool = True  # or only the queries turn
+    rotate_keys: bool = True  # or only the queries turn
 
 
 @dataclass(frozen=True)
-class Decay:
+class DecayArgs:
     """From a token's `forget` input to g, the logarithm of what a recurrent state keeps.
 
     g = -rate * softplus(forget + bias), or with a floor, floor * sigmoid(rate * (forget + bias)).
@@ -40,19 +40,19 @@ class Decay:
 
 
 @dataclass(frozen=True)
-class Routing:
+class RoutingArgs:
     """How a token chooses experts. Its scores are the softmax, or the sigmoids, of its logits."""
 
     score: Literal["softmax", "sigmoid"]
     bias: Tensor | None = None  # [E] float32. Experts rank by score + bias; without one, by logit
-    groups: int = 1  # of consecutive experts; a group ranks by the sum of its best two
-    kept_groups: int = 1  # only the experts of the best groups can be chosen
-    normalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
+    num_groups: int = 1  # of consecutive experts; a group ranks by the sum of its best two
+    topk_groups: int = 1  # only the experts of the best groups can be chosen
+    renormalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
     scale: float = 1.0  # then multiply them by this
 
 
 @dataclass(frozen=True)
-class Pooling:
+class PoolingArgs:
     """How P consecutive tokens' index keys become one. The tensors are float32."""
 
     gain: Tensor  # [D] of the layer norm that each key passes first
@@ -62,7 +62,7 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class Selection:
+class SparseSelection:
     """Sparse attention. Pool `i` is tokens [i * size, (i + 1) * size).
 
     The token at position p sees its chosen pools, and the unfinished one: tokens
@@ -70,11 +70,11 @@ class Selection:
     """
 
     pools: Tensor  # [T, B] int32, as `select_pools` writes it
-    size: int
+    pool_size: int
 
 
 @dataclass(frozen=True)
-class Balance:
+class HyperConnectionArgs:
     """The parameters of `weigh_streams`, for M residual streams. The tensors are float32."""
 
     scale: Tensor  # [(2 + M) * M]

@@ -27,7 +27,7 @@ class Quantised:
     format: Literal["fp8", "mxfp4", "nvfp4"]
     codes: Tensor
     scales: Tensor
-    group: int
+    group_size: int
     row_scales: Tensor | None = None  # float32 [N]; nvfp4 has them, the others do not
 
     @property
@@ -35,7 +35,7 @@ class Quantised:
         rows, width = self.codes.shape
         return rows, width if self.format == "fp8" else 2 * width
 
-    def expand(self) -> Tensor:
+    def dequantise(self) -> Tensor:
         """float32 [N, K]."""
         if self.format == "fp8":
             values, scales = self.codes.view(torch.float8_e4m3fn).float(), self.scales
@@ -49,4 +49,4 @@ class Quantised:
                 scales = self.scales.view(torch.float8_e4m3fn).float()
         if self.row_scales is not None:
             scales = scales * self.row_scales[:, None]
-        return values * scales.repeat_interleave(self.group, 1)[:, : values.shape[1]]
+        return values * scales.repeat_interleave(self.group_size, 1)[:, : values.shape[1]]

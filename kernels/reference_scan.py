@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .parameters import Decay
+from .parameters import DecayArgs
 
 
-def log_decay(forget: Tensor, decay: Decay) -> Tensor:
+def log_decay(forget: Tensor, decay: DecayArgs) -> Tensor:
     shifted, rate = forget + decay.bias, decay.rate[:, None]
     return decay.floor * (rate * shifted).sigmoid() if decay.floor else -rate * F.softplus(shifted)
 

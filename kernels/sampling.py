@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 
 from .hashing import gumbel
-from .interface import Draws
+from .interface import SamplingMetadata
 
 # A pass takes up to 44 bytes of scratch memory for each logit.
 _LOGITS_AT_ONCE = 4 << 20
 
 
-def draw(out: Tensor, logits: Tensor, draws: Draws) -> None:
+def sample(out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
     largest, tokens = logits.max(-1)
-    if not draws.all_greedy:
-        greedy = draws.temperature == 0
-        temperature = torch.where(greedy, 1.0, draws.temperature)[:, None]
+    if not metadata.all_greedy:
+        greedy = metadata.temperature == 0
+        temperature = torch.where(greedy, 1.0, metadata.temperature)[:, None]
         count = max(1, _LOGITS_AT_ONCE // logits.shape[1])
         for rows in (slice(first, first + count) for first in range(0, len(logits), count)):
             # With the largest logit at 0, no temperature is small enough to overflow.
             scaled = (logits[rows] - largest[rows, None]) / temperature[rows]
-            noisy = scaled + gumbel(draws.keys[rows], logits.shape[1])
-            if not draws.keep_all:
-                cutoff = _cutoff(scaled, draws.top_k[rows], draws.top_p[rows])
+            noisy = scaled + gumbel(metadata.noise_keys[rows], logits.shape[1])
+            if not metadata.no_top_k_top_p:
+                cutoff = _cutoff(scaled, metadata.top_k[rows], metadata.top_p[rows])
                 noisy.masked_fill_(scaled < cutoff, -torch.inf)
             tokens[rows] = torch.where(greedy[rows], tokens[rows], noisy.argmax(-1))
     out.copy_(torch.where(largest.isfinite(), tokens, -1))

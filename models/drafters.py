@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from ..cache.spec import HIDDEN
-from ..cache.storage import Layers
-from ..kernels.interface import Batch, Ops
+from ..cache.storage import StorageView
+from ..kernels.interface import ForwardBatch, Ops
 from ..kernels.mesh import Mesh
 from .decoder import BranchModule, Decoder
-from .layers.workspace import RmsNorm, Step, Workspace
-from .loading.mtp import Predictor, predictor_tensors
-from .loading.source import Source
+from .layers.workspace import ForwardPass, RmsNorm, Workspace
+from .loading.mtp import MtpSpec, predictor_tensors
+from .loading.source import ModelSource
 from .loading.weights import Weights, checkpoint_reader, file_reader
 from .spec.parallel import rank_spec
 
@@ -28,11 +28,11 @@ class Drafter(Protocol):
 
     vocab_size: int
 
-    def follow(self, ids: Tensor, batch: Batch) -> None:
+    def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
         """Cache the tokens that the target has just computed."""
         ...
 
-    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, index: Tensor) -> None:
+    def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
         """Compute tokens that the target has not, and write logits after those at `index`."""
         ...
 
@@ -40,34 +40,34 @@ class Drafter(Protocol):
 class DraftModel:
     """A smaller model. Its vocabulary may be padded to another size than the target's."""
 
-    def __init__(self, decoder: Decoder, max_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, max_batch_tokens: int) -> None:
         self._decoder, self.vocab_size = decoder, decoder.spec.vocab_size
-        self._ids = torch.zeros(max_tokens, dtype=torch.int32, device=decoder.ops.device)
+        self._ids = torch.zeros(max_batch_tokens, dtype=torch.int32, device=decoder.ops.device)
 
-    def follow(self, ids: Tensor, batch: Batch) -> None:
+    def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
         known = self._ids[: len(ids)]
         self._decoder.ops.eager(lambda: torch.clamp(ids, max=self.vocab_size - 1, out=known))
         self._decoder.forward(known, batch)
 
-    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, index: Tensor) -> None:
-        self.follow(ids, batch)
+    def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
+        self.extend(ids, batch)
         self._decoder.logits(logits, index)
 
 
-class PredictionHead:
+class MtpDrafter:
     """Token `i` goes in with the hidden state of token `i - 1`: the target's, or else its own."""
 
     def __init__(
         self,
-        predictor: Predictor,
-        source: Source,
+        mtp: MtpSpec,
+        source: ModelSource,
         target: Decoder,
-        cache: Layers,
+        cache: StorageView,
         sizes: tuple[int, int],
         mesh: Mesh | None,
     ) -> None:
         ops: Ops = target.ops
-        spec, size = rank_spec(predictor.spec, cache.place), predictor.spec.hidden_size
+        spec, size = rank_spec(mtp.spec, cache.rank_info), mtp.spec.hidden_size
         weights = Weights(checkpoint_reader(*predictor_tensors(source)), ops)
         space = Workspace(ops, weights, mesh, size, *sizes)
         self._target, self._states, self.vocab_size = (
@@ -75,38 +75,38 @@ class PredictionHead:
             cache.layer(0)[HIDDEN],
             spec.vocab_size,
         )
-        if target.previous:
+        if target.previous_stage:
             self._embedding = Weights(file_reader(source.folder), ops).linear(spec.embedding)
         else:
             self._embedding = target.embedding
         (layer,) = spec.layers
         self._mixer = BranchModule(layer.mixer, space, cache.layer(0))
         self._feed_forward = BranchModule(layer.feed_forward, space, {})
-        self._join = weights.linear(predictor.join)
-        norms = predictor.embedding_norm, predictor.hidden_norm, spec.norm
+        self._join = weights.linear(mtp.join)
+        norms = mtp.embedding_norm, mtp.hidden_norm, spec.norm
         self._embedding_norm, self._hidden_norm, self._norm = (RmsNorm(n, space) for n in norms)
         self._hidden = space.buffer("hidden", size, dtype=torch.float32)
         self._final, self._chosen = space.buffer("final", size), space.buffer("chosen", size)
         self._joined = space.buffer("joined", 2 * size)
         self._halves = space.split(self._joined, size, size)
 
-    def follow(self, ids: Tensor, batch: Batch) -> None:
-        step = Step(self._target.ops, batch)
+    def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
+        step = ForwardPass(self._target.ops, batch)
         self._target.norm(step[self._final], step[self._target.hidden])
         step.ops.store(self._states, step[self._final][:, None], batch)
         self._mix(step, ids)
 
-    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, index: Tensor) -> None:
-        step, chosen = Step(self._target.ops, batch), self._chosen[: len(index)]
+    def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
+        step, chosen = ForwardPass(self._target.ops, batch), self._chosen[: len(index)]
         hidden, final = step[self._hidden], step[self._final]
         self._mix(step, ids)
         self._feed_forward(step, hidden, hidden, add=True)
         self._norm(final, hidden)
         step.ops.store(self._states, final[:, None], batch)
-        step.ops.take(chosen, final, index)
+        step.ops.index_select(chosen, final, index)
         self._target.vocabulary.matmul(logits, chosen, self._target.head)
 
-    def _mix(self, step: Step, ids: Tensor) -> None:
+    def _mix(self, step: ForwardPass, ids: Tensor) -> None:
         hidden, (embedded, earlier) = step[self._hidden], (step[half] for half in self._halves)
         self._target.vocabulary.embed(hidden, self._embedding, ids, 1.0)
         self._embedding_norm(embedded, hidden)
@@ -115,9 +115,11 @@ class PredictionHead:
         step.ops.matmul(hidden, step[self._joined], self._join)
         self._mixer(step, hidden, hidden, add=True)
 
-    def _read_earlier(self, out: Tensor, batch: Batch) -> None:
+    def _read_earlier(self, out: Tensor, batch: ForwardBatch) -> None:
         """The first token has none before it, and gets zeros."""
-        data, table = self._states.data, self._states.table
+        data, table = self._states.data, self._states.block_table
         rows = (batch.positions - 1).clamp(min=0)
-        out.copy_(data[table[batch.token_seats, rows // data.shape[2]], 0, rows % data.shape[2]])
+        out.copy_(
+            data[table[batch.token_req_slots, rows // data.shape[2]], 0, rows % data.shape[2]]
+        )
         out.masked_fill_((batch.positions == 0)[:, None], 0)

@@ -6,42 +6,42 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..cache.request_blocks import Holding
+from ..cache.request_blocks import RequestBlocks
 from ..core.aio import together
 from ..transfer.protocol import (
     Deadlines,
     Fetched,
-    FromSender,
     Heartbeat,
     Held,
-    Link,
     Offer,
     Pull,
     Refusal,
+    SenderMessage,
     Staged,
+    TransferStream,
 )
-from ..transfer.span.export_plan import Offering
+from ..transfer.span.export_plan import ExportPlan
 from ..transfer.span.manifest import SpanError
 from ..transfer.span.span import Span
-from ..transfer.staging.allocator import Arena, Buffer
-from ..transfer.staging.commands import Gather, Ranks
+from ..transfer.staging.allocator import StagingAllocator, StagingBuffer
+from ..transfer.staging.commands import Gather, TransferExecutor
 
 
-class Supply(Protocol):
+class ExportSource(Protocol):
     """The pages that a span is gathered from."""
 
-    holding: Holding
+    req_blocks: RequestBlocks
     breaks: Sequence[int] = ()  # positions at which a chunk should end
 
-    def covers(self, tokens: int) -> bool:
+    def is_computed(self, num_tokens: int) -> bool:
         """Whether a gather queued now would find the first `tokens` computed."""
         ...
 
-    async def changed(self) -> None:
+    async def wait_for_progress(self) -> None:
         """Wait until `covers` may have a new answer. Raises SpanError if it never will."""
         ...
 
-    def effort(self) -> tuple[float, float, int]:
+    def compute_stats(self) -> tuple[float, float, int]:
         """Seconds spent computing, seconds since, and how many tokens needed none."""
         ...
 
@@ -52,60 +52,67 @@ class Supply(Protocol):
 
 class Sender:
     def __init__(
-        self, link: Link, pull: Pull, arena: Arena, ranks: Ranks, deadlines: Deadlines
+        self,
+        stream: TransferStream,
+        pull: Pull,
+        staging_allocator: StagingAllocator,
+        executor: TransferExecutor,
+        deadlines: Deadlines,
     ) -> None:
-        self._link, self._pull, self._deadlines = link, pull, deadlines
-        self._arena, self._ranks = arena, ranks
-        self._outbox: asyncio.Queue[FromSender | None] = asyncio.Queue()
-        self._buffers: dict[int, Buffer] = {}
+        self._link, self._pull, self._deadlines = stream, pull, deadlines
+        self._arena, self._ranks = staging_allocator, executor
+        self._outbox: asyncio.Queue[SenderMessage | None] = asyncio.Queue()
+        self._buffers: dict[int, StagingBuffer] = {}
         self._leases: dict[int, asyncio.Event] = {}  # set when the chunk has been fetched
 
-    async def send(self, span: Span, supply: Supply) -> None:
+    async def send(self, span: Span, source: ExportSource) -> None:
         """Returns when the receiver has fetched it all, or has been told why it cannot."""
         chunk_bytes = min(self._pull.chunk_bytes, self._arena.chunk_bytes)
-        offering = Offering(span, self._pull.layout, chunk_bytes, breaks=supply.breaks)
+        offering = ExportPlan(span, self._pull.parallel, chunk_bytes, breaks=source.breaks)
         self._outbox.put_nowait(Offer(offering.manifest, self._ranks.endpoints))
         async with together() as tasks:
             tasks.create_task(self._speak())
             try:
-                await self._stage_all(offering, supply)
+                await self._stage_all(offering, source)
             except SpanError as error:
                 self._outbox.put_nowait(Refusal(str(error)))
             finally:
-                supply.release()
+                source.release()
                 for buffer in self._buffers.values():
                     self._arena.release(buffer)
             self._outbox.put_nowait(None)
 
-    async def _stage_all(self, offering: Offering, supply: Supply) -> None:
+    async def _stage_all(self, offering: ExportPlan, supply: ExportSource) -> None:
         chunks = offering.manifest.chunks
         async with together() as tasks:
             tasks.create_task(self._listen(len(chunks)))
             for index, (chunk, size) in enumerate(zip(chunks, offering.buffer_sizes, strict=True)):
                 buffer = self._buffers[index] = await self._room_for(chunk.cut.stop, size, supply)
-                loads = offering.loads(index, supply.holding)
-                buffer.lend(self._ranks.order([Gather(load, buffer.offset) for load in loads]))
+                loads = offering.rank_chunks(index, supply.req_blocks)
+                buffer.attach_job(
+                    self._ranks.execute_transfer([Gather(load, buffer.offset) for load in loads])
+                )
                 tasks.create_task(self._lease(index, buffer, supply))
             supply.release()
 
-    async def _room_for(self, tokens: int, size: int, supply: Supply) -> Buffer:
+    async def _room_for(self, tokens: int, size: int, supply: ExportSource) -> StagingBuffer:
         """A buffer, at a moment when so many tokens are computed.
 
         It is never held while waiting for compute, which may itself be waiting for pages that
         another span can give up only through staging.
         """
         while True:
-            while not supply.covers(tokens):
-                await supply.changed()
+            while not supply.is_computed(tokens):
+                await supply.wait_for_progress()
             buffer = await self._arena.acquire(size, self._pull.receiver, outgoing=True)
-            if supply.covers(tokens):
+            if supply.is_computed(tokens):
                 return buffer
             self._arena.release(buffer)  # preempted meanwhile
 
-    async def _lease(self, index: int, buffer: Buffer, supply: Supply) -> None:
-        await buffer.returned()
+    async def _lease(self, index: int, buffer: StagingBuffer, supply: ExportSource) -> None:
+        await buffer.wait_for_job()
         fetched = self._leases[index] = asyncio.Event()
-        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.effort()))
+        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.compute_stats()))
         try:
             async with asyncio.timeout(self._deadlines.lease):
                 await fetched.wait()

@@ -22,7 +22,7 @@ _NO_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY`"
 _NO_TOKEN = "wrong or missing admin token: send it as `authorization: Bearer TOKEN`"
 
 
-def check_safety(settings: RouterSettings) -> None:
+def check_security_settings(settings: RouterSettings) -> None:
     """Raises ConfigError. It reads no file, so it can run on any node."""
     for name in ("api_key", "admin_token"):
         if (secret := getattr(settings, name)) is not None:
@@ -40,7 +40,7 @@ def check_safety(settings: RouterSettings) -> None:
         )
 
 
-def tls_credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:
+def load_tls_credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:
     """None without TLS. Raises ConfigError, where gRPC would only fail to bind."""
     certificate, key = settings.tls_certificate, settings.tls_key
     if not certificate or not key:
@@ -58,7 +58,7 @@ def tls_credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair])
 
 
-class HttpGuard:
+class HttpAuthMiddleware:
     def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:
         self._app, self._key, self._open_paths = app, key.encode(), open_paths
 
@@ -71,7 +71,7 @@ class HttpGuard:
         await refusal(scope, receive, send)
 
 
-class GrpcGuard(grpc.aio.ServerInterceptor):
+class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, key: str | None, admin_token: str) -> None:
         self._key, self._admin_token = key, admin_token
 

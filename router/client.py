@@ -33,7 +33,7 @@ def open_channel(address: str, tls: Tls = False, api: Any = grpc) -> Any:
     return api.secure_channel(address, grpc.ssl_channel_credentials(roots), options=_OPTIONS)
 
 
-def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
+def bearer_metadata(key: str | None) -> tuple[tuple[str, str], ...]:
     """The metadata that presents a key."""
     return (("authorization", f"Bearer {key}"),) if key else ()
 
@@ -97,7 +97,7 @@ class Client:
         self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
     ) -> None:
         self._channel = open_channel(address, tls)
-        self._metadata = bearer(api_key)
+        self._metadata = bearer_metadata(api_key)
         self._stub = RouterStub(self._channel)
 
     def generate(
@@ -156,7 +156,7 @@ class AsyncClient:
         self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
     ) -> None:
         self._channel = open_channel(address, tls, grpc.aio)
-        self._metadata = bearer(api_key)
+        self._metadata = bearer_metadata(api_key)
         self._stub = RouterStub(self._channel)
 
     def generate(

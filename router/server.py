@@ -15,19 +15,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..core.errors import ConfigError
-from ..core.messages import Peer, Saved
+from ..core.messages import Peer, SaveResult
 from ..core.settings import RouterSettings
 from ..proto import admin_pb2_grpc
 from .admin_token import publish_token
-from .auth import GrpcGuard, HttpGuard, check_safety, tls_credentials
+from .auth import (
+    GrpcAuthInterceptor,
+    HttpAuthMiddleware,
+    check_security_settings,
+    load_tls_credentials,
+)
 from .http.app import build_app
 from .http.monitoring import PAGE_PATHS
 from .intake.defaults import ServedModel
 from .intake.processor import MAX_REQUEST_BYTES
-from .rpc.admin import DRAIN_SECONDS, AdminFront, ClusterAdmin
+from .rpc.admin import DRAIN_SECONDS, AdminRpc, ClusterAdmin
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 from .rpc.register import add_client_services
-from .service import Service
+from .service import RouterService
 
 __all__ = ["ClusterAdmin", "RouterServer", "ServedModel"]
 
@@ -52,12 +57,12 @@ class RouterServer:
         secret: str,
         admin: ClusterAdmin | None = None,
     ) -> None:
-        check_safety(settings)
+        check_security_settings(settings)
         self._settings = settings
         self._secret = secret
-        self._service = Service(model, settings, self._publish_health)
+        self._service = RouterService(model, settings, self._publish_health)
         self._dispatcher = self._service.dispatcher
-        self._admin = AdminFront(self._dispatcher, admin)
+        self._admin = AdminRpc(self._dispatcher, admin)
         self._health = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
         self._client_services: list[str] = []
         self._servers: tuple[uvicorn.Server, grpc.aio.Server] | None = None
@@ -66,7 +71,7 @@ class RouterServer:
     async def start(self) -> tuple[int, int]:
         """Bind and serve, unhealthy until `attach`. Returns the HTTP port and the gRPC port."""
         settings = self._settings
-        credentials = tls_credentials(settings)
+        credentials = load_tls_credentials(settings)
         given = settings.admin_token
         token = given.get_secret_value() if given else secrets.token_urlsafe(32)
         listener = _listen(settings.host, settings.http_port)
@@ -91,11 +96,11 @@ class RouterServer:
 
         Raises ConnectionError, naming one that does not answer, and having attached none.
         """
-        await self._dispatcher.roster.attach(peers, self._secret)
+        await self._dispatcher.registry.attach(peers, self._secret)
 
     async def detach(self, name: str) -> None:
         """Forget a worker, if it is known. Unless it was drained, its answers are recomputed."""
-        await self._dispatcher.roster.detach(name)
+        await self._dispatcher.registry.detach(name)
 
     async def drain(self, name: str, seconds: float = DRAIN_SECONDS) -> int:
         """Take a worker out of rotation and move its answers. Returns how many it had.
@@ -106,15 +111,15 @@ class RouterServer:
 
     def unresponsive(self) -> dict[str, float]:
         """The workers that are lost, with the seconds since each was heard from."""
-        return self._dispatcher.roster.unresponsive()
+        return self._dispatcher.registry.unresponsive()
 
     async def finish(self, seconds: float) -> None:
         """Refuse new requests, and wait for the others. Any that take longer get an error."""
         await self._dispatcher.finish(seconds)
 
-    async def save(self) -> dict[str, Saved]:
+    async def save(self) -> dict[str, SaveResult]:
         """Have every worker write its cache checkpoint."""
-        return await self._dispatcher.roster.save()
+        return await self._dispatcher.registry.save()
 
     async def stop(self) -> None:
         """End the requests in flight with an error, and close. Safe to call at any time."""
@@ -144,7 +149,7 @@ class RouterServer:
             await self._health.set(name, state)
 
     def _grpc_server(self, admin_token: str) -> grpc.aio.Server:
-        guard = GrpcGuard(self._key, admin_token)
+        guard = GrpcAuthInterceptor(self._key, admin_token)
         server = grpc.aio.server(interceptors=[guard], options=_GRPC_OPTIONS)
         self._client_services = add_client_services(server, self._service)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
@@ -157,7 +162,7 @@ class RouterServer:
         """Set up as `Server.serve` would, which also takes signals and wakes ten times a second."""
         app = build_app(self._service)
         config = uvicorn.Config(
-            HttpGuard(app, self._key, ("/health", *PAGE_PATHS)) if self._key else app,
+            HttpAuthMiddleware(app, self._key, ("/health", *PAGE_PATHS)) if self._key else app,
             ssl_certfile=self._settings.tls_certificate,
             ssl_keyfile=self._settings.tls_key,
             # httptools takes headers of any length, and drops the body after `Upgrade: h2c`.

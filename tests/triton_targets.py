@@ -27,8 +27,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kvspan.kernels.triton as package
-from kvspan.kernels.interface import Activation, Batch, Draws, Paged, Rows, Sight
-from kvspan.kernels.parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
+from kvspan.kernels.interface import (
+    Activation,
+    AttentionMask,
+    ForwardBatch,
+    PagedCache,
+    SamplingMetadata,
+    StagedRows,
+)
+from kvspan.kernels.parameters import (
+    DecayArgs,
+    HyperConnectionArgs,
+    PoolingArgs,
+    QKNorms,
+    RopeArgs,
+    RoutingArgs,
+    SparseSelection,
+)
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.triton.device import Device
 from kvspan.kernels.triton.ops import TritonOps
@@ -75,17 +90,17 @@ def stacked(ops, tokens, members=288, chosen=8, outputs=4096, inputs=4096, forma
     count, choices = chosen or members, chosen and indices(tokens, chosen)
     x = empty(tokens, 1 if chosen else count, inputs, dtype=ops.dtype).expand(-1, count, -1)
     out = empty(tokens, count, outputs, dtype=ops.dtype)
-    ops.matmul_stack(out, x, ((part._make(grown),),), choices)
+    ops.grouped_matmul(out, x, ((part._make(grown),),), choices)
 
 
 def mixing(ops, tokens, experts=256, groups=8, score="sigmoid", hidden=7168):
     choices, shares = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8, dtype=F32)
-    routing = Routing(score, empty(experts, dtype=F32), groups, groups // 2 or 1)
+    routing = RoutingArgs(score, empty(experts, dtype=F32), groups, groups // 2 or 1)
     ops.route(choices, shares, empty(tokens, experts, dtype=F32), routing)
     results = empty(tokens, 8, hidden, dtype=ops.dtype)
     ops.mix(empty(tokens, 1, hidden, dtype=F32), results, shares[:, None], add=True)
     read, carry, logits = (empty(tokens, *shape, dtype=F32) for shape in ([4], [4, 5], [24]))
-    ops.weigh_streams(read, carry, logits, Balance(logits[0], logits[0], 20, 1e-6))
+    ops.weigh_streams(read, carry, logits, HyperConnectionArgs(logits[0], logits[0], 20, 1e-6))
 
 
 def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
@@ -114,12 +129,14 @@ def pool(heads, rows, width, dtype):
 def paged(heads, rows, width, dtype, hands=1):
     scales = pool(heads, rows, 1, F32)[:, 3] if dtype == FP8 else None
     table = empty(256, 8191, dtype=torch.int32)
-    return Paged(pool(heads, rows, width, dtype)[:, 3], table, scales, hands - 1, hands)
+    return PagedCache(pool(heads, rows, width, dtype)[:, 3], table, scales, hands - 1, hands)
 
 
 def batch_of(tokens):
     count = -(-tokens // 5)
-    return Batch(indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens)
+    return ForwardBatch(
+        indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens
+    )
 
 
 def attention(
@@ -132,9 +149,11 @@ def attention(
     totals = empty(tokens, heads * sharing, dtype=F32) if hands > 1 else None
     ops.store(cache, fused[:, -heads:], batch)
     gain, angles = empty(width, dtype=F32), empty(131072, 2, width // 2, dtype=F32)
-    ops.enter_heads(fused, cache, cache, batch, HeadNorms(gain, gain, 1e-6), Turn(angles))
-    ops.enter_heads(fused, cache, cache, batch, None, Turn(angles, interleaved=True, keys=False))
-    for sight in (Sight(), Sight(window=1023), Sight(chunk=8192)):
+    ops.qk_norm_rope_store(fused, cache, cache, batch, QKNorms(gain, gain, 1e-6), RopeArgs(angles))
+    ops.qk_norm_rope_store(
+        fused, cache, cache, batch, None, RopeArgs(angles, interleaved=True, rotate_keys=False)
+    )
+    for sight in (AttentionMask(), AttentionMask(window=1023), AttentionMask(chunk=8192)):
         ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, sight, sinks, totals)
 
 
@@ -142,7 +161,7 @@ def latent(ops, tokens, heads=128, extra=64, pools=0, cache=None, hands=1):
     cache, batch = paged(1, 16, 512 + extra, cache or ops.dtype, hands), batch_of(tokens)
     queries = empty(tokens, heads, 512, dtype=ops.dtype)
     rest = empty(tokens, heads, 128 + extra, dtype=ops.dtype)[..., 128:] if extra else None
-    selection = Selection(empty(tokens, pools, dtype=torch.int32), 4) if pools else None
+    selection = SparseSelection(empty(tokens, pools, dtype=torch.int32), 4) if pools else None
     totals = empty(tokens, heads, dtype=F32) if hands > 1 else None
     ops.attend_latent(queries, queries, rest, cache, batch, 0.1, selection, totals)
 
@@ -150,7 +169,7 @@ def latent(ops, tokens, heads=128, extra=64, pools=0, cache=None, hands=1):
 def index(ops, tokens, heads=32, width=128):
     pooled, keys = paged(1, 4, width, ops.dtype), paged(1, 16, width, ops.dtype)
     offsets, batch = empty(4, width, dtype=F32), batch_of(tokens)
-    ops.pool_keys(pooled, keys, keys, Pooling(offsets[0], offsets[1], 1e-6, offsets), batch)
+    ops.pool_keys(pooled, keys, keys, PoolingArgs(offsets[0], offsets[1], 1e-6, offsets), batch)
     out, weights = empty(tokens, 512, dtype=torch.int32), empty(tokens, heads, dtype=F32)
     ops.select_pools(out, empty(tokens, heads, width, dtype=ops.dtype), weights, pooled, 4, batch)
 
@@ -158,7 +177,7 @@ def index(ops, tokens, heads=32, width=128):
 def convolution(ops, tokens, heads=32, width=128):
     x = empty(tokens, 3 * heads, width, dtype=ops.dtype)[:, :heads]
     taps, tail = empty(4, heads, width, dtype=F32), paged(heads, 1, 3 * width, ops.dtype)
-    ops.convolve(torch.empty_like(x), x, taps, taps[0], tail, batch_of(tokens))
+    ops.causal_conv1d(torch.empty_like(x), x, taps, taps[0], tail, batch_of(tokens))
 
 
 def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, rates=1, mamba=False):
@@ -167,26 +186,38 @@ def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, rates=1
     forget, rate = empty(tokens, heads, rates, dtype=F32), empty(heads, dtype=F32)
     op, last = (ops.selective_scan, rate) if mamba else (ops.gated_delta, forget[..., 0].clone())
     state = paged(heads, 1, rows * width, F32)
-    op(values, keys, keys, values, forget, last, Decay(rate, forget[0]), state, batch_of(tokens))
+    op(
+        values,
+        keys,
+        keys,
+        values,
+        forget,
+        last,
+        DecayArgs(rate, forget[0]),
+        state,
+        batch_of(tokens),
+    )
 
 
 def spans(ops, tokens, width=128, cache=None):
     layers = indices(tokens % 32 + 1, 3, dtype=torch.int64)
     data = pool(8, 16, width, cache or ops.dtype)[:, : len(layers)]
-    rows = Rows(data, indices(tokens, 3), layers, first_head=tokens % 8)
+    rows = StagedRows(data, indices(tokens, 3), layers, first_head=tokens % 8)
     staging = empty(2**33, dtype=torch.uint8)[4 * tokens :]
     ops.gather(staging, rows)
     ops.verify(indices(len(layers)), staging, rows)
     ops.scatter(staging, rows)
 
 
-def drawing(ops, tokens, vocabulary=262208):
+def sampling_indices(ops, tokens, vocabulary=262208):
     shares, keys = indices(tokens, dtype=F32), indices(tokens, 2)
-    draws = Draws(shares, indices(tokens), shares, keys)
+    draws = SamplingMetadata(shares, indices(tokens), shares, keys)
     ops.draw(indices(tokens), empty(tokens, vocabulary, dtype=F32), draws)
 
 
-WORKLOADS = [(BF16, workload) for workload in (rowwise, spans, mixing, convolution, index, drawing)]
+WORKLOADS = [
+    (BF16, workload) for workload in (rowwise, spans, mixing, convolution, index, sampling_indices)
+]
 # The kernels that are slow to compile. Each target gets all of them, but in variants of its own.
 VARIANTS = {
     80: [
@@ -222,7 +253,7 @@ WIDE = [
     (BF16, partial(stacked, members=128, chosen=None, outputs=512, inputs=128)),
     (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
     (BF16, partial(spans, cache=FP8)),
-    (BF16, partial(drawing, vocabulary=50257)),
+    (BF16, partial(sampling_indices, vocabulary=50257)),
     (F32, latent),
     *(
         (dtype, partial(attention, width=width, sharing=sharing, rows=rows, cache=cache))

@@ -22,10 +22,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ..core.messages import Hints
-from ..core.parallel import Layout
+from ..core.messages import RoutingHints
+from ..core.parallel import ParallelConfig
 from .span.manifest import Manifest
-from .transport.base import Endpoint
+from .transport.base import StagingEndpoint
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Deadlines:
 class Pull(Struct, frozen=True, tag=True):
     receiver: str
     tokens: list[int]
-    layout: Layout
+    parallel: ParallelConfig
     chunk_bytes: int
     salt: str = ""
-    lacks: tuple[int, int] = (0, 0)  # as `Span.start` and `Span.window_start`
+    starts: tuple[int, int] = (0, 0)  # as `Span.start` and `Span.window_start`
     compute: bool = True  # if not, the sender refuses what it has not cached
-    hints: Hints = Hints()
+    hints: RoutingHints = RoutingHints()
 
 
 class Fetched(Struct, frozen=True, tag=True):
@@ -55,7 +55,7 @@ class Fetched(Struct, frozen=True, tag=True):
 
 class Offer(Struct, frozen=True, tag=True):
     manifest: Manifest
-    endpoints: list[Endpoint]  # by holder
+    endpoints: list[StagingEndpoint]  # by holder
 
 
 class Staged(Struct, frozen=True, tag=True):
@@ -78,11 +78,11 @@ class Refusal(Struct, frozen=True, tag=True):
     reason: str
 
 
-FromReceiver = Pull | Fetched
-FromSender = Offer | Staged | Held | Heartbeat | Refusal
+ReceiverMessage = Pull | Fetched
+SenderMessage = Offer | Staged | Held | Heartbeat | Refusal
 
 
-class Link(Protocol):
+class TransferStream(Protocol):
     """One end of the call. `read` gives something that is no message once the call has ended."""
 
     async def read(self) -> Any: ...

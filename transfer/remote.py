@@ -9,27 +9,37 @@ from typing import Any
 
 import grpc
 
-from ..cache.request_blocks import Holding
+from ..cache.request_blocks import RequestBlocks
 from ..core.aio import together
-from ..core.wire import Channel
-from .protocol import Deadlines, Fetched, FromSender, Heartbeat, Held, Offer, Pull, Refusal, Staged
-from .receiver import receive
+from ..core.wire import WorkerChannel
+from .protocol import (
+    Deadlines,
+    Fetched,
+    Heartbeat,
+    Held,
+    Offer,
+    Pull,
+    Refusal,
+    SenderMessage,
+    Staged,
+)
+from .receiver import receive_span
 from .span.manifest import Manifest, SpanError
 from .span.span import Span
-from .span.work import Load
-from .staging.allocator import Arena, Buffer
-from .staging.commands import Fetch, Ranks
-from .transport.base import Read
+from .span.work import RankChunk
+from .staging.allocator import StagingAllocator, StagingBuffer
+from .staging.commands import Fetch, TransferExecutor
+from .transport.base import ReadRange
 
 
-class RemoteFeed:
-    def __init__(self, peer: str, channel: Channel, pull: Pull, deadlines: Deadlines) -> None:
+class RemoteReader:
+    def __init__(self, peer: str, channel: WorkerChannel, pull: Pull, deadlines: Deadlines) -> None:
         self.peer = peer
         self.compute_seconds = 0.0
         self.compute_ended = 0.0  # on this host's monotonic clock
         self.cached_tokens = 0
         self.read_seconds = 0.0  # summed over chunks
-        self._link: Any = channel.stream("Export", FromSender)
+        self._link: Any = channel.stream("Export", SenderMessage)
         self._pull, self._deadlines = pull, deadlines
         future = asyncio.get_running_loop().create_future
         self._offer: asyncio.Future[Offer] = future()
@@ -37,14 +47,18 @@ class RemoteFeed:
         self._held: dict[int, asyncio.Event] = {}  # only of chunks that have been read
         self._writing = asyncio.Lock()
 
-    async def into(
-        self, span: Span, holding: Holding, arena: Arena, ranks: Ranks
+    async def receive_into(
+        self,
+        span: Span,
+        req_blocks: RequestBlocks,
+        staging_allocator: StagingAllocator,
+        executor: TransferExecutor,
     ) -> dict[str, int]:
         """Run the whole hand-over, as `receive` describes."""
         try:
             async with together() as tasks:
                 tasks.create_task(self._listen())
-                return await receive(self, span, holding, arena, ranks)
+                return await receive_span(self, span, req_blocks, staging_allocator, executor)
         except grpc.aio.AioRpcError as error:
             raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
         except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
@@ -76,15 +90,25 @@ class RemoteFeed:
         offer = await self._offer
         return offer.manifest, len(offer.endpoints)
 
-    async def available(self, chunk: int) -> None:
+    async def wait_for_chunk(self, chunk: int) -> None:
         await self._staged[chunk]
 
-    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
+    async def fetch(
+        self,
+        chunk: int,
+        rank_chunks: list[RankChunk],
+        buffer: StagingBuffer,
+        executor: TransferExecutor,
+    ) -> None:
         remote, began = self._staged[chunk].result(), time.monotonic()
-        buffer.lend(ranks.order([self._order(load, remote, buffer.offset) for load in loads]))
+        buffer.attach_job(
+            executor.execute_transfer(
+                [self._order(load, remote, buffer.offset) for load in rank_chunks]
+            )
+        )
         try:
             async with asyncio.timeout(self._deadlines.read):
-                await buffer.returned()
+                await buffer.wait_for_job()
         except TimeoutError:
             raise SpanError(f"chunk {chunk} was not read in {self._deadlines.read:g} s") from None
         self.read_seconds += time.monotonic() - began
@@ -92,11 +116,13 @@ class RemoteFeed:
         await self._write(Fetched(chunk))
         await self._held[chunk].wait()
 
-    def _order(self, load: Load, remote: int, local: int) -> Fetch:
-        reads: dict[int, list[Read]] = defaultdict(list)
-        for parcel in load.parcels:
-            read = Read(remote + parcel.remote, local + parcel.local, parcel.size)
-            reads[parcel.holder].append(read)
+    def _order(self, load: RankChunk, remote: int, local: int) -> Fetch:
+        reads: dict[int, list[ReadRange]] = defaultdict(list)
+        for parcel in load.segments:
+            read = ReadRange(
+                remote + parcel.remote_offset, local + parcel.local_offset, parcel.size
+            )
+            reads[parcel.sender_rank].append(read)
         endpoints = self._offer.result().endpoints
         return Fetch(load, local, [(endpoints[holder], own) for holder, own in reads.items()])
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from ..core.errors import RequestError
-from ..core.messages import Failure, Sampling, Submit, Token
-from ..core.options import Options, check_ids, check_options
+from ..core.messages import Failure, SamplingParams, Submit, Token
+from ..core.options import RequestOptions, check_options, check_token_ids
 from ..core.process import LoopThread
 from ..core.settings import parse_settings
 from ..decode.admit import submit
-from ..decode.dense import DenseOrigin, check_dense
-from ..engine.config import draw_blueprints
-from ..engine.executor.executor import Crew
+from ..decode.dense import DenseSource, check_dense
+from ..engine.config import build_worker_configs
+from ..engine.executor.executor import Executor
 from ..engine.executor.rank import Rank
-from ..engine.imports.importer import Origin
+from ..engine.imports.importer import KVSource
 from ..engine.worker import Worker
 from ..kernels.select import select_ops
 from ..models.loading.source import open_model
@@ -57,9 +57,9 @@ class Engine:
         )
         source = open_model(settings.model, settings.dtype)
         ops = select_ops(source.dtype)
-        ops.threads = torch.get_num_threads()
-        blueprint = draw_blueprints(settings, source, int(ops.device.type == "cuda"))["decode"]
-        self._worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
+        ops.num_threads = torch.get_num_threads()
+        config = build_worker_configs(settings, source, int(ops.device.type == "cuda"))["decode"]
+        self._worker = Worker(config, Executor(Rank(config, ops)))
         self._loop = LoopThread("kvspan-loop")
         self._running = self._loop.run(self._start())
 
@@ -70,7 +70,7 @@ class Engine:
     def close(self) -> None:
         if not self._running.cancelled():
             self._loop.run(self._stop())
-            self._worker.crew.rank.close()
+            self._worker.executor.rank.close()
             self._loop.close()
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class Engine:
     def _answer(
         self,
         prompt: list[int],
-        origin: Origin | None,
+        origin: KVSource | None,
         *,
         max_tokens: int = 16,
         temperature: float = 0.0,
@@ -91,7 +91,7 @@ class Engine:
         seed: int = 0,
         stop_token_ids: Sequence[int] = (),
     ) -> Answer:
-        blueprint = self._worker.blueprint
+        config = self._worker.config
         # Types are checked too: a step that meets a wrong one fails for every request.
         given = {
             "max_tokens": max_tokens,
@@ -101,17 +101,19 @@ class Engine:
             "seed": seed,
             "stop_token_ids": stop_token_ids,
         }
-        sampling = _typed("options", given | {"logprobs": 0}, Sampling)
-        check_options(_typed("options", given, Options), blueprint.source.spec.vocab_size)
-        check_ids("prompt", _typed("prompt", prompt, list[int]), blueprint.source.spec.vocab_size)
-        room = blueprint.max_model_len - max_tokens
+        sampling = _typed("options", given | {"logprobs": 0}, SamplingParams)
+        check_options(_typed("options", given, RequestOptions), config.source.spec.vocab_size)
+        check_token_ids(
+            "prompt", _typed("prompt", prompt, list[int]), config.source.spec.vocab_size
+        )
+        room = config.max_model_len - max_tokens
         if not 0 < len(prompt) <= room:
             raise RequestError("prompt", f"has {len(prompt)} tokens, expected 1 to {room}")
         sampling = msgspec.structs.replace(sampling, top_k=max(top_k, 0))
         return self._loop.run(self._collect(prompt, sampling, origin))
 
     async def _collect(
-        self, prompt: list[int], sampling: Sampling, origin: Origin | None
+        self, prompt: list[int], sampling: SamplingParams, origin: KVSource | None
     ) -> Answer:
         messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
         request = Submit(0, prompt, sampling)
@@ -149,8 +151,8 @@ def import_dense(engine: Engine, prompt: Sequence[int], kv: Tensor, **options: A
     was computed from these tokens, by these weights, is the caller's word.
     """
     worker = engine._worker
-    check_dense(kv, worker.blueprint.groups, len(prompt))
-    return engine._answer(list(prompt), DenseOrigin(worker, kv.detach(), kv.shape[3]), **options)
+    check_dense(kv, worker.config.groups, len(prompt))
+    return engine._answer(list(prompt), DenseSource(worker, kv.detach(), kv.shape[3]), **options)
 
 
 def _typed(field: str, value: Any, kind: Any) -> Any:

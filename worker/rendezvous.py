@@ -17,7 +17,7 @@ _PATIENCE = timedelta(hours=1)  # a rank that is dead or frozen is the superviso
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Rank 0 opens it, and it lasts as long as that process. A file, unless it has a host."""
 
     pid: int
@@ -26,7 +26,7 @@ class Meeting:
     port: int = 0
 
     @classmethod
-    def open(cls, host: str | None) -> Meeting:
+    def open(cls, host: str | None) -> Rendezvous:
         """`host` is rank 0's address, if the ranks are on several nodes."""
         if host is None:
             with tempfile.TemporaryFile() as file:  # nameless, so that SIGKILL leaves nothing

@@ -10,8 +10,21 @@ import torch
 from torch import Tensor
 
 from ...kernels import fp8
-from ...kernels.interface import Batch, Draws, Paged, Rows, Sight
-from ...kernels.parameters import Balance, Decay, HeadNorms, Pooling, Routing, Turn
+from ...kernels.interface import (
+    AttentionMask,
+    ForwardBatch,
+    PagedCache,
+    SamplingMetadata,
+    StagedRows,
+)
+from ...kernels.parameters import (
+    DecayArgs,
+    HyperConnectionArgs,
+    PoolingArgs,
+    QKNorms,
+    RopeArgs,
+    RoutingArgs,
+)
 from ...kernels.quantised import Quantised
 from ...kernels.reference import TorchOps
 
@@ -97,7 +110,7 @@ class Cases:
         yield Case("", "rope", (heads, angles, batch.positions), traffic=both)
         keys, values = self._caches(2, 1, s.tokens, s.kv_heads, s.head)
         yield Case("", "store", (keys, self._noise(s.tokens, s.kv_heads, s.head), batch))
-        arguments = heads, keys, values, batch, HeadNorms(gain, gain, 1e-6), Turn(angles)
+        arguments = heads, keys, values, batch, QKNorms(gain, gain, 1e-6), RopeArgs(angles)
         yield Case("", "enter_heads", arguments, written=(1, 2), traffic=both)
 
     def _attention(self) -> Iterator[Case]:
@@ -114,7 +127,7 @@ class Cases:
                 self._noise(tokens, s.heads, s.head),
             )
             caches = self._caches(2, sequences, length, s.kv_heads, s.head)
-            arguments = out, queries, *caches, batch, s.head**-0.5, Sight()
+            arguments = out, queries, *caches, batch, s.head**-0.5, AttentionMask()
             yield Case(name, "attend", arguments, flops=4 * pairs * s.head)
 
             shape, extra = (tokens, s.heads, s.latent), s.latent // 8
@@ -135,7 +148,7 @@ class Cases:
             )
 
             state = replace(tail, data=self._floats(sequences, s.heads, 1, s.head**2))
-            decay = Decay(self._floats(s.heads).sigmoid() / 8, self._floats(s.heads, 1))
+            decay = DecayArgs(self._floats(s.heads).sigmoid() / 8, self._floats(s.heads, 1))
             forget, write = self._floats(2, *shape[:2])
             for op, last in (("gated_delta", write), ("selective_scan", self._floats(s.heads))):
                 arguments = out, q, k, v, forget[..., None], last, decay, state, batch
@@ -158,18 +171,18 @@ class Cases:
             yield Case(name, "matmul_stack", arguments, flops=2 * tokens * chosen * n * k)
         shares, choices = self._floats(s.tokens, chosen), torch.zeros(s.tokens, chosen).int()
         logits = self._floats(s.tokens, s.experts)
-        yield Case("", "route", (choices, shares, logits, Routing("softmax")), (0, 1))
+        yield Case("", "route", (choices, shares, logits, RoutingArgs("softmax")), (0, 1))
         results = self._noise(s.prompt, chosen, k)
         yield Case("", "mix", (self._floats(s.prompt, 1, k), results, shares[: s.prompt, None]))
         read, carry, logits = (self._floats(s.tokens, *shape) for shape in ([4], [4, 5], [24]))
-        balance = Balance(self._floats(24), self._floats(24), 3, 1e-6)
+        balance = HyperConnectionArgs(self._floats(24), self._floats(24), 3, 1e-6)
         yield Case("", "weigh_streams", (read, carry, logits, balance), (0, 1))
 
     def _index(self) -> Iterator[Case]:
         s, size = self._sizes, 4
         (pooled,) = self._caches(1, 1, s.tokens // size, 1, s.head)
         gain, bias = self._floats(2, s.head)
-        pooling = Pooling(gain, bias, 1e-6, self._floats(size, s.head))
+        pooling = PoolingArgs(gain, bias, 1e-6, self._floats(size, s.head))
         members = self._caches(2, 1, s.tokens, 1, s.head)
         yield Case("", "pool_keys", (pooled, *members, pooling, _batch(1, 0, s.tokens)))
 
@@ -187,7 +200,7 @@ class Cases:
         keys = torch.randint(2**31, (rows, 2), generator=self._random).int()
         for name, heat, k, p in (("greedy", 0, 0, 1), ("top_p", 1, 0, 0.9), ("top_k", 1, 20, 0.9)):
             settings = heat * torch.ones(rows), torch.full_like(out, k), p * torch.ones(rows)
-            yield Case(name, "draw", (out, logits, Draws(*settings, keys)))
+            yield Case(name, "draw", (out, logits, SamplingMetadata(*settings, keys)))
 
     def _transfer(self) -> Iterator[Case]:
         s, layers = self._sizes, 4
@@ -196,7 +209,7 @@ class Cases:
         places = torch.stack([index.flip(0) // _PAGE_ROWS, index % _PAGE_ROWS, index], 1)
         stride = size + 4 * s.kv_heads * s.tokens
         offsets = [[layer * stride, layer * stride + size, layer] for layer in range(layers)]
-        rows = Rows(data, places, torch.tensor(offsets))
+        rows = StagedRows(data, places, torch.tensor(offsets))
         staging = torch.zeros(layers * stride, dtype=torch.uint8)
         yield Case("", "gather", (staging, rows))
         TorchOps(self._dtype).gather(staging, rows)
@@ -215,14 +228,14 @@ class Cases:
 
     def _caches(
         self, count: int, seats: int, length: int, heads: int, width: int, rows: int = _PAGE_ROWS
-    ) -> list[Paged]:
+    ) -> list[PagedCache]:
         """Full of noise, in shuffled pages, under one table."""
         pages = seats * -(-length // rows)
         table = torch.randperm(pages, generator=self._random).int().view(seats, -1)
-        return [Paged(self._noise(pages, heads, rows, width), table) for _ in range(count)]
+        return [PagedCache(self._noise(pages, heads, rows, width), table) for _ in range(count)]
 
 
-def _batch(sequences: int, first: int, count: int) -> Batch:
+def _batch(sequences: int, first: int, count: int) -> ForwardBatch:
     seats, starts = torch.arange(sequences).int(), torch.arange(sequences + 1).int() * count
     positions = torch.arange(first, first + count).int().repeat(sequences)
-    return Batch(positions, seats.repeat_interleave(count), starts, seats, count)
+    return ForwardBatch(positions, seats.repeat_interleave(count), starts, seats, count)

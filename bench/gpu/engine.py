@@ -14,24 +14,24 @@ import torch
 from torch import Tensor
 
 from ...cache.keys import UNIT, TokenChain
-from ...core.messages import Failure, Sampling, Submit, Token, Trace
+from ...core.messages import Failure, SamplingParams, Submit, Token, Trace
 from ...core.settings import parse_settings
 from ...decode.admit import submit
-from ...engine.config import draw_blueprints
-from ...engine.executor.executor import Crew
+from ...engine.config import build_worker_configs
+from ...engine.executor.executor import Executor
 from ...engine.executor.rank import Rank
-from ...engine.scheduler.request import Sequence
+from ...engine.scheduler.request import Request
 from ...engine.worker import Worker
 from ...kernels.interface import Ops
-from ...models.loading.source import Source, open_model
-from ...prefill.exporter import Loan
-from ...transfer.receiver import receive
-from ...transfer.span.export_plan import Offering
+from ...models.loading.source import ModelSource, open_model
+from ...prefill.exporter import CachedExport
+from ...transfer.receiver import receive_span
+from ...transfer.span.export_plan import ExportPlan
 from ...transfer.span.manifest import Manifest
 from ...transfer.span.span import Span
-from ...transfer.span.work import Load
-from ...transfer.staging.allocator import Buffer
-from ...transfer.staging.commands import Fill, Gather, Ranks
+from ...transfer.span.work import RankChunk
+from ...transfer.staging.allocator import StagingBuffer
+from ...transfer.staging.commands import CopyIn, Gather, TransferExecutor
 from .kernels import Verdict
 
 _VOCABULARY = 512
@@ -126,7 +126,7 @@ class _Judge:
 
 @contextlib.asynccontextmanager
 async def _worker(
-    source: Source, ops: Ops, trial: Trial, block_size: int, cache_size: str
+    source: ModelSource, ops: Ops, trial: Trial, block_size: int, cache_size: str
 ) -> AsyncIterator[Worker]:
     values = {
         "model": source.name,
@@ -136,22 +136,22 @@ async def _worker(
         "transfer": {"staging_size": "1MiB"},
     }
     gpus = int(ops.device.type == "cuda")
-    blueprint = draw_blueprints(parse_settings(values), source, gpus)["decode"]
-    worker = Worker(blueprint, Crew(Rank(blueprint, ops)))
+    config = build_worker_configs(parse_settings(values), source, gpus)["decode"]
+    worker = Worker(config, Executor(Rank(config, ops)))
     running = asyncio.create_task(worker.run())
     try:
         yield worker
     finally:
         running.cancel()
         await asyncio.wait([running])
-        worker.crew.rank.close()
+        worker.executor.rank.close()
 
 
 async def _answer(
     worker: Worker, prompt: list[int], length: int, origins: list[_Relay] | None = None
 ) -> list[Token]:
     messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
-    sampling = Sampling(length, temperature=1.0, top_p=0.9, logprobs=0)
+    sampling = SamplingParams(length, temperature=1.0, top_p=0.9, logprobs=0)
     submit(worker, Submit(0, prompt, sampling), messages.put_nowait, origins or ())
     answer = []
     for _ in range(length):
@@ -172,16 +172,18 @@ class _Relay:
     trusted: bool = True
     peer: str = "relay"
 
-    async def fill(self, sequence: Sequence, span: Span) -> Trace:
+    async def fill(self, sequence: Request, span: Span) -> Trace:
         sender, receiver = self.sender, self.receiver
-        chain = TokenChain(sender.blueprint.identity, "", sequence.tokens[: span.stop])
-        loan = Loan.of(sender, chain, 1.0)
+        chain = TokenChain(sender.config.identity, "", sequence.tokens[: span.stop])
+        loan = CachedExport.of(sender, chain, 1.0)
         assert loan, "the sender has not kept its prompt"
-        layout, chunk_bytes = receiver.blueprint.layout, receiver.arena.chunk_bytes
-        self._offering = Offering(sender.span(chain, span.stop), layout, chunk_bytes)
-        self._holding = loan.holding
+        layout, chunk_bytes = receiver.config.parallel, receiver.staging_allocator.chunk_bytes
+        self._offering = ExportPlan(sender.describe_span(chain, span.stop), layout, chunk_bytes)
+        self._holding = loan.req_blocks
         try:
-            sizes = await receive(self, span, sequence.holding, receiver.arena, receiver)
+            sizes = await receive_span(
+                self, span, sequence.req_blocks, receiver.staging_allocator, receiver
+            )
         finally:
             loan.release()
         return Trace(0.0, 0.0, 0.0, self.peer, sizes)
@@ -189,20 +191,34 @@ class _Relay:
     async def offer(self) -> tuple[Manifest, int]:
         return self._offering.manifest, 1
 
-    async def available(self, chunk: int) -> None:
+    async def wait_for_chunk(self, chunk: int) -> None:
         """Every chunk is at hand."""
 
-    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
-        sender, (sent,), (load,) = self.sender, self._offering.loads(chunk, self._holding), loads
-        staged = await sender.arena.acquire(self._offering.buffer_sizes[chunk], self.peer)
+    async def fetch(
+        self,
+        chunk: int,
+        rank_chunks: list[RankChunk],
+        buffer: StagingBuffer,
+        executor: TransferExecutor,
+    ) -> None:
+        sender, (sent,), (load,) = (
+            self.sender,
+            self._offering.rank_chunks(chunk, self._holding),
+            rank_chunks,
+        )
+        staged = await sender.staging_allocator.acquire(
+            self._offering.buffer_sizes[chunk], self.peer
+        )
         try:
-            staged.lend(sender.order([Gather(sent, staged.offset)]))
-            await staged.returned()
-            memory = sender.crew.rank.staging.memory[staged.offset :]
-            parcels = [memory[p.remote :][: p.size].to("cpu", copy=True) for p in load.parcels]
+            staged.attach_job(sender.execute_transfer([Gather(sent, staged.offset)]))
+            await staged.wait_for_job()
+            memory = sender.executor.rank.staging.memory[staged.offset :]
+            segments = [
+                memory[p.remote_offset :][: p.size].to("cpu", copy=True) for p in load.segments
+            ]
         finally:
-            sender.arena.release(staged)
-        parcels[0][0] ^= int(self.damages)
-        order = Fill(load, buffer.offset, [parcel.numpy().tobytes() for parcel in parcels])
-        buffer.lend(ranks.order([order]))
-        await buffer.returned()
+            sender.staging_allocator.release(staged)
+        segments[0][0] ^= int(self.damages)
+        order = CopyIn(load, buffer.offset, [parcel.numpy().tobytes() for parcel in segments])
+        buffer.attach_job(executor.execute_transfer([order]))
+        await buffer.wait_for_job()

@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 
 from ...core.errors import ConfigError
-from ..replay.trace import Trace
+from ..replay.trace import WorkloadTrace
 
 # With a space before it, each is one token in the usual vocabularies.
 _WORDS = """
@@ -25,14 +25,14 @@ milk salt gold iron wood glass paper table chair window garden market letter son
 
 
 @dataclass(frozen=True)
-class Shot:
+class LoadRequest:
     prompt: Callable[[], str]  # made when it is due, since a trace's would fill the memory
     output_tokens: int
     due: float | None = None  # seconds from the start. None: as soon as a client is free
 
 
 @dataclass
-class Outcome:
+class LoadResult:
     sent: float  # seconds from the start; when it was due, if a limit on clients held it back
     arrivals: list[float] = field(default_factory=list)  # of the pieces that carried tokens
     prompt_tokens: int = 0
@@ -42,46 +42,55 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class OpenAIEndpoint:
     url: str
     model: str | None = None  # by default, the first that it lists
     api_key: str | None = None
     timeout: float = 600
 
 
-def words(seed: object, count: int) -> str:
+def random_words(seed: object, count: int) -> str:
     return "".join(f" {word}" for word in random.Random(repr(seed)).choices(_WORDS, k=count))
 
 
-def synthetic(count: int, prompt: int, output: int, rate: float | None, seed: int) -> list[Shot]:
+def synthetic_requests(
+    num_requests: int, prompt_tokens: int, output_tokens: int, rate: float | None, seed: int
+) -> list[LoadRequest]:
     """Unrelated prompts. With a rate, they arrive as a Poisson process."""
     rng = random.Random(seed)
     gaps = (rng.expovariate(rate) for _ in itertools.count()) if rate else None
     times = itertools.accumulate(gaps, initial=0.0) if gaps else itertools.repeat(None)
     return [
-        Shot(lambda number=number: words((seed, number), prompt), output, due)
-        for number, due in zip(range(count), times, strict=False)
+        LoadRequest(
+            lambda number=number: random_words((seed, number), prompt_tokens), output_tokens, due
+        )
+        for number, due in zip(range(num_requests), times, strict=False)
     ]
 
 
-def from_trace(trace: Trace, count: int | None, speed: float, seed: int) -> list[Shot]:
+def requests_from_trace(
+    trace: WorkloadTrace, max_requests: int | None, speed: float, seed: int
+) -> list[LoadRequest]:
     """Prompts share text exactly where the trace's share blocks."""
 
     def text(chain: Any) -> str:
         stops = [*range(trace.unit, len(chain), trace.unit), len(chain)]
         sizes = (stop - start for start, stop in itertools.pairwise([0, *stops]))
         blocks = zip(stops, sizes, strict=True)
-        return "".join(words((seed, chain.key(stop)), size) for stop, size in blocks)
+        return "".join(random_words((seed, chain.key(stop)), size) for stop, size in blocks)
 
     return [
-        Shot(lambda chain=chain: text(chain), max(1, output), arrival / speed)
-        for arrival, chain, output in trace.requests[:count]
+        LoadRequest(lambda chain=chain: text(chain), max(1, output), arrival / speed)
+        for arrival, chain, output in trace.requests[:max_requests]
     ]
 
 
-async def drive(
-    endpoint: Endpoint, shots: list[Shot], clients: int | None, advance: Callable[[], None]
-) -> list[Outcome]:
+async def run_load(
+    endpoint: OpenAIEndpoint,
+    requests: list[LoadRequest],
+    max_concurrency: int | None,
+    on_finish: Callable[[], None],
+) -> list[LoadResult]:
     base = endpoint.url.rstrip("/").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -90,27 +99,27 @@ async def drive(
         read_bufsize=1 << 20,
     ) as session:
         model = endpoint.model or await _first_model(session, base)
-        free, began = asyncio.Semaphore(clients or len(shots)), time.perf_counter()
+        free, began = asyncio.Semaphore(max_concurrency or len(requests)), time.perf_counter()
 
         def clock() -> float:
             return time.perf_counter() - began
 
-        async def fire(shot: Shot) -> Outcome:
+        async def fire(shot: LoadRequest) -> LoadResult:
             await asyncio.sleep((shot.due or 0) - clock())
             async with free:
                 body = _body(model, shot)
-                outcome = Outcome(clock() if shot.due is None else shot.due)
+                outcome = LoadResult(clock() if shot.due is None else shot.due)
                 try:
                     await _stream(session.post(f"{base}/completions", json=body), outcome, clock)
                 except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                     outcome.error = str(error) or type(error).__name__
-            advance()
+            on_finish()
             return outcome
 
-        return await asyncio.gather(*map(fire, shots))
+        return await asyncio.gather(*map(fire, requests))
 
 
-def _body(model: str, shot: Shot) -> dict[str, Any]:
+def _body(model: str, shot: LoadRequest) -> dict[str, Any]:
     return {
         "model": model,
         "prompt": shot.prompt(),
@@ -130,7 +139,7 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
         raise ConfigError(f"{base}/models names no model: {error!s:.200}") from None
 
 
-async def _stream(call: Any, outcome: Outcome, clock: Callable[[], float]) -> None:
+async def _stream(call: Any, outcome: LoadResult, clock: Callable[[], float]) -> None:
     finished = False
     async with call as reply:
         if reply.status != 200:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from .generator import Outcome
+from .generator import LoadResult
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -20,12 +20,12 @@ class Objectives(Struct, frozen=True):
     first_token: float | None = None
     per_token: float | None = None  # its mean, after the first
 
-    def met_by(self, outcome: Outcome) -> bool:
+    def met_by(self, outcome: LoadResult) -> bool:
         limits = (self.first_token, _first_token(outcome)), (self.per_token, _per_token(outcome))
         return all(limit is None or value is None or value <= limit for limit, value in limits)
 
 
-class Summary(Struct):
+class LoadSummary(Struct):
     requests: int
     errors: dict[str, int]
     seconds: float
@@ -42,11 +42,11 @@ class Summary(Struct):
     goodput: float  # good requests a second
 
 
-def summarise(outcomes: list[Outcome], objectives: Objectives) -> Summary:
+def summarise(outcomes: list[LoadResult], objectives: Objectives) -> LoadSummary:
     whole = [outcome for outcome in outcomes if outcome.error is None]
     seconds = max((outcome.arrivals[-1] for outcome in whole), default=0.0)
     tokens, good = sum(o.output_tokens for o in whole), sum(map(objectives.met_by, whole))
-    return Summary(
+    return LoadSummary(
         requests=len(outcomes),
         errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
         seconds=seconds,
@@ -64,7 +64,7 @@ def summarise(outcomes: list[Outcome], objectives: Objectives) -> Summary:
     )
 
 
-def draw(file: Path, summary: Summary, outcomes: list[Outcome]) -> None:
+def plot_load(file: Path, summary: LoadSummary, outcomes: list[LoadResult]) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     whole = [outcome for outcome in outcomes if outcome.error is None]
@@ -90,16 +90,16 @@ def draw(file: Path, summary: Summary, outcomes: list[Outcome]) -> None:
     figure.savefig(file)
 
 
-def _first_token(outcome: Outcome) -> float:
+def _first_token(outcome: LoadResult) -> float:
     return 1000 * (outcome.arrivals[0] - outcome.sent)
 
 
-def _per_token(outcome: Outcome) -> float | None:
+def _per_token(outcome: LoadResult) -> float | None:
     later = outcome.output_tokens - 1
     return 1000 * (outcome.arrivals[-1] - outcome.arrivals[0]) / later if later > 0 else None
 
 
-def _gaps(outcomes: list[Outcome]) -> list[float]:
+def _gaps(outcomes: list[LoadResult]) -> list[float]:
     return [1000 * (b - a) for o in outcomes for a, b in itertools.pairwise(o.arrivals)]
 
 

@@ -8,10 +8,10 @@ import statistics
 import torch
 
 from ...kernels.c.ops import COps
-from ...kernels.device import large_memory
+from ...kernels.device import allocate_bytes
 from ...kernels.reference import TorchOps
 from ...models.loading.source import open_model
-from .harness import Reference, Stand, medians, milliseconds
+from .harness import EngineHarness, Reference, medians, milliseconds
 from .suite import Figure
 
 _CONTEXT = 512
@@ -25,15 +25,15 @@ def measure(model: str) -> list[Figure]:
     torch.set_num_threads(1)
     source = open_model(model)
     ops = COps(getattr(torch, source.dtype))
-    stand, reference = Stand(source, ops), Reference(source)
-    fallback = Stand(open_model(model, "float32"), TorchOps(torch.float32))
-    (group,) = stand.worker.blueprint.groups
-    key = group.geometry.tensors[0]
-    kv = torch.randn(len(group.layers), 2, key.heads, _CONTEXT, key.width).to(ops.dtype)
+    stand, reference = EngineHarness(source, ops), Reference(source)
+    fallback = EngineHarness(open_model(model, "float32"), TorchOps(torch.float32))
+    (group,) = stand.worker.config.groups
+    key = group.spec.tensors[0]
+    kv = torch.randn(len(group.layers), 2, key.num_heads, _CONTEXT, key.width).to(ops.dtype)
 
     # What a step cannot avoid reading: every weight, and the cache.
     weights = reference.model.num_parameters() * ops.dtype.itemsize
-    memory = large_memory(weights + kv.nbytes).fill_(1)
+    memory = allocate_bytes(weights + kv.nbytes).fill_(1)
 
     def floor() -> float:
         return statistics.median(milliseconds(lambda: ops.read_memory(memory)) for _ in range(15))

@@ -8,10 +8,10 @@ from unittest import mock
 
 import torch
 
-from ...core.process import usable_cores
+from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.layers.recurrent import DeltaModule
-from .harness import Reference, Stand, medians, milliseconds
+from .harness import EngineHarness, Reference, medians, milliseconds
 from .seeded import seeded_hybrid
 from .suite import Figure
 
@@ -21,10 +21,10 @@ _ROUNDS = 3
 
 def measure(_: str) -> list[Figure]:
     ops = COps(torch.bfloat16)
-    ops.threads = usable_cores()
-    torch.set_num_threads(ops.threads)
+    ops.num_threads = count_usable_cores()
+    torch.set_num_threads(ops.num_threads)
     with seeded_hybrid() as source:
-        stand, reference = Stand(source, ops), Reference(source)
+        stand, reference = EngineHarness(source, ops), Reference(source)
         cache = reference.run(8, _CONTEXT)
         stand.prefill(_PROMPT)
         prefill, their_prefill, step, their_step = medians(
@@ -58,7 +58,7 @@ def _alone(job: Callable[[], float]) -> float:
         torch.set_num_threads(threads)
 
 
-def _recurrent(stand: Stand, tokens: int) -> float:
+def _recurrent(stand: EngineHarness, tokens: int) -> float:
     """Milliseconds that a prefill spends in the recurrent mixers, projections included."""
     spent, call = [], DeltaModule.__call__
 

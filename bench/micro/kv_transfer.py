@@ -15,31 +15,31 @@ import grpc
 import torch
 import uvloop
 
-from ...cache.groups import form_groups
-from ...cache.pool import Pool
-from ...cache.request_blocks import Holding
-from ...cache.spec import Geometry, TensorSpec
-from ...cache.storage import Storage
+from ...cache.groups import build_groups
+from ...cache.pool import PagePool
+from ...cache.request_blocks import RequestBlocks
+from ...cache.spec import KVCacheSpec, TensorSpec
+from ...cache.storage import KVStorage
 from ...core import wire
 from ...core.aio import when_all
-from ...core.parallel import Layout
+from ...core.parallel import ParallelConfig
 from ...core.process import LoopThread
 from ...core.settings import TransferSettings
 from ...kernels.c.ops import COps
-from ...kernels.device import Lane
+from ...kernels.device import DeviceQueue
 from ...prefill.sender import Sender
-from ...transfer.protocol import Deadlines, FromReceiver, Pull
-from ...transfer.remote import RemoteFeed
+from ...transfer.protocol import Deadlines, Pull, ReceiverMessage
+from ...transfer.remote import RemoteReader
 from ...transfer.span.span import Span
-from ...transfer.staging.allocator import Arena
-from ...transfer.staging.commands import Order
+from ...transfer.staging.allocator import StagingAllocator
+from ...transfer.staging.commands import TransferCommand
 from ...transfer.staging.executor import Staging
 from ...transfer.transport.nixl import NixlTransport
 
 # Llama 3.1 8B's cache, of which 512 tokens are 64 MiB.
 LAYERS, SPAN_BYTES = 32, 64 << 20
 _TOKENS = list(range(512))
-_LAYER = Geometry(
+_LAYER = KVCacheSpec(
     "full", tuple(TensorSpec(n, 8, ("dim",), (128,), "bfloat16") for n in ("key", "value"))
 )
 
@@ -47,55 +47,57 @@ _LAYER = Geometry(
 class _Side:
     """All ranks of one worker, holding pages for the span. As a supply, it is always ready."""
 
-    def __init__(self, layout: Layout, block_size: int) -> None:
+    def __init__(self, layout: ParallelConfig, block_size: int) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         torch.set_num_threads(1)
-        groups = form_groups(((_LAYER,),) * LAYERS, block_size, layout)
+        groups = build_groups(((_LAYER,),) * LAYERS, block_size, layout)
         ops, staging_size = COps(torch.bfloat16), TransferSettings().staging_size
         size = groups[0].page_bytes * len(groups[0].blocks(0, len(_TOKENS)))
         self.stagings = []
-        for rank in range(layout.ranks):
-            storage = Storage(groups, size, 1, 1, ops, rank)
+        for rank in range(layout.world_size):
+            storage = KVStorage(groups, size, 1, 1, ops, rank)
             storage.pool.view(torch.int64).random_()
-            lane = Lane(ops.device, "kvspan-rank")
+            lane = DeviceQueue(ops.device, "kvspan-rank")
             self.stagings.append(Staging(staging_size, storage, ops, lane, NixlTransport))
         self.endpoints = [s.transport.endpoint for s in self.stagings if s.transport]
-        self.layout, self.arena = layout, Arena(staging_size)
-        self.holding = Holding(Pool(groups, size))
-        self.holding.grow(0, len(_TOKENS))
+        self.layout, self.staging_allocator = layout, StagingAllocator(staging_size)
+        self.req_blocks = RequestBlocks(PagePool(groups, size))
+        self.req_blocks.allocate(0, len(_TOKENS))
 
     def span(self) -> Span:
-        return Span(self.holding.pool.groups, "benchmark", "tokens", len(_TOKENS))
+        return Span(self.req_blocks.pool.groups, "benchmark", "tokens", len(_TOKENS))
 
-    def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
-        return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])
+    def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
+        return when_all([s.obey(order) for s, order in zip(self.stagings, commands, strict=True)])
 
     breaks: Sequence[int] = ()
 
-    def covers(self, tokens: int) -> bool:
+    def is_computed(self, num_tokens: int) -> bool:
         return True
 
-    async def changed(self) -> None: ...
+    async def wait_for_progress(self) -> None: ...
 
     async def ping(self) -> None: ...
 
-    def effort(self) -> tuple[float, float, int]:
+    def compute_stats(self) -> tuple[float, float, int]:
         return 0.0, 0.0, 0
 
     def release(self) -> None: ...
 
 
-def _send(layout: Layout, parent: Connection) -> None:
+def _send(layout: ParallelConfig, parent: Connection) -> None:
     """The sending process. It answers each message from its parent with its own CPU time."""
     side = _Side(layout, 16)
 
     async def export(_: Any, link: Any) -> None:
-        await Sender(link, await link.read(), side.arena, side, Deadlines()).send(side.span(), side)
+        await Sender(link, await link.read(), side.staging_allocator, side, Deadlines()).send(
+            side.span(), side
+        )
 
     async def serve() -> None:
         server = grpc.aio.server(options=wire.OPTIONS)
         method = grpc.stream_stream_rpc_method_handler(
-            export, wire.decoder(FromReceiver), wire.encode
+            export, wire.decoder(ReceiverMessage), wire.encode
         )
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, {"Export": method})
         server.add_generic_rpc_handlers([handler])
@@ -107,12 +109,12 @@ def _send(layout: Layout, parent: Connection) -> None:
     uvloop.run(serve())
 
 
-class HandOver:
+class TransferHarness:
     def __init__(self, side: _Side, sender: Connection) -> None:
         self._side, self._sender = side, sender
         self._address = sender.recv_bytes().decode()
         self._loop = LoopThread("kvspan-loop")
-        self._channel: wire.Channel | None = None
+        self._channel: wire.WorkerChannel | None = None
         for _ in range(3):  # to connect, and to touch the staging memory
             self.wall_time()
 
@@ -131,20 +133,24 @@ class HandOver:
         return float(self._sender.recv_bytes()) + time.process_time()
 
     async def _pull(self) -> float:
-        self._channel = self._channel or wire.Channel(self._address, "")
+        self._channel = self._channel or wire.WorkerChannel(self._address, "")
         side, began = self._side, time.perf_counter()
-        pull = Pull("benchmark", _TOKENS, side.layout, side.arena.chunk_bytes)
-        feed = RemoteFeed("sender", self._channel, pull, Deadlines())
-        sizes = await feed.into(side.span(), side.holding, side.arena, side)
-        written = await side.arena.acquire(side.arena.quota, feed.peer)  # once all else is back
+        pull = Pull("benchmark", _TOKENS, side.layout, side.staging_allocator.chunk_bytes)
+        feed = RemoteReader("sender", self._channel, pull, Deadlines())
+        sizes = await feed.receive_into(side.span(), side.req_blocks, side.staging_allocator, side)
+        written = await side.staging_allocator.acquire(
+            side.staging_allocator.quota, feed.peer
+        )  # once all else is back
         elapsed = time.perf_counter() - began
-        side.arena.release(written)
+        side.staging_allocator.release(written)
         assert sum(sizes.values()) == SPAN_BYTES
         return elapsed * 1000
 
 
 @contextlib.contextmanager
-def hand_over(sender: Layout, receiver: Layout, block_size: int) -> Iterator[HandOver]:
+def transfer_harness(
+    sender: ParallelConfig, receiver: ParallelConfig, block_size: int
+) -> Iterator[TransferHarness]:
     """From pages of 16 tokens to pages of `block_size`."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -153,7 +159,7 @@ def hand_over(sender: Layout, receiver: Layout, block_size: int) -> Iterator[Han
     theirs.close()
     side = _Side(receiver, block_size)
     try:
-        yield HandOver(side, ours)
+        yield TransferHarness(side, ours)
     finally:
         for staging in side.stagings:
             staging.close()

@@ -9,25 +9,25 @@ from pathlib import Path
 import psutil
 import torch
 
-from ...cache.groups import form_groups
-from ...cache.pool import Pool
-from ...cache.request_blocks import Holding
-from ...cache.spec import Geometry, TensorSpec
-from ...cache.storage import Storage
-from ...core.parallel import Layout
+from ...cache.groups import build_groups
+from ...cache.pool import PagePool
+from ...cache.request_blocks import RequestBlocks
+from ...cache.spec import KVCacheSpec, TensorSpec
+from ...cache.storage import KVStorage
+from ...core.parallel import ParallelConfig
 from ...core.settings import TransferSettings
 from ...kernels.c.ops import COps
 from ...kernels.mesh import join_mesh
 from ...models.decoder import Decoder
-from ...models.loading.source import Source
-from ...models.spec.blocks import State
-from ...transfer.span.export_plan import Offering
+from ...models.loading.source import ModelSource
+from ...models.spec.blocks import StateShape
+from ...transfer.span.export_plan import ExportPlan
 from ...transfer.span.import_plan import plan_import
-from ...transfer.span.routes import routes_for
+from ...transfer.span.routes import get_routes
 from ...transfer.span.span import Span
-from ...transfer.staging.allocator import Arena
+from ...transfer.staging.allocator import StagingAllocator
 from .harness import medians, milliseconds
-from .kv_transfer import LAYERS, hand_over
+from .kv_transfer import LAYERS, transfer_harness
 from .seeded import seeded_hybrid
 from .suite import Figure
 
@@ -39,33 +39,36 @@ def measure(_: str) -> list[Figure]:
 
 
 def _copying() -> list[Figure]:
-    tp, pp = Layout(LAYERS, tp=2), Layout(LAYERS, pp=2)
-    with hand_over(tp, tp, 16) as equal, hand_over(tp, pp, 32) as unequal:
+    tp, pp = ParallelConfig(LAYERS, tp=2), ParallelConfig(LAYERS, pp=2)
+    with transfer_harness(tp, tp, 16) as equal, transfer_harness(tp, pp, 32) as unequal:
         same, different = medians(31, equal.cpu_time, unequal.cpu_time)
     return [Figure("CPU for 64 MiB, TP 2 to PP 2", different, "TP 2 to TP 2", same, at_most=1.25)]
 
 
 def _planning() -> list[Figure]:
     """Kimi-K3's geometry and 128k tokens, from TP 8 PP 2 to TP 8 DCP 8, at block 1,536."""
-    kda = State(96, 96, 128, 128, 4).geometry("kda", "bfloat16")
-    latent = Geometry("latent", (TensorSpec("latent", 1, ("dim",), (576,), "bfloat16"),))
+    kda = StateShape(96, 96, 128, 128, 4).cache_spec("kda", "bfloat16")
+    latent = KVCacheSpec("latent", (TensorSpec("latent", 1, ("dim",), (576,), "bfloat16"),))
     caches = tuple((latent if n % 4 == 0 or n == 93 else kda,) for n in range(1, 94))
-    sender, receiver = Layout(93, tp=8, pp=2), Layout(93, tp=8, dcp=8)
-    tokens, groups = list(range(128 << 10)), form_groups(caches, 1536, receiver)
-    arena, holding = Arena(TransferSettings().staging_size), Holding(Pool(groups, 8 << 30))
-    holding.grow(len(tokens), len(tokens) + 1)
-    sent = Span(form_groups(caches, 1536, sender), "benchmark", "tokens", len(tokens))
-    manifest = Offering(sent, receiver, arena.chunk_bytes).manifest
+    sender, receiver = ParallelConfig(93, tp=8, pp=2), ParallelConfig(93, tp=8, dcp=8)
+    tokens, groups = list(range(128 << 10)), build_groups(caches, 1536, receiver)
+    staging_allocator, req_blocks = (
+        StagingAllocator(TransferSettings().staging_size),
+        RequestBlocks(PagePool(groups, 8 << 30)),
+    )
+    req_blocks.allocate(len(tokens), len(tokens) + 1)
+    sent = Span(build_groups(caches, 1536, sender), "benchmark", "tokens", len(tokens))
+    manifest = ExportPlan(sent, receiver, staging_allocator.chunk_bytes).manifest
 
     def plan() -> float:
         def check_and_plan() -> None:
             span = Span(groups, "benchmark", "tokens", len(tokens))
-            plan_import(manifest, sender.ranks, span, holding, arena.quota)
+            plan_import(manifest, sender.world_size, span, req_blocks, staging_allocator.quota)
 
-        return milliseconds(check_and_plan) / receiver.ranks
+        return milliseconds(check_and_plan) / receiver.world_size
 
     def first_plan() -> float:
-        routes_for.cache_clear()
+        get_routes.cache_clear()
         return plan()
 
     first, later = medians(21, first_plan, plan)
@@ -85,13 +88,13 @@ def _weights() -> Figure:
     return Figure("a rank's weights at TP 2", memory[1], "TP 1", memory[0], "MiB", at_most=0.6)
 
 
-def _load(source: Source, tp: int, rank: int) -> float:
+def _load(source: ModelSource, tp: int, rank: int) -> float:
     """By how many MiB loading its share makes a rank's process grow."""
-    ops, layout = COps(torch.bfloat16), Layout(len(source.caches), tp)
-    groups = form_groups(source.caches, 16, layout)
-    storage = Storage(groups, max(group.page_bytes for group in groups), 1, 16, ops, rank)
+    ops, layout = COps(torch.bfloat16), ParallelConfig(len(source.caches), tp)
+    groups = build_groups(source.caches, 16, layout)
+    storage = KVStorage(groups, max(group.page_bytes for group in groups), 1, 16, ops, rank)
     store = torch.distributed.FileStore(str(Path(source.folder, "meeting")))
-    mesh = join_mesh(storage.place, store, ops.device) if tp > 1 else None
+    mesh = join_mesh(storage.rank_info, store, ops.device) if tp > 1 else None
     before = psutil.Process().memory_info().rss
     model = Decoder(source, ops, storage, 1, 16, mesh)
     grown = psutil.Process().memory_info().rss - before

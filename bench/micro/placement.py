@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 
 from ...cache.keys import UNIT, TokenChain
-from ...core.messages import Counters, GroupReport, Peer, Removed, Report, Stored
+from ...core.messages import BlockRemoved, BlockStored, Counters, GroupReport, Peer, Report
 from ...core.settings import RouterSettings
-from ...router.placement.policy import Placement, Route
+from ...router.placement.policy import PlacementPolicy, Route
 from .suite import Figure
 
 _LENGTH, _SYSTEM, _INTERVAL = 32_768, 2048, 4096
@@ -31,7 +31,7 @@ class _Cluster:
     """
 
     def __init__(self, workers: int, groups: list[GroupReport]) -> None:
-        self.placement, self._groups = Placement(RouterSettings()), groups
+        self.placement, self._groups = PlacementPolicy(RouterSettings()), groups
         self._random = random.Random(0)
         self._system, self._document = self._tokens(_SYSTEM), self._tokens(_LENGTH - _SYSTEM)
         self._peers = [Peer("prefill" if n % 2 else "decode", n, "") for n in range(workers)]
@@ -65,7 +65,7 @@ class _Cluster:
                 placing.append(milliseconds)
                 self._running.append(route)
                 if len(self._running) > len(self._peers) // 4:
-                    self.placement.finished(self._running.popleft())
+                    self.placement.mark_finished(self._running.popleft())
         return hashing, placing
 
     def _prompt(self) -> list[int]:
@@ -76,23 +76,25 @@ class _Cluster:
 
     def _fill(self, peer: Peer) -> None:
         if peer in self._cached:
-            gone = [Removed(e.keys, e.groups, e.tier) for e in self._events(*self._cached[peer])]
-            self.placement.observe(peer, gone)
+            gone = [
+                BlockRemoved(e.keys, e.groups, e.tier) for e in self._events(*self._cached[peer])
+            ]
+            self.placement.apply_events(peer, gone)
         self._texts += 1
         self._cached[peer] = self._texts, _LENGTH - self._random.randrange(100, 600)
         if self._random.random() < 0.1:
             self._cached[peer] = 0, self._random.randrange(_SYSTEM + UNIT, _LENGTH)
-        self.placement.observe(peer, self._events(*self._cached[peer]))
+        self.placement.apply_events(peer, self._events(*self._cached[peer]))
 
-    def _events(self, text: int, length: int) -> list[Stored]:
+    def _events(self, text: int, length: int) -> list[BlockStored]:
         chain = TokenChain("", "", self._text(text)[:length])
         keys = chain.keys[1:] + [chain.key(length)] * bool(length % UNIT)
-        events = [Stored(chain.keys[0], 0, length, keys, (0,), "device")]
+        events = [BlockStored(chain.keys[0], 0, length, keys, (0,), "device")]
         if _STATE in self._groups:
             for stop in (_SYSTEM, *range(_INTERVAL, length, _INTERVAL), length):
                 start = (stop - 1) // UNIT * UNIT
                 events.append(
-                    Stored(chain.key(start), start, stop, [chain.key(stop)], (1,), "device")
+                    BlockStored(chain.key(start), start, stop, [chain.key(stop)], (1,), "device")
                 )
         return events
 
@@ -117,7 +119,10 @@ def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
         grown = psutil.Process().memory_info().rss - empty
         hashing, placing = cluster.time(rounds, _BATCH)
         _hashing, cold = cluster.time(rounds // 4, 1)
-        (median, worst), entries = np.percentile(placing, (50, 99)), cluster.placement.index_entries
+        (median, worst), entries = (
+            np.percentile(placing, (50, 99)),
+            cluster.placement.num_index_entries,
+        )
         figures += [
             Figure(f"{name}: placing, p99", worst, "the target", 1, at_most=1),
             Figure("between other work, p99", float(np.percentile(cold, 99)), "in a row", worst),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from ...core.process import usable_cores
+from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.loading.source import open_model
-from .harness import Stand
+from .harness import EngineHarness
 from .suite import Figure
 
 _BATCH, _CONTEXT, _STEPS = 8, 512, 20
@@ -17,13 +17,13 @@ def measure(model: str) -> list[Figure]:
     torch.set_num_threads(1)
     source = open_model(model)
     ops = COps(getattr(torch, source.dtype))
-    ops.threads = usable_cores()
-    stand = Stand(source, ops, max_model_len=12 * _CONTEXT, decode={"cache_size": "2GiB"})
-    (group,), pool = stand.worker.blueprint.groups, stand.worker.pool
+    ops.num_threads = count_usable_cores()
+    stand = EngineHarness(source, ops, max_model_len=12 * _CONTEXT, decode={"cache_size": "2GiB"})
+    (group,), pool = stand.worker.config.groups, stand.worker.pool
 
     def run(batch: int, context: int) -> tuple[float, float]:
         held = []
-        step = stand.step(batch, context, _STEPS, watch=lambda: held.append(pool.in_use[0]))
+        step = stand.step(batch, context, _STEPS, watch=lambda: held.append(pool.num_in_use[0]))
         return step, max(held) * group.page_bytes / 2**20
 
     (step, memory), usual = run(_BATCH, _CONTEXT), f"{_BATCH} at {_CONTEXT}"

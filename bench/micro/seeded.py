@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import torch
 
-from ...models.loading.source import Source, open_model
+from ...models.loading.source import ModelSource, open_model
 
 
 @contextlib.contextmanager
-def seeded_hybrid() -> Iterator[Source]:
+def seeded_hybrid() -> Iterator[ModelSource]:
     """Three of every four layers are recurrent. It is stored in bfloat16, as published ones are."""
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -6,16 +6,16 @@ import ctypes
 
 import torch
 
-from ...core.parallel import Layout
+from ...core.parallel import ParallelConfig
 from .harness import medians, milliseconds
-from .kv_transfer import LAYERS, SPAN_BYTES, hand_over
+from .kv_transfer import LAYERS, SPAN_BYTES, transfer_harness
 from .suite import Figure
 
 
 def measure(_: str) -> list[Figure]:
     source, target = torch.ones(2, SPAN_BYTES, dtype=torch.uint8)
     addresses = target.data_ptr(), source.data_ptr()
-    with hand_over(Layout(LAYERS), Layout(LAYERS), block_size=32) as span:
+    with transfer_harness(ParallelConfig(LAYERS), ParallelConfig(LAYERS), block_size=32) as span:
         ours, by_libc, by_torch = medians(
             31,
             span.wall_time,

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from ...core.errors import ConfigError
-from ...core.process import usable_cores
+from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.loading.source import open_model
-from .harness import Stand
+from .harness import EngineHarness
 from .suite import Figure
 
 _ANSWER_TOKENS = 128
@@ -47,8 +47,8 @@ def measure(model: str, questions: Path | None = None) -> list[Figure]:
         COps(getattr(torch, source.dtype)),
         AutoTokenizer.from_pretrained(source.folder),
     )
-    ops.threads = usable_cores()
-    stands = Stand(source, ops, speculation={"method": "ngram"}), Stand(source, ops)
+    ops.num_threads = count_usable_cores()
+    stands = EngineHarness(source, ops, speculation={"method": "ngram"}), EngineHarness(source, ops)
 
     def per_token(texts: list[str]) -> list[float]:
         """Milliseconds, after each answer's first token. The two take turns."""

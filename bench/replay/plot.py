@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from ...core.errors import ConfigError
-from .simulator import Outcome, Summary
+from .simulator import ReplayResult, ReplaySummary
 
 
-def check(file: Path) -> None:
+def check_plot_path(file: Path) -> None:
     """Before the replay, so that a slip does not waste it."""
     if file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--plot: expected a .png, .svg or .pdf file, got {file}")
@@ -18,7 +18,7 @@ def check(file: Path) -> None:
         raise ConfigError(f"--plot: there is no folder {file.parent}")
 
 
-def draw(file: Path, summary: Summary, outcomes: list[Outcome]) -> None:
+def plot_replay(file: Path, summary: ReplaySummary, outcomes: list[ReplayResult]) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     arrivals, tokens, cached, waits = np.array(sorted(outcomes)).T

@@ -12,19 +12,28 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...cache.groups import Group, form_groups
-from ...cache.pool import longest_sequence
-from ...cache.spec import Geometry, LayerCaches, TensorSpec
+from ...cache.groups import KVCacheGroup, build_groups
+from ...cache.pool import max_sequence_length
+from ...cache.spec import KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
-from ...core.messages import CacheEvent, Cleared, Counters, GroupReport, Pace, Peer, Report, Role
+from ...core.messages import (
+    AllBlocksCleared,
+    CacheEvent,
+    Counters,
+    GroupReport,
+    Peer,
+    Report,
+    Role,
+    WorkerRates,
+)
 from ...core.settings import RouterSettings
-from ...router.placement.policy import Placement
-from .trace import Request, Trace
-from .worker import STEP, Machine, Process, Timeline, Worker
+from ...router.placement.policy import PlacementPolicy
+from .trace import TraceRequest, WorkloadTrace
+from .worker import MAX_STEP_TOKENS, Process, SimulatedWorker, SimulatedWorkerConfig, Timeline
 
-Policy = Literal["prefix", "least_loaded", "round_robin", "attention_only"]
+ReplayPolicy = Literal["prefix", "least_loaded", "round_robin", "attention_only"]
 
-_ANY_ATTENTION = ((Geometry("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),)
+_ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),)
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Scenario:
     cache_size: int | None = None  # in bytes, in place of cache_tokens
     host_cache_size: int = 0
     caches: LayerCaches | None = None
-    policy: Policy = "prefix"
+    policy: ReplayPolicy = "prefix"
     prefill_workers: int = 0  # on top of `workers`
     disaggregate: Literal["auto", "always", "never"] = "auto"
     pulls: bool = True
@@ -46,14 +55,14 @@ class Scenario:
     link: float = 12.5e9  # bytes a second
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     arrival: float
     tokens: int
     cached: int
     first_token: float  # seconds after arrival
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class ReplaySummary(Struct, frozen=True, kw_only=True):
     """The fields are those of `kvspan replay --json`; docs/placement.md describes them."""
 
     simulated: bool = True
@@ -77,29 +86,33 @@ class Summary(Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
-class Replay:
-    def __init__(self, trace: Trace, scenario: Scenario) -> None:
-        self.outcomes: list[Outcome] = []
+class ReplaySimulator:
+    def __init__(self, trace: WorkloadTrace, scenario: Scenario) -> None:
+        self.outcomes: list[ReplayResult] = []
         self._trace, self._scenario, self._timeline = trace, scenario, Timeline()
         self._machine = machine = _machine(scenario, trace.unit)
-        self._longest = longest_sequence(machine.groups, machine.cache_size, STEP, 1 << 30)
+        self._longest = max_sequence_length(
+            machine.groups, machine.cache_size, MAX_STEP_TOKENS, 1 << 30
+        )
         policy = "prefix" if scenario.policy == "attention_only" else scenario.policy
         settings = RouterSettings(policy=policy, disaggregate=scenario.disaggregate)
-        self._placement = Placement(settings, trace.unit)
-        self.workers: dict[Peer, Worker] = {}
-        report = report_of(machine, self._longest, bool(scenario.caches and scenario.pulls))
+        self._placement = PlacementPolicy(settings, trace.unit)
+        self.workers: dict[Peer, SimulatedWorker] = {}
+        report = build_report(machine, self._longest, bool(scenario.caches and scenario.pulls))
         if scenario.policy == "attention_only":
             report = replace(report, groups=[g for g in report.groups if g.reach == "full"])
         counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
         for peer in (Peer(role, n, "") for role, count in counts.items() for n in range(count)):
-            self.workers[peer] = Worker(machine, self._timeline, partial(self._observe, peer))
+            self.workers[peer] = SimulatedWorker(
+                machine, self._timeline, partial(self._observe, peer)
+            )
             self._placement.add(peer, report)
-            self._placement.pace(peer, Pace(scenario.prompt_speed, scenario.link))
+            self._placement.set_rates(peer, WorkerRates(scenario.prompt_speed, scenario.link))
 
-    def run(self, advance: Callable[[], None] = lambda: None) -> Summary:
+    def run(self, on_finish: Callable[[], None] = lambda: None) -> ReplaySummary:
         """`advance` is called once for each request."""
         for request in self._trace.requests:
-            self._timeline.start(self._serve(request, advance), request.arrival)
+            self._timeline.start(self._serve(request, on_finish), request.arrival)
         self._timeline.run()
         fitting = sum(len(request.chain) <= self._longest for request in self._trace.requests)
         assert len(self.outcomes) == fitting, "some requests wait for ever"
@@ -109,11 +122,11 @@ class Replay:
 
     def _observe(self, peer: Peer, events: list[CacheEvent]) -> None:
         if self._scenario.policy == "attention_only":
-            growing = self.workers[peer].cache.device.growing
-            events = [e for e in events if isinstance(e, Cleared) or e.groups == growing]
-        self._placement.observe(peer, events)
+            growing = self.workers[peer].cache.device.full_groups
+            events = [e for e in events if isinstance(e, AllBlocksCleared) or e.groups == growing]
+        self._placement.apply_events(peer, events)
 
-    def _serve(self, request: Request, advance: Callable[[], None]) -> Process[None]:
+    def _serve(self, request: TraceRequest, advance: Callable[[], None]) -> Process[None]:
         chain, length = request.chain, len(request.chain)
         if length > self._longest:
             return advance()
@@ -121,23 +134,25 @@ class Replay:
         decode, hints = self.workers[route.decode], route.hints
         source = self.workers[hints.source.peer] if hints.source else None
         offered = hints.source.position if hints.source else 0
-        if route.prefill and decode.reach(chain, length - 1) < length - 1:
+        if route.prefill and decode.cached_length(chain, length - 1) < length - 1:
             prefill = self.workers[route.prefill]
-            export, cached = yield from prefill.take(chain, hints, source, offered, length - 1)
+            export, cached = yield from prefill.process_prompt(
+                chain, hints, source, offered, length - 1
+            )
             prefill.release(export)
-            claim, _ = yield from decode.take(chain, hints, None, length - 1, length)
+            claim, _ = yield from decode.process_prompt(chain, hints, None, length - 1, length)
         else:
-            claim, cached = yield from decode.take(chain, hints, source, offered, length)
-        self._placement.prefilled(route)
+            claim, cached = yield from decode.process_prompt(chain, hints, source, offered, length)
+        self._placement.mark_prefilled(route)
         waited = self._timeline.now - request.arrival
-        self.outcomes.append(Outcome(request.arrival, length, cached, waited))
+        self.outcomes.append(ReplayResult(request.arrival, length, cached, waited))
         if self._scenario.caches:
             yield request.output_tokens / self._scenario.answer_speed
         decode.release(claim)
-        self._placement.finished(route)
+        self._placement.mark_finished(route)
         advance()
 
-    def _summary(self) -> Summary:
+    def _summary(self) -> ReplaySummary:
         trace, scenario, workers = self._trace, self._scenario, self.workers
         tokens = sum(len(request.chain) for request in trace.requests)
         cached = sum(outcome.cached for outcome in self.outcomes)
@@ -146,9 +161,9 @@ class Replay:
         waits = [outcome.first_token for outcome in self.outcomes]
         latency = {f"p{p}": float(np.percentile(waits, p)) for p in (50, 90, 99)}
         blocks = len(workers) * (self._longest // trace.unit)
-        grows = [group.geometry.reach == "full" for group in self._machine.groups]
+        grows = [group.spec.reach == "full" for group in self._machine.groups]
         comparable = all(grows) and not scenario.host_cache_size
-        return Summary(
+        return ReplaySummary(
             policy=scenario.policy,
             workers=scenario.workers,
             prefill_workers=scenario.prefill_workers,
@@ -180,7 +195,7 @@ class Replay:
         return notes
 
 
-def pooled_lru(trace: Trace, blocks: int) -> int:
+def pooled_lru(trace: WorkloadTrace, blocks: int) -> int:
     """The tokens that one cache of so many blocks would find, with no delays."""
     cache: OrderedDict[bytes, None] = OrderedDict()
     found = 0
@@ -195,19 +210,19 @@ def pooled_lru(trace: Trace, blocks: int) -> int:
     return found
 
 
-def _machine(scenario: Scenario, unit: int) -> Machine:
+def _machine(scenario: Scenario, unit: int) -> SimulatedWorkerConfig:
     """A page is one of the trace's blocks."""
-    groups = form_groups(scenario.caches or _ANY_ATTENTION, unit)
-    per_block = sum(group.page_bytes for group in groups if group.geometry.reach == "full")
+    groups = build_groups(scenario.caches or _ANY_ATTENTION, unit)
+    per_block = sum(group.page_bytes for group in groups if group.spec.reach == "full")
     if not (scenario.cache_size or per_block):
         raise ConfigError("this model's cache does not grow by the token, so give --cache-size")
     size = scenario.cache_size or scenario.cache_tokens // unit * per_block
     interval = -(-scenario.checkpoint_interval // unit) * unit
     host, speed = scenario.host_cache_size, scenario.prompt_speed
-    return Machine(groups, unit, size, host, interval, speed, scenario.link)
+    return SimulatedWorkerConfig(groups, unit, size, host, interval, speed, scenario.link)
 
 
-def report_of(machine: Machine, cache_tokens: int, linked: bool) -> Report:
+def build_report(machine: SimulatedWorkerConfig, cache_tokens: int, linked: bool) -> Report:
     groups, transport = (
         [_report(group) for group in machine.groups],
         "simulated" if linked else None,
@@ -217,13 +232,13 @@ def report_of(machine: Machine, cache_tokens: int, linked: bool) -> Report:
     )
 
 
-def _report(group: Group) -> GroupReport:
-    geometry, layers = group.geometry, len(group.layers)
+def _report(group: KVCacheGroup) -> GroupReport:
+    geometry, layers = group.spec, len(group.layers)
     size = layers * geometry.row_bytes
     return GroupReport(
         *(group.name, layers, group.block_size, group.page_bytes, 0),
         reach=geometry.reach,
         extent=geometry.extent,
-        span_bytes_per_token=0 if group.in_place else size // geometry.stride,
-        span_fixed_bytes=size if group.in_place else 0,
+        span_bytes_per_token=0 if group.is_recurrent else size // geometry.stride,
+        span_fixed_bytes=size if group.is_recurrent else 0,
     )

@@ -38,7 +38,7 @@ _EXPECTED = (
     "or a CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
 )
 
-Record = tuple[str, list[tuple[str, Any]]]  # where it is, and its names and values
+RawRecord = tuple[str, list[tuple[str, Any]]]  # where it is, and its names and values
 
 
 class BlockChain:
@@ -56,15 +56,15 @@ class BlockChain:
         return self._blocks[units] + rest.to_bytes(4) if rest else self.keys[units]
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     arrival: float  # in seconds from the first
     chain: BlockChain
     output_tokens: int
 
 
 @dataclass(frozen=True)
-class Trace:
-    requests: list[Request]  # by arrival
+class WorkloadTrace:
+    requests: list[TraceRequest]  # by arrival
     unit: int
     has_prefixes: bool
 
@@ -77,7 +77,7 @@ class _Row(NamedTuple):
     ids: list[str] | None
 
 
-def read_trace(file: Path, block_tokens: int | None = None) -> Trace:
+def read_trace(file: Path, block_tokens: int | None = None) -> WorkloadTrace:
     """Raises a ConfigError that names the file, the line and the cause."""
     try:
         text = _text(file.expanduser().read_bytes())
@@ -89,7 +89,7 @@ def read_trace(file: Path, block_tokens: int | None = None) -> Trace:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def make_trace(records: Sequence[Record], block_tokens: int | None = None) -> Trace:
+def make_trace(records: Sequence[RawRecord], block_tokens: int | None = None) -> WorkloadTrace:
     if not (rows := [_row(*record) for record in records]):
         raise ConfigError(f"it has no requests; expected {_EXPECTED}")
     has_prefixes = rows[0].ids is not None
@@ -104,8 +104,8 @@ def make_trace(records: Sequence[Record], block_tokens: int | None = None) -> Tr
         blocks, key = [], b""
         for block in ids + [number] * (-(-row.length // unit) - len(ids)):
             blocks.append(key := keys.setdefault((key, block), len(keys).to_bytes(8)))
-        requests.append(Request(time, BlockChain(blocks, row.length, unit), row.output))
-    return Trace(sorted(requests, key=lambda request: request.arrival), unit, has_prefixes)
+        requests.append(TraceRequest(time, BlockChain(blocks, row.length, unit), row.output))
+    return WorkloadTrace(sorted(requests, key=lambda request: request.arrival), unit, has_prefixes)
 
 
 def _text(data: bytes) -> str:
@@ -125,7 +125,7 @@ class _Pairs(list[tuple[str, Any]]):
     """A JSON object, with any key that it repeats."""
 
 
-def _json_records(text: str) -> Iterator[Record]:
+def _json_records(text: str) -> Iterator[RawRecord]:
     """Objects one after another, or in an array, however they are spread over lines."""
     decoder, gap = json.JSONDecoder(object_pairs_hook=_Pairs), re.compile(r"[\s,\[\]]*")
     end, line, counted = 0, 1, 0
@@ -141,7 +141,7 @@ def _json_records(text: str) -> Iterator[Record]:
         yield f"line {line}", value
 
 
-def _csv_records(text: str) -> Iterator[Record]:
+def _csv_records(text: str) -> Iterator[RawRecord]:
     """The header is the first line that names a timestamp, and it shows the separator."""
     lines = text.split("\n")
     for first, line in enumerate(lines):
@@ -154,7 +154,7 @@ def _csv_records(text: str) -> Iterator[Record]:
     raise ConfigError(f"no header was found; expected {_EXPECTED}")
 
 
-def _table(lines: list[str], above: int, header: list[str], separator: str) -> Iterator[Record]:
+def _table(lines: list[str], above: int, header: list[str], separator: str) -> Iterator[RawRecord]:
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for row in rows:
         where = f"line {above + rows.line_num}"

@@ -9,19 +9,21 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...cache.groups import Group
-from ...cache.keys import Chain
-from ...cache.pool import Pool
-from ...cache.prefix import Claim, Match, PrefixCache
-from ...cache.request_blocks import Holding
-from ...cache.save_points import Marks
-from ...core.messages import CacheEvent, Hints
+from ...cache.groups import KVCacheGroup
+from ...cache.keys import KeyChain
+from ...cache.pool import PagePool
+from ...cache.prefix import CacheHandle, CacheMatch, PrefixCache
+from ...cache.request_blocks import RequestBlocks
+from ...cache.save_points import StateSavePoints
+from ...core.messages import CacheEvent, RoutingHints
 
 Result = TypeVar("Result")
 # It yields the seconds to sleep for, or a queue to wait in until it is woken.
 Process = Generator["float | deque[Process[None]]", None, Result]
 
-STEP = 8192  # the most tokens that are computed at once, which bounds what a window holds
+MAX_STEP_TOKENS = (
+    8192  # the most tokens that are computed at once, which bounds what a window holds
+)
 
 
 class Timeline:
@@ -62,10 +64,10 @@ class _Line:
 
 
 @dataclass(frozen=True)
-class Machine:
+class SimulatedWorkerConfig:
     """What all the workers are like."""
 
-    groups: tuple[Group, ...]
+    groups: tuple[KVCacheGroup, ...]
     unit: int
     cache_size: int
     host_size: int
@@ -77,34 +79,37 @@ class Machine:
         """What a worker that can resume at `start` lacks of `stop`."""
         size = 0
         for group in self.groups if start < stop else ():
-            geometry = group.geometry
+            geometry = group.spec
             rows = geometry.rows_needed(stop)
             first = max(rows.start, start // geometry.stride)
             size += (rows.stop - first) * geometry.row_bytes * len(group.layers)
         return size
 
 
-class Worker:
+class SimulatedWorker:
     """It takes in one prompt at a time, and owes any number of answers."""
 
     def __init__(
-        self, machine: Machine, timeline: Timeline, tell: Callable[[list[CacheEvent]], None]
+        self,
+        machine: SimulatedWorkerConfig,
+        timeline: Timeline,
+        tell: Callable[[list[CacheEvent]], None],
     ) -> None:
         self._machine, self._timeline, self._tell = machine, timeline, tell
-        pool = Pool(machine.groups, machine.cache_size)
+        pool = PagePool(machine.groups, machine.cache_size)
         self.cache = PrefixCache(pool, machine.host_size, unit=machine.unit)
         self.computed_tokens = self.received_bytes = 0
         self._answers = 0  # the claims that `take` has returned, until they are released
         self._line = _Line(timeline)
         self._short_of_room: deque[Process[None]] = deque()
 
-    def reach(self, chain: Chain, limit: int) -> int:
+    def cached_length(self, chain: KeyChain, limit: int) -> int:
         return self.cache.match(chain, limit).position
 
-    def lend(self, chain: Chain, position: int, worth: float) -> int:
+    def export_prefix(self, chain: KeyChain, position: int, retention_priority: float) -> int:
         """Have a prefix read, which counts as a use. Returns its length: 0 if it is gone."""
         claim, match = (
-            Claim(chain, Holding(self.cache.pool), worth),
+            CacheHandle(chain, RequestBlocks(self.cache.pool), retention_priority),
             self.cache.match(chain, position),
         )
         if match.position < position or not self.cache.resume(claim, match, position, position):
@@ -112,47 +117,54 @@ class Worker:
         self._give_up(claim)
         return position
 
-    def take(
-        self, chain: Chain, hints: Hints, source: Worker | None, offered: int, stop: int
-    ) -> Process[tuple[Claim, int]]:
+    def process_prompt(
+        self,
+        chain: KeyChain,
+        hints: RoutingHints,
+        source: SimulatedWorker | None,
+        offered: int,
+        stop: int,
+    ) -> Process[tuple[CacheHandle, int]]:
         """Get a prompt's first `stop` tokens: its own, what is `offered`, and then by computing.
 
         Returns the claim, which is the caller's to release, and where computing began.
         """
         machine, cache = self._machine, self.cache
-        claim = Claim(chain, Holding(cache.pool), hints.worth)
+        claim = CacheHandle(chain, RequestBlocks(cache.pool), hints.retention_priority)
         yield from self._line.enter()
-        if source and self.reach(chain, len(chain) - 1) < offered:
-            offered = source.lend(chain, offered, hints.worth)
+        if source and self.cached_length(chain, len(chain) - 1) < offered:
+            offered = source.export_prefix(chain, offered, hints.retention_priority)
         match, start = yield from self._admit(claim, offered)
         if size := machine.span_bytes(match.position, start):
             self.received_bytes += size
             self._publish()
             yield size / machine.bytes_per_second
             cache.store(claim, start)
-        marks = Marks.of_prompt(len(chain), machine.unit, 0, stop)
-        if cache.checkpointed:
+        marks = StateSavePoints.for_prompt(len(chain), machine.unit, 0, stop)
+        if cache.has_stateful_groups:
             marks.interval = machine.checkpoint_interval
             marks.add(hints.fork)
-            marks.add(match.reach - match.reach % machine.unit)
+            marks.add(match.full_length - match.full_length % machine.unit)
         if not (yield from self._compute(claim, start, stop, marks)):
             # As in the scheduler: alone and short of room, it starts over in an empty cache.
             self._give_up(claim)
             cache.clear()
-            yield from self._compute(claim, start := 0, stop, Marks())
+            yield from self._compute(claim, start := 0, stop, StateSavePoints())
         self._line.leave()
         self._answers += 1
         return claim, start
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: CacheHandle) -> None:
         self._answers -= 1
         self._give_up(claim)
 
-    def _compute(self, claim: Claim, position: int, stop: int, marks: Marks) -> Process[bool]:
+    def _compute(
+        self, claim: CacheHandle, position: int, stop: int, marks: StateSavePoints
+    ) -> Process[bool]:
         while position < stop:
-            mark = marks.after(position)
-            end = min(mark, stop, position + STEP)
-            while not claim.holding.grow(position, end):
+            mark = marks.next_after(position)
+            end = min(mark, stop, position + MAX_STEP_TOKENS)
+            while not claim.req_blocks.allocate(position, end):
                 if not self._answers:
                     return False
                 yield self._short_of_room
@@ -161,18 +173,18 @@ class Worker:
             self.computed_tokens += end - position
             if end == mark:
                 self.cache.store(claim, end)
-            claim.holding.trim(position := end)
+            claim.req_blocks.trim_windows(position := end)
         self._publish()
         return True
 
-    def _give_up(self, claim: Claim) -> None:
-        claim.holding.release()
+    def _give_up(self, claim: CacheHandle) -> None:
+        claim.req_blocks.release()
         self.cache.release(claim)
         self._publish()
         while self._short_of_room:
             self._timeline.start(self._short_of_room.popleft())
 
-    def _admit(self, claim: Claim, offered: int) -> Process[tuple[Match, int]]:
+    def _admit(self, claim: CacheHandle, offered: int) -> Process[tuple[CacheMatch, int]]:
         match = self.cache.match(claim.chain, len(claim.chain) - 1)
         while not self.cache.resume(claim, match, start := max(match.position, offered), start + 1):
             if self._answers:
@@ -180,11 +192,11 @@ class Worker:
                 match = self.cache.match(claim.chain, len(claim.chain) - 1)
             else:  # there is no room for both the prefix and its copy
                 assert match.position, "a prompt that cannot fit is refused"
-                match = Match()
+                match = CacheMatch()
         return match, start
 
     def _publish(self) -> None:
         self.cache.take_copies()
-        self.cache.announce(self.cache.take_fresh())
+        self.cache.announce(self.cache.take_unannounced())
         if events := self.cache.take_events():
             self._tell(events)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...core.settings import MiB, RouterSettings, TransferSettings
-from ...transfer.transport.nics import SYSFS, Port, gpu_addresses, nearest_ports, rdma_ports
+from ...transfer.transport.nics import SYSFS, RdmaPort, gpu_addresses, nearest_ports, rdma_ports
 
 Level = Literal["ok", "warn", "fail"]
 _PACKAGES = "kvspan", "torch", "ray", "transformers", "nixl", "ucxx-cu12", "ucxx-cu13"
@@ -25,7 +25,7 @@ class Finding:
     text: str
 
 
-def versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         if distribution := next(iter(metadata.distributions(name=package)), None):
@@ -45,7 +45,9 @@ def compare_versions(own: dict[str, str], first: dict[str, str], first_node: str
     return Finding("ok", "versions", ", ".join(f"{name} {own[name]}" for name in own))
 
 
-def check_nics(settings: TransferSettings, alone: bool, sysfs: Path = SYSFS) -> Iterator[Finding]:
+def check_nics(
+    settings: TransferSettings, single_node: bool, sysfs: Path = SYSFS
+) -> Iterator[Finding]:
     """`alone`: there is no other node, so RDMA would gain nothing."""
     ports = rdma_ports(sysfs)
     active = [port for port in ports if port.active]
@@ -53,7 +55,7 @@ def check_nics(settings: TransferSettings, alone: bool, sysfs: Path = SYSFS) -> 
         state = f"every RDMA port is down ({_names(ports)})" if ports else "no RDMA device"
         if settings.require_rdma:
             yield Finding("fail", "NICs", f"{state}, and transfer.require_rdma is set")
-        elif alone:
+        elif single_node:
             yield Finding("ok", "NICs", f"{state}; one node needs none")
         else:
             yield Finding("warn", "NICs", f"{state}: spans go between nodes by TCP")
@@ -96,5 +98,5 @@ def check_ports(settings: RouterSettings) -> Iterator[Finding]:
             yield Finding("ok", "ports", f"{where} is free")
 
 
-def _names(ports: list[Port]) -> str:
+def _names(ports: list[RdmaPort]) -> str:
     return ", ".join(port.name for port in ports)

@@ -12,13 +12,20 @@ from typing import TYPE_CHECKING, Any
 from ...core.errors import ConfigError, DeploymentError
 from ...core.settings import MiB, Settings, TransferSettings
 from ...transfer.span.manifest import SpanError
-from ...transfer.transport.base import Endpoint, Read
+from ...transfer.transport.base import ReadRange, StagingEndpoint
 from ...transfer.transport.nics import gpu_addresses, nearest_ports
 from ..actors import Actor
 from ..runtime.connection import connect
-from ..runtime.nodes import actor_on, ray_errors, survey
-from ..runtime.placement import Node, matches
-from .checks import Finding, check_memlock, check_nics, check_ports, compare_versions, versions
+from ..runtime.nodes import list_nodes, ray_errors, start_actor_on_node
+from ..runtime.placement import ClusterNode, matches_labels
+from .checks import (
+    Finding,
+    check_memlock,
+    check_nics,
+    check_ports,
+    compare_versions,
+    installed_versions,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,39 +37,39 @@ _ALL_PAIRS_UP_TO = 8  # nodes; beyond that, each reads from the next and the pre
 
 
 @dataclass(frozen=True)
-class Opening:
+class ProbeEndpoint:
     """What one examiner offers to the others."""
 
-    endpoint: Endpoint
+    endpoint: StagingEndpoint
     address: tuple[str, int]  # stands in for a worker's own port
     seed: int  # of the bytes in the first half of its staging
 
 
-class Examiner(Actor):
+class ProbeActor(Actor):
     """It runs where a rank would, and so under the limits and variables that a rank would have."""
 
     def examine(
         self, settings: TransferSettings, alone: bool
     ) -> tuple[dict[str, str], list[Finding]]:
         findings = [self._devices(), *check_nics(settings, alone), check_memlock(settings)]
-        return versions(), findings
+        return installed_versions(), findings
 
-    def open(self, settings: TransferSettings, host: str, gpu: bool, seed: int) -> Opening:
+    def open(self, settings: TransferSettings, host: str, gpu: bool, seed: int) -> ProbeEndpoint:
         import torch
 
-        from ...kernels.device import staging_memory
+        from ...kernels.device import allocate_staging
         from ...transfer.transport.select import select_transport
 
         device = torch.device("cuda:0" if gpu and torch.cuda.is_available() else "cpu")
         self._settings, self._size = settings, min(_READ_BYTES, settings.staging_size // 2)
-        self._memory = staging_memory(settings.staging_size, device)
+        self._memory = allocate_staging(settings.staging_size, device)
         self._memory[: self._size] = self._pattern(seed)
         self._transport = select_transport(settings, device, host)(self._memory)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
-        return Opening(self._transport.endpoint, self._listener.getsockname()[:2], seed)
+        return ProbeEndpoint(self._transport.endpoint, self._listener.getsockname()[:2], seed)
 
-    def read(self, peer: Opening) -> Finding:
+    def read(self, peer: ProbeEndpoint) -> Finding:
         try:
             socket.create_connection(peer.address, _CONNECT_SECONDS).close()
         except OSError as error:
@@ -86,11 +93,13 @@ class Examiner(Actor):
             return Finding("warn", "transfer", f"{text}; over TCP, prefer transfer.backend: ucx")
         return Finding("ok", "transfer", text)
 
-    def _timed_read(self, peer: Opening) -> float:
+    def _timed_read(self, peer: ProbeEndpoint) -> float:
         landing = self._memory[self._size : 2 * self._size]
         landing.zero_().any().item()  # which waits for a GPU
         began = time.perf_counter()
-        self._transport.read(peer.endpoint, [Read(0, self._size, self._size)]).result(_READ_SECONDS)
+        self._transport.read(peer.endpoint, [ReadRange(0, self._size, self._size)]).result(
+            _READ_SECONDS
+        )
         seconds = time.perf_counter() - began
         if not landing.cpu().equal(self._pattern(peer.seed)):
             raise SpanError("the bytes that arrived are not those that were sent")
@@ -105,11 +114,11 @@ class Examiner(Actor):
     def _devices(self) -> Finding:
         import torch
 
-        from ...core.process import usable_cores
+        from ...core.process import count_usable_cores
         from ...kernels.select import select_ops
 
         ops, gpus = select_ops("float32"), len(gpu_addresses())
-        text = f"{usable_cores()} cores, {gpus or 'no'} NVIDIA GPUs; {ops.name} kernels"
+        text = f"{count_usable_cores()} cores, {gpus or 'no'} NVIDIA GPUs; {ops.name} kernels"
         if ops.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(ops.device)
             return Finding("ok", "devices", f"{text} on {gpu.name}, {gpu.total_memory >> 30} GiB")
@@ -124,7 +133,7 @@ class Examiner(Actor):
 def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
     """Each finding as soon as it is made, with the node or the pair of nodes that it concerns."""
     with connect(settings.cluster):
-        nodes = survey()
+        nodes = list_nodes()
         yield from ((_label(nodes[0], nodes), f) for f in check_ports(settings.router))
         used = _worker_nodes(nodes, settings)
         if not used:
@@ -132,12 +141,19 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
             return
         alone = len(used) == 1
         # A lone node gets two examiners, which share a GPU.
-        crew = [(node, actor_on(node.id, Examiner, 0.5 * bool(node.free_gpus))) for node in used]
-        crew += [(n, actor_on(n.id, Examiner, 0.5 * bool(n.free_gpus))) for n in used if alone]
-        examined = [actor.examine.remote(settings.transfer, alone) for _, actor in crew]
+        executor = [
+            (node, start_actor_on_node(node.id, ProbeActor, 0.5 * bool(node.free_gpus)))
+            for node in used
+        ]
+        executor += [
+            (n, start_actor_on_node(n.id, ProbeActor, 0.5 * bool(n.free_gpus)))
+            for n in used
+            if alone
+        ]
+        examined = [actor.examine.remote(settings.transfer, alone) for _, actor in executor]
         first: tuple[dict[str, str], str] | None = None
-        opened: list[tuple[str, Any, Opening]] = []
-        for seed, ((node, actor), call) in enumerate(zip(crew, examined, strict=True)):
+        opened: list[tuple[str, Any, ProbeEndpoint]] = []
+        for seed, ((node, actor), call) in enumerate(zip(executor, examined, strict=True)):
             label = _label(node, nodes)
             try:
                 found, findings = _result(call)
@@ -158,9 +174,9 @@ def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
             yield reader if alone else f"{holder} -> {reader}", finding
 
 
-def _worker_nodes(nodes: list[Node], settings: Settings) -> list[Node]:
+def _worker_nodes(nodes: list[ClusterNode], settings: Settings) -> list[ClusterNode]:
     wanted = [role.node_labels for role in settings.roles.values()]
-    nodes = [node for node in nodes if any(matches(node, labels) for labels in wanted)]
+    nodes = [node for node in nodes if any(matches_labels(node, labels) for labels in wanted)]
     return [node for node in nodes if node.gpus] or nodes
 
 
@@ -171,7 +187,7 @@ def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
     return ring + [(second, first) for first, second in ring]
 
 
-def _label(node: Node, nodes: list[Node]) -> str:
+def _label(node: ClusterNode, nodes: list[ClusterNode]) -> str:
     unique = sum(other.name == node.name for other in nodes) == 1
     return node.name if unique else f"{node.name} ({node.id[:6]})"
 

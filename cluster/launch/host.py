@@ -26,7 +26,7 @@ import msgspec
 import psutil
 
 from ...core.errors import ConfigError, DeploymentError
-from ...core.process import usable_cores
+from ...core.process import count_usable_cores
 from ..runtime.connection import OBJECT_STORE_BYTES, end_processes
 from ..runtime.offline import stand_in_home
 
@@ -36,13 +36,13 @@ _START_SECONDS = 180
 _STOP_SECONDS = 15
 
 
-class Service(msgspec.Struct):
+class ServeRequest(msgspec.Struct):
     settings: bytes  # the YAML file
     assignments: list[str]
 
 
 @dataclass(frozen=True)
-class Host:
+class HostConfig:
     name: str
     number: int  # in the list; 0 is the head
     head: str  # the head's ADDRESS:PORT; for the head itself, just the port
@@ -50,7 +50,7 @@ class Host:
     dashboard_port: int | None = None
 
 
-def own_address(name: str, interface: str | None) -> str:
+def resolve_host_address(name: str, interface: str | None) -> str:
     own = {
         device: [entry.address for entry in entries if entry.family == socket.AF_INET]
         for device, entries in psutil.net_if_addrs().items()
@@ -74,14 +74,14 @@ def own_address(name: str, interface: str | None) -> str:
     raise ConfigError(f"{name} {problem}; give its address, or --interface, of {choices}")
 
 
-def run_host(host: Host) -> int:
+def run_host(host: HostConfig) -> int:
     """Returns the exit status."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty one is the end
     threading.Thread(target=_read, args=[lines], daemon=True).start()
     if not (first := lines.get()):
         return 0
     os.environ.update(msgspec.json.decode(first, type=dict[str, str]))
-    address = own_address(host.name, host.interface)
+    address = resolve_host_address(host.name, host.interface)
     with _ray_node(host, address) as (node, folder), contextlib.ExitStack() as stack:
         serve, joined, deadline = None, None, time.monotonic() + _START_SECONDS
         while not serve or serve.poll() is None:
@@ -93,7 +93,7 @@ def run_host(host: Host) -> int:
             with contextlib.suppress(queue.Empty):
                 if not (line := lines.get(timeout=_POLL_SECONDS)):
                     return 0
-                service = msgspec.json.decode(line, type=Service)
+                service = msgspec.json.decode(line, type=ServeRequest)
                 serve = stack.enter_context(_serving(service, str(joined)))
         return serve.returncode
 
@@ -112,14 +112,14 @@ def _joined(folder: Path) -> str | None:
         return (folder / "ray_current_cluster").read_text().strip()
 
 
-def _options(host: Host, folder: Path) -> list[str]:
+def _options(host: HostConfig, folder: Path) -> list[str]:
     """No fixed port but the head's, and a folder of its own: other clusters may share the host."""
     label = host.name[:63].strip("-._")
     options = [
         f"--temp-dir={folder}",
         f"--node-name={host.name}",
         f"--labels=kvspan/node={host.number},kvspan/host={label}",
-        f"--num-cpus={usable_cores()}",
+        f"--num-cpus={count_usable_cores()}",
         f"--object-store-memory={OBJECT_STORE_BYTES}",
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
     ]
@@ -132,7 +132,7 @@ def _options(host: Host, folder: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def _ray_node(host: Host, address: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+def _ray_node(host: HostConfig, address: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     # Ray's sockets are deep inside, and a socket's path may have 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="kvspan-", dir="/tmp"))
     command = [sys.executable, "-m", f"{__package__}.ray_start", address, *_options(host, folder)]
@@ -167,7 +167,7 @@ def _stop(node: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _serving(service: Service, address: str) -> Iterator[subprocess.Popen[bytes]]:
+def _serving(service: ServeRequest, address: str) -> Iterator[subprocess.Popen[bytes]]:
     with tempfile.NamedTemporaryFile(prefix="kvspan-", suffix=".yaml") as file:
         file.write(service.settings)
         file.flush()

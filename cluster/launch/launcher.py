@@ -22,7 +22,7 @@ import msgspec
 
 from ...core.aio import Backoff, all_of, first_of
 from ...core.errors import ConfigError, DeploymentError
-from .host import READY, Service
+from .host import READY, ServeRequest
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ _WARNING_SECONDS = 40  # beyond stop_seconds, between Slurm's SIGTERM and a job'
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchConfig:
     hosts: Sequence[str]  # the first is the head
-    service: Service | None = None  # without one, the cluster waits for jobs
+    service: ServeRequest | None = None  # without one, the cluster waits for jobs
     shell: str = SSH
     python: str = sys.executable
     interface: str | None = None
@@ -99,7 +99,7 @@ def slurm_script(
     return "\n".join(lines) + "\n"
 
 
-async def run(launch: Launch) -> None:
+async def run(launch: LaunchConfig) -> None:
     """Until cancelled, or until the head ends. It is stopped first, while its workers still run."""
     if not launch.service and "RAY_AUTH_TOKEN" not in os.environ:
         raise ConfigError("give a YAML file to serve, or set RAY_AUTH_TOKEN to submit jobs with")
@@ -124,7 +124,7 @@ async def run(launch: Launch) -> None:
 
 
 class _Remote:
-    def __init__(self, launch: Launch, number: int, environment: dict[str, str]) -> None:
+    def __init__(self, launch: LaunchConfig, number: int, environment: dict[str, str]) -> None:
         self.name = launch.hosts[number]
         self._launch, self._number, self._environment = launch, number, environment
         self._process: asyncio.subprocess.Process | None = None
@@ -162,14 +162,14 @@ class _Remote:
     async def keep(self, head: str) -> NoReturn:
         """A host that comes back, after a reboot say, joins again."""
         backoff = Backoff()
-        backoff.serving()
+        backoff.record_serving()
         while True:
-            status, seconds = await self.ended(), backoff.failed()
+            status, seconds = await self.ended(), backoff.record_failure()
             log.error("%s has left (status %d). Trying again in %g s", self.name, status, seconds)
             await asyncio.sleep(seconds)
             with contextlib.suppress(DeploymentError):
                 await self.start(head)
-                backoff.serving()
+                backoff.record_serving()
 
     async def stop(self, seconds: float | None) -> None:
         if self._process and self._process.stdin:

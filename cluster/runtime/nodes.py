@@ -10,21 +10,21 @@ from importlib.metadata import version
 from typing import Any
 
 from ...core.errors import ConfigError, DeploymentError
-from .placement import Node
+from .placement import ClusterNode
 
 NODE_ID_LABEL = "ray.io/node-id"
 _CALLS_AT_ONCE = 4
 _CONNECT_SECONDS = 2
 
 
-def survey() -> list[Node]:
+def list_nodes() -> list[ClusterNode]:
     """The living nodes, this process's own first."""
     import ray
     from ray._private.state import available_resources_per_node
 
     free, own = available_resources_per_node(), ray.get_runtime_context().get_node_id()
     nodes = [
-        Node(
+        ClusterNode(
             id=node["NodeID"],
             name=node["NodeName"],
             address=node["NodeManagerAddress"],
@@ -40,10 +40,12 @@ def survey() -> list[Node]:
     return sorted(nodes, key=lambda node: (node.id != own, node.name))
 
 
-async def sound_out(nodes: list[Node]) -> tuple[list[Node], list[Node]]:
+async def split_by_reachability(
+    nodes: list[ClusterNode],
+) -> tuple[list[ClusterNode], list[ClusterNode]]:
     """Those of `survey` that take a connection, and those that do not."""
 
-    async def answers(node: Node) -> bool:
+    async def answers(node: ClusterNode) -> bool:
         if node is nodes[0]:
             return True
         with contextlib.suppress(OSError):
@@ -62,11 +64,11 @@ def kernels_use_gpus() -> bool:
     return os.environ.get("KVSPAN_KERNELS") not in ("c", "torch") and "+cpu" not in version("torch")
 
 
-def usable_gpus() -> int:
-    return sum(node.gpus for node in survey()) if kernels_use_gpus() else 0
+def count_usable_gpus() -> int:
+    return sum(node.gpus for node in list_nodes()) if kernels_use_gpus() else 0
 
 
-def actor_on(node: str, kind: type, gpus: float = 0, **options: Any) -> Any:
+def start_actor_on_node(node: str, kind: type, gpus: float = 0, **options: Any) -> Any:
     """An actor on the node with this id. It ends with this process at the latest."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -80,7 +82,7 @@ def start_actor(kind: type, strategy: Any, gpus: float, calls: int = _CALLS_AT_O
     return ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
 
 
-def kill(actor: Any) -> None:
+def kill_actor(actor: Any) -> None:
     """Ray sends SIGKILL to one that does not answer."""
     import ray
 
@@ -106,7 +108,7 @@ def ray_errors(what: str) -> Iterator[None]:
         raise DeploymentError(f"{what} failed: {error}") from None
 
 
-async def result(call: Any, what: str, seconds: float | None = None) -> Any:
+async def await_actor(call: Any, what: str, seconds: float | None = None) -> Any:
     """What a call returns. Time for which this process was itself stopped does not count."""
     future = asyncio.ensure_future(call)
     try:

@@ -10,7 +10,7 @@ from ...core.settings import RoleSettings
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
     id: str
     name: str
     address: str
@@ -21,7 +21,7 @@ class Node:
     port: int = 0  # of Ray's node manager
 
 
-def matches(node: Node, wanted: Mapping[str, str]) -> bool:
+def matches_labels(node: ClusterNode, wanted: Mapping[str, str]) -> bool:
     """By Ray's selectors: `value`, `!value`, `in(a,b)` and `!in(a,b)`."""
     for key, selector in wanted.items():
         positive = selector.removeprefix("!")
@@ -32,7 +32,7 @@ def matches(node: Node, wanted: Mapping[str, str]) -> bool:
     return True
 
 
-def fit(room: Mapping[Node, int], tp: int, pp: int) -> list[Node] | None:
+def fit_ranks(room: Mapping[ClusterNode, int], tp: int, pp: int) -> list[ClusterNode] | None:
     """A node for each rank, given how many each node can take, or None if that is too few.
 
     The worker goes to the first node that holds it all. Failing that, each TP group goes to one
@@ -43,7 +43,7 @@ def fit(room: Mapping[Node, int], tp: int, pp: int) -> list[Node] | None:
     if sum(room.values()) < tp * pp:
         return None
     left = dict(sorted(room.items(), key=lambda item: -item[1]))
-    chosen: list[Node] = []
+    chosen: list[ClusterNode] = []
     for _ in range(pp):
         home = next((node for node in left if left[node] >= tp), None)
         missing = tp
@@ -55,16 +55,16 @@ def fit(room: Mapping[Node, int], tp: int, pp: int) -> list[Node] | None:
     return chosen
 
 
-def on_cpus(load: Mapping[Node, int], own: RoleSettings) -> list[Node] | None:
+def place_on_cpus(load: Mapping[ClusterNode, int], own: RoleSettings) -> list[ClusterNode] | None:
     """`load` counts our ranks on each node. More ranks than cores is slow, but works."""
     nodes = sorted(load, key=lambda node: (load[node] + 1) / max(node.cpus, 1))
     room = {node: node.cpus for node in nodes}
-    return fit(room, own.tp, own.pp) or nodes[:1] * (own.tp * own.pp) or None
+    return fit_ranks(room, own.tp, own.pp) or nodes[:1] * (own.tp * own.pp) or None
 
 
-def on_gpus(
-    tenants: Mapping[Node, Sequence[int]], own: RoleSettings, share: bool
-) -> list[Node] | None:
+def place_on_gpus(
+    tenants: Mapping[ClusterNode, Sequence[int]], own: RoleSettings, share: bool
+) -> list[ClusterNode] | None:
     """`tenants` counts our ranks on each GPU that is ours or free.
 
     GPUs are shared as little as possible, and never within a worker, which NCCL refuses. Of nodes
@@ -73,15 +73,17 @@ def on_gpus(
     levels = sorted({count for counts in tenants.values() for count in counts}) if share else [0]
     for level in levels:
         room = {node: sum(count <= level for count in counts) for node, counts in tenants.items()}
-        if chosen := fit(dict(sorted(room.items(), key=lambda item: item[1])), own.tp, own.pp):
+        if chosen := fit_ranks(
+            dict(sorted(room.items(), key=lambda item: item[1])), own.tp, own.pp
+        ):
             return chosen
     return None
 
 
-def lacking(tenants: Mapping[Node, Sequence[int]], own: RoleSettings) -> str:
+def explain_shortage(tenants: Mapping[ClusterNode, Sequence[int]], own: RoleSettings) -> str:
     """Why a worker fits on none of the cluster's nodes, as the rest of a sentence about it."""
     labels = ", ".join(f"{key}={value}" for key, value in own.node_labels.items())
-    nodes = [node for node in tenants if matches(node, own.node_labels)]
+    nodes = [node for node in tenants if matches_labels(node, own.node_labels)]
     if not nodes:
         found = "; ".join(f"{node.name} has {_labels(node, own.node_labels)}" for node in tenants)
         return f"needs a node labelled {labels}, and there is none: {found}"
@@ -97,5 +99,5 @@ def lacking(tenants: Mapping[Node, Sequence[int]], own: RoleSettings) -> str:
     return problem
 
 
-def _labels(node: Node, keys: Mapping[str, str]) -> str:
+def _labels(node: ClusterNode, keys: Mapping[str, str]) -> str:
     return ", ".join(f"{k}={node.labels[k]}" if k in node.labels else f"no {k}" for k in keys)

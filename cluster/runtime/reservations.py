@@ -19,8 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ...core.errors import ConfigError, DeploymentError
 from ...core.settings import ClusterSettings, RoleSettings
 from .connection import ray_address
-from .nodes import NODE_ID_LABEL, result, sound_out, start_actor, survey
-from .placement import Node, lacking, matches, on_cpus, on_gpus
+from .nodes import NODE_ID_LABEL, await_actor, list_nodes, split_by_reachability, start_actor
+from .placement import ClusterNode, explain_shortage, matches_labels, place_on_cpus, place_on_gpus
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ _RELEASE_SECONDS = 5  # until Ray counts a removed group's GPUs as free
 
 
 @dataclass(eq=False)
-class Device:
+class ReservedDevice:
     """A GPU, or without GPUs one rank's place on a node."""
 
-    node: Node
+    node: ClusterNode
     gpu: bool
     group: Any = None
     bundle: int = 0
@@ -50,16 +50,16 @@ class Reservations:
         """With `gpus`, ranks go to GPUs as soon as the cluster has any."""
         self._settings, self._may_use_gpus, self._on_gpus = settings, gpus, False
         self._embedded = ray_address(settings) is None
-        self._held: list[Device] = []
+        self._held: list[ReservedDevice] = []
 
-    async def take(self, name: str, own: RoleSettings) -> list[Device]:
+    async def take(self, name: str, own: RoleSettings) -> list[ReservedDevice]:
         """A device for each of a worker's ranks. If what is lacking does not come, says what."""
         seconds = _RELEASE_SECONDS if self._embedded else self._settings.start_seconds
         deadline, told = time.monotonic() + seconds, None
         while True:
             # Ray takes a minute to give up a node that is cut off. A group that was asked of it
             # would hold up all others until then.
-            nodes, lost = await sound_out(await asyncio.to_thread(survey))
+            nodes, lost = await split_by_reachability(await asyncio.to_thread(list_nodes))
             self._on_gpus |= self._may_use_gpus and any(node.gpus for node in nodes + lost)
             try:
                 return await self._hold(self._choose(nodes, own))
@@ -71,7 +71,7 @@ class Reservations:
                     log.info("Waiting up to %.0f s: %s", deadline - time.monotonic(), problem)
             await asyncio.sleep(0.5)
 
-    def give_back(self, devices: list[Device]) -> None:
+    def give_back(self, devices: list[ReservedDevice]) -> None:
         for device in devices:
             device.ranks -= 1
         used = {device.group for device in self._held if device.ranks}
@@ -79,33 +79,35 @@ class Reservations:
             remove_placement_group(group)
         self._held = [device for device in self._held if device.group in used]
 
-    def ranks_on(self, node: Node) -> int:
+    def ranks_on(self, node: ClusterNode) -> int:
         return sum(device.ranks for device in self._held if device.node.id == node.id)
 
-    def _choose(self, nodes: list[Node], own: RoleSettings) -> list[Device]:
+    def _choose(self, nodes: list[ClusterNode], own: RoleSettings) -> list[ReservedDevice]:
         gpus = {node: self._gpus(node) for node in nodes}
         tenants = {node: [device.ranks for device in gpus[node]] for node in nodes}
-        allowed = [node for node in nodes if matches(node, own.node_labels)]
+        allowed = [node for node in nodes if matches_labels(node, own.node_labels)]
         # No GPU can join a private cluster, and sharing without MPS is merely slow for one rank.
         share = self._settings.mps or (self._embedded and own.tp * own.pp == 1)
         if allowed and not self._on_gpus:
             # A head that offers no CPUs must not get the ranks while the other nodes are starting.
             load = {node: self.ranks_on(node) for node in allowed if node.cpus or self._embedded}
-            if not (chosen := on_cpus(load, own)):
+            if not (chosen := place_on_cpus(load, own)):
                 names = ", ".join(node.name for node in allowed)
                 raise ConfigError(f"needs a node with CPUs or GPUs, and Ray has none on {names}")
-            return [Device(node, gpu=False) for node in chosen]
-        if chosen := on_gpus({node: tenants[node] for node in allowed}, own, share):
+            return [ReservedDevice(node, gpu=False) for node in chosen]
+        if chosen := place_on_gpus({node: tenants[node] for node in allowed}, own, share):
             return [gpus[node].pop(0) for node in chosen]
-        raise ConfigError(lacking(tenants, own))
+        raise ConfigError(explain_shortage(tenants, own))
 
-    def _gpus(self, node: Node) -> list[Device]:
+    def _gpus(self, node: ClusterNode) -> list[ReservedDevice]:
         """Those that we hold or could, the least used first."""
         held = [device for device in self._held if device.gpu and device.node.id == node.id]
         free = min(node.free_gpus, node.gpus - len(held))  # Ray's count lags behind
-        return sorted(held + [Device(node, gpu=True) for _ in range(free)], key=lambda d: d.ranks)
+        return sorted(
+            held + [ReservedDevice(node, gpu=True) for _ in range(free)], key=lambda d: d.ranks
+        )
 
-    async def _hold(self, devices: list[Device]) -> list[Device]:
+    async def _hold(self, devices: list[ReservedDevice]) -> list[ReservedDevice]:
         new = [device for device in devices if device.group is None]
         for node in {device.node.id for device in new}:
             own = [device for device in new if device.node.id == node]
@@ -121,7 +123,9 @@ class Reservations:
             device.ranks += 1
         try:
             for group, device in {device.group: device for device in devices}.items():
-                await result(group.ready(), f"cannot be placed: {device.node.name}", _GRANT_SECONDS)
+                await await_actor(
+                    group.ready(), f"cannot be placed: {device.node.name}", _GRANT_SECONDS
+                )
         except BaseException:
             self.give_back(devices)
             raise

@@ -20,10 +20,10 @@ from msgspec import Struct
 from ...core.aio import when_all
 from ...core.wire import decoder, encode
 from ...transfer.span.manifest import SpanError
-from ...transfer.staging.commands import Order
-from ...transfer.transport.base import Endpoint
-from ..step import Copies, Drawn, Ping, Step
-from .rank import Command, Rank
+from ...transfer.staging.commands import TransferCommand
+from ...transfer.transport.base import StagingEndpoint
+from ..step import CopyPages, Ping, SamplerOutput, SchedulerOutput
+from .rank import Rank, RankCommand
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +34,24 @@ class _Hello(Struct):
     secret: str
     rank: int
     pid: int
-    endpoint: Endpoint | None
+    endpoint: StagingEndpoint | None
 
 
 class _Reply(Struct, array_like=True):
     number: int
-    drawn: Drawn | None = None
+    drawn: SamplerOutput | None = None
     error: str | None = None
     span_error: bool = False
 
 
 _read_hello, _read_reply = decoder(_Hello), decoder(_Reply)
-_read_command = decoder(tuple[int, Command])
+_read_command = decoder(tuple[int, RankCommand])
 
 
-class Crew:
+class Executor:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self._layout = rank.storage.place.layout
+        self._layout = rank.storage.rank_info.parallel
         self._members: dict[int, _Hello] = {0: _hello(rank, "")}
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -66,7 +66,7 @@ class Crew:
         return [self._members[rank].pid for rank in sorted(self._members)]
 
     @property
-    def endpoints(self) -> list[Endpoint]:
+    def endpoints(self) -> list[StagingEndpoint]:
         return [own for rank in sorted(self._members) if (own := self._members[rank].endpoint)]
 
     async def listen(self, host: str, secret: str) -> int:
@@ -82,16 +82,18 @@ class Crew:
         self._server = await asyncio.start_server(greet, host, 0)
         return self._server.sockets[0].getsockname()[1]
 
-    def execute(self, step: Step | Copies) -> asyncio.Future[list[Drawn | None]]:
+    def execute(
+        self, step: SchedulerOutput | CopyPages
+    ) -> asyncio.Future[list[SamplerOutput | None]]:
         """Each rank's result. It fails as soon as any rank does, since others may then hang."""
-        return asyncio.gather(*self._command([step] * self._layout.ranks))
+        return asyncio.gather(*self._command([step] * self._layout.world_size))
 
-    def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
-        return when_all(self._command(orders))
+    def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
+        return when_all(self._command(commands))
 
     async def ping(self) -> None:
         """Returns once every rank's process has answered, however busy its device is."""
-        await asyncio.gather(*self._command([Ping()] * self._layout.ranks))
+        await asyncio.gather(*self._command([Ping()] * self._layout.world_size))
 
     def close(self) -> None:
         if self._server:
@@ -99,7 +101,7 @@ class Crew:
         for writer in self._writers.values():
             writer.close()
 
-    def _command(self, commands: Sequence[Command]) -> list[asyncio.Future[Any]]:
+    def _command(self, commands: Sequence[RankCommand]) -> list[asyncio.Future[Any]]:
         futures = []
         for rank, command in enumerate(commands[1:], 1):
             futures.append(future := asyncio.get_running_loop().create_future())
@@ -108,13 +110,13 @@ class Crew:
             else:
                 self._pending[number := next(self._numbers)] = future
                 _send(self._writers[rank], (number, command))
-        return [self.rank.obey(commands[0]), *futures]
+        return [self.rank.execute(commands[0]), *futures]
 
     async def _hear(
         self, hello: _Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._members[hello.rank], self._writers[hello.rank] = hello, writer
-        if len(self._members) == self._layout.ranks:
+        if len(self._members) == self._layout.world_size:
             self.assembled.set()
         try:
             while True:
@@ -135,7 +137,7 @@ class Crew:
             self.on_failure()
 
 
-async def follow(rank: Rank, host: str, port: int, secret: str) -> None:
+async def run_follower(rank: Rank, host: str, port: int, secret: str) -> None:
     """Obey rank 0 until it goes away."""
     reader, writer = await asyncio.open_connection(host, port)
 
@@ -154,13 +156,13 @@ async def follow(rank: Rank, host: str, port: int, secret: str) -> None:
         _send(writer, _hello(rank, secret))
         while True:
             number, command = _read_command(await _receive(reader))
-            rank.obey(command).add_done_callback(functools.partial(reply, number))
+            rank.execute(command).add_done_callback(functools.partial(reply, number))
 
 
 def _hello(rank: Rank, secret: str) -> _Hello:
     transport = rank.staging.transport
     endpoint = transport.endpoint if transport else None
-    return _Hello(secret, rank.storage.place.rank, os.getpid(), endpoint)
+    return _Hello(secret, rank.storage.rank_info.rank, os.getpid(), endpoint)
 
 
 def _send(writer: asyncio.StreamWriter, message: Any) -> None:

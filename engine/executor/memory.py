@@ -7,32 +7,32 @@ import logging
 import torch
 from torch import distributed
 
-from ...cache.pool import longest_sequence
+from ...cache.pool import max_sequence_length
 from ...core.errors import ConfigError
-from ...core.settings import LARGEST_CACHE, GiB, MiB
-from ...kernels.device import spare_memory
-from ...kernels.mesh import PATIENCE
-from ..config import CPU_CACHE, Blueprint
+from ...core.settings import MAX_CACHE_SIZE, GiB, MiB
+from ...kernels.device import measure_spare_memory
+from ...kernels.mesh import COLLECTIVE_TIMEOUT
+from ..config import CPU_CACHE_SIZE, WorkerConfig
 
 log = logging.getLogger(__name__)
 
 
 def agree_on_cache_size(
-    blueprint: Blueprint, device: torch.device, rank: int, store: distributed.Store | None
+    config: WorkerConfig, device: torch.device, rank: int, store: distributed.Store | None
 ) -> int:
     """The least that any rank has room for: one scheduler hands out page ids for them all."""
-    size = _room(device, blueprint.tenants)
-    if (ranks := blueprint.layout.ranks) > 1:
+    size = _room(device, config.ranks_per_gpu)
+    if (ranks := config.parallel.world_size) > 1:
         assert store is not None
         keys = [f"room-{index}" for index in range(ranks)]
         store.set(keys[rank], str(size))
-        store.wait(keys, PATIENCE)
+        store.wait(keys, COLLECTIVE_TIMEOUT)
         size = min(int(store.get(key)) for key in keys)
-    size = min(max(size, 0), LARGEST_CACHE) // MiB * MiB
-    length = blueprint.max_model_len
-    fitting = longest_sequence(blueprint.groups, size, blueprint.max_batch_tokens, length)
+    size = min(max(size, 0), MAX_CACHE_SIZE) // MiB * MiB
+    length = config.max_model_len
+    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, length)
     if fitting < length:
-        shared = f" on a GPU that {blueprint.tenants} ranks share" * (blueprint.tenants > 1)
+        shared = f" on a GPU that {config.ranks_per_gpu} ranks share" * (config.ranks_per_gpu > 1)
         advice = f"set max_model_len to {fitting} or less, or " * (fitting > 1)
         raise ConfigError(
             f"cache_size: auto finds {size / GiB:.2f} GiB beside the weights{shared}, which hold "
@@ -45,4 +45,4 @@ def agree_on_cache_size(
 
 def _room(device: torch.device, tenants: int) -> int:
     """Ray may count a GPU that torch then cannot use."""
-    return spare_memory(device, tenants) if device.type == "cuda" else CPU_CACHE
+    return measure_spare_memory(device, tenants) if device.type == "cuda" else CPU_CACHE_SIZE

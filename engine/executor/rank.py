@@ -8,23 +8,23 @@ from typing import Any
 
 from torch import distributed
 
-from ...cache.storage import Layers, Storage
-from ...core.parallel import Place
-from ...kernels.device import Lane
+from ...cache.storage import KVStorage, StorageView
+from ...core.parallel import RankInfo
+from ...kernels.device import DeviceQueue
 from ...kernels.interface import Ops
 from ...kernels.mesh import Mesh, join_mesh
 from ...models.decoder import Decoder
-from ...models.drafters import Drafter, DraftModel, PredictionHead
-from ...transfer.staging.commands import Order
+from ...models.drafters import Drafter, DraftModel, MtpDrafter
+from ...transfer.staging.commands import TransferCommand
 from ...transfer.staging.executor import Staging
-from ...transfer.transport.base import Connect
-from ..config import Blueprint
-from ..step import MOST_DRAFTS, Copies, Ping, Step
+from ...transfer.transport.base import TransportFactory
+from ..config import WorkerConfig
+from ..step import MAX_DRAFTS_PER_STEP, CopyPages, Ping, SchedulerOutput
 from .memory import agree_on_cache_size
-from .runner import Runner
+from .runner import ModelRunner
 from .sampler import to_lists
 
-Command = Step | Copies | Ping | Order
+RankCommand = SchedulerOutput | CopyPages | Ping | TransferCommand
 
 
 class Rank:
@@ -32,59 +32,65 @@ class Rank:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: WorkerConfig,
         ops: Ops,
-        connect: Connect | None = None,
+        transport_factory: TransportFactory | None = None,
         index: int = 0,
         store: distributed.Store | None = None,
         host: str = "127.0.0.1",
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        source, length = blueprint.source, blueprint.max_model_len
-        given, tokens = blueprint.settings.cache_size, blueprint.max_batch_tokens
-        size = given or max(group.page_bytes for group in blueprint.groups)
+        source, length = config.source, config.max_model_len
+        given, tokens = config.settings.cache_size, config.max_batch_tokens
+        size = given or max(group.page_bytes for group in config.groups)
         self.ops = ops
-        spill = blueprint.settings.host_cache_size
-        self.storage = Storage(blueprint.groups, size, blueprint.seats, length, ops, index, spill)
+        spill = config.settings.host_cache_size
+        self.storage = KVStorage(config.groups, size, config.max_running, length, ops, index, spill)
         self._mesh = None
-        if blueprint.layout.ranks > 1:
+        if config.parallel.world_size > 1:
             assert store is not None
-            self._mesh = join_mesh(self.storage.place, store, ops.device, host)
-        cache, mesh = self._seen_as(blueprint.layout.target.place(index), 0)
+            self._mesh = join_mesh(self.storage.rank_info, store, ops.device, host)
+        cache, mesh = self._seen_as(config.parallel.target.rank_info(index), 0)
         model = Decoder(source, ops, cache, tokens, length, mesh, progress)
-        drafts = 0 if blueprint.policy.speculation.method == "none" else MOST_DRAFTS
-        self.runner = Runner(model, self.storage, tokens, self._drafter(blueprint, model), drafts)
-        self.lane = Lane(ops.device, "kvspan-rank")
-        self.staging = Staging(blueprint.staging_size, self.storage, ops, self.lane, connect)
-        self.cache_size = given or agree_on_cache_size(blueprint, ops.device, index, store)
+        drafts = 0 if config.options.speculation.method == "none" else MAX_DRAFTS_PER_STEP
+        self.runner = ModelRunner(model, self.storage, tokens, self._drafter(config, model), drafts)
+        self.device_queue = DeviceQueue(ops.device, "kvspan-rank")
+        self.staging = Staging(
+            config.staging_size, self.storage, ops, self.device_queue, transport_factory
+        )
+        self.cache_size = given or agree_on_cache_size(config, ops.device, index, store)
         if not given:
             self.storage.resize(self.cache_size)
 
-    def obey(self, command: Command) -> asyncio.Future[Any]:
-        if isinstance(command, Step):
-            return asyncio.wrap_future(self.lane.submit(self.runner.run, command, then=to_lists))
-        if isinstance(command, Copies):
-            return asyncio.wrap_future(self.lane.submit(self.storage.copy, command.pages))
+    def execute(self, command: RankCommand) -> asyncio.Future[Any]:
+        if isinstance(command, SchedulerOutput):
+            return asyncio.wrap_future(
+                self.device_queue.submit(self.runner.run, command, then=to_lists)
+            )
+        if isinstance(command, CopyPages):
+            return asyncio.wrap_future(self.device_queue.submit(self.storage.copy, command.pages))
         if isinstance(command, Ping):
             return asyncio.ensure_future(asyncio.sleep(0))
-        return self.staging.obey(command)
+        return self.staging.execute(command)
 
     def close(self) -> None:
         if self._mesh:
             self._mesh.close()  # first, as the lane may be waiting for a rank that is gone
-        self.lane.close()
+        self.device_queue.close()
         self.staging.close()
 
-    def _drafter(self, blueprint: Blueprint, target: Decoder) -> Drafter | None:
-        layout, sizes = blueprint.layout, (blueprint.max_batch_tokens, blueprint.max_model_len)
-        if target.next or not layout.drafted:
+    def _drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
+        layout, sizes = config.parallel, (config.max_batch_tokens, config.max_model_len)
+        if target.next_stage or not layout.num_draft_layers:
             return None
-        place = layout.drafter.place(self.storage.place.tp_rank)
-        cache, mesh = self._seen_as(place, layout.target.layers)
-        if blueprint.draft:
-            return DraftModel(Decoder(blueprint.draft, self.ops, cache, *sizes, mesh), sizes[0])
-        assert blueprint.predictor
-        return PredictionHead(blueprint.predictor, blueprint.source, target, cache, sizes, mesh)
+        place = layout.drafter.rank_info(self.storage.rank_info.tp_rank)
+        cache, mesh = self._seen_as(place, layout.target.num_layers)
+        if config.draft:
+            return DraftModel(Decoder(config.draft, self.ops, cache, *sizes, mesh), sizes[0])
+        assert config.mtp
+        return MtpDrafter(config.mtp, config.source, target, cache, sizes, mesh)
 
-    def _seen_as(self, place: Place, first_layer: int) -> tuple[Layers, Mesh | None]:
-        return Layers(self.storage, place, first_layer), self._mesh and self._mesh.as_at(place)
+    def _seen_as(self, place: RankInfo, first_layer: int) -> tuple[StorageView, Mesh | None]:
+        return StorageView(
+            self.storage, place, first_layer
+        ), self._mesh and self._mesh.with_rank_info(place)

@@ -17,13 +17,13 @@ import xxhash
 from msgspec import Struct
 from torch import Tensor
 
-from ...core.messages import MAX_TOP_LOGPROBS, Sampling
+from ...core.messages import MAX_TOP_LOGPROBS, SamplingParams
 from ...kernels.device import download, upload
-from ...kernels.interface import Draws, Ops
-from ..step import Drawn, Likelihoods, Seating
+from ...kernels.interface import Ops, SamplingMetadata
+from ..step import Logprobs, NewRequestData, SamplerOutput
 
 
-class Row(Struct, frozen=True, gc=False):
+class SampleRow(Struct, frozen=True, gc=False):
     """One draw. Those of a sequence that tries drafts come one after another."""
 
     seat: int
@@ -31,7 +31,7 @@ class Row(Struct, frozen=True, gc=False):
     drafts: Sequence[int] = ()  # that it takes to have been drawn before it
 
 
-class Results(NamedTuple):
+class DeviceOutput(NamedTuple):
     """A `Drawn` that is still on its way to the host."""
 
     tokens: Tensor | None = None
@@ -44,8 +44,8 @@ class _Lineup(NamedTuple):
 
     seats: list[int]  # one for each draw
     places: Tensor  # the same
-    samplings: list[Sampling]
-    draws: Draws  # but for the keys
+    samplings: list[SamplingParams]
+    draws: SamplingMetadata  # but for the keys
     logprobs: list[int]  # how many, for each draw that wants them
     penalised: list[int]
     bans: bool  # whether any may not stop at once
@@ -53,13 +53,13 @@ class _Lineup(NamedTuple):
     stops: Tensor | None  # [S, the most that any has], if they halt a seat
 
 
-def to_lists(results: Results | None) -> Drawn | None:
+def to_lists(results: DeviceOutput | None) -> SamplerOutput | None:
     if results is None:
         return None
     likelihoods = [
-        Likelihoods(*(part.tolist() for part in parts)) if parts else None for parts in results[1:]
+        Logprobs(*(part.tolist() for part in parts)) if parts else None for parts in results[1:]
     ]
-    return Drawn([] if results.tokens is None else results.tokens.tolist(), *likelihoods)
+    return SamplerOutput([] if results.tokens is None else results.tokens.tolist(), *likelihoods)
 
 
 def likelihoods_of(logprobs: Tensor, tokens: Tensor, with_top: bool) -> list[Tensor]:
@@ -71,18 +71,18 @@ def likelihoods_of(logprobs: Tensor, tokens: Tensor, with_top: bool) -> list[Ten
     return [chosen, top.indices, top.values]
 
 
-def noise_key(sampling: Sampling, position: int) -> bytes:
+def noise_key(sampling: SamplingParams, position: int) -> bytes:
     """Nothing else enters the noise, so an answer is the same wherever it is drawn or resumed."""
     return xxhash.xxh3_64_digest(
         struct.pack("<3Q", sampling.seed % 2**64, sampling.choice, position)
     )
 
 
-def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+def _penalties(sampling: SamplingParams) -> tuple[float, float, float]:
     return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
 
-def _penalised(sampling: Sampling) -> bool:
+def _penalised(sampling: SamplingParams) -> bool:
     return _penalties(sampling) != (1, 0, 0)
 
 
@@ -93,7 +93,7 @@ class Sampler:
         self, ops: Ops, seats: int, vocabulary: int, draws: int, halts: bool = False
     ) -> None:
         self._ops, self._halts = ops, halts
-        self._seated: dict[int, Seating] = {}
+        self._seated: dict[int, NewRequestData] = {}
         self._lineup: _Lineup | None = None  # the latest
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens and addends
         # Each seat's latest draw. It feeds the next step without a trip through the host.
@@ -102,20 +102,22 @@ class Sampler:
         # For seats with penalties: twice a token's count in the answer, plus 1 if in the prompt.
         self._seen = torch.empty(seats, vocabulary, dtype=torch.int32, device=ops.device)
 
-    def seat(self, seating: Seating) -> None:
-        self._seated[seating.seat], self._lineup = seating, None
-        self._biases.pop(seating.seat, None)
+    def add_request(self, seating: NewRequestData) -> None:
+        self._seated[seating.req_slot], self._lineup = seating, None
+        self._biases.pop(seating.req_slot, None)
         if seating.sampling.logit_bias:
             ids, addends = zip(*seating.sampling.logit_bias, strict=True)
             bias = self._upload(ids, np.int64), self._upload(addends, np.float32)
-            self._biases[seating.seat] = bias
+            self._biases[seating.req_slot] = bias
         if _penalised(seating.sampling):
             tokens, split = np.array(seating.tokens), seating.prompt_length
             seen = 2 * np.bincount(tokens[split:], minlength=self._seen.shape[1]).astype(np.int32)
             seen[np.unique(tokens[:split])] += 1
-            self._seen[seating.seat] = upload(seen, self._ops.device)
+            self._seen[seating.req_slot] = upload(seen, self._ops.device)
 
-    def draw(self, logits: Tensor, rows: list[Row], masks: list[tuple[int, bytes]]) -> Results:
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], masks: list[tuple[int, bytes]]
+    ) -> DeviceOutput:
         """Draw the token at each position. This overwrites logits[S, V]."""
         seats = [row.seat for row in rows]
         if not self._lineup or self._lineup.seats != seats:
@@ -136,7 +138,7 @@ class Sampler:
         self._drop_unlikely(logits, lineup.gaps)
 
         tokens = self._tokens[: len(rows)]
-        self._ops.draw(tokens, logits, self._draws(lineup, rows))
+        self._ops.sample(tokens, logits, self._draws(lineup, rows))
         latest = valid = tokens.clamp(min=0)
         if lineup.stops is not None:
             latest = valid.masked_fill((lineup.stops == valid[:, None]).any(1), -1)
@@ -144,15 +146,15 @@ class Sampler:
         if penalised:
             self._count(valid[self._upload(penalised, np.int64)], [rows[i] for i in penalised])
         if logprobs is None:
-            return Results(download(tokens))
+            return DeviceOutput(download(tokens))
         found = likelihoods_of(logprobs, valid, any(wanted))
-        return Results(download(tokens), [download(part) for part in found])
+        return DeviceOutput(download(tokens), [download(part) for part in found])
 
-    def guess(self, logits: Tensor, rows: list[Row]) -> Tensor:
+    def guess(self, logits: Tensor, rows: list[SampleRow]) -> Tensor:
         """A drafter's tokens. Under the target's noise, like distributions give equal draws."""
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self._ops.device)
         draws = self._draws(self._line_up([row.seat for row in rows]), rows)
-        self._ops.draw(tokens, logits[:, : self._seen.shape[1]], draws)
+        self._ops.sample(tokens, logits[:, : self._seen.shape[1]], draws)
         return tokens.clamp(min=0)
 
     def _line_up(self, seats: list[int]) -> _Lineup:
@@ -163,13 +165,13 @@ class Sampler:
             seats,
             self._upload(seats, np.int64),
             samplings,
-            Draws(
+            SamplingMetadata(
                 temperature=self._upload([s.temperature for s in samplings], np.float32),
                 top_k=self._upload([s.top_k for s in samplings], np.int32),
                 top_p=self._upload([s.top_p for s in samplings], np.float32),
-                keys=torch.zeros(len(seats), 2, dtype=torch.int32, device=self._ops.device),
+                noise_keys=torch.zeros(len(seats), 2, dtype=torch.int32, device=self._ops.device),
                 all_greedy=not any(s.temperature for s in samplings),
-                keep_all=all(s.top_k == 0 and s.top_p == 1 for s in samplings),
+                no_top_k_top_p=all(s.top_k == 0 and s.top_p == 1 for s in samplings),
             ),
             logprobs=[s.logprobs for s in samplings if s.logprobs is not None],
             penalised=[row for row, s in enumerate(samplings) if _penalised(s)],
@@ -182,7 +184,7 @@ class Sampler:
             stops=self._upload(stops, np.int32) if most else None,
         )
 
-    def _penalise(self, logits: Tensor, rows: list[Row]) -> Tensor:
+    def _penalise(self, logits: Tensor, rows: list[SampleRow]) -> Tensor:
         seen = self._seen[self._upload([row.seat for row in rows], np.int64)]
         if drafts := [(index, token) for index, row in enumerate(rows) for token in row.drafts]:
             places = self._upload(drafts, np.int64).unbind(1)
@@ -195,7 +197,7 @@ class Sampler:
             torch.where(seen > 0, repeated, logits) - frequency * counts - presence * (counts > 0)
         )
 
-    def _count(self, tokens: Tensor, rows: list[Row]) -> None:
+    def _count(self, tokens: Tensor, rows: list[SampleRow]) -> None:
         """Note each draw, unless it came after a draft that was not drawn."""
         facts = [
             (row.seat, row.drafts[-1] if row.drafts else -1, index - len(row.drafts))
@@ -206,7 +208,7 @@ class Sampler:
         counted = 2 * (rejections == rejections[firsts]).int()
         self._seen.index_put_((seats, tokens.long()), counted, accumulate=True)
 
-    def _ban_early_stops(self, logits: Tensor, rows: list[Row]) -> None:
+    def _ban_early_stops(self, logits: Tensor, rows: list[SampleRow]) -> None:
         banned = []
         for index, row in enumerate(rows):
             seating = self._seated[row.seat]
@@ -230,12 +232,12 @@ class Sampler:
             least = own.amax(-1) + self._upload(list(gaps.values()), np.float32)
             logits[rows] = own.masked_fill(own < least[:, None], -torch.inf)
 
-    def _draws(self, lineup: _Lineup, rows: list[Row]) -> Draws:
+    def _draws(self, lineup: _Lineup, rows: list[SampleRow]) -> SamplingMetadata:
         if lineup.draws.all_greedy:
             return lineup.draws
         keys = bytearray().join(map(noise_key, lineup.samplings, (row.position for row in rows)))
         pairs = np.frombuffer(keys, np.int32).reshape(-1, 2)
-        return replace(lineup.draws, keys=upload(pairs, self._ops.device))
+        return replace(lineup.draws, noise_keys=upload(pairs, self._ops.device))
 
     def _upload(self, values: object, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._ops.device)

@@ -12,24 +12,24 @@ from msgspec.structs import replace
 from ...core.messages import Trace
 from ...transfer.span.manifest import SpanError
 from ...transfer.span.span import Span
-from ..scheduler.request import Sequence, Stage
+from ..scheduler.request import Request, RequestStatus
 from ..worker import Worker
 
 log = logging.getLogger(__name__)
 
 
-class Origin(Protocol):
+class KVSource(Protocol):
     """Where a request's span comes from."""
 
     limit: int  # how many tokens it is to supply
     trusted: bool  # whether other requests may reuse them
 
-    async def fill(self, sequence: Sequence, span: Span) -> Trace:
+    async def fill(self, sequence: Request, span: Span) -> Trace:
         """Receive the span into the sequence's pages, or raise."""
         ...
 
 
-class Import:
+class SpanImport:
     """Runs a hand-over whenever a sequence is admitted without it: at first, or after a preemption.
 
     An origin that fails is not asked again. After the last, the tokens are computed here.
@@ -38,8 +38,8 @@ class Import:
     def __init__(
         self,
         worker: Worker,
-        sequence: Sequence,
-        origins: list[Origin],
+        sequence: Request,
+        origins: list[KVSource],
         then: Callable[[], None] = lambda: None,
     ) -> None:
         self._worker, self._sequence, self._origins, self._then = worker, sequence, origins, then
@@ -53,7 +53,7 @@ class Import:
     def follow(self) -> None:
         if self._task:
             self._task.cancel()
-        importing = self._sequence.stage is Stage.IMPORTING
+        importing = self._sequence.status is RequestStatus.IMPORTING
         self._task = asyncio.create_task(self._run()) if importing else None
 
     def _length(self) -> int:
@@ -61,9 +61,11 @@ class Import:
 
     async def _run(self) -> None:
         worker, sequence = self._worker, self._sequence
-        reuse, resumed = sequence.reuse, sequence.reuse.passed
+        reuse, resumed = sequence.prefix, sequence.prefix.stored_until
         try:
-            span = worker.span(reuse.claim.chain, sequence.import_length, reuse.lacks)
+            span = worker.describe_span(
+                reuse.cache_handle.chain, sequence.import_length, reuse.import_starts
+            )
             trace = await self._origins[0].fill(sequence, span)
         except asyncio.CancelledError:
             self._cached = min(self._cached, resumed)
@@ -80,6 +82,6 @@ class Import:
             worker.counters.transfers += 1
             worker.counters.transfer_bytes += sum(trace.group_bytes.values())
             self._cached = min(self._cached, trace.cached_tokens)
-            sequence.reply.trace = replace(trace, cached_tokens=self._cached)
+            sequence.output.trace = replace(trace, cached_tokens=self._cached)
             worker.imported(sequence)
             self._then()

@@ -7,76 +7,81 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 
-from ..step import Step
-from .request import Sequence
+from ..step import SchedulerOutput
+from .request import Request
 
 
 @dataclass
-class Plan:
-    step: Step = field(default_factory=Step)
-    sequences: list[Sequence] = field(default_factory=list)  # those of the step, in its order
-    changed: list[Sequence] = field(default_factory=list)  # admitted, preempted or given a chunk
+class ScheduledBatch:
+    step: SchedulerOutput = field(default_factory=SchedulerOutput)
+    requests: list[Request] = field(default_factory=list)  # those of the step, in its order
+    changed: list[Request] = field(default_factory=list)  # admitted, preempted or given a chunk
     batch: int = 0  # how many sequences could run
-    proposal: Plan | None = None  # a step of the drafter alone, to be queued ahead of this one
+    proposal: ScheduledBatch | None = (
+        None  # a step of the drafter alone, to be queued ahead of this one
+    )
 
-    def add(self, sequence: Sequence, first: int, count: int) -> None:
-        step, seat = self.step, sequence.seat
+    def add(self, sequence: Request, first: int, count: int) -> None:
+        step, seat = self.step, sequence.req_slot
         if first < len(sequence.tokens):
-            step.ids += sequence.tokens[first : first + count]
+            step.token_ids += sequence.tokens[first : first + count]
         else:
-            step.fed.append(len(step.seats))
-            step.ids.append(0)
-        for group, block, page in sequence.holding.announce():
-            step.entries.append((group, seat, block, page))
-        step.seats.append(seat)
-        step.firsts.append(first)
-        step.counts.append(count)
-        self.sequences.append(sequence)
+            step.from_last_sample.append(len(step.req_slots))
+            step.token_ids.append(0)
+        for group, block, page in sequence.req_blocks.take_table_updates():
+            step.table_updates.append((group, seat, block, page))
+        step.req_slots.append(seat)
+        step.num_computed.append(first)
+        step.num_scheduled.append(count)
+        self.requests.append(sequence)
 
-    def draw(self, sequence: Sequence, drafts: list[int]) -> None:
+    def draw(self, sequence: Request, drafts: list[int]) -> None:
         """Draw after the sequence that was added last, and after each of some drafts."""
         step = self.step
-        if sequence.reply.mask:
-            masks = [sequence.reply.mask, *sequence.guess.masks[: len(drafts)]]
-            step.masks += enumerate(masks, len(step.drafts) + sum(step.drafts))
-        step.drawing.append(len(step.seats) - 1)
-        step.drafts.append(len(drafts))
-        step.ids += drafts
-        step.counts[-1] += len(drafts)
+        if sequence.output.mask:
+            masks = [sequence.output.mask, *sequence.spec.masks[: len(drafts)]]
+            step.grammar_masks += enumerate(masks, len(step.num_drafts) + sum(step.num_drafts))
+        step.sampling_indices.append(len(step.req_slots) - 1)
+        step.num_drafts.append(len(drafts))
+        step.token_ids += drafts
+        step.num_scheduled[-1] += len(drafts)
 
-    def go_on(self, sequence: Sequence) -> None:
+    def go_on(self, sequence: Request) -> None:
         """A routine step of one token: `add` and `draw` in short, as most of a batch takes it."""
-        step, index = self.step, len(self.sequences)
-        if sequence.draws_in_flight:
-            step.fed.append(index)
-        step.ids.append(0 if sequence.draws_in_flight else sequence.tokens[-1])
-        step.seats.append(sequence.seat)
-        step.firsts.append(sequence.scheduled)
-        step.counts.append(1)
-        step.drawing.append(index)
-        step.drafts.append(0)
-        self.sequences.append(sequence)
-        sequence.scheduled += 1
-        sequence.draws_in_flight += 1
+        step, index = self.step, len(self.requests)
+        if sequence.num_pending_tokens:
+            step.from_last_sample.append(index)
+        step.token_ids.append(0 if sequence.num_pending_tokens else sequence.tokens[-1])
+        step.req_slots.append(sequence.req_slot)
+        step.num_computed.append(sequence.num_scheduled)
+        step.num_scheduled.append(1)
+        step.sampling_indices.append(index)
+        step.num_drafts.append(0)
+        self.requests.append(sequence)
+        sequence.num_scheduled += 1
+        sequence.num_pending_tokens += 1
 
-    def outcomes(self, tokens: list[int]) -> Iterator[tuple[Sequence, Items[int], int]]:
+    def outcomes(self, tokens: list[int]) -> Iterator[tuple[Request, Items[int], int]]:
         """Each drawing sequence, its draws that count, and how many drafts it tried."""
         step, row = self.step, 0
-        if not any(step.drafts):
-            for row, index in enumerate(step.drawing):
-                yield self.sequences[index], (row,), 0
+        if not any(step.num_drafts):
+            for row, index in enumerate(step.sampling_indices):
+                yield self.requests[index], (row,), 0
             return
-        ends = list(itertools.accumulate(step.counts))
-        for index, tried in zip(step.drawing, step.drafts, strict=True):
+        ends = list(itertools.accumulate(step.num_scheduled))
+        for index, tried in zip(step.sampling_indices, step.num_drafts, strict=True):
             accepted, first_draft = 0, ends[index] - tried
-            while accepted < tried and tokens[row + accepted] == step.ids[first_draft + accepted]:
+            while (
+                accepted < tried
+                and tokens[row + accepted] == step.token_ids[first_draft + accepted]
+            ):
                 accepted += 1
-            yield self.sequences[index], range(row, row + accepted + 1), tried
+            yield self.requests[index], range(row, row + accepted + 1), tried
             row += tried + 1
 
     def proposals(self, tokens: list[int]) -> list[list[int]]:
         """What the drafter gave, by sequence."""
-        wishes, given = self.step.proposing, iter(tokens)
+        wishes, given = self.step.num_proposals, iter(tokens)
         found: list[list[int]] = [[] for _ in wishes]
         for place in range(max(wishes)):
             for own, wanted in zip(found, wishes, strict=True):

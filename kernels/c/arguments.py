@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..interface import Batch, Paged, Rows
+from ..interface import ForwardBatch, PagedCache, StagedRows
 from .commands import FLOATS
 
 ABSENT = torch.empty(0)
@@ -39,42 +39,42 @@ def optional(shape: tuple[int, ...], tensor: Tensor | None) -> Tensor:
     return tensor
 
 
-def paged(cache: Paged) -> tuple[Tensor | int, ...]:
+def paged(cache: PagedCache) -> tuple[Tensor | int, ...]:
     """The fields of `Paged` in cache.h."""
     data, scales = cache.data, cache.scales
-    assert cache.table.dtype is torch.int32 and cache.table.ndim == 2
-    assert 0 <= cache.hand < cache.hands
+    assert cache.block_table.dtype is torch.int32 and cache.block_table.ndim == 2
+    assert 0 <= cache.dcp_rank < cache.dcp_size
     if scales is None:
         assert data.dtype in FLOATS, f"a cache of {data.dtype}"
-        return data, cache.table, ABSENT, cache.hand, cache.hands
+        return data, cache.block_table, ABSENT, cache.dcp_rank, cache.dcp_size
     assert data.dtype is torch.float8_e4m3fn, f"scales for a cache of {data.dtype}"
     expect_rows(torch.float32, data.shape[:3], scales[..., 0])
-    return data, cache.table, scales, cache.hand, cache.hands
+    return data, cache.block_table, scales, cache.dcp_rank, cache.dcp_size
 
 
-def whole(cache: Paged, heads: int, width: int) -> tuple[Tensor | int, ...]:
+def whole(cache: PagedCache, heads: int, width: int) -> tuple[Tensor | int, ...]:
     """`paged`, for contiguous rows that are neither fp8 nor split by token."""
     pages, _, rows, _ = cache.data.shape
     expect_rows(cache.data.dtype, (pages, heads, rows, width), cache.data)
-    assert cache.scales is None and cache.hands == 1
+    assert cache.scales is None and cache.dcp_size == 1
     return paged(cache)
 
 
-def batched(batch: Batch, tokens: int) -> tuple[Tensor, ...]:
+def batched(batch: ForwardBatch, tokens: int) -> tuple[Tensor, ...]:
     """The fields of `Batch` in cache.h."""
-    sequences = batch.seats.shape[0]
-    expect_indices((tokens,), batch.positions, batch.token_seats)
-    expect_indices((sequences,), batch.seats)
-    expect_indices((sequences + 1,), batch.starts)
-    return batch.positions, batch.token_seats, batch.starts, batch.seats
+    sequences = batch.req_slots.shape[0]
+    expect_indices((tokens,), batch.positions, batch.token_req_slots)
+    expect_indices((sequences,), batch.req_slots)
+    expect_indices((sequences + 1,), batch.query_start_loc)
+    return batch.positions, batch.token_req_slots, batch.query_start_loc, batch.req_slots
 
 
-def staged(staging: Tensor, rows: Rows) -> tuple[Tensor | int, ...]:
+def staged(staging: Tensor, rows: StagedRows) -> tuple[Tensor | int, ...]:
     """The fields of `Staged` in transfer.c."""
     _, layers, heads, _, width = rows.data.shape
     item = rows.data.element_size()
     assert item <= 4 and width * item % 4 == 0
     expect_rows(torch.uint8, (staging.shape[0],), staging)
-    expect_indices((rows.places.shape[0], 3), rows.places)
+    expect_indices((rows.locations.shape[0], 3), rows.locations)
     expect(torch.int64, (layers, 3), rows.layers)
-    return staging, rows.places, rows.layers, heads, width * item, rows.first_head
+    return staging, rows.locations, rows.layers, heads, width * item, rows.first_head

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ConfigError
-from ..interface import Batch, Ops, Paged, Sight
-from ..parameters import Decay, Pooling, Selection
+from ..interface import AttentionMask, ForwardBatch, Ops, PagedCache
+from ..parameters import DecayArgs, PoolingArgs, SparseSelection
 from .arguments import ABSENT, batched, expect_floats, expect_indices, optional, paged, whole
 
 # These ops keep blocks of rows on the stack.
@@ -20,7 +20,7 @@ class CachedOps(Ops):
     token_minor = frozenset({"key"})
     _call: Callable[..., None]
 
-    def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
+    def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
         (_, heads, _, size), tokens = cache.data.shape, x.shape[0]
         expect_floats((tokens, heads, size), x)
         self._call("store", *paged(cache), x, *batched(batch, tokens))
@@ -29,13 +29,13 @@ class CachedOps(Ops):
         self,
         out: Tensor,
         queries: Tensor,
-        keys: Paged,
-        values: Paged,
-        batch: Batch,
+        keys: PagedCache,
+        values: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         sinks: Tensor | None = None,
-        totals: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> None:
         tokens, heads, _ = queries.shape
         (_, kv_heads, rows, key_size), value_size = keys.data.shape, values.data.shape[3]
@@ -44,23 +44,29 @@ class CachedOps(Ops):
         assert heads % kv_heads == 0 and rows % 16 == 0
         assert keys.data.stride(2) == 1, "keys must be token-minor"
         assert values.data.stride(3) == 1, "values must be token-major"
-        assert (keys.hand, keys.hands) == (values.hand, values.hands)
-        assert keys.hands == 1 or sight == Sight(), "a split cache has no window or chunk"
+        assert (keys.dcp_rank, keys.dcp_size) == (values.dcp_rank, values.dcp_size)
+        assert keys.dcp_size == 1 or mask == AttentionMask(), "a split cache has no window or chunk"
         expect_floats((tokens, heads, key_size), queries)
         expect_floats((tokens, heads, value_size), out)
         places = (*paged(keys), *paged(values), *batched(batch, tokens))
-        settings = (float(scale), sight.window, sight.chunk)
-        extras = (optional((heads,), sinks), optional((tokens, heads), totals))
+        settings = (float(scale), mask.window, mask.chunk)
+        extras = (optional((heads,), sinks), optional((tokens, heads), lse))
         self._call("attend", out, queries, *places, *settings, *extras)
 
-    def convolve(
-        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
+    def causal_conv1d(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        conv_state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         (tokens, heads, size), count = x.shape, taps.shape[0]
         _limit("recurrent head size", size)
         expect_floats(x.shape, out, x)
         expect_floats((count, heads, size), taps)
-        slots = (*whole(tail, heads, (count - 1) * size), *batched(batch, tokens))
+        slots = (*whole(conv_state, heads, (count - 1) * size), *batched(batch, tokens))
         self._call("convolve", *slots, out, x, taps, optional((heads, size), bias))
 
     def gated_delta(
@@ -70,14 +76,14 @@ class CachedOps(Ops):
         keys: Tensor,
         values: Tensor,
         forget: Tensor,
-        write: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        beta: Tensor,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
-        expect_floats(values.shape[:2], write)
+        expect_floats(values.shape[:2], beta)
         fields = _scanned(out, queries, keys, values, forget, decay, state, batch)
-        self._call("scan", *fields, write, ABSENT)
+        self._call("scan", *fields, beta, ABSENT)
 
     def selective_scan(
         self,
@@ -87,9 +93,9 @@ class CachedOps(Ops):
         values: Tensor,
         forget: Tensor,
         skip: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         assert forget.shape[2] == 1 and not decay.floor
         expect_floats(values.shape[1:2], skip)
@@ -100,28 +106,33 @@ class CachedOps(Ops):
         self,
         out: Tensor,
         queries: Tensor,
-        extra: Tensor | None,
-        latents: Paged,
-        batch: Batch,
+        rope_queries: Tensor | None,
+        latents: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        selection: Selection | None = None,
-        totals: Tensor | None = None,
+        selection: SparseSelection | None = None,
+        lse: Tensor | None = None,
     ) -> None:
         (tokens, heads, size), (_, kv_heads, _, width) = queries.shape, latents.data.shape
         _limit("latent size", size, width)
         assert kv_heads == 1 and latents.data.stride(3) == 1
-        assert extra is not None or width == size
+        assert rope_queries is not None or width == size
         expect_floats(queries.shape, out, queries)
-        pools, pool_size = (selection.pools, selection.size) if selection else (ABSENT, 0)
+        pools, pool_size = (selection.pools, selection.pool_size) if selection else (ABSENT, 0)
         if selection:
             expect_indices((tokens, pools.shape[1]), pools)
-        inputs = (queries, optional((tokens, heads, width - size), extra))
+        inputs = (queries, optional((tokens, heads, width - size), rope_queries))
         places = (*paged(latents), *batched(batch, tokens))
-        settings = (float(scale), pools, pool_size, optional((tokens, heads), totals))
+        settings = (float(scale), pools, pool_size, optional((tokens, heads), lse))
         self._call("attend_latent", out, *inputs, *places, *settings)
 
     def pool_keys(
-        self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+        self,
+        pooled: PagedCache,
+        keys: PagedCache,
+        gates: PagedCache,
+        pooling: PoolingArgs,
+        batch: ForwardBatch,
     ) -> None:
         _, size = pooling.offsets.shape
         _limit("index head size", size)
@@ -132,15 +143,21 @@ class CachedOps(Ops):
         self._call("pool_keys", *caches, *settings, *batched(batch, batch.positions.shape[0]))
 
     def select_pools(
-        self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
+        self,
+        out: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        pooled: PagedCache,
+        pool_size: int,
+        batch: ForwardBatch,
     ) -> None:
         tokens, heads, width = queries.shape
         _limit("index head size", width)
-        assert size > 0 and out.shape[1] > 0
+        assert pool_size > 0 and out.shape[1] > 0
         expect_floats(queries.shape, queries)
         expect_floats((tokens, heads), weights)
         expect_indices((tokens, out.shape[1]), out)
-        places = (*whole(pooled, 1, width), size, *batched(batch, tokens))
+        places = (*whole(pooled, 1, width), pool_size, *batched(batch, tokens))
         self._call("select_pools", out, queries, weights, *places)
 
 
@@ -150,9 +167,9 @@ def _scanned(
     keys: Tensor,
     values: Tensor,
     forget: Tensor,
-    decay: Decay,
-    state: Paged,
-    batch: Batch,
+    decay: DecayArgs,
+    state: PagedCache,
+    batch: ForwardBatch,
 ) -> tuple[Tensor | float, ...]:
     """The fields of `Scan` in recurrent.c that both recurrences have."""
     (tokens, heads, size), (_, key_heads, key_size) = values.shape, keys.shape

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ConfigError
-from ..interface import Activation, Draws, Rows, Stack, Weight
-from ..parameters import Balance, Routing
+from ..interface import Activation, PackedWeight, SamplingMetadata, StagedRows, WeightStack
+from ..parameters import HyperConnectionArgs, RoutingArgs
 from .arguments import ABSENT, expect, expect_floats, expect_indices, expect_rows, optional, staged
 from .build import load_library
 from .cached import CachedOps
 from .commands import FLOATS, Commands
-from .weights import Packed, Packer, Stacked
+from .weights import Packer, PanelMatrix, PanelStack
 
 _GELU = math.sqrt(8 / math.pi)
 # Each activation's `linear`, `cubic` and `bare`, as tokenwise.c takes them.
@@ -32,7 +32,7 @@ class COps(CachedOps):
 
     name = "c"
     device = torch.device("cpu")
-    activation = torch.float32
+    activation_dtype = torch.float32
 
     def __init__(self, dtype: torch.dtype) -> None:
         if dtype not in FLOATS:
@@ -46,10 +46,10 @@ class COps(CachedOps):
         self._packer = Packer(library, self._commands, dtype)
 
     def _at_work(self) -> contextlib.AbstractContextManager[int]:
-        return self.cores.at_work() if self.cores else contextlib.nullcontext(self.threads)
+        return self.cores.busy() if self.cores else contextlib.nullcontext(self.num_threads)
 
-    def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
-        return self._commands.capture(ops)
+    def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
+        return self._commands.capture(run_ops)
 
     def eager(self, code: Callable[[], Any]) -> None:
         self._commands.eager(code)
@@ -61,17 +61,17 @@ class COps(CachedOps):
         self._commands.call_now("read_memory", total, buffer.view(-1).view(torch.uint8))
         return int(total.item())
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return Weight(self._packer.pack(matrix, bias))
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        return PackedWeight(self._packer.pack(matrix, bias))
 
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
-        packed, tokens = cast(Packed, weight), out.shape[0]
+    def embed(self, out: Tensor, weight: PackedWeight, ids: Tensor, scale: float) -> None:
+        packed, tokens = cast(PanelMatrix, weight), out.shape[0]
         expect_floats((tokens, packed.inputs), out)
         expect_indices((tokens,), ids)
         self._call("embed", out, packed.panels, ids, packed.outputs, float(scale))
 
-    def matmul(self, out: Tensor, x: Tensor, weight: Weight, add: bool = False) -> None:
-        packed, tokens = cast(Packed, weight), x.shape[0]
+    def matmul(self, out: Tensor, x: Tensor, weight: PackedWeight, add: bool = False) -> None:
+        packed, tokens = cast(PanelMatrix, weight), x.shape[0]
         expect_floats((tokens, packed.inputs), x)
         expect_floats((tokens, packed.outputs), out)
         self._call("matmul", out, x, packed.panels, packed.bias, bool(add))
@@ -86,15 +86,17 @@ class COps(CachedOps):
         heads = shape[1] if len(shape) == 3 else 1
         self._call("rms_norm", out, x, gain, heads, float(epsilon), bool(add))
 
-    def rope(self, x: Tensor, angles: Tensor, positions: Tensor, interleaved: bool = False) -> None:
-        (tokens, _, size), (count, _, pairs) = x.shape, angles.shape
+    def rope(
+        self, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
+        (tokens, _, size), (count, _, pairs) = x.shape, cos_sin.shape
         assert 2 * pairs <= size
         expect_floats(x.shape, x)
-        expect_floats((count, 2, pairs), angles)
+        expect_floats((count, 2, pairs), cos_sin)
         expect_indices((tokens,), positions)
-        self._call("rope", x, angles, positions, bool(interleaved))
+        self._call("rope", x, cos_sin, positions, bool(interleaved))
 
-    def gate(
+    def act_and_mul(
         self,
         out: Tensor,
         gate: Tensor,
@@ -109,69 +111,83 @@ class COps(CachedOps):
         curve = (float(slope), 0.0, False) if activation == "silu" else _CURVES[activation]
         self._call("gate", out, gate, up, *curve, float(limit), float(shift))
 
-    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+    def index_select(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         (count, size), (rows, _) = out.shape, x.shape
         expect_rows(x.dtype, (count, size), out)
         expect_rows(x.dtype, (rows, size), x)
         expect_indices((count,), index)
         self._call("take", out, x, index)
 
-    def stack(self, weights: Sequence[Weight]) -> Stack:
-        return Stack(Stacked(cast(Sequence[Packed], weights)))
+    def stack(self, weights: Sequence[PackedWeight]) -> WeightStack:
+        return WeightStack(PanelStack(cast(Sequence[PanelMatrix], weights)))
 
-    def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
-        stacked, (tokens, chosen, _) = cast(Stacked, stack), out.shape
+    def grouped_matmul(
+        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+    ) -> None:
+        stacked, (tokens, chosen, _) = cast(PanelStack, stack), out.shape
         expect_floats((tokens, chosen, stacked.inputs), x)
         expect_floats((tokens, chosen, stacked.outputs), out)
-        if choices is None:
+        if topk_ids is None:
             assert chosen == len(stacked.members)
         else:
-            expect_indices((tokens, chosen), choices)
+            expect_indices((tokens, chosen), topk_ids)
         self._commands.keep(stacked)
-        self._call("matmul_stack", out, x, stacked.table, ABSENT if choices is None else choices)
+        self._call("matmul_stack", out, x, stacked.table, ABSENT if topk_ids is None else topk_ids)
 
-    def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
-        (tokens, experts), chosen = logits.shape, choices.shape[1]
-        groups, kept = routing.groups, min(routing.kept_groups, routing.groups)
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
+    ) -> None:
+        (tokens, experts), chosen = logits.shape, topk_ids.shape[1]
+        groups, kept = routing.num_groups, min(routing.topk_groups, routing.num_groups)
         assert experts % groups == 0 and 0 < chosen <= experts // groups * kept
         assert kept == groups or experts // groups >= 2
         expect_floats((tokens, experts), logits)
-        expect_floats((tokens, chosen), shares)
-        expect_indices((tokens, chosen), choices)
+        expect_floats((tokens, chosen), topk_weights)
+        expect_indices((tokens, chosen), topk_ids)
         ranking = (optional((experts,), routing.bias), routing.score == "softmax", groups, kept)
-        scaling = (bool(routing.normalise), float(routing.scale))
-        self._call("route", choices, shares, logits, *ranking, *scaling)
+        scaling = (bool(routing.renormalise), float(routing.scale))
+        self._call("route", topk_ids, topk_weights, logits, *ranking, *scaling)
 
-    def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
-        (tokens, outputs, inputs), size = shares.shape, out.shape[2]
-        expect_floats(shares.shape, shares)
+    def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
+        (tokens, outputs, inputs), size = weights.shape, out.shape[2]
+        expect_floats(weights.shape, weights)
         expect_floats((tokens, inputs, size), x)
         expect_floats((tokens, outputs, size), out)
-        self._call("mix", out, x, shares, bool(add))
+        self._call("mix", out, x, weights, bool(add))
 
-    def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
+    def hyper_connection_weights(
+        self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
+    ) -> None:
         tokens, streams = read.shape
         expect_floats(read.shape, read)
         expect_floats((tokens, streams, streams + 1), carry)
         expect_floats((tokens, (2 + streams) * streams), logits)
-        expect_floats(logits.shape[1:], balance.scale, balance.bias)
-        settings = (balance.scale, balance.bias, balance.iterations, float(balance.epsilon))
+        expect_floats(logits.shape[1:], params.scale, params.bias)
+        settings = (params.scale, params.bias, params.iterations, float(params.epsilon))
         self._call("weigh_streams", read, carry, logits, *settings)
 
-    def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+    def sample(self, out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
         count, vocabulary = logits.shape
         expect_floats((count, vocabulary), logits)
-        expect(torch.float32, (count,), draws.temperature, draws.top_p)
-        expect_indices((count,), out, draws.top_k)
-        expect_indices((count, 2), draws.keys)
-        self._call("draw", out, logits, draws.temperature, draws.top_k, draws.top_p, draws.keys)
+        expect(torch.float32, (count,), metadata.temperature, metadata.top_p)
+        expect_indices((count,), out, metadata.top_k)
+        expect_indices((count, 2), metadata.noise_keys)
+        self._call(
+            "draw",
+            out,
+            logits,
+            metadata.temperature,
+            metadata.top_k,
+            metadata.top_p,
+            metadata.noise_keys,
+        )
 
-    def gather(self, staging: Tensor, rows: Rows) -> None:
+    def gather(self, staging: Tensor, rows: StagedRows) -> None:
         self._call("gather", *staged(staging, rows), rows.data)
 
-    def verify(self, damaged: Tensor, staging: Tensor, rows: Rows) -> None:
-        expect_indices((rows.layers.shape[0],), damaged)
-        self._call("verify", *staged(staging, rows), damaged)
+    def verify(self, num_damaged: Tensor, staging: Tensor, rows: StagedRows) -> None:
+        expect_indices((rows.layers.shape[0],), num_damaged)
+        self._call("verify", *staged(staging, rows), num_damaged)
 
-    def scatter(self, staging: Tensor, rows: Rows) -> None:
+    def scatter(self, staging: Tensor, rows: StagedRows) -> None:
         self._call("scatter", *staged(staging, rows), rows.data)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..device import large_memory
+from ..device import allocate_bytes
 from .commands import FLOATS, Commands, as_struct
 
 _SLAB_BYTES = 64 << 20
@@ -19,17 +19,17 @@ _PIECE = 1 << 17
 
 
 @dataclass(frozen=True)
-class Packed:
+class PanelMatrix:
     panels: Tensor  # [N / panel, K, panel], N padded
     bias: Tensor  # float32, padded alike; empty if there is none
     outputs: int
     inputs: int
 
 
-class Stacked:
+class PanelStack:
     """Matrices of one shape. They stay where they were packed, so that none is ever copied."""
 
-    def __init__(self, members: Sequence[Packed]) -> None:
+    def __init__(self, members: Sequence[PanelMatrix]) -> None:
         self.members = tuple(members)
         ((self.outputs, self.inputs),) = {(member.outputs, member.inputs) for member in members}
         views = as_struct(part for member in members for part in (member.panels, member.bias))
@@ -49,7 +49,7 @@ class Packer:
         self._group = ctypes.c_int64.in_dll(library, "group_panels").value
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None) -> Packed:
+    def pack(self, matrix: Tensor, bias: Tensor | None) -> PanelMatrix:
         outputs, inputs = matrix.shape
         # Widening is exact, so a float32 model keeps a 16-bit matrix as it is.
         keep = self._dtype == torch.float32 and matrix.dtype in FLOATS
@@ -65,10 +65,10 @@ class Packer:
         padded = torch.zeros(0 if bias is None else count * self._panel, dtype=torch.float32)
         if bias is not None:
             padded[:outputs] = bias.detach().to(self._dtype)
-        return Packed(panels, padded, outputs, inputs)
+        return PanelMatrix(panels, padded, outputs, inputs)
 
     def _zeros(self, size: int) -> Tensor:
         if size > len(self._free):
-            self._free = large_memory(max(size, _SLAB_BYTES))
+            self._free = allocate_bytes(max(size, _SLAB_BYTES))
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from ...core.errors import ConfigError
-from ..interface import Batch, Paged, Sight
+from ..interface import AttentionMask, ForwardBatch, PagedCache
 from .batches import (
     SEQUENCE_ARGUMENTS,
     decoded_sequence,
@@ -70,11 +70,11 @@ def attend(
     dtype: torch.dtype,
     out: Tensor,
     queries: Tensor,
-    keys: Paged,
-    values: Paged,
-    batch: Batch,
+    keys: PagedCache,
+    values: PagedCache,
+    batch: ForwardBatch,
     scale: float,
-    sight: Sight,
+    sight: AttentionMask,
     sinks: Tensor | None,
     totals: Tensor | None,
 ) -> None:

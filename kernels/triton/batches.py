@@ -17,29 +17,29 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Batch
+from ..interface import ForwardBatch
 from .device import Device, dense
 
 # The kernels' names for `sequence_arguments`. They are slices, whose alignment varies.
 SEQUENCE_ARGUMENTS = ("positions", "starts", "seats", "sequences")
 
 
-def sequence_arguments(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
-    tensors = dense(batch.positions), dense(batch.starts), dense(batch.seats)
-    return *tensors, len(batch.seats)
+def sequence_arguments(batch: ForwardBatch) -> tuple[Tensor, Tensor, Tensor, int]:
+    tensors = dense(batch.positions), dense(batch.query_start_loc), dense(batch.req_slots)
+    return *tensors, len(batch.req_slots)
 
 
-def forms(device: Device, batch: Batch, *layer: Hashable) -> tuple[bool, ...]:
+def forms(device: Device, batch: ForwardBatch, *layer: Hashable) -> tuple[bool, ...]:
     """DECODE for each launch. The first call for a kind of layer has both, to compile them."""
     kinds = ((x.dtype, x.shape[1:], x.stride()) if isinstance(x, Tensor) else x for x in layer)
-    return (True, False) if device.first_use(*kinds) or batch.longest > 1 else (True,)
+    return (True, False) if device.first_use(*kinds) or batch.max_query_len > 1 else (True,)
 
 
-def tile_count(batch: Batch, sharing: int, pairs: int, decode: bool) -> int:
+def tile_count(batch: ForwardBatch, sharing: int, pairs: int, decode: bool) -> int:
     """The first dimension of a grid whose programs call `find_tile`."""
     if decode:
-        return len(batch.seats) * -(-sharing // pairs)
-    return len(batch.positions) * sharing // pairs + len(batch.seats)
+        return len(batch.req_slots) * -(-sharing // pairs)
+    return len(batch.positions) * sharing // pairs + len(batch.req_slots)
 
 
 @triton.jit

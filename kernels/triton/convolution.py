@@ -14,7 +14,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Batch, Paged
+from ..interface import ForwardBatch, PagedCache
 from .batches import SEQUENCE_ARGUMENTS, find_tile, forms, sequence_arguments, tile_count
 from .device import Device, padded, strided
 from .pages import Cache, state_row
@@ -22,17 +22,17 @@ from .pages import Cache, state_row
 _CHANNELS, _TOKENS = 256, 16
 
 
-def convolve(
+def causal_conv1d(
     device: Device,
     out: Tensor,
     x: Tensor,
     taps: Tensor,
     bias: Tensor | None,
-    tail: Paged,
-    batch: Batch,
+    tail: PagedCache,
+    batch: ForwardBatch,
 ) -> None:
     count, heads, width = taps.shape
-    for decode in forms(device, batch, convolve, out, x, bias is None, tail.data):
+    for decode in forms(device, batch, causal_conv1d, out, x, bias is None, tail.data):
         tokens = 1 if decode else padded(count - 1, _TOKENS)
         device.launch(
             _convolve,

@@ -14,8 +14,8 @@ import triton.language as tl
 
 from .. import fp8
 
-_LARGEST = tl.constexpr(fp8.LARGEST)
-_SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
+_LARGEST = tl.constexpr(fp8.E4M3_MAX)
+_SMALLEST_SCALE = tl.constexpr(fp8.MIN_SCALE)
 
 
 @triton.jit

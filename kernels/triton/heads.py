@@ -10,21 +10,21 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Batch, Paged
-from ..parameters import HeadNorms, Turn
+from ..interface import ForwardBatch, PagedCache
+from ..parameters import QKNorms, RopeArgs
 from .device import Device, dense, strided
 from .pages import Cache, write_heads
 from .rowwise import HeadTiles
 
 
-def enter_heads(
+def qk_norm_rope_store(
     device: Device,
     x: Tensor,
-    keys: Paged,
-    values: Paged,
-    batch: Batch,
-    norms: HeadNorms | None,
-    turn: Turn | None,
+    keys: PagedCache,
+    values: PagedCache,
+    batch: ForwardBatch,
+    norms: QKNorms | None,
+    turn: RopeArgs | None,
 ) -> None:
     """A program takes some of one token's queries, or of its keys, or of its values."""
     (tokens, heads, width), kv_heads = x.shape, keys.data.shape[1]
@@ -36,11 +36,11 @@ def enter_heads(
         _enter_heads,
         (tokens, query_tiles + 2 * tiles.grid[1]),
         *(strided(x), Cache.of(keys), Cache.of(values)),
-        norms and (dense(norms.queries), float(norms.epsilon)),
-        norms and (dense(norms.keys), float(norms.epsilon)),
-        *(turn and strided(turn.angles), dense(batch.positions), dense(batch.token_seats)),
+        norms and (dense(norms.query_gain), float(norms.epsilon)),
+        norms and (dense(norms.key_gain), float(norms.epsilon)),
+        *(turn and strided(turn.cos_sin), dense(batch.positions), dense(batch.token_req_slots)),
         QUERIES=(queries, query_tiles),
-        TURN=turn and (turn.angles.shape[2], turn.interleaved, turn.keys),
+        TURN=turn and (turn.cos_sin.shape[2], turn.interleaved, turn.rotate_keys),
         **tiles.constants,
     )
 

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 
 from ...core.errors import ConfigError
-from ..interface import Batch, Paged
-from ..parameters import Selection
+from ..interface import ForwardBatch, PagedCache
+from ..parameters import SparseSelection
 from .attention import Tile
 from .batches import (
     SEQUENCE_ARGUMENTS,
@@ -50,10 +50,10 @@ def attend_latent(
     out: Tensor,
     queries: Tensor,
     extra: Tensor | None,
-    latents: Paged,
-    batch: Batch,
+    latents: PagedCache,
+    batch: ForwardBatch,
     scale: float,
-    selection: Selection | None,
+    selection: SparseSelection | None,
     totals: Tensor | None,
 ) -> None:
     """As `Ops.attend_latent`. The factors of both products are rounded to `dtype`."""
@@ -82,7 +82,7 @@ def attend_latent(
             *(stretches, *sequence_arguments(batch), float(scale)),
             WIDTHS=widths,
             PADDED=(padded(widths[0], 16), padded(widths[1], 16)),
-            POOLS=selection and (selection.pools.shape[1], selection.size),
+            POOLS=selection and (selection.pools.shape[1], selection.pool_size),
             HEADS=heads,
             SHARING=sharing,
             ELEMENT=ELEMENTS[dtype],

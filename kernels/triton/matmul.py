@@ -80,7 +80,7 @@ def matmul(device: Device, out: Tensor, x: Tensor, weight: Packed, add: bool) ->
     _multiply(device, out, x, weight, Work(len(x), 1, 1), add)
 
 
-def matmul_stack(
+def grouped_matmul(
     device: Device, out: Tensor, x: Tensor, runs: tuple[Packed, ...], choices: Tensor | None
 ) -> None:
     (tokens, chosen, _), first = out.shape, 0

@@ -10,7 +10,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..parameters import Balance, Routing
+from ..parameters import HyperConnectionArgs, RoutingArgs
 from .device import Device, outer_strides, padded, strided
 
 _MIX_TILE = 2048  # elements
@@ -18,9 +18,9 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def route(
-    device: Device, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing
+    device: Device, choices: Tensor, shares: Tensor, logits: Tensor, routing: RoutingArgs
 ) -> None:
-    groups = routing.groups if routing.kept_groups < routing.groups else 1
+    groups = routing.num_groups if routing.topk_groups < routing.num_groups else 1
     size = logits.shape[1] // groups
     device.launch(
         _route,
@@ -28,10 +28,10 @@ def route(
         *(choices, shares, logits, *outer_strides(logits)),
         *(None if routing.bias is None else routing.bias.contiguous(), float(routing.scale)),
         SCORE=routing.score,
-        NORMALISE=routing.normalise,
+        NORMALISE=routing.renormalise,
         SHAPE=(groups, size, choices.shape[1]),
         TILE=(padded(groups), padded(size), padded(choices.shape[1])),
-        KEPT_GROUPS=routing.kept_groups,
+        KEPT_GROUPS=routing.topk_groups,
         num_warps=1,
     )
 
@@ -142,7 +142,7 @@ def _mix(
 
 
 def weigh_streams(
-    device: Device, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance
+    device: Device, read: Tensor, carry: Tensor, logits: Tensor, balance: HyperConnectionArgs
 ) -> None:
     device.launch(
         _weigh_streams,

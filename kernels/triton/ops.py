@@ -9,8 +9,26 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..interface import Activation, Batch, Draws, Ops, Paged, Rows, Sight, Stack, Weight
-from ..parameters import Balance, Decay, HeadNorms, Pooling, Routing, Selection, Turn
+from ..interface import (
+    Activation,
+    AttentionMask,
+    ForwardBatch,
+    Ops,
+    PackedWeight,
+    PagedCache,
+    SamplingMetadata,
+    StagedRows,
+    WeightStack,
+)
+from ..parameters import (
+    DecayArgs,
+    HyperConnectionArgs,
+    PoolingArgs,
+    QKNorms,
+    RopeArgs,
+    RoutingArgs,
+    SparseSelection,
+)
 from ..quantised import Quantised
 from . import (
     attention,
@@ -27,7 +45,7 @@ from . import (
 )
 from . import sample as draw
 from .device import find_device
-from .matmul import matmul, matmul_stack
+from .matmul import grouped_matmul, matmul
 from .weights import Packed, pack, stack
 
 
@@ -45,32 +63,34 @@ class TritonOps(Ops):
         self._device = find_device(meta)
         self._device.check(dtype)
         self.device = self._device.where
-        self.dtype = self.activation = dtype
+        self.dtype = self.activation_dtype = dtype
         self.weight_bytes = 0  # on the device, of all that it has packed
 
-    def bucket(self, rows: int) -> int:
-        return replay.bucket(rows)
+    def padded_batch_size(self, num_seqs: int) -> int:
+        return replay.bucket(num_seqs)
 
-    def capture(self, ops: Callable[[], Any]) -> Callable[[], Any]:
-        return replay.Replay(self._device, ops)
+    def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
+        return replay.Replay(self._device, run_ops)
 
     def eager(self, code: Callable[[], Any]) -> None:
         self._device.eager(code)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
         return self.pack_quantised([matrix], bias)
 
-    def pack_quantised(self, parts: Sequence[Tensor | Quantised], bias: Tensor | None) -> Weight:
+    def pack_quantised(
+        self, parts: Sequence[Tensor | Quantised], bias: Tensor | None
+    ) -> PackedWeight:
         packed = pack(parts, bias, self.dtype, self.device)
         self.weight_bytes += sum(tensor.nbytes for part in packed for tensor in part.tensors)
-        return Weight(packed)
+        return PackedWeight(packed)
 
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
+    def embed(self, out: Tensor, weight: PackedWeight, ids: Tensor, scale: float) -> None:
         (part,) = cast(Packed, weight)
         assert part.format == "plain"
         rowwise.pick(self._device, out, part.codes[0], ids, float(scale))
 
-    def matmul(self, out: Tensor, x: Tensor, weight: Weight, add: bool = False) -> None:
+    def matmul(self, out: Tensor, x: Tensor, weight: PackedWeight, add: bool = False) -> None:
         matmul(self._device, out, x, cast(Packed, weight), add)
 
     def rms_norm(
@@ -78,10 +98,12 @@ class TritonOps(Ops):
     ) -> None:
         rowwise.rms_norm(self._device, out, x, gain, epsilon, add)
 
-    def rope(self, x: Tensor, angles: Tensor, positions: Tensor, interleaved: bool = False) -> None:
-        rowwise.rope(self._device, x, angles, positions, interleaved)
+    def rope(
+        self, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False
+    ) -> None:
+        rowwise.rope(self._device, x, cos_sin, positions, interleaved)
 
-    def gate(
+    def act_and_mul(
         self,
         out: Tensor,
         gate: Tensor,
@@ -93,42 +115,48 @@ class TritonOps(Ops):
     ) -> None:
         rowwise.gate(self._device, out, gate, up, activation, limit, slope, shift)
 
-    def take(self, out: Tensor, x: Tensor, index: Tensor) -> None:
+    def index_select(self, out: Tensor, x: Tensor, index: Tensor) -> None:
         rowwise.pick(self._device, out, x, index, None)
 
-    def store(self, cache: Paged, x: Tensor, batch: Batch) -> None:
+    def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
         pages.store(self._device, cache, x, batch)
 
-    def enter_heads(
+    def qk_norm_rope_store(
         self,
         x: Tensor,
-        keys: Paged,
-        values: Paged,
-        batch: Batch,
-        norms: HeadNorms | None,
-        turn: Turn | None,
+        keys: PagedCache,
+        values: PagedCache,
+        batch: ForwardBatch,
+        norms: QKNorms | None,
+        rope: RopeArgs | None,
     ) -> None:
-        heads.enter_heads(self._device, x, keys, values, batch, norms, turn)
+        heads.qk_norm_rope_store(self._device, x, keys, values, batch, norms, rope)
 
     def attend(
         self,
         out: Tensor,
         queries: Tensor,
-        keys: Paged,
-        values: Paged,
-        batch: Batch,
+        keys: PagedCache,
+        values: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         sinks: Tensor | None = None,
-        totals: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> None:
-        arguments = out, queries, keys, values, batch, scale, sight, sinks, totals
+        arguments = out, queries, keys, values, batch, scale, mask, sinks, lse
         attention.attend(self._device, self.dtype, *arguments)
 
-    def convolve(
-        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, tail: Paged, batch: Batch
+    def causal_conv1d(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        conv_state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
-        convolution.convolve(self._device, out, x, taps, bias, tail, batch)
+        convolution.causal_conv1d(self._device, out, x, taps, bias, conv_state, batch)
 
     def gated_delta(
         self,
@@ -137,13 +165,13 @@ class TritonOps(Ops):
         keys: Tensor,
         values: Tensor,
         forget: Tensor,
-        write: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        beta: Tensor,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         inputs = queries, keys, values, forget
-        recurrence.scan(self._device, out, inputs, write, None, decay, state, batch)
+        recurrence.scan(self._device, out, inputs, beta, None, decay, state, batch)
 
     def selective_scan(
         self,
@@ -153,60 +181,79 @@ class TritonOps(Ops):
         values: Tensor,
         forget: Tensor,
         skip: Tensor,
-        decay: Decay,
-        state: Paged,
-        batch: Batch,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
     ) -> None:
         inputs = queries, keys, values, forget
         recurrence.scan(self._device, out, inputs, None, skip, decay, state, batch)
 
-    def stack(self, weights: Sequence[Weight]) -> Stack:
-        return Stack(stack(cast(Sequence[Packed], weights)))
+    def stack(self, weights: Sequence[PackedWeight]) -> WeightStack:
+        return WeightStack(stack(cast(Sequence[Packed], weights)))
 
-    def matmul_stack(self, out: Tensor, x: Tensor, stack: Stack, choices: Tensor | None) -> None:
-        matmul_stack(self._device, out, x, cast(tuple[Packed, ...], stack), choices)
+    def grouped_matmul(
+        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+    ) -> None:
+        grouped_matmul(self._device, out, x, cast(tuple[Packed, ...], stack), topk_ids)
 
-    def route(self, choices: Tensor, shares: Tensor, logits: Tensor, routing: Routing) -> None:
-        mixing.route(self._device, choices, shares, logits, routing)
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
+    ) -> None:
+        mixing.route(self._device, topk_ids, topk_weights, logits, routing)
 
-    def mix(self, out: Tensor, x: Tensor, shares: Tensor, add: bool = False) -> None:
-        mixing.mix(self._device, out, x, shares, add)
+    def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
+        mixing.mix(self._device, out, x, weights, add)
 
-    def weigh_streams(self, read: Tensor, carry: Tensor, logits: Tensor, balance: Balance) -> None:
-        mixing.weigh_streams(self._device, read, carry, logits, balance)
+    def hyper_connection_weights(
+        self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
+    ) -> None:
+        mixing.weigh_streams(self._device, read, carry, logits, params)
 
     def attend_latent(
         self,
         out: Tensor,
         queries: Tensor,
-        extra: Tensor | None,
-        latents: Paged,
-        batch: Batch,
+        rope_queries: Tensor | None,
+        latents: PagedCache,
+        batch: ForwardBatch,
         scale: float,
-        selection: Selection | None = None,
-        totals: Tensor | None = None,
+        selection: SparseSelection | None = None,
+        lse: Tensor | None = None,
     ) -> None:
-        arguments = out, queries, extra, latents, batch, scale, selection, totals
+        arguments = out, queries, rope_queries, latents, batch, scale, selection, lse
         latent.attend_latent(self._device, self.dtype, *arguments)
 
     def pool_keys(
-        self, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+        self,
+        pooled: PagedCache,
+        keys: PagedCache,
+        gates: PagedCache,
+        pooling: PoolingArgs,
+        batch: ForwardBatch,
     ) -> None:
         pools.pool_keys(self._device, pooled, keys, gates, pooling, batch)
 
     def select_pools(
-        self, out: Tensor, queries: Tensor, weights: Tensor, pooled: Paged, size: int, batch: Batch
+        self,
+        out: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        pooled: PagedCache,
+        pool_size: int,
+        batch: ForwardBatch,
     ) -> None:
-        pools.select_pools(self._device, self.dtype, out, queries, weights, pooled, size, batch)
+        pools.select_pools(
+            self._device, self.dtype, out, queries, weights, pooled, pool_size, batch
+        )
 
-    def draw(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
-        draw.draw(self._device, out, logits, draws)
+    def sample(self, out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
+        draw.draw(self._device, out, logits, metadata)
 
-    def gather(self, staging: Tensor, rows: Rows) -> None:
+    def gather(self, staging: Tensor, rows: StagedRows) -> None:
         spans.visit(self._device, "gather", staging, rows)
 
-    def verify(self, damaged: Tensor, staging: Tensor, rows: Rows) -> None:
-        spans.visit(self._device, "verify", staging, rows, damaged)
+    def verify(self, num_damaged: Tensor, staging: Tensor, rows: StagedRows) -> None:
+        spans.visit(self._device, "verify", staging, rows, num_damaged)
 
-    def scatter(self, staging: Tensor, rows: Rows) -> None:
+    def scatter(self, staging: Tensor, rows: StagedRows) -> None:
         spans.visit(self._device, "scatter", staging, rows)

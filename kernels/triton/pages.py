@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ...core.parallel import STRIPE
-from ..interface import Batch, Paged
+from ..interface import ForwardBatch, PagedCache
 from .device import Device, dense, outer_strides
 from .formats import from_e4m3, quantise
 from .rowwise import HeadTiles, head_tile
@@ -36,15 +36,15 @@ class Cache(NamedTuple):
     SCALE_STRIDES: Any
 
     @staticmethod
-    def of(paged: Paged) -> Cache:
+    def of(paged: PagedCache) -> Cache:
         data, scales = paged.data, paged.scales
         return Cache(
             data if scales is None else data.view(torch.uint8),
             scales,
-            paged.table,
-            outer_strides(paged.table)[0],
-            paged.hand,
-            tl.constexpr(paged.hands),
+            paged.block_table,
+            outer_strides(paged.block_table)[0],
+            paged.dcp_rank,
+            tl.constexpr(paged.dcp_size),
             tl.constexpr(data.shape[2]),
             tuple(map(tl.constexpr, outer_strides(data))),
             None if scales is None else tuple(map(tl.constexpr, outer_strides(scales))),
@@ -134,13 +134,13 @@ def write_heads(
             tl.store(target, values, exists & (columns < SHAPE[1]))
 
 
-def store(device: Device, cache: Paged, x: Tensor, batch: Batch) -> None:
+def store(device: Device, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
     tiles = HeadTiles.cover(*x.shape)
     device.launch(
         _store,
         tiles.grid,
         *(Cache.of(cache), x, outer_strides(x)),
-        *(dense(batch.positions), dense(batch.token_seats)),
+        *(dense(batch.positions), dense(batch.token_req_slots)),
         **tiles.constants,
     )
 

@@ -12,8 +12,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Batch, Paged
-from ..parameters import Pooling
+from ..interface import ForwardBatch, PagedCache
+from ..parameters import PoolingArgs
 from .device import ALL_REGISTERS, ELEMENTS, Device, dense, outer_strides, padded, strided
 from .formats import rank_of
 from .pages import Cache, load_rows, locate, offset, read_rows
@@ -23,7 +23,12 @@ _RANKED = tl.constexpr(512)  # scores that are compared at a time
 
 
 def pool_keys(
-    device: Device, pooled: Paged, keys: Paged, gates: Paged, pooling: Pooling, batch: Batch
+    device: Device,
+    pooled: PagedCache,
+    keys: PagedCache,
+    gates: PagedCache,
+    pooling: PoolingArgs,
+    batch: ForwardBatch,
 ) -> None:
     size, width = pooling.offsets.shape
     device.launch(
@@ -31,7 +36,7 @@ def pool_keys(
         (len(batch.positions),),
         *map(Cache.of, (pooled, keys, gates)),
         *(x.contiguous() for x in (pooling.gain, pooling.bias, pooling.offsets)),
-        *(float(pooling.epsilon), dense(batch.positions), dense(batch.token_seats)),
+        *(float(pooling.epsilon), dense(batch.positions), dense(batch.token_req_slots)),
         SHAPE=(size, width),
         TILE=(padded(size), padded(width)),
     )
@@ -79,21 +84,21 @@ def select_pools(
     out: Tensor,
     queries: Tensor,
     weights: Tensor,
-    pooled: Paged,
+    pooled: PagedCache,
     size: int,
-    batch: Batch,
+    batch: ForwardBatch,
 ) -> None:
     """A program takes token after token, so room for scores is needed only for each program."""
     tokens, heads, width = queries.shape
     programs = min(tokens, 2 * device.processors)
-    most = pooled.table.shape[1] * pooled.data.shape[2]
+    most = pooled.block_table.shape[1] * pooled.data.shape[2]
     ranks = device.scratch("ranks", torch.int32, programs, most)
     row_bytes = padded(width, 64) * max(dtype.itemsize, pooled.data.element_size())
     device.launch(
         _select_pools,
         (programs,),
         *(out, ranks, most, strided(queries), weights, *outer_strides(weights), Cache.of(pooled)),
-        *(dense(batch.positions), dense(batch.token_seats), tokens),
+        *(dense(batch.positions), dense(batch.token_req_slots), tokens),
         SIZE=size,
         WANTED=out.shape[1],
         SHAPE=(heads, width),

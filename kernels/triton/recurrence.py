@@ -28,8 +28,8 @@ import triton
 import triton.language as tl
 
 from ...core.errors import ConfigError
-from ..interface import Batch, Paged
-from ..parameters import Decay
+from ..interface import ForwardBatch, PagedCache
+from ..parameters import DecayArgs
 from .batches import SEQUENCE_ARGUMENTS, find_tile, forms, sequence_arguments, tile_count
 from .device import ALL_REGISTERS, Device, padded, strided
 from .pages import Cache, state_row
@@ -77,9 +77,9 @@ def scan(
     inputs: tuple[Tensor, Tensor, Tensor, Tensor],
     write: Tensor | None,
     skip: Tensor | None,
-    decay: Decay,
-    state: Paged,
-    batch: Batch,
+    decay: DecayArgs,
+    state: PagedCache,
+    batch: ForwardBatch,
 ) -> None:
     """`inputs` are queries, keys, values and forget. With `write` it is the delta rule."""
     (tokens, heads, value_size), (_, key_heads, key_size) = out.shape, inputs[1].shape
@@ -93,7 +93,7 @@ def scan(
     sizes = map(tl.constexpr, (heads // key_heads, key_size, rows, rates, value_size, columns))
     layer = Layer._make((*tensors, *vectors, float(decay.floor) or None, *sizes))
     sequences, options = sequence_arguments(batch), {"maxnreg": ALL_REGISTERS, "num_stages": 1}
-    grid = (len(batch.seats), heads, -(-value_size // columns))
+    grid = (len(batch.req_slots), heads, -(-value_size // columns))
     for decode in forms(device, batch, scan, out, *inputs, write, decay.floor, state.data):
         prepared = None
         if not decode:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ..device import as_graph
+from ..device import capture_graph
 from .device import Device, Launch
 
 
@@ -46,5 +46,5 @@ class Replay:
         pieces = []
         for launches, group in itertools.groupby(calls, lambda call: isinstance(call, Launch)):
             run = list(group)
-            pieces += [as_graph(run, self._device.where)] if launches else run
+            pieces += [capture_graph(run, self._device.where)] if launches else run
         return pieces

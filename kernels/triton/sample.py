@@ -16,7 +16,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Draws
+from ..interface import SamplingMetadata
 from .device import Device, dense, padded, strided
 from .formats import rank_of
 from .spans import mix_bits
@@ -25,13 +25,13 @@ _BLOCK = 4096  # logits at a time
 _INFINITY = tl.constexpr(float("inf"))
 
 
-def draw(device: Device, out: Tensor, logits: Tensor, draws: Draws) -> None:
+def draw(device: Device, out: Tensor, logits: Tensor, draws: SamplingMetadata) -> None:
     block = min(_BLOCK, padded(logits.shape[1], 32))
     device.launch(
         _draw,
         (len(logits),),
         *(dense(out), strided(logits), logits.shape[1]),
-        *map(dense, (draws.temperature, draws.top_k, draws.top_p, draws.keys)),
+        *map(dense, (draws.temperature, draws.top_k, draws.top_p, draws.noise_keys)),
         BLOCK=block,
         num_warps=max(1, block // 256),
     )

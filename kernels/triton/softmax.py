@@ -20,7 +20,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Batch
+from ..interface import ForwardBatch
 from .device import Device, dense, padded, strided
 
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept as powers of two
@@ -43,8 +43,8 @@ class Stretches(NamedTuple):
     WIDTH: Any
 
     @staticmethod
-    def of(device: Device, batch: Batch, out: Tensor) -> Stretches:
-        sequences, (_, heads, width) = len(batch.seats), out.shape
+    def of(device: Device, batch: ForwardBatch, out: Tensor) -> Stretches:
+        sequences, (_, heads, width) = len(batch.req_slots), out.shape
         most = min(_MOST_STRETCHES, max(1, _SEQUENCE_BYTES // (4 * heads * width)))
         return Stretches(
             device.scratch("sums", torch.float32, sequences, most, heads, width),
@@ -58,12 +58,24 @@ class Stretches(NamedTuple):
         return min(self.MOST.value, -(-_WAVES * device.processors // programs))
 
     def merge(
-        self, device: Device, out: Tensor, totals: Tensor | None, sinks: Tensor | None, batch: Batch
+        self,
+        device: Device,
+        out: Tensor,
+        totals: Tensor | None,
+        sinks: Tensor | None,
+        batch: ForwardBatch,
     ) -> None:
         device.launch(
             _merge,
-            (len(batch.seats), out.shape[1]),
-            *(strided(out), totals, sinks, self, dense(batch.starts), dense(batch.seats)),
+            (len(batch.req_slots), out.shape[1]),
+            *(
+                strided(out),
+                totals,
+                sinks,
+                self,
+                dense(batch.query_start_loc),
+                dense(batch.req_slots),
+            ),
             TILE=(padded(self.MOST.value), padded(out.shape[2])),
         )
 

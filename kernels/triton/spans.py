@@ -13,7 +13,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..interface import Rows
+from ..interface import StagedRows
 from .device import Device, outer_strides, padded
 
 _TILE_WORDS, _TILE_ROWS = 2048, 128
@@ -23,12 +23,12 @@ def visit(
     device: Device,
     job: Literal["gather", "verify", "scatter"],
     staging: Tensor,
-    rows: Rows,
+    rows: StagedRows,
     damaged: Tensor | None = None,
 ) -> None:
     """Do the op of that name, for every layer and head, in one launch."""
     _, layers, heads, _, width = rows.data.shape
-    count, words = len(rows.places), width * rows.data.element_size() // 4
+    count, words = len(rows.locations), width * rows.data.element_size() // 4
     pages = None if job == "verify" else rows.data.view(torch.int32)
     columns = min(_TILE_WORDS, padded(words))
     tile_rows = min(_TILE_ROWS, _TILE_WORDS // columns)
@@ -36,7 +36,7 @@ def visit(
     device.launch(
         _visit,
         (-(-count // tile_rows), heads, layers),
-        *(staging, pages, damaged, rows.places.contiguous(), rows.layers.contiguous()),
+        *(staging, pages, damaged, rows.locations.contiguous(), rows.layers.contiguous()),
         *(None if pages is None else outer_strides(pages), count, rows.first_head),
         JOB=job,
         WORDS=words,

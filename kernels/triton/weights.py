@@ -80,7 +80,7 @@ def stack(weights: Sequence[Packed]) -> tuple[Packed, ...]:
 def _kind(part: Tensor | Quantised) -> tuple[Literal["plain", "fp8", "mxfp4", "nvfp4"], int, bool]:
     if isinstance(part, Tensor):
         return "plain", 0, False
-    return part.format, part.group, part.row_scales is not None
+    return part.format, part.group_size, part.row_scales is not None
 
 
 def _fields(part: Tensor | Quantised) -> tuple[Tensor | None, ...]:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from ...core.errors import ConfigError
 from ..spec.blocks import Attention, Experts, Mixer, Mlp, Rope
-from ..spec.model import Branch, Layer, ModelSpec
-from ..spec.weight_map import Linear, Norm, Stored
+from ..spec.model import Branch, LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, Norm, WeightSlice
 
 Config = Mapping[str, Any]
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -145,7 +145,7 @@ def rope(config: Config, size: int, kind: str = FULL, partial: bool = False) -> 
 
 
 def norm(config: Config, name: str, size: int = 0, offset: float = 0.0) -> Norm:
-    gain = Stored.whole(f"{name}.weight", size or count(config, "hidden_size"))
+    gain = WeightSlice.whole(f"{name}.weight", size or count(config, "hidden_size"))
     return Norm(gain, number(config, "rms_norm_eps"), offset)
 
 
@@ -179,8 +179,8 @@ def mlp(
 
 def layer(
     config: Config, at: str, mixer: Mixer, feed_forward: Mlp | Experts, offset: float = 0.0
-) -> Layer:
-    return Layer(
+) -> LayerSpec:
+    return LayerSpec(
         Branch(norm(config, f"{at}.input_layernorm", offset=offset), mixer),
         Branch(norm(config, f"{at}.post_attention_layernorm", offset=offset), feed_forward),
     )
@@ -189,7 +189,7 @@ def layer(
 def model(
     config: Config,
     kinds: Iterable[str],
-    read_layer: Callable[[int, str, str], Layer],
+    read_layer: Callable[[int, str, str], LayerSpec],
     offset: float = 0.0,
 ) -> ModelSpec:
     """`read_layer` is given each layer's index, the prefix of its tensors, and its kind."""

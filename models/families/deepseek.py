@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from ...core.errors import ConfigError
 from ..spec.blocks import Experts, LatentAttention, Rope
-from ..spec.model import Layer, ModelSpec
-from ..spec.weight_map import Linear, Stored
+from ..spec.model import LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, WeightSlice
 from . import common, experts
 from .common import FULL, Config, count
 
@@ -22,7 +22,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     weight = config["rope_parameters"].get("mscale_all_dim") or 0
     sharpening = common.yarn_magnitude(rope.factor, weight) ** 2
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         mixer = latent_attention(config, f"{at}.self_attn", rope, INNER_EPSILON)
         mixer = replace(mixer, scale=mixer.scale * sharpening)
         if index < (config["first_k_dense_replace"] or 0):
@@ -84,7 +84,7 @@ def routed(
         experts.router(config, f"{at}.gate"),
         score="sigmoid",
         normalise=bool(config["norm_topk_prob"]),
-        bias=Stored.whole(f"{at}.gate.e_score_correction_bias", total),
+        bias=WeightSlice.whole(f"{at}.gate.e_score_correction_bias", total),
         groups=groups,
         kept_groups=kept,
         scale=common.number(config, "routed_scaling_factor"),

@@ -6,8 +6,8 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ...core.errors import ConfigError
-from ..spec.blocks import Experts, Mlp, Router
-from ..spec.weight_map import Linear, Stored
+from ..spec.blocks import Experts, Mlp, MoeRouter
+from ..spec.weight_map import Linear, WeightSlice
 from . import common
 from .common import Config, count
 
@@ -16,11 +16,11 @@ def number_of(config: Config) -> int:
     return count(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
 
 
-def router(config: Config, name: str, bias: bool = False) -> Router:
+def router(config: Config, name: str, bias: bool = False) -> MoeRouter:
     experts, chosen = number_of(config), count(config, "num_experts_per_tok")
     if chosen > experts:
         raise ConfigError(f"num_experts_per_tok: {chosen} is more than the {experts} experts")
-    return Router(Linear.named(name, experts, count(config, "hidden_size"), bias), chosen)
+    return MoeRouter(Linear.named(name, experts, count(config, "hidden_size"), bias), chosen)
 
 
 def stacked(
@@ -30,7 +30,7 @@ def stacked(
     experts, hidden = number_of(config), count(config, "hidden_size")
 
     def members(name: str, outputs: int, inputs: int) -> list[Linear]:
-        whole = Stored.whole(
+        whole = WeightSlice.whole(
             name, experts, *((inputs, outputs) if transposed else (outputs, inputs))
         )
         parts = (whole.at(expert) for expert in range(experts))

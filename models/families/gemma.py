@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 
-from ..spec.model import Branch, Layer, ModelSpec
+from ..spec.model import Branch, LayerSpec, ModelSpec
 from . import common
 from .common import FULL, SLIDING, Config, count
 
 
 def read(config: Config, tensors: Container[str]) -> ModelSpec:
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         window = count(config, "sliding_window") if kind == SLIDING else 0
         rope = common.rope(config, common.head_size(config), kind)
         name, bias = f"{at}.self_attn", config["attention_bias"]
@@ -23,7 +23,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
             common.norm(config, f"{at}.{place}_layernorm", offset=1)
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         ]
-        return Layer(Branch(norms[0], mixer, norms[1]), Branch(norms[2], mlp, norms[3]))
+        return LayerSpec(Branch(norms[0], mixer, norms[1]), Branch(norms[2], mlp, norms[3]))
 
     spec = common.model(config, common.layer_kinds(config, FULL, SLIDING), read_layer, offset=1)
     return replace(spec, embedding_scale=spec.hidden_size**0.5)

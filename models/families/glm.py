@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from ...core.errors import ConfigError
 from ..spec.blocks import Clamp, Experts, Indexer, Mlp
-from ..spec.model import Connection, Layer, ModelSpec
-from ..spec.weight_map import Linear, Norm, Stored
+from ..spec.model import HyperConnection, LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, Norm, WeightSlice
 from . import common, deepseek, kimi
 from .common import LINEAR, Config, count, number, stored_as
 
@@ -22,7 +22,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     mlp_kinds = common.layer_kinds(config, "sparse", "dense", key="mlp_layer_types")
     indexers = common.layer_kinds(config, "full", "shared", key="indexer_types")
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         name = f"{at}.self_attn"
         if kind == LINEAR:
             mixer = kimi.kda(
@@ -36,7 +36,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
         layer = common.layer(
             config, at, mixer, _mlp(config, f"{at}.mlp", mlp_kinds[index], tensors)
         )
-        return Layer(
+        return LayerSpec(
             replace(layer.mixer, connection=_connection(config, at, "attn", tensors)),
             replace(layer.feed_forward, connection=_connection(config, at, "ffn", tensors)),
         )
@@ -48,9 +48,9 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
 def _indexer(config: Config, at: str) -> Indexer:
     heads, size = count(config, "index_n_heads"), count(config, "index_head_dim")
     hidden, pool_size = count(config, "hidden_size"), count(config, "index_kpool")
-    gate = Linear.of(Stored.whole(f"{at}.index_kpool_compress_gate", size, hidden))
+    gate = Linear.of(WeightSlice.whole(f"{at}.index_kpool_compress_gate", size, hidden))
     weights = Linear.named(f"{at}.weights_proj", heads, hidden)
-    gain, bias = (Stored.whole(f"{at}.k_norm.{name}", size) for name in ("weight", "bias"))
+    gain, bias = (WeightSlice.whole(f"{at}.k_norm.{name}", size) for name in ("weight", "bias"))
     # The model also scales the scores by two positive constants, which cannot change a ranking.
     return Indexer(
         heads,
@@ -61,7 +61,7 @@ def _indexer(config: Config, at: str) -> Indexer:
         queries=Linear.named(f"{at}.wq_b", heads * size, count(config, "q_lora_rank")),
         key_norm=(gain, bias),
         epsilon=1e-6,
-        offsets=Stored.whole(f"{at}.index_kpool_compress_ape", pool_size, size),
+        offsets=WeightSlice.whole(f"{at}.index_kpool_compress_ape", pool_size, size),
     )
 
 
@@ -75,15 +75,15 @@ def _mlp(config: Config, at: str, kind: str, tensors: Container[str]) -> Mlp | E
     return Experts(block.router, members, block.shared and replace(block.shared, clamp=clamp))
 
 
-def _connection(config: Config, at: str, branch: str, tensors: Container[str]) -> Connection:
+def _connection(config: Config, at: str, branch: str, tensors: Container[str]) -> HyperConnection:
     streams = count(config, "hc_mult")
     inputs, outputs = streams * count(config, "hidden_size"), (2 + streams) * streams
     prefix = stored_as(tensors, f"{at}.hc_{branch}_", f"{at}.{branch}_hc.", "fn")
-    return Connection(
+    return HyperConnection(
         Norm(inputs, number(config, "rms_norm_eps")),
-        Linear.of(Stored.whole(f"{prefix}fn", outputs, inputs)),
-        Stored.whole(f"{prefix}scale", 3),
-        Stored.whole(f"{prefix}base", outputs),
+        Linear.of(WeightSlice.whole(f"{prefix}fn", outputs, inputs)),
+        WeightSlice.whole(f"{prefix}scale", 3),
+        WeightSlice.whole(f"{prefix}base", outputs),
         count(config, "hc_sinkhorn_iters"),
         number(config, "hc_eps"),
     )

@@ -6,9 +6,9 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 
-from ..spec.blocks import Experts, Mamba2, Mlp, Recurrence, State
-from ..spec.model import Layer, ModelSpec
-from ..spec.weight_map import Linear, Norm, Stored
+from ..spec.blocks import Experts, Mamba2, Mlp, Recurrence, StateShape
+from ..spec.model import LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, Norm, WeightSlice
 from . import common, experts
 from .common import FULL, LINEAR, Config, count, number, stored_as
 
@@ -22,7 +22,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     factor = number(config, "residual_multiplier")
     stream = {**config, "rms_norm_eps": number(config, "rms_norm_eps") / factor**2}
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         if kind == LINEAR:
             mixer = _mamba(config, f"{at}.mamba")
         else:
@@ -45,19 +45,21 @@ def _mamba(config: Config, at: str) -> Mamba2:
     common.require_multiple(config, "mamba_n_heads", "mamba_n_groups")
     groups, heads = config["mamba_n_groups"], config["mamba_n_heads"]
     key_size, size = count(config, "mamba_d_state"), count(config, "mamba_d_head")
-    state = State(groups, heads, key_size, size, common.taps(config, "mamba_d_conv"))
+    state = StateShape(groups, heads, key_size, size, common.taps(config, "mamba_d_conv"))
     hidden, keys, values = count(config, "hidden_size"), groups * key_size, heads * size
 
-    def convolution(name: str, *shape: int) -> tuple[Stored, ...]:
-        whole = Stored.whole(f"{at}.conv1d.{name}", values + 2 * keys, *shape)
+    def convolution(name: str, *shape: int) -> tuple[WeightSlice, ...]:
+        whole = WeightSlice.whole(f"{at}.conv1d.{name}", values + 2 * keys, *shape)
         return whole.split(values, keys, keys)[::-1]
 
-    log_rate, bias, skip = (Stored.whole(f"{at}.{x}", heads) for x in ("A_log", "dt_bias", "D"))
+    log_rate, bias, skip = (
+        WeightSlice.whole(f"{at}.{x}", heads) for x in ("A_log", "dt_bias", "D")
+    )
     tap_biases = convolution("bias") if config["mamba_conv_bias"] else ()
-    gains = Stored.whole(f"{at}.norm.weight", values).split(*[values // groups] * groups)
+    gains = WeightSlice.whole(f"{at}.norm.weight", values).split(*[values // groups] * groups)
     biased = bool(config["mamba_proj_bias"])
     return Mamba2(
-        Recurrence(state, convolution("weight", 1, state.taps), log_rate, bias, tap_biases),
+        Recurrence(state, convolution("weight", 1, state.conv_size), log_rate, bias, tap_biases),
         Linear.named(f"{at}.in_proj", 2 * values + 2 * keys + heads, hidden, biased),
         skip,
         tuple(Norm(gain, number(config, "rms_norm_eps")) for gain in gains),

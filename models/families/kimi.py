@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..spec.blocks import Kda, Recurrence, State
-from ..spec.model import Layer, ModelSpec
-from ..spec.weight_map import Linear, Stored
+from ..spec.blocks import Kda, Recurrence, StateShape
+from ..spec.model import LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, WeightSlice
 from . import common, deepseek
 from .common import FULL, LINEAR, Config, count, stored_as
 
@@ -23,7 +23,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
         common.require(config.get("linear_attn_config") or {}, key, False)
     mlp_kinds = common.layer_kinds(config, "sparse", "dense", key="mlp_layer_types")
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         name, dense, sparse = f"{at}.self_attn", f"{at}.mlp", f"{at}.block_sparse_moe"
         if kind == LINEAR:
             mixer = kda(config, name, tensors, (1, 1, count(config, "linear_num_heads"), 1))
@@ -45,15 +45,19 @@ def kda(
 ) -> Kda:
     common.require(config, "hidden_act", "silu", "swish")
     heads, size = count(config, "linear_num_heads"), count(config, "linear_head_dim")
-    state = State(heads, heads, size, size, common.taps(config, "linear_conv_kernel_dim"))
+    state = StateShape(heads, heads, size, size, common.taps(config, "linear_conv_kernel_dim"))
     hidden, width = count(config, "hidden_size"), heads * size
     if f"{at}.conv1d.weight" in tensors:
-        taps = Stored.whole(f"{at}.conv1d.weight", 3 * width, 1, state.taps).split(*[width] * 3)
+        taps = WeightSlice.whole(f"{at}.conv1d.weight", 3 * width, 1, state.conv_size).split(
+            *[width] * 3
+        )
     else:
-        taps = tuple(Stored.whole(f"{at}.{x}_conv1d.weight", width, 1, state.taps) for x in "qkv")
+        taps = tuple(
+            WeightSlice.whole(f"{at}.{x}_conv1d.weight", width, 1, state.conv_size) for x in "qkv"
+        )
     forget = stored_as(tensors, at, f"{at}.forget_gate", ".A_log")
-    log_rate = Stored.whole(f"{forget}.A_log", *rate_shape)
-    bias = Stored.whole(f"{forget}.dt_bias", width)
+    log_rate = WeightSlice.whole(f"{forget}.A_log", *rate_shape)
+    bias = WeightSlice.whole(f"{forget}.dt_bias", width)
     queries, keys, values = (Linear.named(f"{at}.{x}_proj", width, hidden) for x in "qkv")
     return Kda(
         Recurrence(state, taps, log_rate, bias, floor=floor),

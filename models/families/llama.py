@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..spec.model import Layer, ModelSpec
+from ..spec.model import LayerSpec, ModelSpec
 from . import common, experts
 from .common import FULL, SLIDING, Config, count
 
@@ -21,7 +21,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
     mlp_bias = family == "llama" and config["mlp_bias"]
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         window = count(config, "sliding_window") if kind == SLIDING else 0
         rope = common.rope(config, common.head_size(config))
         name = f"{at}.self_attn"

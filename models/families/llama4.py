@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...core.errors import ConfigError
 from ..spec.blocks import Attention, Experts, Temperature
-from ..spec.model import Layer, ModelSpec
+from ..spec.model import LayerSpec, ModelSpec
 from ..spec.weight_map import Norm
 from . import common, experts
 from .common import FULL, Config, count, number
@@ -21,7 +21,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     if len(turned) < len(kinds):
         raise ConfigError(f"no_rope_layers: has {len(turned)} entries for {len(kinds)} layers")
 
-    def read_layer(index: int, at: str, kind: str) -> Layer:
+    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
         mixer = _attention(config, f"{at}.self_attn", turned[index])
         if kind == _CHUNKED:
             mixer = replace(mixer, chunk=count(config, "attention_chunk_size"))

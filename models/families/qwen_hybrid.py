@@ -6,9 +6,9 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
-from ..spec.blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, State
-from ..spec.model import Layer, ModelSpec
-from ..spec.weight_map import Linear, Stored
+from ..spec.blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, StateShape
+from ..spec.model import LayerSpec, ModelSpec
+from ..spec.weight_map import Linear, WeightSlice
 from . import common, experts
 from .common import FULL, LINEAR, Config, count
 
@@ -26,7 +26,7 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
     return common.model(config, kinds, partial(layer, config, tensors=tensors), offset=1)
 
 
-def layer(config: Config, index: int, at: str, kind: str, tensors: Container[str]) -> Layer:
+def layer(config: Config, index: int, at: str, kind: str, tensors: Container[str]) -> LayerSpec:
     if kind == LINEAR:
         mixer = _gated_delta(config, f"{at}.linear_attn")
     else:
@@ -48,7 +48,9 @@ def _gated_delta(config: Config, at: str) -> GatedDelta:
     common.require_multiple(config, "linear_num_value_heads", "linear_num_key_heads")
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     key_size, size = count(config, "linear_key_head_dim"), count(config, "linear_value_head_dim")
-    state = State(key_heads, heads, key_size, size, common.taps(config, "linear_conv_kernel_dim"))
+    state = StateShape(
+        key_heads, heads, key_size, size, common.taps(config, "linear_conv_kernel_dim")
+    )
     hidden, keys, values = count(config, "hidden_size"), key_heads * key_size, heads * size
 
     def projection(name: str, outputs: int) -> Linear:
@@ -66,8 +68,8 @@ def _gated_delta(config: Config, at: str) -> GatedDelta:
             projection("b", heads),
             projection("a", heads),
         )
-    taps = Stored.whole(f"{at}.conv1d.weight", 2 * keys + values, 1, state.taps)
-    log_rate, bias = (Stored.whole(f"{at}.{name}", heads) for name in ("A_log", "dt_bias"))
+    taps = WeightSlice.whole(f"{at}.conv1d.weight", 2 * keys + values, 1, state.conv_size)
+    log_rate, bias = (WeightSlice.whole(f"{at}.{name}", heads) for name in ("A_log", "dt_bias"))
     return GatedDelta(
         Recurrence(state, taps.split(keys, keys, values), log_rate, bias),
         q + k + v + gate,

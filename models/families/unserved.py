@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...cache.spec import Geometry, LayerCaches
+from ...cache.spec import KVCacheSpec, LayerCaches
 from ...core.errors import ConfigError
-from ..spec.blocks import State
+from ..spec.blocks import StateShape
 from . import common, kimi
 from .common import FULL, LINEAR, SLIDING, Config, count
 
@@ -60,9 +60,9 @@ def _nemotron_h(config: Config, dtype: str) -> LayerCaches:
     common.require(config, "sliding_window")
     sizes = ("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim")
     groups, heads, key_size, size = (count(config, key) for key in sizes)
-    state = State(groups, heads, key_size, size, common.taps(config, "conv_kernel"))
-    caches: dict[str, tuple[Geometry, ...]] = {
-        LINEAR: (state.geometry("mamba2", dtype),),
+    state = StateShape(groups, heads, key_size, size, common.taps(config, "conv_kernel"))
+    caches: dict[str, tuple[KVCacheSpec, ...]] = {
+        LINEAR: (state.cache_spec("mamba2", dtype),),
         FULL: _attention(config, FULL, dtype),
         "moe": (),
         "mlp": (),
@@ -71,7 +71,7 @@ def _nemotron_h(config: Config, dtype: str) -> LayerCaches:
     return tuple(caches[kind] for kind in common.layer_kinds(counted, *caches))
 
 
-def _attention(config: Config, kind: str, dtype: str) -> tuple[Geometry, ...]:
+def _attention(config: Config, kind: str, dtype: str) -> tuple[KVCacheSpec, ...]:
     window = count(config, "sliding_window") if kind == SLIDING else 0
     return common.attention(config, "", None, False, False, window).caches(dtype)
 

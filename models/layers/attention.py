@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ...kernels.interface import Paged, Sight
-from ...kernels.parameters import HeadNorms, Turn
+from ...kernels.interface import AttentionMask, PagedCache
+from ...kernels.parameters import QKNorms, RopeArgs
 from ..spec.blocks import Attention, Rope
-from .parallel import SplitTokens
-from .workspace import RmsNorm, Rotation, Step, Workspace
+from .parallel import DcpAttention
+from .workspace import ForwardPass, RmsNorm, Rotation, Workspace
 
 
 class AttentionModule:
-    def __init__(self, spec: Attention, space: Workspace, cache: dict[str, Paged]) -> None:
-        self.spec, self.cache, self.sight = spec, cache, Sight(spec.window, spec.chunk)
+    def __init__(self, spec: Attention, space: Workspace, cache: dict[str, PagedCache]) -> None:
+        self.spec, self.cache, self.sight = spec, cache, AttentionMask(spec.window, spec.chunk)
         self.qkv, self.out = space.weights.linear(spec.qkv), space.weights.linear(spec.out)
         self.norms, self.turn = _head_norms(spec, space), _turn(spec, space)
         self.sinks = space.weights.floats(spec.sinks) if spec.sinks else None
@@ -25,13 +25,13 @@ class AttentionModule:
         (self.queries,) = space.split(self.projected, (heads, size))
         self.mixed = space.buffer("mixed", heads * size)
         (self.mixed_heads,) = space.split(self.mixed, (heads, size))
-        self.split = SplitTokens(space, heads, size, size) if cache["key"].hands > 1 else None
+        self.split = DcpAttention(space, heads, size, size) if cache["key"].dcp_size > 1 else None
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops, batch, mixed = step.ops, step.batch, step[self.mixed]
         queries, cached = step[self.queries], (self.cache["key"], self.cache["value"])
         ops.matmul(step[self.projected], x, self.qkv)
-        ops.enter_heads(step[self.heads], *cached, batch, self.norms, self.turn)
+        ops.qk_norm_rope_store(step[self.heads], *cached, batch, self.norms, self.turn)
         attended, scale = step[self.mixed_heads], self.spec.scale
         if self.split:
             results, queries, totals = self.split.gather(step, queries)
@@ -40,21 +40,21 @@ class AttentionModule:
         else:
             ops.attend(attended, queries, *cached, batch, scale, self.sight, self.sinks)
         if self.spec.gated:
-            ops.gate(mixed, step[self.gates], mixed, "sigmoid")
+            ops.act_and_mul(mixed, step[self.gates], mixed, "sigmoid")
         ops.matmul(out, mixed, self.out, add)
 
 
-def _head_norms(spec: Attention, space: Workspace) -> HeadNorms | None:
+def _head_norms(spec: Attention, space: Workspace) -> QKNorms | None:
     if not spec.head_norms:
         return None
     queries, keys = (RmsNorm(norm, space) for norm in spec.head_norms)
     assert queries.epsilon == keys.epsilon
-    return HeadNorms(queries.gain, keys.gain, queries.epsilon)
+    return QKNorms(queries.gain, keys.gain, queries.epsilon)
 
 
-def _turn(spec: Attention, space: Workspace) -> Turn | None:
+def _turn(spec: Attention, space: Workspace) -> RopeArgs | None:
     if not spec.rope:
         return None
     rotation = Rotation(spec.rope, space)
     # A temperature is for the queries alone.
-    return Turn(rotation.angles, rotation.interleaved, keys=isinstance(spec.rope, Rope))
+    return RopeArgs(rotation.angles, rotation.interleaved, rotate_keys=isinstance(spec.rope, Rope))

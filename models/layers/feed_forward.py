@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.parameters import Routing
-from ..spec.blocks import Experts, Mlp, Router
+from ...kernels.parameters import RoutingArgs
+from ..spec.blocks import Experts, Mlp, MoeRouter
 from ..spec.weight_map import Linear
-from .workspace import Step, Workspace
+from .workspace import ForwardPass, Workspace
 
 
 class MlpModule:
@@ -18,10 +18,10 @@ class MlpModule:
         self.widened = space.buffer("widened", 2 * spec.width)
         self.gates, self.ups = space.split(self.widened, spec.width, spec.width)
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops, gates = step.ops, step[self.gates]
         ops.matmul(step[self.widened], x, self.gate_up)
-        ops.gate(gates, gates, step[self.ups], self.spec.activation, *self.spec.clamp)
+        ops.act_and_mul(gates, gates, step[self.ups], self.spec.activation, *self.spec.clamp)
         ops.matmul(out, gates, self.down, add)
 
 
@@ -40,35 +40,35 @@ class ExpertsModule:
         self.results = space.buffer("expert results", chosen, hidden)
         self.ones = space.constant(1, chosen) if spec.scale_inputs else None
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops, results = step.ops, step[self.results]
         choices, shares = self.route(step, x)
         if self.ones is None:
             inputs = x[:, None].expand_as(results)
         else:
-            ops.mix(results, x[:, None], shares[..., None])
+            ops.weighted_sum(results, x[:, None], shares[..., None])
             inputs, shares = results, step[self.ones]
-        ops.matmul_stack(step[self.widened], inputs, self.gate_up, choices)
+        ops.grouped_matmul(step[self.widened], inputs, self.gate_up, choices)
         gates, ups = step[self.gates].flatten(0, 1), step[self.ups].flatten(0, 1)
-        ops.gate(gates, gates, ups, self.expert.activation, *self.expert.clamp)
-        ops.matmul_stack(results, step[self.gates], self.down, choices)
-        ops.mix(out[:, None], results, shares[:, None], add)
+        ops.act_and_mul(gates, gates, ups, self.expert.activation, *self.expert.clamp)
+        ops.grouped_matmul(results, step[self.gates], self.down, choices)
+        ops.weighted_sum(out[:, None], results, shares[:, None], add)
         if self.shared:
             self.shared(step, out, x, add=True)
 
 
 class _RouterModule:
-    def __init__(self, spec: Router, space: Workspace, experts: int) -> None:
+    def __init__(self, spec: MoeRouter, space: Workspace, experts: int) -> None:
         self.weight = space.weights.linear(spec.logits)
         bias = space.weights.floats(spec.bias) if spec.bias else None
-        self.routing = Routing(
+        self.routing = RoutingArgs(
             spec.score, bias, spec.groups, spec.kept_groups, spec.normalise, spec.scale
         )
         self.logits = space.buffer("router logits", experts, dtype=torch.float32)
         self.choices = space.buffer("choices", spec.chosen, dtype=torch.int32)
         self.shares = space.buffer("shares", spec.chosen, dtype=torch.float32)
 
-    def __call__(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
         logits, choices, shares = step[self.logits], step[self.choices], step[self.shares]
         step.ops.matmul(logits, x, self.weight)
         step.ops.route(choices, shares, logits, self.routing)
@@ -83,9 +83,9 @@ class _GatedModule:
         self.share = space.buffer("shared share", 1, dtype=torch.float32)
         self.result = space.buffer("shared result", space.hidden_size)
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops, share, result = step.ops, step[self.share], step[self.result]
         ops.matmul(share, x, self.gate)
-        ops.gate(share, share, step[self.one], "sigmoid")
+        ops.act_and_mul(share, share, step[self.one], "sigmoid")
         self.mlp(step, result, x, add=False)
-        ops.mix(out[:, None], result[:, None], share[:, None], add)
+        ops.weighted_sum(out[:, None], result[:, None], share[:, None], add)

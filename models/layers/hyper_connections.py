@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...kernels.parameters import Balance
-from ..spec.model import Connection, ModelSpec
-from .workspace import Module, RmsNorm, Step, Workspace
+from ...kernels.parameters import HyperConnectionArgs
+from ..spec.model import HyperConnection, ModelSpec
+from .workspace import ForwardPass, Module, RmsNorm, Workspace
 
 
 class Streams:
@@ -33,13 +33,13 @@ class Streams:
         self.read, self.carry = buffer("read", count), buffer("carry", count, count + 1)
         self.copies, self.mean = space.constant(1, count, 1), space.constant(1 / count, 1, count)
 
-    def spread(self, step: Step, hidden: Tensor) -> None:
-        step.ops.mix(step[self.between_layers], hidden[:, None], step[self.copies])
+    def spread(self, step: ForwardPass, hidden: Tensor) -> None:
+        step.ops.weighted_sum(step[self.between_layers], hidden[:, None], step[self.copies])
 
-    def average(self, step: Step, hidden: Tensor) -> None:
-        step.ops.mix(hidden[:, None], step[self.between_layers], step[self.mean])
+    def average(self, step: ForwardPass, hidden: Tensor) -> None:
+        step.ops.weighted_sum(hidden[:, None], step[self.between_layers], step[self.mean])
 
-    def __call__(self, step: Step, hidden: Tensor, branches: Sequence[Module]) -> None:
+    def __call__(self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module]) -> None:
         """Take the streams through the branches, each of which finds its input in `hidden`."""
         ops, single = step.ops, hidden[:, None]
         normed, logits, read, carry = (
@@ -50,18 +50,20 @@ class Streams:
             streams = now[:, :-1]
             connection.norm(normed, streams.flatten(1))
             ops.matmul(logits, normed, connection.logits)
-            ops.weigh_streams(read, carry, logits, connection.balance)
-            ops.mix(single, streams, read[:, None])
+            ops.hyper_connection_weights(read, carry, logits, connection.balance)
+            ops.weighted_sum(single, streams, read[:, None])
             branch(step, now[:, -1], hidden, add=False)
-            ops.mix(then[:, :-1], now, carry)
+            ops.weighted_sum(then[:, :-1], now, carry)
             now, then = then, now
 
 
 class _Connection:
-    def __init__(self, spec: Connection, space: Workspace, count: int) -> None:
+    def __init__(self, spec: HyperConnection, space: Workspace, count: int) -> None:
         weights = space.weights
         self.norm, self.logits = RmsNorm(spec.norm, space), weights.linear(spec.logits)
         sizes = (count, count, count * count)
         scales = weights.floats(spec.scales)
         scale = torch.cat([scale.expand(size) for scale, size in zip(scales, sizes, strict=True)])
-        self.balance = Balance(scale, weights.floats(spec.bias), spec.iterations, spec.epsilon)
+        self.balance = HyperConnectionArgs(
+            scale, weights.floats(spec.bias), spec.iterations, spec.epsilon
+        )

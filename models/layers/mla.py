@@ -5,15 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Paged
-from ...kernels.parameters import Pooling, Selection
+from ...kernels.interface import PagedCache
+from ...kernels.parameters import PoolingArgs, SparseSelection
 from ..spec.blocks import Indexer, LatentAttention
-from .parallel import SplitTokens
-from .workspace import RmsNorm, Rotation, Step, Workspace
+from .parallel import DcpAttention
+from .workspace import ForwardPass, RmsNorm, Rotation, Workspace
 
 
 class LatentModule:
-    def __init__(self, spec: LatentAttention, space: Workspace, cache: dict[str, Paged]) -> None:
+    def __init__(
+        self, spec: LatentAttention, space: Workspace, cache: dict[str, PagedCache]
+    ) -> None:
         weights = space.weights
         self.spec, self.latents = spec, cache["latent"]
         self.project, self.out = weights.linear(spec.project), weights.linear(spec.out)
@@ -28,9 +30,9 @@ class LatentModule:
         self.select = spec.indexer and _IndexerModule(spec.indexer, space, cache)
         self.buffers = _Buffers(spec, space)
         sizes = spec.heads, spec.latent_size + spec.extra_size, spec.latent_size
-        self.split = SplitTokens(space, *sizes) if self.latents.hands > 1 else None
+        self.split = DcpAttention(space, *sizes) if self.latents.dcp_size > 1 else None
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None:
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops, batch, buffers = step.ops, step.batch, self.buffers
         ops.matmul(step[buffers.projected], x, self.project)
         compressed, latent = step[buffers.compressed], step[buffers.latent]
@@ -46,7 +48,7 @@ class LatentModule:
 
         selection = self.select(step, x, compressed) if self.select else None
         absorbed, attended = step[buffers.absorbed], step[buffers.attended]
-        ops.matmul_stack(absorbed, step[buffers.own_queries], self.to_latent, None)
+        ops.grouped_matmul(absorbed, step[buffers.own_queries], self.to_latent, None)
         results, extra, totals = attended, step[buffers.extra_queries], None
         if self.split:
             results, queries, totals = self.split.gather(step, absorbed, extra)
@@ -57,7 +59,7 @@ class LatentModule:
         )
         if self.split:
             self.split.merge(step, attended)
-        ops.matmul_stack(step[buffers.mixed_heads], attended, self.from_latent, None)
+        ops.grouped_matmul(step[buffers.mixed_heads], attended, self.from_latent, None)
         ops.matmul(out, step[buffers.mixed], self.out, add)
 
 
@@ -80,12 +82,12 @@ class _Buffers:
 
 
 class _IndexerModule:
-    def __init__(self, spec: Indexer, space: Workspace, cache: dict[str, Paged]) -> None:
+    def __init__(self, spec: Indexer, space: Workspace, cache: dict[str, PagedCache]) -> None:
         weights, heads, size = space.weights, spec.heads, spec.head_size
         self.cache, self.pool_size = cache, spec.pool_size
         self.project, self.expand = weights.linear(spec.project), weights.linear(spec.queries)
         gain, bias = map(weights.floats, spec.key_norm)
-        self.pooling = Pooling(gain, bias, spec.epsilon, weights.floats(spec.offsets))
+        self.pooling = PoolingArgs(gain, bias, spec.epsilon, weights.floats(spec.offsets))
         self.projected = space.buffer("index", 2 * size + heads, dtype=torch.float32)
         self.parts = space.split(self.projected, (1, size), (1, size), heads)
         self.queries = space.buffer("index queries", heads * size)
@@ -93,7 +95,7 @@ class _IndexerModule:
         pools = min(spec.pools, -(-space.max_length // spec.pool_size))
         self.pools = space.buffer("pools", pools, dtype=torch.int32)
 
-    def __call__(self, step: Step, x: Tensor, compressed: Tensor) -> Selection:
+    def __call__(self, step: ForwardPass, x: Tensor, compressed: Tensor) -> SparseSelection:
         ops, batch, pools = step.ops, step.batch, step[self.pools]
         pooled, keys, gates = (self.cache[n] for n in ("pooled_key", "index_key", "index_gate"))
         key, gate, weights = (step[part] for part in self.parts)
@@ -103,4 +105,4 @@ class _IndexerModule:
         ops.pool_keys(pooled, keys, gates, self.pooling, batch)
         ops.matmul(step[self.queries], compressed, self.expand)
         ops.select_pools(pools, step[self.query_heads], weights, pooled, self.pool_size, batch)
-        return Selection(pools, self.pool_size)
+        return SparseSelection(pools, self.pool_size)

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Batch, Ops
+from ...kernels.interface import ForwardBatch, Ops
 from ...kernels.mesh import Mesh
 from ..loading.weights import Weights
 from ..spec.blocks import Rope, Temperature
@@ -16,10 +16,10 @@ from ..spec.weight_map import Norm
 from .rope import angle_table
 
 
-class Step(dict[Tensor, Tensor]):
+class ForwardPass(dict[Tensor, Tensor]):
     """One forward pass. `step[buffer]` is the buffer's rows for this step's tokens."""
 
-    def __init__(self, ops: Ops, batch: Batch) -> None:
+    def __init__(self, ops: Ops, batch: ForwardBatch) -> None:
         self.ops, self.batch, self.tokens = ops, batch, len(batch.positions)
 
     def __missing__(self, buffer: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Step(dict[Tensor, Tensor]):
 class Module(Protocol):
     """A block with its weights loaded. A call does nothing but call ops."""
 
-    def __call__(self, step: Step, out: Tensor, x: Tensor, add: bool) -> None: ...
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None: ...
 
 
 class Workspace:
@@ -51,7 +51,7 @@ class Workspace:
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[max_tokens, *shape], for activations unless `dtype` says otherwise."""
-        key = (name, shape, dtype or self.ops.activation)
+        key = (name, shape, dtype or self.ops.activation_dtype)
         if key not in self._tensors:
             size = (self.max_tokens, *shape)
             self._tensors[key] = torch.zeros(size, dtype=key[2], device=self.ops.device)
@@ -93,5 +93,5 @@ class Rotation:
         self.angles = space.angles(spec)
         self.interleaved = isinstance(spec, Rope) and spec.interleaved
 
-    def __call__(self, step: Step, x: Tensor) -> None:
+    def __call__(self, step: ForwardPass, x: Tensor) -> None:
         step.ops.rope(x, self.angles, step.batch.positions, self.interleaved)

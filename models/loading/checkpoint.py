@@ -34,13 +34,13 @@ _INCIDENTAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorForm:
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Entry(Form):
+class CheckpointTensor(TensorForm):
     file: Path
     start: int
     size: int
@@ -51,7 +51,7 @@ class Entry(Form):
                 stream.seek(self.start + offset)
                 yield stream.read(min(size, self.size - offset))
 
-    def same_values(self, other: Entry) -> bool:
+    def same_values(self, other: CheckpointTensor) -> bool:
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
         offsets = range(0, self.size, 1 << 20)
@@ -60,12 +60,12 @@ class Entry(Form):
 
 
 class Header(NamedTuple):
-    entries: dict[str, Entry]
+    entries: dict[str, CheckpointTensor]
     metadata: dict[str, str]
     digest: str  # SHA-256
 
 
-Checkpoint = Mapping[str, Entry]
+Checkpoint = Mapping[str, CheckpointTensor]
 Cut = tuple[int | range, ...]
 
 
@@ -106,7 +106,7 @@ def read_checkpoint(folder: Path, tensors: re.Pattern[str] = _TEXT_TENSOR) -> Ch
             f"{folder}: has neither {SINGLE} nor {INDEX}; "
             "weights in other formats (.bin, .pt, .gguf) are not supported"
         )
-    entries: dict[str, Entry] = {}
+    entries: dict[str, CheckpointTensor] = {}
     for file in weight_files(folder, tensors):
         for name, entry in read_header(folder / file).entries.items():
             if match := tensors.fullmatch(name):
@@ -133,7 +133,7 @@ def read_header(file: Path) -> Header:
             dtype, shape = tensor["dtype"], tuple(tensor["shape"])
             if dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]:
                 raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
-            entries[name] = Entry(dtype, shape, file, start, stop - start)
+            entries[name] = CheckpointTensor(dtype, shape, file, start, stop - start)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:

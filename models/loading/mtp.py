@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ...cache.spec import HIDDEN, Geometry, LayerCaches, TensorSpec
+from ...cache.spec import HIDDEN, KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
 from ..families import common, qwen_hybrid
 from ..spec.model import ModelSpec
-from ..spec.weight_map import Linear, Norm, tensors_of
+from ..spec.weight_map import Linear, Norm, iter_weight_slices
 from .checkpoint import (
     PREDICTOR_TENSOR,
     Checkpoint,
@@ -21,13 +21,13 @@ from .config import read_config
 from .hub import download
 from .quant_config import read_formats
 from .quant_layout import Catalogue
-from .source import Source
+from .source import ModelSource
 
 _FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 @dataclass(frozen=True)
-class Predictor:
+class MtpSpec:
     """One more layer, over join(a token's embedding, the final hidden state of the one before)."""
 
     spec: ModelSpec  # that layer and its final norm, with the target's embedding and head
@@ -40,10 +40,10 @@ class Predictor:
         """The last hidden state is cached like a window, so it travels and rewinds like one."""
         hidden = TensorSpec(HIDDEN, 1, ("dim",), (self.spec.hidden_size,), dtype)
         (own,) = self.spec.caches(dtype)
-        return ((*own, Geometry(HIDDEN, (hidden,), "sliding", 2)),)
+        return ((*own, KVCacheSpec(HIDDEN, (hidden,), "sliding", 2)),)
 
 
-def open_predictor(source: Source) -> Predictor:
+def open_mtp(source: ModelSource) -> MtpSpec:
     config = read_config(source.folder / "config.json")
     if config["model_type"] not in _FAMILIES:
         raise ConfigError(f"mtp needs Qwen3.5 or Qwen3-Next, not {config['model_type']}")
@@ -58,12 +58,14 @@ def open_predictor(source: Source) -> Predictor:
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     )
     join = Linear.named("mtp.fc", source.spec.hidden_size, 2 * source.spec.hidden_size)
-    catalogue.check(tensors_of((layer, join, embedding_norm, hidden_norm, norm)), source.name)
+    catalogue.check(
+        iter_weight_slices((layer, join, embedding_norm, hidden_norm, norm)), source.name
+    )
     spec = replace(source.spec, layers=(layer,), norm=norm)
-    return Predictor(spec, join, embedding_norm, hidden_norm, fingerprint({}, checkpoint))
+    return MtpSpec(spec, join, embedding_norm, hidden_norm, fingerprint({}, checkpoint))
 
 
-def predictor_tensors(source: Source) -> tuple[Catalogue, Checkpoint]:
+def predictor_tensors(source: ModelSource) -> tuple[Catalogue, Checkpoint]:
     """They may lie in files that the model alone has no need to download."""
     folder, files = source.folder, weight_files(source.folder, PREDICTOR_TENSOR)
     if folder.parent.name == "snapshots" and not all((folder / file).exists() for file in files):

@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...core.errors import ConfigError
-from ..spec.weight_map import Stored
-from .checkpoint import DTYPES, Form
+from ..spec.weight_map import WeightSlice
+from .checkpoint import DTYPES, TensorForm
 from .quant_config import Format
 
 _LAYER = re.compile(r"layers\.\d+\.")
@@ -43,14 +43,14 @@ class Plane:
     shape: tuple[int, ...]
     axes: Axes
 
-    def piece(self, cut: Sequence[int | range]) -> Stored:
+    def piece(self, cut: Sequence[int | range]) -> WeightSlice:
         """The part of this tensor that covers a cut of the matrix. It keeps every axis."""
         kept = []
         for size, axis in zip(self.shape, self.axes, strict=True):
             indices = hull(cut[axis[0]]) if axis else range(size)
             span = axis[1] if axis else 1
             kept.append(range(indices.start // span, -(-indices.stop // span)))
-        return Stored(self.name, self.shape, tuple(kept))
+        return WeightSlice(self.name, self.shape, tuple(kept))
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ class Encoding:
     overall: Plane | None = None  # nvfp4's second scale
     divides: bool = False  # whether that one does
 
-    def cover(self, part: Stored) -> tuple[int | range, ...]:
+    def cover(self, part: WeightSlice) -> tuple[int | range, ...]:
         """A part's cut, but with inputs that have no gaps and, in 4 bits, are whole groups."""
         unit = 1 if self.format.kind == "fp8" else self.spans[self.inputs]
         cut, inputs = list(part.cut), hull(part.cut[self.inputs])
         cut[self.inputs] = range(inputs.start // unit * unit, -(-inputs.stop // unit) * unit)
         return tuple(cut)
 
-    def pieces(self, part: Stored) -> list[Stored]:
+    def pieces(self, part: WeightSlice) -> list[WeightSlice]:
         cut = self.cover(part)
         return [plane.piece(cut) for plane in (self.codes, self.scales, self.overall) if plane]
 
@@ -80,19 +80,19 @@ class Encoding:
 class Catalogue:
     """The form of every tensor in a checkpoint, and the formats that its config announces."""
 
-    forms: Mapping[str, Form]
+    forms: Mapping[str, TensorForm]
     formats: tuple[Format, ...]
 
     def names(self) -> set[str]:
         """As a description knows them."""
         return {name.removesuffix("_packed").removesuffix("_blocks") for name in self.forms}
 
-    def pieces(self, part: Stored) -> list[Stored]:
+    def pieces(self, part: WeightSlice) -> list[WeightSlice]:
         """What must be read for a part: itself, or its codes and scales."""
         encoding = self.encoding(part)
         return encoding.pieces(part) if encoding else [part]
 
-    def encoding(self, part: Stored) -> Encoding | None:
+    def encoding(self, part: WeightSlice) -> Encoding | None:
         """None for a tensor of plain floats. Refuses one that is neither."""
         kept = [axis for axis, indices in enumerate(part.cut) if isinstance(indices, range)]
         is_matrix = kept == [len(part.shape) - 2, len(part.shape) - 1]
@@ -108,7 +108,7 @@ class Catalogue:
         self._plane([part.name], tuple(DTYPES), {part.shape: ()})
         return None
 
-    def check(self, needed: Iterable[Stored], origin: str) -> None:
+    def check(self, needed: Iterable[WeightSlice], origin: str) -> None:
         tensors = {tensor.name: tensor for tensor in needed}
         try:
             used = {piece.name for tensor in tensors.values() for piece in self.pieces(tensor)}
@@ -124,7 +124,7 @@ class Catalogue:
             if in_model and all(self.forms[name].shape) and not idle:
                 raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
 
-    def _encoding_as(self, format: Format, part: Stored) -> Encoding | None:
+    def _encoding_as(self, format: Format, part: WeightSlice) -> Encoding | None:
         name, shape, fp8 = part.name, part.shape, format.kind == "fp8"
         dtype = "F8_E4M3" if fp8 else "U8"
         names = [name] if fp8 else [name, f"{name}_packed", f"{name}_blocks"]

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ...kernels.quantised import Quantised
-from ..spec.weight_map import Stored
+from ..spec.weight_map import WeightSlice
 from .quant_layout import Encoding, Plane
 
 _GROUP_UNIT = 16  # see Quantised
 
 
 def read_quantised(
-    part: Stored, encoding: Encoding, read: Callable[[Stored], Tensor]
+    part: WeightSlice, encoding: Encoding, read: Callable[[WeightSlice], Tensor]
 ) -> Quantised | Tensor:
     """A cut of a quantised matrix, as a copy. It is float32 only if Quantised cannot express it."""
     cut, kind = encoding.cover(part), encoding.format.kind
@@ -39,7 +39,7 @@ def read_quantised(
     turned = part.transposed != (encoding.inputs < encoding.outputs)
     if wanted == columns and not turned and (group % _GROUP_UNIT == 0 or group == len(columns)):
         return matrix
-    values = matrix.expand()[:, wanted.start - columns.start :: wanted.step][:, : len(wanted)]
+    values = matrix.dequantise()[:, wanted.start - columns.start :: wanted.step][:, : len(wanted)]
     return values.T if turned else values
 
 

@@ -21,24 +21,24 @@ import msgspec
 import numpy as np
 
 from ...core.errors import ConfigError
-from ...core.names import TEMPORARY, FileName, recognise, weights_owner
-from ...core.parallel import Layout, Place
-from ..spec.parallel import check_layout, rank_spec
-from ..spec.weight_map import Stored, tensors_of
-from .checkpoint import ITEM_BYTES, Checkpoint, Entry, read_checkpoint, read_settings
+from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
+from ...core.parallel import ParallelConfig, RankInfo
+from ..spec.parallel import check_parallel_config, rank_spec
+from ..spec.weight_map import WeightSlice, iter_weight_slices
+from .checkpoint import ITEM_BYTES, Checkpoint, CheckpointTensor, read_checkpoint, read_settings
 from .quant_layout import hull
 from .shards import (
     FORMAT,
     MANIFEST,
     VERSION,
-    Manifest,
     Runs,
+    ShardManifest,
     ShardSet,
     key_of,
     label,
     read_manifest,
 )
-from .source import SMALL_FILES, Source
+from .source import SMALL_FILES, ModelSource
 
 _CHUNK_BYTES = 16 << 20
 _SCRATCH = f"{FORMAT}{TEMPORARY}"  # the manifest and the small files pass through it
@@ -46,10 +46,10 @@ _MODEL_FILES = (*SMALL_FILES, "*.safetensors*", "*.bin", "*.pt", "*.pth", "*.ggu
 
 
 def write_shards(
-    source: Source,
-    layouts: Iterable[Layout],
+    source: ModelSource,
+    parallel_configs: Iterable[ParallelConfig],
     folder: Path,
-    written: Callable[[Path], None] = lambda file: None,
+    on_written: Callable[[Path], None] = lambda file: None,
 ) -> None:
     """Add layouts to a folder, or replace them. `written` is told of each finished shard.
 
@@ -57,9 +57,9 @@ def write_shards(
     """
     if source.sharded:
         raise ConfigError(f"{source.name}: is already split; give the original model")
-    layouts = list(layouts)
-    for layout in layouts:
-        check_layout(source.spec, layout)
+    parallel_configs = list(parallel_configs)
+    for layout in parallel_configs:
+        check_parallel_config(source.spec, layout)
     checkpoint = read_checkpoint(source.folder)
     try:
         with _locked(folder):
@@ -68,8 +68,10 @@ def write_shards(
                 _prune(folder)
                 for file in _matching(source.folder, SMALL_FILES):
                     _replace(folder / file.name, folder / _SCRATCH, [file.read_bytes()])
-                for layout in {(layout.tp, layout.pp): layout for layout in layouts}.values():
-                    manifest = _add(manifest, source, checkpoint, layout, folder, written)
+                for layout in {
+                    (layout.tp, layout.pp): layout for layout in parallel_configs
+                }.values():
+                    manifest = _add(manifest, source, checkpoint, layout, folder, on_written)
             finally:
                 _prune(folder)
     except OSError as error:
@@ -91,11 +93,11 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _claim(folder: Path, source: Source, checkpoint: Checkpoint) -> Manifest:
+def _claim(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> ShardManifest:
     """A new folder first gets a manifest with no sets, so that a second try knows it as its own."""
     ours = (folder / MANIFEST).exists()
     for file in _matching(folder, _MODEL_FILES):
-        name = recognise(file.name)
+        name = parse_file_name(file.name)
         if not (name and name.kind == "cache") and not (ours and (name or _is_small(file))):
             raise ConfigError(f"{folder}: already holds a model's {file.name}; use another folder")
     if ours:
@@ -106,23 +108,23 @@ def _claim(folder: Path, source: Source, checkpoint: Checkpoint) -> Manifest:
     tied, settings = source.spec.head == source.spec.embedding, read_settings(source.folder)
     tensors = {name: (entry.dtype, entry.shape) for name, entry in sorted(checkpoint.items())}
     return _publish(
-        Manifest(FORMAT, VERSION, source.fingerprint, tied, (), settings, tensors), folder
+        ShardManifest(FORMAT, VERSION, source.fingerprint, tied, (), settings, tensors), folder
     )
 
 
 def _add(
-    manifest: Manifest,
-    source: Source,
+    manifest: ShardManifest,
+    source: ModelSource,
     checkpoint: Checkpoint,
-    layout: Layout,
+    layout: ParallelConfig,
     folder: Path,
     written: Callable[[Path], None],
-) -> Manifest:
+) -> ShardManifest:
     catalogue, headers = manifest.catalogue(source.name), []
     generation = 1 + max((s.generation for s in manifest.sets), default=0)
-    for place in layout.places():
+    for place in layout.rank_infos():
         file = folder / str(FileName(weights_owner(place), generation))
-        parts = tensors_of(rank_spec(source.spec, place))
+        parts = iter_weight_slices(rank_spec(source.spec, place))
         held = _gather(piece for part in parts for piece in catalogue.pieces(part))
         headers.append(_write_shard(file, held, checkpoint, source.fingerprint, place))
         written(file)
@@ -131,7 +133,7 @@ def _add(
     return _publish(msgspec.structs.replace(manifest, sets=sets), folder)
 
 
-def _gather(pieces: Iterable[Stored]) -> dict[str, Runs]:
+def _gather(pieces: Iterable[WeightSlice]) -> dict[str, Runs]:
     """For each tensor and axis, the indices that any of its pieces has."""
     cuts = defaultdict(list)
     for piece in pieces:
@@ -150,7 +152,7 @@ def _merge(ranges: Iterable[range]) -> tuple[range, ...]:
 
 
 def _write_shard(
-    file: Path, held: dict[str, Runs], checkpoint: Checkpoint, fingerprint: str, place: Place
+    file: Path, held: dict[str, Runs], checkpoint: Checkpoint, fingerprint: str, place: RankInfo
 ) -> str:
     """Gives the header's digest. The safetensors library would want every tensor in memory."""
     # The format allows no padding between tensors, so wide elements go first to stay aligned.
@@ -170,7 +172,7 @@ def _write_shard(
     return hashlib.sha256(text).hexdigest()
 
 
-def _chunks(entry: Entry, runs: Runs) -> Iterator[bytes]:
+def _chunks(entry: CheckpointTensor, runs: Runs) -> Iterator[bytes]:
     """The held part of a tensor, in order. A chunk is at least one index of the first axis."""
     first, *others = runs or ((range(1),),)
     stride = math.prod(entry.shape[1:]) * ITEM_BYTES[entry.dtype]
@@ -186,7 +188,7 @@ def _chunks(entry: Entry, runs: Runs) -> Iterator[bytes]:
             yield rows.tobytes()
 
 
-def _publish(manifest: Manifest, folder: Path) -> Manifest:
+def _publish(manifest: ShardManifest, folder: Path) -> ShardManifest:
     # The standard encoder, because some configs hold Infinity.
     text = json.dumps(msgspec.to_builtins(manifest))
     _replace(folder / MANIFEST, folder / _SCRATCH, [text.encode()])
@@ -198,7 +200,7 @@ def _prune(folder: Path) -> None:
     _sync(folder)
     listed = {name for shards in read_manifest(folder).sets for name in shards.files()}
     for file in list(folder.iterdir()):
-        name = recognise(file.name)
+        name = parse_file_name(file.name)
         if file.name == _SCRATCH or (name and name.kind == "weights" and name not in listed):
             file.unlink()
 

@@ -16,9 +16,9 @@ from msgspec import Struct
 
 from ...core.errors import ConfigError
 from ...core.names import FileName, weights_owner
-from ...core.parallel import Layout, Place
-from ..spec.weight_map import Stored
-from .checkpoint import Cut, Entry, Form, read_header, read_json
+from ...core.parallel import ParallelConfig, RankInfo
+from ..spec.weight_map import WeightSlice
+from .checkpoint import CheckpointTensor, Cut, TensorForm, read_header, read_json
 from .quant_config import read_formats
 from .quant_layout import Catalogue, hull
 
@@ -38,14 +38,16 @@ class ShardSet(Struct, frozen=True):
     generation: int
     headers: tuple[str, ...]  # by rank, the SHA-256 of its file's header
 
-    def file(self, place: Place) -> FileName:
+    def file(self, place: RankInfo) -> FileName:
         return FileName(weights_owner(place), self.generation)
 
     def files(self) -> list[FileName]:
-        return [self.file(place) for place in Layout(self.pp, self.tp, self.pp).places()]
+        return [
+            self.file(place) for place in ParallelConfig(self.pp, self.tp, self.pp).rank_infos()
+        ]
 
 
-class Manifest(Struct, frozen=True):
+class ShardManifest(Struct, frozen=True):
     """What is known of the original model, and the sets of shards that are complete."""
 
     format: str
@@ -57,16 +59,16 @@ class Manifest(Struct, frozen=True):
     tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
 
     def catalogue(self, origin: str) -> Catalogue:
-        forms = {name: Form(*form) for name, form in self.tensors.items()}
+        forms = {name: TensorForm(*form) for name, form in self.tensors.items()}
         return Catalogue(forms, read_formats(self.settings, origin))
 
 
 @dataclass(frozen=True)
 class Shard:
     file: Path
-    held: dict[str, tuple[Entry, Runs]]  # by name in the checkpoint
+    held: dict[str, tuple[CheckpointTensor, Runs]]  # by name in the checkpoint
 
-    def locate(self, piece: Stored) -> tuple[Entry, Cut]:
+    def locate(self, piece: WeightSlice) -> tuple[CheckpointTensor, Cut]:
         """The tensor of this file that holds a piece, and the piece's cut of that tensor."""
         if piece.name in self.held:
             entry, runs = self.held[piece.name]
@@ -83,29 +85,29 @@ def key_of(name: str, runs: Runs) -> str:
     return f"{name}[{','.join(axes)}]"
 
 
-def label(fingerprint: str, place: Place) -> dict[str, str]:
+def label(fingerprint: str, place: RankInfo) -> dict[str, str]:
     """A shard's metadata, which tells whose it is whatever its file is called."""
     return {
         "format": FORMAT,
         "version": str(VERSION),
         "fingerprint": fingerprint,
-        "layout": describe_layout(place.layout),
+        "layout": describe_layout(place.parallel),
         "rank": str(place.rank),
     }
 
 
-def describe_layout(layout: Layout | ShardSet) -> str:
+def describe_layout(layout: ParallelConfig | ShardSet) -> str:
     return f"tp {layout.tp}, pp {layout.pp}"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> ShardManifest:
     file = folder / MANIFEST
     values = read_json(file)
     for key, known in (("format", FORMAT), ("version", VERSION)):
         if values.get(key) != known:
             raise ConfigError(f"{file}: has {key} {values.get(key)}; this kvspan reads {known}")
     try:
-        manifest = msgspec.convert(values, Manifest)
+        manifest = msgspec.convert(values, ShardManifest)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{file}: damaged: {error}") from None
     if any(min(s.tp, s.pp) < 1 or len(s.headers) != s.tp * s.pp for s in manifest.sets):
@@ -113,9 +115,9 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def open_shard(folder: Path, manifest: Manifest, place: Place) -> Shard:
+def open_shard(folder: Path, manifest: ShardManifest, place: RankInfo) -> Shard:
     """Read one rank's header, and refuse any file but the one that the manifest was written for."""
-    layout = place.layout
+    layout = place.parallel
     found = next((s for s in manifest.sets if (s.tp, s.pp) == (layout.tp, layout.pp)), None)
     if found is None:
         present = "; ".join(map(describe_layout, manifest.sets)) or "none"

@@ -8,9 +8,9 @@ from pathlib import Path
 from ...cache.spec import LayerCaches
 from ...core.dtypes import ITEM_SIZE
 from ...core.errors import ConfigError
-from ...core.parallel import Layout
+from ...core.parallel import ParallelConfig
 from ..spec.model import ModelSpec
-from ..spec.weight_map import tensors_of
+from ..spec.weight_map import iter_weight_slices
 from .checkpoint import (
     DTYPES,
     INDEX,
@@ -37,7 +37,7 @@ SMALL_FILES = [
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A model that is on disk and has been checked."""
 
     name: str
@@ -51,15 +51,15 @@ class Source:
     def caches(self) -> LayerCaches:
         return self.spec.caches(self.dtype)
 
-    def check_weights(self, layout: Layout) -> None:
+    def check_weights(self, parallel: ParallelConfig) -> None:
         """From headers alone, refuse a folder of shards that lacks a good file for any rank."""
         if self.sharded:
             manifest = read_manifest(self.folder)
-            for place in layout.places():
+            for place in parallel.rank_infos():
                 open_shard(self.folder, manifest, place)
 
 
-def open_model(name: str, dtype: str = "auto") -> Source:
+def open_model(name: str, dtype: str = "auto") -> ModelSource:
     """Open a folder or a hub repository. Its config is checked before weights are downloaded."""
     local = Path(name).expanduser()
     on_hub = not local.is_dir()
@@ -85,11 +85,11 @@ def open_model(name: str, dtype: str = "auto") -> Source:
     if not may_tie:
         config = {**config, "tie_word_embeddings": False}
     spec = describe(config, name, catalogue.names())
-    catalogue.check(tensors_of(spec), name)
+    catalogue.check(iter_weight_slices(spec), name)
     embedding = catalogue.pieces(spec.embedding.parts[0])[0]
     dtype = wanted or DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
     check_rows(spec.caches(dtype), name)
-    return Source(name, folder, spec, dtype, mark, sharded)
+    return ModelSource(name, folder, spec, dtype, mark, sharded)
 
 
 def _read_original(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:

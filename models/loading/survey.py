@@ -8,11 +8,11 @@ from pathlib import Path
 from ...cache.spec import LayerCaches
 from ...core.dtypes import ITEM_SIZE
 from ...core.errors import ConfigError
-from ...core.parallel import Layout, heads_split
+from ...core.parallel import ParallelConfig, can_split_heads
 from ..families.common import Config, count
 from ..families.unserved import UNSERVED, simplified
 from ..spec.model import ModelSpec
-from ..spec.parallel import check_layout
+from ..spec.parallel import check_parallel_config
 from .checkpoint import read_json, read_settings
 from .config import describe, read_config
 from .hub import download
@@ -21,7 +21,7 @@ from .source import check_rows
 
 
 @dataclass(frozen=True)
-class Survey:
+class ModelSurvey:
     caches: LayerCaches
     refusal: str | None  # why the model cannot be served
     model_type: str
@@ -30,17 +30,17 @@ class Survey:
     max_positions: int
     _spec: ModelSpec | None  # with the model's caches and heads, but maybe not its other options
 
-    def layout(self, tp: int, pp: int, dcp: int) -> Layout:
+    def parallel_config(self, tp: int, pp: int, dcp: int) -> ParallelConfig:
         """The layout, or a ConfigError if the model cannot take it."""
-        layout = Layout(len(self.caches), tp, pp, dcp)
+        layout = ParallelConfig(len(self.caches), tp, pp, dcp)
         if self._spec:
-            check_layout(self._spec, layout)
+            check_parallel_config(self._spec, layout)
         else:
             _check_shares(self.caches, layout)
         return layout
 
 
-def survey(name: str, dtype: str = "bfloat16") -> Survey:
+def survey_model(name: str, dtype: str = "bfloat16") -> ModelSurvey:
     """Read a config file, a folder's, or a hub repository's. No weight is downloaded.
 
     It raises a ConfigError only if the caches cannot be worked out.
@@ -68,7 +68,7 @@ def survey(name: str, dtype: str = "bfloat16") -> Survey:
             refusal = str(error).removeprefix(f"{name}: ")
         spec = spec or describe(simplified(config), name)
         caches, positions = spec.caches(dtype), spec.max_positions
-    return Survey(caches, refusal, model_type, dtype, config.get("dtype"), positions, spec)
+    return ModelSurvey(caches, refusal, model_type, dtype, config.get("dtype"), positions, spec)
 
 
 def _find_config(name: str) -> Path:
@@ -92,15 +92,15 @@ def _read_unserved(
         raise ConfigError(f"{origin}: {error}") from None
 
 
-def _check_shares(caches: LayerCaches, layout: Layout) -> None:
+def _check_shares(caches: LayerCaches, layout: ParallelConfig) -> None:
     """With no blocks to ask, any layout will do that can share out the caches."""
     tp, pp, dcp = layout.tp, layout.pp, layout.dcp
-    if pp > layout.layers:
-        raise ConfigError(f"pp: {pp} is more than the model's {layout.layers} layers")
+    if pp > layout.num_layers:
+        raise ConfigError(f"pp: {pp} is more than the model's {layout.num_layers} layers")
     for geometry in (geometry for layer in caches for geometry in layer):
-        for heads in (tensor.heads for tensor in geometry.tensors):
+        for heads in (tensor.num_heads for tensor in geometry.tensors):
             what = f"the {heads} cached heads of a {geometry.kind} layer"
-            if not heads_split(heads, tp):
+            if not can_split_heads(heads, tp):
                 raise ConfigError(f"tp: {tp} ranks cannot share {what}")
             if dcp > 1 and geometry.splits_by_token and tp % (heads * dcp):
                 raise ConfigError(f"dcp: {dcp} ranks for each of {what} do not divide tp, {tp}")

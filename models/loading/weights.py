@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ConfigError
-from ...core.parallel import Place
-from ...kernels.interface import Ops, Stack, Weight
+from ...core.parallel import RankInfo
+from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
-from ..spec.weight_map import Linear, Stored
-from .checkpoint import DTYPES, Checkpoint, Cut, Entry, read_checkpoint, read_settings
+from ..spec.weight_map import Linear, WeightSlice
+from .checkpoint import DTYPES, Checkpoint, CheckpointTensor, Cut, read_checkpoint, read_settings
 from .quant_config import read_formats
 from .quant_layout import Catalogue
 from .quant_read import read_quantised
 from .shards import open_shard, read_manifest
-from .source import Source
+from .source import ModelSource
 
 _LARGE_BYTES = 64 << 10
 _EMBEDDING = "embed_tokens.weight"
 
 # Gives a part of a stored tensor. A plain one may be a view of its file that is not read yet.
-Reader = Callable[[Stored], Tensor | Quantised]
+Reader = Callable[[WeightSlice], Tensor | Quantised]
 
 
-def rank_reader(source: Source, place: Place) -> Reader:
+def rank_reader(source: ModelSource, place: RankInfo) -> Reader:
     """From shards, a rank opens no weight file but its own."""
     if not source.sharded:
         return file_reader(source.folder)
@@ -50,7 +50,7 @@ def checkpoint_reader(catalogue: Catalogue, checkpoint: Checkpoint) -> Reader:
     return _reader(catalogue, lambda piece: (checkpoint[piece.name], piece.cut))
 
 
-def shape_reader(part: Stored) -> Tensor:
+def shape_reader(part: WeightSlice) -> Tensor:
     """No files and no values, for a back end on the meta device."""
     view = _cut(torch.empty(part.shape, device="meta"), part.cut)
     return view.T if part.transposed else view
@@ -60,7 +60,7 @@ class Weights:
     def __init__(self, read: Reader, ops: Ops) -> None:
         self._read, self._ops = read, ops
 
-    def linear(self, linear: Linear) -> Weight:
+    def linear(self, linear: Linear) -> PackedWeight:
         """Every matrix of a model reaches its back end through here."""
         # `embed` takes no quantised weight.
         parts = [self._plain(p) if p.name == _EMBEDDING else self._read(p) for p in linear.parts]
@@ -76,24 +76,26 @@ class Weights:
         copies = [_joined([part]) if isinstance(part, Tensor) else part for part in parts]
         return self._ops.pack_quantised(copies, bias)
 
-    def stack(self, linears: Iterable[Linear]) -> Stack:
+    def stack(self, linears: Iterable[Linear]) -> WeightStack:
         return self._ops.stack([self.linear(linear) for linear in linears])
 
-    def floats(self, tensor: Stored) -> Tensor:
+    def floats(self, tensor: WeightSlice) -> Tensor:
         """A small tensor that ops read as it is: float32, on the device."""
         return _joined([self._plain(tensor)]).to(self._ops.device, torch.float32)
 
-    def _plain(self, part: Stored) -> Tensor:
+    def _plain(self, part: WeightSlice) -> Tensor:
         values = self._read(part)
-        return values.expand() if isinstance(values, Quantised) else values
+        return values.dequantise() if isinstance(values, Quantised) else values
 
 
-def _reader(catalogue: Catalogue, locate: Callable[[Stored], tuple[Entry, Cut]]) -> Reader:
-    def view(piece: Stored) -> Tensor:
+def _reader(
+    catalogue: Catalogue, locate: Callable[[WeightSlice], tuple[CheckpointTensor, Cut]]
+) -> Reader:
+    def view(piece: WeightSlice) -> Tensor:
         entry, cut = locate(piece)
         return _cut(_mapped(entry), cut)
 
-    def read(part: Stored) -> Tensor | Quantised:
+    def read(part: WeightSlice) -> Tensor | Quantised:
         if encoding := catalogue.encoding(part):
             return read_quantised(part, encoding, view)
         return view(part).T if part.transposed else view(part)
@@ -101,7 +103,7 @@ def _reader(catalogue: Catalogue, locate: Callable[[Stored], tuple[Entry, Cut]])
     return read
 
 
-def _mapped(entry: Entry) -> Tensor:
+def _mapped(entry: CheckpointTensor) -> Tensor:
     """Map a tensor by itself. The mapping ends with its last view; only touched pages are read."""
     lead = entry.start % mmap.ALLOCATIONGRANULARITY
     with entry.file.open("rb") as stream:

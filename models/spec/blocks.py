@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...cache.spec import INDEX, INDEX_TAIL, Geometry, TensorSpec
-from .weight_map import Linear, Norm, Stored
+from ...cache.spec import INDEX, INDEX_TAIL, KVCacheSpec, TensorSpec
+from .weight_map import Linear, Norm, WeightSlice
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Attention:
     window: int = 0
     chunk: int = 0
     head_norms: tuple[Norm, Norm] | None = None  # of queries and of keys, before RoPE
-    sinks: Stored | None = None
+    sinks: WeightSlice | None = None
     gated: bool = False
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
         tensors = _vectors(("key", "value"), self.kv_heads, self.head_size, dtype)
         reach = "sliding" if self.window else "chunked" if self.chunk else "full"
-        return (Geometry(reach, tensors, reach, self.window or self.chunk),)
+        return (KVCacheSpec(reach, tensors, reach, self.window or self.chunk),)
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,16 @@ class Indexer:
     pools: int  # how many a token chooses
     project: Linear  # the key, its gate within the pool, and each head's weight
     queries: Linear  # from the layer's compressed queries
-    key_norm: tuple[Stored, Stored]  # a layer norm's gain and bias
+    key_norm: tuple[WeightSlice, WeightSlice]  # a layer norm's gain and bias
     epsilon: float
-    offsets: Stored
+    offsets: WeightSlice
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
         pooled = _vectors(("pooled_key",), 1, self.head_size, dtype)
         tail = _vectors(("index_key", "index_gate"), 1, self.head_size, dtype)
         return (
-            Geometry(INDEX, pooled, stride=self.pool_size),
-            Geometry(INDEX_TAIL, tail, "chunked", self.pool_size),
+            KVCacheSpec(INDEX, pooled, stride=self.pool_size),
+            KVCacheSpec(INDEX_TAIL, tail, "chunked", self.pool_size),
         )
 
 
@@ -100,44 +100,47 @@ class LatentAttention:
     rope: Rope | None
     indexer: Indexer | None = None
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
         latent = _vectors(("latent",), 1, self.latent_size + self.extra_size, dtype)
-        return (Geometry("latent", latent), *(self.indexer.caches(dtype) if self.indexer else ()))
+        return (
+            KVCacheSpec("latent", latent),
+            *(self.indexer.caches(dtype) if self.indexer else ()),
+        )
 
 
 @dataclass(frozen=True)
-class State:
+class StateShape:
     """The sizes of a recurrence, and of the convolution that its inputs pass first."""
 
-    key_heads: int
-    heads: int
+    num_key_heads: int
+    num_heads: int
     key_size: int
     value_size: int
-    taps: int
+    conv_size: int
 
     @property
     def inputs(self) -> dict[str, tuple[int, int]]:
         """Heads and head size of queries, keys and values, by the names of their cached tails."""
-        keys, values = (self.key_heads, self.key_size), (self.heads, self.value_size)
+        keys, values = (self.num_key_heads, self.key_size), (self.num_heads, self.value_size)
         return {"query_tail": keys, "key_tail": keys, "value_tail": values}
 
-    def geometry(self, kind: str, dtype: str) -> Geometry:
+    def cache_spec(self, kind: str, dtype: str) -> KVCacheSpec:
         shape = (self.key_size, self.value_size)
-        state = TensorSpec("state", self.heads, ("key", "value"), shape, "float32")
+        state = TensorSpec("state", self.num_heads, ("key", "value"), shape, "float32")
         tails = (
-            TensorSpec(name, heads, ("tap", "dim"), (self.taps - 1, size), dtype)
+            TensorSpec(name, heads, ("tap", "dim"), (self.conv_size - 1, size), dtype)
             for name, (heads, size) in self.inputs.items()
         )
-        return Geometry(kind, (state, *tails), "recurrent")
+        return KVCacheSpec(kind, (state, *tails), "recurrent")
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    state: State
-    taps: tuple[Stored, ...]  # of queries, keys and values, each [channels, 1, taps]
-    log_rate: Stored
-    forget_bias: Stored
-    tap_biases: tuple[Stored, ...] = ()
+    state: StateShape
+    taps: tuple[WeightSlice, ...]  # of queries, keys and values, each [channels, 1, taps]
+    log_rate: WeightSlice
+    forget_bias: WeightSlice
+    tap_biases: tuple[WeightSlice, ...] = ()
     floor: float = 0.0
 
 
@@ -151,8 +154,8 @@ class GatedDelta:
     norm: Norm
     out: Linear
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
-        return (self.recurrence.state.geometry("gated-delta", dtype),)
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
+        return (self.recurrence.state.cache_spec("gated-delta", dtype),)
 
 
 @dataclass(frozen=True)
@@ -167,21 +170,21 @@ class Kda:
     norm: Norm
     out: Linear
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
-        return (self.recurrence.state.geometry("kda", dtype),)
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
+        return (self.recurrence.state.cache_spec("kda", dtype),)
 
 
 @dataclass(frozen=True)
 class Mamba2:
     recurrence: Recurrence
     project: Linear  # the result's gate, values (x), keys (B), queries (C), forget (dt)
-    skip: Stored
+    skip: WeightSlice
     norms: tuple[Norm, ...]  # one for the heads of each key head
     out: Linear
     norm_ranks: int = 1  # how many TP ranks a norm spans
 
-    def caches(self, dtype: str) -> tuple[Geometry, ...]:
-        return (self.recurrence.state.geometry("mamba2", dtype),)
+    def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
+        return (self.recurrence.state.cache_spec("mamba2", dtype),)
 
 
 class Clamp(NamedTuple):
@@ -205,14 +208,14 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Router:
+class MoeRouter:
     """See `Routing` in kernels/parameters.py."""
 
     logits: Linear
     chosen: int
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalise: bool = True
-    bias: Stored | None = None
+    bias: WeightSlice | None = None
     groups: int = 1
     kept_groups: int = 1
     scale: float = 1.0
@@ -220,7 +223,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Experts:
-    router: Router
+    router: MoeRouter
     experts: tuple[Mlp, ...]  # alike but for their weights
     shared: Mlp | None = None  # one more that every token goes through
     shared_gate: Linear | None = None  # the logit of its share, which is otherwise 1

@@ -7,19 +7,19 @@ from typing import Generic, TypeVar
 
 from ...cache.spec import LayerCaches
 from .blocks import Block, Experts, Mixer, Mlp
-from .weight_map import Linear, Norm, Stored
+from .weight_map import Linear, Norm, WeightSlice
 
 B = TypeVar("B", bound=Block, covariant=True)
 
 
 @dataclass(frozen=True)
-class Connection:
+class HyperConnection:
     """How a branch joins several residual streams. See `Ops.weigh_streams`."""
 
     norm: Norm  # over all streams at once
     logits: Linear
-    scales: Stored  # one for each of the three parts of the logits
-    bias: Stored
+    scales: WeightSlice  # one for each of the three parts of the logits
+    bias: WeightSlice
     iterations: int
     epsilon: float
 
@@ -31,11 +31,11 @@ class Branch(Generic[B]):
     before: Norm
     block: B
     after: Norm | None = None
-    connection: Connection | None = None
+    connection: HyperConnection | None = None
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSpec:
     mixer: Branch[Mixer]
     feed_forward: Branch[Mlp | Experts]
 
@@ -46,7 +46,7 @@ class ModelSpec:
     hidden_size: int
     max_positions: int
     embedding: Linear
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerSpec, ...]
     norm: Norm
     head: Linear  # equal to `embedding` if the two are tied
     embedding_scale: float = 1.0

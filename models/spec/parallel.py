@@ -13,7 +13,7 @@ from typing import Any
 
 from ...cache.spec import INDEX
 from ...core.errors import ConfigError
-from ...core.parallel import Layout, Place, heads_split
+from ...core.parallel import ParallelConfig, RankInfo, can_split_heads
 from .blocks import (
     Attention,
     Block,
@@ -25,8 +25,8 @@ from .blocks import (
     Mlp,
     Recurrence,
 )
-from .model import Branch, Layer, ModelSpec
-from .weight_map import Linear, Norm, Stored
+from .model import Branch, LayerSpec, ModelSpec
+from .weight_map import Linear, Norm, WeightSlice
 
 # The embedding or the head, on a stage that does not have it.
 _ABSENT = Linear((), ())
@@ -35,12 +35,12 @@ _ABSENT = Linear((), ())
 _WIDE_GRAIN, _GRAINS, _EXCESS = 128, (32, 16, 1), 1.1
 
 
-def check_layout(spec: ModelSpec, layout: Layout) -> None:
+def check_parallel_config(spec: ModelSpec, parallel: ParallelConfig) -> None:
     """Refuse a layout that the model cannot take, and name the ones that it can."""
-    layers, tp, dcp = len(spec.layers), layout.tp, layout.dcp
-    assert layout.layers == layers
-    if not 1 <= layout.pp <= layers:
-        problem = f"pp: the model's {layers} layers do not make {layout.pp} stages"
+    layers, tp, dcp = len(spec.layers), parallel.tp, parallel.dcp
+    assert parallel.num_layers == layers
+    if not 1 <= parallel.pp <= layers:
+        problem = f"pp: the model's {layers} layers do not make {parallel.pp} stages"
     elif reason := _against_tp(spec, tp):
         problem = f"tp: {tp} ranks cannot share {reason}"
     elif reason := _against_dcp(spec, tp, dcp):
@@ -50,22 +50,22 @@ def check_layout(spec: ModelSpec, layout: Layout) -> None:
     raise ConfigError(f"{problem}. This model can take {_choices(spec)}")
 
 
-def rank_spec(spec: ModelSpec, place: Place) -> ModelSpec:
+def rank_spec(spec: ModelSpec, rank_info: RankInfo) -> ModelSpec:
     """One rank's layers and slices, in a layout that `check_layout` accepts.
 
     `vocab_size` stays the model's. Only the first stage has an embedding with any parts, and only
     the last a head and a stored final norm.
     """
-    layers = tuple(spec.layers[index] for index in place.layers)
+    layers = tuple(spec.layers[index] for index in rank_info.layers)
     embedding, head = spec.embedding, spec.head
-    if place.layout.tp > 1:
+    if rank_info.parallel.tp > 1:
         layers = tuple(
-            Layer(_branch(layer.mixer, place), _branch(layer.feed_forward, place))
+            LayerSpec(_branch(layer.mixer, rank_info), _branch(layer.feed_forward, rank_info))
             for layer in layers
         )
-        tokens = _free(spec.vocab_size, place)
+        tokens = _free(spec.vocab_size, rank_info)
         embedding, head = _outputs(embedding, tokens), _outputs(head, tokens)
-    first, last = place.stage == 0, place.stage == place.layout.pp - 1
+    first, last = rank_info.stage == 0, rank_info.stage == rank_info.parallel.pp - 1
     return replace(
         spec,
         layers=layers,
@@ -75,7 +75,7 @@ def rank_spec(spec: ModelSpec, place: Place) -> ModelSpec:
     )
 
 
-def deal(size: int, ranks: int) -> list[range]:
+def split_dimension(size: int, ranks: int) -> list[range]:
     """Each rank's share of a dimension that may be cut anywhere, such as an MLP's width."""
     for grain in (_WIDE_GRAIN, *_GRAINS):
         cuts = [round(size * rank / ranks / grain) * grain for rank in range(ranks)]
@@ -93,11 +93,11 @@ def _against_tp(spec: ModelSpec, tp: int) -> str | None:
             heads, kind = block.heads, "attention"
             shared, name = block.kv_heads if isinstance(block, Attention) else 1, "KV heads"
         else:
-            heads, kind = block.recurrence.state.heads, "recurrent"
-            shared, name = block.recurrence.state.key_heads, "recurrent key heads"
+            heads, kind = block.recurrence.state.num_heads, "recurrent"
+            shared, name = block.recurrence.state.num_key_heads, "recurrent key heads"
         if tp < 1 or heads % tp:
             return f"{heads} {kind} heads evenly"
-        if not heads_split(shared, tp):
+        if not can_split_heads(shared, tp):
             return f"{shared} {name}, since neither number divides the other"
         block = layer.feed_forward.block
         for mlp in (block,) if isinstance(block, Mlp) else (block.experts[0], block.shared):
@@ -116,7 +116,7 @@ def _against_dcp(spec: ModelSpec, tp: int, dcp: int) -> str | None:
         return "has nothing to split, since the model has no full or latent attention layer"
     if any(geometry.kind == INDEX for geometry in split):
         return "cannot split the index of a sparse layer whose pools are single tokens"
-    heads = max(tensor.heads for geometry in split for tensor in geometry.tensors)
+    heads = max(tensor.num_heads for geometry in split for tensor in geometry.tensors)
     if tp % (heads * dcp):
         return (
             f"needs as many ranks for each of the {heads} KV heads, "
@@ -128,7 +128,7 @@ def _against_dcp(spec: ModelSpec, tp: int, dcp: int) -> str | None:
 def _choices(spec: ModelSpec) -> str:
     mixer = spec.layers[0].mixer.block
     attends = isinstance(mixer, Attention | LatentAttention)
-    most = mixer.heads if attends else mixer.recurrence.state.heads
+    most = mixer.heads if attends else mixer.recurrence.state.num_heads
     tps = [tp for tp in range(1, most + 1) if not _against_tp(spec, tp)]
     pairs = ((tp, dcp) for tp in reversed(tps) for dcp in range(1, tp + 1))
     least = {dcp: tp for tp, dcp in pairs if not _against_dcp(spec, tp, dcp)}
@@ -157,12 +157,12 @@ class _Share:
         return range(self.kept.start * self.size, self.kept.stop * self.size)
 
 
-def _heads(count: int, size: int, place: Place) -> _Share:
+def _heads(count: int, size: int, place: RankInfo) -> _Share:
     return _Share(count, size, place.heads(count))
 
 
-def _free(size: int, place: Place) -> _Share:
-    return _Share(size, 1, deal(size, place.layout.tp)[place.tp_rank])
+def _free(size: int, place: RankInfo) -> _Share:
+    return _Share(size, 1, split_dimension(size, place.parallel.tp)[place.tp_rank])
 
 
 def _whole(size: int) -> _Share:
@@ -184,24 +184,24 @@ def _outputs(linear: Linear, *sections: _Share) -> Linear:
     return kept
 
 
-def _inputs(linear: Linear, share: _Share, place: Place) -> Linear:
+def _inputs(linear: Linear, share: _Share, place: RankInfo) -> Linear:
     """Keep a share of its inputs. The results add up, so one rank alone has the bias."""
     (part,), (bias,), span = linear.parts, linear.biases, share.span
     return Linear.of(part.columns(span.start, span.stop), bias if place.tp_rank == 0 else None)
 
 
-def _by_head(tensor: Stored, count: int, place: Place) -> Stored:
+def _by_head(tensor: WeightSlice, count: int, place: RankInfo) -> WeightSlice:
     while tensor.height < count:  # Kimi's rates have leading axes of size 1
         tensor = tensor.at(0)
     span = _heads(count, tensor.height // count, place).span
     return tensor.rows(span.start, span.stop)
 
 
-def _branch(branch: Branch[Any], place: Place) -> Branch[Any]:
+def _branch(branch: Branch[Any], place: RankInfo) -> Branch[Any]:
     return replace(branch, block=_block(branch.block, place))
 
 
-def _block(block: Block, place: Place) -> Block:
+def _block(block: Block, place: RankInfo) -> Block:
     match block:
         case Attention():
             return _attention(block, place)
@@ -218,12 +218,12 @@ def _block(block: Block, place: Place) -> Block:
             return replace(block, experts=experts, shared=shared)
 
 
-def _mlp(block: Mlp, share: _Share, place: Place) -> Mlp:
+def _mlp(block: Mlp, share: _Share, place: RankInfo) -> Mlp:
     gate_up, down = _outputs(block.gate_up, share, share), _inputs(block.down, share, place)
     return replace(block, width=len(share.kept), gate_up=gate_up, down=down)
 
 
-def _attention(block: Attention, place: Place) -> Attention:
+def _attention(block: Attention, place: RankInfo) -> Attention:
     queries, keys = (_heads(n, block.head_size, place) for n in (block.heads, block.kv_heads))
     return replace(
         block,
@@ -235,7 +235,7 @@ def _attention(block: Attention, place: Place) -> Attention:
     )
 
 
-def _latent(block: LatentAttention, place: Place) -> LatentAttention:
+def _latent(block: LatentAttention, place: RankInfo) -> LatentAttention:
     """Every rank computes the latent, and the choice of a sparse layer, for itself."""
     queries = _heads(block.heads, block.key_size + block.extra_size, place)
     if block.queries:
@@ -252,9 +252,12 @@ def _latent(block: LatentAttention, place: Place) -> LatentAttention:
     )
 
 
-def _recurrent(block: GatedDelta | Kda | Mamba2, place: Place) -> GatedDelta | Kda | Mamba2:
+def _recurrent(block: GatedDelta | Kda | Mamba2, place: RankInfo) -> GatedDelta | Kda | Mamba2:
     state = block.recurrence.state
-    keys, heads = _heads(state.key_heads, state.key_size, place), _heads(state.heads, 1, place)
+    keys, heads = (
+        _heads(state.num_key_heads, state.key_size, place),
+        _heads(state.num_heads, 1, place),
+    )
     values = replace(heads, size=state.value_size)
     recurrence, out = _recurrence(block.recurrence, place), _inputs(block.out, values, place)
     block = replace(block, recurrence=recurrence, out=out)
@@ -272,34 +275,34 @@ def _recurrent(block: GatedDelta | Kda | Mamba2, place: Place) -> GatedDelta | K
             )
         case Mamba2():
             norms = tuple(block.norms[group] for group in keys.kept)
-            ranks = max(1, place.layout.tp // state.key_heads)
+            ranks = max(1, place.parallel.tp // state.num_key_heads)
             if ranks > 1:
                 (norm,), width = norms, len(values.span)
-                assert isinstance(norm.gain, Stored)
+                assert isinstance(norm.gain, WeightSlice)
                 gain = norm.gain.split(*[width] * ranks)[place.tp_rank % ranks]
                 norms = (replace(norm, gain=gain),)
             return replace(
                 block,
                 project=_outputs(block.project, values, values, keys, keys, heads),
-                skip=_by_head(block.skip, state.heads, place),
+                skip=_by_head(block.skip, state.num_heads, place),
                 norms=norms,
                 norm_ranks=ranks,
             )
 
 
-def _recurrence(whole: Recurrence, place: Place) -> Recurrence:
+def _recurrence(whole: Recurrence, place: RankInfo) -> Recurrence:
     state = whole.state
 
-    def channels(tensors: tuple[Stored, ...]) -> tuple[Stored, ...]:
+    def channels(tensors: tuple[WeightSlice, ...]) -> tuple[WeightSlice, ...]:
         pairs = zip(tensors, state.inputs.values(), strict=False)
         return tuple(_by_head(tensor, heads, place) for tensor, (heads, _) in pairs)
 
-    key_heads, heads = (len(place.heads(count)) for count in (state.key_heads, state.heads))
+    key_heads, heads = (len(place.heads(count)) for count in (state.num_key_heads, state.num_heads))
     return replace(
         whole,
         state=replace(state, key_heads=key_heads, heads=heads),
         taps=channels(whole.taps),
         tap_biases=channels(whole.tap_biases),
-        log_rate=_by_head(whole.log_rate, state.heads, place),
-        forget_bias=_by_head(whole.forget_bias, state.heads, place),
+        log_rate=_by_head(whole.log_rate, state.num_heads, place),
+        forget_bias=_by_head(whole.forget_bias, state.num_heads, place),
     )

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
-class Stored:
+class WeightSlice:
     """A tensor of the checkpoint, or a part of one. Only that part is ever read."""
 
     name: str  # without the prefixes that wrappers add: "layers.0.mlp.up_proj.weight"
@@ -17,7 +17,7 @@ class Stored:
     transposed: bool = False  # applied after the cut
 
     @classmethod
-    def whole(cls, name: str, *shape: int) -> Stored:
+    def whole(cls, name: str, *shape: int) -> WeightSlice:
         return cls(name, shape, tuple(range(size) for size in shape))
 
     @property
@@ -25,19 +25,19 @@ class Stored:
         """How many rows are kept."""
         return len(self._axes[0][1])
 
-    def rows(self, start: int, stop: int, step: int = 1) -> Stored:
+    def rows(self, start: int, stop: int, step: int = 1) -> WeightSlice:
         return self._narrow(0, slice(start, stop, step))
 
-    def columns(self, start: int, stop: int) -> Stored:
+    def columns(self, start: int, stop: int) -> WeightSlice:
         return self._narrow(1, slice(start, stop))
 
-    def split(self, *sizes: int) -> tuple[Stored, ...]:
+    def split(self, *sizes: int) -> tuple[WeightSlice, ...]:
         return tuple(self.rows(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
 
-    def at(self, index: int) -> Stored:
+    def at(self, index: int) -> WeightSlice:
         return self._narrow(0, index)
 
-    def transpose(self) -> Stored:
+    def transpose(self) -> WeightSlice:
         return replace(self, transposed=not self.transposed)
 
     @property
@@ -46,7 +46,7 @@ class Stored:
         kept = [(index, part) for index, part in enumerate(self.cut) if isinstance(part, range)]
         return kept[::-1] if self.transposed else kept
 
-    def _narrow(self, axis: int, key: int | slice) -> Stored:
+    def _narrow(self, axis: int, key: int | slice) -> WeightSlice:
         index, part = self._axes[axis]
         return replace(self, cut=(*self.cut[:index], part[key], *self.cut[index + 1 :]))
 
@@ -55,17 +55,17 @@ class Stored:
 class Linear:
     """One matmul: the rows of its parts, one part after the other."""
 
-    parts: tuple[Stored, ...]
-    biases: tuple[Stored | None, ...]  # one for each part
+    parts: tuple[WeightSlice, ...]
+    biases: tuple[WeightSlice | None, ...]  # one for each part
 
     @classmethod
-    def of(cls, matrix: Stored, bias: Stored | None = None) -> Linear:
+    def of(cls, matrix: WeightSlice, bias: WeightSlice | None = None) -> Linear:
         return cls((matrix,), (bias,))
 
     @classmethod
     def named(cls, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        matrix = Stored.whole(f"{name}.weight", outputs, inputs)
-        return cls.of(matrix, Stored.whole(f"{name}.bias", outputs) if bias else None)
+        matrix = WeightSlice.whole(f"{name}.weight", outputs, inputs)
+        return cls.of(matrix, WeightSlice.whole(f"{name}.bias", outputs) if bias else None)
 
     def rows(self, start: int, stop: int, step: int = 1) -> Linear:
         """Some outputs of a matmul that has one part."""
@@ -91,19 +91,19 @@ _EMPTY = Linear((), ())
 class Norm:
     """An RMS norm whose gain is (the stored one + offset) * scale."""
 
-    gain: Stored | int  # or how many values it spans, if the gain is 1
+    gain: WeightSlice | int  # or how many values it spans, if the gain is 1
     epsilon: float
     offset: float = 0.0
     scale: float = 1.0
 
 
-def tensors_of(description: object) -> Iterator[Stored]:
+def iter_weight_slices(description: object) -> Iterator[WeightSlice]:
     """Every stored tensor that a description refers to, however deep."""
-    if isinstance(description, Stored):
+    if isinstance(description, WeightSlice):
         yield description
     elif isinstance(description, tuple):
         for item in description:
-            yield from tensors_of(item)
+            yield from iter_weight_slices(item)
     elif is_dataclass(description):
         for field in fields(description):
-            yield from tensors_of(getattr(description, field.name))
+            yield from iter_weight_slices(getattr(description, field.name))

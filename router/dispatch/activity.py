@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from typing import Any
 
-from .generation import Choice, Generation
+from .generation import ActiveGeneration, Choice
 
 QUANTITIES = ("prompt_tokens", "cached_tokens", "completion_tokens", "transfer_bytes")
 RECENT_REQUESTS = 24
@@ -19,7 +19,7 @@ class Activity:
     def __init__(self) -> None:
         self.started_at = time.monotonic()
         self.totals: dict[str, int] = dict.fromkeys(QUANTITIES, 0)
-        self.live: dict[Generation, None] = {}  # oldest first
+        self.live: dict[ActiveGeneration, None] = {}  # oldest first
         self._ended: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
         self._seconds: deque[tuple[int, Counter[str]]] = deque(maxlen=HISTORY_SECONDS + 1)
 
@@ -29,18 +29,18 @@ class Activity:
         self._seconds[-1][1][quantity] += amount
         self.totals[quantity] += amount
 
-    def begin(self, generation: Generation) -> None:
+    def begin(self, generation: ActiveGeneration) -> None:
         self.live[generation] = None
 
-    def end(self, generation: Generation, outcome: str) -> None:
+    def end(self, generation: ActiveGeneration, outcome: str) -> None:
         del self.live[generation]
         self._ended.append(_describe(generation, outcome))
 
     def load(self) -> tuple[int, int]:
         """How many unfinished answers have their first token, and how many await it."""
         choices = (choice for generation in self.live for choice in generation.choices)
-        running = sum(bool(choice.token_ids) and not choice.finish for choice in choices)
-        return running, sum(generation.unfinished for generation in self.live) - running
+        running = sum(bool(choice.token_ids) and not choice.finish_reason for choice in choices)
+        return running, sum(generation.num_unfinished for generation in self.live) - running
 
     def requests(self) -> list[dict[str, Any]]:
         """The latest, newest first."""
@@ -62,9 +62,13 @@ class Activity:
         return {name: sum(amounts[-RATE_SECONDS:]) / RATE_SECONDS for name, amounts in history}
 
 
-def trace_of(choice: Choice) -> dict[str, Any]:
+def trace_fields(choice: Choice) -> dict[str, Any]:
     """The fields of the message Trace."""
-    placed = {"decode_worker": choice.worker, "reason": choice.reason, "moves": choice.moves}
+    placed = {
+        "decode_worker": choice.worker_name,
+        "reason": choice.placement_reason,
+        "moves": choice.num_moves,
+    }
     if (trace := choice.trace) is None:
         return placed
     return placed | {
@@ -78,7 +82,7 @@ def trace_of(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _describe(generation: Generation, state: str) -> dict[str, Any]:
+def _describe(generation: ActiveGeneration, state: str) -> dict[str, Any]:
     seconds = time.monotonic() - generation.started_at
     first = generation.choices[0] if generation.choices else None
     wait = first.first_token_at - generation.started_at if first and first.token_ids else None
@@ -93,5 +97,5 @@ def _describe(generation: Generation, state: str) -> dict[str, Any]:
             "cached_tokens": generation.cached_tokens,
             "completion_tokens": generation.completion_tokens,
         },
-        "trace": trace_of(first) if first else {},
+        "trace": trace_fields(first) if first else {},
     }

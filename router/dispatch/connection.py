@@ -12,8 +12,8 @@ from typing import Literal, get_args
 import grpc
 from msgspec.structs import replace
 
-from ...core.messages import HEARTBEAT_SECONDS, Command, Peer, Report, Saved, Submit, Update
-from ...core.wire import Channel, Commands
+from ...core.messages import HEARTBEAT_SECONDS, Command, Peer, Report, SaveResult, Submit, Update
+from ...core.wire import Commands, WorkerChannel
 
 State = Literal["ready", "draining", "drained", "unresponsive", "dead"]
 STATES: tuple[State, ...] = get_args(State)
@@ -26,11 +26,11 @@ _LONG_ROUND_SECONDS = 0.003
 _BATCH_IDS = 1 << 20  # keeps a message far below the size at which a worker ends the stream
 
 
-class Link:
-    def __init__(self, peer: Peer, secret: str, channel: Channel, report: Report) -> None:
+class WorkerConnection:
+    def __init__(self, peer: Peer, secret: str, channel: WorkerChannel, report: Report) -> None:
         self.peer = peer
         self.report = report  # the last one known
-        self.duty: Literal["ready", "draining", "drained"] = "ready"
+        self.admin_state: Literal["ready", "draining", "drained"] = "ready"
         self.fault: Literal["unresponsive", "dead"] | None = None
         self.heard_at = time.monotonic()
         self._secret = secret
@@ -41,8 +41,8 @@ class Link:
         self._report_number = 0
 
     @classmethod
-    async def connect(cls, peer: Peer, secret: str) -> Link:
-        channel = Channel(peer.address, secret)
+    async def connect(cls, peer: Peer, secret: str) -> WorkerConnection:
+        channel = WorkerChannel(peer.address, secret)
         try:
             return cls(peer, secret, channel, await channel.report(_CONNECT_SECONDS))
         except grpc.aio.AioRpcError as error:
@@ -52,7 +52,7 @@ class Link:
 
     @property
     def state(self) -> State:
-        return self.fault or self.duty
+        return self.fault or self.admin_state
 
     def outlived(self, moment: float) -> bool:
         """Whether the worker may still have been well at that time."""
@@ -86,7 +86,7 @@ class Link:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             # A connection that lost packets may wait minutes before it sends them again.
             await self._channel.close()
-            self._channel = Channel(self.peer.address, self._secret)
+            self._channel = WorkerChannel(self.peer.address, self._secret)
             with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
                 report = await self._channel.report(_REPORT_SECONDS)
                 # Another worker may have been given the port of a dead one.
@@ -105,16 +105,16 @@ class Link:
         if isinstance(report, Report) and not self.fault and number > self._report_number:
             self.report, self._report_number = report, number
 
-    async def save(self) -> Saved:
+    async def save(self) -> SaveResult:
         """Have the worker write its cache checkpoint."""
         problem = f"it is {self.fault}"
         if not self.fault:
             saving = self._channel.save(_SAVE_SECONDS)
             (saved,) = await asyncio.gather(saving, return_exceptions=True)
-            if isinstance(saved, Saved):
+            if isinstance(saved, SaveResult):
                 return saved
             problem = saved.details() if isinstance(saved, grpc.aio.AioRpcError) else None
-        return Saved([], 0, 0, problem or "it was lost while saving")
+        return SaveResult([], 0, 0, problem or "it was lost while saving")
 
     async def close(self) -> None:
         self.fault = self.fault or "dead"
@@ -184,7 +184,7 @@ def _size(submit: Submit) -> int:
     sampling = submit.sampling
     rules = len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
     texts = len(sampling.grammar or "") + len(submit.salt)
-    return len(submit.prompt) + len(submit.answered) + rules + texts
+    return len(submit.prompt) + len(submit.output_tokens) + rules + texts
 
 
 async def _deliver(

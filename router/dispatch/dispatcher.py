@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from ...core.errors import RequestError
 from ...core.messages import Peer, Token, Update
 from ...core.settings import RouterSettings
-from ..intake.processor import Job
-from ..placement.policy import Placement, Route
-from ..text.detokenizer import TextStream
+from ..intake.processor import ProcessedRequest
+from ..placement.policy import PlacementPolicy, Route
+from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
-from .connection import Link
+from .connection import WorkerConnection
 from .failover import Assignments
-from .generation import Choice, Generation, Overloaded, Unavailable
+from .generation import ActiveGeneration, Choice, Overloaded, Unavailable
 from .metrics import RequestMetrics
-from .registry import Roster, notify
+from .registry import WorkerRegistry, notify
 
 _STOPPING = "the server is shutting down"
 _NO_WORKER = "no worker is available"
@@ -27,53 +27,53 @@ _POLL_SECONDS = 0.05
 class Dispatcher:
     def __init__(
         self,
-        placement: Placement,
+        placement: PlacementPolicy,
         tokenizer: Tokenizer,
         metrics: RequestMetrics,
         on_health_change: Callable[[], Awaitable[None]],
         settings: RouterSettings,
     ) -> None:
-        self.roster = Roster(placement, self._deliver, self._lose, self._roster_changed)
-        self.queued = 0  # answers that have no token yet
-        self.on_end: list[Callable[[Generation, str], None]] = []  # told the outcome too
-        self._assignments = Assignments(placement, self.roster, self._add, self._choice_failed)
+        self.registry = WorkerRegistry(placement, self._deliver, self._lose, self._roster_changed)
+        self.num_queued = 0  # answers that have no token yet
+        self.on_end: list[Callable[[ActiveGeneration, str], None]] = []  # told the outcome too
+        self._assignments = Assignments(placement, self.registry, self._add, self._choice_failed)
         self._placement = placement
         self._tokenizer = tokenizer
         self._metrics = metrics
         self._on_health_change = on_health_change
         self._settings = settings
-        self._generations: dict[str, Generation] = {}
+        self._generations: dict[str, ActiveGeneration] = {}
         self._outage: asyncio.TimerHandle | None = None  # while requests wait for any worker
         self._stopping = False
 
     @property
-    def links(self) -> dict[Peer, Link]:
-        return self.roster.links
+    def connections(self) -> dict[Peer, WorkerConnection]:
+        return self.registry.connections
 
     @property
     def recoveries(self) -> dict[str, int]:
-        return self.roster.counts | self._assignments.counts
+        return self.registry.counts | self._assignments.counts
 
     @property
-    def closed(self) -> str | None:
+    def closed_reason(self) -> str | None:
         """Why the deployment is not in service yet, or any more."""
         if self._stopping:
             return _STOPPING
-        return None if self.roster.started else "the workers are still starting"
+        return None if self.registry.started else "the workers are still starting"
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served now. None if one can."""
-        return self.closed or (None if self._placement.can_place else _NO_WORKER)
+        return self.closed_reason or (None if self._placement.can_place else _NO_WORKER)
 
-    def preview(self, prompt: list[int], salt: str = "", scored: bool = False) -> Route:
+    def preview(self, prompt: list[int], salt: str = "", prompt_logprobs: bool = False) -> Route:
         """Where a prompt would go now. Raises Unavailable."""
         if problem := self.problem:
             raise Unavailable(problem)
-        return self._placement.preview(self._assignments.chain(prompt, salt), scored)
+        return self._placement.preview(self._assignments.chain(prompt, salt), prompt_logprobs)
 
     @contextlib.contextmanager
-    def run(self, job: Job) -> Iterator[Generation]:
+    def run(self, job: ProcessedRequest) -> Iterator[ActiveGeneration]:
         """Start a job. Leaving the block aborts what is left of it."""
         generation = self._admit(job)
         try:
@@ -90,7 +90,7 @@ class Dispatcher:
         if generation is None:
             return False
         for choice in generation.choices:
-            if choice.finish is None:
+            if choice.finish_reason is None:
                 choice.end("abort")
                 self._release(choice, tell_worker=True)
         self._end(generation, "aborted")
@@ -98,12 +98,12 @@ class Dispatcher:
 
     async def drain(self, name: str, seconds: float) -> int:
         """Take a worker out of rotation, and move its answers. Returns how many it had."""
-        link = self.roster.named(name)
-        await self.roster.retire(link)
+        link = self.registry.get(name)
+        await self.registry.retire(link)
         moved = await self._assignments.evacuate(link, seconds)
         self._give_up_if_overdue()
-        if link.duty == "draining":
-            link.duty = "drained"
+        if link.admin_state == "draining":
+            link.admin_state = "drained"
         return moved
 
     async def finish(self, seconds: float) -> None:
@@ -119,25 +119,29 @@ class Dispatcher:
 
     async def stop(self) -> None:
         await self.finish(0)
-        await self.roster.close()
+        await self.registry.close()
         self._end_outage()
 
-    def _admit(self, job: Job) -> Generation:
-        if (problem := self.problem) and (self.closed or not self._outage):
+    def _admit(self, job: ProcessedRequest) -> ActiveGeneration:
+        if (problem := self.problem) and (self.closed_reason or not self._outage):
             raise Unavailable(problem)
         if job.id in self._generations:
             raise RequestError("request_id", "a running request has this id already")
-        generation, limit = Generation(job), self._settings.max_queue
+        generation, limit = ActiveGeneration(job), self._settings.max_queue
         # An empty queue takes any job, or one that is larger than the limit could never run.
-        if self.queued and self.queued + generation.unfinished > limit:
+        if self.num_queued and self.num_queued + generation.num_unfinished > limit:
             self._metrics.request_refused()
-            raise Overloaded(f"the queue is full: {self.queued} answers wait, of at most {limit}")
-        for question in job.questions:
+            raise Overloaded(
+                f"the queue is full: {self.num_queued} answers wait, of at most {limit}"
+            )
+        for question in job.prompts:
             for _ in range(job.n):
-                text = TextStream(self._tokenizer, job.stop, question.opening, question.shown)
+                text = IncrementalDetokenizer(
+                    self._tokenizer, job.stop, question.starts_text, question.shown_special_ids
+                )
                 choice = Choice(len(generation.choices), generation, question, text)
                 generation.choices.append(choice)
-        self.queued += generation.unfinished
+        self.num_queued += generation.num_unfinished
         self._generations[job.id] = generation
         self._metrics.request_started(generation)
         return generation
@@ -147,7 +151,7 @@ class Dispatcher:
         if update.paused:
             self._give_up_if_overdue()
 
-    def _lose(self, link: Link, failed: bool) -> None:
+    def _lose(self, link: WorkerConnection, failed: bool) -> None:
         self._assignments.lose(link, failed)
 
     async def _roster_changed(self) -> None:
@@ -180,29 +184,29 @@ class Dispatcher:
         choice.add(token, now)
         self._metrics.token_added(choice, gap)
         if len(choice.token_ids) == 1:
-            self.queued -= 1
-        if choice.finish:
+            self.num_queued -= 1
+        if choice.finish_reason:
             self._release(choice, tell_worker=token.finish is None)
-            if not choice.generation.unfinished:
+            if not choice.generation.num_unfinished:
                 self._end(choice.generation, "completed")
 
     def _choice_failed(self, choice: Choice, failure: str) -> None:
         self._fail(choice.generation, failure)
 
-    def _fail(self, generation: Generation, failure: str) -> None:
+    def _fail(self, generation: ActiveGeneration, failure: str) -> None:
         for choice in generation.choices:
-            if choice.finish is None:
+            if choice.finish_reason is None:
                 self._release(choice, tell_worker=True)
         self._end(generation, "failed", failure)
 
     def _release(self, choice: Choice, tell_worker: bool) -> None:
         if not choice.token_ids:
-            self.queued -= 1
+            self.num_queued -= 1
             choice.cached_tokens = 0
         self._assignments.release(choice, tell_worker)
         self._metrics.choice_ended(choice)
 
-    def _end(self, generation: Generation, outcome: str, failure: str | None = None) -> None:
+    def _end(self, generation: ActiveGeneration, outcome: str, failure: str | None = None) -> None:
         del self._generations[generation.job.id]
         self._metrics.request_ended(generation, outcome)
         generation.end(failure)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...cache.keys import TokenChain
-from ...core.messages import Abort, Pause, Peer, Source, Submit, Token, Update
-from ..placement.policy import Placement, Route
-from .connection import Link
+from ...core.messages import Abort, Pause, Peer, PrefixSource, Submit, Token, Update
+from ..placement.policy import PlacementPolicy, Route
+from .connection import WorkerConnection
 from .generation import Choice
 from .poison import MAX_STRIKES
-from .registry import Roster
+from .registry import WorkerRegistry
 
 _POLL_SECONDS = 0.05
 
@@ -45,8 +45,8 @@ class Assignments:
 
     def __init__(
         self,
-        placement: Placement,
-        roster: Roster,
+        placement: PlacementPolicy,
+        roster: WorkerRegistry,
         on_token: Callable[[Choice, Token, float], None],
         on_failure: Callable[[Choice, str], None],
     ) -> None:
@@ -56,7 +56,7 @@ class Assignments:
         self._ids = itertools.count(1)
         self._by_id: dict[int, _Attempt] = {}
         self._by_choice: dict[Choice, _Attempt] = {}
-        self._waiting: dict[Choice, Source | None] = {}  # with where it was paused
+        self._waiting: dict[Choice, PrefixSource | None] = {}  # with where it was paused
         self._trials: dict[Peer, Choice] = {}  # the one suspect that each worker may have
 
     @property
@@ -64,12 +64,12 @@ class Assignments:
         return list(self._waiting)
 
     def chain(self, tokens: list[int], salt: str) -> TokenChain:
-        link = next(iter(self._roster.links.values()), None)
+        link = next(iter(self._roster.connections.values()), None)
         return TokenChain(link.report.identity if link else "", salt, tokens)
 
     def start(self, choices: list[Choice]) -> None:
         """The choices of one question, which is hashed once for all of them."""
-        chain = self.chain(choices[0].question.prompt, choices[0].generation.job.salt)
+        chain = self.chain(choices[0].prompt.token_ids, choices[0].generation.job.cache_salt)
         for choice in choices:
             if self._placement.can_place:
                 self._submit(choice, self._placement.place(chain, (), _scored(choice)))
@@ -90,8 +90,8 @@ class Assignments:
             avoid = set(self._trials) if choice.suspicion.suspect else set()
             if answerers <= avoid:
                 continue
-            tokens = choice.question.prompt + choice.token_ids
-            chain = self.chain(tokens, choice.generation.job.salt)
+            tokens = choice.prompt.token_ids + choice.token_ids
+            chain = self.chain(tokens, choice.generation.job.cache_salt)
             route = self._placement.place(chain, avoid, _scored(choice))
             self._submit(choice, route, self._waiting.pop(choice))
 
@@ -102,20 +102,20 @@ class Assignments:
                 choice = attempt.choice
                 if not attempt.answering:
                     attempt.answering, attempt.prefill, attempt.source = True, None, None
-                    self._placement.prefilled(attempt.route)
+                    self._placement.mark_prefilled(attempt.route)
                 self._on_token(choice, token, now)
                 if choice.suspicion.losses and choice.suspicion.clear(len(choice.token_ids)):
                     self._end_trial(attempt)
         for failure in update.failures:
             if attempt := self._by_id.get(failure.id):
-                self._on_failure(attempt.choice, f"{attempt.choice.worker}: {failure.message}")
+                self._on_failure(attempt.choice, f"{attempt.choice.worker_name}: {failure.message}")
         if update.paused:
             for paused in update.paused:
                 if attempt := self._by_id.get(paused):
                     self._requeue(attempt, "answer_drained", self._left_behind(attempt))
             self.place_waiting()
 
-    def lose(self, link: Link, failed: bool) -> None:
+    def lose(self, link: WorkerConnection, failed: bool) -> None:
         """Take back all that depends on a worker. It waits for `place_waiting`."""
         peer = link.peer
         for choice, source in self._waiting.items():
@@ -135,7 +135,7 @@ class Assignments:
                     continue
             self._requeue(attempt, "answer_resumed")
 
-    async def evacuate(self, link: Link, seconds: float) -> int:
+    async def evacuate(self, link: WorkerConnection, seconds: float) -> int:
         """Wait until no answer needs a retired worker. Returns how many it was asked to give up."""
         peer, deadline = link.peer, time.monotonic() + seconds
         running = [attempt for attempt in self._by_id.values() if attempt.route.decode == peer]
@@ -153,8 +153,8 @@ class Assignments:
             await asyncio.sleep(_POLL_SECONDS)
         return len(running)
 
-    def _submit(self, choice: Choice, route: Route, paused: Source | None = None) -> None:
-        job, question = choice.generation.job, choice.question
+    def _submit(self, choice: Choice, route: Route, paused: PrefixSource | None = None) -> None:
+        job, question = choice.generation.job, choice.prompt
         if paused and not self._can_pull(paused.peer, route.decode):
             paused = None
         prefill, spares, source = route.prefill, route.spares, paused or route.hints.source
@@ -163,7 +163,7 @@ class Assignments:
         if choice.suspicion.suspect or paused:
             prefill, spares = None, ()
         if choice.route:
-            choice.moves += 1
+            choice.num_moves += 1
         else:
             choice.cached_tokens = route.cached_tokens
         choice.route = route
@@ -175,20 +175,20 @@ class Assignments:
         number, hints = choice.index % job.n, replace(route.hints, source=source)
         sampling = replace(question.sampling, choice=number, prompt_logprobs=_scored(choice))
         submit = Submit(
-            attempt.id, question.prompt, sampling, prefill, spares, job.salt, hints,
-            answered=list(choice.token_ids),
+            attempt.id, question.token_ids, sampling, prefill, spares, job.cache_salt, hints,
+            output_tokens=list(choice.token_ids),
         )  # fmt: skip
-        self._roster.links[route.decode].send(submit)
+        self._roster.connections[route.decode].send(submit)
 
     def _can_pull(self, *peers: Peer) -> bool:
-        links = [self._roster.links.get(peer) for peer in peers]
+        links = [self._roster.connections.get(peer) for peer in peers]
         return all(link and link.report.transport for link in links)
 
-    def _left_behind(self, attempt: _Attempt) -> Source | None:
-        length = len(attempt.choice.question.prompt) + len(attempt.choice.token_ids)
-        return Source(attempt.route.decode, length - 1) if attempt.answering else None
+    def _left_behind(self, attempt: _Attempt) -> PrefixSource | None:
+        length = len(attempt.choice.prompt.token_ids) + len(attempt.choice.token_ids)
+        return PrefixSource(attempt.route.decode, length - 1) if attempt.answering else None
 
-    def _requeue(self, attempt: _Attempt, cause: str, paused: Source | None = None) -> None:
+    def _requeue(self, attempt: _Attempt, cause: str, paused: PrefixSource | None = None) -> None:
         self.counts[cause] += 1
         self._withdraw(attempt, tell_worker=cause != "answer_drained")
         self._waiting[attempt.choice] = paused
@@ -196,10 +196,10 @@ class Assignments:
     def _withdraw(self, attempt: _Attempt, tell_worker: bool) -> None:
         del self._by_id[attempt.id], self._by_choice[attempt.choice]
         if not attempt.answering:
-            self._placement.prefilled(attempt.route)
-        self._placement.finished(attempt.route)
+            self._placement.mark_prefilled(attempt.route)
+        self._placement.mark_finished(attempt.route)
         if tell_worker:
-            self._roster.links[attempt.route.decode].send(Abort(attempt.id))
+            self._roster.connections[attempt.route.decode].send(Abort(attempt.id))
         self._end_trial(attempt)
 
     def _end_trial(self, attempt: _Attempt) -> None:
@@ -214,7 +214,7 @@ class Assignments:
 
 def _scored(choice: Choice) -> bool:
     """A prompt's scores come with the first token, and are not needed again."""
-    return choice.question.sampling.prompt_logprobs and not choice.token_ids
+    return choice.prompt.sampling.prompt_logprobs and not choice.token_ids
 
 
 def _strikes(choice: Choice) -> int:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...core.errors import Unavailable
-from ...core.messages import Finish, Scored, Token, Trace
-from ..intake.processor import Job, Question
+from ...core.messages import FinishReason, PromptLogprob, Token, Trace
+from ..intake.processor import ProcessedRequest, TokenizedPrompt
 from ..placement.policy import Route
-from ..text.detokenizer import TextStream
+from ..text.detokenizer import IncrementalDetokenizer
 from .poison import Suspicion
 
-Reason = Finish | Literal["abort"]
+AnswerFinish = FinishReason | Literal["abort"]
 
 
 class Overloaded(Unavailable):
@@ -23,15 +23,17 @@ class Overloaded(Unavailable):
 
 
 @dataclass(slots=True)
-class Delta:
+class ChoiceDelta:
     """What one choice has gained since a front last looked."""
 
     choice: Choice
-    first: bool
+    is_first: bool
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # of each token in the choice's whole text
-    finish: Reason | None = None
+    text_offsets: list[int] = field(
+        default_factory=list
+    )  # of each token in the choice's whole text
+    finish_reason: AnswerFinish | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -39,26 +41,26 @@ class Choice:
     """One answer: all that it takes to go on with it at any worker."""
 
     index: int  # among all the request's choices
-    generation: Generation
-    question: Question
-    text: TextStream
+    generation: ActiveGeneration
+    prompt: TokenizedPrompt
+    detokenizer: IncrementalDetokenizer
     route: Route | None = None  # the latest; None only while no worker has been up
-    moves: int = 0  # from one route to another
+    num_moves: int = 0  # from one route to another
     suspicion: Suspicion = field(default_factory=Suspicion)
     token_ids: list[int] = field(default_factory=list)
     trace: Trace | None = None  # of the first token
-    prompt_scores: list[Scored] | None = None
+    prompt_logprobs: list[PromptLogprob] | None = None
     cached_tokens: int = 0  # of the prompt, that no worker computed for this answer
     first_token_at: float = 0.0
     last_token_at: float = 0.0
-    finish: Reason | None = None
+    finish_reason: AnswerFinish | None = None
 
     @property
-    def worker(self) -> str:
+    def worker_name(self) -> str:
         return self.route.decode.name if self.route else ""
 
     @property
-    def reason(self) -> str:
+    def placement_reason(self) -> str:
         return self.route.reason if self.route else ""
 
     @property
@@ -74,41 +76,41 @@ class Choice:
         self.last_token_at = now
         self.token_ids.append(token.token)
         delta.tokens.append(token)
-        delta.offsets.append(self.text.length)
+        delta.text_offsets.append(self.detokenizer.num_chars)
         if token.finish != "stop":
-            may_stop = len(self.token_ids) > self.question.sampling.min_tokens
-            delta.text += self.text.add(token.token, may_stop)
-        if reason := "stop" if self.text.stopped else token.finish:
+            may_stop = len(self.token_ids) > self.prompt.sampling.min_tokens
+            delta.text += self.detokenizer.add(token.token, may_stop)
+        if reason := "stop" if self.detokenizer.stopped else token.finish:
             self.end(reason)
 
-    def end(self, reason: Reason) -> None:
+    def end(self, reason: AnswerFinish) -> None:
         delta = self.generation.news_of(self)
-        delta.text += self.text.end()
-        self.finish = delta.finish = reason
-        self.generation.unfinished -= 1
+        delta.text += self.detokenizer.flush()
+        self.finish_reason = delta.finish_reason = reason
+        self.generation.num_unfinished -= 1
 
     def _begin(self, token: Token, now: float) -> None:
-        self.trace, self.prompt_scores, self.first_token_at = token.trace, token.prompt, now
+        self.trace, self.prompt_logprobs, self.first_token_at = token.trace, token.prompt, now
         found = token.trace.cached_tokens if token.trace else 0
         # After a move it may have found its own work. The first route's estimate excludes that.
-        self.cached_tokens = min(found, self.cached_tokens) if self.moves else found
+        self.cached_tokens = min(found, self.cached_tokens) if self.num_moves else found
 
 
-class Generation:
+class ActiveGeneration:
     """Workers' tokens are added as they come, however slowly the one reader takes them."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ProcessedRequest) -> None:
         self.job = job
         self.choices: list[Choice] = []
-        self.unfinished = len(job.questions) * job.n
+        self.num_unfinished = len(job.prompts) * job.n
         self.failure: str | None = None
         self.started_at = time.monotonic()
-        self._news: dict[int, Delta] = {}
+        self._news: dict[int, ChoiceDelta] = {}
         self._changed = asyncio.Event()
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(question.prompt) for question in self.job.questions)
+        return sum(len(question.token_ids) for question in self.job.prompts)
 
     @property
     def cached_tokens(self) -> int:
@@ -120,11 +122,11 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self.choices)
 
-    def news_of(self, choice: Choice) -> Delta:
+    def news_of(self, choice: Choice) -> ChoiceDelta:
         """The choice's unread delta, to add to."""
         delta = self._news.get(choice.index)
         if delta is None:
-            delta = self._news[choice.index] = Delta(choice, first=not choice.token_ids)
+            delta = self._news[choice.index] = ChoiceDelta(choice, is_first=not choice.token_ids)
             self._changed.set()
         return delta
 
@@ -133,18 +135,18 @@ class Generation:
         self.failure = failure
         self._changed.set()
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
+    async def deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
         """Everything that is waiting, each time. Raises Unavailable after the last good token."""
-        while self.unfinished or self._news:
+        while self.num_unfinished or self._news:
             if self._news:
                 news, self._news = self._news, {}
                 yield list(news.values())
             else:
                 await self._wait()
 
-    async def whole(self) -> list[Delta]:
+    async def wait_finished(self) -> list[ChoiceDelta]:
         """One delta per choice, once all have finished. Raises Unavailable."""
-        while self.unfinished:
+        while self.num_unfinished:
             await self._wait()
         return [self._news[choice.index] for choice in self.choices]
 

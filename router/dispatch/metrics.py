@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from ...core.messages import Trace
 from .activity import Activity
-from .generation import Choice, Generation
+from .generation import ActiveGeneration, Choice
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
@@ -63,10 +63,10 @@ class RequestMetrics:
     def request_refused(self) -> None:
         self._requests["refused"].inc()
 
-    def request_started(self, generation: Generation) -> None:
+    def request_started(self, generation: ActiveGeneration) -> None:
         self.activity.begin(generation)
 
-    def request_ended(self, generation: Generation, outcome: str) -> None:
+    def request_ended(self, generation: ActiveGeneration, outcome: str) -> None:
         self._requests[outcome].inc()
         self.activity.end(generation, outcome)
 
@@ -78,21 +78,21 @@ class RequestMetrics:
             self._observe("inter_token_latency_seconds", gap)
             return
         self._observe("time_to_first_token_seconds", now - choice.generation.started_at)
-        self.activity.count("prompt_tokens", len(choice.question.prompt), now)
+        self.activity.count("prompt_tokens", len(choice.prompt.token_ids), now)
         self.activity.count("cached_tokens", choice.cached_tokens, now)
         if choice.trace:
             self._prompt_ready(choice.trace, now)
 
     def choice_ended(self, choice: Choice) -> None:
-        self._answers[choice.finish or "error"].inc()
-        if choice.finish not in ("stop", "length"):  # it would flatter the latencies
+        self._answers[choice.finish_reason or "error"].inc()
+        if choice.finish_reason not in ("stop", "length"):  # it would flatter the latencies
             return
         count, seconds = len(choice.token_ids), time.monotonic() - choice.generation.started_at
         queued = choice.trace.queue_seconds if choice.trace else 0
         self._observe("e2e_request_latency_seconds", seconds)
         self._observe("request_inference_time_seconds", max(0, seconds - queued))
         self._observe("request_decode_time_seconds", choice.decode_seconds)
-        self._observe("request_prompt_tokens", len(choice.question.prompt))
+        self._observe("request_prompt_tokens", len(choice.prompt.token_ids))
         self._observe("request_generation_tokens", count)
         if count > 1:
             mean_gap = choice.decode_seconds / (count - 1)

@@ -9,23 +9,23 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from ...core.errors import ConfigError
-from ...core.messages import CacheEvent, Cleared, Peer, Resync, Saved, Update
-from ..placement.policy import Placement
-from .connection import Link
+from ...core.messages import AllBlocksCleared, CacheEvent, Peer, Resync, SaveResult, Update
+from ..placement.policy import PlacementPolicy
+from .connection import WorkerConnection
 
 log = logging.getLogger(__name__)
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(
         self,
-        placement: Placement,
+        placement: PlacementPolicy,
         on_update: Callable[[Update], None],
-        on_loss: Callable[[Link, bool], None],
+        on_loss: Callable[[WorkerConnection, bool], None],
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
         """`on_loss` is told whether the worker failed, as opposed to being detached."""
-        self.links: dict[Peer, Link] = {}
+        self.connections: dict[Peer, WorkerConnection] = {}
         self.started = False
         self.counts = {"worker_lost": 0, "worker_reconnected": 0, "cache_resync": 0}
         # Each worker's events come without a gap, and end in Cleared when it goes.
@@ -36,23 +36,25 @@ class Roster:
 
     @property
     def ready(self) -> list[Peer]:
-        return [peer for peer, link in self.links.items() if link.state == "ready"]
+        return [peer for peer, link in self.connections.items() if link.state == "ready"]
 
-    def named(self, name: str) -> Link:
+    def get(self, name: str) -> WorkerConnection:
         if link := self._find(name):
             return link
-        known = ", ".join(peer.name for peer in self.links) or "none yet"
+        known = ", ".join(peer.name for peer in self.connections) or "none yet"
         raise ConfigError(f"no worker is named {name[:64]!r}; there are {known}")
 
     def unresponsive(self) -> dict[str, float]:
         now = time.monotonic()
-        return {peer.name: now - link.heard_at for peer, link in self.links.items() if link.fault}
+        return {
+            peer.name: now - link.heard_at for peer, link in self.connections.items() if link.fault
+        }
 
     async def attach(self, peers: list[Peer], secret: str) -> None:
         """Raises ConnectionError, having attached none of them."""
-        connecting = (Link.connect(peer, secret) for peer in peers)
+        connecting = (WorkerConnection.connect(peer, secret) for peer in peers)
         results = await asyncio.gather(*connecting, return_exceptions=True)
-        links = [result for result in results if isinstance(result, Link)]
+        links = [result for result in results if isinstance(result, WorkerConnection)]
         for result in results:
             if isinstance(result, BaseException):
                 await _close(links)
@@ -62,7 +64,7 @@ class Roster:
             if old := self._find(link.peer.name):
                 self._drop(old)
                 replaced.append(old)
-            self.links[link.peer] = link
+            self.connections[link.peer] = link
             self._placement.add(link.peer, link.report)
             self._followers[link.peer] = asyncio.create_task(self._follow(link))
         self.started = True
@@ -72,28 +74,28 @@ class Roster:
     async def detach(self, name: str) -> None:
         if link := self._find(name):
             await link.refresh()  # its last counts
-            if self.links.get(link.peer) is link:
+            if self.connections.get(link.peer) is link:
                 self._drop(link)
                 await self._on_change()
                 await link.close()
 
-    async def retire(self, link: Link) -> None:
+    async def retire(self, link: WorkerConnection) -> None:
         """Give it no new work."""
         if self.ready == [link.peer]:
             raise ConfigError(f"{link.peer.name} is the last worker in rotation")
         if link.state == "ready":
             self._placement.retire(link.peer)
-        link.duty = "draining"
+        link.admin_state = "draining"
         await self._on_change()
 
-    async def restore(self, link: Link) -> None:
-        if link.duty != "ready" and not link.fault:
+    async def restore(self, link: WorkerConnection) -> None:
+        if link.admin_state != "ready" and not link.fault:
             self._placement.restore(link.peer)
-        link.duty = "ready"
+        link.admin_state = "ready"
         await self._on_change()
 
-    async def save(self) -> dict[str, Saved]:
-        links = list(self.links.values())
+    async def save(self) -> dict[str, SaveResult]:
+        links = list(self.connections.values())
         results = await asyncio.gather(*(link.save() for link in links))
         return {link.peer.name: saved for link, saved in zip(links, results, strict=True)}
 
@@ -101,24 +103,24 @@ class Roster:
         for follower in self._followers.values():
             follower.cancel()
         await asyncio.gather(*self._followers.values(), return_exceptions=True)
-        await _close(self.links.values())
+        await _close(self.connections.values())
 
-    def _find(self, name: str) -> Link | None:
-        return next((link for peer, link in self.links.items() if peer.name == name), None)
+    def _find(self, name: str) -> WorkerConnection | None:
+        return next((link for peer, link in self.connections.items() if peer.name == name), None)
 
-    def _drop(self, link: Link) -> None:
+    def _drop(self, link: WorkerConnection) -> None:
         self._followers.pop(link.peer).cancel()
         if not link.fault:
             link.fault = "dead"
             self._leave(link, failed=False)
-        del self.links[link.peer]
+        del self.connections[link.peer]
 
-    def _leave(self, link: Link, failed: bool) -> None:
+    def _leave(self, link: WorkerConnection, failed: bool) -> None:
         self._on_loss(link, failed)
         self._placement.remove(link.peer)
-        notify(self.on_events, link.peer, [Cleared()])
+        notify(self.on_events, link.peer, [AllBlocksCleared()])
 
-    async def _follow(self, link: Link) -> None:
+    async def _follow(self, link: WorkerConnection) -> None:
         while True:
             cause = await self._listen(link)
             log.warning("lost worker %s: %s", link.peer.name, cause)
@@ -129,21 +131,21 @@ class Roster:
             log.info("%s is back", link.peer.name)
             self.counts["worker_reconnected"] += 1
             self._placement.add(link.peer, link.report)
-            if link.duty != "ready":
+            if link.admin_state != "ready":
                 self._placement.retire(link.peer)
             await self._on_change()
 
-    async def _listen(self, link: Link) -> str:
+    async def _listen(self, link: WorkerConnection) -> str:
         """Apply the updates of one Exchange, and return why it ended."""
         feed = _Feed(link, self.counts)
 
         def apply(update: Update) -> None:
             # Events first: a reply that ends here is followed by a turn that must find its prefix.
             if events := feed.accept(update):
-                self._placement.observe(link.peer, events)
+                self._placement.apply_events(link.peer, events)
                 notify(self.on_events, link.peer, events)
-            if update.pace:
-                self._placement.pace(link.peer, update.pace)
+            if update.rates:
+                self._placement.set_rates(link.peer, update.rates)
             self._on_update(update)
 
         try:
@@ -156,20 +158,22 @@ class Roster:
 class _Feed:
     """The cache events of one Exchange. After a gap, none counts until the worker starts afresh."""
 
-    def __init__(self, link: Link, counts: dict[str, int]) -> None:
+    def __init__(self, link: WorkerConnection, counts: dict[str, int]) -> None:
         self._link, self._counts = link, counts
         self._carried = 0
         self._whole = True
 
     def accept(self, update: Update) -> list[CacheEvent]:
         events = update.events
-        if not events and not update.events_before:
+        if not events and not update.num_earlier_events:
             return []
-        gap = update.events_before != self._carried
-        self._carried = update.events_before + len(events)
+        gap = update.num_earlier_events != self._carried
+        self._carried = update.num_earlier_events + len(events)
         if self._whole and not gap:
             return events
-        fresh = next((at for at, event in enumerate(events) if isinstance(event, Cleared)), None)
+        fresh = next(
+            (at for at, event in enumerate(events) if isinstance(event, AllBlocksCleared)), None
+        )
         self._whole = fresh is not None
         if fresh is not None:
             return events[fresh:]
@@ -178,7 +182,7 @@ class _Feed:
         log.warning("missed cache events of %s; asking for all of them", self._link.peer.name)
         self._counts["cache_resync"] += 1
         self._link.send(Resync())
-        return [Cleared()]
+        return [AllBlocksCleared()]
 
 
 def notify(observers: Iterable[Callable[..., None]], *news: Any) -> None:
@@ -190,5 +194,5 @@ def notify(observers: Iterable[Callable[..., None]], *news: Any) -> None:
             log.exception("an observer failed")
 
 
-async def _close(links: Iterable[Link]) -> None:
+async def _close(links: Iterable[WorkerConnection]) -> None:
     await asyncio.gather(*(link.close() for link in links))

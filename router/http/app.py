@@ -13,9 +13,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import RequestError
-from ..dispatch.generation import Generation, Overloaded, Unavailable
-from ..intake.processor import MAX_REQUEST_BYTES, Intake, Job, in_thread_if_long
-from ..service import Service
+from ..dispatch.generation import ActiveGeneration, Overloaded, Unavailable
+from ..intake.processor import (
+    MAX_REQUEST_BYTES,
+    InputProcessor,
+    ProcessedRequest,
+    in_thread_if_long,
+)
+from ..service import RouterService
 from .fields import Fields, UnknownModel, read_body
 from .monitoring import monitoring_routes
 from .replies import DONE, Replies, error_body, event
@@ -29,7 +34,7 @@ class _TooLarge(RequestError):
     pass
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: RouterService) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from outside
     app.include_router(monitoring_routes(service))
     model = service.model
@@ -69,7 +74,9 @@ def build_app(service: Service) -> FastAPI:
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         tokenizer = service.tokenizer
-        return JSONResponse(tokenizer.named_tokens | {"chat_template": tokenizer.template_source})
+        return JSONResponse(
+            tokenizer.special_tokens_map | {"chat_template": tokenizer.template_source}
+        )
 
     @app.get("/health")
     async def health() -> Response:
@@ -95,24 +102,24 @@ def _refusal(error: RequestError) -> Response:
 
 
 async def _convert(
-    service: Service, request: Request, convert: Callable[[Intake, Fields], bytes]
+    service: RouterService, request: Request, convert: Callable[[InputProcessor, Fields], bytes]
 ) -> Response:
     try:
         body = await _read_body(request)
         reply = await in_thread_if_long(
-            len(body), lambda: convert(service.intake, read_body(body, service.model.name))
+            len(body), lambda: convert(service.processor, read_body(body, service.model.name))
         )
     except RequestError as error:
         return _refusal(error)
     return Response(reply, media_type="application/json")
 
 
-async def _admit(service: Service, request: Request, chat: bool) -> Response:
+async def _admit(service: RouterService, request: Request, chat: bool) -> Response:
     try:
         body = await _read_body(request)
         call = await in_thread_if_long(len(body), lambda: read_call(body, service.model.name, chat))
         try:
-            return _Answer(service, call, await service.intake.admit(call.request))
+            return _Answer(service, call, await service.processor.process(call.request))
         except RequestError as error:
             raise call.respell(error) from None
     except RequestError as error:
@@ -142,7 +149,7 @@ async def _read_body(request: Request) -> bytes:
 class _Answer(Response):
     """Runs its job while it is being sent, so that no job can outlive its connection."""
 
-    def __init__(self, service: Service, call: Call, job: Job) -> None:
+    def __init__(self, service: RouterService, call: Call, job: ProcessedRequest) -> None:
         super().__init__()
         self._service, self._call, self._job = service, call, job
 
@@ -154,7 +161,7 @@ class _Answer(Response):
                 replies = Replies(self._call, generation, service.model.name, service.tokenizer)
                 if self._call.stream:
                     return await _stream(generation, replies, send)
-                body = await replies.whole(await generation.whole())
+                body = await replies.whole(await generation.wait_finished())
                 response = Response(body, media_type="application/json")
         except Overloaded as error:
             response = _error(429, str(error))
@@ -171,7 +178,7 @@ class _Answer(Response):
         self._service.dispatcher.abort(self._job.id)
 
 
-async def _stream(generation: Generation, replies: Replies, send: Send) -> None:
+async def _stream(generation: ActiveGeneration, replies: Replies, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async for deltas in generation.deltas():

@@ -6,7 +6,7 @@ import re
 from typing import Any, Literal
 
 from ...core.errors import RequestError
-from ..text.conversation import Chat, Message, Tool
+from ..text.conversation import ChatMessage, Conversation, Tool
 from .fields import Fields, convert, read_json, write_json
 
 MAX_TOOLS = 512
@@ -15,7 +15,7 @@ _NAME = re.compile(r"[A-Za-z0-9_.\-]{1,128}")
 _MEDIA = {"image_url", "image", "input_image", "input_audio", "audio_url", "video_url", "file"}
 
 
-def read_chat(fields: Fields) -> Chat:
+def read_chat(fields: Fields) -> Conversation:
     values = fields.require("messages", list)
     messages = [_message(Fields(value, f"messages[{i}]")) for i, value in enumerate(values)]
     choice = fields.take("tool_choice", str | dict, "auto")
@@ -26,7 +26,7 @@ def read_chat(fields: Fields) -> Chat:
         switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
         variables = {"reasoning_effort": effort} | switches | variables
     parallel = fields.take("parallel_tool_calls", bool, True) and isinstance(choice, str)
-    return Chat(messages, tools, forced, parallel, _ending(fields), variables)
+    return Conversation(messages, tools, forced, parallel, _ending(fields), variables)
 
 
 def _ending(fields: Fields) -> Literal["new turn", "open turn", "nothing"]:
@@ -38,12 +38,12 @@ def _ending(fields: Fields) -> Literal["new turn", "open turn", "nothing"]:
     return "new turn"
 
 
-def _message(fields: Fields) -> Message:
+def _message(fields: Fields) -> ChatMessage:
     role, content = fields.require("role", str), fields.take("content", str | list)
     if isinstance(content, list):
         parts = (Fields(part, fields.path(f"content[{i}]")) for i, part in enumerate(content))
         content = "\n".join(map(_text, parts))
-    message: Message = {"name": fields.take("name", str)}
+    message: ChatMessage = {"name": fields.take("name", str)}
     if role == "assistant":
         calls = enumerate(fields.take("tool_calls", list, []))
         message["tool_calls"] = [
@@ -72,7 +72,7 @@ def _text(fields: Fields) -> str:
     return text
 
 
-def _call(fields: Fields) -> Message:
+def _call(fields: Fields) -> ChatMessage:
     call_id, function = fields.require("id", str), _function(fields)
     name, arguments = function.require("name", str), function.take("arguments", str | dict, "")
     if isinstance(arguments, str):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ...core.errors import RequestError
-from ...core.options import MAX_SHAPE_LENGTH, check_text
+from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, check_text
 
 MAX_DEPTH = 64  # of objects and arrays within one another
 MAX_BRACKETS = 1 << 20  # parsing very many objects or arrays would hold up every stream
@@ -110,8 +110,10 @@ def write_json(field: str, value: Any) -> str:
     pieces, length = [], 0
     for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
         pieces.append(piece)
-        if (length := length + len(piece)) > MAX_SHAPE_LENGTH:
-            raise RequestError(field, f"must have at most {MAX_SHAPE_LENGTH} characters")
+        if (length := length + len(piece)) > MAX_STRUCTURED_OUTPUT_LENGTH:
+            raise RequestError(
+                field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
+            )
     check_text(field, text := "".join(pieces))
     return text
 

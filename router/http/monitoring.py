@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from ..service import Service
+from ..service import RouterService
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -24,7 +24,7 @@ _PAGE_HEADERS = {
 PAGE_PATHS = tuple(_PAGE)  # the same for everyone, so they need no key
 
 
-def monitoring_routes(service: Service) -> APIRouter:
+def monitoring_routes(service: RouterService) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/status")
@@ -33,7 +33,7 @@ def monitoring_routes(service: Service) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(await service.metrics_page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await service.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     for path, (name, media_type) in _PAGE.items():
         routes.add_api_route(path, _page_file(name, media_type))

@@ -11,10 +11,10 @@ from typing import Any
 from msgspec.json import encode
 
 from ...core.messages import Token
-from ..dispatch.activity import trace_of
-from ..dispatch.generation import Choice, Delta, Generation
+from ..dispatch.activity import trace_fields
+from ..dispatch.generation import ActiveGeneration, Choice, ChoiceDelta
 from ..intake.processor import in_thread_if_long
-from ..text.detokenizer import TextStream
+from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from ..text.tool_parser import AnswerParser, CallPiece
 from .requests import Call
@@ -40,7 +40,7 @@ class Replies:
     """Writes one call's reply, whole or as server-sent events."""
 
     def __init__(
-        self, call: Call, generation: Generation, model: str, tokenizer: Tokenizer
+        self, call: Call, generation: ActiveGeneration, model: str, tokenizer: Tokenizer
     ) -> None:
         self._call = call
         self._generation = generation
@@ -60,12 +60,12 @@ class Replies:
         if call.include_usage:
             self._head["usage"] = None
 
-    async def whole(self, deltas: list[Delta]) -> bytes:
+    async def whole(self, deltas: list[ChoiceDelta]) -> bytes:
         return await in_thread_if_long(
             self._work(deltas), lambda: encode(self._body(deltas) | {"usage": self._usage()})
         )
 
-    async def events(self, deltas: list[Delta]) -> bytes:
+    async def events(self, deltas: list[ChoiceDelta]) -> bytes:
         # Many clients read only an event's first choice.
         return await in_thread_if_long(
             self._work(deltas), lambda: b"".join([event(encode(self._body([d]))) for d in deltas])
@@ -76,20 +76,20 @@ class Replies:
             return DONE
         return event(encode(self._head | {"choices": [], "usage": self._usage()})) + DONE
 
-    def _work(self, deltas: list[Delta]) -> int:
+    def _work(self, deltas: list[ChoiceDelta]) -> int:
         """The tokens to go through."""
         echoed = (
-            delta.choice.question.prompt for delta in deltas if self._call.echo and delta.first
+            delta.choice.prompt.token_ids for delta in deltas if self._call.echo and delta.is_first
         )
         return sum(map(len, echoed)) + sum(len(delta.tokens) for delta in deltas)
 
-    def _body(self, deltas: list[Delta]) -> dict[str, Any]:
+    def _body(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
         if self._call.only_echo:
             deltas = [_without_answer(delta) for delta in deltas]
         self._tokens_sent += sum(len(delta.tokens) for delta in deltas)
         body = self._head | {"choices": [self._choice(delta) for delta in deltas]}
-        if self._call.return_token_ids and self._call.chat and deltas[0].first:
-            body["prompt_token_ids"] = deltas[0].choice.question.prompt
+        if self._call.return_token_ids and self._call.chat and deltas[0].is_first:
+            body["prompt_token_ids"] = deltas[0].choice.prompt.token_ids
         if self._call.continuous_usage:
             body["usage"] = self._usage()
         return body
@@ -103,47 +103,51 @@ class Replies:
             "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
-    def _completion_choice(self, delta: Delta) -> dict[str, Any]:
-        text, tokens, offsets = delta.text, delta.tokens, delta.offsets
+    def _completion_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        text, tokens, offsets = delta.text, delta.tokens, delta.text_offsets
         if self._call.echo:
             index = delta.choice.index
-            prompt, before, places = self._echo(delta.choice) if delta.first else ("", [], [])
+            prompt, before, places = self._echo(delta.choice) if delta.is_first else ("", [], [])
             start = self._echoed.setdefault(index, len(prompt))
             text, tokens = prompt + text, before + tokens
             offsets = places + [start + offset for offset in offsets]
         logprobs = self._completion_logprobs(tokens, offsets) if self._with_logprobs else None
         choice = self._common(delta, "text", text, logprobs)
-        if self._call.return_token_ids and delta.first:
-            choice["prompt_token_ids"] = delta.choice.question.prompt
+        if self._call.return_token_ids and delta.is_first:
+            choice["prompt_token_ids"] = delta.choice.prompt.token_ids
         return choice
 
     def _echo(self, choice: Choice) -> tuple[str, list[Token], list[int]]:
         """The prompt's text, its tokens with their scores, and where in the text each begins."""
         given = self._call.request.prompts[choice.index // self._generation.job.n]
-        tokenizer, ids = self._tokenizer, choice.question.prompt
-        stream, pieces, offsets = TextStream(tokenizer, (), True, tokenizer.special), [], []
+        tokenizer, ids = self._tokenizer, choice.prompt.token_ids
+        stream, pieces, offsets = (
+            IncrementalDetokenizer(tokenizer, (), True, tokenizer.special_ids),
+            [],
+            [],
+        )
         for token in ids:
-            offsets.append(stream.length)
+            offsets.append(stream.num_chars)
             if (
                 not isinstance(given, str)
-                or token not in tokenizer.special
-                or given.startswith(tokenizer.label(token), stream.length)  # unlike an added BOS
+                or token not in tokenizer.special_ids
+                or given.startswith(tokenizer.label(token), stream.num_chars)  # unlike an added BOS
             ):
                 pieces.append(stream.add(token, may_stop=False))
         tokens = [Token(0, ids[0])]
-        for token, score in zip(ids[1:], choice.prompt_scores or (), strict=False):
+        for token, score in zip(ids[1:], choice.prompt_logprobs or (), strict=False):
             tokens.append(Token(0, token, score.logprob, score.top))
-        text = given if isinstance(given, str) else "".join(pieces) + stream.end()
+        text = given if isinstance(given, str) else "".join(pieces) + stream.flush()
         return text, tokens, [min(offset, len(text)) for offset in offsets[: len(tokens)]]
 
-    def _chat_choice(self, delta: Delta) -> dict[str, Any]:
-        stream, form = self._call.stream, delta.choice.question.form
-        if delta.first:
+    def _chat_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        stream, form = self._call.stream, delta.choice.prompt.syntax
+        if delta.is_first:
             assert form
             self._parsers[delta.choice.index] = AnswerParser(form)
         parser = self._parsers[delta.choice.index]
-        parts = parser.feed(delta.text, last=delta.finish is not None)
-        message: dict[str, Any] = {"role": "assistant"} if delta.first else {}
+        parts = parser.feed(delta.text, last=delta.finish_reason is not None)
+        message: dict[str, Any] = {"role": "assistant"} if delta.is_first else {}
         message["content"] = parts.content or (None if parts.calls or parts.reasoning else "")
         if parts.reasoning:  # clients know it by either name
             message["reasoning_content"] = message["reasoning"] = parts.reasoning
@@ -151,21 +155,23 @@ class Replies:
             message["tool_calls"] = [_tool_call(piece, stream) for piece in parts.calls]
         logprobs = self._chat_logprobs(delta) if self._with_logprobs else None
         choice = self._common(delta, "delta" if stream else "message", message, logprobs)
-        if delta.finish == "stop" and parser.called:
+        if delta.finish_reason == "stop" and parser.called:
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _common(self, delta: Delta, key: str, content: Any, logprobs: Any) -> dict[str, Any]:
+    def _common(self, delta: ChoiceDelta, key: str, content: Any, logprobs: Any) -> dict[str, Any]:
         choice = {
             "index": delta.choice.index,
             key: content,
             "logprobs": logprobs,
-            "finish_reason": delta.finish,
+            "finish_reason": delta.finish_reason,
         }
         if self._call.return_token_ids:
             choice["token_ids"] = [token.token for token in delta.tokens]
-        if self._call.return_trace and delta.finish:
-            choice["trace"] = trace_of(delta.choice) | {"cached_tokens": delta.choice.cached_tokens}
+        if self._call.return_trace and delta.finish_reason:
+            choice["trace"] = trace_fields(delta.choice) | {
+                "cached_tokens": delta.choice.cached_tokens
+            }
         return choice
 
     def _completion_logprobs(self, tokens: list[Token], offsets: list[int]) -> dict[str, Any]:
@@ -183,7 +189,7 @@ class Replies:
             "text_offset": offsets,
         }
 
-    def _chat_logprobs(self, delta: Delta) -> dict[str, Any]:
+    def _chat_logprobs(self, delta: ChoiceDelta) -> dict[str, Any]:
         content = [
             self._entry(token.token, token.logprob)
             | {"top_logprobs": [self._entry(*pair) for pair in token.top or ()]}
@@ -199,8 +205,8 @@ class Replies:
         }
 
 
-def _without_answer(delta: Delta) -> Delta:
-    finish = "length" if delta.finish == "stop" else delta.finish
+def _without_answer(delta: ChoiceDelta) -> ChoiceDelta:
+    finish = "length" if delta.finish_reason == "stop" else delta.finish_reason
     return replace(delta, text="", tokens=[], offsets=[], finish=finish)
 
 

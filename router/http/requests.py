@@ -11,8 +11,8 @@ from typing import Any, Literal
 import msgspec
 
 from ...core.errors import RequestError
-from ...core.options import Options, Shape
-from ..intake.processor import Prompt, Request
+from ...core.options import RequestOptions, StructuredOutput
+from ..intake.processor import GenerationRequest, InputPrompt
 from .chat import read_chat
 from .fields import Fields, convert, read_body, read_json, write_json
 
@@ -20,7 +20,7 @@ _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _ANY_OBJECT = {"type": "object"}
 _OPTION_TYPES = {
     field.name: field.type
-    for field in msgspec.structs.fields(Options)
+    for field in msgspec.structs.fields(RequestOptions)
     if field.name not in ("logit_bias", "prompt_logprobs", "shape")
 }
 
@@ -29,7 +29,7 @@ _OPTION_TYPES = {
 class Call:
     """A request, and the form in which its client wants the reply."""
 
-    request: Request
+    request: GenerationRequest
     chat: bool
     stream: bool
     include_usage: bool
@@ -53,11 +53,11 @@ def read_call(body: bytes, model: str, chat: bool) -> Call:
     values["prompt_logprobs"] = echo and values["logprobs"] is not None
     if only_echo := echo and values.get("max_tokens") == 0:
         values["max_tokens"] = 1
-    request = Request(
+    request = GenerationRequest(
         id=f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
         prompts=list(prompts),
-        options=Options(**values),
-        size=len(body),
+        options=RequestOptions(**values),
+        num_bytes=len(body),
         default_max_tokens=None if chat else _COMPLETION_MAX_TOKENS,
         add_special_tokens=fields.take("add_special_tokens", bool),
     )
@@ -109,7 +109,7 @@ def _biases(biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
     return tuple((int(key), bias) for key, bias in biases.items())
 
 
-def _response_format(request: Fields) -> Shape | None:
+def _response_format(request: Fields) -> StructuredOutput | None:
     if not (value := request.take("response_format", dict)):
         return None
     fields, schema, strict = Fields(value, "response_format"), None, True
@@ -125,7 +125,7 @@ def _response_format(request: Fields) -> Shape | None:
     return None if schema is None else _shape("json_schema", "response_format", schema, not strict)
 
 
-def _structured_outputs(request: Fields) -> list[Shape]:
+def _structured_outputs(request: Fields) -> list[StructuredOutput]:
     """vLLM's extension."""
     fields = Fields(request.take("structured_outputs", default={}), "structured_outputs")
     shapes = []
@@ -138,15 +138,15 @@ def _structured_outputs(request: Fields) -> list[Shape]:
         shapes.append(_shape("choice", fields.path("choice"), choices))
     for kind in ("regex", "grammar"):
         if (text := fields.take(kind, str)) is not None:
-            shapes.append(Shape(kind, text, fields.path(kind)))
+            shapes.append(StructuredOutput(kind, text, fields.path(kind)))
     fields.refuse_the_rest()
     return shapes
 
 
 def _shape(
     kind: Literal["json_schema", "choice"], field: str, value: Any, lenient: bool = False
-) -> Shape:
-    return Shape(kind, write_json(field, value), field, lenient)
+) -> StructuredOutput:
+    return StructuredOutput(kind, write_json(field, value), field, lenient)
 
 
 def _chat_logprobs(fields: Fields) -> int | None:
@@ -161,7 +161,7 @@ def _completion_logprobs(fields: Fields) -> int | None:
     return None if count is False else convert("logprobs", count, int)
 
 
-def _prompts(value: Any) -> list[Prompt]:
+def _prompts(value: Any) -> list[InputPrompt]:
     if isinstance(value, list) and value and isinstance(value[0], str | list):
         return convert("prompt", value, list[str | list[int]])
     return [convert("prompt", value, str | list[int])]

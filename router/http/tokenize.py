@@ -5,13 +5,13 @@ from __future__ import annotations
 from msgspec.json import encode
 
 from ...core.errors import RequestError
-from ...core.options import check_ids
-from ..intake.processor import MAX_TOKENIZED_LENGTH, Intake
+from ...core.options import check_token_ids
+from ..intake.processor import MAX_TOKENIZED_LENGTH, InputProcessor
 from .chat import read_chat
 from .fields import Fields
 
 
-def tokenize(intake: Intake, fields: Fields) -> bytes:
+def tokenize(intake: InputProcessor, fields: Fields) -> bytes:
     text = fields.take("prompt", str)
     prompt = read_chat(fields) if text is None else text
     add_special_tokens = fields.take("add_special_tokens", bool)
@@ -23,10 +23,10 @@ def tokenize(intake: Intake, fields: Fields) -> bytes:
     return encode(reply | {"token_strs": labels})
 
 
-def detokenize(intake: Intake, fields: Fields) -> bytes:
+def detokenize(intake: InputProcessor, fields: Fields) -> bytes:
     ids = fields.require("tokens", list[int])
     fields.refuse_the_rest()
     if len(ids) > MAX_TOKENIZED_LENGTH:
         raise RequestError("tokens", f"takes at most {MAX_TOKENIZED_LENGTH} ids")
-    check_ids("tokens", ids, intake.model.vocab_size)
+    check_token_ids("tokens", ids, intake.model.vocab_size)
     return encode({"prompt": intake.tokenizer.decode(ids)})

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from ...core.errors import ConfigError, RequestError
-from ...core.options import Options, check_options
+from ...core.options import RequestOptions, check_options
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationDefaults:
     temperature: float
     top_p: float
     top_k: int
@@ -49,11 +49,11 @@ class _GenerationConfig(_Config):
 _File = TypeVar("_File", bound=_Config)
 
 
-def read_defaults(model: ServedModel, tokenizer_eos: int | None) -> Defaults:
+def read_generation_defaults(model: ServedModel, tokenizer_eos: int | None) -> GenerationDefaults:
     file = model.folder / "generation_config.json"
     generation = _read(file, _GenerationConfig)
     config = _read(model.folder / "config.json", _Config)
-    options = Options(
+    options = RequestOptions(
         temperature=0.0 if generation.do_sample is False else generation.temperature,
         top_p=generation.top_p,
         top_k=generation.top_k,
@@ -69,7 +69,7 @@ def read_defaults(model: ServedModel, tokenizer_eos: int | None) -> Defaults:
     for source in (generation, config, config.text_config or config):
         ids = source.eos_token_id
         eos += ids if isinstance(ids, list) else [ids]
-    return Defaults(
+    return GenerationDefaults(
         temperature=1.0 if options.temperature is None else options.temperature,
         top_p=options.top_p or 1.0,
         top_k=options.top_k or 0,

@@ -23,7 +23,7 @@ from typing import Any
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ...core.errors import RequestError, Unavailable
-from ...core.grammar import GrammarError, Grammars
+from ...core.grammar import GrammarCompiler, GrammarError
 
 SECONDS = 2  # of processor time, for one grammar
 
@@ -111,14 +111,14 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def _serve() -> None:
     tokenizer_json, vocab_size, seconds = json.loads(sys.stdin.buffer.readline())
-    grammars = Grammars(lambda: tokenizer_json, vocab_size)
+    grammars = GrammarCompiler(lambda: tokenizer_json, vocab_size)
     for line in sys.stdin.buffer:
         task, text, stop_ids = json.loads(line)
         try:
             grammars.load()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
             if task == "start":
-                grammars.start(text, stop_ids).allowed()
+                grammars.start(text, stop_ids).allowed_mask()
             verdict = any_to_lark(text) if task == "convert" else "", None
         except GrammarError as error:
             verdict = "", f"cannot be enforced: {error}"

@@ -11,8 +11,8 @@ import regex
 from llguidance import regex_to_lark
 
 from ...core.errors import RequestError
-from ...core.options import MAX_SHAPE_LENGTH, Shape
-from ..text.conversation import Form, Tool, without_annotations
+from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, StructuredOutput
+from ..text.conversation import ResponseSyntax, Tool, without_annotations
 from ..text.tool_formats import HARMONY, HARMONY_REPLY, MARK, Tags, fill
 
 _ANY = "/(?s:.*)/"
@@ -31,7 +31,9 @@ _TAGGED_KEYWORDS = {
 }
 
 
-def write_grammar(shape: Shape | None, form: Form | None, added: Mapping[str, int]) -> str:
+def write_grammar(
+    shape: StructuredOutput | None, form: ResponseSyntax | None, added: Mapping[str, int]
+) -> str:
     """Only llguidance can tell if the result is valid.
 
     `added` has the tokenizer's added tokens. A shape that is a grammar must be in Lark by now.
@@ -44,7 +46,7 @@ def write_grammar(shape: Shape | None, form: Form | None, added: Mapping[str, in
     return writer.finish(f"{writer.reasoning(form)} {writer.rule(writer.body(form, reply))}")
 
 
-def _shape(shape: Shape) -> dict[str, Any]:
+def _shape(shape: StructuredOutput) -> dict[str, Any]:
     try:
         match shape.kind:
             case "json_schema":
@@ -113,19 +115,19 @@ class _Writer:
     def part(self, grammar: dict[str, Any]) -> str:
         """A grammar of its own, whose names and spacing do not touch the rest."""
         self._length += len(json.dumps(grammar, ensure_ascii=False))
-        if self._length > 2 * MAX_SHAPE_LENGTH:  # a tagged argument may repeat its tool
+        if self._length > 2 * MAX_STRUCTURED_OUTPUT_LENGTH:  # a tagged argument may repeat its tool
             raise RequestError(self._field, "is too large to enforce")
         self._parts.append(grammar | {"name": f"part_{len(self._parts)}"})
         return f"@{self._parts[-1]['name']}"
 
-    def reasoning(self, form: Form) -> str:
+    def reasoning(self, form: ResponseSyntax) -> str:
         if (thinking := form.thinking) is None:
             return ""
         rest = f"{self._through(thinking.close)} {self._literal(thinking.then) or _BREAK}"
         lead = "" if thinking.then else _BREAK
         return rest if form.begun else f"({lead} {self._literal(thinking.open)} {rest})?"
 
-    def body(self, form: Form, reply: str | None) -> str:
+    def body(self, form: ResponseSyntax, reply: str | None) -> str:
         calls = form.calls
         lead = self._literal(HARMONY_REPLY) if calls is HARMONY and not form.begun else ""
         if not form.tools:
@@ -142,7 +144,7 @@ class _Writer:
         # Unmarked calls: any other answer must not begin as they do.
         return rf"{only_calls} | /\s*[^\s{{\[<](?s:.*)/"
 
-    def _calls(self, form: Form, trigger: str) -> str:
+    def _calls(self, form: ResponseSyntax, trigger: str) -> str:
         """All but their trigger."""
         calls, tail = form.calls, self._literal(fill(form.calls.tail))
         arguments = {name: self._arguments(tool, calls.tags) for name, tool in form.tools.items()}

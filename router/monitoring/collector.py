@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from ...cache.keys import UNIT
 from ...core.messages import Counters, Report, Role
 from ..dispatch.activity import Activity
-from ..dispatch.connection import STATES, Link
+from ..dispatch.connection import STATES, WorkerConnection
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.metrics import vllm_labels
 
@@ -46,14 +46,14 @@ _GROUP_GAUGES = {
 }
 
 
-class Ledger:
+class CounterTotals:
     """Totals over every worker there has been, so that a restart takes nothing back."""
 
     def __init__(self) -> None:
         self._totals: dict[Role, Counter[str]] = {role: Counter() for role in _ROLES}
         self._last: dict[str, tuple[object, Counter[str]]] = {}  # by name: whose counts, and those
 
-    def note(self, links: Iterable[Link]) -> None:
+    def note(self, links: Iterable[WorkerConnection]) -> None:
         for link in links:
             # A worker that is only reconnected keeps its address, its processes and its counts.
             peer, worker = link.peer, (link.peer.address, link.report.pids)
@@ -69,7 +69,7 @@ class Ledger:
 
 def answering(dispatcher: Dispatcher) -> list[Report]:
     """Of the workers that new requests are decoded on."""
-    ready = [link for link in dispatcher.links.values() if link.state == "ready"]
+    ready = [link for link in dispatcher.connections.values() if link.state == "ready"]
     return [link.report for link in [k for k in ready if k.peer.role == "decode"] or ready]
 
 
@@ -77,15 +77,15 @@ def cache_usage(reports: Sequence[Report]) -> float:
     return sum(report.cache_usage for report in reports) / len(reports) if reports else 0.0
 
 
-class StateMetrics(Collector):
+class StateCollector(Collector):
     def __init__(self, model: str, dispatcher: Dispatcher, activity: Activity) -> None:
         self._labels = vllm_labels(model)
         self._dispatcher = dispatcher
         self._activity = activity
-        self.ledger = Ledger()
+        self.ledger = CounterTotals()
 
     def collect(self) -> Iterator[Metric]:
-        self.ledger.note(self._dispatcher.links.values())
+        self.ledger.note(self._dispatcher.connections.values())
         yield from self._as_vllm()
         yield from self._of_router()
         yield from self._by_role()
@@ -131,7 +131,9 @@ class StateMetrics(Collector):
 
     def _by_role(self) -> Iterator[Metric]:
         """Every role has a sample, even one with no workers."""
-        states = Counter((link.peer.role, link.state) for link in self._dispatcher.links.values())
+        states = Counter(
+            (link.peer.role, link.state) for link in self._dispatcher.connections.values()
+        )
         workers = GaugeMetricFamily("kvspan_workers", "Workers", labels=["role", "state"])
         for role in _ROLES:
             for state in STATES:
@@ -147,7 +149,7 @@ class StateMetrics(Collector):
 
     def _by_worker(self) -> Iterator[Metric]:
         labels = ["role", "replica"]
-        links = self._dispatcher.links.items()
+        links = self._dispatcher.connections.items()
         reports = [([peer.role, str(peer.replica)], link.report) for peer, link in links]
         for name, text in _GAUGES.items():
             family = GaugeMetricFamily(f"kvspan_{name}", text, labels=labels)

@@ -13,7 +13,15 @@ import zmq
 
 from ...cache.keys import UNIT
 from ...core.errors import ConfigError
-from ...core.messages import CacheEvent, Cleared, GroupReport, Key, Peer, Removed, Stored
+from ...core.messages import (
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    CacheEvent,
+    GroupReport,
+    Key,
+    Peer,
+)
 
 _BACKLOG = 10_000  # batches for each subscriber; one that falls further behind loses some
 _MEDIA = {"device": "GPU", "host": "CPU"}
@@ -26,7 +34,7 @@ _KINDS = {
 _Event = dict[str, Any]
 
 
-class EventPublisher:
+class KVEventPublisher:
     """One socket and one sequence of numbers for all workers. Publishing never waits."""
 
     def __init__(self, endpoint: str, model: str, allow_no_key: bool) -> None:
@@ -76,13 +84,13 @@ def _is_local(endpoint: str) -> bool:
 
 def _translate(event: CacheEvent, groups: Sequence[GroupReport]) -> Iterator[_Event]:
     match event:
-        case Cleared():
+        case AllBlocksCleared():
             yield {"type": "AllBlocksCleared"}
-        case Removed():
+        case BlockRemoved():
             blocks = {"block_hashes": [_hash(key) for key in event.keys]}
             for index in event.groups:
                 yield {"type": "BlockRemoved", **blocks, **_place(event, index)}
-        case Stored():
+        case BlockStored():
             for blocks, index in itertools.product(_runs(event), event.groups):
                 yield (
                     {"type": "BlockStored", **blocks, "lora_id": None, "lora_name": None}
@@ -91,7 +99,7 @@ def _translate(event: CacheEvent, groups: Sequence[GroupReport]) -> Iterator[_Ev
                 )
 
 
-def _runs(event: Stored) -> Iterator[_Event]:
+def _runs(event: BlockStored) -> Iterator[_Event]:
     """vLLM's events have one block size each, so a short last unit goes by itself."""
     length, count = event.stop - event.start, len(event.keys)
     regular = count if length == count * UNIT else count - 1
@@ -106,7 +114,7 @@ def _runs(event: Stored) -> Iterator[_Event]:
             }
 
 
-def _place(event: Stored | Removed, index: int) -> _Event:
+def _place(event: BlockStored | BlockRemoved, index: int) -> _Event:
     return {"medium": _MEDIA[event.tier], "group_idx": index}
 
 

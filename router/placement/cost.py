@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...core.messages import Source
+from ...core.messages import PrefixSource
 from ...core.settings import RouterSettings
-from .load import Column, Fleet, cheapest
-from .prefix_index import Match
+from .load import Column, LoadTable, cheapest
+from .prefix_index import IndexMatch
 
 # Each weight is how many tokens of waiting one token of its kind is as bad as.
 _COMPUTED = 32.0  # work delays the requests behind it too, and pushes other prefixes out
@@ -22,15 +22,15 @@ _PULL_SECONDS = 0.005  # what the smallest pull takes
 _HOST_BYTES_PER_SECOND = 10e9
 
 
-class Quote:
+class CostEstimate:
     """It is good until the fleet next changes."""
 
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: LoadTable,
         settings: RouterSettings,
         length: int,
-        match: Match,
+        match: IndexMatch,
         promise: tuple[int, int] | None,
     ) -> None:
         """A `promise` is a slot, and where it will be able to resume once its queue is done."""
@@ -49,11 +49,11 @@ class Quote:
             own[promise[0]] = max(own[promise[0]], promise[1])
         self.start = own  # where each would begin to compute, having pulled if that pays
         self._compute = load + (tokens - own) / speed
-        self.source: Source | None = None
+        self.source: PrefixSource | None = None
         offered = held * fleet.linked
         if position := int(offered[offered.argmax()]):
             slot = cheapest(fleet.queued + fleet.running, offered == position)
-            self.source = Source(fleet.peers[slot], position)
+            self.source = PrefixSource(fleet.peers[slot], position)
             pulled = load + _PULL_SECONDS + fleet.span_bytes(own, position) / bandwidth
             pulled += (tokens - position) / speed
             pays = pulled < self._compute

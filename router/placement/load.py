@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.messages import GroupReport, Pace, Peer, Report, Role
+from ...core.messages import GroupReport, Peer, Report, Role, WorkerRates
 from .prefix_index import Levels
 
 Column = NDArray[np.float64]  # a number for each slot
@@ -19,14 +19,14 @@ _ASSUMED_SPEEDS = (2000.0, 1e9)
 _ASSUMED_CAPACITY = 1 << 16  # in tokens, of a cache that is not filled token by token
 
 
-class Whole(NamedTuple):
+class ClusterTotals(NamedTuple):
     """Of the workers that take work."""
 
     breadth: int  # how many share the prompts
     capacity: float
 
 
-class Fleet:
+class LoadTable:
     """A worker has a slot, which is its place in every column and its bit in the index."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Fleet:
         self.running = np.zeros(0)  # answers that it owes
         self.recent = np.zeros(0)  # tokens that it was sent to cache, fading as others are sent
         self.idle = np.zeros(0)  # the requests that have been placed since it was last chosen
-        self.whole = Whole(0, 0)
+        self.whole = ClusterTotals(0, 0)
         self._shares = np.zeros((2, 0))  # by role: 1 / n for each of its n open workers
         self._measured = np.zeros((2, 0))  # 0 where it has not
         self._speeds: Column | None = None
@@ -66,18 +66,20 @@ class Fleet:
             sizes = roles.sum(1, keepdims=True)
             self._shares = roles / np.maximum(sizes, 1)
             # Each role keeps its own copy of a prompt, so the larger one sets how long it lasts.
-            self.whole = Whole(int(sizes[0, 0] or sizes[1, 0]), float(max(roles @ self.capacity)))
+            self.whole = ClusterTotals(
+                int(sizes[0, 0] or sizes[1, 0]), float(max(roles @ self.capacity))
+            )
 
     def remove(self, peer: Peer) -> int:
         self.offer_work(peer, False)
-        self.pace(peer, Pace())
+        self.pace(peer, WorkerRates())
         slot = self.slots.pop(peer)
         del self.peers[slot]
         for column in (self.linked, self.capacity, self.queued, self.running, self.idle):
             column[slot] = 0
         return slot
 
-    def pace(self, peer: Peer, pace: Pace) -> None:
+    def pace(self, peer: Peer, pace: WorkerRates) -> None:
         speeds = pace.prompt_tokens_per_second, pace.bytes_per_second
         self._measured[:, self.slots[peer]] = [s if s and 0 < s < math.inf else 0 for s in speeds]
         self._speeds = None

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...cache.keys import UNIT, Chain
-from ...core.messages import CacheEvent, Hints, Pace, Peer, Report
+from ...cache.keys import UNIT, KeyChain
+from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerRates
 from ...core.settings import RouterSettings
-from .cost import ANSWER_TOKENS, Quote
-from .load import Fleet, cheapest
+from .cost import ANSWER_TOKENS, CostEstimate
+from .load import LoadTable, cheapest
 from .prefix_index import PrefixIndex
-from .reuse_predictor import Demand, Past
+from .reuse_predictor import ReusePrediction, ReusePredictor
 
 _RECENT_TURNOVERS = 1.0  # of all caches, over which a worker's recent work fades
 _SPARES = 2
@@ -28,7 +28,7 @@ class Route:
     decode: Peer
     prefill: Peer | None  # None if decode computes the prompt itself
     spares: tuple[Peer, ...] = ()
-    hints: Hints = field(default_factory=Hints)
+    hints: RoutingHints = field(default_factory=RoutingHints)
     cached_tokens: int = 0  # as expected
     reason: str = ""  # one sentence, for people
     ticket: int = field(default=0, compare=False)  # names the load that is booked for it
@@ -39,7 +39,7 @@ class _Prompt(NamedTuple):
 
     slot: int
     work: int  # in tokens
-    chain: Chain
+    chain: KeyChain
     length: int  # the chain may grow
 
 
@@ -50,7 +50,7 @@ class _Team(NamedTuple):
     why_local: str | None = None
 
 
-class Placement:
+class PlacementPolicy:
     """Call `prefilled` and `finished` for every route that `place` gives.
 
     Repeated calls are ignored, and so is all that is said of a worker that is not known.
@@ -58,9 +58,9 @@ class Placement:
 
     def __init__(self, settings: RouterSettings, unit: int = UNIT) -> None:
         self._settings = settings
-        self._fleet = Fleet()
+        self._fleet = LoadTable()
         self._index = PrefixIndex(unit)
-        self._demand = Demand()
+        self._demand = ReusePredictor()
         self._tickets = itertools.count(1)
         self._queued: dict[int, _Prompt] = {}  # by ticket
         self._running: dict[int, int] = {}  # by ticket: the slot that answers
@@ -70,7 +70,7 @@ class Placement:
         return self._fleet.whole.breadth > 0
 
     @property
-    def index_entries(self) -> int:
+    def num_index_entries(self) -> int:
         return len(self._index)
 
     def add(self, peer: Peer, report: Report) -> None:
@@ -92,28 +92,30 @@ class Placement:
             self._queued = {t: prompt for t, prompt in self._queued.items() if prompt.slot != slot}
             self._running = {t: other for t, other in self._running.items() if other != slot}
 
-    def observe(self, peer: Peer, events: Iterable[CacheEvent]) -> None:
+    def apply_events(self, peer: Peer, events: Iterable[CacheEvent]) -> None:
         """Take all the events of one Update. After a gap, pass Cleared and ask for a Resync."""
         if (slot := self._fleet.slots.get(peer)) is not None:
             for event in events:
                 self._index.apply(slot, event)
 
-    def pace(self, peer: Peer, pace: Pace) -> None:
+    def set_rates(self, peer: Peer, pace: WorkerRates) -> None:
         if peer in self._fleet.slots:
             self._fleet.pace(peer, pace)
 
-    def preview(self, chain: Chain, scored: bool = False) -> Route:
+    def preview(self, chain: KeyChain, prompt_logprobs: bool = False) -> Route:
         """What `place` would answer now. Nothing is booked or remembered."""
-        return self._decide(chain, (), scored, 0)[0]
+        return self._decide(chain, (), prompt_logprobs, 0)[0]
 
-    def place(self, chain: Chain, avoid: Collection[Peer] = (), scored: bool = False) -> Route:
+    def place(
+        self, chain: KeyChain, avoid: Collection[Peer] = (), prompt_logprobs: bool = False
+    ) -> Route:
         """Needs `can_place`. A worker to `avoid` is used only if there is no other.
 
         With no decode worker, a prefill worker answers. A `scored` prompt is computed whole by the
         worker that answers, whatever is cached.
         """
         fleet, length, ticket = self._fleet, len(chain), next(self._tickets)
-        route, team, quote, past = self._decide(chain, avoid, scored, ticket)
+        route, team, quote, past = self._decide(chain, avoid, prompt_logprobs, ticket)
         work = length - route.cached_tokens
         self._queued[ticket] = _Prompt(team.computer, work, chain, length)
         self._running[ticket] = team.decode
@@ -130,19 +132,19 @@ class Placement:
         self._demand.note(chain, past.kind, ticket, turnovers)
         return route
 
-    def prefilled(self, route: Route) -> None:
+    def mark_prefilled(self, route: Route) -> None:
         """The first token has come back, or never will."""
         if prompt := self._queued.pop(route.ticket, None):
             self._fleet.queued[prompt.slot] -= prompt.work
 
-    def finished(self, route: Route) -> None:
-        self.prefilled(route)
+    def mark_finished(self, route: Route) -> None:
+        self.mark_prefilled(route)
         if (slot := self._running.pop(route.ticket, None)) is not None:
             self._fleet.running[slot] -= 1
 
     def _decide(
-        self, chain: Chain, avoid: Collection[Peer], scored: bool, ticket: int
-    ) -> tuple[Route, _Team, Quote, Past]:
+        self, chain: KeyChain, avoid: Collection[Peer], scored: bool, ticket: int
+    ) -> tuple[Route, _Team, CostEstimate, ReusePrediction]:
         assert self.can_place
         fleet = self._fleet
         avoided = list({fleet.slots[peer] for peer in avoid if peer in fleet.slots})
@@ -153,18 +155,18 @@ class Placement:
         if (ahead := self._queued.get(past.ticket)) and usable >> ahead.slot & 1:
             promise = ahead.slot, _overlap(chain, ahead)
             shared = max(shared, promise[1] - promise[1] % chain.unit)
-        quote = Quote(fleet, self._settings, len(chain), match, promise)
+        quote = CostEstimate(fleet, self._settings, len(chain), match, promise)
         team = self._choose(quote, avoided, scored, past.hot)
         cached = int(quote.start[team.computer])
         source = quote.source if cached > quote.own[team.computer] else None
-        hints = Hints(source, shared if shared > cached else 0, past.worth)
+        hints = RoutingHints(source, shared if shared > cached else 0, past.retention_priority)
         prefill, *spares = [fleet.peers[slot] for slot in team.prefills] or [None]
         reason = self._explain(quote, team, hints)
         decode = fleet.peers[team.decode]
         route = Route(decode, prefill, tuple(filter(None, spares)), hints, cached, reason, ticket)
         return route, team, quote, past
 
-    def _choose(self, quote: Quote, avoided: list[int], scored: bool, hot: int) -> _Team:
+    def _choose(self, quote: CostEstimate, avoided: list[int], scored: bool, hot: int) -> _Team:
         fleet, mode = self._fleet, self._settings.disaggregate
         decoders, prefillers = fleet.open["decode"].copy(), fleet.open["prefill"].copy()
         for slot in avoided:
@@ -189,7 +191,7 @@ class Placement:
         decode = cheapest(receiving, decoders)
         return _Team(decode, prefills[0] if quote.held[decode] < quote.tokens else decode, prefills)
 
-    def _explain(self, quote: Quote, team: _Team, hints: Hints) -> str:
+    def _explain(self, quote: CostEstimate, team: _Team, hints: RoutingHints) -> str:
         fleet, slot, best = self._fleet, team.computer, int(quote.held.argmax())
         own = int(quote.own[slot])
         verb = "will have" if own > quote.held[slot] else "has"
@@ -209,7 +211,7 @@ class Placement:
         return f"{text} (policy {self._settings.policy})."
 
 
-def _overlap(chain: Chain, ahead: _Prompt) -> int:
+def _overlap(chain: KeyChain, ahead: _Prompt) -> int:
     """How much of a prompt the worker will have from one ahead of it, which it waits for."""
     mine, theirs, end = chain.keys, ahead.chain.keys, ahead.length - 1
     if end < len(chain) and chain.key(end) == ahead.chain.key(end):

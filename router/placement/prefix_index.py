@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from ...cache.keys import Chain
-from ...core.messages import CacheEvent, GroupReport, Key, Removed, Stored, Tier
+from ...cache.keys import KeyChain
+from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport, Key, Tier
 
 # A lookup ends after so many units at which someone may resume. Whoever has less has nothing.
 _MOST_STOPS = 10
@@ -23,7 +23,7 @@ Levels = list[tuple[int, int]]  # (position, the workers that get exactly so far
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class IndexMatch:
     resumable: Levels
     on_device: Levels  # what is resumable without the host tier
     shared: int  # the longest prefix of which anyone has the growing groups, resumable or not
@@ -99,9 +99,9 @@ class PrefixIndex:
         self._dense &= ~(1 << worker)
 
     def apply(self, worker: int, event: CacheEvent) -> None:
-        if isinstance(event, Stored):
+        if isinstance(event, BlockStored):
             self._store(worker, event)
-        elif isinstance(event, Removed):
+        elif isinstance(event, BlockRemoved):
             checkpoint = self._is_checkpoint(worker, event)
             if not checkpoint:
                 self._units.remove(worker, event.tier, event.keys)
@@ -110,16 +110,18 @@ class PrefixIndex:
         else:
             self._clear(worker)
 
-    def match(self, chain: Chain, among: int) -> Match:
+    def match(self, chain: KeyChain, among: int) -> IndexMatch:
         """How far each of some workers can resume a prompt, short of its last token."""
         units, ends = self._units, self._ends
         near, shared = self._levels(chain, among, units.on_device, ends.on_device)
         if not (units.uses_host or ends.uses_host):
-            return Match(near, near, shared)
+            return IndexMatch(near, near, shared)
         resumable, shared = self._levels(chain, among, units.anywhere, ends.anywhere)
-        return Match(resumable, near, shared)
+        return IndexMatch(resumable, near, shared)
 
-    def _levels(self, chain: Chain, left: int, units: _Lookup, ends: _Lookup) -> tuple[Levels, int]:
+    def _levels(
+        self, chain: KeyChain, left: int, units: _Lookup, ends: _Lookup
+    ) -> tuple[Levels, int]:
         """Walks down from the deepest unit that anyone has, and settles workers on the way."""
         keys, length, unit = chain.keys, len(chain), self._unit
         levels: Levels = []
@@ -142,10 +144,10 @@ class PrefixIndex:
                 depth = next(compress(down, marked), down.stop)
         return levels, shared
 
-    def _is_checkpoint(self, worker: int, event: Stored | Removed) -> bool:
+    def _is_checkpoint(self, worker: int, event: BlockStored | BlockRemoved) -> bool:
         return not self._checkpointed[worker].isdisjoint(event.groups)
 
-    def _store(self, worker: int, event: Stored) -> None:
+    def _store(self, worker: int, event: BlockStored) -> None:
         checkpoint, short = self._is_checkpoint(worker, event), event.stop % self._unit
         if not checkpoint:
             self._units.add(worker, event.tier, event.keys[:-1] if short else event.keys)

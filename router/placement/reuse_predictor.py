@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...cache.keys import Chain
+from ...cache.keys import KeyChain
 from ...core.messages import Key
 from .load import Column
 
@@ -53,16 +53,16 @@ class _Visit(NamedTuple):
     firsts: list[int]  # the ticket of the first time
 
 
-class Past(NamedTuple):
+class ReusePrediction(NamedTuple):
     """What is remembered of a prompt."""
 
-    worth: float  # see Ranking.use
+    retention_priority: float  # see Ranking.use
     kind: int
     hot: int  # the longest prefix that is asked for too often for one worker to keep it alone
     ticket: int  # of the last request that shared the longest known prefix, or 0
 
 
-class Demand:
+class ReusePredictor:
     """Remembers a few keys of each prompt for `_MEMORY` turnovers, so the caches bound its size."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Demand:
     def __len__(self) -> int:
         return len(self._seen)
 
-    def recall(self, chain: Chain, shared: int, workers: int) -> Past:
+    def recall(self, chain: KeyChain, shared: int, workers: int) -> ReusePrediction:
         """`shared` is how many of its tokens some cache has."""
         count, ticket, known, hot = 0, 0, 0, 0
         for i, visit in enumerate(self._earlier(_sample(chain))):
@@ -90,9 +90,9 @@ class Demand:
             hot = max(hot, shared)
         size = bisect.bisect(_SIZES, len(chain) - max(known, shared))
         kind = bisect.bisect(_COUNTS, count) * (len(_SIZES) + 1) + size
-        return Past(float(self._worth[kind]), kind, hot, ticket)
+        return ReusePrediction(float(self._worth[kind]), kind, hot, ticket)
 
-    def note(self, chain: Chain, kind: int, ticket: int, turnovers: float) -> None:
+    def note(self, chain: KeyChain, kind: int, ticket: int, turnovers: float) -> None:
         """Remember a prompt, whose new tokens amount to so many turnovers."""
         keys, cohort = _sample(chain), self._cohorts[-1]
         counts, firsts, known = [1] * len(keys), [ticket] * len(keys), 0
@@ -161,6 +161,6 @@ class Demand:
         return (self._observed + _PRIOR) / (self._expected + _PRIOR)
 
 
-def _sample(chain: Chain) -> list[Key]:
+def _sample(chain: KeyChain) -> list[Key]:
     keys = chain.keys
     return [keys[depth] for depth in _DEPTHS[: bisect.bisect_left(_DEPTHS, len(keys))]]

@@ -45,9 +45,9 @@ class ClusterAdmin(Protocol):
         ...
 
 
-class AdminFront(AdminServicer):
+class AdminRpc(AdminServicer):
     def __init__(self, dispatcher: Dispatcher, cluster: ClusterAdmin | None) -> None:
-        self._dispatcher, self._roster = dispatcher, dispatcher.roster
+        self._dispatcher, self._roster = dispatcher, dispatcher.registry
         self._given_cluster = cluster
         self._one_at_a_time = asyncio.Lock()
         self._operations: set[asyncio.Task[object]] = set()
@@ -59,7 +59,7 @@ class AdminFront(AdminServicer):
                 raise ConfigError(f"seconds: must be from 0 to {_MAX_DRAIN_SECONDS}")
             cluster = self._cluster if request.stop else None
             if cluster:
-                self._keep_a_decode_worker(self._roster.named(request.worker).peer)
+                self._keep_a_decode_worker(self._roster.get(request.worker).peer)
             answers = await self._dispatcher.drain(request.worker, seconds)
             log.info("Drained %s", request.worker)
             if cluster:
@@ -70,7 +70,7 @@ class AdminFront(AdminServicer):
 
     async def Restore(self, request: pb.RestoreRequest, context: _Context) -> pb.RestoreReply:
         async def restore() -> pb.RestoreReply:
-            await self._roster.restore(self._roster.named(request.worker))
+            await self._roster.restore(self._roster.get(request.worker))
             return pb.RestoreReply()
 
         return await self._operate(restore, context)
@@ -82,19 +82,19 @@ class AdminFront(AdminServicer):
             if not request.HasField("replicas") or not least <= request.replicas <= _MAX_REPLICAS:
                 raise ConfigError(f"replicas: {role} takes from {least} to {_MAX_REPLICAS}")
             # The cluster cannot tell which workers are out of rotation. Those go first.
-            own = [link for peer, link in self._roster.links.items() if peer.role == role]
+            own = [link for peer, link in self._roster.connections.items() if peer.role == role]
             idle = [link.peer.name for link in own if link.state != "ready"]
             for name in idle[: max(0, len(own) - request.replicas)]:
                 await self._cluster.stop_worker(name)
             await self._cluster.scale(role, request.replicas)
-            peers = sorted(self._roster.links, key=lambda peer: peer.replica)
+            peers = sorted(self._roster.connections, key=lambda peer: peer.replica)
             return pb.ScaleReply(workers=[peer.name for peer in peers if peer.role == role])
 
         return await self._operate(scale, context)
 
     async def Switch(self, request: pb.SwitchRequest, context: _Context) -> pb.SwitchReply:
         async def switch() -> pb.SwitchReply:
-            peer = self._roster.named(request.worker).peer
+            peer = self._roster.get(request.worker).peer
             role = _role(request.role or ("prefill" if peer.role == "decode" else "decode"))
             if role == peer.role:
                 return pb.SwitchReply(worker=peer.name)
@@ -127,7 +127,7 @@ class AdminFront(AdminServicer):
         return self._given_cluster
 
     def _keep_a_decode_worker(self, leaving: Peer) -> None:
-        if [peer for peer in self._roster.links if peer.role == "decode"] == [leaving]:
+        if [peer for peer in self._roster.connections if peer.role == "decode"] == [leaving]:
             raise ConfigError(f"{leaving.name} is the last decode worker")
 
     async def _operate(self, work: Callable[[], Awaitable[_Reply]], context: _Context) -> _Reply:
@@ -135,7 +135,7 @@ class AdminFront(AdminServicer):
 
         async def in_turn() -> _Reply:
             async with self._one_at_a_time:
-                if problem := self._dispatcher.closed:
+                if problem := self._dispatcher.closed_reason:
                     raise DeploymentError(problem)
                 return await work()
 

@@ -13,9 +13,9 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ...core.errors import RequestError
-from ...core.options import Shape
+from ...core.options import StructuredOutput
 from ..dispatch.generation import Overloaded, Unavailable
-from ..service import Service
+from ..service import RouterService
 
 _MAX_ID_LENGTH = 256
 # gRPC replaces a status whose text outgrows the metadata limit of 8 KiB, once escaped.
@@ -23,7 +23,9 @@ _MAX_DETAILS_LENGTH = 500
 
 
 @contextlib.asynccontextmanager
-async def refusals(service: Service, context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+async def refusals(
+    service: RouterService, context: grpc.aio.ServicerContext
+) -> AsyncIterator[None]:
     """Ends the call with the status that fits the router's error."""
     try:
         yield
@@ -43,17 +45,17 @@ def read_id(request_id: str) -> str:
     return request_id or uuid.uuid4().hex
 
 
-def read_shape(sampling: Any) -> Shape | None:
+def read_shape(sampling: Any) -> StructuredOutput | None:
     """From the oneof `constraint` of either service's sampling message."""
     match field := sampling.WhichOneof("constraint"):
         case "json_schema" | "regex" | "grammar":
-            return Shape(field, getattr(sampling, field), field)
+            return StructuredOutput(field, getattr(sampling, field), field)
         case "choice":
             refuse_unknown_fields(field, sampling.choice)
             texts = [text for _, values in sampling.choice.ListFields() for text in values]
-            return Shape("choice", json.dumps(texts), field)
+            return StructuredOutput("choice", json.dumps(texts), field)
         case "json_object" if sampling.json_object:
-            return Shape("json_schema", '{"type": "object"}', field)
+            return StructuredOutput("json_schema", '{"type": "object"}', field)
     return None
 
 

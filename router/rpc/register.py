@@ -6,14 +6,14 @@ import grpc
 from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from ...proto import router_pb2, router_pb2_grpc
-from ..service import Service
-from .router import GrpcFront
-from .vllm import VllmFront
+from ..service import RouterService
+from .router import RouterRpc
+from .vllm import VllmEngineRpc
 
 
-def add_client_services(server: grpc.aio.Server, service: Service) -> list[str]:
+def add_client_services(server: grpc.aio.Server, service: RouterService) -> list[str]:
     """Returns their full names, for health and reflection."""
-    router_pb2_grpc.add_RouterServicer_to_server(GrpcFront(service), server)
-    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmFront(service), server)
+    router_pb2_grpc.add_RouterServicer_to_server(RouterRpc(service), server)
+    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngineRpc(service), server)
     files = router_pb2.DESCRIPTOR, vllm_engine_pb2.DESCRIPTOR
     return [served.full_name for file in files for served in file.services_by_name.values()]

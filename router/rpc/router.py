@@ -8,18 +8,18 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from ...core.errors import RequestError
-from ...core.options import Options
+from ...core.options import RequestOptions
 from ...proto import router_pb2 as pb
 from ...proto.router_pb2_grpc import RouterServicer
-from ..dispatch.activity import trace_of
-from ..dispatch.generation import Delta
-from ..intake.processor import Chat, Prompt, Request
-from ..service import Service
+from ..dispatch.activity import trace_fields
+from ..dispatch.generation import ChoiceDelta
+from ..intake.processor import Conversation, GenerationRequest, InputPrompt
+from ..service import RouterService
 from .common import read_id, read_shape, refusals, refuse_unknown_fields
 
 
-class GrpcFront(RouterServicer):
-    def __init__(self, service: Service) -> None:
+class RouterRpc(RouterServicer):
+    def __init__(self, service: RouterService) -> None:
         self._service = service
 
     async def Generate(
@@ -27,7 +27,7 @@ class GrpcFront(RouterServicer):
     ) -> None:
         # When the client hangs up, gRPC cancels this task, which leaves the `with` block.
         async with refusals(self._service, context):
-            job = await self._service.intake.admit(_read_request(request))
+            job = await self._service.processor.process(_read_request(request))
             with self._service.dispatcher.run(job) as generation:
                 async for deltas in generation.deltas():
                     for delta in deltas:
@@ -40,9 +40,9 @@ class GrpcFront(RouterServicer):
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> pb.PlaceReply:
         async with refusals(self._service, context):
-            job = await self._service.intake.admit(_read_request(request))
-            prompt, scored = job.questions[0].prompt, job.questions[0].sampling.prompt_logprobs
-            route = self._service.dispatcher.preview(prompt, job.salt, scored)
+            job = await self._service.processor.process(_read_request(request))
+            prompt, scored = job.prompts[0].token_ids, job.prompts[0].sampling.prompt_logprobs
+            route = self._service.dispatcher.preview(prompt, job.cache_salt, scored)
         return pb.PlaceReply(
             prefill_worker=route.prefill and route.prefill.name,
             decode_worker=route.decode.name,
@@ -55,25 +55,25 @@ class GrpcFront(RouterServicer):
     async def Status(self, request: pb.StatusRequest, context: object) -> pb.StatusReply:
         return ParseDict(await self._service.status(), pb.StatusReply(), ignore_unknown_fields=True)
 
-    def _reply(self, request_id: str, delta: Delta) -> pb.GenerateReply:
-        choice, prompt = delta.choice, delta.choice.question.prompt
+    def _reply(self, request_id: str, delta: ChoiceDelta) -> pb.GenerateReply:
+        choice, prompt = delta.choice, delta.choice.prompt.token_ids
         reply = pb.GenerateReply(
             request_id=request_id,
             choice=choice.index,
             text=delta.text,
             token_ids=[token.token for token in delta.tokens],
         )
-        if choice.question.sampling.logprobs is not None:
+        if choice.prompt.sampling.logprobs is not None:
             reply.logprobs.extend(self._logprob(t.token, t.logprob, t.top) for t in delta.tokens)
-        if delta.first and choice.prompt_scores:
-            for token, score in zip(prompt[1:], choice.prompt_scores, strict=True):
+        if delta.is_first and choice.prompt_logprobs:
+            for token, score in zip(prompt[1:], choice.prompt_logprobs, strict=True):
                 reply.prompt_logprobs.append(self._logprob(token, score.logprob, score.top))
-        if delta.finish:
-            reply.finish_reason = delta.finish
+        if delta.finish_reason:
+            reply.finish_reason = delta.finish_reason
             reply.usage.prompt_tokens = len(prompt)
             reply.usage.completion_tokens = len(choice.token_ids)
             reply.usage.cached_tokens = choice.cached_tokens
-            reply.trace.CopyFrom(pb.Trace(**trace_of(choice)))
+            reply.trace.CopyFrom(pb.Trace(**trace_fields(choice)))
         return reply
 
     def _logprob(
@@ -87,20 +87,22 @@ class GrpcFront(RouterServicer):
         )
 
 
-def _read_request(request: pb.GenerateRequest) -> Request:
+def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
     sampling = request.sampling
     refuse_unknown_fields("request", request)
     refuse_unknown_fields("sampling", sampling)
-    given = {f.name: value for f, value in sampling.ListFields() if hasattr(Options, f.name)}
+    given = {f.name: value for f, value in sampling.ListFields() if hasattr(RequestOptions, f.name)}
     given["stop"] = tuple(sampling.stop)
     given["stop_token_ids"] = tuple(sampling.stop_token_ids)
     given["logit_bias"] = tuple(sorted(sampling.logit_bias.items()))
-    options = Options(**given, cache_salt=request.cache_salt, shape=read_shape(sampling))
+    options = RequestOptions(
+        **given, cache_salt=request.cache_salt, structured_output=read_shape(sampling)
+    )
     prompts = [_read_prompt(request)]
-    return Request(read_id(request.request_id), prompts, options, request.ByteSize())
+    return GenerationRequest(read_id(request.request_id), prompts, options, request.ByteSize())
 
 
-def _read_prompt(request: pb.GenerateRequest) -> Prompt:
+def _read_prompt(request: pb.GenerateRequest) -> InputPrompt:
     match request.WhichOneof("prompt"):
         case "text":
             return request.text
@@ -108,7 +110,7 @@ def _read_prompt(request: pb.GenerateRequest) -> Prompt:
             return list(request.token_ids.ids)
         case "chat":
             refuse_unknown_fields("chat", request.chat)
-            return Chat([_read_message(message) for message in request.chat.messages])
+            return Conversation([_read_message(message) for message in request.chat.messages])
     raise RequestError("prompt", "is required: set text, token_ids or chat")
 
 

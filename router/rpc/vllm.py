@@ -23,12 +23,12 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 from ...cache.keys import UNIT
 from ...core.errors import RequestError
 from ...core.messages import Token
-from ...core.options import Options
+from ...core.options import RequestOptions
 from ..dispatch.generation import Choice
-from ..intake.defaults import read_defaults
-from ..intake.processor import Request
+from ..intake.defaults import read_generation_defaults
+from ..intake.processor import GenerationRequest
 from ..monitoring.collector import answering, cache_usage
-from ..service import Service
+from ..service import RouterService
 from .common import read_id, read_shape, refusals, refuse_unknown_fields
 
 _TOKENIZER_FILES = ("tokenizer*", "*.jinja", "*_tokens*.json", "config.json", "generation_*.json")
@@ -45,16 +45,16 @@ _UNSUPPORTED = {
 }
 
 
-class VllmFront(VllmEngineServicer):
-    def __init__(self, service: Service) -> None:
+class VllmEngineRpc(VllmEngineServicer):
+    def __init__(self, service: RouterService) -> None:
         self._service = service
-        self._defaults = read_defaults(service.model, service.tokenizer.eos_token_id)
+        self._defaults = read_generation_defaults(service.model, service.tokenizer.eos_token_id)
 
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
         async with refusals(self._service, context):
-            job = await self._service.intake.admit(_read_request(request))
+            job = await self._service.processor.process(_read_request(request))
             replies = _Replies(request)
             with self._service.dispatcher.run(job) as generation:
                 async for deltas in generation.deltas():
@@ -62,7 +62,7 @@ class VllmFront(VllmEngineServicer):
                         replies.tokens[delta.choice.index] += delta.tokens
                         if request.stream and delta.tokens:
                             await context.write(replies.chunk(delta.choice, delta.tokens))
-                        if delta.finish:
+                        if delta.finish_reason:
                             await context.write(replies.complete(delta.choice))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortResponse:
@@ -158,17 +158,17 @@ class _Replies:
         tokens = self.tokens.pop(choice.index)
         reply = pb.GenerateComplete(
             output_ids=choice.token_ids,
-            finish_reason=choice.finish,
+            finish_reason=choice.finish_reason,
             **self._shared(choice, tokens, with_prompt=True),
         )
-        if choice.text.matched is not None:
-            reply.matched_stop_str = choice.text.matched
-        elif choice.finish == "stop" and choice.token_ids[-1] in self._asked.stop_token_ids:
+        if choice.detokenizer.matched_stop is not None:
+            reply.matched_stop_str = choice.detokenizer.matched_stop
+        elif choice.finish_reason == "stop" and choice.token_ids[-1] in self._asked.stop_token_ids:
             reply.matched_token_id = choice.token_ids[-1]
         return pb.GenerateResponse(complete=reply)
 
     def _shared(self, choice: Choice, tokens: list[Token], with_prompt: bool) -> dict[str, Any]:
-        asked, prompt = self._asked, choice.question.prompt
+        asked, prompt = self._asked, choice.prompt.token_ids
         fields: dict[str, Any] = {
             "index": choice.index,
             "prompt_tokens": len(prompt),
@@ -181,7 +181,7 @@ class _Replies:
                 token_logprobs=[token.logprob or 0 for token in tokens],
                 top_logprobs=_tops((token.top or [] for token in tokens), asked.logprobs),
             )
-        if with_prompt and (scores := choice.prompt_scores) is not None:
+        if with_prompt and (scores := choice.prompt_logprobs) is not None:
             values = [None, *(score.logprob for score in scores)]
             fields["input_logprobs"] = pb.InputLogProbs(
                 token_ids=prompt,
@@ -201,7 +201,7 @@ def _tops(tops: Iterable[Sequence[tuple[int, float]]], count: int) -> list[pb.To
     ]
 
 
-def _read_request(request: pb.GenerateRequest) -> Request:
+def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
     asked = request.sampling_params
     for name, message in (("request", request), ("sampling_params", asked)):
         refuse_unknown_fields(name, message)
@@ -215,16 +215,18 @@ def _read_request(request: pb.GenerateRequest) -> Request:
     limit = asked.max_tokens if asked.HasField("max_tokens") else None
     generous = limit is not None and limit >= max(1, asked.min_tokens)
     options = _read_options(asked, None if generous else limit)
-    return Request(read_id(request.request_id), [prompt], options, request.ByteSize(), limit)
+    return GenerationRequest(
+        read_id(request.request_id), [prompt], options, request.ByteSize(), limit
+    )
 
 
-def _read_options(asked: pb.SamplingParams, max_tokens: int | None) -> Options:
+def _read_options(asked: pb.SamplingParams, max_tokens: int | None) -> RequestOptions:
     """The gateway has applied the model's defaults, so an unset field is neutral."""
     counts = {f: getattr(asked, f) for f in ("logprobs", "prompt_logprobs") if asked.HasField(f)}
     for field, count in counts.items():
         if count < 0:
             raise RequestError(field, "cannot be had for the whole vocabulary")
-    return Options(
+    return RequestOptions(
         max_tokens=max_tokens,
         min_tokens=asked.min_tokens,
         temperature=asked.temperature if asked.HasField("temperature") else 1.0,
@@ -243,7 +245,7 @@ def _read_options(asked: pb.SamplingParams, max_tokens: int | None) -> Options:
         prompt_logprobs="prompt_logprobs" in counts,
         logit_bias=tuple(sorted(asked.logit_bias.items())),
         skip_special_tokens=asked.skip_special_tokens,
-        shape=read_shape(asked),
+        structured_output=read_shape(asked),
     )
 
 

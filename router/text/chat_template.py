@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...core.errors import RequestError
-from .conversation import Chat, Form, Message, Tool
+from .conversation import ChatMessage, Conversation, ResponseSyntax, Tool
 from .tokenizer import Tokenizer
 from .tool_formats import FORMATS, HARMONY, HARMONY_THINKING, HERMES, MARK, THINKING, Calls
 
@@ -40,10 +40,14 @@ class ChatTemplate:
         source = tokenizer.template_source + sample
         known = (calls for calls in FORMATS.values() if all(sign in source for sign in calls.signs))
         self.calls = next(known, HERMES)
-        pairs = (pair for pair in THINKING if pair.close in source or pair.close in tokenizer.added)
+        pairs = (
+            pair
+            for pair in THINKING
+            if pair.close in source or pair.close in tokenizer.added_tokens
+        )
         self._thinking = HARMONY_THINKING if self.calls is HARMONY else next(pairs, None)
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         """The prompt, special tokens such as BOS included. Raises RequestError."""
         messages = _checked(chat.messages)
         if self.calls.call_id:
@@ -56,9 +60,9 @@ class ChatTemplate:
         tools = [_described(tool) for tool in chat.tools]
         if tools and not self._lists_tools:
             messages, tools = _instructed(messages, tools, self.calls), []
-        return self._tokenizer.render_chat(messages, tools, chat.ending, chat.variables)
+        return self._tokenizer.render_chat(messages, tools, chat.ending, chat.template_kwargs)
 
-    def form(self, chat: Chat, prompt: str, shaped: bool) -> Form:
+    def form(self, chat: Conversation, prompt: str, shaped: bool) -> ResponseSyntax:
         """Of the answer that follows this prompt."""
         thinking, begun = self._thinking, chat.ending == "open turn"
         if thinking and begun:
@@ -70,18 +74,26 @@ class ChatTemplate:
             begun = ending.endswith(thinking.open)
             if ending.endswith(thinking.close):
                 thinking = None
-        tools = {tool.name: tool for tool in chat.forced or chat.tools}
-        return Form(self.calls, thinking, begun, tools, bool(chat.forced), chat.parallel, shaped)
+        tools = {tool.name: tool for tool in chat.forced_tools or chat.tools}
+        return ResponseSyntax(
+            self.calls,
+            thinking,
+            begun,
+            tools,
+            bool(chat.forced_tools),
+            chat.parallel_tool_calls,
+            shaped,
+        )
 
-    def marks(self, form: Form) -> frozenset[int]:
+    def marks(self, form: ResponseSyntax) -> frozenset[int]:
         """The tokens that divide such an answer, so that its text must keep them."""
         texts = [form.thinking.open, form.thinking.close] if form.thinking else []
         if form.tools:
             texts += [form.calls.write([("f", {"key": 0})]), form.calls.aside.replace("\\", "")]
-        added = self._tokenizer.added
+        added = self._tokenizer.added_tokens
         return frozenset(added[mark] for mark in MARK.findall(" ".join(texts)) if mark in added)
 
-    def _find_habits(self, question: Message, tool: Tool) -> tuple[_Habits | None, str]:
+    def _find_habits(self, question: ChatMessage, tool: Tool) -> tuple[_Habits | None, str]:
         """And a prompt with a call in it. None if the template drops calls or their results."""
         function = {"name": tool.name, "arguments": {"probe_key": "probe value"}}
         call = {"id": "123456789", "type": "function", "function": function}
@@ -94,14 +106,14 @@ class ChatTemplate:
                 return habits, text
         return None, ""
 
-    def _try(self, messages: list[Message], tool: Tool) -> str:
+    def _try(self, messages: list[ChatMessage], tool: Tool) -> str:
         try:
             return self._tokenizer.render_chat(messages, [_described(tool)], "new turn", {})
         except RequestError:
             return ""
 
 
-def _checked(messages: list[Message]) -> list[Message]:
+def _checked(messages: list[ChatMessage]) -> list[ChatMessage]:
     if not messages:
         raise RequestError("messages", "must not be empty")
     for index, message in enumerate(messages):
@@ -110,12 +122,12 @@ def _checked(messages: list[Message]) -> list[Message]:
     return [message | {"role": _ROLES[message["role"]]} for message in messages]
 
 
-def _described(tool: Tool) -> Message:
+def _described(tool: Tool) -> ChatMessage:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
-def _adapted(message: Message, habits: _Habits) -> Message:
+def _adapted(message: ChatMessage, habits: _Habits) -> ChatMessage:
     if not (calls := message.get("tool_calls")):
         return message
     if habits.json_text:
@@ -123,11 +135,11 @@ def _adapted(message: Message, habits: _Habits) -> Message:
     return message | {"content": message["content"] or habits.no_content, "tool_calls": calls}
 
 
-def _with_json_text(function: Message) -> Message:
+def _with_json_text(function: ChatMessage) -> ChatMessage:
     return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
-def _renumbered(messages: list[Message], pattern: str) -> list[Message]:
+def _renumbered(messages: list[ChatMessage], pattern: str) -> list[ChatMessage]:
     """Ids by position, so that a longer conversation keeps the prefix of a shorter one."""
     numbers, new_ids, renumbered = itertools.count(), {}, []
     for message in map(dict, messages):
@@ -141,9 +153,9 @@ def _renumbered(messages: list[Message], pattern: str) -> list[Message]:
     return renumbered
 
 
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+def _one_call_a_turn(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Each call followed by its result, for templates that refuse or drop a turn's second call."""
-    waiting: dict[str, Message] = {}
+    waiting: dict[str, ChatMessage] = {}
     for message in messages:
         if message["role"] != "tool":
             yield from waiting.values()
@@ -162,9 +174,9 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     yield from waiting.values()
 
 
-def _as_plain_turns(messages: list[Message], form: Calls) -> list[Message]:
+def _as_plain_turns(messages: list[ChatMessage], form: Calls) -> list[ChatMessage]:
     """Calls become the assistant's text. Results become the user's, who still takes one turn."""
-    turns: list[Message] = []
+    turns: list[ChatMessage] = []
     after_result = False
     for message in messages:
         role, content = message["role"], message["content"]
@@ -180,7 +192,9 @@ def _as_plain_turns(messages: list[Message], form: Calls) -> list[Message]:
     return turns
 
 
-def _instructed(messages: list[Message], tools: list[Message], form: Calls) -> list[Message]:
+def _instructed(
+    messages: list[ChatMessage], tools: list[ChatMessage], form: Calls
+) -> list[ChatMessage]:
     """In the first message, since not every template has a system role."""
     text = _INSTRUCTIONS.format(
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),

@@ -10,7 +10,7 @@ from .tool_formats import Calls, Thinking
 
 # `role`, `content`, and maybe `name`, `reasoning_content`, `tool_call_id` and `tool_calls`.
 # Each of those is `{"id", "type", "function": {"name", "arguments"}}`, its arguments a dict.
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 _ANNOTATIONS = {
     "title",
@@ -93,17 +93,17 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
+class Conversation:
+    messages: list[ChatMessage]
     tools: tuple[Tool, ...] = ()
-    forced: tuple[Tool, ...] = ()  # one of these must be called
-    parallel: bool = True  # whether the answer may hold several calls
+    forced_tools: tuple[Tool, ...] = ()  # one of these must be called
+    parallel_tool_calls: bool = True  # whether the answer may hold several calls
     ending: Literal["new turn", "open turn", "nothing"] = "new turn"  # how the prompt ends
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
 
 @dataclass(frozen=True)
-class Form:
+class ResponseSyntax:
     """What a chat's answer may hold. The grammar enforces this, and the parser expects it."""
 
     calls: Calls

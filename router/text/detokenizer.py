@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Joins tokens' bytes and decodes those, so text that has been released never changes.
 
     Decoding ids again as they grow lacks that property: with byte fallback, one stray byte turns
@@ -22,23 +22,23 @@ class TextStream:
         self,
         tokenizer: Tokenizer,
         stop: tuple[str, ...],
-        opening: bool,
-        shown: frozenset[int] = frozenset(),
+        starts_text: bool,
+        shown_special_ids: frozenset[int] = frozenset(),
     ) -> None:
         """With `opening`, the answer begins a text. The special tokens in `shown` are spelt out."""
-        self._shown = shown
+        self._shown = shown_special_ids
         self._tokenizer = tokenizer
         self._stop = stop
         self._initials = {string[0] for string in stop}
-        self._opening = opening
+        self._opening = starts_text
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""  # may turn out to begin a stop string
-        self.length = 0  # characters decoded, released or not
-        self.matched: str | None = None  # the stop string that ended it
+        self.num_chars = 0  # characters decoded, released or not
+        self.matched_stop: str | None = None  # the stop string that ended it
 
     @property
     def stopped(self) -> bool:
-        return self.matched is not None
+        return self.matched_stop is not None
 
     def add(self, token: int, may_stop: bool) -> str:
         """The text that this token releases."""
@@ -46,12 +46,12 @@ class TextStream:
         data = tokenizer.token_bytes(token) if token in self._shown else tokenizer.text_bytes(token)
         if self._opening and data:
             self._opening = False
-            data = tokenizer.opening_bytes(token)
+            data = tokenizer.first_token_bytes(token)
         text = self._decoder.decode(data)
-        self.length += len(text)
+        self.num_chars += len(text)
         return self._release(text, may_stop) if self._stop else text
 
-    def end(self) -> str:
+    def flush(self) -> str:
         """What was held back. An unfinished character becomes U+FFFD."""
         return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
 
@@ -63,7 +63,7 @@ class TextStream:
             found = [text.find(string, max(0, old - len(string) + 1)) for string in self._stop]
             if max(found) >= 0:
                 first = min(start for start in found if start >= 0)
-                self.matched = self._stop[found.index(first)]
+                self.matched_stop = self._stop[found.index(first)]
                 return text[:first]
         cut = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
         self._held = text[cut:]

@@ -48,11 +48,11 @@ class Tokenizer:
         special = {entry.content: token for token, entry in added.items() if entry.special}
         shown = _CHANNEL_MARKS if special.keys() >= _CHANNEL_MARKS else ()
         self._silent = {token for name, token in special.items() if name not in shown}
-        self.special = frozenset(special.values())
-        self.added = {entry.content: token for token, entry in added.items()}
+        self.special_ids = frozenset(special.values())
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
         self._anchor = self.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self._wrapper.eos_token_id
-        self.longest_token = max(map(len, self._backend.get_vocab()))  # in characters
+        self.max_token_chars = max(map(len, self._backend.get_vocab()))  # in characters
         self.as_json = functools.cache(self._backend.to_str)
         self.token_bytes = functools.cache(self._token_bytes)
         self.label = functools.cache(self._label)
@@ -63,7 +63,7 @@ class Tokenizer:
         return template if isinstance(template, str) else "\n".join(template.values())
 
     @property
-    def named_tokens(self) -> dict[str, str]:
+    def special_tokens_map(self) -> dict[str, str]:
         """Such as `eos_token`."""
         return dict(self._wrapper.special_tokens_map)
 
@@ -104,7 +104,7 @@ class Tokenizer:
         """What a token adds to a text. Special tokens add nothing, but for channel marks."""
         return b"" if token in self._silent else self.token_bytes(token)
 
-    def opening_bytes(self, token: int) -> bytes:
+    def first_token_bytes(self, token: int) -> bytes:
         """The same for a text's first token, whose leading space SentencePiece drops."""
         text = self._backend.decode([token], skip_special_tokens=False)
         return self.text_bytes(token) if "\ufffd" in text else text.encode()

@@ -14,7 +14,7 @@ from typing import Any
 
 import regex
 
-from .conversation import Form, Tool, json_type
+from .conversation import ResponseSyntax, Tool, json_type
 from .scanner import Reading, Scanner
 from .tool_formats import HARMONY, MARK, Tags
 
@@ -44,7 +44,7 @@ class Parts:
 
 
 class AnswerParser:
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: ResponseSyntax) -> None:
         self._form = form
         self._scanner = Scanner()
         self._parts = Parts()

@@ -50,7 +50,7 @@ def test_it_passes_on_the_triton_kernels(make_ops, capsys):
 def test_it_names_a_wrong_kernel(capsys):
     class Wrong(TorchOps):
         def mix(self, out, x, shares, add=False):
-            super().mix(out, x, 1.01 * shares, add)
+            super().weighted_sum(out, x, 1.01 * shares, add)
 
         def rms_norm(self, out, *_):
             out.fill_(torch.nan)

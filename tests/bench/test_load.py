@@ -56,10 +56,10 @@ def test_failures_are_named_and_are_not_goodput(served):
 
 def test_percentiles_and_goodput_follow_their_definitions():
     outcomes = [
-        load.Outcome(0.0, [0.1, 0.2, 0.3], output_tokens=3),
-        load.Outcome(1.0, [1.5, 2.0], output_tokens=11),
-        load.Outcome(0.0, [0.2], output_tokens=1),
-        load.Outcome(0.0, [0.01], error="cut off"),
+        load.LoadResult(0.0, [0.1, 0.2, 0.3], output_tokens=3),
+        load.LoadResult(1.0, [1.5, 2.0], output_tokens=11),
+        load.LoadResult(0.0, [0.2], output_tokens=1),
+        load.LoadResult(0.0, [0.01], error="cut off"),
     ]
     summary = summarise(outcomes, Objectives(first_token=600, per_token=60))
     assert summary.first_token_ms == pytest.approx({"p50": 200, "p90": 500, "p99": 500, "max": 500})
@@ -68,4 +68,4 @@ def test_percentiles_and_goodput_follow_their_definitions():
 
 
 def test_poisson_arrivals_have_the_rate_that_was_asked_for():
-    assert load.synthetic(2001, 1, 1, 50, seed=0)[-1].due == pytest.approx(40, rel=0.1)
+    assert load.synthetic_requests(2001, 1, 1, 50, seed=0)[-1].due == pytest.approx(40, rel=0.1)

@@ -8,9 +8,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from kvspan.bench.replay.simulator import Replay, Scenario
+from kvspan.bench.replay.simulator import ReplaySimulator, Scenario
 from kvspan.bench.replay.trace import make_trace, read_trace
-from kvspan.cache.spec import Geometry, TensorSpec
+from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.cli.replay import replay
 from kvspan.core.errors import ConfigError
 from support import traffic
@@ -27,8 +27,8 @@ TABLE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-06 18:15:50.5000000,1100,9
 """
 HYBRID = (
-    (Geometry("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),
-    (Geometry("state", (TensorSpec("s", 1, ("d",), (1 << 15,), "float32"),), "recurrent"),),
+    (KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),
+    (KVCacheSpec("state", (TensorSpec("s", 1, ("d",), (1 << 15,), "float32"),), "recurrent"),),
 )
 
 
@@ -59,10 +59,10 @@ def run(monkeypatch):
 
 def simulate(rows, **scenario):
     trace = make_trace([("", list(row.items())) for row in rows])
-    simulation = Replay(trace, Scenario(**scenario))
+    simulation = ReplaySimulator(trace, Scenario(**scenario))
     summary = simulation.run()
     assert len(simulation.outcomes) + summary.refused == len(rows)
-    assert not any(any(worker.cache.pool.in_use) for worker in simulation.workers.values())
+    assert not any(any(worker.cache.pool.num_in_use) for worker in simulation.workers.values())
     return summary
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvspan.cache.groups import form_groups
+from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
-from kvspan.cache.pool import longest_sequence
-from kvspan.core.messages import Hints, Sampling
-from kvspan.engine.scheduler.request import Reuse, Sequence, Stage
+from kvspan.cache.pool import max_sequence_length
+from kvspan.core.messages import RoutingHints, SamplingParams
+from kvspan.engine.scheduler.request import PrefixState, Request, RequestStatus
 from support.fake_rank import STOP, Bench, believe, scheduler_for, successor
 from support.spans import attention, models, recurrent
 
@@ -29,19 +29,19 @@ def text(length, seed=0):
 
 
 def ask(prompt, count=1, stops=(), **reuse):
-    sampling = Sampling(count, stop_token_ids=stops)
-    return Sequence(0, list(prompt), sampling, print, reuse=Reuse(**reuse))
+    sampling = SamplingParams(count, stop_token_ids=stops)
+    return Request(0, list(prompt), sampling, print, prefix=PrefixState(**reuse))
 
 
 def bench_for(kind, block=16, size=1 << 20, budget=64, **options):
-    return Bench(scheduler_for(form_groups(KINDS[kind], block), size, 4, budget, **options))
+    return Bench(scheduler_for(build_groups(KINDS[kind], block), size, 4, budget, **options))
 
 
 def account_for_every_page(bench):
     cache = bench.cache
     bench.flush()
-    cache.announce(cache.take_fresh())
-    assert believe(bench.heard, cache.take_events()) == believe(set(), cache.census())
+    cache.announce(cache.take_unannounced())
+    assert believe(bench.heard, cache.take_events()) == believe(set(), cache.resync_events())
     for tree in cache.trees:
         nodes = tree.nodes.values()
         kept = {page for node in nodes for page in node.pages}
@@ -67,9 +67,9 @@ def account_for_every_page(bench):
 def test_any_traffic_reads_right_rows_and_loses_no_page(
     caches, block, budget, stages, room, host, seed
 ):
-    rng, groups = random.Random(seed), form_groups(caches, block)
+    rng, groups = random.Random(seed), build_groups(caches, block)
     size = max(group.page_bytes for group in groups)
-    while min(longest_sequence(groups, int(size * r), budget, 200) for r in (1, room)) < 200:
+    while min(max_sequence_length(groups, int(size * r), budget, 200) for r in (1, room)) < 200:
         size += size // 8
     tier = {"host_size": int(size * host), "watermark": rng.choice([0, 0.7, 1])}
     scheduler = scheduler_for(groups, int(size * room), 4, budget, stages, 64, **tier)
@@ -80,7 +80,7 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
             earlier = rng.choice(sequences).tokens if sequences else []
             prompt = earlier[: rng.choice([0, rng.randrange(200), 999, 999])]
             prompt = (prompt + text(rng.choice([0, 1, 30, 90]), rng.random()))[:160] or [3]
-            hints = Hints(fork=rng.randrange(len(prompt)))
+            hints = RoutingHints(fork=rng.randrange(len(prompt)))
             salt = rng.choice("aaab")
             sequences.append(ask(prompt, rng.randint(1, 40), (STOP,), salt=salt, hints=hints))
             sequences[-1].import_length = min(rng.choice([0, 0, 37, 999]), len(prompt) - 1)
@@ -88,8 +88,8 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
         if sequences and rng.random() < 0.005:
             aborted.add(victim := rng.choice(sequences))
             scheduler.remove(victim)
-        for sequence in list(scheduler.seated):
-            if sequence.stage is Stage.IMPORTING and rng.random() < 0.5:
+        for sequence in list(scheduler.running):
+            if sequence.status is RequestStatus.IMPORTING and rng.random() < 0.5:
                 bench.complete_import(sequence)
         if len(bench.flight) <= stages:
             step = bench.advance().step
@@ -97,9 +97,11 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
             assert stages == 1 or not step.fed
         if rng.random() < 0.7:
             bench.apply()
-        slots = [n for n, g in zip(scheduler.pool.in_use, groups, strict=True) if g.in_place]
-        assert all(count == len(scheduler.seated) for count in slots)
-        if len(sequences) == 20 and all(s.stage is Stage.ENDED for s in sequences):
+        slots = [
+            n for n, g in zip(scheduler.pool.num_in_use, groups, strict=True) if g.is_recurrent
+        ]
+        assert all(count == len(scheduler.running) for count in slots)
+        if len(sequences) == 20 and all(s.stage is RequestStatus.FINISHED for s in sequences):
             break
 
     for sequence in set(sequences) - aborted:
@@ -143,7 +145,7 @@ def test_a_fork_gets_a_checkpoint_from_a_hint_or_from_the_second_prompt(kind):
     shared = text(200)
     prompts = [shared + text(50, seed) for seed in (1, 2, 3)]
     hinted = bench_for(kind)
-    assert hinted.finish(ask(prompts[0], hints=Hints(fork=200))).cached_tokens == 0
+    assert hinted.finish(ask(prompts[0], hints=RoutingHints(fork=200))).cached_tokens == 0
     assert hinted.finish(ask(prompts[1])).cached_tokens == 192
     alone = bench_for(kind)
     assert [alone.finish(ask(prompt)).cached_tokens for prompt in prompts] == [0, 0, 192]
@@ -168,11 +170,11 @@ def test_prompts_that_arrive_together_compute_their_prefix_once(kind):
 @kinds
 def test_requests_that_share_a_prefix_need_room_for_it_once(kind):
     bench, shared = bench_for(kind, size=64 << 10), text(600)
-    bench.finish(ask(shared, hints=Hints(fork=600)))
+    bench.finish(ask(shared, hints=RoutingHints(fork=600)))
     for seed in (1, 2, 3):
         bench.scheduler.add(ask(shared + text(5, seed), 9))
     bench.advance()
-    assert len(bench.scheduler.seated) == 3
+    assert len(bench.scheduler.running) == 3
 
 
 @kinds

@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 from kvspan.cli.main import app
 from kvspan.cluster.doctor.doctor import _worker_nodes
-from kvspan.cluster.launch.host import own_address
+from kvspan.cluster.launch.host import resolve_host_address
 from kvspan.cluster.runtime.connection import _await_head, ray_address, stop_limit
-from kvspan.cluster.runtime.placement import Node
+from kvspan.cluster.runtime.placement import ClusterNode
 from kvspan.core.errors import ConfigError, DeploymentError
 from kvspan.core.settings import ClusterSettings, load_settings, parse_settings
-from kvspan.router.auth import check_safety
+from kvspan.router.auth import check_security_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TWO = str(EXAMPLES / "two-dgx.yaml")
@@ -42,7 +42,7 @@ def test_the_ray_job_asks_for_what_its_settings_need_and_for_a_real_key():
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert (own.node_labels, own.tp) == (group["labels"], int(limits["nvidia.com/gpu"]))
     with pytest.raises(ConfigError, match="api_key"):
-        check_safety(settings.router)
+        check_security_settings(settings.router)
 
 
 def test_a_dry_run_shows_each_hosts_command_and_no_secret(tmp_path, monkeypatch):
@@ -66,7 +66,7 @@ def test_a_quoted_home_folder_is_expanded(monkeypatch):
 
 
 def test_the_doctor_examines_the_nodes_that_a_selector_names():
-    nodes = [Node(name, name, name, {"rack": name}) for name in "abcd"]
+    nodes = [ClusterNode(name, name, name, {"rack": name}) for name in "abcd"]
     selectors = {"prefill": "in(a,b)", "decode": "!in(a,b,c)"}
     roles = {role: {"node_labels": {"rack": own}} for role, own in selectors.items()}
     examined = _worker_nodes(nodes, parse_settings({"model": "m"} | roles))
@@ -107,11 +107,13 @@ def test_a_host_that_cannot_be_started_is_named():
 
 
 def test_a_host_checks_its_own_address():
-    assert own_address("localhost", None) == own_address("any", "lo") == "127.0.0.1"
+    assert (
+        resolve_host_address("localhost", None) == resolve_host_address("any", "lo") == "127.0.0.1"
+    )
     with pytest.raises(ConfigError, match=r"has no none0 with an address: .*lo \(127.0.0.1\)"):
-        own_address("any", "none0")
+        resolve_host_address("any", "none0")
     with pytest.raises(ConfigError, match="not an address of that host"):
-        own_address("127.0.0.9", None)
+        resolve_host_address("127.0.0.9", None)
 
 
 def test_only_a_job_takes_its_cluster_from_the_environment(monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvspan.cluster.mps import CONTROL, PIPE_VARIABLE, Daemon
+from kvspan.cluster.mps import CONTROL, PIPE_VARIABLE, MpsDaemon
 from kvspan.core.errors import ConfigError, DeploymentError
 from support import SUPPORT, zoo
 from support.deployed import Server, wait_until
@@ -49,7 +49,7 @@ def another_job(tmp_path_factory, monkeypatch):
 
 
 def test_a_daemon_is_private_and_is_started_again_only_if_it_does_not_answer():
-    daemon = Daemon()
+    daemon = MpsDaemon()
     first = daemon_in(folder := daemon.ensure())
     assert Path(folder).stat().st_mode & 0o777 == 0o700
     assert daemon_in(daemon.ensure()) == first
@@ -75,9 +75,12 @@ def test_a_program_that_is_missing_or_fails_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         with pytest.raises(ConfigError, match=f"cluster.mps: {CONTROL} is not on PATH"):
-            Daemon()
+            MpsDaemon()
         patch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.defpath}")
-        with contextlib.closing(Daemon()) as daemon, pytest.raises(DeploymentError, match="driver"):
+        with (
+            contextlib.closing(MpsDaemon()) as daemon,
+            pytest.raises(DeploymentError, match="driver"),
+        ):
             daemon.ensure()
 
 

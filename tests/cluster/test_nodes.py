@@ -11,18 +11,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvspan.cluster.actors import localise
-from kvspan.cluster.runtime.placement import Node, fit, lacking, matches, on_cpus, on_gpus
+from kvspan.cluster.actors import with_local_models
+from kvspan.cluster.runtime.placement import (
+    ClusterNode,
+    explain_shortage,
+    fit_ranks,
+    matches_labels,
+    place_on_cpus,
+    place_on_gpus,
+)
 from kvspan.core.aio import Backoff
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import RoleSettings, parse_settings
-from kvspan.engine.config import draw_blueprints
+from kvspan.engine.config import build_worker_configs
 from kvspan.models.loading.source import open_model
 from support import zoo
 
 
 def node(name, gpus=0, cpus=0, **labels):
-    return Node(name, name, name, labels, cpus, gpus, gpus)
+    return ClusterNode(name, name, name, labels, cpus, gpus, gpus)
 
 
 def names(nodes):
@@ -32,7 +39,7 @@ def names(nodes):
 def on(tenants, share=False, **layout):
     """`tenants` has a digit for each GPU."""
     nodes = {node(name, len(gpus)): list(map(int, gpus)) for name, gpus in tenants.items()}
-    return names(on_gpus(nodes, RoleSettings(**layout), share))
+    return names(place_on_gpus(nodes, RoleSettings(**layout), share))
 
 
 def test_a_worker_stays_on_the_fullest_node_that_holds_it():
@@ -57,7 +64,7 @@ def test_gpus_are_shared_last_and_least_and_never_within_a_worker():
 @given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 8), st.integers(1, 4))
 def test_whatever_has_room_is_placed_within_it(sizes, tp, pp):
     room = {node(str(number)): size for number, size in enumerate(sizes)}
-    chosen = fit(room, tp, pp)
+    chosen = fit_ranks(room, tp, pp)
     assert (chosen is None) == (sum(sizes) < tp * pp)
     if chosen:
         assert len(chosen) == tp * pp
@@ -68,11 +75,11 @@ def test_whatever_has_room_is_placed_within_it(sizes, tp, pp):
 
 def test_on_cpus_workers_spread_and_more_ranks_than_cores_still_start():
     head, a, b = node("h"), node("a", cpus=2), node("b", cpus=2)
-    assert names(on_cpus({a: 1, b: 0}, RoleSettings(tp=2))) == "bb"
-    assert names(on_cpus({a: 0, b: 0}, RoleSettings(tp=3))) == "aab"
-    assert names(on_cpus({a: 0, b: 0}, RoleSettings(tp=5))) == "aaaaa"
-    assert names(on_cpus({head: 4}, RoleSettings(tp=2))) == "hh"
-    assert on_cpus({}, RoleSettings()) is None
+    assert names(place_on_cpus({a: 1, b: 0}, RoleSettings(tp=2))) == "bb"
+    assert names(place_on_cpus({a: 0, b: 0}, RoleSettings(tp=3))) == "aab"
+    assert names(place_on_cpus({a: 0, b: 0}, RoleSettings(tp=5))) == "aaaaa"
+    assert names(place_on_cpus({head: 4}, RoleSettings(tp=2))) == "hh"
+    assert place_on_cpus({}, RoleSettings()) is None
 
 
 @pytest.mark.parametrize(
@@ -80,43 +87,45 @@ def test_on_cpus_workers_spread_and_more_ranks_than_cores_still_start():
 )
 def test_labels_select_as_rays_do(selector, matching):
     nodes = [node("a", rack="x"), node("b", rack="y"), node("c")]
-    assert names([own for own in nodes if matches(own, {"rack": selector})]) == matching
+    assert names([own for own in nodes if matches_labels(own, {"rack": selector})]) == matching
 
 
 def test_what_is_lacking_is_named():
     tenants = {node("a", 4, rack="x"): [0, 1, 1], node("b", 2): [0, 0]}
-    assert lacking(tenants, RoleSettings(node_labels={"rack": "z"})) == (
+    assert explain_shortage(tenants, RoleSettings(node_labels={"rack": "z"})) == (
         "needs a node labelled rack=z, and there is none: a has rack=x; b has no rack"
     )
-    assert lacking(tenants, RoleSettings(tp=4, pp=2)) == (
+    assert explain_shortage(tenants, RoleSettings(tp=4, pp=2)) == (
         "needs 8 GPUs (tp 4 x pp 2), and lacks 5. Free: a 1 of 4, b 2 of 2"
     )
-    labelled = lacking(tenants, RoleSettings(tp=2, node_labels={"rack": "x"}))
+    labelled = explain_shortage(tenants, RoleSettings(tp=2, node_labels={"rack": "x"}))
     assert "on nodes labelled rack=x, and lacks 1" in labelled and "cluster.mps" in labelled
 
 
 def test_back_off_doubles_up_to_a_minute_and_forgets_after_a_good_run():
     now = 0
     backoff = Backoff(lambda: now)
-    assert [backoff.failed() for _ in range(9)] == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert [backoff.record_failure() for _ in range(9)] == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
     for served, wait in [(59, 60), (60, 0.5), (1, 1)]:
-        backoff.serving()
+        backoff.record_serving()
         now += served
-        assert backoff.failed() == wait
+        assert backoff.record_failure() == wait
 
 
 def test_a_node_finds_its_own_copy_of_the_model_and_refuses_another(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "head"))
     shutil.copytree(zoo.tiny("llama"), tmp_path / "head" / "model")
-    drawn = draw_blueprints(parse_settings({"model": "~/model"}), open_model("~/model"))["decode"]
+    drawn = build_worker_configs(parse_settings({"model": "~/model"}), open_model("~/model"))[
+        "decode"
+    ]
     (tmp_path / "head").rename(tmp_path / "node")
     with pytest.raises(ConfigError, match="on b: ~/model: no such folder"):
-        localise(drawn, "b")
+        with_local_models(drawn, "b")
     monkeypatch.setenv("HOME", str(tmp_path / "node"))
-    assert localise(drawn, "b").source.folder == tmp_path / "node" / "model"
+    assert with_local_models(drawn, "b").source.folder == tmp_path / "node" / "model"
     shutil.copytree(zoo.tiny("llama", rms_norm_eps=0.01), tmp_path / "head" / "model")
     with pytest.raises(ConfigError, match=r"on b: .* holds other weights or another config"):
-        localise(drawn, "b")
+        with_local_models(drawn, "b")
 
 
 ON_RAY = """

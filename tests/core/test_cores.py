@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from kvspan.core.cores import Cores, new_board
+from kvspan.core.cores import CoreSharing, create_core_board
 
 NEIGHBOUR = """
 import sys
@@ -16,15 +16,15 @@ with Cores(sys.argv[1], 8).at_work() as threads:
 
 
 def test_a_rank_has_all_the_cores_that_no_other_is_using():
-    board = new_board()
-    cores = Cores(board, 8)
+    board = create_core_board()
+    cores = CoreSharing(board, 8)
 
     def share():
-        with cores.at_work() as threads:
+        with cores.busy() as threads:
             return threads
 
     assert share() == 8
-    with cores.at_work():
+    with cores.busy():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         neighbour = subprocess.Popen([sys.executable, "-c", NEIGHBOUR, board], **pipes)
         assert neighbour.stdout.readline() == "4\n"

@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from kvspan.core.grammar import GrammarError, Grammars
+from kvspan.core.grammar import GrammarCompiler, GrammarError
 from support.scripted import EOS, TOKENIZER_SIZE, ids, smollm2
 
 VOCAB_SIZE = TOKENIZER_SIZE + 45
@@ -27,7 +27,7 @@ GRAMMAR = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": Fal
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(smollm2(), VOCAB_SIZE, [EOS])
+    return GrammarCompiler(smollm2(), VOCAB_SIZE, [EOS])
 
 
 def allowed(constraint):
@@ -81,8 +81,8 @@ def test_dead_ends_and_bad_grammars_are_errors(grammars, tmp_path):
     with pytest.raises(GrammarError, match="nowhere"):
         grammars.start("start: nowhere", [EOS])
     with pytest.raises(GrammarError, match="has no tokenizer"):
-        Grammars(tmp_path, 8).start(GRAMMAR, [EOS])
+        GrammarCompiler(tmp_path, 8).start(GRAMMAR, [EOS])
 
 
 def test_a_tokenizer_may_be_larger_than_its_model():
-    assert max(allowed(Grammars(smollm2(), 1001).start("start: /.*/", [EOS]))) == 1000
+    assert max(allowed(GrammarCompiler(smollm2(), 1001).start("start: /.*/", [EOS]))) == 1000

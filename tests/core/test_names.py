@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvspan.core.names import FileName, cache_owner, recognise, weights_owner
-from kvspan.core.parallel import Layout
+from kvspan.core.names import FileName, cache_owner, parse_file_name, weights_owner
+from kvspan.core.parallel import ParallelConfig
 
 SIZES = st.sampled_from([1, 2, 4, 11])
 
@@ -11,7 +11,7 @@ SIZES = st.sampled_from([1, 2, 4, 11])
 def layouts(draw):
     tp = draw(SIZES)
     dcp = draw(st.sampled_from([n for n in range(1, tp + 1) if tp % n == 0]))
-    return Layout(12, tp, draw(SIZES), dcp)
+    return ParallelConfig(12, tp, draw(SIZES), dcp)
 
 
 REPLICAS = st.sets(st.integers(0, 11), min_size=1, max_size=3)
@@ -31,12 +31,12 @@ def test_no_two_writers_share_a_name(roles, generation, temporary):
     names = {writer: FileName(owner, generation, temporary) for writer, owner in owners.items()}
     assert len({str(name) for name in names.values()}) == len(names)
     for (kind, *_), name in names.items():
-        assert recognise(str(name)) == name and name.kind == kind and "None" not in str(name)
+        assert parse_file_name(str(name)) == name and name.kind == kind and "None" not in str(name)
 
 
 def test_the_names_are_pinned():
-    place = Layout(8, tp=4, pp=2, dcp=2).place(7)
-    assert weights_owner(Layout(8).place(0)) == "weights-pp0of1"
+    place = ParallelConfig(8, tp=4, pp=2, dcp=2).rank_info(7)
+    assert weights_owner(ParallelConfig(8).rank_info(0)) == "weights-pp0of1"
     assert str(FileName(weights_owner(place), 3)) == "weights-pp1of2-tp3of4-g3.safetensors"
     assert (
         str(FileName(cache_owner("decode", 5, place), 10, temporary=True))
@@ -50,4 +50,4 @@ def test_other_files_are_not_recognised():
         *("model.safetensors", "weights.safetensors", f"old-{good}", f"{good}.bak", f"{good}\n"),
         *(good.replace("g1", "g01"), good.replace("-g1", "-tpNone-g1")),
     ):
-        assert recognise(name) is None
+        assert parse_file_name(name) is None

@@ -58,7 +58,7 @@ async def test_the_next_step_is_queued_while_one_runs():
         gate = threading.Event()
         worker.rank.lane.submit(gate.wait)
         call = worker.ask(tokens(10), 5)
-        await until(lambda: call.sequence.draws_in_flight == 2)
+        await until(lambda: call.sequence.num_pending_tokens == 2)
         assert (call.sequence.scheduled, len(call.sequence.tokens)) == (11, 10)
         gate.set()
         await call
@@ -168,8 +168,8 @@ async def test_a_failed_step_ends_every_request_with_its_cause(monkeypatch):
         calls = [await call for call in [worker.ask(tokens(9, seed)) for seed in range(4)]]
         calls.append(await worker.ask(tokens(9)))
         assert all("ZeroDivisionError" in call.messages[0].message for call in calls)
-        await asyncio.wait([worker.service.running])
-        assert isinstance(worker.service.running.exception(), ZeroDivisionError)
+        await asyncio.wait([worker.service.run_task])
+        assert isinstance(worker.service.run_task.exception(), ZeroDivisionError)
 
 
 def test_a_request_that_could_never_fit_is_refused_at_start():

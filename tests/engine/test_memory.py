@@ -9,11 +9,11 @@ import torch
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import GiB, MiB, parse_settings
-from kvspan.engine.config import draw_blueprints
+from kvspan.engine.config import build_worker_configs
 from kvspan.engine.executor import memory as budget
 from kvspan.engine.executor.rank import Rank
 from kvspan.engine.scheduler import speculator
-from kvspan.kernels.device import spare_memory
+from kvspan.kernels.device import measure_spare_memory
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
 from support import workers as rig
@@ -30,7 +30,7 @@ def rooms(monkeypatch):
         with lock:
             return found.pop()
 
-    monkeypatch.setattr(rig, "draw_blueprints", functools.partial(draw_blueprints, gpus=4))
+    monkeypatch.setattr(rig, "draw_blueprints", functools.partial(build_worker_configs, gpus=4))
     monkeypatch.setattr(budget, "_room", room)
     return found
 
@@ -54,8 +54,8 @@ async def test_all_ranks_take_the_least_room_and_their_models_follow(rooms):
 
 def test_the_scales_of_an_fp8_cache_follow_too(rooms):
     rooms.append(MiB)
-    blueprint = make_blueprint(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
-    storage = Rank(blueprint, TorchOps(torch.float32)).storage
+    config = make_blueprint(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
+    storage = Rank(config, TorchOps(torch.float32)).storage
     given = storage.layer(1)["value"]
     storage.resize(2 * MiB)
     fresh = storage.layer(1)["value"]
@@ -67,9 +67,9 @@ def test_the_scales_of_an_fp8_cache_follow_too(rooms):
 )
 def test_too_little_room_is_refused_with_the_length_that_fits(rooms, room, advice):
     rooms.append(room)
-    blueprint = make_blueprint(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
+    config = make_blueprint(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
     with pytest.raises(ConfigError, match=f"GPU that 2 ranks share.*not 2048.*{advice}"):
-        Rank(blueprint, TorchOps(torch.float32))
+        Rank(config, TorchOps(torch.float32))
 
 
 def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
@@ -82,12 +82,12 @@ def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     device = torch.device("cuda", 0)
-    assert 60 * GiB < spare_memory(device, 1) < 67 * GiB
-    first = spare_memory(device, 2)
+    assert 60 * GiB < measure_spare_memory(device, 1) < 67 * GiB
+    first = measure_spare_memory(device, 2)
     gpu.free -= first + 11 * GiB
-    assert spare_memory(device, 2) == first > 25 * GiB
+    assert measure_spare_memory(device, 2) == first > 25 * GiB
     gpu.free = 5 * GiB  # another program has the rest
-    assert spare_memory(device, 2) < 4 * GiB
+    assert measure_spare_memory(device, 2) < 4 * GiB
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ async def test_state_that_outgrows_a_chunk_crosses_layer_by_layer():
     folder = zoo.tiny("qwen3_5_text", num_hidden_layers=9)
     async with pair(folder, staging="64KiB") as (prefill, decode):
         (call,) = await decode.check([tokens(70)], via=prefill)
-        assert max(call.trace.group_bytes.values()) > decode.worker.arena.quota
+        assert max(call.trace.group_bytes.values()) > decode.worker.staging_allocator.quota
 
 
 @in_loop

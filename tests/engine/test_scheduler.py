@@ -7,40 +7,40 @@ import sys
 
 import pytest
 
-from kvspan.cache.groups import form_groups
-from kvspan.cache.pool import Pool
-from kvspan.cache.request_blocks import Holding
-from kvspan.core.messages import Sampling
-from kvspan.core.parallel import Layout
-from kvspan.engine.scheduler.request import Sequence
+from kvspan.cache.groups import build_groups
+from kvspan.cache.pool import PagePool
+from kvspan.cache.request_blocks import RequestBlocks
+from kvspan.core.messages import SamplingParams
+from kvspan.core.parallel import ParallelConfig
+from kvspan.engine.scheduler.request import Request
 from kvspan.transfer.span.manifest import SpanError
-from kvspan.transfer.staging.allocator import Arena
+from kvspan.transfer.staging.allocator import StagingAllocator
 from support.fake_rank import scheduler_for
 from support.spans import attention, latent, recurrent
 
 
 def hybrid_scheduler(seats=4, budget=8, stages=1):
-    groups = form_groups(((recurrent(2, 8),), (attention(1, 8),)), 16)
+    groups = build_groups(((recurrent(2, 8),), (attention(1, 8),)), 16)
     return scheduler_for(groups, 1 << 20, seats, budget, stages)
 
 
 def add(scheduler, length, max_tokens=50):
-    sequence = Sequence(length, [length] * length, Sampling(max_tokens), print)
+    sequence = Request(length, [length] * length, SamplingParams(max_tokens), print)
     scheduler.add(sequence)
     return sequence
 
 
 def slot(sequence):
-    return sequence.holding.pages(0, range(1))[0]
+    return sequence.req_blocks.pages(0, range(1))[0]
 
 
 def test_a_slot_is_kept_while_its_request_is_merely_unscheduled():
     scheduler = hybrid_scheduler(stages=2)
     first = add(scheduler, 1)
-    scheduler.plan()
+    scheduler.schedule()
     held, second = slot(first), add(scheduler, 30)
     for _ in range(3):  # its draw never comes back, so it sits out
-        assert scheduler.plan().sequences == [second]
+        assert scheduler.schedule().requests == [second]
     assert slot(first) == held != slot(second)
 
 
@@ -48,29 +48,29 @@ def test_state_memory_grows_with_requests_and_never_with_tokens():
     scheduler = hybrid_scheduler(budget=512)
     for count, length in enumerate([5, 3000], 1):
         sequence = add(scheduler, length)
-        while not sequence.draws_in_flight:
-            scheduler.plan()
-            assert scheduler.pool.in_use[0] == count
+        while not sequence.num_pending_tokens:
+            scheduler.schedule()
+            assert scheduler.pool.num_in_use[0] == count
 
 
 def test_a_long_prompt_stalls_no_stream():
     scheduler = hybrid_scheduler()
     long, short = add(scheduler, 100), add(scheduler, 2)
     short.import_length = 1
-    scheduler.plan()
+    scheduler.schedule()
     scheduler.imported(short)
-    plan = scheduler.plan()
-    assert (plan.sequences, plan.step.counts) == ([long, short], [7, 1])
+    plan = scheduler.schedule()
+    assert (plan.requests, plan.step.num_scheduled) == ([long, short], [7, 1])
 
 
 def test_pipeline_stages_get_a_batch_each():
     scheduler = hybrid_scheduler(seats=6, stages=3)
     sequences = [add(scheduler, 1) for _ in range(6)]
-    scheduler.plan()
+    scheduler.schedule()
     for sequence in sequences:
-        sequence.draws_in_flight -= 1
+        sequence.num_pending_tokens -= 1
         sequence.tokens.append(0)
-    batches = [scheduler.plan().sequences for _ in range(4)]
+    batches = [scheduler.schedule().requests for _ in range(4)]
     assert batches == [sequences[0:2], sequences[2:4], sequences[4:6], []]
 
 
@@ -111,8 +111,8 @@ def test_slots_do_not_depend_on_hash_order_and_bookkeeping_needs_no_torch():
 
 
 def test_groups_draw_on_one_budget_with_no_fixed_split():
-    groups = form_groups(((recurrent(8, 16),), (attention(1, 8),)), 16)
-    pool = Pool(groups, 1 << 20)
+    groups = build_groups(((recurrent(8, 16),), (attention(1, 8),)), 16)
+    pool = PagePool(groups, 1 << 20)
     for group in (0, 1, 0):
         pages = []
         while pool.fits([group == 0, group == 1]):
@@ -125,24 +125,26 @@ def test_groups_draw_on_one_budget_with_no_fixed_split():
 def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
     sliding, chunked = (attention(1, 8, reach=r, extent=4096) for r in ("sliding", "chunked"))
     caches = ((latent(576),), (attention(1, 8),), (recurrent(96, 8),), (sliding,), (chunked,))
-    layout = Layout(5, tp=8, dcp=8)
-    groups = form_groups(caches, 1536, layout)
+    layout = ParallelConfig(5, tp=8, dcp=8)
+    groups = build_groups(caches, 1536, layout)
     assert [group.block_size for group in groups] == [12288, 12288, 1536, 1536, 1536]
     assert [group.page_rows for group in groups] == [1536, 1536, 1, 1536, 1536]
-    assert groups[0].bytes_per_token(layout.place(3)) == 576 * 4 // 8
+    assert groups[0].bytes_per_token(layout.rank_info(3)) == 576 * 4 // 8
     for length, pages in [(12288, [1, 1, 1, 8, 8]), (12289, [2, 2, 1, 9, 9])]:
-        pool = Pool(groups, 1 << 28)
-        assert Holding(pool).grow(0, length) and pool.in_use == pages
+        pool = PagePool(groups, 1 << 28)
+        assert RequestBlocks(pool).allocate(0, length) and pool.num_in_use == pages
 
 
 def test_outgoing_buffers_never_keep_an_incoming_one_out():
     async def run():
-        arena = Arena(4096)
-        wishes = [asyncio.ensure_future(arena.acquire(1024, peer, True)) for peer in "aaabb"]
-        wishes += [asyncio.ensure_future(arena.acquire(1024, peer)) for peer in "ab"]
+        staging_allocator = StagingAllocator(4096)
+        wishes = [
+            asyncio.ensure_future(staging_allocator.acquire(1024, peer, True)) for peer in "aaabb"
+        ]
+        wishes += [asyncio.ensure_future(staging_allocator.acquire(1024, peer)) for peer in "ab"]
         await asyncio.sleep(0)
         assert [index for index, wish in enumerate(wishes) if wish.done()] == [0, 1, 3, 5]
-        arena.release(wishes[5].result())
+        staging_allocator.release(wishes[5].result())
         assert (await wishes[6]).offset == 3072
 
     asyncio.run(run())
@@ -150,29 +152,29 @@ def test_outgoing_buffers_never_keep_an_incoming_one_out():
 
 def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
     async def run():
-        arena = Arena(4096)
-        first = await arena.acquire(2048, "frozen")
-        blocked = asyncio.ensure_future(arena.acquire(256, "frozen"))
-        other = await asyncio.wait_for(arena.acquire(2048, "other"), 10)
+        staging_allocator = StagingAllocator(4096)
+        first = await staging_allocator.acquire(2048, "frozen")
+        blocked = asyncio.ensure_future(staging_allocator.acquire(256, "frozen"))
+        other = await asyncio.wait_for(staging_allocator.acquire(2048, "other"), 10)
         assert (first.offset, other.offset, blocked.done()) == (0, 2048, False)
 
-        first.lend(read := asyncio.get_running_loop().create_future())
-        arena.release(first)
+        first.attach_job(read := asyncio.get_running_loop().create_future())
+        staging_allocator.release(first)
         await asyncio.sleep(0)
         assert not blocked.done()
         with monkeypatch.context() as patch, pytest.raises(SpanError, match="never ended"):
             patch.setattr("kvspan.transfer.staging.allocator._OVERDUE_SECONDS", -1)
-            await arena.acquire(256, "frozen")
+            await staging_allocator.acquire(256, "frozen")
         read.set_exception(OSError())
         assert (await blocked).offset == 0
 
-        abandoned = asyncio.ensure_future(arena.acquire(2048, "other"))
+        abandoned = asyncio.ensure_future(staging_allocator.acquire(2048, "other"))
         await asyncio.sleep(0)
-        arena.release(other)  # grants it, but it is cancelled before it can wake
+        staging_allocator.release(other)  # grants it, but it is cancelled before it can wake
         abandoned.cancel()
         with pytest.raises(asyncio.CancelledError):
             await abandoned
-        arena.release(blocked.result())
-        assert (arena.buffers, arena._free) == (0, [(0, 4096)])
+        staging_allocator.release(blocked.result())
+        assert (staging_allocator.num_buffers, staging_allocator._free) == (0, [(0, 4096)])
 
     asyncio.run(run())

@@ -9,17 +9,17 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from kvspan.cache.pool import Pool
+from kvspan.cache.pool import PagePool
 from kvspan.cache.prefix import PrefixCache
 from kvspan.cli.plan import plan
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Sampling
-from kvspan.engine.scheduler.prefix_policy import Keeper
-from kvspan.engine.scheduler.request import Sequence
+from kvspan.core.messages import SamplingParams
+from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
+from kvspan.engine.scheduler.request import Request
 from kvspan.engine.scheduler.scheduler import Scheduler
 from kvspan.engine.sizing import parse_link
 from kvspan.models.loading.source import open_model
-from kvspan.models.loading.survey import survey
+from kvspan.models.loading.survey import survey_model
 from support import zoo
 from support.workers import in_loop, make_blueprint, pair, tokens
 from support.zoo import FULL, SLIDING
@@ -126,7 +126,7 @@ def test_gemma4_caches_what_transformers_does(shared, write):
     model = zoo.build("gemma4_text", **options)
     cache = model(torch.tensor([[5]]), use_cache=True).past_key_values
     held = [0 if x.keys is None else x.keys.nbytes + x.values.nbytes for x in cache.layers]
-    caches = survey(str(write(model.config)), "float32").caches
+    caches = survey_model(str(write(model.config)), "float32").caches
     assert [sum(g.row_bytes for g in layer) for layer in caches] == held
     assert held.count(0) == shared
 
@@ -148,9 +148,9 @@ def test_a_refused_option_keeps_its_figures_and_gives_the_servers_reason(
     family, changes, cause, write
 ):
     config = zoo.configure(family)
-    plain = survey(str(write(config)))
+    plain = survey_model(str(write(config)))
     file = write(config, **changes)
-    changed = survey(str(file))
+    changed = survey_model(str(file))
     assert changed.caches == plain.caches and plain.refusal is None
     with pytest.raises(ConfigError, match=cause) as refusal:
         open_model(str(file.parent))
@@ -183,18 +183,20 @@ async def test_the_span_is_what_crosses(family):
 @pytest.mark.parametrize(("length", "block_size"), [(64, 16), (65, 16), (200, 32)])
 def test_capacity_is_what_a_worker_admits(family, length, block_size):
     folder, options = zoo.tiny(family), {"cache_size": "900KiB", "block_size": block_size}
-    blueprint = make_blueprint(folder, max_model_len=None, max_batch_tokens=512, **options)
-    pool = Pool(blueprint.groups, blueprint.settings.cache_size)
-    scheduler = Scheduler(Keeper(PrefixCache(pool)), blueprint.seats, blueprint.max_batch_tokens)
+    config = make_blueprint(folder, max_model_len=None, max_batch_tokens=512, **options)
+    pool = PagePool(config.groups, config.settings.cache_size)
+    scheduler = Scheduler(
+        PrefixCachePolicy(PrefixCache(pool)), config.max_running, config.max_batch_tokens
+    )
     for id in range(100):
         prompt = tokens(length, id)
-        scheduler.add(Sequence(id, prompt, Sampling(8), print, import_length=length - 1))
-    scheduler.plan()
+        scheduler.add(Request(id, prompt, SamplingParams(8), print, import_length=length - 1))
+    scheduler.schedule()
     result = planned(folder, dtype="float32", prompt_tokens=length, **options)
     fitting = result["requests_that_fit"]
-    assert 1 < fitting == len(scheduler.seated) < 100
-    assert pool.in_use == [fitting * g["pages_per_request"] for g in result["groups"]]
-    assert result["max_model_len"] == blueprint.max_model_len
+    assert 1 < fitting == len(scheduler.running) < 100
+    assert pool.num_in_use == [fitting * g["pages_per_request"] for g in result["groups"]]
+    assert result["max_model_len"] == config.max_model_len
 
 
 def test_a_cache_too_small_fits_nothing(write):

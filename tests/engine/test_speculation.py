@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Hints, Source
+from kvspan.core.messages import PrefixSource, RoutingHints
 from kvspan.engine.scheduler import speculator
-from kvspan.engine.scheduler.proposers import Lookup
-from kvspan.engine.scheduler.request import Sequence
+from kvspan.engine.scheduler.proposers import NgramProposer
+from kvspan.engine.scheduler.request import Request
 from support import zoo
 from support.workers import in_loop, make_blueprint, node, pair, tokens, until
 
@@ -165,7 +165,7 @@ async def test_a_copy_of_state_gives_way_to_the_answer_itself():
     """The cache holds one request of the greatest length, and nothing beside it."""
     folder, small = zoo.tiny("qwen3_5_text"), {"cache_size": "260KiB", "max_model_len": None}
     async with node(folder, speculation=drafted_by("qwen3_5_text"), **small) as worker:
-        await worker.check([tokens(9)], worker.worker.blueprint.max_model_len - 9)
+        await worker.check([tokens(9)], worker.worker.config.max_model_len - 9)
         assert worker.counters.draft_tokens > 0 and worker.counters.preemptions == 0
         await worker.idle()
 
@@ -207,7 +207,7 @@ async def test_a_speculating_answer_can_be_paused_and_moved(on_ranks):
             await until(lambda: len(begun.messages) > after)  # noqa: B023
             old.worker.pause(begun.sequence, paused.set)
             await paused.wait()
-            hints = Hints(Source(old.peer, 19 + len(begun.tokens)))
+            hints = RoutingHints(PrefixSource(old.peer, 19 + len(begun.tokens)))
             request = salt | {"answered": begun.tokens, "hints": hints}
             rest = await new.ask(tokens(20), 120, request=request, **SAMPLED)
             assert told(begun) + told(rest) == told(whole)
@@ -248,8 +248,8 @@ async def test_it_backs_off_when_drafts_fail_or_the_batch_is_large():
 
 def test_lookup_prefers_the_longest_match_and_the_latest():
     def look(tokens):
-        sequence = Sequence(0, tokens, None, print)
-        return Lookup().grade(sequence), Lookup().propose(sequence, 3)
+        sequence = Request(0, tokens, None, print)
+        return NgramProposer().grade(sequence), NgramProposer().propose(sequence, 3)
 
     assert look([1, 2, 3, 4, 5]) == (0, [])
     assert look([1, 2, 3, 7, 8, 1, 2, 3, 9, 6, 5, 1, 2, 3]) == (1, [9, 6, 5])

@@ -10,13 +10,19 @@ import torch
 from kvspan.core.errors import ConfigError
 from kvspan.kernels.c import build
 from kvspan.kernels.c.ops import COps
-from kvspan.kernels.interface import Paged, Rows, Sight
+from kvspan.kernels.interface import AttentionMask, PagedCache, StagedRows
 from kvspan.kernels.reference import TorchOps
 from support import op_checks as checks
-from support.op_checks import Attention, bits, ints, make_batch, noise
+from support.op_checks import AttentionShape, bits, ints, make_batch, noise
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-SIGHTS = [Sight(), Sight(window=1), Sight(window=37), Sight(window=300), Sight(chunk=40)]
+SIGHTS = [
+    AttentionMask(),
+    AttentionMask(window=1),
+    AttentionMask(window=37),
+    AttentionMask(window=300),
+    AttentionMask(chunk=40),
+]
 
 
 @pytest.fixture(params=["native", "portable"])
@@ -25,7 +31,7 @@ def make_ops(request):
         flags = build.cpu_flags() if request.param == "native" else ()
         with mock.patch.object(build, "cpu_flags", return_value=flags):
             ops = COps(dtype)
-        ops.threads = 3
+        ops.num_threads = 3
         return ops
 
     return make
@@ -63,7 +69,7 @@ def test_store_rounds_as_torch_does_at_every_tie(ops, dtype):
     exact = torch.arange(2**16).short().view(dtype).double()
     ties = torch.cat([(exact[:-1] + exact[1:]) / 2, torch.tensor([65520.0])]).float()
     x = torch.stack([ties, *(ties.nextafter(ties * k) for k in (0, 2)), exact.float(), ties * 3])
-    cache = Paged(torch.zeros(1, 5, 1, 2**16, dtype=dtype), ints([[0]]))
+    cache = PagedCache(torch.zeros(1, 5, 1, 2**16, dtype=dtype), ints([[0]]))
     ops.store(cache, x[None], make_batch([(0, 0, 1)]))
     torch.testing.assert_close(cache.data[0, :, 0], x.to(dtype), atol=0, rtol=0, equal_nan=True)
 
@@ -71,13 +77,13 @@ def test_store_rounds_as_torch_does_at_every_tie(ops, dtype):
 def test_tokenwise_ops(ops):
     for shape, flag in itertools.product([(1, 3), (5, 64), (70, 3, 141)], [False, True]):
         checks.check_rms_norm(ops, shape, add=flag)
-        checks.check_rms_norm(ops, shape, add=flag, in_place=True)
+        checks.check_rms_norm(ops, shape, add=flag, is_recurrent=True)
     for (size, pairs), flag in itertools.product([(64, 32), (40, 11), (8, 1)], [False, True]):
         checks.check_rope(ops, 200, 3, size, pairs, interleaved=flag)
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 64, 1001]):
-        checks.check_gate(ops, 20, size, activation, in_place=size == 64)
-    checks.check_gate(ops, 3, 21, "silu", limit=1.5, slope=1.702, shift=1)
-    checks.check_take(ops, 9, 37)
+        checks.check_act_and_mul(ops, 20, size, activation, is_recurrent=size == 64)
+    checks.check_act_and_mul(ops, 3, 21, "silu", limit=1.5, slope=1.702, shift=1)
+    checks.check_index_select(ops, 9, 37)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -85,29 +91,29 @@ def test_tokenwise_ops(ops):
 def test_attention(ops, dtype, sight):
     steps = [(0, 1), (0, 45), None, (511, 512), (250, 263), (512, 513), (700, 702), None]
     for heads, kv_heads, size, block in [(9, 3, 64, 16), (2, 2, 8, 32), (7, 1, 40, 48)]:
-        layer = Attention(heads, kv_heads, size, block, dtype, sight)
+        layer = AttentionShape(heads, kv_heads, size, block, dtype, sight)
         checks.check_attention(ops, layer, steps, sinks=block == 48)
 
 
 @pytest.mark.parametrize("sinks", [None, torch.tensor([-torch.inf, 0.0, 3.0, 200.0])])
 def test_attention_totals(ops, sinks):
-    caches, batch = Attention(4, 4).caches(ops, [range(300)]), make_batch([(0, 0, 300)])
+    caches, batch = AttentionShape(4, 4).caches(ops, [range(300)]), make_batch([(0, 0, 300)])
     x, totals = noise(300, 4, 16), torch.empty(2, 300, 4)
     for cache in caches:
         ops.store(cache, x, batch)
     for each, total in zip((ops, TorchOps(ops.dtype)), totals, strict=True):
-        each.attend(torch.empty_like(x), x, *caches, batch, 0.25, Sight(), sinks, total)
+        each.attend(torch.empty_like(x), x, *caches, batch, 0.25, AttentionMask(), sinks, total)
     torch.testing.assert_close(*totals)
 
 
 def test_attention_with_the_largest_head_and_more_heads_than_a_block(ops):
-    checks.check_attention(ops, Attention(50, 1, 1024), [(0, 3), (17, 18)])
+    checks.check_attention(ops, AttentionShape(50, 1, 1024), [(0, 3), (17, 18)])
 
 
 @pytest.mark.parametrize("vocabulary", [3, 64, 1003])
 def test_draw(ops, vocabulary):
     for seed in range(3):
-        checks.check_draw(ops, vocabulary, seed)
+        checks.check_sample(ops, vocabulary, seed)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32])
@@ -146,7 +152,7 @@ def test_wider_registers_change_no_bit(dtype):
             found.append(torch.zeros(count, 150))
             ops.matmul(found[-1], noise(count, 300), weight)
         inputs = [noise(300, count, 24, seed=seed) for seed, count in enumerate([6, 2, 2])]
-        found.append(attend_in_chunks(ops, Attention(6, 2, 24, 16, dtype), inputs, 70))
+        found.append(attend_in_chunks(ops, AttentionShape(6, 2, 24, 16, dtype), inputs, 70))
         results.append(torch.cat([part.flatten() for part in found]))
     assert torch.equal(*results)
 
@@ -188,7 +194,7 @@ def attend_in_chunks(ops, layer, inputs, chunk):
 @pytest.mark.parametrize("sight", SIGHTS)
 @pytest.mark.parametrize(("heads", "dtype"), [(2, torch.float32), (10, torch.bfloat16)])
 def test_attention_has_the_same_bits_however_it_is_cut_and_paged(ops, heads, dtype, sight):
-    layer = Attention(heads, 2, 24, 16, dtype, sight)
+    layer = AttentionShape(heads, 2, 24, 16, dtype, sight)
     inputs = [noise(530, count, 24, seed=seed) for seed, count in enumerate([heads, 2, 2])]
     whole = attend_in_chunks(ops, layer, inputs, 530)
     for chunk, block, ops.threads in [(1, 16, 1), (7, 48, 2), (255, 128, 5)]:
@@ -199,7 +205,9 @@ def test_attention_has_the_same_bits_however_it_is_cut_and_paged(ops, heads, dty
 def test_nan_reaches_exactly_the_tokens_that_see_it(ops, poisoned):
     inputs = [noise(40, 2, 16, seed=seed) for seed in range(3)]
     inputs[poisoned][20] = torch.nan
-    out = attend_in_chunks(ops, Attention(2, 2, sight=Sight(window=9)), inputs, 40).flatten(1)
+    out = attend_in_chunks(
+        ops, AttentionShape(2, 2, mask=AttentionMask(window=9)), inputs, 40
+    ).flatten(1)
     sees = [20 <= token < 29 for token in range(40)]
     assert out.isnan().all(1).tolist() == out.isnan().any(1).tolist() == sees
 
@@ -211,7 +219,9 @@ def test_wrong_tensors_are_refused(ops):
             ops.matmul(out, x, weight)
     x, batch = noise(1, 4, 12), make_batch([(0, 0, 1)])
     with pytest.raises(ConfigError, match=r"multiple of 8.*not 12"):
-        ops.attend(x, x, *Attention(size=12).caches(ops, [range(1)]), batch, 1.0, Sight())
+        ops.attend(
+            x, x, *AttentionShape(size=12).caches(ops, [range(1)]), batch, 1.0, AttentionMask()
+        )
 
 
 def test_indices_out_of_range_raise_and_touch_nothing(ops):
@@ -222,12 +232,12 @@ def test_indices_out_of_range_raise_and_touch_nothing(ops):
         ops.rope(x, noise(4, 2, 8), ints([4]))
     with pytest.raises(RuntimeError, match="index"):
         ops.take(x[0, :1], x[0], ints([-3]))
-    keys, values = Attention(2).caches(ops, [range(16)])
+    keys, values = AttentionShape(2).caches(ops, [range(16)])
     for span in [(1, 0, 1), (0, 16, 17), (0, 32, 33), (0, -1, 0)]:
         with pytest.raises(RuntimeError, match="outside the cache"):
             ops.store(keys, x, make_batch([span]))
         with pytest.raises(RuntimeError, match="outside the cache"):
-            ops.attend(x, x, keys, values, make_batch([span]), 1.0, Sight())
+            ops.attend(x, x, keys, values, make_batch([span]), 1.0, AttentionMask())
 
     staging, before = torch.zeros(272, dtype=torch.uint8), bits(values.data).clone()
     for place, layer in [
@@ -237,7 +247,7 @@ def test_indices_out_of_range_raise_and_touch_nothing(ops):
         ([0, 1, 1], [-4, 256, 0]),
         ([0, 1, 1], [0, 260, 0]),
     ]:
-        rows = Rows(values.data[:, None], ints([[0, 0, 0], place]), torch.tensor([layer]))
+        rows = StagedRows(values.data[:, None], ints([[0, 0, 0], place]), torch.tensor([layer]))
         for move in (ops.gather, ops.scatter):
             with pytest.raises(RuntimeError, match="outside"):
                 move(staging, rows)

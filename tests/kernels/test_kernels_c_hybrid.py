@@ -10,36 +10,36 @@ import torch
 
 from kvspan.core.errors import ConfigError
 from kvspan.kernels import fp8
-from kvspan.kernels.interface import Sight
-from kvspan.kernels.parameters import Pooling, Routing, Selection
+from kvspan.kernels.interface import AttentionMask
+from kvspan.kernels.parameters import PoolingArgs, RoutingArgs, SparseSelection
 from support import op_checks_hybrid as checks
 from support.op_checks import bits, ints, make_batch, noise
-from support.op_checks_hybrid import FP8, Cache, Recurrence
+from support.op_checks_hybrid import FP8, CacheFormat, RecurrenceShape
 
 DTYPES, make_ops, ops = basics.DTYPES, basics.make_ops, basics.ops
 SHORT = [(0, 1), (0, 37), None, (7, 8), (30, 47), (1, 3), (0, 2), None]
 LONG = [(0, 1), (0, 50), None, (575, 576), (250, 275), (16, 17), None]
 RECURRENCES = [
-    Recurrence(),
-    Recurrence(heads=2, key_heads=2, key_size=128, size=128),
-    Recurrence(heads=3, key_heads=3, key_size=24, size=56, by_row=True),
-    Recurrence(heads=2, key_heads=1, key_size=8, size=8, by_row=True, floor=-5.0),
-    Recurrence("selective_scan", heads=6, key_size=40, size=72),
+    RecurrenceShape(),
+    RecurrenceShape(heads=2, key_heads=2, key_size=128, size=128),
+    RecurrenceShape(heads=3, key_heads=3, key_size=24, size=56, by_row=True),
+    RecurrenceShape(heads=2, key_heads=1, key_size=8, size=8, by_row=True, floor=-5.0),
+    RecurrenceShape("selective_scan", heads=6, key_size=40, size=72),
 ]
 CACHES = [
-    Cache(),
-    Cache(torch.float16, block=48),
-    Cache(FP8),
-    Cache(torch.bfloat16, hand=0, hands=2),
-    Cache(FP8, block=32, hand=1, hands=2),
-    Cache(hand=2, hands=3),
+    CacheFormat(),
+    CacheFormat(torch.float16, block=48),
+    CacheFormat(FP8),
+    CacheFormat(torch.bfloat16, dcp_rank=0, dcp_size=2),
+    CacheFormat(FP8, block=32, dcp_rank=1, dcp_size=2),
+    CacheFormat(dcp_rank=2, dcp_size=3),
 ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_convolve(ops, dtype):
     for taps, size in [(2, 8), (4, 128), (5, 40)]:
-        checks.check_convolve(ops, SHORT, 3, size, taps, bias=taps != 4, dtype=dtype)
+        checks.check_causal_conv1d(ops, SHORT, 3, size, taps, bias=taps != 4, dtype=dtype)
 
 
 @pytest.mark.parametrize("layer", RECURRENCES)
@@ -51,25 +51,25 @@ def test_recurrences(ops, layer):
 def test_matmul_stack(make_ops, dtype):
     ops = make_ops(dtype)
     for tokens, (outputs, inputs) in itertools.product([1, 2, 9], [(1, 1), (13, 7), (201, 133)]):
-        checks.check_matmul_stack(ops, tokens, outputs, inputs, bias=True, shared=tokens == 2)
-        checks.check_matmul_stack(ops, tokens, outputs, inputs, chosen=None)
-    checks.check_matmul_stack(ops, 130, 70, 1100, members=3)
+        checks.check_grouped_matmul(ops, tokens, outputs, inputs, bias=True, shared=tokens == 2)
+        checks.check_grouped_matmul(ops, tokens, outputs, inputs, chosen=None)
+    checks.check_grouped_matmul(ops, 130, 70, 1100, members=3)
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 def test_route(ops, score):
     for experts, chosen in [(2, 1), (5, 5), (131, 10)]:
-        checks.check_route(ops, Routing(score), 40, experts, chosen)
-    checks.check_route(ops, Routing(score, noise(16) / 9, normalise=False, scale=2.5))
+        checks.check_route(ops, RoutingArgs(score), 40, experts, chosen)
+    checks.check_route(ops, RoutingArgs(score, noise(16) / 9, renormalise=False, scale=2.5))
     for groups, kept in [(4, 2), (12, 3), (24, 24)]:
-        checks.check_route(ops, Routing(score, noise(24) / 9, groups, kept), 40, 24, 5)
+        checks.check_route(ops, RoutingArgs(score, noise(24) / 9, groups, kept), 40, 24, 5)
 
 
 def test_mix_and_streams(ops):
     for shape, add in itertools.product([(1, 1, 1, 3), (9, 1, 8, 64), (70, 4, 5, 141)], [0, 1]):
-        checks.check_mix(ops, *shape, add=add)
+        checks.check_weighted_sum(ops, *shape, add=add)
     for streams, iterations in [(1, 1), (2, 1), (4, 20), (9, 3)]:
-        checks.check_weigh_streams(ops, 30, streams, iterations)
+        checks.check_hyper_connection_weights(ops, 30, streams, iterations)
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -77,7 +77,7 @@ def test_attention_over_any_cache(ops, cache):
     checks.check_attend(ops, cache, LONG, heads=6, size=64)
     checks.check_attend(ops, cache, LONG, heads=2, size=24, sinks=True)
     if cache.hands == 1:
-        checks.check_attend(ops, cache, LONG, sight=Sight(window=37))
+        checks.check_attend(ops, cache, LONG, mask=AttentionMask(window=37))
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -89,17 +89,17 @@ def test_latent_attention_over_any_cache(ops, cache):
 
 def test_the_widest_rows(ops):
     steps = [(0, 2), (50, 51)]
-    checks.check_attend_latent(ops, Cache(), steps, heads=2, size=960, extra=64)
-    checks.check_recurrence(ops, Recurrence(heads=2, key_size=1024, size=40), steps)
+    checks.check_attend_latent(ops, CacheFormat(), steps, heads=2, size=960, extra=64)
+    checks.check_recurrence(ops, RecurrenceShape(heads=2, key_size=1024, size=40), steps)
 
 
 def test_sparse_attention_reads_only_the_chosen_rows(ops):
-    latents, batch = Cache().filled(ops, "latent", 1, 16, [200]), make_batch([(0, 197, 198)])
-    queries, selection = noise(1, 2, 16), Selection(ints([[1, 30, -1]]), 4)
+    latents, batch = CacheFormat().filled(ops, "latent", 1, 16, [200]), make_batch([(0, 197, 198)])
+    queries, selection = noise(1, 2, 16), SparseSelection(ints([[1, 30, -1]]), 4)
     out, expected = torch.empty(2, 1, 2, 16)
     ops.attend_latent(expected, queries, None, latents, batch, 0.3, selection)
-    latents.table[0, [block for block in range(13) if block not in (0, 7, 12)]] = -1
-    latents.data[latents.table[0, 0], :, 8:] = torch.nan
+    latents.block_table[0, [block for block in range(13) if block not in (0, 7, 12)]] = -1
+    latents.data[latents.block_table[0, 0], :, 8:] = torch.nan
     ops.attend_latent(out, queries, None, latents, batch, 0.3, selection)
     assert torch.equal(out, expected)
 
@@ -111,18 +111,18 @@ def test_store_quantises_as_fp8_py_does(ops, name):
 
 
 def test_every_fp8_value_widens_exactly(ops):
-    cache, batch = Cache(FP8).empty(ops, "value", 1, 256, [1]), make_batch([(0, 0, 1)])
+    cache, batch = CacheFormat(FP8).empty(ops, "value", 1, 256, [1]), make_batch([(0, 0, 1)])
     row = torch.arange(256, dtype=torch.uint8).view(FP8)
-    cache.data[int(cache.table[0, 0]), 0, 0], cache.scales[:] = row, 0.3
-    keys, out = Cache(FP8).filled(ops, "key", 1, 8, [1]), torch.empty(1, 1, 256)
-    ops.attend(out, noise(1, 1, 8), keys, cache, batch, 1.0, Sight())
-    expected = fp8.widen(row, torch.tensor(0.3))
+    cache.data[int(cache.block_table[0, 0]), 0, 0], cache.scales[:] = row, 0.3
+    keys, out = CacheFormat(FP8).filled(ops, "key", 1, 8, [1]), torch.empty(1, 1, 256)
+    ops.attend(out, noise(1, 1, 8), keys, cache, batch, 1.0, AttentionMask())
+    expected = fp8.dequantise(row, torch.tensor(0.3))
     torch.testing.assert_close(out[0, 0], expected, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_fp8_does_not_turn_a_broken_row_into_numbers(ops, poison):
-    cache, batch = Cache(FP8).empty(ops, "latent", 1, 16, [3]), make_batch([(0, 0, 3)])
+    cache, batch = CacheFormat(FP8).empty(ops, "latent", 1, 16, [3]), make_batch([(0, 0, 3)])
     x, out = noise(3, 1, 16), torch.empty(3, 1, 16)
     x[1, 0, 2] = poison
     ops.store(cache, x, batch)
@@ -164,11 +164,11 @@ def test_a_recurrence_has_the_same_bits_however_it_is_cut(ops, layer):
 
     def run(steps):
         state, outs = layer.state(ops, fresh), []
-        tail = checks.make_slots(ops, layer.heads, 3 * layer.size, torch.bfloat16, fresh)
+        tail = checks.make_states(ops, layer.heads, 3 * layer.size, torch.bfloat16, fresh)
         for tokens, batch in steps:
             queries, keys, x, *controls = (part[tokens] for part in inputs)
             values, out = torch.empty(2, *x.shape)
-            ops.convolve(values, x, taps, None, tail, batch)
+            ops.causal_conv1d(values, x, taps, None, tail, batch)
             getattr(ops, layer.op)(out, queries, keys, values, *controls, *parameters, state, batch)
             outs.append(out[1:].flatten())
         return torch.cat([*outs, state.data[state.table[0, 0]].flatten()])
@@ -187,7 +187,9 @@ def test_split_and_fp8_attention_have_the_same_bits_however_cut_and_paged(ops, c
             out, totals = torch.empty(2, len(tokens), 3, 24), torch.empty(2, len(tokens), 3)
             ops.store(keys, x[tokens], batch)
             ops.store(rows, x[tokens], batch)
-            ops.attend(out[0], queries[tokens], keys, rows, batch, 0.3, Sight(), None, totals[0])
+            ops.attend(
+                out[0], queries[tokens], keys, rows, batch, 0.3, AttentionMask(), None, totals[0]
+            )
             ops.attend_latent(out[1], queries[tokens], None, rows, batch, 0.3, None, totals[1])
             outs.append(torch.cat([out, totals[..., None]], -1)[:, 1:])
         return torch.cat(outs, 1)
@@ -204,7 +206,7 @@ def test_a_member_of_a_stack_gives_the_bits_that_it_gives_alone(ops):
     expected, stack = alone[choices, torch.arange(120)[:, None]], ops.stack(weights)
     for tokens, ops.threads in [(1, 1), (2, 4), (8, 2), (120, 1), (120, 5)]:
         out = torch.empty(tokens, 2, 150)
-        ops.matmul_stack(out, x[:tokens, None].expand(-1, 2, -1), stack, choices[:tokens].int())
+        ops.grouped_matmul(out, x[:tokens, None].expand(-1, 2, -1), stack, choices[:tokens].int())
         assert torch.equal(out, expected[:tokens])
 
 
@@ -213,7 +215,7 @@ def test_a_replay_owns_its_stack_and_follows_the_choices(ops):
 
     def step():
         stack = ops.stack([ops.pack(torch.full((8, 4), n), torch.ones(8)) for n in (1.0, 2.0)])
-        ops.matmul_stack(out, torch.ones(1, 1, 4), stack, choices)
+        ops.grouped_matmul(out, torch.ones(1, 1, 4), stack, choices)
 
     replay = ops.capture(step)
     ops._packer = None  # which holds the rest of the matrices' mapping
@@ -225,19 +227,19 @@ def test_a_replay_owns_its_stack_and_follows_the_choices(ops):
 
 def test_wrong_sizes_and_indices_are_refused(ops):
     with pytest.raises(ConfigError, match=r"recurrent head size.*not 12"):
-        checks.check_recurrence(ops, Recurrence(size=12), [(0, 1)])
+        checks.check_recurrence(ops, RecurrenceShape(size=12), [(0, 1)])
     with pytest.raises(ConfigError, match=r"latent size.*not 1032"):
-        checks.check_attend_latent(ops, Cache(), [(0, 1)], size=1024, extra=8)
+        checks.check_attend_latent(ops, CacheFormat(), [(0, 1)], size=1024, extra=8)
     x, out, stack = noise(1, 1, 16), torch.zeros(1, 1, 16), ops.stack([ops.pack(noise(16, 16))])
     for choice in (-1, 1):
         with pytest.raises(RuntimeError, match="outside the stack"):
-            ops.matmul_stack(out, x, stack, ints([[choice]]))
+            ops.grouped_matmul(out, x, stack, ints([[choice]]))
 
     rows, tail = (
-        Cache().filled(ops, "latent", 1, 16, [16]),
-        Cache(block=1).empty(ops, "", 1, 16, [1]),
+        CacheFormat().filled(ops, "latent", 1, 16, [16]),
+        CacheFormat(block=1).empty(ops, "", 1, 16, [1]),
     )
-    pooling, before = Pooling(noise(16), noise(16), 0.1, noise(1, 16)), bits(rows.data).clone()
+    pooling, before = PoolingArgs(noise(16), noise(16), 0.1, noise(1, 16)), bits(rows.data).clone()
     for batch in (make_batch([span]) for span in [(1, 3, 4), (0, 16, 17), (0, -1, 0)]):
         for op, *arguments in [
             (ops.attend_latent, out, x, None, rows, batch, 1.0),
@@ -247,10 +249,10 @@ def test_wrong_sizes_and_indices_are_refused(ops):
             with pytest.raises(RuntimeError, match="outside the cache"):
                 op(*arguments)
     with pytest.raises(RuntimeError, match="outside the cache"):
-        ops.convolve(out, x, noise(2, 1, 16), None, tail, make_batch([(1, 0, 1)]))
+        ops.causal_conv1d(out, x, noise(2, 1, 16), None, tail, make_batch([(1, 0, 1)]))
     batch = make_batch([(0, 6, 7)])
     with pytest.raises(RuntimeError, match="outside its past"):
-        ops.attend_latent(out, x, None, rows, batch, 1.0, Selection(ints([[1]]), 4))
+        ops.attend_latent(out, x, None, rows, batch, 1.0, SparseSelection(ints([[1]]), 4))
     with pytest.raises(RuntimeError, match="outside the batch"):
-        ops.convolve(out, x, noise(2, 1, 16), None, tail, replace(batch, starts=ints([0, 2])))
+        ops.causal_conv1d(out, x, noise(2, 1, 16), None, tail, replace(batch, starts=ints([0, 2])))
     assert torch.equal(bits(rows.data), before) and not out.any()

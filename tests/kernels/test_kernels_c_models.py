@@ -27,7 +27,7 @@ def test_the_same_bits_alone_batched_and_chunked(family, dtype):
 
     driver, pieces, done = Driver(folder, dtype, ops, block_size=48), [], 0
     for turn, count in enumerate([1, 2, 33, 1, 1, 1, 17, 1, 33]):
-        ops.threads = 1 + turn % 3
+        ops.num_threads = 1 + turn % 3
         chunk, fresh = (2, done, ids[done : done + count]), (0, 0, others[: 5 * turn + 1])
         pieces.append(driver.step((1, turn, [others[turn]]), chunk, fresh, (-1, 0, [0]))[1])
         done += count

@@ -15,16 +15,16 @@ import torch
 
 from kvspan.kernels.c import build
 from kvspan.kernels.c.ops import COps
-from kvspan.kernels.interface import Sight
+from kvspan.kernels.interface import AttentionMask
 from kvspan.kernels.select import select_ops
 from support import op_checks as checks
-from support.op_checks import Attention, ints, make_batch, noise
+from support.op_checks import AttentionShape, ints, make_batch, noise
 
 
 @pytest.fixture
 def ops():
     ops = COps(torch.float32)
-    ops.threads = 4
+    ops.num_threads = 4
     return ops
 
 
@@ -116,20 +116,20 @@ def test_a_replay_is_one_call_between_eager_ops_and_owns_its_tensors(ops, monkey
 
 
 def test_a_replay_follows_a_growing_context(ops):
-    caches, batch = Attention(2).caches(ops, [range(600)]), make_batch([(0, 0, 1)])
+    caches, batch = AttentionShape(2).caches(ops, [range(600)]), make_batch([(0, 0, 1)])
     inputs, x, out = noise(600, 2, 16), torch.empty(1, 2, 16), torch.empty(1, 2, 16)
 
     def step():
         for cache in caches:
             ops.store(cache, x, batch)
-        ops.attend(out, x, *caches, batch, 0.1, Sight())
+        ops.attend(out, x, *caches, batch, 0.1, AttentionMask())
 
     replay, replayed, whole = ops.capture(step), [], torch.empty_like(inputs)
     for position, token in enumerate(inputs):
         batch.positions[0], x[0] = position, token
         replay()
         replayed.append(out.clone())
-    ops.attend(whole, inputs, *caches, make_batch([(0, 0, 600)]), 0.1, Sight())
+    ops.attend(whole, inputs, *caches, make_batch([(0, 0, 600)]), 0.1, AttentionMask())
     assert torch.equal(torch.cat(replayed), whole)
 
 

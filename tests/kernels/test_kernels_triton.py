@@ -10,12 +10,21 @@ import pytest
 import torch
 
 from kvspan.core.errors import ConfigError
-from kvspan.kernels.interface import Paged, Rows, Sight
+from kvspan.kernels.interface import AttentionMask, PagedCache, StagedRows
 from kvspan.kernels.reference import TorchOps
 from support import op_checks, zoo
 from support import op_checks as checks
 from support.driver import Driver, largest_error
-from support.op_checks import Attention, assert_matches, bits, host, ints, make_batch, noise, sliced
+from support.op_checks import (
+    AttentionShape,
+    assert_matches,
+    bits,
+    host,
+    ints,
+    make_batch,
+    noise,
+    sliced,
+)
 from support.triton_fixtures import (
     DTYPES,
     ON_GPU,
@@ -26,7 +35,12 @@ from support.triton_fixtures import (
     with_dtypes,
 )
 
-SIGHTS = [Sight(), Sight(window=1), Sight(window=37), Sight(chunk=40)]
+SIGHTS = [
+    AttentionMask(),
+    AttentionMask(window=1),
+    AttentionMask(window=37),
+    AttentionMask(chunk=40),
+]
 
 pytestmark = quiet_numpy
 
@@ -67,17 +81,17 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(ops):
 
 def test_rowwise_ops(ops):
     for shape, flag in itertools.product([(1, 3), (2, 1152), (2, 9, 141)], [False, True]):
-        checks.check_rms_norm(ops, shape, add=flag, in_place=len(shape) == 3)
+        checks.check_rms_norm(ops, shape, add=flag, is_recurrent=len(shape) == 3)
     for (size, pairs), flag in itertools.product([(256, 128), (40, 11)], [False, True]):
         checks.check_rope(ops, 3, 9, size, pairs, interleaved=flag)
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 1100]):
-        checks.check_gate(ops, 2, size, activation, in_place=size == 5)
+        checks.check_act_and_mul(ops, 2, size, activation, is_recurrent=size == 5)
     checks.check_embed(ops, 11, 1100)
-    checks.check_take(ops, 9, 37)
+    checks.check_index_select(ops, 9, 37)
 
 
 def test_draw(make_ops):
-    checks.check_draw(make_ops(torch.float32), 64)
+    checks.check_sample(make_ops(torch.float32), 64)
 
 
 def test_a_clamped_gate_keeps_nan(ops):
@@ -85,7 +99,7 @@ def test_a_clamped_gate_keeps_nan(ops):
     inputs[0][0, 0] = inputs[1][1, 1] = torch.nan
     gate, up = (sliced(ops, x) for x in inputs)
     expected, out = torch.empty(3, 50), torch.empty(3, 50, device=ops.device)
-    TorchOps(ops.dtype).gate(expected, host(gate), host(up), "silu", 3.0, 1.702, 1.0)
+    TorchOps(ops.dtype).act_and_mul(expected, host(gate), host(up), "silu", 3.0, 1.702, 1.0)
     ops.gate(out, gate, up, "silu", 3.0, 1.702, 1.0)
     torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
 
@@ -99,7 +113,7 @@ def test_a_failed_draw_embeds_without_reading_outside_the_matrix(ops):
 @pytest.mark.parametrize(("dtype", "sight"), with_dtypes(SIGHTS), ids=str)
 def test_attention_in_a_mixed_batch(make_ops, dtype, sight):
     ops, steps = make_ops(dtype), [(0, 1), (90, 135), None, (39, 40)]
-    checks.check_attention(ops, Attention(3, 1, 16, 48, ops.dtype, sight), steps)
+    checks.check_attention(ops, AttentionShape(3, 1, 16, 48, ops.dtype, sight), steps)
 
 
 @pytest.mark.parametrize(
@@ -107,13 +121,13 @@ def test_attention_in_a_mixed_batch(make_ops, dtype, sight):
     [(2, 2, 80, 16), (14, 2, 24, 32), (19, 1, 64, 16), (2, 1, 256, 48)],
 )
 def test_attention_shapes(ops, heads, kv_heads, size, block):
-    layer = Attention(heads, kv_heads, size, block, ops.dtype, Sight(window=20))
+    layer = AttentionShape(heads, kv_heads, size, block, ops.dtype, AttentionMask(window=20))
     checks.check_attention(ops, layer, [(30, 37), (49, 50)])
 
 
 def test_attention_over_a_cache_of_another_dtype(ops):
     for dtype in set(DTYPES) - {ops.dtype}:
-        checks.check_attention(ops, Attention(2, 1, dtype=dtype), [(14, 18), (3, 4)])
+        checks.check_attention(ops, AttentionShape(2, 1, dtype=dtype), [(14, 18), (3, 4)])
 
 
 def attend(ops, layer, spans, sinks=None, using=None):
@@ -123,7 +137,7 @@ def attend(ops, layer, spans, sinks=None, using=None):
     for seed, cache in enumerate(caches):
         TorchOps(ops.dtype).store(cache, noise(160, 1, layer.size, seed=seed), history)
     using = using or ops
-    caches = [Paged(c.data.to(using.device), c.table.to(using.device)) for c in caches]
+    caches = [PagedCache(c.data.to(using.device), c.block_table.to(using.device)) for c in caches]
     batch = make_batch(spans, using.device)
     queries = noise(80, layer.heads, layer.size, seed=2).to(using.device, ops.dtype)
     queries = queries[batch.positions]
@@ -134,14 +148,14 @@ def attend(ops, layer, spans, sinks=None, using=None):
 
 
 def test_attention_sinks(ops):
-    layer, spans = Attention(4, 1, dtype=ops.dtype), [(0, 0, 5), (1, 70, 71)]
+    layer, spans = AttentionShape(4, 1, dtype=ops.dtype), [(0, 0, 5), (1, 70, 71)]
     sinks = torch.tensor([-math.inf, 0.5, 4.0, 200.0])
     expected = attend(ops, layer, spans, sinks, using=TorchOps(ops.dtype))
     assert_matches(attend(ops, layer, spans, sinks), expected)
 
 
 def test_attention_has_the_same_bits_whatever_the_neighbours_and_the_pages(ops):
-    layer = Attention(3, 1, dtype=ops.dtype, sight=Sight(window=37))
+    layer = AttentionShape(3, 1, dtype=ops.dtype, mask=AttentionMask(window=37))
     for span in [(0, 70, 71), (0, 60, 72)]:
         alone = attend(ops, layer, [span])
         for block, neighbour in [(16, (1, 9, 10)), (48, (1, 0, 23))]:
@@ -178,18 +192,21 @@ def test_pages_and_staging_beyond_32_bit_offsets(make_ops, vast):
     ops, page = make_ops(torch.float16), 2**25 + 1
     data = vast.view(torch.float16).as_strided((page + 1, 1, 1, 16, 16), (128, 256, 256, 16, 1))
     cache, batch = (
-        Paged(data[:, 0], ints([[page]], ops.device)),
+        PagedCache(data[:, 0], ints([[page]], ops.device)),
         make_batch([(0, 0, 1)], ops.device),
     )
     x = noise(1, 1, 16).to(ops.device, torch.float16)
     out = torch.zeros_like(x)
     ops.store(cache, x, batch)
-    ops.attend(out, x, cache, cache, batch, 1.0, Sight())
+    ops.attend(out, x, cache, cache, batch, 1.0, AttentionMask())
     assert torch.equal(data[page, 0, :, 0], x[0]) and torch.equal(out, x)
 
     far = 2**33 + 2**16
     layers = torch.tensor([[far, far + 32, 1]], device=ops.device)
-    rows, damaged = Rows(data, ints([[page, 0, 0]], ops.device), layers), ints([0], ops.device)
+    rows, damaged = (
+        StagedRows(data, ints([[page, 0, 0]], ops.device), layers),
+        ints([0], ops.device),
+    )
     ops.gather(vast, rows)
     ops.verify(damaged, vast, replace(rows, data=data.new_empty(1, 1, 1, 1, 16, device="meta")))
     ops.scatter(vast, replace(rows, places=ints([[page, 5, 0]], ops.device)))
@@ -223,7 +240,7 @@ def test_gemma_equals_transformers(make_ops):
 
 def test_a_head_that_is_too_wide_is_refused(make_ops):
     with pytest.raises(ConfigError, match="up to 256, got 272"):
-        attend(make_ops(torch.float32), Attention(1, 1, 272), [(0, 0, 1)])
+        attend(make_ops(torch.float32), AttentionShape(1, 1, 272), [(0, 0, 1)])
 
 
 @interpreter_only
@@ -240,7 +257,9 @@ def test_the_interpreter_refuses_bfloat16(make_ops):
     with pytest.raises(ConfigError, match="bfloat16"):
         make_ops(torch.bfloat16)
     with pytest.raises(ConfigError, match="bfloat16"):
-        checks.check_attention(make_ops(torch.float32), Attention(dtype=torch.bfloat16), [(0, 1)])
+        checks.check_attention(
+            make_ops(torch.float32), AttentionShape(dtype=torch.bfloat16), [(0, 1)]
+        )
 
 
 @interpreter_only

@@ -8,31 +8,33 @@ import pytest
 import torch
 
 from kvspan.core.errors import ConfigError
-from kvspan.kernels.parameters import Decay, Routing, Selection
+from kvspan.kernels.parameters import DecayArgs, RoutingArgs, SparseSelection
 from support import op_checks_hybrid, zoo
 from support import op_checks_hybrid as checks
 from support.driver import Driver, largest_error
 from support.op_checks import assert_matches, ints, noise, sliced
-from support.op_checks_hybrid import FP8, Cache, Recurrence, batch_of, run_both
+from support.op_checks_hybrid import FP8, CacheFormat, RecurrenceShape, batch_of, run_both
 from support.triton_fixtures import make_ops, ops, quiet_numpy, with_dtypes
 
 pytestmark = quiet_numpy
 
 # Fresh and resumed, of one token, of less than a tail, and of several chunks; and padding.
 MIXED = [(0, 1), (5, 40), None, (0, 2), (9, 10), (7, 9)]
-SHARES = [Cache(FP8, 32, 1, 2), Cache(hand=1, hands=3)]
+SHARES = [CacheFormat(FP8, 32, 1, 2), CacheFormat(dcp_rank=1, dcp_size=3)]
 RECURRENCES = {
-    "by head": Recurrence(heads=2, key_heads=1, key_size=24, size=20),
-    "by row": Recurrence(heads=2, key_heads=2, key_size=24, size=16, by_row=True),
-    "with a floor": Recurrence(heads=1, key_heads=1, key_size=128, size=40, by_row=True, floor=-5),
-    "mamba2": Recurrence("selective_scan", heads=2, key_heads=1, key_size=8, size=16),
+    "by head": RecurrenceShape(heads=2, key_heads=1, key_size=24, size=20),
+    "by row": RecurrenceShape(heads=2, key_heads=2, key_size=24, size=16, by_row=True),
+    "with a floor": RecurrenceShape(
+        heads=1, key_heads=1, key_size=128, size=40, by_row=True, floor=-5
+    ),
+    "mamba2": RecurrenceShape("selective_scan", heads=2, key_heads=1, key_size=8, size=16),
 }
 
 
 def test_convolve(ops):
-    checks.check_convolve(ops, MIXED, heads=3, size=100, bias=True, dtype=ops.dtype)
-    checks.check_convolve(ops, [(0, 3), (4, 5)], taps=2, dtype=torch.float16)
-    checks.check_convolve(ops, [(3, 43)], taps=19)
+    checks.check_causal_conv1d(ops, MIXED, heads=3, size=100, bias=True, dtype=ops.dtype)
+    checks.check_causal_conv1d(ops, [(0, 3), (4, 5)], taps=2, dtype=torch.float16)
+    checks.check_causal_conv1d(ops, [(3, 43)], taps=19)
 
 
 @pytest.mark.parametrize("name", RECURRENCES)
@@ -44,11 +46,11 @@ def test_recurrence(make_ops, name):
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_strong_decay_does_not_swallow_weak_ones_nor_do_equal_keys_blow_up(make_ops, by_row):
     ops, steps = make_ops(torch.float32), [(1, 33)]
-    layer = Recurrence(heads=1, key_heads=1, size=16, by_row=by_row)
+    layer = RecurrenceShape(heads=1, key_heads=1, size=16, by_row=by_row)
     queries, keys, values, forget, write = layer.inputs(32)
     keys[:], write[:], forget[:] = keys[0].clone(), 8, -12
     forget[[1, 20], 0, 0] = torch.tensor([1e4, 3e38])
-    decay = checks.moved(Decay(torch.tensor([3000.0]), 0 * forget[0]), ops.device)
+    decay = checks.moved(DecayArgs(torch.tensor([3000.0]), 0 * forget[0]), ops.device)
     out, *inputs = (sliced(ops, x) for x in (values, queries, keys, values, forget, write))
     state = layer.state(ops, steps)
     # The reference multiplies g by a mask, so it needs a finite one.
@@ -63,18 +65,18 @@ def test_a_strong_decay_does_not_swallow_weak_ones_nor_do_equal_keys_blow_up(mak
 def test_route(make_ops):
     ops, bias = make_ops(torch.float32), 0.1 * noise(18, seed=1)
     for routing in (
-        Routing("softmax", normalise=False),
-        Routing("sigmoid", bias, scale=2.5),
-        Routing("sigmoid", bias, groups=6, kept_groups=2),
+        RoutingArgs("softmax", renormalise=False),
+        RoutingArgs("sigmoid", bias, scale=2.5),
+        RoutingArgs("sigmoid", bias, num_groups=6, topk_groups=2),
     ):
         checks.check_route(ops, routing, tokens=4, experts=18)
 
 
 def test_mix_and_weigh_streams(ops):
-    checks.check_mix(ops, 2, 1, 8, 1100, add=True)
-    checks.check_mix(ops, 2, 3, 5, 40)
-    checks.check_weigh_streams(ops, 2, 4, 5)
-    checks.check_weigh_streams(ops, 2, 3, 1)
+    checks.check_weighted_sum(ops, 2, 1, 8, 1100, add=True)
+    checks.check_weighted_sum(ops, 2, 3, 5, 40)
+    checks.check_hyper_connection_weights(ops, 2, 4, 5)
+    checks.check_hyper_connection_weights(ops, 2, 3, 1)
 
 
 def test_fp8_rows_round_as_the_reference_does(make_ops):
@@ -84,7 +86,7 @@ def test_fp8_rows_round_as_the_reference_does(make_ops):
 def test_a_row_with_nan_is_not_stored_as_numbers(make_ops):
     ops, x = make_ops(torch.float32), noise(1, 1, 16)
     x[..., 3] = torch.nan
-    cache = Cache(FP8).empty(ops, "key", 1, 16, [1])
+    cache = CacheFormat(FP8).empty(ops, "key", 1, 16, [1])
     cache.scales.zero_()
     ops.store(cache, x.to(ops.device), batch_of(ops, [(0, 1)]))
     assert int(cache.scales.isnan().sum()) == 1
@@ -100,10 +102,10 @@ def test_attention_over_a_share_of_the_tokens(make_ops, dtype, kind):
 
 
 def test_latent_attention(ops):
-    checks.check_attend_latent(ops, Cache(ops.dtype), [(17, 19), (3, 4)], 40, 512, 64)
+    checks.check_attend_latent(ops, CacheFormat(ops.dtype), [(17, 19), (3, 4)], 40, 512, 64)
 
 
-@pytest.mark.parametrize(("dtype", "kind"), with_dtypes([SHARES[0], Cache()]), ids=str)
+@pytest.mark.parametrize(("dtype", "kind"), with_dtypes([SHARES[0], CacheFormat()]), ids=str)
 def test_latent_attention_with_a_selection(make_ops, dtype, kind):
     ops, steps = make_ops(dtype), [(1, 4), None, (44, 47), (20, 21)]
     checks.check_attend_latent(ops, kind, steps, heads=18, extra=0, pools=(3, 11))
@@ -116,8 +118,8 @@ def test_a_selection_reads_only_its_own_pages(make_ops):
     table = torch.full((1, 2**15 + 1), checks.WILD_PAGE, dtype=torch.int32, device=ops.device)
     table[0, 0], table[0, -1] = 1, 0
     out, batch = torch.ones(1, 1, 16, device=ops.device), batch_of(ops, [(position, position + 1)])
-    selection = Selection(ints([[2]], ops.device), 4)
-    ops.attend_latent(out, 0 * out, None, checks.Paged(data, table), batch, 1.0, selection)
+    selection = SparseSelection(ints([[2]], ops.device), 4)
+    ops.attend_latent(out, 0 * out, None, checks.PagedCache(data, table), batch, 1.0, selection)
     checks.assert_close(out[0, 0], torch.cat([data[1, 0, 8:12], data[0, 0, :2]]).mean(0))
 
 
@@ -133,9 +135,9 @@ def test_select_pools(ops):
 def test_sizes_beyond_the_kernels_are_refused(make_ops):
     ops = make_ops(torch.float32)
     with pytest.raises(ConfigError, match=r"latent size.*512 \+ 64, got 520 \+ 16"):
-        checks.check_attend_latent(ops, Cache(), [(0, 1)], size=520)
+        checks.check_attend_latent(ops, CacheFormat(), [(0, 1)], size=520)
     with pytest.raises(ConfigError, match=r"state size.*256, got 264"):
-        checks.check_recurrence(ops, Recurrence(key_size=264), [(0, 1)])
+        checks.check_recurrence(ops, RecurrenceShape(key_size=264), [(0, 1)])
 
 
 def test_glm_equals_transformers(make_ops):

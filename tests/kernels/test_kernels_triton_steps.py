@@ -8,15 +8,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvspan.engine.scheduler.speculator import Speculator
 from kvspan.kernels import fp8
-from kvspan.kernels.interface import Sight
-from kvspan.kernels.parameters import HeadNorms, Turn
+from kvspan.kernels.interface import AttentionMask
+from kvspan.kernels.parameters import QKNorms, RopeArgs
 from kvspan.kernels.reference import TorchOps
 from support import op_checks, op_checks_hybrid, zoo
 from support import op_checks as checks
 from support import op_checks_hybrid as hybrid
 from support.driver import Driver, make_batch
-from support.op_checks import Attention, assert_matches, host, ints, noise, sliced
-from support.op_checks_hybrid import FP8, Cache, batch_of, run_both
+from support.op_checks import AttentionShape, assert_matches, host, ints, noise, sliced
+from support.op_checks_hybrid import FP8, CacheFormat, batch_of, run_both
 from support.triton_fixtures import (
     ON_GPU,
     interpreter_only,
@@ -40,15 +40,15 @@ HEADS = [
 ]
 
 
-def enter_heads(ops, kind, heads, kv_heads, size, normed, rope):
+def qk_norm_rope_store(ops, kind, heads, kv_heads, size, normed, rope):
     """Each cache, and the reference's. The queries are checked here."""
     steps = [(15, 17), None, (40, 41)]
     batch = batch_of(ops, steps)
     caches = [kind.empty(ops, "", kv_heads, size, hybrid.ends(steps)) for _ in range(2)]
     x = sliced(ops, 2 * noise(4, heads + 2 * kv_heads, size))
-    norms = HeadNorms(noise(size, seed=1), noise(size, seed=2), 0.01) if normed else None
+    norms = QKNorms(noise(size, seed=1), noise(size, seed=2), 0.01) if normed else None
     turns = 3 * noise(41, rope[0] if rope else 1, seed=3)
-    turn = rope and Turn(torch.stack([turns.cos(), turns.sin()], 1), *rope[1:])
+    turn = rope and RopeArgs(torch.stack([turns.cos(), turns.sin()], 1), *rope[1:])
     options = (hybrid.moved(option, ops.device) for option in (norms, turn))
     expected = run_both(ops, "enter_heads", x, *caches, batch, *options)
     for unspecified in (x, expected[0]):
@@ -59,14 +59,18 @@ def enter_heads(ops, kind, heads, kv_heads, size, normed, rope):
 
 @pytest.mark.parametrize(("dtype", "layer"), with_dtypes(HEADS), ids=str)
 def test_fused_heads_equal_the_separate_ops(make_ops, dtype, layer):
-    for cache, expected in enter_heads(make_ops(dtype), Cache(dtype), *layer):
+    for cache, expected in qk_norm_rope_store(make_ops(dtype), CacheFormat(dtype), *layer):
         hybrid.assert_close(cache.data, expected.data, max(2e-5, 2 * torch.finfo(dtype).eps))
 
 
 def test_fused_heads_fill_a_share_of_an_fp8_cache(make_ops):
-    for cache, expected in enter_heads(make_ops(torch.float32), Cache(FP8, 16, 1, 2), *HEADS[1]):
+    for cache, expected in qk_norm_rope_store(
+        make_ops(torch.float32), CacheFormat(FP8, 16, 1, 2), *HEADS[1]
+    ):
         assert not expected.scales.isnan().all()
-        hybrid.assert_close(*(fp8.widen(c.data.cpu(), c.scales.cpu()) for c in (cache, expected)))
+        hybrid.assert_close(
+            *(fp8.dequantise(c.data.cpu(), c.scales.cpu()) for c in (cache, expected))
+        )
 
 
 @pytest.fixture
@@ -77,35 +81,41 @@ def short_stretches(make_ops, monkeypatch):
 
 
 def test_a_long_sequence_is_split(ops):
-    layer = Attention(2, 1, dtype=ops.dtype)
+    layer = AttentionShape(2, 1, dtype=ops.dtype)
     checks.check_attention(ops, layer, [(520, 521), None, (3, 5), (255, 256)], sinks=True)
     assert ops._device.scratch("counts", torch.int32, 4)[[0, 3]].tolist() == [3, 1]
 
 
-@pytest.mark.parametrize("sight", [Sight(), Sight(window=70), Sight(chunk=100)], ids=str)
+@pytest.mark.parametrize(
+    "sight", [AttentionMask(), AttentionMask(window=70), AttentionMask(chunk=100)], ids=str
+)
 def test_split_attention(make_ops, short_stretches, sight):
     steps = [(0, 1), (31, 32), (32, 33), (95, 96), None, (96, 97), (2, 4), (190, 191)]
-    checks.check_attention(make_ops(torch.float32), Attention(2, 1, sight=sight), steps)
+    checks.check_attention(make_ops(torch.float32), AttentionShape(2, 1, mask=sight), steps)
 
 
 def test_split_attention_over_shares_latents_and_selections(make_ops, short_stretches):
     ops, steps = make_ops(torch.float32), [(0, 1), None, (150, 151)]
-    hybrid.check_attend(ops, Cache(FP8, 32, 1, 2), steps, heads=18, kv_heads=1, size=24, sinks=True)
-    hybrid.check_attend_latent(ops, Cache(hand=1, hands=2), steps, heads=3, size=24, extra=8)
-    hybrid.check_attend_latent(ops, Cache(), steps, heads=18, extra=0, pools=(5, 11))
+    hybrid.check_attend(
+        ops, CacheFormat(FP8, 32, 1, 2), steps, heads=18, kv_heads=1, size=24, sinks=True
+    )
+    hybrid.check_attend_latent(
+        ops, CacheFormat(dcp_rank=1, dcp_size=2), steps, heads=3, size=24, extra=8
+    )
+    hybrid.check_attend_latent(ops, CacheFormat(), steps, heads=18, extra=0, pools=(5, 11))
 
 
 def test_split_attention_has_the_same_bits_however_many_programs_share_it(
     make_ops, short_stretches, monkeypatch
 ):
     ops, results = make_ops(torch.float32), []
-    cache = Cache().empty(ops, "", 1, 16, [150])
+    cache = CacheFormat().empty(ops, "", 1, 16, [150])
     cache.data.copy_(noise(*cache.data.shape))
     queries, batch = noise(1, 2, 16).to(ops.device), batch_of(ops, [(149, 150)])
     for lanes in (1, 2, 3):
         monkeypatch.setattr("kvspan.kernels.triton.softmax.Stretches.lanes", lambda *_, n=lanes: n)
         results.append(torch.empty_like(queries))
-        ops.attend(results[-1], queries, cache, cache, batch, 0.3, Sight())
+        ops.attend(results[-1], queries, cache, cache, batch, 0.3, AttentionMask())
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
@@ -118,7 +128,7 @@ def test_a_draw_from_several_blocks_of_logits(make_ops, monkeypatch):
     logits[0, [70, 134, 140]] = 9  # of equals the first, which has neither the first lane nor block
     for seed in range(2):
         out = ints([-2] * len(settings), ops.device)
-        draws = checks.make_draws(settings, ops.device, seed)
+        draws = checks.make_sampling_metadata(settings, ops.device, seed)
         expected = run_both(ops, "draw", out, logits.to(ops.device), draws)[0]
         assert out.tolist() == expected.tolist() and out[0] == 70
 
@@ -151,10 +161,10 @@ def test_a_replay_follows_its_inputs_and_keeps_eager_code_in_its_place(make_ops)
 
 def test_a_replay_splits_a_sequence_that_has_grown_since(make_ops, short_stretches):
     ops = make_ops(torch.float32)
-    cache = Cache().empty(ops, "", 1, 16, [150])
+    cache = CacheFormat().empty(ops, "", 1, 16, [150])
     cache.data.copy_(noise(*cache.data.shape))
     queries, batch = noise(1, 2, 16).to(ops.device), batch_of(ops, [(0, 1)])
-    out, arguments = torch.empty_like(queries), (queries, cache, cache, batch, 0.3, Sight())
+    out, arguments = torch.empty_like(queries), (queries, cache, cache, batch, 0.3, AttentionMask())
     replay = ops.capture(lambda: ops.attend(out, *arguments))
     for position in (0, 149, 40):
         batch.positions.fill_(position)

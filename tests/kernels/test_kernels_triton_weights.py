@@ -8,7 +8,7 @@ import torch
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from support.op_checks import assert_matches, host, ints, noise, sliced
-from support.op_checks_hybrid import check_matmul_stack
+from support.op_checks_hybrid import check_grouped_matmul
 from support.triton_fixtures import make_ops, ops, quiet_numpy
 
 pytestmark = quiet_numpy
@@ -61,7 +61,7 @@ def widened(ops, part, inputs):
 )
 def test_a_weight_widens_to_exactly_the_expanded_values(ops, format, inputs, group):
     part = matrix(format, 33, inputs, group)
-    assert torch.equal(widened(ops, part, inputs), part.expand().to(ops.dtype).float())
+    assert torch.equal(widened(ops, part, inputs), part.dequantise().to(ops.dtype).float())
 
 
 def test_every_code_and_every_scale_widens_exactly(make_ops):
@@ -74,7 +74,7 @@ def test_every_code_and_every_scale_widens_exactly(make_ops):
         Quantised("nvfp4", small, every, 16, torch.ones(256)),
     ):
         found = widened(ops, part, 2)
-        torch.testing.assert_close(found, part.expand(), atol=0, rtol=0, equal_nan=True)
+        torch.testing.assert_close(found, part.dequantise(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_the_parts_of_a_weight_may_differ_in_format(ops):
@@ -88,10 +88,10 @@ def test_the_parts_of_a_weight_may_differ_in_format(ops):
 
 
 def test_matmul_stack(ops):
-    check_matmul_stack(ops, 1, 70, 40, members=9, chosen=3, bias=True, shared=True)
-    check_matmul_stack(ops, 21, 10, 70, bias=True)
-    check_matmul_stack(ops, 530, 5, 8, members=3)
-    check_matmul_stack(ops, 18, 10, 24, members=3, chosen=None)
+    check_grouped_matmul(ops, 1, 70, 40, members=9, chosen=3, bias=True, shared=True)
+    check_grouped_matmul(ops, 21, 10, 70, bias=True)
+    check_grouped_matmul(ops, 530, 5, 8, members=3)
+    check_grouped_matmul(ops, 18, 10, 24, members=3, chosen=None)
 
 
 @pytest.mark.parametrize("choices", [[[3, 0], [1, 2], [0, 1]], None])
@@ -105,7 +105,9 @@ def test_a_stack_of_quantised_members_that_are_not_all_alike(ops, choices):
             each.pack_quantised([matrix(f, 6, 160, seed=n) for f in formats], noise(12, seed=n))
             for n, formats in enumerate(members)
         ]
-        each.matmul_stack(into, given, each.stack(weights), choices and ints(choices, each.device))
+        each.grouped_matmul(
+            into, given, each.stack(weights), choices and ints(choices, each.device)
+        )
     assert_matches(out, expected)
 
 

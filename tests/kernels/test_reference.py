@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvspan.kernels.interface import Paged
-from kvspan.kernels.parameters import Decay, Routing, Selection
+from kvspan.kernels.interface import PagedCache
+from kvspan.kernels.parameters import DecayArgs, RoutingArgs, SparseSelection
 from kvspan.kernels.reference import TorchOps
 from support.driver import make_batch
 
@@ -25,7 +25,7 @@ def seeded():
 
 def slots(width, dtype=torch.float32):
     data = torch.full((4, HEADS, 1, width), torch.nan, dtype=dtype)
-    return Paged(data, torch.tensor([[2], [0], [1]], dtype=torch.int32))
+    return PagedCache(data, torch.tensor([[2], [0], [1]], dtype=torch.int32))
 
 
 def run_in_steps(op, cache, *shapes):
@@ -67,7 +67,7 @@ QKV = (SHARED, KEY), (SHARED, KEY), (HEADS, VALUE)
 
 @pytest.mark.parametrize(("rows", "floor"), [(1, 0.0), (KEY, 0.0), (KEY, -5.0)])
 def test_gated_delta(rows, floor):
-    decay, cache = Decay(RATES, torch.randn(HEADS, rows), floor), slots(KEY * VALUE)
+    decay, cache = DecayArgs(RATES, torch.randn(HEADS, rows), floor), slots(KEY * VALUE)
 
     def op(out, inputs, batch):
         OPS.gated_delta(out, *inputs, decay, cache, batch)
@@ -84,7 +84,11 @@ def test_gated_delta(rows, floor):
 
 
 def test_selective_scan():
-    decay, skip, cache = Decay(RATES, torch.randn(HEADS, 1)), torch.randn(HEADS), slots(KEY * VALUE)
+    decay, skip, cache = (
+        DecayArgs(RATES, torch.randn(HEADS, 1)),
+        torch.randn(HEADS),
+        slots(KEY * VALUE),
+    )
 
     def op(out, inputs, batch):
         OPS.selective_scan(out, *inputs, skip, decay, cache, batch)
@@ -102,7 +106,7 @@ def test_convolve(dtype):
     cache = slots(3 * VALUE, dtype)
 
     def op(out, inputs, batch):
-        OPS.convolve(out, *inputs, taps, bias, cache, batch)
+        OPS.causal_conv1d(out, *inputs, taps, bias, cache, batch)
 
     for (x,), out, tail in run_in_steps(op, cache, (HEADS, VALUE)):
         padded = torch.cat([torch.zeros(3, HEADS, VALUE), x.to(dtype)])
@@ -118,11 +122,11 @@ def route(logits, routing, count=2):
 
 
 def test_route():
-    assert route([0.0, 1.0, 1.0, 1.0], Routing("softmax", scale=3.0)) == ([1, 2], [1.5, 1.5])
-    saturated = Routing("sigmoid", normalise=False)
+    assert route([0.0, 1.0, 1.0, 1.0], RoutingArgs("softmax", scale=3.0)) == ([1, 2], [1.5, 1.5])
+    saturated = RoutingArgs("sigmoid", renormalise=False)
     assert route([30.0, 0.0, 40.0], saturated) == ([2, 0], [1.0, 1.0])
     # The best expert is in the worse group, and the bias ranks but does not weigh.
-    grouped = Routing("sigmoid", torch.tensor([3.0, 0.0, 1.75, 2.0]), 2, 1, normalise=False)
+    grouped = RoutingArgs("sigmoid", torch.tensor([3.0, 0.0, 1.75, 2.0]), 2, 1, renormalise=False)
     assert route([0.0] * 4, grouped) == ([3, 2], [0.5, 0.5])
     choices, _ = route([math.nan] * 4, grouped)
     assert len(set(choices)) == 2 and set(choices) <= {0, 1, 2, 3}
@@ -132,7 +136,7 @@ def paged(rows, block_rows):
     """One seat's rows [n, D], in pages that lie in reverse, with NaN after the last."""
     padded = F.pad(rows, (0, 0, 0, -len(rows) % block_rows), value=torch.nan)
     data = padded.unflatten(0, (-1, 1, block_rows)).flip(0)
-    return Paged(data, torch.arange(len(data), dtype=torch.int32).flip(0)[None])
+    return PagedCache(data, torch.arange(len(data), dtype=torch.int32).flip(0)[None])
 
 
 def test_sparse_latent_attention():
@@ -142,7 +146,7 @@ def test_sparse_latent_attention():
     queries, out = torch.randn(length, HEADS, 10), torch.empty(length, HEADS, 8)
     batch, pools = make_batch([(0, 0, length)]), torch.empty(length, budget, dtype=torch.int32)
     OPS.select_pools(pools, probes, weights, paged(pooled, 4), size, batch)
-    selection = Selection(pools, size)
+    selection = SparseSelection(pools, size)
     OPS.attend_latent(out, *queries.split([8, 2], 2), paged(latents, 16), batch, 0.3, selection)
     for t in range(length):
         ended = (t + 1) // size

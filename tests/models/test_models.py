@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvspan.cache.groups import form_groups
+from kvspan.cache.groups import build_groups
 from kvspan.cache.spec import INDEX, INDEX_TAIL
-from kvspan.cache.storage import Storage
+from kvspan.cache.storage import KVStorage
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.decoder import Decoder
 from kvspan.models.loading.config import read_spec
@@ -135,7 +135,7 @@ def test_the_judge_notices_any_zeroed_cache(family):
     for layer in range(len(driver.source.caches)):
         for name, cache in driver.storage.layer(layer).items():
             driver.storage.pool.copy_(handed_over)
-            cache.data[cache.table[0]] = 0
+            cache.data[cache.block_table[0]] = 0
             with pytest.raises(AssertionError, match="after a prompt"):
                 zoo.judge(folder, prompt, *answer(12 if name.startswith("index") else 2))
                 pytest.fail(f"{name} of layer {layer} does not matter")
@@ -150,14 +150,14 @@ class OnlyViews(TorchDispatchMode):
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_pass_only_calls_ops(family):
     source, real = open_model(str(zoo.tiny(family))), TorchOps(torch.float32)
-    ops = mock.Mock(real, device=real.device, activation=real.activation)
-    storage = scattered_storage(form_groups(source.caches, 16), real)
+    ops = mock.Mock(real, device=real.device, activation=real.activation_dtype)
+    storage = scattered_storage(build_groups(source.caches, 16), real)
     decoder = Decoder(source, ops, storage, 8, MAX_LENGTH)
     batch, logits = make_batch([(0, 0, 3), (1, 5, 1)]), torch.empty(2, source.spec.vocab_size)
     ops.reset_mock()
     with OnlyViews():
         decoder.forward(batch.positions, batch)
-        decoder.logits(logits, batch.seats)
+        decoder.logits(logits, batch.req_slots)
     called = {name for name, _, _ in ops.method_calls}
     assert "matmul" in called and not called & {"eager", "pack", "stack"}
 
@@ -197,7 +197,7 @@ def test_cache_sizes_at_full_size(family, tmp_path):
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "llama4", "granitemoehybrid"])
 def test_builds_at_full_size_without_weights(family, tmp_path):
     spec, ops = default_spec(family, tmp_path), TorchOps(torch.bfloat16, "meta")
-    storage = Storage(form_groups(spec.caches("bfloat16"), 16), 1 << 33, 8, 4096, ops)
+    storage = KVStorage(build_groups(spec.caches("bfloat16"), 16), 1 << 33, 8, 4096, ops)
     decoder = Decoder(spec, ops, storage, 512, 4096)
     assert len(decoder.branches) == 2 * len(spec.layers) > 40
     assert decoder.head[0].is_meta and decoder.head[0].shape == (spec.vocab_size, spec.hidden_size)

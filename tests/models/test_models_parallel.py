@@ -14,10 +14,10 @@ import torch
 from hypothesis import given, strategies
 from test_models import CASES, OnlyViews, default_spec
 
-from kvspan.cache.groups import form_groups
-from kvspan.cache.storage import Storage
+from kvspan.cache.groups import build_groups
+from kvspan.cache.storage import KVStorage
 from kvspan.core.errors import ConfigError
-from kvspan.core.parallel import Layout
+from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels import mesh as mesh_module
 from kvspan.kernels.c.ops import COps
 from kvspan.kernels.mesh import Mesh
@@ -25,8 +25,8 @@ from kvspan.kernels.reference import TorchOps
 from kvspan.models.decoder import Decoder
 from kvspan.models.loading.source import open_model
 from kvspan.models.loading.weights import Weights
-from kvspan.models.spec.parallel import check_layout, deal, rank_spec
-from kvspan.models.spec.weight_map import tensors_of
+from kvspan.models.spec.parallel import check_parallel_config, rank_spec, split_dimension
+from kvspan.models.spec.weight_map import iter_weight_slices
 from support import zoo
 from support.driver import (
     MAX_LENGTH,
@@ -101,12 +101,12 @@ def test_a_captured_token_has_the_same_bits_in_any_batch(model, dcp):
 
 
 def test_a_stage_runs_ahead_of_the_next():
-    folder, ids = folder_of("glm5_next"), token_ids(2 * mesh_module.BACKLOG)
+    folder, ids = folder_of("glm5_next"), token_ids(2 * mesh_module.MAX_PENDING_SENDS)
     steps = [(0, position, [token]) for position, token in enumerate(ids)]
     with Ranks(folder, COps, pp=2) as ranks:
         first, last = ranks.drivers
         found = []
-        for batch in steps[: mesh_module.BACKLOG], steps[mesh_module.BACKLOG :]:
+        for batch in steps[: mesh_module.MAX_PENDING_SENDS], steps[mesh_module.MAX_PENDING_SENDS :]:
             ranks.each(lambda batch: [first.step(step) for step in batch], [batch])
             found += [last.step(step)[0] for step in batch]
     assert (torch.cat(found) - zoo.reference_logprobs(folder, ids)).abs().max() < 1e-4
@@ -142,9 +142,9 @@ def test_a_mesh_listens_only_on_its_host():
 
 
 def test_a_rank_needs_its_own_mesh():
-    source, ops, layout = source_of("llama"), TorchOps(torch.float32), Layout(3, tp=2)
-    storage = scattered_storage(form_groups(source.caches, 16, layout), ops)
-    for mesh in (None, unconnected(layout.place(1))):
+    source, ops, layout = source_of("llama"), TorchOps(torch.float32), ParallelConfig(3, tp=2)
+    storage = scattered_storage(build_groups(source.caches, 16, layout), ops)
+    for mesh in (None, unconnected(layout.rank_info(1))):
         with pytest.raises(ValueError, match="mesh: expected"):
             Decoder(source, ops, storage, 8, MAX_LENGTH, mesh)
 
@@ -156,14 +156,17 @@ def test_a_rank_needs_its_own_mesh():
 )
 def test_a_pass_only_calls_ops_and_few_collectives(model, collectives):
     source, real = source_of(model), TorchOps(torch.float32)
-    place = Layout(3, tp=4, dcp=2).place(1)
-    ops, mesh = mock.Mock(real, device=real.device, activation=real.activation), unconnected(place)
-    storage = scattered_storage(form_groups(source.caches, 16, place.layout), real, rank=1)
+    place = ParallelConfig(3, tp=4, dcp=2).rank_info(1)
+    ops, mesh = (
+        mock.Mock(real, device=real.device, activation=real.activation_dtype),
+        unconnected(place),
+    )
+    storage = scattered_storage(build_groups(source.caches, 16, place.parallel), real, rank=1)
     decoder = Decoder(source, ops, storage, 8, MAX_LENGTH, mesh)
     batch, logits = make_batch([(0, 0, 3), (1, 5, 1)]), torch.empty(2, source.spec.vocab_size)
     with OnlyViews():
         decoder.forward(batch.positions, batch)
-        decoder.logits(logits, batch.seats)
+        decoder.logits(logits, batch.req_slots)
     assert not any(group.method_calls for group in mesh._groups)
     for call in ops.eager.call_args_list:
         call.args[0]()
@@ -173,7 +176,7 @@ def test_a_pass_only_calls_ops_and_few_collectives(model, collectives):
 def cells(spec):
     """For each stored tensor, which of its elements a description refers to."""
     masks = {}
-    for part in tensors_of(spec):
+    for part in iter_weight_slices(spec):
         cut = tuple(c if isinstance(c, int) else slice(c.start, c.stop, c.step) for c in part.cut)
         masks.setdefault(part.name, torch.zeros(part.shape, dtype=torch.bool))[cut] = True
     return masks
@@ -181,19 +184,19 @@ def cells(spec):
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_rank_reads_its_slices_and_nothing_else(family, monkeypatch):
-    source, ops, layout = source_of(family), TorchOps(torch.float32), Layout(3, tp=2, pp=3)
+    source, ops, layout = source_of(family), TorchOps(torch.float32), ParallelConfig(3, tp=2, pp=3)
     reads = []
 
     def watched(read, ops):
         return Weights(lambda part: reads.append(part) or read(part), ops)
 
     monkeypatch.setattr("kvspan.models.decoder.Weights", watched)
-    groups = form_groups(source.caches, 16, layout)
+    groups = build_groups(source.caches, 16, layout)
     stages = [("embed_tokens.", "layers.0."), ("layers.1.",), ("layers.2.", "norm.", "lm_head.")]
-    for place in layout.places():
+    for place in layout.rank_infos():
         storage = scattered_storage(groups, ops, rank=place.rank)
         Decoder(source, ops, storage, 8, MAX_LENGTH, unconnected(place))
-        assert set(reads) == set(tensors_of(rank_spec(source.spec, place)))
+        assert set(reads) == set(iter_weight_slices(rank_spec(source.spec, place)))
         assert all(part.name.startswith(stages[place.stage]) for part in reads)
         reads.clear()
 
@@ -202,7 +205,7 @@ def test_a_rank_reads_its_slices_and_nothing_else(family, monkeypatch):
 def test_two_ranks_have_every_weight_between_them(family):
     spec = source_of(family).spec
     whole = cells(spec)
-    halves = [cells(rank_spec(spec, place)) for place in Layout(3, tp=2).places()]
+    halves = [cells(rank_spec(spec, place)) for place in ParallelConfig(3, tp=2).rank_infos()]
     for name, mask in whole.items():
         assert torch.equal(halves[0][name] | halves[1].get(name, False), mask), name
 
@@ -210,11 +213,11 @@ def test_two_ranks_have_every_weight_between_them(family):
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "llama4", "granitemoehybrid"])
 def test_one_of_two_ranks_has_about_half_the_weights_at_full_size(family, tmp_path):
     def size(spec):
-        cuts = (part.cut for part in set(tensors_of(spec)))
+        cuts = (part.cut for part in set(iter_weight_slices(spec)))
         return sum(math.prod(len(c) for c in cut if isinstance(c, range)) for cut in cuts)
 
     spec = default_spec(family, tmp_path)
-    for place in Layout(len(spec.layers), tp=2).places():
+    for place in ParallelConfig(len(spec.layers), tp=2).rank_infos():
         assert size(rank_spec(spec, place)) <= 0.6 * size(spec)
 
 
@@ -223,10 +226,10 @@ def test_one_of_two_ranks_has_about_half_the_weights_at_full_size(family, tmp_pa
 )
 def test_a_rank_builds_at_full_size_without_weights(family, tp, pp, dcp, tmp_path):
     spec, ops = default_spec(family, tmp_path), TorchOps(torch.bfloat16, "meta")
-    place = Layout(len(spec.layers), tp, pp, dcp).place(tp * pp - 1)
-    check_layout(spec, place.layout)
-    groups = form_groups(spec.caches("bfloat16"), 16, place.layout)
-    storage = Storage(groups, 1 << 33, 8, 4096, ops, place.rank)
+    place = ParallelConfig(len(spec.layers), tp, pp, dcp).rank_info(tp * pp - 1)
+    check_parallel_config(spec, place.parallel)
+    groups = build_groups(spec.caches("bfloat16"), 16, place.parallel)
+    storage = KVStorage(groups, 1 << 33, 8, 4096, ops, place.rank)
     decoder = Decoder(spec, ops, storage, 512, 4096, unconnected(place))
     assert len(decoder.branches) == 2 * (len(spec.layers) // pp)
     assert len(decoder.head[0]) == pytest.approx(spec.vocab_size / tp, abs=128)
@@ -244,12 +247,12 @@ def test_a_rank_builds_at_full_size_without_weights(family, tp, pp, dcp, tmp_pat
     ],
 )
 def test_widths_are_cut_between_scales(size, ranks, widths):
-    assert [len(share) for share in deal(size, ranks)] == widths
+    assert [len(share) for share in split_dimension(size, ranks)] == widths
 
 
 @given(strategies.integers(1, 64), strategies.integers(0, 20000))
 def test_shares_leave_nothing_out(ranks, surplus):
-    shares = deal(ranks + surplus, ranks)
+    shares = split_dimension(ranks + surplus, ranks)
     assert len(shares) == ranks and all(shares)
     assert (shares[0].start, shares[-1].stop) == (0, ranks + surplus)
     assert all(one.stop == other.start for one, other in pairwise(shares))
@@ -275,14 +278,14 @@ LATENT = "tp 1, 2 or 4; pp 1 to 3; dcp 1, 2 or 4, and for dcp above 1, tp is a m
 def test_a_refusal_names_the_cause_and_the_choices(model, layout, cause, choices):
     spec = source_of(model).spec
     with pytest.raises(ConfigError) as refusal:
-        check_layout(spec, Layout(len(spec.layers), **layout))
+        check_parallel_config(spec, ParallelConfig(len(spec.layers), **layout))
     assert cause in str(refusal.value) and f"This model can take {choices}" in str(refusal.value)
 
 
 def test_an_index_of_single_tokens_is_not_split():
     spec = open_model(str(zoo.tiny("glm5_next", index_kpool=1))).spec
     with pytest.raises(ConfigError, match="cannot split the index"):
-        check_layout(spec, Layout(3, tp=2, dcp=2))
+        check_parallel_config(spec, ParallelConfig(3, tp=2, dcp=2))
 
 
 def test_layouts_are_checked_without_torch():

@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from test_models_loading import SHORT, edit_config, edit_tensors
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.parallel import Layout
+from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.loading.source import open_model
 from kvspan.models.loading.weights import file_reader
 from kvspan.models.spec.parallel import rank_spec
-from kvspan.models.spec.weight_map import Stored, tensors_of
+from kvspan.models.spec.weight_map import WeightSlice, iter_weight_slices
 from support import zoo
 from support.driver import Driver, largest_error, token_ids
 from support.quantising import (
@@ -67,10 +67,10 @@ class Counting(TorchOps):
             if isinstance(part, Quantised):
                 rows, columns = part.shape
                 assert part.codes.dtype == torch.uint8
-                assert part.scales.shape == (rows, -(-columns // part.group))
+                assert part.scales.shape == (rows, -(-columns // part.group_size))
                 assert part.scales.dtype == (torch.float32 if part.format == "fp8" else torch.uint8)
                 assert (part.row_scales is not None) == (part.format == "nvfp4")
-                assert part.group % 16 == 0 or part.group == columns
+                assert part.group_size % 16 == 0 or part.group_size == columns
                 self.packed += rows * columns
         return super().pack_quantised(parts, bias)
 
@@ -153,10 +153,10 @@ def spans(size):
 )
 @given(rows=spans(64), columns=spans(96), transposed=st.booleans())
 def test_any_cut(spelling, rows, columns, transposed):
-    part = Stored("layers.1.mlp.down_proj.weight", (64, 96), (rows, columns), transposed)
+    part = WeightSlice("layers.1.mlp.down_proj.weight", (64, 96), (rows, columns), transposed)
     found, expected = (file_reader(folder)(part) for folder in quantised("llama", spelling))
     if isinstance(found, Quantised):
-        found = found.expand()
+        found = found.dequantise()
     else:
         unit = 32 if "mxfp4" in spelling else 16
         assert transposed or columns.step > 1 or columns.start % unit or columns.stop % unit
@@ -167,22 +167,22 @@ def test_any_cut(spelling, rows, columns, transposed):
 def test_the_shares_of_two_ranks_stay_packed(family, spelling, options):
     folder, twin = quantised(family, spelling, **options)
     spec, read, read_twin = open_model(str(folder)).spec, file_reader(folder), file_reader(twin)
-    for place in Layout(3, tp=2).places():
-        for part in tensors_of(rank_spec(spec, place)):
+    for place in ParallelConfig(3, tp=2).rank_infos():
+        for part in iter_weight_slices(rank_spec(spec, place)):
             found = read(part)
             if re.fullmatch(options.get("matrices", MATRICES), part.name):
                 assert isinstance(found, Quantised) or "kv_b_proj" in part.name
-            found = found.expand() if isinstance(found, Quantised) else found
+            found = found.dequantise() if isinstance(found, Quantised) else found
             torch.testing.assert_close(found, read_twin(part), rtol=1e-6, atol=0)
 
 
 def test_no_part_is_a_view_of_its_file(tmp_path):
     folder = shutil.copytree(quantised("llama", "compressed nvfp4")[0], tmp_path / "model")
-    part = file_reader(folder)(Stored.whole("layers.0.mlp.up_proj.weight", 96, 64))
-    before = part.expand()
+    part = file_reader(folder)(WeightSlice.whole("layers.0.mlp.up_proj.weight", 96, 64))
+    before = part.dequantise()
     with (folder / SINGLE).open("r+b") as stream:
         stream.write(bytes((folder / SINGLE).stat().st_size))
-    assert torch.equal(part.expand(), before)
+    assert torch.equal(part.dequantise(), before)
 
 
 # Refusals

@@ -17,20 +17,25 @@ from safetensors.torch import load_file, save_file
 from test_models_loading import SHORT, SINGLE, edit_config
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.parallel import Layout
+from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels.quantised import Quantised
 from kvspan.models.loading import shard_writer as sharding
 from kvspan.models.loading.shard_writer import write_shards
 from kvspan.models.loading.source import open_model
 from kvspan.models.loading.weights import rank_reader
 from kvspan.models.spec.parallel import rank_spec
-from kvspan.models.spec.weight_map import Stored, tensors_of
+from kvspan.models.spec.weight_map import WeightSlice, iter_weight_slices
 from support import zoo
 from support.driver import Driver, Ranks, largest_error
 from support.quantising import EXPERTS, quantised
 
 MANIFEST = "kvspan-shards.json"
-ONE, TP, PP, BOTH = Layout(3), Layout(3, tp=2), Layout(3, pp=2), Layout(3, tp=2, pp=2)
+ONE, TP, PP, BOTH = (
+    ParallelConfig(3),
+    ParallelConfig(3, tp=2),
+    ParallelConfig(3, pp=2),
+    ParallelConfig(3, tp=2, pp=2),
+)
 
 
 def split(model, folder, *layouts):
@@ -52,11 +57,11 @@ def assert_same_weights(shards, original, layout):
     shards.check_weights(layout)
     for place in layout.places():
         readers = rank_reader(shards, place), rank_reader(original, place)
-        for part in tensors_of(rank_spec(original.spec, place)):
+        for part in iter_weight_slices(rank_spec(original.spec, place)):
             found, expected = (read(part) for read in readers)
             assert type(found) is type(expected)
             if isinstance(found, Quantised):
-                found, expected = found.expand(), expected.expand()
+                found, expected = found.dequantise(), expected.dequantise()
             assert torch.equal(found, expected), part
 
 
@@ -83,7 +88,7 @@ SLICES = {
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_every_family(family, tmp_path):
-    original, layouts = open_model(str(zoo.tiny(family))), (BOTH, Layout(3, tp=4))
+    original, layouts = open_model(str(zoo.tiny(family))), (BOTH, ParallelConfig(3, tp=4))
     shards = split(original.folder, tmp_path, *layouts)
     for layout in layouts:
         assert_same_weights(shards, original, layout)
@@ -166,7 +171,7 @@ assert not sys.modules["torch"]
     small = {name: data for name, data in contents(model).items() if name != SINGLE}
     assert small.items() <= contents(tmp_path / "out").items()
     assert len(shard_files(tmp_path / "out")) == 8
-    for layout in (TP, PP, Layout(3, tp=4, dcp=2)):
+    for layout in (TP, PP, ParallelConfig(3, tp=4, dcp=2)):
         assert_same_weights(open_model(str(tmp_path / "out")), open_model(str(model)), layout)
 
 
@@ -230,10 +235,10 @@ def test_version_1_is_what_is_written(tmp_path):
 
 def test_a_shard_serves_any_cut_that_it_holds_and_no_other(tmp_path):
     original = open_model(str(zoo.tiny("qwen3_5_text")))
-    shards, place = split(original.folder, tmp_path, TP), TP.place(1)
+    shards, place = split(original.folder, tmp_path, TP), TP.rank_info(1)
     name = "layers.0.linear_attn.in_proj_qkv.weight"
     assert f"{name}[16:32+48:64+128:192,0:64]" in load_file(shard_files(tmp_path)[1])
-    whole, read = Stored.whole(name, 192, 64), rank_reader(shards, place)
+    whole, read = WeightSlice.whole(name, 192, 64), rank_reader(shards, place)
     part = whole.rows(131, 180, 3).transpose().rows(5, 9)
     assert torch.equal(read(part), rank_reader(original, place)(part))
     with pytest.raises(ConfigError, match=r"tp1of2.*does not hold .*\[16:64,0:64\]"):
@@ -371,7 +376,7 @@ def test_a_wrong_shard_is_refused_by_name(tmp_path):
         with pytest.raises(ConfigError, match=message):
             source.check_weights(TP)
         with pytest.raises(ConfigError, match=message):
-            rank_reader(source, TP.place(1))
+            rank_reader(source, TP.rank_info(1))
         source.check_weights(PP)
 
 

@@ -18,7 +18,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from tokenizers import Tokenizer
 
 from kvspan.cache.keys import TokenChain
-from kvspan.core.messages import Failure, Sampling, Stored, Update
+from kvspan.core.messages import BlockStored, Failure, SamplingParams, Update
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient, open_channel
 from support import openai_fixture as asking
@@ -176,7 +176,7 @@ def test_place_says_where_generate_goes_and_starts_nothing():
     with deploy(prefill=0, decode=2) as served:
         holder = served.decodes[1]
         keys = TokenChain("", "mine", prompt).keys
-        served.tell(holder, Update(events=[Stored(keys[0], 0, 64, keys[1:], (0,), "device")]))
+        served.tell(holder, Update(events=[BlockStored(keys[0], 0, 64, keys[1:], (0,), "device")]))
         wait_until(lambda: served.client.place(prompt, cache_salt="mine").cached_tokens == 64)
         assert served.client.place(prompt).cached_tokens == 0
         placed = served.client.place(prompt, cache_salt="mine")
@@ -244,14 +244,16 @@ def test_unset_fields_are_neutral_and_set_ones_reach_the_worker(served, engine):
     list(engine.Generate(vllm.GenerateRequest(text="Hi", sampling_params={"seed": 0})))
     submit = served.decode.submitted()
     assert submit.prompt == ids("Hi")
-    assert submit.sampling == Sampling(MAX_MODEL_LEN - 1, temperature=1, stop_token_ids=(EOS,))
+    assert submit.sampling == SamplingParams(
+        MAX_MODEL_LEN - 1, temperature=1, stop_token_ids=(EOS,)
+    )
 
     options = {
         "max_tokens": 3, "min_tokens": 2, "temperature": 0, "top_p": 0.5, "top_k": 7, "min_p": 0.25,
         "seed": -4, "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5,
     }  # fmt: skip
     (reply,) = engine.Generate(ask(logit_bias={9: 2}, ignore_eos=True, **options))
-    assert served.decode.submitted().sampling == Sampling(logit_bias=((9, 2),), **options)
+    assert served.decode.submitted().sampling == SamplingParams(logit_bias=((9, 2),), **options)
     assert reply.complete.finish_reason == "length"
 
     list(engine.Generate(ask(max_tokens=2**32 - 1)))

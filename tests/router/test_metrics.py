@@ -10,10 +10,18 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvspan.cache.keys import TokenChain
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Cleared, Counters, GroupReport, Peer, Removed, Stored, Update
+from kvspan.core.messages import (
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    Counters,
+    GroupReport,
+    Peer,
+    Update,
+)
 from kvspan.router.dispatch.activity import HISTORY_SECONDS, RECENT_REQUESTS, Activity
-from kvspan.router.monitoring.kv_events import EventPublisher
-from support.scripted import EOS, MODEL, WAIT, Worker, deploy, read, wait_until
+from kvspan.router.monitoring.kv_events import KVEventPublisher
+from support.scripted import EOS, MODEL, WAIT, ScriptedWorker, deploy, read, wait_until
 
 
 def scrape(served):
@@ -86,7 +94,7 @@ def test_no_total_steps_back_or_counts_twice_when_workers_change():
         assert moved() == 100
 
         served.kill(first)
-        restarted = Worker("decode", 0)
+        restarted = ScriptedWorker("decode", 0)
         served.workers.append(restarted)
         served.run(restarted.start())
         served.run(served.router.attach([restarted.peer]))
@@ -160,8 +168,8 @@ def test_a_workers_events_reach_a_subscriber(tmp_path_factory):
         def tell(*events):
             served.tell(served.decode, Update(events=list(events)))
 
-        with subscriber(endpoint, lambda: tell(Cleared())) as receive:
-            tell(Stored(CHAIN.keys[0], 0, 37, KEYS, (0,), "device", TOKENS))
+        with subscriber(endpoint, lambda: tell(AllBlocksCleared())) as receive:
+            tell(BlockStored(CHAIN.keys[0], 0, 37, KEYS, (0,), "device", TOKENS))
             topic, number, rank, (whole, rest) = receive()
             assert topic == f"kv@decode-0@{MODEL}"
             assert whole == {
@@ -174,7 +182,7 @@ def test_a_workers_events_reach_a_subscriber(tmp_path_factory):
                 "block_hashes": HASHES[2:], "parent_block_hash": HASHES[1],
                 "token_ids": TOKENS[32:], "block_size": 5,
             }  # fmt: skip
-            tell(Removed(KEYS[2:], (0,), "device"))
+            tell(BlockRemoved(KEYS[2:], (0,), "device"))
             removed = {"block_hashes": HASHES[2:], "medium": "GPU", "group_idx": 0}
             assert receive() == (topic, number + 1, rank, [{"type": "BlockRemoved", **removed}])
             served.kill(served.decode)
@@ -188,13 +196,13 @@ def test_each_group_of_a_checkpoint_is_named(tmp_path_factory):
         GroupReport("sliding", 1, 16, 1, 0, "sliding", 128),
         GroupReport("gated-delta", 1, 16, 1, 0, "recurrent"),
     ]
-    with contextlib.closing(EventPublisher(endpoint, MODEL, False)) as publisher:
+    with contextlib.closing(KVEventPublisher(endpoint, MODEL, False)) as publisher:
 
         def tell(*events):
             publisher.publish(Peer("decode", 0, ""), groups, events)
 
-        with subscriber(endpoint, lambda: tell(Cleared())) as receive:
-            tell(*(Stored(KEYS[1], 32, 37, KEYS[2:], g, "host") for g in [(0,), (1, 2)]))
+        with subscriber(endpoint, lambda: tell(AllBlocksCleared())) as receive:
+            tell(*(BlockStored(KEYS[1], 32, 37, KEYS[2:], g, "host") for g in [(0,), (1, 2)]))
             fields = "medium", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"
             assert [tuple(map(event.get, fields)) for event in receive()[-1]] == [
                 ("CPU", 0, "mla_attention", None),
@@ -209,4 +217,4 @@ def test_each_group_of_a_checkpoint_is_named(tmp_path_factory):
 )
 def test_bad_endpoints(endpoint, cause):
     with pytest.raises(ConfigError, match=f"router.cache_events: .*{cause}"):
-        EventPublisher(endpoint, MODEL, False)
+        KVEventPublisher(endpoint, MODEL, False)

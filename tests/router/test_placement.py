@@ -7,21 +7,21 @@ from collections import Counter
 import pytest
 
 from kvspan.bench.micro import placement as benchmark
-from kvspan.bench.replay.simulator import report_of
-from kvspan.bench.replay.worker import Machine, Timeline, Worker
-from kvspan.cache.eviction import Ranking
-from kvspan.cache.groups import form_groups
+from kvspan.bench.replay.simulator import build_report
+from kvspan.bench.replay.worker import SimulatedWorker, SimulatedWorkerConfig, Timeline
+from kvspan.cache.eviction import EvictionQueue
+from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import UNIT, TokenChain
-from kvspan.cache.spec import Geometry, TensorSpec
-from kvspan.core.messages import Cleared, Hints, Pace, Peer, Source
+from kvspan.cache.spec import KVCacheSpec, TensorSpec
+from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHints, WorkerRates
 from kvspan.core.settings import RouterSettings
-from kvspan.router.placement.policy import Placement
+from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
-from kvspan.router.placement.reuse_predictor import Demand
+from kvspan.router.placement.reuse_predictor import ReusePredictor
 
 ROW = (TensorSpec("kv", 1, ("d",), (64,), "float32"),)
-FULL, WINDOW = Geometry("full", ROW), Geometry("sliding", ROW, "sliding", 40)
-STATE = Geometry("state", (TensorSpec("s", 1, ("d",), (1024,), "float32"),), "recurrent")
+FULL, WINDOW = KVCacheSpec("full", ROW), KVCacheSpec("sliding", ROW, "sliding", 40)
+STATE = KVCacheSpec("state", (TensorSpec("s", 1, ("d",), (1024,), "float32"),), "recurrent")
 MODELS = {"dense": [FULL], "window": [WINDOW], "hybrid": [FULL, WINDOW, STATE]}
 P0, P1, P2 = (Peer("prefill", n, "") for n in range(3))
 D0, D1, D2 = (Peer("decode", n, "") for n in range(3))
@@ -36,13 +36,15 @@ def chain(tokens, salt=""):
 
 
 def machine(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
-    groups = form_groups(tuple((geometry,) for geometry in MODELS[model]), block_size)
-    return Machine(groups, UNIT, cache_size, host_size, 0, 1000, 1e9)
+    groups = build_groups(tuple((geometry,) for geometry in MODELS[model]), block_size)
+    return SimulatedWorkerConfig(groups, UNIT, cache_size, host_size, 0, 1000, 1e9)
 
 
 def compute(worker, tokens, fork=0):
     def process():
-        claim, _ = yield from worker.take(chain(tokens), Hints(fork=fork), None, 0, len(tokens))
+        claim, _ = yield from worker.take(
+            chain(tokens), RoutingHints(fork=fork), None, 0, len(tokens)
+        )
         worker.release(claim)
 
     for _ in process():
@@ -53,16 +55,16 @@ class Cluster:
     """A placement that hears from real caches."""
 
     def __init__(self, *peers, model="dense", linked=True, host_size=0, **settings):
-        self.placement, self.workers = Placement(RouterSettings(**settings)), {}
+        self.placement, self.workers = PlacementPolicy(RouterSettings(**settings)), {}
         self.place, kind = self.placement.place, machine(model, host_size=host_size)
-        self.report = report_of(kind, 1 << 16, linked)
+        self.report = build_report(kind, 1 << 16, linked)
         for peer in peers:
-            self.workers[peer] = Worker(kind, Timeline(), self._listener(peer))
+            self.workers[peer] = SimulatedWorker(kind, Timeline(), self._listener(peer))
             self.placement.add(peer, self.report)
-            self.placement.pace(peer, Pace(1000, 1e9))
+            self.placement.set_rates(peer, WorkerRates(1000, 1e9))
 
     def _listener(self, peer):
-        return lambda events: self.placement.observe(peer, events)
+        return lambda events: self.placement.apply_events(peer, events)
 
     def cache(self, peer, tokens, fork=0):
         compute(self.workers[peer], tokens, fork)
@@ -73,7 +75,7 @@ class Cluster:
     def serve(self, tokens):
         route = self.place(chain(tokens))
         self.cache(route.prefill or route.decode, tokens, route.hints.fork)
-        self.placement.finished(route)
+        self.placement.mark_finished(route)
         return route
 
 
@@ -87,8 +89,10 @@ def test_the_index_says_what_each_cache_would(model, host_size, block_size):
     )
     workers, texts, hits = [], [text(50)], Counter()
     for slot in range(3):
-        index.add(slot, report_of(kind, 0, True).groups)
-        workers.append(Worker(kind, Timeline(), lambda es, s=slot: [index.apply(s, e) for e in es]))
+        index.add(slot, build_report(kind, 0, True).groups)
+        workers.append(
+            SimulatedWorker(kind, Timeline(), lambda es, s=slot: [index.apply(s, e) for e in es])
+        )
     for step in range(250):
         old = dice.choice(texts[-25:])
         tokens = old[: dice.choice([len(old), len(old), dice.randrange(len(old))])][:200]
@@ -107,7 +111,7 @@ def test_the_index_says_what_each_cache_would(model, host_size, block_size):
             hits[truth.position > 0, truth.position % UNIT > 0, truth.on_host] += 1
         compute(dice.choice(workers), tokens, match.shared)
         if step % 50 == 0:  # a resynchronisation changes nothing
-            for event in workers[0].cache.census():
+            for event in workers[0].cache.resync_events():
                 index.apply(0, event)
         nodes = [n for w in workers for tree in w.cache.trees for n in tree.nodes.values()]
         assert len(index) <= len(nodes) + sum(node.checkpoint is not None for node in nodes)
@@ -152,20 +156,20 @@ def test_the_device_is_preferred_to_the_host():
 def test_always_pulls_the_previous_turn_however_slow_the_link():
     cluster = Cluster(P0, P1, P2, D0, D1, disaggregate="always")
     for peer in cluster.workers:
-        cluster.placement.pace(peer, Pace(1000, 1))
+        cluster.placement.set_rates(peer, WorkerRates(1000, 1))
     cluster.cache(P1, text(200))
     cluster.cache(D1, text(237))
     route = cluster.preview(text(260))
     assert (route.prefill, route.decode, set(route.spares)) == (P1, D1, {P0, P2})
-    assert (route.hints.source, route.cached_tokens) == (Source(D1, 237), 237)
+    assert (route.hints.source, route.cached_tokens) == (PrefixSource(D1, 237), 237)
     assert "pulls 37 more from decode-1" in route.reason
 
 
-@pytest.mark.parametrize(("bandwidth", "source"), [(1e9, Source(D0, 1000)), (1e4, None)])
+@pytest.mark.parametrize(("bandwidth", "source"), [(1e9, PrefixSource(D0, 1000)), (1e4, None)])
 def test_auto_pulls_only_if_that_is_quicker(bandwidth, source):
     cluster = Cluster(P0, D0, D1)
-    cluster.placement.pace(P0, Pace(1000, bandwidth))
-    cluster.placement.pace(D1, Pace(1, 1e12))
+    cluster.placement.set_rates(P0, WorkerRates(1000, bandwidth))
+    cluster.placement.set_rates(D1, WorkerRates(1, 1e12))
     cluster.cache(D0, text(1000))
     cluster.placement.retire(D0)
     route = cluster.preview(text(3000))
@@ -180,7 +184,7 @@ def test_auto_prefills_on_decode_if_the_rest_is_short_or_prefill_is_behind():
     assert cluster.preview(text(3000)).prefill == P0
     answering = cluster.place(chain(text(5, 99)))
     assert cluster.preview(text(2100)).prefill == P0
-    cluster.placement.finished(answering)
+    cluster.placement.mark_finished(answering)
     route = cluster.preview(text(2040))
     assert route.prefill is None and "the rest is short" in route.reason
     routes = [cluster.place(chain(text(1000, seed))) for seed in range(1, 10)]
@@ -210,7 +214,7 @@ def test_choices_share_a_prefill_that_is_under_way_but_not_a_decode(model):
     branch = cluster.place(chain(text(700) + text(300, 1)))
     assert (branch.prefill, branch.cached_tokens) == (P0, 688) and "will have" in branch.reason
     for route in (*routes, branch):
-        cluster.placement.finished(route)  # aborted: nothing was stored
+        cluster.placement.mark_finished(route)  # aborted: nothing was stored
     assert cluster.preview(text(1000)).cached_tokens == 0
 
 
@@ -220,9 +224,9 @@ def test_least_loaded_counts_prompt_tokens_and_live_requests():
     routes = [cluster.place(chain(text(length, seed))) for seed, length in lengths]
     assert [route.prefill for route in routes] == [P0, P1, P2, P2, P1]
     assert [route.decode for route in routes] == [D0, D1, D2, D0, D1]
-    cluster.placement.prefilled(routes[0])
+    cluster.placement.mark_prefilled(routes[0])
     for route in (routes[1], routes[4], routes[4]):
-        cluster.placement.finished(route)
+        cluster.placement.mark_finished(route)
     route = cluster.preview(text(9, 9))
     assert (route.prefill, route.decode) == (P0, D1)
 
@@ -232,7 +236,7 @@ def test_round_robin_ignores_load_and_caches_but_still_pulls():
     cluster.cache(P2, text(500))
     routes = [cluster.place(chain(text(500) + text(n, n))) for n in (900, 1, 2, 3)]
     assert [route.prefill for route in routes] == [P0, P1, P2, P0]
-    assert [route.hints.source for route in routes[1:3]] == [Source(P2, 500), None]
+    assert [route.hints.source for route in routes[1:3]] == [PrefixSource(P2, 500), None]
 
 
 def test_workers_come_and_go():
@@ -244,12 +248,12 @@ def test_workers_come_and_go():
     old = cluster.place(prompt)
     assert old == preview
     assert old.decode == D0 and cluster.place(prompt, avoid=[D0, D0, D2]).decode == D1
-    assert placement.preview(prompt, scored=True).prefill is None
-    scored = cluster.place(prompt, scored=True)
+    assert placement.preview(prompt, prompt_logprobs=True).prefill is None
+    scored = cluster.place(prompt, prompt_logprobs=True)
     assert (scored.prefill, scored.cached_tokens, scored.hints.source) == (None, 0, None)
 
-    placement.observe(D0, [Cleared()])
-    assert placement.index_entries == 0
+    placement.apply_events(D0, [AllBlocksCleared()])
+    assert placement.num_index_entries == 0
     placement.retire(D0)
     placement.remove(D1)
     stand_in = cluster.place(prompt)
@@ -262,14 +266,14 @@ def test_workers_come_and_go():
     cluster.cache(D1, text(500))  # a late event
     for peer in (D0, D1):
         placement.add(peer, cluster.report)
-    placement.finished(old)  # its load went with the worker's last life
-    assert placement.index_entries == 0
+    placement.mark_finished(old)  # its load went with the worker's last life
+    assert placement.num_index_entries == 0
     assert not placement._fleet.running.any() and not placement._fleet.queued.any()
 
 
 @pytest.mark.parametrize("returning", [300, 5000])
 def test_worth_is_learnt_from_whichever_kind_returns(returning):
-    demand, dice, sizes = Demand(), random.Random(0), (300, 5000)
+    demand, dice, sizes = ReusePredictor(), random.Random(0), (300, 5000)
 
     tickets = itertools.count(1)
 
@@ -277,7 +281,7 @@ def test_worth_is_learnt_from_whichever_kind_returns(returning):
         prompt = chain([seed] + [0] * (length - 1))
         past = demand.recall(prompt, 0, 1)
         demand.note(prompt, past.kind, next(tickets), 0.01)
-        return past.worth
+        return past.retention_priority
 
     assert [ask(10**6 + length, length) for length in sizes] == [0, 0]
     for step in range(100, 500):
@@ -285,36 +289,38 @@ def test_worth_is_learnt_from_whichever_kind_returns(returning):
             ask(2 * step + (length == returning), length)
         ask(2 * (step - dice.randrange(10, 40)) + 1, returning)
         assert len(demand) < 301 * 50
-    worth = {length: ask(10**7 + length, length) for length in sizes}
-    assert worth.pop(returning) > 0.3 and worth.popitem()[1] < -0.3
+    retention_priority = {length: ask(10**7 + length, length) for length in sizes}
+    assert retention_priority.pop(returning) > 0.3 and retention_priority.popitem()[1] < -0.3
 
 
 def test_a_ranking_is_lru_until_worth_says_otherwise():
-    device, host = Ranking(), Ranking()
+    device, host = EvictionQueue(), EvictionQueue()
     for entries in ("ba", "dc", "ea"):
         device.use(entries, 0)
-    assert "".join(device.best_first()) == "aecdb"
+    assert "".join(device.most_valuable_first()) == "aecdb"
     device.use("gf", 1)
     device.use("ih", 0)
     device.use("ja", -1)  # a is no less valuable for it
-    assert "".join(device.best_first()) == "fghiaecdbj"
+    assert "".join(device.most_valuable_first()) == "fghiaecdbj"
     host.use("z", 0)
     for entry in "fba":
         host.inherit(entry, device)
-    assert "".join(host.best_first()) == "fzab"
+    assert "".join(host.most_valuable_first()) == "fzab"
 
 
 def test_a_ranking_never_gives_up_a_parent_first():
-    dice, ranking, held = random.Random(0), Ranking(), set()
+    dice, ranking, held = random.Random(0), EvictionQueue(), set()
     for _ in range(3000):
         path = tuple(dice.choices(range(3), k=dice.randint(1, 6)))
-        ranking.use(lineage := [path[:n] for n in range(len(path), 0, -1)], dice.uniform(-1, 3))
-        held.update(lineage)
+        ranking.use(
+            path_to_root := [path[:n] for n in range(len(path), 0, -1)], dice.uniform(-1, 3)
+        )
+        held.update(path_to_root)
         while len(ranking) > 40:
-            ranking.discard(first := ranking.first())
+            ranking.discard(first := ranking.next_victim())
             held.remove(first)
             assert not any(entry[:-1] == first for entry in held)
-    assert set(ranking.best_first()) == held and len(ranking._heap) < 200
+    assert set(ranking.most_valuable_first()) == held and len(ranking._heap) < 200
 
 
 def test_the_benchmark_runs_and_its_index_stays_within_the_caches():

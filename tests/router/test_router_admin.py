@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from kvspan.cli.admin import COMMANDS
 from kvspan.core.errors import ConfigError, DeploymentError
-from kvspan.core.messages import Peer, Saved, Source, Token, Update
+from kvspan.core.messages import Peer, PrefixSource, SaveResult, Token, Update
 from kvspan.proto import admin_pb2, admin_pb2_grpc
 from kvspan.router.admin_token import find_token
-from kvspan.router.client import bearer
+from kvspan.router.client import bearer_metadata
 from support.scripted import WAIT, assert_unavailable, deploy, smollm2, wait_until
 
 PROMPT = [5, 6, 7, 8]
@@ -64,11 +64,11 @@ def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
         first.script = LONG[:3]
         stream = served.client.generate(PROMPT, max_tokens=4)
         assert first.submitted().prefill
-        wait_until(lambda: not served.dispatcher.queued)
+        wait_until(lambda: not served.dispatcher.num_queued)
         draining = asyncio.run_coroutine_threadsafe(served.router.drain("decode-0"), served.loop)
         moved = second.submitted()
         assert (moved.answered, moved.prefill) == (LONG[:3], None)
-        assert moved.hints.source == Source(first.peer, len(PROMPT) + 3 - 1)
+        assert moved.hints.source == PrefixSource(first.peer, len(PROMPT) + 3 - 1)
         assert served.states()["decode-0"] == "draining" and not draining.done()
         served.tell(second, Update([Token(moved.id, LONG[3], finish="length")]))
         assert draining.result(WAIT) == 1 and served.states()["decode-0"] == "drained"
@@ -158,7 +158,10 @@ def test_operations_take_turns_and_outlive_their_callers():
         deploy(prefill=2, cluster=cluster) as cluster.served,
         grpc.insecure_channel(cluster.served.address) as channel,
     ):
-        stub, token = admin_pb2_grpc.AdminStub(channel), bearer(find_token(cluster.served.address))
+        stub, token = (
+            admin_pb2_grpc.AdminStub(channel),
+            bearer_metadata(find_token(cluster.served.address)),
+        )
         one, none = (admin_pb2.ScaleRequest(role="prefill", replicas=n) for n in (1, 0))
         abandoned = stub.Scale.future(one, metadata=token)
         wait_until(lambda: cluster.calls)
@@ -172,7 +175,7 @@ def test_operations_take_turns_and_outlive_their_callers():
 def test_a_checkpoint_names_each_worker_that_could_not_save():
     with deploy(prefill=2) as served:
         assert kvspan(served, "checkpoint").count("32 tokens") == 3
-        served.decode.saved = Saved([], 0, 0, "the disk is full")
+        served.decode.saved = SaveResult([], 0, 0, "the disk is full")
         served.kill(served.prefills[1])
         with pytest.raises(DeploymentError, match=r"prefill-1: .*; decode-0: the disk is full"):
             kvspan(served, "checkpoint")

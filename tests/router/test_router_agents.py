@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from kvspan.core.errors import RequestError
-from kvspan.core.grammar import Grammars
+from kvspan.core.grammar import GrammarCompiler
 from kvspan.router.intake import grammar_check
 from support import chat_families, scripted
 from support.scripted import EOS, MODEL, VOCAB_SIZE, deploy, ids, smollm2
@@ -46,7 +46,7 @@ def served(deployment):
 
 @pytest.fixture(scope="module")
 def allows():
-    grammars = Grammars(smollm2(), VOCAB_SIZE)
+    grammars = GrammarCompiler(smollm2(), VOCAB_SIZE)
 
     def allows(submit, text):
         constraint = grammars.start(submit.sampling.grammar, submit.sampling.stop_token_ids)

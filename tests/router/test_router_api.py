@@ -6,7 +6,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from kvspan.core.messages import Sampling
+from kvspan.core.messages import SamplingParams
 from support import openai_fixture as asking
 from support.openai_fixture import HELLO, TEXT, chat, complete
 from support.scripted import EOS, MAX_MODEL_LEN, TOKENIZER_SIZE, VOCAB_SIZE, ids, logprob, smollm2
@@ -78,7 +78,7 @@ def test_every_option_reaches_the_worker(served):
     list(served.client.generate([5, 6], **options, **extras))
     for submit in (served.decode.submitted(), served.decode.submitted()):
         assert (submit.prompt, submit.prefill) == ([5, 6], served.prefills[0].peer)
-        assert submit.sampling == Sampling(**options, stop_token_ids=(8, 9))
+        assert submit.sampling == SamplingParams(**options, stop_token_ids=(8, 9))
 
 
 def test_biases_min_p_and_the_salt_reach_the_worker(served):
@@ -180,7 +180,7 @@ def test_options_left_open(served):
     served.call("/v1/completions", {"prompt": [5] * (MAX_MODEL_LEN - 3), "top_k": 2**31 - 1})
     list(served.client.generate("Hi"))
     first, second, third = (served.decode.submitted().sampling for _ in range(3))
-    assert first == Sampling(16, temperature=1.0, seed=first.seed, stop_token_ids=(EOS,))
+    assert first == SamplingParams(16, temperature=1.0, seed=first.seed, stop_token_ids=(EOS,))
     assert (second.max_tokens, second.top_k, third.max_tokens) == (3, 0, MAX_MODEL_LEN - 1)
     assert len({first.seed, second.seed, third.seed}) == 3
 

@@ -18,8 +18,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import RouterSettings
-from kvspan.router.auth import check_safety, tls_credentials
-from kvspan.router.client import Client, bearer, open_channel
+from kvspan.router.auth import check_security_settings, load_tls_credentials
+from kvspan.router.client import Client, bearer_metadata, open_channel
 from support.scripted import EOS, WAIT, deploy, ids, wait_until
 
 KEY, TOKEN = "client-key", "admin-token"
@@ -83,12 +83,16 @@ def test_every_grpc_method_needs_its_own_secret(served):
         ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
         names = {
             service.name
-            for service in next(ask(listing, metadata=bearer(KEY))).list_services_response.service
+            for service in next(
+                ask(listing, metadata=bearer_metadata(KEY))
+            ).list_services_response.service
         }
         assert names >= {"kvspan.v1.Router", "kvspan.v1.Admin"}
 
         def code(path, secret):
-            call = channel.stream_stream(path)(iter([b""]), metadata=bearer(secret), timeout=0.5)
+            call = channel.stream_stream(path)(
+                iter([b""]), metadata=bearer_metadata(secret), timeout=0.5
+            )
             try:
                 next(call, None)
             except grpc.RpcError as error:
@@ -115,12 +119,12 @@ def test_with_tls_nothing_is_served_in_the_clear(served):
 
 def test_only_loopback_is_served_without_a_key():
     for host in ("127.0.0.1", "127.1.2.3", "::1", "localhost"):
-        check_safety(RouterSettings(host=host))
+        check_security_settings(RouterSettings(host=host))
     for host in ("0.0.0.0", "::", "", "0", "192.0.2.1", "head.example"):
         with pytest.raises(ConfigError, match=r"router\.allow_no_key"):
-            check_safety(RouterSettings(host=host, admin_token=TOKEN))
-        check_safety(RouterSettings(host=host, api_key=KEY))
-        check_safety(RouterSettings(host=host, allow_no_key=True))
+            check_security_settings(RouterSettings(host=host, admin_token=TOKEN))
+        check_security_settings(RouterSettings(host=host, api_key=KEY))
+        check_security_settings(RouterSettings(host=host, allow_no_key=True))
 
 
 def test_unusable_secrets_and_certificates_are_named(tmp_path):
@@ -135,8 +139,8 @@ def test_unusable_secrets_and_certificates_are_named(tmp_path):
         ("is encrypted", self_signed(tmp_path, "locked", b"password")),
     ]:
         with pytest.raises(ConfigError, match=cause):
-            check_safety(RouterSettings(**values))
-            tls_credentials(RouterSettings(**values))
+            check_security_settings(RouterSettings(**values))
+            load_tls_credentials(RouterSettings(**values))
 
 
 def test_prompts_and_answers_stay_out_of_the_logs(caplog):
@@ -147,7 +151,7 @@ def test_prompts_and_answers_stay_out_of_the_logs(caplog):
         served.call("/v1/completions", {"prompt": "porcupine", "top_p": 7})
         connection = served.send("/v1/completions", {"prompt": "porcupine"})
         served.decode.submitted()
-        wait_until(lambda: not served.dispatcher.queued)
+        wait_until(lambda: not served.dispatcher.num_queued)
         served.kill(served.decode)
         assert connection.getresponse().status == 503
         connection.close()

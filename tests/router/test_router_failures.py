@@ -55,7 +55,7 @@ def test_each_choice_keeps_its_number_and_a_prompt_is_scored_once():
         body = {"prompt": [[5, 6], [7, 8]], "n": 2, "echo": True, "logprobs": 0, "max_tokens": 5}
         connection = served.send("/v1/completions", body)
         before = [served.decode.submitted() for _ in range(4)]
-        wait_until(lambda: served.dispatcher.queued == 0)
+        wait_until(lambda: served.dispatcher.num_queued == 0)
         successor = served.add("decode", 0)
         successor.script = LONG
         served.run(served.router.attach([successor.peer]))
@@ -114,7 +114,7 @@ def test_prefill_stands_in_and_then_requests_wait_for_any_worker():
         wait_until(lambda: served.dispatcher.problem)
         assert not healthy(served)
         late, abandoned = (served.client.generate("Hi", max_tokens=2) for _ in range(2))
-        wait_until(lambda: served.dispatcher.queued == 2)
+        wait_until(lambda: served.dispatcher.num_queued == 2)
         assert served.client.abort(abandoned.request_id)
         assert [reply.finish_reason for reply in abandoned] == ["abort"]
         successor = served.add("decode", 0)
@@ -132,7 +132,7 @@ def test_the_wait_for_a_worker_is_bounded():
         assert_unavailable(stream, "no worker is available")
         assert served.call("/v1/completions", {"prompt": "Hi"})[0] == 503
         assert served.metric("kvspan_requests_total", outcome="failed") == 1
-        assert served.dispatcher.queued == 0
+        assert served.dispatcher.num_queued == 0
 
 
 @pytest.mark.parametrize("workers, n", [(1, 1), (3, 1), (2, 8)])
@@ -155,7 +155,7 @@ def test_a_request_that_kills_workers_fails_alone(quick_beats, workers, n):
         for worker in served.decodes:
             worker.script, worker.fatal = script, lambda submit: submit.prompt == poison
         neighbours = [served.client.generate([5, n], max_tokens=40) for n in range(6)]
-        wait_until(lambda: served.dispatcher.queued == 6)
+        wait_until(lambda: served.dispatcher.num_queued == 6)
         fatal = served.client.generate(poison, n=n)
         assert_unavailable(fatal, "keep failing on this request")
         served.run(let_the_undisturbed_go_on())

@@ -9,7 +9,7 @@ import pytest
 
 from kvspan.cache.keys import TokenChain
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import Cleared, Stored, Token, Trace, Update
+from kvspan.core.messages import AllBlocksCleared, BlockStored, Token, Trace, Update
 from kvspan.core.settings import RouterSettings
 from kvspan.router.server import RouterServer
 from support.scripted import (
@@ -137,13 +137,13 @@ def test_a_full_queue_refuses_until_answers_begin():
             submits = [served.decode.submitted() for _ in range(4)]
             assert served.call("/v1/completions", HI | {"stream": True})[0] == 429
             served.tell(served.decode, Update([Token(s.id, 500) for s in submits[:2]]))
-            wait_until(lambda: served.dispatcher.queued == 2)
+            wait_until(lambda: served.dispatcher.num_queued == 2)
             with pytest.raises(grpc.RpcError, match="queue is full") as caught:
                 list(served.client.generate("Hi", n=2))
             assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             served.decode.script = [EOS]
             assert served.call("/v1/completions", HI)[0] == 200
-        wait_until(lambda: served.dispatcher.queued == 0)
+        wait_until(lambda: served.dispatcher.num_queued == 0)
         assert served.metric("kvspan_requests_total", outcome="refused") == 2
 
 
@@ -152,12 +152,12 @@ def test_cache_events_steer_requests_and_a_gap_is_repaired():
 
     def stored(salt):
         keys = TokenChain("", salt, prompt).keys
-        return Stored(keys[0], 0, len(prompt), keys[1:], (0,), "device")
+        return BlockStored(keys[0], 0, len(prompt), keys[1:], (0,), "device")
 
     with deploy(prefill=0, decode=3) as served:
         holder, seen = served.decodes[1], []
-        served.dispatcher.roster.on_events.append(lambda peer, events: seen.append(events))
-        served.dispatcher.roster.on_events.append(lambda *_: 1 / 0)  # costs nothing
+        served.dispatcher.registry.on_events.append(lambda peer, events: seen.append(events))
+        served.dispatcher.registry.on_events.append(lambda *_: 1 / 0)  # costs nothing
 
         def cached(salt):
             async def preview():
@@ -172,15 +172,15 @@ def test_cache_events_steer_requests_and_a_gap_is_repaired():
             assert holder.submitted().salt == "a"
 
         holder.cache = [stored("b")]
-        served.tell(holder, Update(events=[stored("c")], events_before=1))
+        served.tell(holder, Update(events=[stored("c")], num_earlier_events=1))
         wait_until(lambda: cached("b") == len(prompt))
         assert cached("a") == cached("c") == 0
-        assert seen[-2:] == [[Cleared()], [Cleared(), stored("b")]]
+        assert seen[-2:] == [[AllBlocksCleared()], [AllBlocksCleared(), stored("b")]]
         assert served.dispatcher.recoveries["cache_resync"] == 1
 
         served.kill(holder)
         wait_until(lambda: cached("b") == 0)
-        assert seen[-1] == [Cleared()]
+        assert seen[-1] == [AllBlocksCleared()]
 
 
 def test_a_prompt_that_any_choice_computed_is_no_hit():

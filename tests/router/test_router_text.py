@@ -11,11 +11,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kvspan.core.errors import ConfigError, RequestError
-from kvspan.core.grammar import Grammars
-from kvspan.core.options import Options
+from kvspan.core.grammar import GrammarCompiler
+from kvspan.core.options import RequestOptions
 from kvspan.router.intake.defaults import ServedModel
-from kvspan.router.intake.processor import Chat, Intake, Request
-from kvspan.router.text.detokenizer import TextStream
+from kvspan.router.intake.processor import Conversation, GenerationRequest, InputProcessor
+from kvspan.router.text.detokenizer import IncrementalDetokenizer
 from kvspan.router.text.tokenizer import Tokenizer
 from support.scripted import smollm2
 
@@ -24,7 +24,7 @@ PIECES += ["▁", "a", "b", "é", "\ufffd", "▁a", "ab", "▁▁"]
 TEMPLATE = """{{ bos_token }}{% for m in messages %}
 {%- if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}{{ m.content }}
 {%- endfor %}"""
-HELLO = Chat([{"role": "user", "content": "a"}])
+HELLO = Conversation([{"role": "user", "content": "a"}])
 texts = st.text("ab é\ufffd🦜你好𓀀я.,'<>\n\t\x00\x7f\xad", max_size=30)
 
 
@@ -69,17 +69,19 @@ def write_byte_level(folder, merges=(), padding=0, special=()):
 
 
 def ask(folder, prompt, max_model_len=64, **options):
-    intake = Intake(ServedModel("tiny", folder, len(PIECES), max_model_len))
-    job = asyncio.run(intake.admit(Request("id", [prompt], Options(**options), size=0)))
-    return job.questions[0]
+    intake = InputProcessor(ServedModel("tiny", folder, len(PIECES), max_model_len))
+    job = asyncio.run(
+        intake.process(GenerationRequest("id", [prompt], RequestOptions(**options), num_bytes=0))
+    )
+    return job.prompts[0]
 
 
 def stream(tokenizer, ids, stop=(), opening=True):
-    text, parts = TextStream(tokenizer, stop, opening), []
+    text, parts = IncrementalDetokenizer(tokenizer, stop, opening), []
     for token in ids:
         if not text.stopped:
             parts.append(text.add(token, may_stop=True))
-    return "".join(parts) + text.end()
+    return "".join(parts) + text.flush()
 
 
 @pytest.fixture(scope="module")
@@ -135,18 +137,22 @@ def test_stop_strings_match_a_search_of_the_whole_text(byte_level, text, stop):
 def test_one_bos_and_who_keeps_a_leading_space(tmp_path):
     write_sentencepiece(tmp_path)
     plain, chat = ask(tmp_path, "a"), ask(tmp_path, HELLO)
-    assert plain.prompt == chat.prompt == [1, PIECES.index("▁a")]
-    assert (plain.opening, chat.opening, ask(tmp_path, [1]).opening) == (False, True, True)
+    assert plain.token_ids == chat.token_ids == [1, PIECES.index("▁a")]
+    assert (plain.starts_text, chat.starts_text, ask(tmp_path, [1]).starts_text) == (
+        False,
+        True,
+        True,
+    )
     with pytest.raises(RequestError, match="prompt: must not be empty"):
         ask(tmp_path, "")
 
 
 def test_a_grammar_knows_sentencepieces_spaces_and_bytes(sentencepiece):
     ours = sentencepiece[0]
-    constraint = Grammars(ours.as_json, len(PIECES)).start('start: "ab a🦜" /b?/', [2])
+    constraint = GrammarCompiler(ours.as_json, len(PIECES)).start('start: "ab a🦜" /b?/', [2])
     tokens = []
     while 2 not in tokens:
-        mask = int.from_bytes(constraint.allowed(), "little")
+        mask = int.from_bytes(constraint.allowed_mask(), "little")
         tokens.append((mask & -mask).bit_length() - 1)
         constraint.accept(tokens[-1])
     assert stream(ours, tokens) == "ab a🦜"
@@ -154,14 +160,14 @@ def test_a_grammar_knows_sentencepieces_spaces_and_bytes(sentencepiece):
 
 def test_chat_templates_that_raise_or_are_missing(tmp_path):
     with pytest.raises(RequestError, match=r"messages: .*no system role"):
-        ask(write_sentencepiece(tmp_path / "a"), Chat([{"role": "system", "content": "a"}]))
+        ask(write_sentencepiece(tmp_path / "a"), Conversation([{"role": "system", "content": "a"}]))
     with pytest.raises(RequestError, match=r"messages: .*no chat template"):
         ask(write_sentencepiece(tmp_path / "b", template=None), HELLO)
 
 
 def test_a_template_that_only_the_processor_has(tmp_path):
     write_sentencepiece(tmp_path, template=None, chat_template={"chat_template": TEMPLATE})
-    assert ask(tmp_path, HELLO).prompt == [1, PIECES.index("▁a")]
+    assert ask(tmp_path, HELLO).token_ids == [1, PIECES.index("▁a")]
 
 
 def test_only_mistrals_own_tokenizers_get_its_way_to_split_words(tmp_path):
@@ -184,7 +190,7 @@ def test_reasoning_and_reply_do_not_run_together(tmp_path):
 
 def test_what_would_swamp_a_worker_is_refused(tmp_path):
     prompt = [5] * (2**17 + 1)
-    assert ask(write_sentencepiece(tmp_path), prompt, 2**18, n=127).prompt == prompt
+    assert ask(write_sentencepiece(tmp_path), prompt, 2**18, n=127).token_ids == prompt
     with pytest.raises(RequestError, match="n: times the prompts' tokens"):
         ask(tmp_path, prompt, 2**18, n=128)
     write_sentencepiece(tmp_path, config={"eos_token_id": [*range(256, len(PIECES))]})

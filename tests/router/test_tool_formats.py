@@ -11,23 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvspan.core.errors import RequestError
-from kvspan.core.options import Shape
+from kvspan.core.options import StructuredOutput
 from kvspan.router.intake.grammar_writer import write_grammar
-from kvspan.router.text.conversation import Chat, Tool
-from kvspan.router.text.detokenizer import TextStream
+from kvspan.router.text.conversation import Conversation, Tool
+from kvspan.router.text.detokenizer import IncrementalDetokenizer
 from kvspan.router.text.tool_parser import AnswerParser
 from support.chat_families import CALLS, END, FAMILIES, TOOLS, model
 
 HELLO = [{"role": "user", "content": "Hello"}]
-AUTO, FORCED = Chat(HELLO, TOOLS), Chat(HELLO, TOOLS, TOOLS)
-STRICT = Chat(HELLO, tuple(replace(tool, strict=True) for tool in TOOLS))
+AUTO, FORCED = Conversation(HELLO, TOOLS), Conversation(HELLO, TOOLS, TOOLS)
+STRICT = Conversation(HELLO, tuple(replace(tool, strict=True) for tool in TOOLS))
 SCHEMA = {
     "type": "object",
     "properties": {"text": {"type": "string", "maxLength": 60}, "sure": {"type": "boolean"}},
     "required": ["text", "sure"],
     "additionalProperties": False,
 }
-SHAPE = Shape("json_schema", json.dumps(SCHEMA))
+SHAPE = StructuredOutput("json_schema", json.dumps(SCHEMA))
 REPLY = "<|channel|>final<|message|>"
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -56,8 +56,8 @@ def read(name, tokens, chat=AUTO, shaped=False):
     """As the router does, token by token."""
     served, form = model(name), form_of(name, chat, shaped)
     tokens = served.ids(tokens) if isinstance(tokens, str) else tokens
-    text = TextStream(served.tokenizer, (), True, served.template.marks(form))
-    pieces = [*(text.add(token, may_stop=False) for token in tokens), text.end()]
+    text = IncrementalDetokenizer(served.tokenizer, (), True, served.template.marks(form))
+    pieces = [*(text.add(token, may_stop=False) for token in tokens), text.flush()]
     reasoning, content, calls, called = result = parse(form, pieces)
     assert result == parse(form, ["".join(pieces)])
     return reasoning, content, [(n, json.loads(a) if called else a) for n, a in calls]
@@ -65,7 +65,7 @@ def read(name, tokens, chat=AUTO, shaped=False):
 
 def constraint(name, chat, shape=None):
     served = model(name)
-    grammar = write_grammar(shape, form_of(name, chat, bool(shape)), served.tokenizer.added)
+    grammar = write_grammar(shape, form_of(name, chat, bool(shape)), served.tokenizer.added_tokens)
     return served.grammars.start(grammar, served.ids(END))
 
 
@@ -78,11 +78,11 @@ def walk(name, chat, seed, shape=None):
     """A random answer within the grammar. It leans to marks and to closing what is open."""
     served, state, draw = model(name), constraint(name, chat, shape), random.Random(seed)
     weights = np.ones(served.size)
-    weights[[*served.tokenizer.added.values(), *served.ids('"]},<')]] = 30
+    weights[[*served.tokenizer.added_tokens.values(), *served.ids('"]},<')]] = 30
     closers = [served.ids(text) for text in ("</parameter>", "<tool_call>", "</think>")]
     tokens = []
     while served.ids(END)[0] not in tokens[-1:]:
-        bits = np.unpackbits(np.frombuffer(state.allowed(), np.uint8), bitorder="little")
+        bits = np.unpackbits(np.frombuffer(state.allowed_mask(), np.uint8), bitorder="little")
         step = draw.choices(range(served.size), weights * bits[: served.size])
         closer = draw.choice(closers)
         if draw.random() < 0.2 and state.valid_prefix(closer) == len(closer):
@@ -108,7 +108,7 @@ def test_a_familys_answer_is_read_and_its_grammar_allows_it(name):
         assert read(name, text, chat) == ("Hm" if family.thought else "", "", calls)
         assert chat is AUTO or allows(name, chat, text)
     assert not allows(name, STRICT, text.replace("[1, 2]", "[1, 2, 3]"))
-    assert not allows(name, Chat(HELLO, TOOLS, TOOLS[1:]), text)
+    assert not allows(name, Conversation(HELLO, TOOLS, TOOLS[1:]), text)
     assert allows(name, replace(FORCED, parallel=False), text) == (len(calls) == 1)
     assert read(name, text, replace(AUTO, parallel=False))[2] == calls[:1]
 
@@ -117,7 +117,7 @@ def test_a_familys_answer_is_read_and_its_grammar_allows_it(name):
 def test_plain_text_stays_as_it_is(name):
     family, text = FAMILIES[name], "So [1] <b>{x}</b>\n\n is all. \n"
     answer = family.thought + (REPLY if name == "gpt-oss" else "") + text
-    for chat in (Chat(HELLO), AUTO):
+    for chat in (Conversation(HELLO), AUTO):
         assert read(name, answer, chat) == ("Hm" if family.thought else "", text, [])
     assert allows(name, STRICT, answer) and not allows(name, FORCED, answer)
 
@@ -133,7 +133,10 @@ def test_any_cut_of_any_text_reads_as_the_whole(name, data):
         at, lost = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 9, 999]))
         text = text[:at] + data.draw(scraps) + text[at + lost :]
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
-    chat, shaped = data.draw(st.sampled_from([AUTO, FORCED, Chat(HELLO)])), data.draw(st.booleans())
+    chat, shaped = (
+        data.draw(st.sampled_from([AUTO, FORCED, Conversation(HELLO)])),
+        data.draw(st.booleans()),
+    )
     form = form_of(name, chat, shaped)
     whole = parse(form, [text])
     assert parse(form, [*text, ""]) == whole
@@ -147,7 +150,7 @@ def test_whatever_a_grammar_allows_reads_as_what_was_asked_for(name):
         assert calls and not content
         check_calls(calls)
         check_calls(read(name, walk(name, STRICT, seed), STRICT)[2])
-        for chat in (Chat(HELLO), AUTO):
+        for chat in (Conversation(HELLO), AUTO):
             _, content, calls = read(name, walk(name, chat, seed, SHAPE), chat, shaped=True)
             assert bool(calls) != bool(content) and (chat.tools or content)
             check_calls(calls)
@@ -229,7 +232,7 @@ def test_other_ways_in_which_models_write(name, text, content, calls):
     ],
 )
 def test_a_tagged_argument_takes_its_type_from_the_schema(schema, text, value):
-    chat = Chat(HELLO, (Tool("f", "", {"properties": {"x": schema}}),))
+    chat = Conversation(HELLO, (Tool("f", "", {"properties": {"x": schema}}),))
     answer = f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>"
     assert read("qwen3.5", answer, chat)[2] == [("f", {"x": value})]
 
@@ -237,12 +240,12 @@ def test_a_tagged_argument_takes_its_type_from_the_schema(schema, text, value):
 def test_a_forced_tagged_argument_may_quote_its_closing_tag():
     tools = (Tool("f", "", {"properties": {"x": {"type": "array"}}, "required": ["x"]}),)
     answer = '</think><tool_call>\n<function=f>\n<parameter=x>\n["</parameter>"]\n</parameter>\n'
-    answer, chat = answer + "</function>\n</tool_call>", Chat(HELLO, tools, tools)
+    answer, chat = answer + "</function>\n</tool_call>", Conversation(HELLO, tools, tools)
     assert allows("qwen3.5", chat, answer)
     assert read("qwen3.5", answer, chat)[2] == [("f", {"x": ["</parameter>"]})]
     tools = (Tool("f", "", {"minProperties": 1}),)
     with pytest.raises(RequestError, match=r"tools: f: .* cannot enforce minProperties"):
-        constraint("qwen3.5", Chat(HELLO, tools, tools))
+        constraint("qwen3.5", Conversation(HELLO, tools, tools))
 
 
 def test_a_tagged_arguments_references_point_into_its_tool():
@@ -258,12 +261,12 @@ def test_a_tagged_arguments_references_point_into_its_tool():
         ({"next": {"n": []}}, False),
     ]:
         answer = "</think>" + model("glm-5").template.calls.write([("f", arguments)])
-        assert allows("glm-5", Chat(HELLO, tools, tools), answer) == valid
+        assert allows("glm-5", Conversation(HELLO, tools, tools), answer) == valid
 
 
 def test_space_between_json_tokens_is_bounded():
-    assert allows("smollm2", Chat(HELLO), '{\n  "text": "a",\n  "sure": true\n}', SHAPE)
-    assert not allows("smollm2", Chat(HELLO), '{\n\n\n"text": "a", "sure": true}', SHAPE)
+    assert allows("smollm2", Conversation(HELLO), '{\n  "text": "a",\n  "sure": true\n}', SHAPE)
+    assert not allows("smollm2", Conversation(HELLO), '{\n\n\n"text": "a", "sure": true}', SHAPE)
 
 
 @every_family
@@ -279,12 +282,12 @@ def test_the_prompt_holds_the_tools_and_every_earlier_call_and_result(name):
         {"role": "tool", "content": "Rainy", "tool_call_id": "call_1"},
     ]
     template = model(name).template
-    prompt = template.render(Chat(messages, TOOLS))
+    prompt = template.render(Conversation(messages, TOOLS))
     for text in ("The forecast", "Hello", "Paris", "Rome", "Sunny", "Rainy"):
         assert prompt.count(text) == 1
     assert prompt.index("Paris") < prompt.index("Sunny") < prompt.index("Rainy")
     assert '\\"' not in prompt
-    assert prompt.startswith(template.render(Chat(HELLO, TOOLS, ending="nothing")))
+    assert prompt.startswith(template.render(Conversation(HELLO, TOOLS, ending="nothing")))
     if name == "kimi":
         assert prompt.count("functions.get_weather:1") == 2
     if name == "smollm2":
@@ -293,14 +296,16 @@ def test_the_prompt_holds_the_tools_and_every_earlier_call_and_result(name):
 
 def test_an_open_turn_goes_on_where_it_stopped():
     for so_far, expected in [("<think>So", ("far", "Yes")), ("So", ("", " far</think>Yes"))]:
-        chat = Chat([*HELLO, {"role": "assistant", "content": so_far}], ending="open turn")
+        chat = Conversation([*HELLO, {"role": "assistant", "content": so_far}], ending="open turn")
         assert model("qwen3").template.render(chat).endswith(so_far)
         assert read("qwen3", " far</think>Yes", chat)[:2] == expected
 
 
 def test_variables_reach_the_template_but_cannot_replace_it():
     template = model("qwen3").template
-    assert template.render(Chat(HELLO, variables={"mood": "calm"})).endswith("(assistant calm)")
+    assert template.render(Conversation(HELLO, template_kwargs={"mood": "calm"})).endswith(
+        "(assistant calm)"
+    )
     for key in ("chat_template", "tokenize", "messages", "conversations", "self"):
         with pytest.raises(RequestError, match=f"chat_template_kwargs: {key} cannot"):
-            template.render(Chat(HELLO, variables={key: "{{ 1 }}"}))
+            template.render(Conversation(HELLO, template_kwargs={key: "{{ 1 }}"}))

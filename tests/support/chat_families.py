@@ -11,7 +11,7 @@ from pathlib import Path
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvspan.core.grammar import Grammars
+from kvspan.core.grammar import GrammarCompiler
 from kvspan.router.text.chat_template import ChatTemplate
 from kvspan.router.text.conversation import Tool
 from kvspan.router.text.tokenizer import Tokenizer
@@ -157,7 +157,7 @@ class Model:
     folder: Path
     tokenizer: Tokenizer
     template: ChatTemplate
-    grammars: Grammars
+    grammars: GrammarCompiler
     size: int
 
     def ids(self, text):
@@ -191,4 +191,4 @@ def model(name):
         tokenizer_object=backend, eos_token=END, chat_template=_template(family)
     ).save_pretrained(folder)
     tokenizer, size = Tokenizer(folder), backend.get_vocab_size()
-    return Model(folder, tokenizer, ChatTemplate(tokenizer), Grammars(folder, size), size)
+    return Model(folder, tokenizer, ChatTemplate(tokenizer), GrammarCompiler(folder, size), size)

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import torch
 from torch.distributed import HashStore
 
-from kvspan.cache.groups import PAGE_UNIT, form_groups
-from kvspan.cache.storage import Storage
-from kvspan.core.parallel import Layout
-from kvspan.kernels.interface import Batch
+from kvspan.cache.groups import PAGE_UNIT, build_groups
+from kvspan.cache.storage import KVStorage
+from kvspan.core.parallel import ParallelConfig
+from kvspan.kernels.interface import ForwardBatch
 from kvspan.kernels.mesh import join_mesh
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.decoder import Decoder
-from kvspan.models.loading.source import Source, open_model
-from kvspan.models.spec.parallel import check_layout
+from kvspan.models.loading.source import ModelSource, open_model
+from kvspan.models.spec.parallel import check_parallel_config
 from support.zoo import reference_logprobs
 
 SEATS, MAX_LENGTH = 4, 160
@@ -35,11 +35,11 @@ def scattered_storage(groups, ops, seats=SEATS, max_length=MAX_LENGTH, rank=0):
     ]
     random.Random(0).shuffle(wanted)
     size = sum(groups[index].page_bytes for index, _, _ in wanted)
-    storage = Storage(groups, size, seats, max_length, ops, rank)
+    storage = KVStorage(groups, size, seats, max_length, ops, rank)
     storage.pool.fill_(0xFF)
     page = 0
     for index, seat, block in wanted:
-        storage.tables[index][seat, block] = page
+        storage.block_tables[index][seat, block] = page
         page += groups[index].page_bytes // PAGE_UNIT
     return storage
 
@@ -50,12 +50,12 @@ def make_batch(spans, device="cpu"):
     def int32(values):
         return torch.tensor(list(values), dtype=torch.int32, device=device)
 
-    return Batch(
+    return ForwardBatch(
         positions=int32(first + i for _, first, count in spans for i in range(count)),
-        token_seats=int32(seat for seat, _, count in spans for _ in range(count)),
-        starts=int32(itertools.accumulate((count for _, _, count in spans), initial=0)),
-        seats=int32(seat for seat, _, _ in spans),
-        longest=max(count for _, _, count in spans),
+        token_req_slots=int32(seat for seat, _, count in spans for _ in range(count)),
+        query_start_loc=int32(itertools.accumulate((count for _, _, count in spans), initial=0)),
+        req_slots=int32(seat for seat, _, _ in spans),
+        max_query_len=max(count for _, _, count in spans),
     )
 
 
@@ -63,14 +63,14 @@ class Driver:
     """One rank, of a folder or a Source."""
 
     def __init__(self, model, dtype="float32", ops=None, block_size=16, mesh=None):
-        self.source = model if isinstance(model, Source) else open_model(str(model), dtype)
+        self.source = model if isinstance(model, ModelSource) else open_model(str(model), dtype)
         self.ops = ops or TorchOps(getattr(torch, self.source.dtype))
-        place = mesh.place if mesh else Layout(len(self.source.caches)).place(0)
-        groups = form_groups(self.source.caches, block_size, place.layout)
+        place = mesh.place if mesh else ParallelConfig(len(self.source.caches)).rank_info(0)
+        groups = build_groups(self.source.caches, block_size, place.parallel)
         self.storage = scattered_storage(groups, self.ops, rank=place.rank)
         sizes = 2 * MAX_LENGTH, MAX_LENGTH
         self.decoder = Decoder(self.source, self.ops, self.storage, *sizes, mesh)
-        self.last = place.stage == place.layout.pp - 1
+        self.last = place.stage == place.parallel.pp - 1
 
     def step(self, *chunks):
         """Each chunk is (seat, first position, ids). Gives the logprobs after each of its ids."""
@@ -95,12 +95,12 @@ class Ranks:
     """A Driver for each rank of a layout, on a thread of its own. Use it in a `with`."""
 
     def __init__(self, model, ops=TorchOps, **layout):
-        source = model if isinstance(model, Source) else open_model(str(model), "float32")
-        self.layout = Layout(len(source.caches), **layout)
-        check_layout(source.spec, self.layout)
-        self.threads, store = ThreadPoolExecutor(self.layout.ranks), HashStore()
+        source = model if isinstance(model, ModelSource) else open_model(str(model), "float32")
+        self.layout = ParallelConfig(len(source.caches), **layout)
+        check_parallel_config(source.spec, self.layout)
+        self.threads, store = ThreadPoolExecutor(self.layout.world_size), HashStore()
         self.meshes = self.each(
-            lambda place: join_mesh(place, store, torch.device("cpu")), self.layout.places()
+            lambda place: join_mesh(place, store, torch.device("cpu")), self.layout.rank_infos()
         )
         dtype = getattr(torch, source.dtype)
         self.drivers = [Driver(source, ops=ops(dtype), mesh=mesh) for mesh in self.meshes]

@@ -4,19 +4,21 @@ import zlib
 from collections import deque
 
 from kvspan.cache.groups import PAGE_UNIT
-from kvspan.cache.pool import Pool
+from kvspan.cache.pool import PagePool
 from kvspan.cache.prefix import PrefixCache
-from kvspan.core.messages import Cleared, Stored
-from kvspan.engine.scheduler.prefix_policy import Keeper
-from kvspan.engine.scheduler.request import Stage
+from kvspan.core.messages import AllBlocksCleared, BlockStored
+from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
+from kvspan.engine.scheduler.request import RequestStatus
 from kvspan.engine.scheduler.scheduler import Scheduler
 
 STOP = 9
 
 
 def scheduler_for(groups, size, seats=4, budget=8, stages=1, interval=0, **cache):
-    keeper = Keeper(PrefixCache(Pool(groups, size), **cache), "model", interval)
-    return Scheduler(keeper, seats, budget, stages)
+    prefix_policy = PrefixCachePolicy(
+        PrefixCache(PagePool(groups, size), **cache), "model", interval
+    )
+    return Scheduler(prefix_policy, seats, budget, stages)
 
 
 def successor(tokens):
@@ -25,7 +27,7 @@ def successor(tokens):
     return STOP if digest % 41 == 0 else digest % 3
 
 
-class Ledger:
+class FakeRank:
     """Runs jobs in order, and fails if one reads a row that other tokens gave."""
 
     def __init__(self, groups):
@@ -56,8 +58,8 @@ class Ledger:
             since = {"full": growing, "recurrent": 0}.get(group.geometry.reach, window)
             for position in self.needed(group, sequence.import_length):
                 if position >= since:
-                    page = sequence.holding.page(g, self.block(group, position))
-                    assert sequence.holding.pool.belongs(page, g, sequence.holding)
+                    page = sequence.req_blocks.page(g, self.block(group, position))
+                    assert sequence.req_blocks.pool.is_exclusive(page, g, sequence.req_blocks)
                     self.write(g, page, position, sequence.reuse.salt, sequence.tokens)
 
     def run(self, plan):
@@ -76,11 +78,11 @@ class Ledger:
                 for position in range(first, len(tokens)):
                     page = self.tables[g, seat, self.block(group, position)]
                     self.write(g, page, position, salt, tokens)
-            for seat, first, salt, tokens in [] if group.in_place else running:
+            for seat, first, salt, tokens in [] if group.is_recurrent else running:
                 self.read(g, seat, first, salt, tokens)  # attention reads after all have written
-        for seat, _, _, tokens in (work[index] for index in step.drawing):
+        for seat, _, _, tokens in (work[index] for index in step.sampling_indices):
             self._latest[seat] = [*tokens, successor(tokens)]
-        return [self._latest[step.seats[index]][-1] for index in step.drawing]
+        return [self._latest[step.seats[index]][-1] for index in step.sampling_indices]
 
     def write(self, g, page, position, salt, tokens):
         group = self.groups[g]
@@ -94,10 +96,10 @@ class Ledger:
             assert rows[self.slot(group, position)] == (g, salt, bytes(tokens[: position + 1]))
 
     def block(self, group, position):
-        return 0 if group.in_place else position // group.block_size
+        return 0 if group.is_recurrent else position // group.block_size
 
     def slot(self, group, position):
-        return 0 if group.in_place else position % group.block_size
+        return 0 if group.is_recurrent else position % group.block_size
 
     def needed(self, group, position):
         """Each needed row's last token."""
@@ -109,8 +111,8 @@ class Bench:
     """What `Worker` does with a scheduler, one move at a time."""
 
     def __init__(self, scheduler):
-        self.scheduler, self.cache = scheduler, scheduler.keeper.cache
-        self.ledger, self.flight = Ledger(scheduler.pool.groups), deque()
+        self.scheduler, self.cache = scheduler, scheduler.prefix_policy.cache
+        self.ledger, self.flight = FakeRank(scheduler.pool.groups), deque()
         self.heard = set()  # what a router would believe
 
     def advance(self):
@@ -119,7 +121,7 @@ class Bench:
         draws = self.ledger.run(plan)
         self.scheduler.queued(plan)
         self.flush()
-        self.flight.append((plan, draws, self.cache.take_fresh()))
+        self.flight.append((plan, draws, self.cache.take_unannounced()))
         return plan
 
     def flush(self):
@@ -133,10 +135,10 @@ class Bench:
     def apply(self):
         plan, draws, fresh = self.flight.popleft()
         self.cache.announce(fresh)
-        for index, token in zip(plan.step.drawing, draws, strict=True):
+        for index, token in zip(plan.step.sampling_indices, draws, strict=True):
             sequence = plan.sequences[index]
-            sequence.draws_in_flight -= 1
-            if sequence.stage is not Stage.ENDED:
+            sequence.num_pending_tokens -= 1
+            if sequence.stage is not RequestStatus.FINISHED:
                 sequence.tokens.append(token)
                 if sequence.finish:
                     self.scheduler.remove(sequence)
@@ -155,11 +157,11 @@ class Bench:
 def believe(heard, events):
     """Each event must be news, and no key may come without its parent."""
     for event in events:
-        if isinstance(event, Cleared):
+        if isinstance(event, AllBlocksCleared):
             heard.clear()
             continue
         named = {(event.tier, event.groups, key) for key in event.keys}
-        if isinstance(event, Stored):
+        if isinstance(event, BlockStored):
             assert not named & heard
             heard |= named
         else:

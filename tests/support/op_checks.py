@@ -7,11 +7,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kvspan.kernels.interface import Batch, Draws, Paged, Rows, Sight
+from kvspan.kernels.interface import (
+    AttentionMask,
+    ForwardBatch,
+    PagedCache,
+    SamplingMetadata,
+    StagedRows,
+)
 from kvspan.kernels.reference import TorchOps, _first_seen
 
 WILD_PAGE = 2**30
-EVERYTHING = Sight()
+CAUSAL = AttentionMask()
 
 
 def noise(*shape, seed=0):
@@ -64,9 +70,9 @@ def check_embed(ops, vocabulary, size):
     assert_matches(out, expected)
 
 
-def check_rms_norm(ops, shape, add=False, in_place=False):
+def check_rms_norm(ops, shape, add=False, is_recurrent=False):
     x, gain = sliced(ops, 3 * noise(*shape)), noise(shape[-1], seed=1)
-    out = x if in_place else sliced(ops, noise(*shape, seed=2))
+    out = x if is_recurrent else sliced(ops, noise(*shape, seed=2))
     expected = host(out)
     TorchOps(ops.dtype).rms_norm(expected, host(x), gain, 0.01, add)
     ops.rms_norm(out, x, gain.to(ops.device), 0.01, add)
@@ -82,18 +88,18 @@ def check_rope(ops, tokens, heads, size, pairs, interleaved=False):
     assert_matches(x, expected)
 
 
-def check_gate(ops, tokens, size, activation, in_place=False, **options):
+def check_act_and_mul(ops, tokens, size, activation, is_recurrent=False, **options):
     values = 4 * noise(tokens, size)
     values[0, :4] = torch.tensor([-1000.0, -90.0, 90.0, 1000.0])
     gate, up = sliced(ops, values), sliced(ops, noise(tokens, size, seed=1))
-    out = gate if in_place else sliced(ops, torch.zeros(tokens, size))
+    out = gate if is_recurrent else sliced(ops, torch.zeros(tokens, size))
     expected = host(out)
-    TorchOps(ops.dtype).gate(expected, host(gate), host(up), activation, **options)
+    TorchOps(ops.dtype).act_and_mul(expected, host(gate), host(up), activation, **options)
     ops.gate(out, gate, up, activation, **options)
     assert_matches(out, expected)
 
 
-def check_take(ops, rows, size):
+def check_index_select(ops, rows, size):
     x, index = sliced(ops, noise(rows, size)), ints([rows - 1, 0, 0, rows // 2])
     out = sliced(ops, torch.zeros(len(index), size))
     ops.take(out, x, index.to(ops.device))
@@ -103,12 +109,14 @@ def check_take(ops, rows, size):
 def make_batch(spans, device="cpu"):
     """`spans` holds each sequence's (seat, first position, end). A negative seat is padding."""
     counts = [stop - start for _, start, stop in spans]
-    return Batch(
+    return ForwardBatch(
         positions=ints([p for _, start, stop in spans for p in range(start, stop)], device),
-        token_seats=ints([seat for seat, start, stop in spans for _ in range(start, stop)], device),
-        starts=ints([sum(counts[:index]) for index in range(len(spans) + 1)], device),
-        seats=ints([seat for seat, _, _ in spans], device),
-        longest=max(counts),
+        token_req_slots=ints(
+            [seat for seat, start, stop in spans for _ in range(start, stop)], device
+        ),
+        query_start_loc=ints([sum(counts[:index]) for index in range(len(spans) + 1)], device),
+        req_slots=ints([seat for seat, _, _ in spans], device),
+        max_query_len=max(counts),
     )
 
 
@@ -121,7 +129,7 @@ def make_pages(ops, name, shape, dtype):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionShape:
     """The shape of an attention layer."""
 
     heads: int = 4
@@ -129,7 +137,7 @@ class Attention:
     size: int = 16
     block: int = 16
     dtype: torch.dtype = torch.float32  # of the cache
-    sight: Sight = EVERYTHING
+    mask: AttentionMask = CAUSAL
 
     def caches(self, ops, held):
         """Empty keys and values, with shuffled pages for each seat's range of positions."""
@@ -141,13 +149,13 @@ class Attention:
             table[seat, needed.start : needed.stop] = ints([next(pages) for _ in needed])
         shape, table = (count, 2, self.kv_heads, self.block, self.size), table.to(ops.device)
         return [
-            Paged(make_pages(ops, name, shape, self.dtype)[:, 1], table)
+            PagedCache(make_pages(ops, name, shape, self.dtype)[:, 1], table)
             for name in ("key", "value")
         ]
 
 
 def on_host(cache):
-    return Paged(cache.data.cpu().clone(), cache.table.cpu())
+    return PagedCache(cache.data.cpu().clone(), cache.table.cpu())
 
 
 def check_attention(ops, layer, steps, sinks=False):
@@ -175,16 +183,16 @@ def check_attention(ops, layer, steps, sinks=False):
     reference.attend(expected, host(queries), *expected_caches, batch, scale, layer.sight, sinks)
     sinks = None if sinks is None else sinks.to(ops.device)
     ops.attend(out, queries, *caches, make_batch(spans, ops.device), scale, layer.sight, sinks)
-    out[(batch.token_seats < 0).to(ops.device)] = 0
+    out[(batch.token_req_slots < 0).to(ops.device)] = 0
     assert_matches(out, expected)
 
 
-def make_draws(settings, device="cpu", seed=0):
+def make_sampling_metadata(settings, device="cpu", seed=0):
     """`settings` holds each row's (temperature, top_k, top_p)."""
     temperature, top_k, top_p = zip(*settings, strict=True)
     generator = torch.Generator().manual_seed(seed)
     keys = torch.randint(-(2**31), 2**31, (len(settings), 2), generator=generator)
-    return Draws(
+    return SamplingMetadata(
         torch.tensor(temperature, dtype=torch.float32, device=device),
         ints(top_k, device),
         torch.tensor(top_p, dtype=torch.float32, device=device),
@@ -192,7 +200,7 @@ def make_draws(settings, device="cpu", seed=0):
     )
 
 
-def check_draw(ops, vocabulary, seed=0):
+def check_sample(ops, vocabulary, seed=0):
     """Every mix of settings, on smooth, tied, mostly banned and broken logits."""
     settings = [
         (temperature, top_k, top_p)
@@ -206,8 +214,12 @@ def check_draw(ops, vocabulary, seed=0):
     broken[0::3, -1], broken[1::3, 0], broken[2::3] = torch.nan, torch.inf, -torch.inf
     for logits in (smooth, smooth.round(), banned, broken):
         expected, out = (ints([-2] * len(settings), device) for device in ("cpu", ops.device))
-        TorchOps(ops.dtype).draw(expected, logits, make_draws(settings, seed=seed))
-        ops.draw(out, sliced(ops, logits, torch.float32), make_draws(settings, ops.device, seed))
+        TorchOps(ops.dtype).sample(expected, logits, make_sampling_metadata(settings, seed=seed))
+        ops.draw(
+            out,
+            sliced(ops, logits, torch.float32),
+            make_sampling_metadata(settings, ops.device, seed),
+        )
         assert out.tolist() == expected.tolist()
 
 
@@ -222,8 +234,8 @@ def check_transfer(ops, name, dtype, indices, layers=2, heads=2, block=16, width
     stride = size + 4 * count + 12
     places = ints([[order[i // block], i % block, i] for i in indices])
     offsets = [[4 + n * stride, 8 + n * stride + size, 0xFEDCBA98 + n] for n in range(layers)]
-    on_cpu = Rows(data.cpu().clone(), places, torch.tensor(offsets), first_head=3)
-    rows = Rows(data, places.to(ops.device), on_cpu.layers.to(ops.device), first_head=3)
+    on_cpu = StagedRows(data.cpu().clone(), places, torch.tensor(offsets), first_head=3)
+    rows = StagedRows(data, places.to(ops.device), on_cpu.layers.to(ops.device), first_head=3)
 
     reference, expected = TorchOps(ops.dtype), torch.full((layers * stride,), 7, dtype=torch.uint8)
     staging = expected.to(ops.device, copy=True)

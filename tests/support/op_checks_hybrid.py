@@ -8,12 +8,12 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 
 import torch
 
-from kvspan.core.parallel import dealt_before
-from kvspan.kernels.interface import Paged
-from kvspan.kernels.parameters import Balance, Decay, Pooling, Selection
+from kvspan.core.parallel import local_seq_len
+from kvspan.kernels.interface import PagedCache
+from kvspan.kernels.parameters import DecayArgs, HyperConnectionArgs, PoolingArgs, SparseSelection
 from kvspan.kernels.reference import TorchOps
 from support.op_checks import (
-    EVERYTHING,
+    CAUSAL,
     WILD_PAGE,
     assert_matches,
     bits,
@@ -58,7 +58,7 @@ def ends(steps):
 
 def clear_padding(batch, *outs):
     for out in outs:
-        out[(batch.token_seats < 0).to(out.device)] = 0
+        out[(batch.token_req_slots < 0).to(out.device)] = 0
 
 
 def assert_close(found, expected, tolerance=2e-5):
@@ -73,17 +73,17 @@ def assert_same_bits(cache, expected):
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheFormat:
     """How a cached tensor is kept."""
 
     dtype: torch.dtype = torch.float32
     block: int = 16  # rows in a page
-    hand: int = 0
-    hands: int = 1
+    dcp_rank: int = 0
+    dcp_size: int = 1
 
     def empty(self, ops, name, heads, width, lengths):
         """Shuffled pages for each seat's first `length` tokens. Equal lengths give equal tables."""
-        rows = [int(dealt_before(length, self.hand, self.hands)) for length in lengths]
+        rows = [int(local_seq_len(length, self.dcp_rank, self.dcp_size)) for length in lengths]
         blocks = [-(-count // self.block) for count in rows]
         order = iter(noise(sum(blocks) + 1).argsort().tolist())
         table = torch.full((len(blocks), max(blocks) + 1), WILD_PAGE).int()
@@ -93,7 +93,9 @@ class Cache:
         data = make_pages(ops, name, (*shape, width), self.dtype)[:, 1]
         scales = make_pages(ops, "", (*shape, 1), torch.float32)[:, 1]
         table = table.to(ops.device)
-        return Paged(data, table, scales if self.dtype == FP8 else None, self.hand, self.hands)
+        return PagedCache(
+            data, table, scales if self.dtype == FP8 else None, self.dcp_rank, self.dcp_size
+        )
 
     def filled(self, ops, name, heads, width, lengths, seed=0):
         """Holds noise, in rows of differing size. Checks `store` on the way."""
@@ -105,19 +107,21 @@ class Cache:
         return cache
 
 
-def make_slots(ops, heads, width, dtype, steps):
+def make_states(ops, heads, width, dtype, steps):
     """One row for each sequence: noise if it resumes, NaN if it begins. One more is nobody's."""
     real = [step for step in steps if step]
-    slots = Cache(dtype, block=1).empty(ops, "", heads, width, [1] * len(real))
+    slots = CacheFormat(dtype, block=1).empty(ops, "", heads, width, [1] * len(real))
     for seat, (start, _) in enumerate(real):
         if start:
-            slots.data[int(slots.table[seat, 0])] = noise(heads, 1, width, seed=seat).to(slots.data)
+            slots.data[int(slots.block_table[seat, 0])] = noise(heads, 1, width, seed=seat).to(
+                slots.data
+            )
     return slots
 
 
-def check_convolve(ops, steps, heads=2, size=16, taps=4, bias=False, dtype=torch.float32):
+def check_causal_conv1d(ops, steps, heads=2, size=16, taps=4, bias=False, dtype=torch.float32):
     """`dtype` is the tail's."""
-    batch, tail = batch_of(ops, steps), make_slots(ops, heads, (taps - 1) * size, dtype, steps)
+    batch, tail = batch_of(ops, steps), make_states(ops, heads, (taps - 1) * size, dtype, steps)
     shape = (len(batch.positions), heads, size)
     out, x = sliced(ops, torch.zeros(shape)), sliced(ops, noise(*shape))
     weights = noise(taps, heads, size, seed=1).to(ops.device)
@@ -129,7 +133,7 @@ def check_convolve(ops, steps, heads=2, size=16, taps=4, bias=False, dtype=torch
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class RecurrenceShape:
     """The shape of a recurrent layer."""
 
     op: str = "gated_delta"  # or selective_scan
@@ -157,10 +161,10 @@ class Recurrence:
         rate = (1.5 * noise(self.heads, seed=6) - 2).exp()
         bias = noise(self.heads, self.key_size if self.by_row else 1, seed=7)
         skip = [noise(self.heads, seed=8)] if self.op == "selective_scan" else []
-        return [moved(part, ops.device) for part in (*skip, Decay(rate, bias, self.floor))]
+        return [moved(part, ops.device) for part in (*skip, DecayArgs(rate, bias, self.floor))]
 
     def state(self, ops, steps):
-        return make_slots(ops, self.heads, self.key_size * self.size, torch.float32, steps)
+        return make_states(ops, self.heads, self.key_size * self.size, torch.float32, steps)
 
 
 def check_recurrence(ops, layer, steps):
@@ -174,7 +178,9 @@ def check_recurrence(ops, layer, steps):
     assert_close(state.data, expected[-2].data, max(2e-5, 2 * torch.finfo(out.dtype).eps))
 
 
-def check_matmul_stack(ops, tokens, outputs, inputs, members=5, chosen=2, bias=False, shared=False):
+def check_grouped_matmul(
+    ops, tokens, outputs, inputs, members=5, chosen=2, bias=False, shared=False
+):
     """With `chosen` None there are no choices. If `shared`, a token has one input for them all."""
     matrices = noise(members, outputs, inputs, seed=1) / inputs**0.5
     biases = noise(members, outputs, seed=2) if bias else [None] * members
@@ -187,7 +193,7 @@ def check_matmul_stack(ops, tokens, outputs, inputs, members=5, chosen=2, bias=F
     expected = host(out)
     for each, into, given in ((TorchOps(ops.dtype), expected, host(x)), (ops, out, x)):
         stack = each.stack([each.pack(*pair) for pair in zip(matrices, biases, strict=True)])
-        each.matmul_stack(into, given, stack, moved(choices, each.device))
+        each.grouped_matmul(into, given, stack, moved(choices, each.device))
     assert_matches(out, expected)
 
 
@@ -207,15 +213,15 @@ def check_route(ops, routing, tokens=9, experts=16, chosen=3):
     assert all(len(set(row) & set(range(experts))) == chosen for row in choices.tolist())
 
 
-def check_mix(ops, tokens, outputs, inputs, size, add=False):
+def check_weighted_sum(ops, tokens, outputs, inputs, size, add=False):
     out, x = sliced(ops, noise(tokens, outputs, size)), noise(tokens, inputs, size, seed=1)
     shares = sliced(ops, noise(tokens, outputs, inputs, seed=2), torch.float32)
     assert_matches(out, run_both(ops, "mix", out, sliced(ops, x), shares, add)[0])
 
 
-def check_weigh_streams(ops, tokens, streams, iterations):
+def check_hyper_connection_weights(ops, tokens, streams, iterations):
     width = (2 + streams) * streams
-    balance = Balance(noise(width, seed=1), noise(width, seed=2), iterations, 1e-3)
+    balance = HyperConnectionArgs(noise(width, seed=1), noise(width, seed=2), iterations, 1e-3)
     read, carry = torch.zeros(tokens, streams), torch.zeros(tokens, streams, streams + 1)
     logits = 2 * noise(tokens, width)
     logits[0] *= 100
@@ -235,14 +241,14 @@ def _check_attending(ops, name, batch, heads, size, *arguments):
     assert_close(totals, expected_totals, max(2e-5, 2 * torch.finfo(out.dtype).eps))
 
 
-def check_attend(ops, cache, steps, heads=4, kv_heads=2, size=16, sinks=False, sight=EVERYTHING):
+def check_attend(ops, cache, steps, heads=4, kv_heads=2, size=16, sinks=False, mask=CAUSAL):
     """`store`, and `attend` with totals."""
     keys = cache.filled(ops, "key", kv_heads, size, ends(steps))
     values = replace(cache.filled(ops, "value", kv_heads, size, ends(steps), 1), table=keys.table)
     batch = batch_of(ops, steps)
     queries = sliced(ops, 2 * noise(len(batch.positions), heads, size, seed=2))
     sinks = 3 * noise(heads, seed=3).to(ops.device) if sinks else None
-    arguments = (queries, keys, values, batch, size**-0.5, sight, sinks)
+    arguments = (queries, keys, values, batch, size**-0.5, mask, sinks)
     _check_attending(ops, "attend", batch, heads, size, *arguments)
 
 
@@ -252,7 +258,7 @@ def choose_pools(positions, size, count):
     for token, position in enumerate(positions.tolist()):
         best = noise((position + 1) // size, seed=position).argsort()[:count]
         pools[token, : len(best)] = best.sort().values
-    return Selection(pools.to(positions.device), size)
+    return SparseSelection(pools.to(positions.device), size)
 
 
 def check_attend_latent(ops, cache, steps, heads=4, size=32, extra=16, pools=None):
@@ -275,17 +281,24 @@ def check_store_fp8(ops, name, size=64):
     rows = torch.nn.functional.pad(values.view(-1, size - 1), (0, 1), value=448)
     extremes = noise(4, size) * torch.tensor([[0], [1e-35], [1e-28], [1e30]])
     x = torch.cat([rows, rows * 0.37, extremes])[:, None]
-    cache, batch = Cache(FP8).empty(ops, name, 1, size, [len(x)]), batch_of(ops, [(0, len(x))])
+    cache, batch = (
+        CacheFormat(FP8).empty(ops, name, 1, size, [len(x)]),
+        batch_of(ops, [(0, len(x))]),
+    )
     assert_same_bits(cache, run_both(ops, "store", cache, sliced(ops, x, torch.float32), batch)[0])
 
 
 def check_pool_keys(ops, steps, pool=4, size=16, block=4, dtype=torch.float32):
     """`block` is the rows in a page of pooled keys."""
     lengths = ends(steps)
-    keys = Cache(dtype).filled(ops, "index_key", 1, size, lengths)
-    gates = replace(Cache(dtype).filled(ops, "index_gate", 1, size, lengths, 1), table=keys.table)
-    pooled = Cache(dtype, block).empty(ops, "pooled_key", 1, size, [n // pool for n in lengths])
-    pooling = Pooling(noise(size, seed=2), noise(size, seed=3), 0.01, noise(pool, size, seed=4))
+    keys = CacheFormat(dtype).filled(ops, "index_key", 1, size, lengths)
+    gates = replace(
+        CacheFormat(dtype).filled(ops, "index_gate", 1, size, lengths, 1), table=keys.block_table
+    )
+    pooled = CacheFormat(dtype, block).empty(
+        ops, "pooled_key", 1, size, [n // pool for n in lengths]
+    )
+    pooling = PoolingArgs(noise(size, seed=2), noise(size, seed=3), 0.01, noise(pool, size, seed=4))
     arguments = (pooled, keys, gates, moved(pooling, ops.device), batch_of(ops, steps))
     expected = run_both(ops, "pool_keys", *arguments)[0]
     assert_close(pooled.data, expected.data, max(2e-5, 2 * torch.finfo(dtype).eps))
@@ -294,11 +307,11 @@ def check_pool_keys(ops, steps, pool=4, size=16, block=4, dtype=torch.float32):
 def check_select_pools(ops, steps, pool=4, count=5, heads=3, size=16, block=4, dtype=torch.float32):
     """Inputs are small whole numbers, so that scores are exact in any order, and often tie."""
     lengths = [length // pool for length in ends(steps)]
-    pooled = Cache(dtype, block).empty(ops, "pooled_key", 1, size, lengths)
+    pooled = CacheFormat(dtype, block).empty(ops, "pooled_key", 1, size, lengths)
     for seat, length in enumerate(lengths):
         rows = torch.arange(length, device=ops.device)
         keys = noise(length, size, seed=seat).round().to(pooled.data)
-        pooled.data[pooled.table[seat, rows // block], 0, rows % block] = keys
+        pooled.data[pooled.block_table[seat, rows // block], 0, rows % block] = keys
     batch = batch_of(ops, steps)
     tokens = len(batch.positions)
     queries = sliced(ops, noise(tokens, heads, size, seed=11).round())

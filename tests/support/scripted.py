@@ -23,15 +23,15 @@ from tokenizers import Tokenizer
 from kvspan.core import wire
 from kvspan.core.messages import (
     Abort,
-    Cleared,
+    AllBlocksCleared,
     Counters,
     GroupReport,
     Pause,
     Peer,
+    PromptLogprob,
     Report,
     Resync,
-    Saved,
-    Scored,
+    SaveResult,
     Token,
     Trace,
     Update,
@@ -82,7 +82,7 @@ def wait_until(holds):
         time.sleep(0.01)
 
 
-class Worker:
+class ScriptedWorker:
     """Answers each Submit with `script`, a token per update, and then sends only heartbeats.
 
     It skips as many tokens of the script as were `answered` elsewhere.
@@ -103,7 +103,7 @@ class Worker:
         self.fatal = lambda submit: False  # whether a Submit breaks its stream
         self.cached_tokens = 0
         self.cache = []  # the events that it repeats after Cleared
-        self.saved = Saved([f"{self.role}-{self.replica}.safetensors"], 32, 4096)
+        self.saved = SaveResult([f"{self.role}-{self.replica}.safetensors"], 32, 4096)
 
     def submitted(self):
         return self.submits.get(timeout=WAIT)
@@ -136,8 +136,8 @@ class Worker:
         try:
             while update := await updates.get():
                 # A test's own events_before is added, to stage a gap.
-                update = replace(update, events_before=carried + update.events_before)
-                carried = update.events_before + len(update.events)
+                update = replace(update, num_earlier_events=carried + update.num_earlier_events)
+                carried = update.num_earlier_events + len(update.events)
                 if not self.frozen:
                     await context.write(update)
         finally:
@@ -150,7 +150,7 @@ class Worker:
             updates.put_nowait(Update())
 
     def _resync(self):
-        self.updates.put_nowait(Update(events=[Cleared(), *self.cache]))
+        self.updates.put_nowait(Update(events=[AllBlocksCleared(), *self.cache]))
 
     async def _read(self, batches):
         async for batch in batches:
@@ -179,7 +179,9 @@ class Worker:
             trace = Trace(0.25, 0.5, 0.125, *moved)
         prompt = None
         if sampling.prompt_logprobs:
-            prompt = [Scored(logprob(t), _top(t, sampling.logprobs)) for t in submit.prompt[1:]]
+            prompt = [
+                PromptLogprob(logprob(t), _top(t, sampling.logprobs)) for t in submit.prompt[1:]
+            ]
         script = self.script(submit) if callable(self.script) else self.script
         for count, token in enumerate(script[len(submit.answered) :], len(submit.answered) + 1):
             finish = "length" if count == sampling.max_tokens else None
@@ -210,7 +212,7 @@ class Worker:
         )  # fmt: skip
 
 
-class Deployment:
+class ScriptedDeployment:
     """Runs on a loop in another thread, so that tests can use blocking clients."""
 
     def __init__(self, prefill, decode, cluster, settings):
@@ -220,8 +222,8 @@ class Deployment:
             self.model, RouterSettings(**defaults | settings), SECRET, cluster
         )
         self.dispatcher = self.router._dispatcher
-        self.prefills = [Worker("prefill", replica) for replica in range(prefill)]
-        self.decodes = [Worker("decode", replica) for replica in range(decode)]
+        self.prefills = [ScriptedWorker("prefill", replica) for replica in range(prefill)]
+        self.decodes = [ScriptedWorker("decode", replica) for replica in range(decode)]
         self.workers = self.prefills + self.decodes
         self.decode = self.decodes[0]
         self.loop = uvloop.new_event_loop()
@@ -248,7 +250,7 @@ class Deployment:
 
     def add(self, role, replica):
         """A new worker, not attached yet."""
-        worker = Worker(role, replica)
+        worker = ScriptedWorker(role, replica)
         self.workers.append(worker)
         self.run(worker.start())
         return worker
@@ -307,7 +309,7 @@ def read(connection):
 
 @contextlib.contextmanager
 def deploy(prefill=1, decode=1, attach=True, cluster=None, **settings):
-    deployment = Deployment(prefill, decode, cluster, settings)
+    deployment = ScriptedDeployment(prefill, decode, cluster, settings)
     thread = threading.Thread(target=deployment.loop.run_forever, daemon=True)
     thread.start()
     try:

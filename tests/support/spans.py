@@ -6,20 +6,20 @@ import functools
 import torch
 from hypothesis import strategies as st
 
-from kvspan.cache.groups import form_groups
-from kvspan.cache.pool import Pool
-from kvspan.cache.request_blocks import Holding
-from kvspan.cache.spec import INDEX, Geometry, TensorSpec
-from kvspan.cache.storage import Storage
+from kvspan.cache.groups import build_groups
+from kvspan.cache.pool import PagePool
+from kvspan.cache.request_blocks import RequestBlocks
+from kvspan.cache.spec import INDEX, KVCacheSpec, TensorSpec
+from kvspan.cache.storage import KVStorage
 from kvspan.core.aio import when_all
-from kvspan.core.parallel import Layout
-from kvspan.kernels.device import Lane
+from kvspan.core.parallel import ParallelConfig
+from kvspan.kernels.device import DeviceQueue
 from kvspan.kernels.select import select_ops
-from kvspan.transfer.receiver import receive
-from kvspan.transfer.span.export_plan import Offering
+from kvspan.transfer.receiver import receive_span
+from kvspan.transfer.span.export_plan import ExportPlan
 from kvspan.transfer.span.span import Span
-from kvspan.transfer.staging.allocator import Arena
-from kvspan.transfer.staging.commands import Fill, Gather
+from kvspan.transfer.staging.allocator import StagingAllocator
+from kvspan.transfer.staging.commands import CopyIn, Gather
 from kvspan.transfer.staging.executor import Staging
 
 STAGING = 1 << 19
@@ -28,21 +28,21 @@ ops_for = functools.cache(select_ops)
 
 def attention(heads, width, dtype="float32", reach="full", extent=0):
     tensors = tuple(TensorSpec(name, heads, ("dim",), (width,), dtype) for name in ("key", "value"))
-    return Geometry(reach, tensors, reach, extent)
+    return KVCacheSpec(reach, tensors, reach, extent)
 
 
 def recurrent(heads, size, dtype="float32"):
     state = TensorSpec("state", heads, ("key", "value"), (size, size), "float32")
     tail = TensorSpec("tail", max(1, heads // 2), ("tap", "dim"), (3, size), dtype)
-    return Geometry("recurrent", (state, tail), "recurrent")
+    return KVCacheSpec("recurrent", (state, tail), "recurrent")
 
 
 def latent(width, dtype="float32"):
-    return Geometry("latent", (TensorSpec("latent", 1, ("dim",), (width,), dtype),))
+    return KVCacheSpec("latent", (TensorSpec("latent", 1, ("dim",), (width,), dtype),))
 
 
 def pooled(width, dtype="float32"):
-    return Geometry(INDEX, (TensorSpec("pooled", 1, ("dim",), (width,), dtype),), stride=4)
+    return KVCacheSpec(INDEX, (TensorSpec("pooled", 1, ("dim",), (width,), dtype),), stride=4)
 
 
 @st.composite
@@ -66,7 +66,7 @@ def layouts(draw, caches):
     heads = [g.tensors[0].heads for layer in caches for g in layer if g.splits_by_token]
     dcps = [dcp for dcp in (1, 2, 4) if dcp <= max(1, tp // max(heads, default=tp))]
     pp = draw(st.integers(1, min(3, len(caches))))
-    return Layout(len(caches), tp, pp, draw(st.sampled_from(dcps[::-1])))
+    return ParallelConfig(len(caches), tp, pp, draw(st.sampled_from(dcps[::-1])))
 
 
 class End:
@@ -75,28 +75,28 @@ class End:
     def __init__(
         self, caches, length, layout=None, block=16, kv_dtype="auto", kernels="c", lacks=(0, 0)
     ):
-        groups = form_groups(caches, block, layout, kv_dtype)
+        groups = build_groups(caches, block, layout, kv_dtype)
         self.equip(groups, (len(groups) + 1) * (length // block + 6), kernels)
         self.length = length
-        self.neighbour, self.holding = Holding(self.pool), Holding(self.pool)
-        spare = Holding(self.pool)
-        assert spare.grow(0, 2 * block) and self.neighbour.grow(0, 1)
+        self.neighbour, self.req_blocks = RequestBlocks(self.pool), RequestBlocks(self.pool)
+        spare = RequestBlocks(self.pool)
+        assert spare.allocate(0, 2 * block) and self.neighbour.allocate(0, 1)
         spare.release()
-        assert self.holding.grow(length, length + 1)
+        assert self.req_blocks.allocate(length, length + 1)
         self.span = Span(groups, "model", f"{length} tokens", length, *lacks)
 
     def equip(self, groups, pages, kernels, host_size=0):
         self.groups, self.layout, ops = groups, groups[0].layout, ops_for("float32", kernels)
         size, ranks = pages * max(g.page_bytes for g in groups), range(self.layout.ranks)
-        self.storages = [Storage(groups, size, 1, 1, ops, rank, host_size) for rank in ranks]
-        self.lane = Lane(ops.device, "test")
+        self.storages = [KVStorage(groups, size, 1, 1, ops, rank, host_size) for rank in ranks]
+        self.lane = DeviceQueue(ops.device, "test")
         self.stagings = [Staging(STAGING, s, ops, self.lane, None) for s in self.storages]
         for storage in self.storages:
             storage.pool.fill_(0xFF)
-        self.arena, self.pool = Arena(STAGING), Pool(groups, size)
+        self.staging_allocator, self.pool = StagingAllocator(STAGING), PagePool(groups, size)
 
-    def order(self, orders):
-        return when_all([s.obey(order) for s, order in zip(self.stagings, orders, strict=True)])
+    def execute_transfer(self, orders):
+        return when_all([s.execute(order) for s, order in zip(self.stagings, orders, strict=True)])
 
     def snapshot(self):
         self.lane.submit(lambda: None).result()
@@ -112,12 +112,14 @@ class End:
             for g, group in enumerate(self.groups):
                 geometry, hands = group.geometry, dcp if group.geometry.splits_by_token else 1
                 own = [r for r in range(self.length + 1) if r // 16 % hands == rank % hands]
-                since = lacks[0] if geometry.reach == "full" else 0 if group.in_place else lacks[1]
+                since = (
+                    lacks[0] if geometry.reach == "full" else 0 if group.is_recurrent else lacks[1]
+                )
                 needed = geometry.rows_needed(self.length)
                 needed = range(max(needed.start, since // geometry.stride), needed.stop)
-                local = [0 if group.in_place else i for i, r in enumerate(own) if r in needed]
+                local = [0 if group.is_recurrent else i for i, r in enumerate(own) if r in needed]
                 blocks = [range(i // group.page_rows, i // group.page_rows + 1) for i in local]
-                pages = torch.tensor([self.holding.pages(g, b)[0] for b in blocks], dtype=int)
+                pages = torch.tensor([self.req_blocks.pages(g, b)[0] for b in blocks], dtype=int)
                 slots = torch.tensor([i % group.page_rows for i in local], dtype=int)
                 rows = torch.tensor([r for r in own if r in needed], dtype=int)
                 for layer in storage.layers[g]:
@@ -155,30 +157,32 @@ class DirectFeed:
     peer = "test"
 
     def __init__(self, sender, receiver, chunk_bytes):
-        self.sender, self.offering = sender, Offering(sender.span, receiver.layout, chunk_bytes)
+        self.sender, self.offering = sender, ExportPlan(sender.span, receiver.layout, chunk_bytes)
         self.offered = self.offering.manifest
-        self.damage = lambda chunk, rank, parcels: parcels
+        self.damage = lambda chunk, rank, segments: segments
         self.fetched = 0
         self._turn = asyncio.Lock()
 
     async def offer(self):
         return self.offered, self.sender.layout.ranks
 
-    async def available(self, chunk):
+    async def wait_for_chunk(self, chunk):
         pass
 
     async def fetch(self, chunk, loads, buffer, ranks):
         self.fetched += 1
         async with self._turn:
-            gathers = [Gather(load, 0) for load in self.offering.loads(chunk, self.sender.holding)]
+            gathers = [
+                Gather(load, 0) for load in self.offering.rank_chunks(chunk, self.sender.req_blocks)
+            ]
             await self.sender.order(gathers)
             fills = []
             for rank, load in enumerate(loads):
-                held = [self.sender.stagings[p.holder].memory[p.remote :] for p in load.parcels]
+                held = [self.sender.stagings[p.holder].memory[p.remote :] for p in load.segments]
                 data = [
-                    m[: p.size].numpy().tobytes() for m, p in zip(held, load.parcels, strict=True)
+                    m[: p.size].numpy().tobytes() for m, p in zip(held, load.segments, strict=True)
                 ]
-                fills.append(Fill(load, buffer.offset, self.damage(chunk, rank, data)))
+                fills.append(CopyIn(load, buffer.offset, self.damage(chunk, rank, data)))
         buffer.lend(ranks.order(fills))
         await buffer.returned()
 
@@ -186,9 +190,11 @@ class DirectFeed:
 def deliver(feed, receiver):
     async def run():
         try:
-            return await receive(feed, receiver.span, receiver.holding, receiver.arena, receiver)
+            return await receive_span(
+                feed, receiver.span, receiver.req_blocks, receiver.staging_allocator, receiver
+            )
         finally:
-            while receiver.arena.buffers:
+            while receiver.staging_allocator.buffers:
                 await asyncio.sleep(0.001)
 
     return asyncio.run(run())

@@ -5,16 +5,16 @@ import itertools
 
 import torch
 
-from kvspan.cache.groups import form_groups
+from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
-from kvspan.cache.prefix import Claim, PrefixCache
-from kvspan.cache.request_blocks import Holding
-from kvspan.transfer.snapshot.directory import Name, find, next_generation
-from kvspan.transfer.snapshot.restore import restore
-from kvspan.transfer.snapshot.save import Saver, Site
+from kvspan.cache.prefix import CacheHandle, PrefixCache
+from kvspan.cache.request_blocks import RequestBlocks
+from kvspan.transfer.snapshot.directory import WorkerName, find_snapshots, next_generation
+from kvspan.transfer.snapshot.restore import restore_snapshots
+from kvspan.transfer.snapshot.save import SnapshotContext, SnapshotWriter
 from support.spans import End, bits
 
-NAME = Name("decode", 0)
+NAME = WorkerName("decode", 0)
 
 
 def text(*runs):
@@ -26,9 +26,9 @@ class Store(End):
     def __init__(
         self, caches, layout=None, block=16, pages=200, host_size=0, kernels="c", model="model"
     ):
-        self.equip(form_groups(caches, block, layout), pages, kernels, host_size)
+        self.equip(build_groups(caches, block, layout), pages, kernels, host_size)
         self.cache = PrefixCache(self.pool, host_size)
-        self.site = Site(self.cache, self.arena, self, model, ())
+        self.site = SnapshotContext(self.cache, self.staging_allocator, self, model, ())
         self._tensors = {
             (layer, spec.name): (spec, geometry.stride)
             for layer, geometries in enumerate(caches)
@@ -36,9 +36,9 @@ class Store(End):
             for spec in geometry.tensors
         }
 
-    def order(self, orders):
+    def execute_transfer(self, orders):
         self.flush()
-        return super().order(orders)
+        return super().execute_transfer(orders)
 
     def flush(self):
         copies = self.cache.take_copies()
@@ -69,15 +69,15 @@ class Store(End):
         return True
 
     async def saving(self, folder, budget=1 << 30, name=NAME):
-        files = name.files(self.layout, next_generation(folder, name))
-        return await Saver(self.site, [folder / file for file in files], budget).save()
+        files = name.file_names(self.layout, next_generation(folder, name))
+        return await SnapshotWriter(self.site, [folder / file for file in files], budget).save()
 
     def save(self, *arguments, **options):
         return self._run(self.saving(*arguments, **options))
 
     def restore(self, folder, name=NAME, workers=(NAME,), longest=10_000):
-        found = find(folder, self.site.model, name, workers)
-        self.restored = self._run(restore(self.site, found, longest))
+        found = find_snapshots(folder, self.site.model, name, workers)
+        self.restored = self._run(restore_snapshots(self.site, found, longest))
         return self
 
     def _run(self, job):
@@ -85,22 +85,22 @@ class Store(End):
             try:
                 return await job
             finally:
-                while self.arena.buffers:
+                while self.staging_allocator.num_buffers:
                     await asyncio.sleep(0.001)
-                assert not any(sum(tree.pool.in_use) for tree in self.cache.trees)
+                assert not any(sum(tree.pool.num_in_use) for tree in self.cache.trees)
 
         return asyncio.run(run())
 
     def _resume(self, tokens, stop):
-        claim = Claim(TokenChain(self.site.model, "", tokens), Holding(self.pool))
+        claim = CacheHandle(TokenChain(self.site.model, "", tokens), RequestBlocks(self.pool))
         assert self.cache.resume(claim, self.match(tokens), len(tokens), stop)
         self.flush()
-        self.holding, self.length = claim.holding, len(tokens)
+        self.req_blocks, self.length = claim.req_blocks, len(tokens)
         return claim
 
     def _release(self, claim):
         self.cache.release(claim)
-        claim.holding.release()
+        claim.req_blocks.release()
 
     def _contents(self, tokens):
         """Whole numbers that depend on all the tokens so far. The committed files hold these."""

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 import psutil
 
-from kvspan.core.process import do_without_torch
-from kvspan.transfer.transport.base import Endpoint, Read
+from kvspan.core.process import block_torch_import
+from kvspan.transfer.transport.base import ReadRange, StagingEndpoint
 from kvspan.transfer.transport.nixl import NixlTransport
 from kvspan.transfer.transport.ucx import UcxTransport
 
@@ -39,7 +39,7 @@ class Memory:
 class Holder:
     def __init__(self, process):
         self.process = process
-        self.endpoint = msgspec.json.decode(self._reply(), type=Endpoint)
+        self.endpoint = msgspec.json.decode(self._reply(), type=StagingEndpoint)
 
     def send(self, *command):
         self.process.stdin.write(msgspec.json.encode(command) + b"\n")
@@ -78,7 +78,7 @@ def holder(backend, seed=0):
 
 
 def _serve(backend, seed):
-    do_without_torch()
+    block_torch_import()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     array = contents(int(seed))
     transport = TRANSPORTS[backend](Memory(array))
@@ -90,7 +90,9 @@ def _serve(backend, seed):
                 array[:] = contents(seed)
                 reply = "filled"
             case ["read", peer, seed]:
-                transport.read(msgspec.convert(peer, Endpoint), [Read(0, 0, SIZE)]).result(60)
+                transport.read(
+                    msgspec.convert(peer, StagingEndpoint), [ReadRange(0, 0, SIZE)]
+                ).result(60)
                 reply = np.array_equal(array, contents(seed))
         print("reply", reply, flush=True)
     transport.close()

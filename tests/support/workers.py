@@ -12,15 +12,15 @@ import torch
 import uvloop
 from torch.distributed import HashStore
 
-from kvspan.core.messages import Failure, Peer, Sampling, Submit
+from kvspan.core.messages import Failure, Peer, SamplingParams, Submit
 from kvspan.core.settings import RoleSettings, parse_settings
 from kvspan.decode.admit import submit
-from kvspan.engine.config import draw_blueprints
+from kvspan.engine.config import build_worker_configs
 from kvspan.engine.executor.rank import Rank
 from kvspan.kernels.select import select_ops
 from kvspan.models.loading.source import open_model
 from kvspan.transfer.transport.nixl import NixlTransport
-from kvspan.worker.bootstrap import lead, obey
+from kvspan.worker.bootstrap import start_driver, start_follower
 from kvspan.worker.server import WorkerService
 from support import zoo
 
@@ -57,7 +57,7 @@ def make_blueprint(folder, dtype="float32", staging="4MiB", **options):
         | {"prefill": {"replicas": 0}, "decode": role, "transfer": {"staging_size": staging}}
         | options
     )
-    return draw_blueprints(settings, _open_model(str(folder), dtype))["decode"]
+    return build_worker_configs(settings, _open_model(str(folder), dtype))["decode"]
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Node:
     def ask(self, prompt, max_tokens=8, via=None, origin=None, request=None, **sampling):
         """`request` has more fields of the Submit."""
         call = Call(prompt)
-        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        sampling = SamplingParams(max_tokens, **{"logprobs": 0} | sampling)
         request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
         origins = [origin] if origin else self.service.peers.origins(request)
         call.sequence = submit(self.worker, request, call.emit, origins)
@@ -131,19 +131,19 @@ class Node:
 @contextlib.asynccontextmanager
 async def node(folder, transport=False, kernels=None, deadlines=None, **options):
     """One worker. Its ranks share this process, but speak by gloo and sockets as usual."""
-    blueprint, store = make_blueprint(folder, **options), HashStore()
+    config, store = make_blueprint(folder, **options), HashStore()
 
     def load(index):
-        ops = select_ops(blueprint.source.dtype, kernels)
-        rank = Rank(blueprint, ops, NixlTransport if transport else None, index, store)
+        ops = select_ops(config.source.dtype, kernels)
+        rank = Rank(config, ops, NixlTransport if transport else None, index, store)
         rank.storage.pool.fill_(0xFF)  # NaN in every float type
         return rank
 
-    select_ops(blueprint.source.dtype, kernels)  # any import happens here, on one thread
-    with ThreadPoolExecutor(blueprint.layout.ranks) as threads:
-        ranks = list(threads.map(load, range(blueprint.layout.ranks)))
-    followers = [asyncio.create_task(obey(rank, store, SECRET)) for rank in ranks[1:]]
-    worker = await lead(blueprint, ranks[0], store, SECRET)
+    select_ops(config.source.dtype, kernels)  # any import happens here, on one thread
+    with ThreadPoolExecutor(config.parallel.world_size) as threads:
+        ranks = list(threads.map(load, range(config.parallel.world_size)))
+    followers = [asyncio.create_task(start_follower(rank, store, SECRET)) for rank in ranks[1:]]
+    worker = await start_driver(config, ranks[0], store, SECRET)
     service = WorkerService(f"node-{next(_ids)}", worker, SECRET, deadlines)
     try:
         yield Node(service, await service.start("127.0.0.1"), folder, ranks, followers)

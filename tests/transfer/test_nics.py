@@ -8,7 +8,7 @@ import pytest
 from kvspan.cluster.doctor.checks import check_memlock, check_nics, check_ports, compare_versions
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import RouterSettings, TransferSettings
-from kvspan.transfer.transport.fabric import Network
+from kvspan.transfer.transport.fabric import NetworkConfig
 from kvspan.transfer.transport.nics import gpu_addresses, interface_of, nearest_ports
 
 
@@ -118,7 +118,7 @@ def test_without_a_place_in_the_tree_every_active_port_will_do(tree):
 )
 def test_the_users_devices_win_but_never_bring_tcp_back(monkeypatch, chosen, required, devices):
     monkeypatch.setenv("UCX_NET_DEVICES", chosen)
-    assert Network("eth3", ("mlx5_0:1",), required).devices == devices
+    assert NetworkConfig("eth3", ("mlx5_0:1",), required).devices == devices
 
 
 def test_tcp_keeps_to_the_interface_of_the_nodes_address():

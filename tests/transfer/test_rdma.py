@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from kvspan.core.parallel import Layout
+from kvspan.core.parallel import ParallelConfig
 from kvspan.core.settings import TransferSettings
 from kvspan.transfer.staging.commands import Fetch, Gather
-from kvspan.transfer.transport.base import Read
-from kvspan.transfer.transport.fabric import Network
+from kvspan.transfer.transport.base import ReadRange
+from kvspan.transfer.transport.fabric import NetworkConfig
 from kvspan.transfer.transport.nics import SYSFS, nearest_ports
 from kvspan.transfer.transport.nixl import NixlTransport
 from kvspan.transfer.transport.select import select_transport
@@ -30,14 +30,16 @@ class TransportFeed(spans.DirectFeed):
             reads = [
                 (
                     self.sender.stagings[parcel.holder].transport.endpoint,
-                    [Read(parcel.remote, buffer.offset + parcel.local, parcel.size)],
+                    [ReadRange(parcel.remote, buffer.offset + parcel.local, parcel.size)],
                 )
-                for parcel in load.parcels
+                for parcel in load.segments
             ]
             return Fetch(load, buffer.offset, reads)
 
         async with self._turn:
-            gathers = [Gather(load, 0) for load in self.offering.loads(chunk, self.sender.holding)]
+            gathers = [
+                Gather(load, 0) for load in self.offering.rank_chunks(chunk, self.sender.req_blocks)
+            ]
             await self.sender.order(gathers)
             buffer.lend(ranks.order([order(load) for load in loads]))
             await buffer.returned()
@@ -52,7 +54,7 @@ def move_span(connect):
         (spans.recurrent(4, 8),),
     )
     sender = spans.End(caches, length, kernels="torch")
-    receiver = spans.End(caches, length, Layout(len(caches), 2, 1, 1), kernels="torch")
+    receiver = spans.End(caches, length, ParallelConfig(len(caches), 2, 1, 1), kernels="torch")
     values = spans.random_values(caches, length)
     sender.write(lambda key, dtype: [values[key]])
     stagings = sender.stagings + receiver.stagings
@@ -93,7 +95,7 @@ def test_a_span_that_goes_by_tcp_says_so(monkeypatch):
     """Beside an RDMA port, this is the control for the test above."""
     monkeypatch.delenv("UCX_NET_DEVICES")
     monkeypatch.setenv("UCX_TLS", "tcp")
-    network = Network("lo", tuple(port.name for port in nearest_ports(None)))
+    network = NetworkConfig("lo", tuple(port.name for port in nearest_ports(None)))
     size, packets, fabrics = move_span(lambda memory: NixlTransport(memory, network))
     print(f"{size:,} bytes in {packets:,} packets by {fabrics}")
     assert fabrics == {"tcp"}

@@ -19,8 +19,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from kvspan.core.parallel import Layout
-from kvspan.transfer.snapshot.directory import Name, inheritance
+from kvspan.core.parallel import ParallelConfig
+from kvspan.transfer.snapshot.directory import WorkerName, assign_snapshots
 from kvspan.transfer.span import file_format as archive
 from kvspan.transfer.span.manifest import SpanError
 from kvspan.transfer.staging import disk
@@ -35,7 +35,7 @@ HYBRID = (
     (attention(1, 4, "fp8"),),
     (latent(2, "bfloat16"), pooled(2)),
 )
-SPLIT = Layout(4, tp=2, pp=2, dcp=2)
+SPLIT = ParallelConfig(4, tp=2, pp=2, dcp=2)
 TEXTS = [text((32, 1)), text((32, 1), (13, 2)), text((16, 1), (20, 3))]
 NEWER = text((50, 4))
 VERSION_1 = SUPPORT / "checkpoint-v1"
@@ -62,7 +62,7 @@ def forests(draw):
 def test_every_point_returns_exactly_in_any_other_layout(tmp_path_factory, data, caches, texts):
     folder, kinds = tmp_path_factory.mktemp("saved"), st.sampled_from([16, 32, 48])
     before, after = (Store(caches, data.draw(layouts(caches)), data.draw(kinds)) for _ in range(2))
-    before.arena.chunk_bytes, after.arena.chunk_bytes = data.draw(
+    before.staging_allocator.chunk_bytes, after.staging_allocator.chunk_bytes = data.draw(
         st.tuples(*[st.sampled_from([6_000, 100_000])] * 2)
     )
     before.compute(*texts).save(folder)
@@ -93,7 +93,7 @@ def test_they_are_safetensors_that_only_their_owner_can_read(tmp_path):
 def test_shared_rows_and_shared_heads_are_saved_once(tmp_path):
     caches = ((attention(1, 8),), (attention(1, 8, reach="sliding", extent=200),)) * 2
     texts = [text((160, 1)), *(text((160, 1), (16, seed)) for seed in range(2, 6))]
-    saved = Store(caches, Layout(4, tp=2)).compute(*texts).save(tmp_path)
+    saved = Store(caches, ParallelConfig(4, tp=2)).compute(*texts).save(tmp_path)
     rows = sum(archive.read_label(Path(file)).rows_bytes for file in saved.files)
     assert rows == (160 + 4 * 16) * 4 * 2 * (8 * 4 + 4)
 
@@ -108,7 +108,7 @@ def test_each_rank_reads_only_its_own_layers_and_heads(tmp_path, monkeypatch):
             return read[-1]
 
     monkeypatch.setattr(disk.io, "FileIO", Counted)
-    assert Store(FULL, Layout(2, tp=2, pp=2)).restore(tmp_path).has(text((64, 1)))
+    assert Store(FULL, ParallelConfig(2, tp=2, pp=2)).restore(tmp_path).has(text((64, 1)))
     assert sum(read) == archive.read_label(Path(file)).rows_bytes
 
 
@@ -155,11 +155,11 @@ def test_the_start_of_a_prefix_that_is_too_long_is_kept(tmp_path):
 
 def test_what_is_evicted_during_a_save_is_saved_rightly_or_not_at_all(tmp_path):
     texts, store = [text((100, seed)) for seed in range(3)], Store(HYBRID, pages=80)
-    store.compute(*texts).arena.chunk_bytes = 2000
+    store.compute(*texts).staging_allocator.chunk_bytes = 2000
 
     async def save_beside_requests():
         saving = asyncio.create_task(store.saving(tmp_path))
-        while not store.arena.buffers:
+        while not store.staging_allocator.num_buffers:
             await asyncio.sleep(0)
         store.compute(*(text((100, seed)) for seed in range(10, 20)))
         await saving
@@ -173,7 +173,7 @@ def test_what_is_evicted_during_a_save_is_saved_rightly_or_not_at_all(tmp_path):
 def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
     Store(HYBRID, model="other").compute(NEWER).save(tmp_path)
     Store(HYBRID, SPLIT).compute(NEWER).save(tmp_path)
-    Store(HYBRID).compute(NEWER).save(tmp_path, name=Name("decode", 1))
+    Store(HYBRID).compute(NEWER).save(tmp_path, name=WorkerName("decode", 1))
     (tmp_path / "notes.txt").write_text("mine")
     others, store = contents(tmp_path), Store(HYBRID).compute(*TEXTS)
     store.save(tmp_path)
@@ -181,7 +181,7 @@ def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
     assert Store(HYBRID).save(tmp_path).files == []
     assert contents(tmp_path) == others | {Path(file).name: Path(file).read_bytes()}
 
-    same = Store(HYBRID, SPLIT).restore(tmp_path, workers=[NAME, Name("decode", 1)])
+    same = Store(HYBRID, SPLIT).restore(tmp_path, workers=[NAME, WorkerName("decode", 1)])
     other = Store(HYBRID, model="other").restore(tmp_path)
     assert (same.has(TEXTS[0]), same.has(NEWER)) == (True, False)
     assert (other.restored, other.has(NEWER)) == (len(NEWER), True)
@@ -198,23 +198,23 @@ def test_a_name_that_another_deployment_takes_first_is_left_to_it(tmp_path, monk
 
 def names(prefill, decode):
     counts = {"prefill": prefill, "decode": decode}
-    return [Name(role, replica) for role, count in counts.items() for replica in range(count)]
+    return [WorkerName(role, replica) for role, count in counts.items() for replica in range(count)]
 
 
 @given(*[st.builds(names, st.integers(0, 5), st.integers(1, 5))] * 2)
 def test_each_checkpoint_has_one_heir_whatever_the_roles_and_replicas(saved, workers):
-    taken = {name: inheritance(name, workers, saved) for name in workers}
+    taken = {name: assign_snapshots(name, workers, saved) for name in workers}
     assert all(taken[name][0] == name for name in workers if name in saved)
     if saved[0].role == "decode" and workers[0].role == "prefill":  # a new role shares them
         shared = [own for name in workers if name.role == "prefill" for own in taken.pop(name)]
         assert sorted(shared) == sorted(saved)
     assert sorted(own for found in taken.values() for own in found) == sorted(saved)
-    assert inheritance(Name("decode", 7), workers, saved) == []
+    assert assign_snapshots(WorkerName("decode", 7), workers, saved) == []
 
 
 def test_two_replicas_merge_into_one(tmp_path):
-    Store(HYBRID, SPLIT).compute(*TEXTS[:2]).save(tmp_path, name=Name("prefill", 0))
-    Store(HYBRID).compute(*TEXTS[::2]).save(tmp_path, name=Name("decode", 1))
+    Store(HYBRID, SPLIT).compute(*TEXTS[:2]).save(tmp_path, name=WorkerName("prefill", 0))
+    Store(HYBRID).compute(*TEXTS[::2]).save(tmp_path, name=WorkerName("decode", 1))
     store = Store(HYBRID).restore(tmp_path)
     assert all(store.has(tokens) for tokens in TEXTS) and store.restored == 32 + 13 + 20
 

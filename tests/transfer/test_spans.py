@@ -10,12 +10,20 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvspan.cache.groups import form_groups
-from kvspan.core.parallel import Layout
+from kvspan.cache.groups import build_groups
+from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels import fp8
 from kvspan.transfer.span.import_plan import plan_import
-from kvspan.transfer.span.manifest import Chunk, Cut, Entry, Manifest, Part, Piece, SpanError
-from kvspan.transfer.span.reshard import deal
+from kvspan.transfer.span.manifest import (
+    Chunk,
+    Cut,
+    Manifest,
+    Piece,
+    SpanEntry,
+    SpanError,
+    SpanPart,
+)
+from kvspan.transfer.span.reshard import reshard
 from support.spans import (
     DirectFeed,
     End,
@@ -61,7 +69,7 @@ def check_transfer(data, caches, kv_dtypes, late=False):
         storage.pool.fill_(0xFF)
     receiver.write(
         lambda key, dtype: (
-            sent[key] if sent[key][0].dtype == dtype else encoded(fp8.widen(*sent[key]), dtype)
+            sent[key] if sent[key][0].dtype == dtype else encoded(fp8.dequantise(*sent[key]), dtype)
         ),
         lacks,
     )
@@ -94,23 +102,25 @@ def test_dtypes_convert_on_the_way_in(data, caches, sent, kept):
 
 
 def test_state_and_index_keep_their_dtype_under_fp8():
-    groups = form_groups(HYBRID, 16, kv_dtype="fp8")
-    dtypes = {t.name: t.dtype for group in groups for t in group.geometry.tensors}
+    groups = build_groups(HYBRID, 16, kv_dtype="fp8")
+    dtypes = {t.name: t.dtype for group in groups for t in group.spec.tensors}
     assert dtypes == {"key": "fp8", "value": "fp8", "state": "float32", "tail": "float32"}
 
 
-@pytest.mark.parametrize("receiver", [Layout(8), Layout(8, tp=8), Layout(8, tp=8, dcp=8)])
+@pytest.mark.parametrize(
+    "receiver", [ParallelConfig(8), ParallelConfig(8, tp=8), ParallelConfig(8, tp=8, dcp=8)]
+)
 def test_holders_of_the_same_data_share_the_sending(receiver):
-    parts = deal(form_groups(((latent(8),),) * 8, 16), Layout(8, tp=8), receiver)
+    parts = reshard(build_groups(((latent(8),),) * 8, 16), ParallelConfig(8, tp=8), receiver)
     work = [0.0] * 8
     for part in parts:
-        work[part.holder] += sum(len(piece.layers) / piece.hands for piece in part.pieces)
+        work[part.sender_rank] += sum(len(piece.layers) / piece.dcp_size for piece in part.pieces)
     assert work == [1.0] * 8
 
 
 def hybrid_pair(chunk_bytes=8000):
-    sender = End(HYBRID, 100, Layout(6, tp=2), block=32)
-    receiver = End(HYBRID, 100, Layout(6, tp=2, pp=2, dcp=2))
+    sender = End(HYBRID, 100, ParallelConfig(6, tp=2), block=32)
+    receiver = End(HYBRID, 100, ParallelConfig(6, tp=2, pp=2, dcp=2))
     values = random_values(HYBRID, 100)
     sender.write(lambda key, dtype: [values[key]])
     return sender, receiver, DirectFeed(sender, receiver, chunk_bytes)
@@ -155,8 +165,8 @@ FIELDS = [
     (*prefix, field)
     for prefix, struct in [
         ((), Manifest),
-        (("entries",), Entry),
-        (("parts",), Part),
+        (("entries",), SpanEntry),
+        (("parts",), SpanPart),
         (("parts", "pieces"), Piece),
         (("chunks",), Chunk),
         (("chunks", "cut"), Cut),
@@ -230,20 +240,20 @@ def test_parts_that_were_cut_for_another_layout_are_refused():
 def test_only_the_requests_own_pages_are_filled():
     _, receiver, feed = hybrid_pair()
 
-    def plan(holding, room=1 << 20):
-        return plan_import(feed.offered, 2, receiver.span, holding, room)
+    def plan(req_blocks, room=1 << 20):
+        return plan_import(feed.offered, 2, receiver.span, req_blocks, room)
 
     with pytest.raises(SpanError, match="staging takes 100 at once"):
-        plan(receiver.holding, room=100)
+        plan(receiver.req_blocks, room=100)
     with pytest.raises(SpanError, match=r"layer 0 .* the request holds range\(0, 1\)"):
         plan(receiver.neighbour)
-    full = receiver.holding._pages[2]
+    full = receiver.req_blocks._pages[2]
     full[1] = full[0]
     with pytest.raises(SpanError, match=r"layer 2 .* two blocks share a page"):
-        plan(receiver.holding)
+        plan(receiver.req_blocks)
     full[1] = receiver.neighbour._pages[2][0]
     with pytest.raises(SpanError, match=r"layer 2 .* does not belong to this request"):
-        plan(receiver.holding)
+        plan(receiver.req_blocks)
 
 
 def spoil(data, parcel):
@@ -268,19 +278,19 @@ def spoil(data, parcel):
 @given(st.data())
 def test_a_damaged_chunk_is_scattered_on_no_rank(data):
     _, receiver, feed = hybrid_pair(chunk_bytes=200_000)
-    plan = plan_import(feed.offered, 2, receiver.span, receiver.holding, 1 << 20)
-    chunk = data.draw(st.integers(0, len(plan.loads) - 1))
-    ranks = [rank for rank, load in enumerate(plan.loads[chunk]) if load.parcels]
+    plan = plan_import(feed.offered, 2, receiver.span, receiver.req_blocks, 1 << 20)
+    chunk = data.draw(st.integers(0, len(plan.rank_chunks) - 1))
+    ranks = [rank for rank, load in enumerate(plan.rank_chunks[chunk]) if load.segments]
     rank, scattered = data.draw(st.sampled_from(ranks)), []
 
     def damage(*where_and_parcels):
-        *where, parcels = where_and_parcels
+        *where, segments = where_and_parcels
         if where == [chunk, rank]:
-            index = data.draw(st.integers(0, len(parcels) - 1))
-            spoilt = spoil(data, parcels[index])
-            assume(spoilt != parcels[index])
-            parcels[index] = spoilt
-        return parcels
+            index = data.draw(st.integers(0, len(segments) - 1))
+            spoilt = spoil(data, segments[index])
+            assume(spoilt != segments[index])
+            segments[index] = spoilt
+        return segments
 
     for staging in receiver.stagings:
         staging._scatter = lambda moves: scattered.extend(int(m.copy.rows[0]) for m in moves)
@@ -305,7 +315,7 @@ def test_sound_rows_of_another_span_are_not_taken_for_this_one():
 
 def test_pages_that_were_given_up_in_mid_transfer_are_not_written():
     _, receiver, feed = hybrid_pair()
-    feed.damage = lambda chunk, rank, parcels: receiver.holding.release() or parcels
+    feed.damage = lambda chunk, rank, segments: receiver.req_blocks.release() or segments
     before = receiver.snapshot()
     with pytest.raises(SpanError, match="gave up its pages"):
         deliver(feed, receiver)

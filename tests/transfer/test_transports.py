@@ -19,14 +19,14 @@ from kvspan.core.errors import ConfigError
 from kvspan.core.settings import TransferSettings
 from kvspan.transfer.span.manifest import SpanError
 from kvspan.transfer.transport import nixl, ucx
-from kvspan.transfer.transport.base import Read
-from kvspan.transfer.transport.fabric import Network
+from kvspan.transfer.transport.base import ReadRange
+from kvspan.transfer.transport.fabric import NetworkConfig
 from kvspan.transfer.transport.select import select_transport
 from support import TESTS
 from support.transport_process import SIZE, TRANSPORTS, contents, holder
 
-WHOLE = [Read(0, 0, SIZE)]
-QUARTERS = [[Read(at, at, SIZE // 4)] for at in range(0, SIZE, SIZE // 4)]
+WHOLE = [ReadRange(0, 0, SIZE)]
+QUARTERS = [[ReadRange(at, at, SIZE // 4)] for at in range(0, SIZE, SIZE // 4)]
 
 
 extra = pytest.mark.skipif(not importlib.util.find_spec("ucxx"), reason="no ucx extra")
@@ -72,7 +72,7 @@ def agent_knows(transport, name):
 
 
 def stalled(transport, peer):
-    transport.read(peer.endpoint, [Read(0, 0, 8)]).result(60)
+    transport.read(peer.endpoint, [ReadRange(0, 0, 8)]).result(60)
     peer.freeze()
     reads = [transport.read(peer.endpoint, ranges) for ranges in QUARTERS]
     assert not concurrent.futures.wait(reads, 0.2).done
@@ -90,15 +90,22 @@ def test_reads_land_where_asked_and_nowhere_else(backend, fabric):
             size = int(random.choice([0, 1, 300, 5000, slot - 1, slot]))
             remote = int(random.choice([0, random.integers(SIZE - size), SIZE - size]))
             expected[local : local + size] = source[remote : remote + size]
-            batches.append(Read(remote, local, size))
+            batches.append(ReadRange(remote, local, size))
         reads = [transport.read(peer.endpoint, batches[at::5]) for at in range(5)]
         for read in [*reads, transport.read(peer.endpoint, [])]:
             read.result(60)
-        for wrong in (Read(SIZE - 1, 0, 2), Read(-1, 0, 2), Read(0, SIZE - 1, 2), Read(9, 9, -1)):
+        for wrong in (
+            ReadRange(SIZE - 1, 0, 2),
+            ReadRange(-1, 0, 2),
+            ReadRange(0, SIZE - 1, 2),
+            ReadRange(9, 9, -1),
+        ):
             with pytest.raises(SpanError, match="outside staging"):
-                transport.read(peer.endpoint, [Read(1, 0, 9), wrong]).result(60)
+                transport.read(peer.endpoint, [ReadRange(1, 0, 9), wrong]).result(60)
         with pytest.raises(SpanError):  # the holder's own word on its size is what counts
-            transport.read(replace(peer.endpoint, size=2 * SIZE), [Read(SIZE, 0, 8)]).result(60)
+            transport.read(replace(peer.endpoint, size=2 * SIZE), [ReadRange(SIZE, 0, 8)]).result(
+                60
+            )
         assert np.array_equal(memory, expected)
 
         transport.read(peer.endpoint, WHOLE).result(60)
@@ -148,7 +155,7 @@ def test_ucx_gives_up_a_stalled_read_and_its_late_bytes_never_land(monkeypatch):
         monkeypatch.undo()
         memory[:] = 0
         peer.thaw()  # it now answers the old Asks, and then this one
-        transport.read(peer.endpoint, [Read(0, 0, 5000)]).result(60)
+        transport.read(peer.endpoint, [ReadRange(0, 0, 5000)]).result(60)
         assert np.array_equal(memory[:5000], contents(0)[:5000]) and not memory[5000:].any()
 
 
@@ -297,12 +304,12 @@ def test_rdma_that_is_required_and_cannot_be_had_is_an_error(backend, monkeypatc
     monkeypatch.delenv("UCX_NET_DEVICES")
     memory, start = torch.zeros(SIZE, dtype=torch.uint8), TRANSPORTS[backend]
     with pytest.raises(ConfigError, match="require_rdma: this node has no active RDMA port"):
-        start(memory, Network(require_rdma=True))
+        start(memory, NetworkConfig(require_rdma=True))
     # As when the kernel knows a NIC and UCX does not.
     with pytest.raises(ConfigError, match=r"require_rdma: UCX could not use absent_0:1\."):
-        start(memory, Network("lo", ("absent_0:1",), require_rdma=True))
-    with contextlib.closing(start(memory, Network("lo", ("absent_0:1",)))) as transport:
+        start(memory, NetworkConfig("lo", ("absent_0:1",), require_rdma=True))
+    with contextlib.closing(start(memory, NetworkConfig("lo", ("absent_0:1",)))) as transport:
         assert transport.fabric != "rdma"
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     with pytest.raises(ConfigError, match="require_rdma"):
-        start(memory, Network("lo", ("absent_0:1",), require_rdma=True))
+        start(memory, NetworkConfig("lo", ("absent_0:1",), require_rdma=True))

@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 
-from kvspan.core.grammar import Grammars
+from kvspan.core.grammar import GrammarCompiler
 from kvspan.core.messages import Peer
 from kvspan.core.settings import RouterSettings
 from kvspan.router.server import RouterServer, ServedModel
@@ -118,7 +118,7 @@ async def test_constraints_hold_across_the_hand_over_and_a_workers_death():
             await router.stop()
 
     assert [answer.last.finish_reason for answer in moved] == ["stop", "tool_calls"]
-    grammars = Grammars(folder, VOCAB_SIZE)
+    grammars = GrammarCompiler(folder, VOCAB_SIZE)
     for first, second, options in zip(calm, moved, REQUESTS, strict=True):
         assert (first.last.trace["transport"], first.last.trace["moves"]) == ("nixl", 0)
         assert (second.last.trace["decode_worker"], second.last.trace["moves"]) == ("decode-1", 1)

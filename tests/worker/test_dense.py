@@ -72,7 +72,7 @@ def test_another_float_type_is_converted(engine, folder):
     ],
 )
 def test_a_tensor_that_does_not_fit_changes_no_page(engine, folder, change, message):
-    pool = engine._worker.crew.rank.storage.pool
+    pool = engine._worker.executor.rank.storage.pool
     before = pool.clone()
     with pytest.raises(kvspan.SpanError, match=message):
         kvspan.import_dense(engine, PROMPT, change(dense(folder, PROMPT)))

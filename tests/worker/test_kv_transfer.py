@@ -11,7 +11,7 @@ import torch
 from kvspan.core import wire
 from kvspan.core.messages import Peer
 from kvspan.transfer.protocol import Deadlines
-from kvspan.transfer.remote import RemoteFeed
+from kvspan.transfer.remote import RemoteReader
 from support import zoo
 from support.workers import in_loop, node, pair, tokens, until
 
@@ -95,14 +95,14 @@ async def test_a_preemption_changes_no_bit_even_if_prefill_rounds_differently():
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
 @in_loop
 async def test_only_a_small_chunk_waits_for_the_end_of_a_long_prompt(family, monkeypatch):
-    cuts, offer = [], RemoteFeed.offer
+    cuts, offer = [], RemoteReader.offer
 
     async def noting(feed):
         manifest, holders = await offer(feed)
         cuts.extend(chunk.cut for chunk in manifest.chunks)
         return manifest, holders
 
-    monkeypatch.setattr(RemoteFeed, "offer", noting)
+    monkeypatch.setattr(RemoteReader, "offer", noting)
     sizes = {"max_model_len": 2048, "max_batch_tokens": 512}
     async with pair(zoo.tiny(family), {}, {"tp": 4, "dcp": 2}, **sizes) as (prefill, decode):
         await decode.check([tokens(2003)], 2, via=prefill)
@@ -207,7 +207,7 @@ async def test_a_late_read_lands_in_quarantine(caplog, monkeypatch):
     async with pair(zoo.tiny("llama"), deadlines=Deadlines(read=0.05)) as (prefill, decode):
         resume = hold_reads(monkeypatch, decode.service.transport)
         await recomputed(decode, prefill, caplog, "chunk 0 was not read in 0.05 s")
-        assert decode.worker.arena.buffers == 1
+        assert decode.worker.staging_allocator.buffers == 1
         before = await decode.pages()
         resume.set()
         await decode.idle()
@@ -250,14 +250,14 @@ async def test_a_sender_whose_step_failed_sends_nothing(caplog, monkeypatch):
     async with pair(zoo.tiny("llama")) as (prefill, decode):
         monkeypatch.setattr(prefill.rank.runner, "run", lambda step: 1 / 0)
         await recomputed(decode, prefill, caplog, "hand-over from prefill-0")
-        await until(prefill.service.running.done)
-        assert isinstance(prefill.service.running.exception(), ZeroDivisionError)
+        await until(prefill.service.run_task.done)
+        assert isinstance(prefill.service.run_task.exception(), ZeroDivisionError)
 
 
 @in_loop
 async def test_a_worker_answers_only_to_the_secret():
     async with node(zoo.tiny("llama")) as worker:
-        channel = wire.Channel(worker.peer.address, "guess")
+        channel = wire.WorkerChannel(worker.peer.address, "guess")
         for call in (
             channel.report(5),
             channel.exchange().read(),

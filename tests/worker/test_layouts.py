@@ -89,8 +89,8 @@ async def test_a_lost_rank_ends_its_worker_and_its_requests():
         worker.followers[0].cancel()
         assert isinstance(failure := (await call).messages[-1], Failure)
         assert "rank 1 is gone" in failure.message
-        await asyncio.wait([worker.service.running])
-        assert isinstance(worker.service.running.exception(), ConnectionError)
+        await asyncio.wait([worker.service.run_task])
+        assert isinstance(worker.service.run_task.exception(), ConnectionError)
 
 
 @pytest.mark.parametrize("layout", [{"tp": 3}, {"pp": 4}, {"tp": 2, "dcp": 2}, {"dcp": 2}])

@@ -6,8 +6,17 @@ import pytest
 
 from kvspan.cache.keys import TokenChain
 from kvspan.core import wire
-from kvspan.core.messages import Cleared, Hints, Pause, Resync, Sampling, Source, Stored, Submit
-from kvspan.prefill.exporter import Loan
+from kvspan.core.messages import (
+    AllBlocksCleared,
+    BlockStored,
+    Pause,
+    PrefixSource,
+    Resync,
+    RoutingHints,
+    SamplingParams,
+    Submit,
+)
+from kvspan.prefill.exporter import CachedExport
 from kvspan.transfer.protocol import Deadlines
 from support import zoo
 from support.workers import SECRET, in_loop, node, pair, tokens, until
@@ -22,7 +31,7 @@ async def cached(worker, prompt, count=8, **options):
 
 
 def from_cache_of(worker, position):
-    return {"hints": Hints(Source(worker.peer, position))}
+    return {"hints": RoutingHints(PrefixSource(worker.peer, position))}
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -148,8 +157,8 @@ async def test_spans_that_cross_do_not_wait_for_each_others_staging():
 async def test_a_loan_that_leaves_no_room_is_waited_for():
     async with node(zoo.tiny("llama"), cache_size="144KiB", max_model_len=190) as worker:
         await worker.check([tokens(97)], 1)
-        chain = TokenChain(worker.worker.blueprint.identity, "", tokens(97)[:96])
-        loan, call = Loan.of(worker.worker, chain, 0), worker.ask(tokens(20), 150)
+        chain = TokenChain(worker.worker.config.identity, "", tokens(97)[:96])
+        loan, call = CachedExport.of(worker.worker, chain, 0), worker.ask(tokens(20), 150)
         await until(lambda: len(call.messages) > 96 - 20)
         loan.release()
         await call
@@ -188,31 +197,31 @@ async def test_a_paused_answer_goes_on_elsewhere_with_nothing_recomputed(family)
 @in_loop
 async def test_a_router_hears_events_in_sequence_with_heartbeats_and_can_start_over():
     async with node(zoo.tiny("qwen3_5_text"), tp=2) as worker:
-        channel = wire.Channel(worker.peer.address, SECRET)
+        channel = wire.WorkerChannel(worker.peer.address, SECRET)
         stream, events = channel.exchange(), []
 
         async def listen(condition):
             while True:
                 update = await stream.read()
-                assert update.events_before == len(events)
+                assert update.num_earlier_events == len(events)
                 events.extend(update.events)
                 if condition(update):
                     return
 
-        await stream.write([Submit(1, tokens(70), Sampling(5))])
+        await stream.write([Submit(1, tokens(70), SamplingParams(5))])
         await listen(lambda update: any(token.finish for token in update.tokens))
-        assert isinstance(events[0], Cleared)
-        checkpoints = [e.stop for e in events if isinstance(e, Stored) and e.groups == (0,)]
+        assert isinstance(events[0], AllBlocksCleared)
+        checkpoints = [e.stop for e in events if isinstance(e, BlockStored) and e.groups == (0,)]
         assert checkpoints == [64, 69, 74]
         before, keys = len(events), {key for event in events[1:] for key in event.keys}
 
         await stream.write([Resync()])
         await listen(lambda update: update.events)
-        assert isinstance(events[before], Cleared)
+        assert isinstance(events[before], AllBlocksCleared)
         assert {key for event in events[before + 1 :] for key in event.keys} == keys
         await listen(lambda update: update.pace and update.pace.prompt_tokens_per_second)
 
-        await stream.write([Submit(2, tokens(9), Sampling(400))])
+        await stream.write([Submit(2, tokens(9), SamplingParams(400))])
         await listen(lambda update: update.tokens)
         await stream.write([Pause(2)])
         await listen(lambda update: update.paused == [2])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from kvspan.core import wire
-from kvspan.core.messages import Stored
-from kvspan.worker.snapshots import Checkpoints
+from kvspan.core.messages import BlockStored
+from kvspan.worker.snapshots import SnapshotManager
 from support import zoo
 from support.workers import SECRET, in_loop, node, tokens, until
 
@@ -17,13 +17,13 @@ from support.workers import SECRET, in_loop, node, tokens, until
 @contextlib.asynccontextmanager
 async def started(model, folder, name="decode-0", **options):
     async with node(model, checkpoint_dir=folder and str(folder), **options) as worker:
-        worker.service.checkpoints = Checkpoints(name, worker.worker)
+        worker.service.snapshots = SnapshotManager(name, worker.worker)
         await worker.service.warm_up()
         yield worker
 
 
 async def save(worker):
-    channel = wire.Channel(worker.peer.address, SECRET)
+    channel = wire.WorkerChannel(worker.peer.address, SECRET)
     try:
         return await channel.save(60)
     finally:
@@ -59,7 +59,11 @@ async def test_a_restart_in_another_layout_is_warm(tmp_path, family, before, aft
     )
 
     async with started(model, tmp_path, **after) as worker:
-        told = [event.stop for event in worker.worker.cache.census() if isinstance(event, Stored)]
+        told = [
+            event.stop
+            for event in worker.worker.cache.resync_events()
+            if isinstance(event, BlockStored)
+        ]
         assert 170 in told
         assert await cached(worker, tokens(150) + reply + tokens(5)) == 170
         assert await cached(worker, tokens(150)) == 149
@@ -150,7 +154,7 @@ async def test_answers_stream_on_while_saves_take_turns(tmp_path):
         call = worker.ask(tokens(20), 300)
         await until(lambda: call.messages)
         saves = asyncio.gather(save(worker), save(worker))
-        await until(lambda: worker.worker.arena.buffers)
+        await until(lambda: worker.worker.staging_allocator.buffers)
         streamed = len(call.messages)
         assert [saved.problem for saved in await saves] == [None, None]
         assert len(call.messages) > streamed

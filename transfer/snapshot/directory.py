@@ -12,51 +12,55 @@ from typing import NamedTuple, cast
 import msgspec
 
 from ...core.messages import Role
-from ...core.names import FileName, cache_owner, recognise
-from ...core.parallel import Layout
-from ..span.file_format import Index, Label, blaming, read_index, read_label
+from ...core.names import FileName, cache_owner, parse_file_name
+from ...core.parallel import ParallelConfig
+from ..span.file_format import SnapshotHeader, SnapshotIndex, blaming, read_index, read_label
 from ..span.manifest import SpanError
 
 log = logging.getLogger(__name__)
 
 
-class Name(NamedTuple):
+class WorkerName(NamedTuple):
     """A worker's."""
 
     role: Role
     replica: int
 
     @classmethod
-    def parse(cls, text: str) -> Name:
+    def parse(cls, text: str) -> WorkerName:
         """From `decode-1`, or from an owner such as `cache-decode-dp1-pp0of1-...`."""
         role, replica, *_ = text.removeprefix("cache-").split("-")
         return cls(cast(Role, role), int(replica.removeprefix("dp")))
 
-    def files(self, layout: Layout, generation: int) -> list[str]:
+    def file_names(self, parallel: ParallelConfig, generation: int) -> list[str]:
         """By rank."""
-        owners = (cache_owner(self.role, self.replica, place) for place in layout.places())
+        owners = (cache_owner(self.role, self.replica, place) for place in parallel.rank_infos())
         return [str(FileName(owner, generation)) for owner in owners]
 
 
 @dataclass(frozen=True, eq=False)
-class Generation:
+class Snapshot:
     """What one worker saved at one time. Each of its files is there, and whole."""
 
     paths: list[str]  # by rank
-    index: Index
+    index: SnapshotIndex
 
 
-def next_generation(folder: Path, name: Name) -> int:
+def next_generation(folder: Path, name: WorkerName) -> int:
     """Above all of this worker's, whatever their layout and model."""
-    own = (file.generation for file in _listing(folder) if Name.parse(file.owner) == name)
+    own = (file.generation for file in _listing(folder) if WorkerName.parse(file.owner) == name)
     return max(own, default=0) + 1
 
 
-def find(folder: Path, model: str, name: Name, workers: Collection[Name]) -> list[Generation]:
+def find_snapshots(
+    folder: Path, model: str, name: WorkerName, workers: Collection[WorkerName]
+) -> list[Snapshot]:
     """What one of a deployment's workers is to restore, the most important first."""
-    saved: dict[Name, dict[int, dict[str, Label]]] = defaultdict(lambda: defaultdict(dict))
+    saved: dict[WorkerName, dict[int, dict[str, SnapshotHeader]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     for file in _listing(folder):
-        path, saver = folder / str(file), Name.parse(file.owner)
+        path, saver = folder / str(file), WorkerName.parse(file.owner)
         if file.temporary:
             if saver == name:
                 log.warning("%s was never finished, and is not restored", path)
@@ -66,11 +70,13 @@ def find(folder: Path, model: str, name: Name, workers: Collection[Name]) -> lis
                 saved[saver][file.generation][path.name] = label
         except SpanError as error:
             log.warning("A checkpoint file is left alone, and not restored: %s", error)
-    found = (_newest(folder, own, saved[own]) for own in inheritance(name, workers, saved))
+    found = (_newest(folder, own, saved[own]) for own in assign_snapshots(name, workers, saved))
     return [generation for generation in found if generation]
 
 
-def inheritance(name: Name, workers: Collection[Name], saved: Iterable[Name]) -> list[Name]:
+def assign_snapshots(
+    name: WorkerName, workers: Collection[WorkerName], saved: Iterable[WorkerName]
+) -> list[WorkerName]:
     """Whose checkpoints a worker restores. Each that was saved goes to one of the `workers`.
 
     That is its namesake, or else a worker of the same role, or of the other if that role is gone.
@@ -94,10 +100,12 @@ def inheritance(name: Name, workers: Collection[Name], saved: Iterable[Name]) ->
 def _listing(folder: Path) -> Iterator[FileName]:
     with blaming(folder):
         names = sorted(file.name for file in folder.iterdir()) if folder.exists() else []
-    return (file for file in map(recognise, names) if file and file.kind == "cache")
+    return (file for file in map(parse_file_name, names) if file and file.kind == "cache")
 
 
-def _newest(folder: Path, name: Name, labels: dict[int, dict[str, Label]]) -> Generation | None:
+def _newest(
+    folder: Path, name: WorkerName, labels: dict[int, dict[str, SnapshotHeader]]
+) -> Snapshot | None:
     for generation in sorted(labels, reverse=True):
         try:
             return _open(folder, name, generation, labels[generation])
@@ -106,13 +114,15 @@ def _newest(folder: Path, name: Name, labels: dict[int, dict[str, Label]]) -> Ge
     return None
 
 
-def _open(folder: Path, name: Name, generation: int, labels: dict[str, Label]) -> Generation:
+def _open(
+    folder: Path, name: WorkerName, generation: int, labels: dict[str, SnapshotHeader]
+) -> Snapshot:
     some, label = next(iter(labels.items()))
     try:
-        index = msgspec.json.decode(read_index(folder / some, label), type=Index)
+        index = msgspec.json.decode(read_index(folder / some, label), type=SnapshotIndex)
     except msgspec.DecodeError as error:
         raise SpanError(f"{folder / some}: its index cannot be read: {error}") from None
-    files = name.files(Layout(index.pp, index.tp, index.pp, index.dcp), generation)
+    files = name.file_names(ParallelConfig(index.pp, index.tp, index.pp, index.dcp), generation)
     for rank, file in enumerate(files):
         if (own := labels.get(file)) is None:
             raise SpanError(f"{folder / file}: missing or unusable")
@@ -120,4 +130,4 @@ def _open(folder: Path, name: Name, generation: int, labels: dict[str, Label]) -
             raise SpanError(f"{folder / file}: written by another rank, or at another time")
         if file != some:
             read_index(folder / file, own)
-    return Generation([str(folder / file) for file in files], index)
+    return Snapshot([str(folder / file) for file in files], index)

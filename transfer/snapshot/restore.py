@@ -7,38 +7,40 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...cache.keys import UNIT
-from ...cache.prefix import Claim, Match
-from ...cache.request_blocks import Holding
+from ...cache.prefix import CacheHandle, CacheMatch
+from ...cache.request_blocks import RequestBlocks
 from ...core.dtypes import FP8
 from ...core.messages import Key
-from ...core.parallel import Layout
-from ..receiver import receive
-from ..span.export_plan import Offering
-from ..span.file_format import KEY_BYTES, Record
+from ...core.parallel import ParallelConfig
+from ..receiver import receive_span
+from ..span.export_plan import ExportPlan
+from ..span.file_format import KEY_BYTES, SnapshotRecord
 from ..span.import_plan import check_entries
 from ..span.manifest import Cut, Manifest, SpanError
-from ..span.routes import Routes, routes_for
+from ..span.routes import Routes, get_routes
 from ..span.span import Span
-from ..span.work import Load, Parcel
-from ..staging.allocator import Buffer
-from ..staging.commands import Ranks, Recall
-from .directory import Generation
-from .save import PEER, Site
+from ..span.work import RankChunk, Segment
+from ..staging.allocator import StagingBuffer
+from ..staging.commands import ReadChunk, TransferExecutor
+from .directory import Snapshot
+from .save import PEER, SnapshotContext
 
 log = logging.getLogger(__name__)
 
 
-async def restore(site: Site, generations: Iterable[Generation], longest: int) -> int:
+async def restore_snapshots(
+    context: SnapshotContext, snapshots: Iterable[Snapshot], max_model_len: int
+) -> int:
     """Returns how many tokens were read. No request is longer than `longest`.
 
     The best records that the tiers can hold are restored, the worst of them first. Ordinary
     eviction then leaves the best on the device, and ranks them all as they were ranked.
     """
-    pools = [tree.pool for tree in site.cache.trees]
-    room, chosen = float(sum(pool.slabs * pool.slab_bytes for pool in pools)), []
-    for generation in generations:
+    pools = [tree.pool for tree in context.cache.trees]
+    room, chosen = float(sum(pool.num_slabs * pool.slab_bytes for pool in pools)), []
+    for generation in snapshots:
         try:
-            reader = _Reader(site, generation, longest)
+            reader = _Reader(context, generation, max_model_len)
         except SpanError as error:
             log.warning("A checkpoint is not restored: %s: %s", generation.paths[0], error)
             continue
@@ -73,26 +75,26 @@ class _SavedChain:
 class _Reader:
     """One generation."""
 
-    def __init__(self, site: Site, generation: Generation, longest: int) -> None:
+    def __init__(self, site: SnapshotContext, generation: Snapshot, longest: int) -> None:
         self._site, self._paths, self._longest = site, generation.paths, longest
         index, groups = generation.index, site.cache.pool.groups
         for dtype in index.roundings:
             if dtype not in site.roundings and FP8 not in site.roundings:
                 raise SpanError(f"it was rounded to {dtype}, which this deployment would not do")
         dtypes = check_entries(index.tensors, site.span(b"", 0))
-        whole = Layout(groups[0].layout.layers)
-        self._routes = routes_for(groups, dtypes, index.parts, len(self._paths), whole)
+        whole = ParallelConfig(groups[0].parallel.num_layers)
+        self._routes = get_routes(groups, dtypes, index.parts, len(self._paths), whole)
         self._records = index.records
         self._failures: dict[int, SpanError] = {}
         self._tokens = 0
 
-    def size(self, record: Record) -> float | None:
+    def size(self, record: SnapshotRecord) -> float | None:
         """About how much of a pool it takes. None if no request could use it."""
         if (stop := self._stop(record)) > self._longest or stop < max(1, record.start):
             return None
         span = self._site.span(record.key, stop, record.start, record.window_start)
         return sum(
-            group.page_bytes * len(rows) / (group.page_rows * group.dcp)
+            group.page_bytes * len(rows) / (group.page_rows * group.dcp_size)
             for group, rows in zip(span.groups, span.rows, strict=True)
         )
 
@@ -105,9 +107,9 @@ class _Reader:
             log.warning("%s of %s are not restored: %s", counts, self._paths[0], cause)
         return self._tokens
 
-    def _stop(self, record: Record) -> int:
+    def _stop(self, record: SnapshotRecord) -> int:
         """Without windows or state, the first part of a record is of use on its own."""
-        if self._site.cache.checkpointed or record.stop <= self._longest:
+        if self._site.cache.has_stateful_groups or record.stop <= self._longest:
             return record.stop
         return self._longest // UNIT * UNIT
 
@@ -118,8 +120,8 @@ class _Reader:
             record = self._records[waiting[-1]]
             chain = self._chain(record)
             match = self._site.cache.match(chain, self._stop(record))
-            if match.reach < record.start or match.position < record.window_start:
-                first = record.parent if match.reach < record.start else record.base
+            if match.full_length < record.start or match.position < record.window_start:
+                first = record.parent if match.full_length < record.start else record.base
                 if first is None or first in tried:
                     return False
                 waiting.append(first)
@@ -134,7 +136,7 @@ class _Reader:
                 return False
         return True
 
-    def _chain(self, record: Record) -> _SavedChain:
+    def _chain(self, record: SnapshotRecord) -> _SavedChain:
         """A record's keys go back to its `start`, and its parent's from there."""
         runs, link, end = [], record, record.stop
         while True:
@@ -147,29 +149,33 @@ class _Reader:
         keys = [data[at : at + KEY_BYTES] for at in range(0, len(data), KEY_BYTES)]
         return _SavedChain(keys, record.stop, record.key)
 
-    async def _take(self, record: Record, chain: _SavedChain, match: Match) -> None:
+    async def _take(self, record: SnapshotRecord, chain: _SavedChain, match: CacheMatch) -> None:
         """As a request would that imports these tokens, and ends. Without room, nothing."""
         site, cache, stop = self._site, self._site.cache, self._stop(record)
-        claim = Claim(chain, Holding(cache.pool))
+        claim = CacheHandle(chain, RequestBlocks(cache.pool))
         present = match.position == stop and not match.on_host
         if not cache.resume(claim, match, stop, stop + (not present)):
             return
         try:
             if match.position < stop:
-                span = site.span(record.key, stop, min(match.reach, stop), match.position)
+                span = site.span(record.key, stop, min(match.full_length, stop), match.position)
                 saved = site.span(record.key, record.stop, record.start, record.window_start)
                 stowed = _stowed(record, saved, self._routes)
-                feed = _FileFeed(span, self._routes, stowed, self._paths, site.arena.chunk_bytes)
-                await receive(feed, span, claim.holding, site.arena, site.ranks)
+                feed = _FileFeed(
+                    span, self._routes, stowed, self._paths, site.staging_allocator.chunk_bytes
+                )
+                await receive_span(
+                    feed, span, claim.req_blocks, site.staging_allocator, site.executor
+                )
                 self._tokens += stop - span.start
             cache.store(claim, stop, last=True)
         finally:
             cache.release(claim)
-            claim.holding.release()
-            site.released()
+            claim.req_blocks.release()
+            site.on_release()
 
 
-def _stowed(record: Record, span: Span, routes: Routes) -> list[Load]:
+def _stowed(record: SnapshotRecord, span: Span, routes: Routes) -> list[RankChunk]:
     """A record's chunks, with every holder's parcel and its place in that holder's file."""
     loads, firsts = [], [rows.start for rows in span.rows]
     sizes = routes.sizes(span, [chunk.cut for chunk in record.chunks]).tolist()
@@ -177,8 +183,10 @@ def _stowed(record: Record, span: Span, routes: Routes) -> list[Load]:
         raise SpanError(f"tokens [{span.start}, {span.stop}) have other rows than this model's")
     for chunk in record.chunks:
         ranges = zip(routes.strips, routes.parts, chunk.offsets, chunk.sizes, strict=True)
-        parcels = [Parcel(own, part.holder, at, 0, size) for own, part, at, size in ranges if size]
-        loads.append(Load(span.seal, firsts, chunk.cut, parcels, []))
+        segments = [
+            Segment(own, part.sender_rank, at, 0, size) for own, part, at, size in ranges if size
+        ]
+        loads.append(RankChunk(span.checksum_seed, firsts, chunk.cut, segments, []))
     return loads
 
 
@@ -188,23 +196,36 @@ class _FileFeed:
     peer = PEER
 
     def __init__(
-        self, span: Span, routes: Routes, stowed: list[Load], paths: list[str], chunk_bytes: int
+        self,
+        span: Span,
+        routes: Routes,
+        stowed: list[RankChunk],
+        paths: list[str],
+        chunk_bytes: int,
     ) -> None:
-        layout = span.groups[0].layout
-        self._offering = Offering(span, layout, chunk_bytes, Layout(layout.layers), routes.dtypes)
+        layout = span.groups[0].parallel
+        self._offering = ExportPlan(
+            span, layout, chunk_bytes, ParallelConfig(layout.num_layers), routes.dtypes
+        )
         self._stowed, self._paths = stowed, paths
 
     async def offer(self) -> tuple[Manifest, int]:
         return self._offering.manifest, 1
 
-    async def available(self, chunk: int) -> None:
+    async def wait_for_chunk(self, chunk: int) -> None:
         """Every chunk is at hand."""
 
-    async def fetch(self, chunk: int, loads: list[Load], buffer: Buffer, ranks: Ranks) -> None:
-        stowed = [own for own in self._stowed if _overlap(own.cut, loads[0].cut)]
-        orders = [Recall(load, buffer.offset, stowed, self._paths) for load in loads]
-        buffer.lend(ranks.order(orders))
-        await buffer.returned()
+    async def fetch(
+        self,
+        chunk: int,
+        rank_chunks: list[RankChunk],
+        buffer: StagingBuffer,
+        executor: TransferExecutor,
+    ) -> None:
+        stowed = [own for own in self._stowed if _overlap(own.cut, rank_chunks[0].cut)]
+        orders = [ReadChunk(load, buffer.offset, stowed, self._paths) for load in rank_chunks]
+        buffer.attach_job(executor.execute_transfer(orders))
+        await buffer.wait_for_job()
 
 
 def _overlap(one: Cut, other: Cut) -> bool:

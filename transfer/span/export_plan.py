@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ...cache.groups import round_up
-from ...cache.request_blocks import Holding
-from ...core.parallel import STRIPE, Layout
+from ...cache.request_blocks import RequestBlocks
+from ...core.parallel import STRIPE, ParallelConfig
 from .import_plan import loads_of
 from .manifest import VERSION, Chunk, Cut, Manifest
-from .reshard import deal
-from .routes import Routes, largest_buffers, routes_for
-from .span import Dtypes, Span, own_dtypes
-from .work import Load
+from .reshard import reshard
+from .routes import Routes, get_routes, largest_buffers
+from .span import Dtypes, Span, cache_dtypes
+from .work import RankChunk
 
 
-class Offering:
+class ExportPlan:
     """A span on its way out. By default it leaves in the layout and dtypes of its own groups.
 
     No chunk reaches across one of the `breaks`, which are multiples of a stripe.
@@ -27,16 +27,16 @@ class Offering:
     def __init__(
         self,
         span: Span,
-        receiver: Layout,
+        receiver: ParallelConfig,
         chunk_bytes: int,
-        sender: Layout | None = None,
+        sender: ParallelConfig | None = None,
         dtypes: Dtypes | None = None,
         breaks: Iterable[int] = (),
     ) -> None:
-        sender, dtypes = sender or span.groups[0].layout, dtypes or own_dtypes(span.groups)
-        parts = deal(span.groups, sender, receiver)
+        sender, dtypes = sender or span.groups[0].parallel, dtypes or cache_dtypes(span.groups)
+        parts = reshard(span.groups, sender, receiver)
         self._span = span
-        self._routes = routes = routes_for(span.groups, dtypes, parts, sender.ranks, receiver)
+        self._routes = routes = get_routes(span.groups, dtypes, parts, sender.world_size, receiver)
         cuts = list(_cuts(span, routes, chunk_bytes, breaks))
         sizes = routes.sizes(span, cuts)
         self.buffer_sizes: list[int] = largest_buffers(sizes, routes.sent + routes.read).tolist()
@@ -45,15 +45,15 @@ class Offering:
         header = VERSION, span.fingerprint, span.token_hash, span.start, span.stop
         self.manifest = Manifest(*header, span.entries(dtypes), parts, chunks)
 
-    def loads(self, chunk: int, holding: Holding) -> list[Load]:
+    def rank_chunks(self, chunk: int, req_blocks: RequestBlocks) -> list[RankChunk]:
         """For each sending rank, once the chunk's tokens have pages."""
         chunks = self.manifest.chunks[chunk : chunk + 1]
-        return loads_of(self._span, self._routes, self._routes.sent, chunks, holding)[0]
+        return loads_of(self._span, self._routes, self._routes.sent, chunks, req_blocks)[0]
 
 
 def _cuts(span: Span, routes: Routes, limit: int, breaks: Iterable[int]) -> Iterator[Cut]:
     """Each has at most `limit` bytes on any rank, unless one token of one layer has more."""
-    layers = span.groups[0].layout.layers
+    layers = span.groups[0].parallel.num_layers
 
     def buffers(cuts: list[Cut]) -> np.ndarray:
         return largest_buffers(routes.sizes(span, cuts), routes.sent + routes.read)

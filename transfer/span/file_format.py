@@ -16,15 +16,15 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from ...core.names import TEMPORARY, recognise
-from .manifest import Chunk, Entry, Part, SpanError
+from ...core.names import TEMPORARY, parse_file_name
+from .manifest import Chunk, SpanEntry, SpanError, SpanPart
 
 FORMAT, VERSION = "kvspan-cache", "1"
 HEADER_BYTES = 1024  # the eight that give its length included
 KEY_BYTES = 32
 
 
-class Record(Struct, frozen=True):
+class SnapshotRecord(Struct, frozen=True):
     """One span: what resumes a prefix at `stop`, less what earlier records hold of it."""
 
     start: int
@@ -40,19 +40,19 @@ class Record(Struct, frozen=True):
         return self.keys[-KEY_BYTES:]
 
 
-class Index(Struct, frozen=True):
+class SnapshotIndex(Struct, frozen=True):
     """The same in the files of all ranks."""
 
     tp: int
     pp: int
     dcp: int
     roundings: tuple[str, ...]  # the dtypes that its keys and values may have been rounded to
-    tensors: tuple[Entry, ...]  # as in a span of no tokens
-    parts: tuple[Part, ...]
-    records: tuple[Record, ...]  # the most valuable first
+    tensors: tuple[SpanEntry, ...]  # as in a span of no tokens
+    parts: tuple[SpanPart, ...]
+    records: tuple[SnapshotRecord, ...]  # the most valuable first
 
 
-class Label(Struct, frozen=True):
+class SnapshotHeader(Struct, frozen=True):
     """What a header says. A draft's is that of an empty file."""
 
     model: str
@@ -94,13 +94,15 @@ def blaming(path: Path | str) -> Iterator[None]:
         raise SpanError(f"{path}: {error.strerror or error}") from None
 
 
-def read_label(path: Path) -> Label:
+def read_label(path: Path) -> SnapshotHeader:
     with blaming(path), path.open("rb") as stream:
         header = stream.read(HEADER_BYTES)
     try:
         metadata = json.loads(header[8:])["__metadata__"]
         version = metadata["version"]
-        label = msgspec.convert(metadata, Label, strict=False) if version == VERSION else None
+        label = (
+            msgspec.convert(metadata, SnapshotHeader, strict=False) if version == VERSION else None
+        )
     except (ValueError, LookupError, TypeError):
         raise SpanError(f"{path}: its header is damaged or cut short") from None
     if label is None:
@@ -110,7 +112,7 @@ def read_label(path: Path) -> Label:
     return label
 
 
-def read_index(path: Path, label: Label) -> bytes:
+def read_index(path: Path, label: SnapshotHeader) -> bytes:
     """Raises SpanError unless the file is whole, but for the rows, which have their checksums."""
     with blaming(path), path.open("rb") as stream:
         size, start = stream.seek(0, os.SEEK_END), HEADER_BYTES + label.rows_bytes
@@ -123,7 +125,7 @@ def read_index(path: Path, label: Label) -> bytes:
     return index
 
 
-def begin(path: Path, label: Label) -> None:
+def begin(path: Path, label: SnapshotHeader) -> None:
     """Open a draft, in place of any that this rank was killed over."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for old in _earlier(path, label):
@@ -141,7 +143,7 @@ def begin(path: Path, label: Label) -> None:
         raise
 
 
-def finish(path: Path, label: Label, index: bytes) -> None:
+def finish(path: Path, label: SnapshotHeader, index: bytes) -> None:
     with draft_of(path).open("r+b") as stream:
         stream.seek(HEADER_BYTES + label.rows_bytes)
         stream.write(index)
@@ -157,7 +159,7 @@ def finish(path: Path, label: Label, index: bytes) -> None:
         os.close(folder)
 
 
-def discard(path: Path, label: Label) -> None:
+def discard(path: Path, label: SnapshotHeader) -> None:
     """Remove what a save that failed has left, however far it got."""
     for file in (draft_of(path), path):
         with contextlib.suppress(SpanError):
@@ -165,17 +167,17 @@ def discard(path: Path, label: Label) -> None:
                 file.unlink()
 
 
-def prune(path: Path, label: Label) -> None:
+def prune(path: Path, label: SnapshotHeader) -> None:
     for old in _earlier(path, label):
         old.unlink(missing_ok=True)
 
 
-def _earlier(path: Path, label: Label) -> list[Path]:
+def _earlier(path: Path, label: SnapshotHeader) -> list[Path]:
     """Older files of the same owner that are known to be of the same model."""
-    own, found = recognise(path.name), []
+    own, found = parse_file_name(path.name), []
     assert own
     for file in path.parent.iterdir():
-        name = recognise(file.name)
+        name = parse_file_name(file.name)
         if name and name.owner == own.owner and name.generation < own.generation:
             with contextlib.suppress(SpanError):
                 if read_label(file).model == label.model:

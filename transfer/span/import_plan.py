@@ -8,46 +8,58 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...cache.request_blocks import Holding
+from ...cache.request_blocks import RequestBlocks
 from ...core.dtypes import CACHE_DTYPES
-from .manifest import VERSION, Chunk, Entry, Manifest, SpanError
-from .routes import Routes, largest_buffers, name_of, pack, routes_for
-from .span import Dtypes, Span, clip, layer_order, own_dtypes
-from .work import Load, Parcel
+from .manifest import VERSION, Chunk, Manifest, SpanEntry, SpanError
+from .routes import Routes, get_routes, largest_buffers, name_of, pack
+from .span import Dtypes, Span, cache_dtypes, layer_order, rows_in_range
+from .work import RankChunk, Segment
 
 
 @dataclass(frozen=True)
-class Plan:
-    loads: list[list[Load]]  # by chunk, then by receiving rank
+class ImportPlan:
+    rank_chunks: list[list[RankChunk]]  # by chunk, then by receiving rank
     buffer_sizes: list[int]  # by chunk
     group_bytes: dict[str, int]
 
 
-def plan_import(manifest: Manifest, holders: int, span: Span, holding: Holding, room: int) -> Plan:
+def plan_import(
+    manifest: Manifest,
+    num_senders: int,
+    span: Span,
+    req_blocks: RequestBlocks,
+    max_chunk_bytes: int,
+) -> ImportPlan:
     """The reads and copies of every rank, or a SpanError. It changes nothing.
 
     `holders` ranks send the span. `room` is the most that one chunk may take of a rank's staging.
     """
     _check_header(manifest, span)
     dtypes = check_entries(manifest.entries, span)
-    layout = span.groups[0].layout
-    routes = routes_for(span.groups, dtypes, manifest.parts, holders, layout)
+    layout = span.groups[0].parallel
+    routes = get_routes(span.groups, dtypes, manifest.parts, num_senders, layout)
     _check_cuts(manifest.chunks, span)
     sizes = routes.sizes(span, [chunk.cut for chunk in manifest.chunks])
     _check_byte_ranges(manifest, routes.offsets(sizes), sizes)
     buffer_sizes = largest_buffers(sizes, routes.read).tolist()
     for index, size in enumerate(buffer_sizes):
-        if size > room:
+        if size > max_chunk_bytes:
             where = f"layer {manifest.chunks[index].cut.first_layer}: chunk {index}"
-            raise SpanError(f"{where} has {size} bytes, but staging takes {room} at once")
-    _check_pages(span, holding)
-    loads = loads_of(span, routes, routes.read, manifest.chunks, holding)
-    return Plan(loads, buffer_sizes, routes.group_bytes(span))
+            raise SpanError(
+                f"{where} has {size} bytes, but staging takes {max_chunk_bytes} at once"
+            )
+    _check_pages(span, req_blocks)
+    loads = loads_of(span, routes, routes.read, manifest.chunks, req_blocks)
+    return ImportPlan(loads, buffer_sizes, routes.group_bytes(span))
 
 
 def loads_of(
-    span: Span, routes: Routes, ranks: list[list[int]], chunks: Sequence[Chunk], holding: Holding
-) -> list[list[Load]]:
+    span: Span,
+    routes: Routes,
+    ranks: list[list[int]],
+    chunks: Sequence[Chunk],
+    req_blocks: RequestBlocks,
+) -> list[list[RankChunk]]:
     """By chunk and rank. `ranks` has each rank's parts: those that it sends, or reads."""
     sizes = np.array([chunk.sizes for chunk in chunks])
     packed = [pack(sizes, parts).tolist() for parts in ranks]
@@ -55,16 +67,18 @@ def loads_of(
     for index, chunk in enumerate(chunks):
         pages = []
         for g, group in enumerate(span.groups):
-            rows = clip(group, firsts[g], chunk.cut.start, chunk.cut.stop)
-            pages.append(holding.pages(g, group.blocks_of(rows)) if rows else [])
+            rows = rows_in_range(group, firsts[g], chunk.cut.start, chunk.cut.stop)
+            pages.append(req_blocks.pages(g, group.blocks_of_rows(rows)) if rows else [])
         loads.append([])
         for parts, bounds in zip(ranks, packed, strict=True):
-            parcels = [
-                Parcel(routes.strips[p], routes.parts[p].holder, chunk.offsets[p], local, size)
+            segments = [
+                Segment(
+                    routes.strips[p], routes.parts[p].sender_rank, chunk.offsets[p], local, size
+                )
                 for p, local in zip(parts, bounds[index], strict=False)
                 if (size := chunk.sizes[p])
             ]
-            loads[-1].append(Load(span.seal, firsts, chunk.cut, parcels, pages))
+            loads[-1].append(RankChunk(span.checksum_seed, firsts, chunk.cut, segments, pages))
     return loads
 
 
@@ -79,12 +93,12 @@ def _check_header(manifest: Manifest, span: Span) -> None:
             raise SpanError(f"every layer: the span's {what} is {given}, expected {needed}")
 
 
-def check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:
+def check_entries(entries: tuple[SpanEntry, ...], span: Span) -> Dtypes:
     """Returns the dtypes that the sender uses. Only keys, values and latents may have others."""
-    dtypes = [list(own) for own in own_dtypes(span.groups)]
+    dtypes = [list(own) for own in cache_dtypes(span.groups)]
     for entry, (layer, g, t) in zip(entries, layer_order(span.groups), strict=False):
         group = span.groups[g]
-        convertible = group.geometry.follows_kv_dtype and entry.dtype in CACHE_DTYPES
+        convertible = group.spec.follows_kv_dtype and entry.dtype in CACHE_DTYPES
         if convertible and layer == group.layers[0]:
             dtypes[g][t] = entry.dtype
     sent = tuple(map(tuple, dtypes))
@@ -94,7 +108,7 @@ def check_entries(entries: tuple[Entry, ...], span: Span) -> Dtypes:
     return sent
 
 
-def _entry_problem(given: Entry | None, needed: Entry | None) -> str:
+def _entry_problem(given: SpanEntry | None, needed: SpanEntry | None) -> str:
     if needed is None:
         assert given
         return f"layer {given.layer} {given.name}: extra entry, after the model's last"
@@ -103,13 +117,13 @@ def _entry_problem(given: Entry | None, needed: Entry | None) -> str:
         return f"{where}: missing from the span"
     if (given.layer, given.name) != (needed.layer, needed.name):
         return f"{where}: missing or out of order, found layer {given.layer} {given.name} instead"
-    field = next(f for f in Entry.__struct_fields__ if getattr(given, f) != getattr(needed, f))
+    field = next(f for f in SpanEntry.__struct_fields__ if getattr(given, f) != getattr(needed, f))
     return f"{where}: wrong {field}: {getattr(given, field)}, expected {getattr(needed, field)}"
 
 
 def _check_cuts(chunks: tuple[Chunk, ...], span: Span) -> None:
     """The cuts must tile tokens and layers exactly, so that each row arrives once."""
-    layers = span.groups[0].layout.layers
+    layers = span.groups[0].parallel.num_layers
     start = min(map(span.first_token, range(len(span.groups))))
     start = min(max(chunks[0].cut.start, 0), start) if chunks else min(start, span.stop - 1)
     stop, layer = start, 0
@@ -150,17 +164,17 @@ def _check_byte_ranges(manifest: Manifest, offsets: np.ndarray, sizes: np.ndarra
         )
 
 
-def _check_pages(span: Span, holding: Holding) -> None:
+def _check_pages(span: Span, req_blocks: RequestBlocks) -> None:
     for index, (group, rows) in enumerate(zip(span.groups, span.rows, strict=True)):
         if not rows:
             continue
         where = f"layer {group.layers[0]} (group {group.name})"
-        blocks, held = group.blocks_of(rows), holding.held(index)
+        blocks, held = group.blocks_of_rows(rows), req_blocks.held_blocks(index)
         if blocks.start < held.start or blocks.stop > held.stop:
             raise SpanError(f"{where}: the span fills blocks {blocks}, the request holds {held}")
-        pages = holding.pages(index, blocks)
+        pages = req_blocks.pages(index, blocks)
         for page in pages:
-            if not holding.pool.belongs(page, index, holding):
+            if not req_blocks.pool.is_exclusive(page, index, req_blocks):
                 raise SpanError(f"{where}: page {page} does not belong to this request")
         if len(set(pages)) != len(pages):
             raise SpanError(f"{where}: two blocks share a page")

@@ -15,7 +15,7 @@ class SpanError(ValueError):
     """A span cannot be trusted, or did not arrive. None of it may be used."""
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class SpanEntry(Struct, frozen=True, array_like=True):
     """One whole tensor of one layer, with axes ("head", "token", ...). No layout enters it."""
 
     layer: int
@@ -32,19 +32,19 @@ class Piece(Struct, frozen=True, array_like=True):
     name: str
     layers: tuple[int, ...]
     first_head: int
-    heads: int
-    hand: int = 0
-    hands: int = 1
+    num_heads: int
+    dcp_rank: int = 0
+    dcp_size: int = 1
 
 
-class Part(Struct, frozen=True, array_like=True):
+class SpanPart(Struct, frozen=True, array_like=True):
     """What one sending rank has for one set of receiving ranks, who read it in one go.
 
     Its bytes are dense: layer after layer, within a layer piece after piece, each as
     [head][token][row]. Then come the checksums, one for each row, in the same order.
     """
 
-    holder: int
+    sender_rank: int
     pieces: tuple[Piece, ...]
 
 
@@ -73,6 +73,6 @@ class Manifest(Struct, frozen=True):
     token_hash: str  # the key of tokens [0, stop), in hex
     start: int
     stop: int
-    entries: tuple[Entry, ...]  # in model-layer order
-    parts: tuple[Part, ...]
+    entries: tuple[SpanEntry, ...]  # in model-layer order
+    parts: tuple[SpanPart, ...]
     chunks: tuple[Chunk, ...]  # in token order, then in layer order

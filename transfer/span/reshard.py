@@ -11,34 +11,38 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ...cache.groups import Group
-from ...core.parallel import Layout
-from .manifest import Part, Piece
+from ...cache.groups import KVCacheGroup
+from ...core.parallel import ParallelConfig
+from .manifest import Piece, SpanPart
 
 
-def ranks_with(piece: Piece, heads: int, by_token: bool, layout: Layout) -> tuple[int, ...]:
+def ranks_holding(
+    piece: Piece, heads: int, by_token: bool, layout: ParallelConfig
+) -> tuple[int, ...]:
     """The ranks that hold a piece's first row, of a tensor with so many heads in all."""
     return tuple(
         place.rank
-        for place in layout.places()
+        for place in layout.rank_infos()
         if piece.layers[0] in place.layers
         and piece.first_head in place.heads(heads)
-        and (not by_token or piece.hand % layout.dcp == place.dcp_rank)
+        and (not by_token or piece.dcp_rank % layout.dcp == place.dcp_rank)
     )
 
 
 @lru_cache(maxsize=64)
-def deal(groups: tuple[Group, ...], sender: Layout, receiver: Layout) -> tuple[Part, ...]:
+def reshard(
+    groups: tuple[KVCacheGroup, ...], sender: ParallelConfig, receiver: ParallelConfig
+) -> tuple[SpanPart, ...]:
     parts: dict[tuple[int, tuple[int, ...]], list[Piece]] = {}
     for group in groups:
-        by_token = group.geometry.splits_by_token
+        by_token = group.spec.splits_by_token
         for piece, heads in _pieces(group, sender, receiver):
-            holders = ranks_with(piece, heads, by_token, sender)
-            readers = ranks_with(piece, heads, by_token, receiver)
+            holders = ranks_holding(piece, heads, by_token, sender)
+            readers = ranks_holding(piece, heads, by_token, receiver)
             # Ranks that hold the same data share the work: by stripes if that suffices, else by
             # layers too.
             turn, turns = (
-                (piece.hand // sender.dcp, piece.hands // sender.dcp) if by_token else (0, 1)
+                (piece.dcp_rank // sender.dcp, piece.dcp_size // sender.dcp) if by_token else (0, 1)
             )
             shares = len(holders) // math.gcd(len(holders), turns)
             for share in range(shares):
@@ -46,22 +50,30 @@ def deal(groups: tuple[Group, ...], sender: Layout, receiver: Layout) -> tuple[P
                 if layers := piece.layers[share * count // shares : (share + 1) * count // shares]:
                     holder = holders[(turn * shares + share) % len(holders)]
                     own = Piece(
-                        piece.name, layers, piece.first_head, piece.heads, piece.hand, piece.hands
+                        piece.name,
+                        layers,
+                        piece.first_head,
+                        piece.num_heads,
+                        piece.dcp_rank,
+                        piece.dcp_size,
                     )
                     parts.setdefault((holder, readers), []).append(own)
-    return tuple(Part(holder, tuple(pieces)) for (holder, _), pieces in sorted(parts.items()))
+    return tuple(SpanPart(holder, tuple(pieces)) for (holder, _), pieces in sorted(parts.items()))
 
 
-def _pieces(group: Group, *layouts: Layout) -> Iterator[tuple[Piece, int]]:
+def _pieces(group: KVCacheGroup, *layouts: ParallelConfig) -> Iterator[tuple[Piece, int]]:
     """Each piece of a group, with its tensor's count of heads."""
-    hands = math.lcm(*(layout.dcp for layout in layouts)) if group.geometry.splits_by_token else 1
-    places = [place for layout in layouts for place in layout.places()]
+    hands = math.lcm(*(layout.dcp for layout in layouts)) if group.spec.splits_by_token else 1
+    places = [place for layout in layouts for place in layout.rank_infos()]
     stage_starts = sorted({place.layers.start for place in places})
-    for first, stop in itertools.pairwise([*stage_starts, layouts[0].layers]):
+    for first, stop in itertools.pairwise([*stage_starts, layouts[0].num_layers]):
         if not (layers := tuple(layer for layer in group.layers if first <= layer < stop)):
             continue
-        for tensor in group.geometry.tensors:
-            head_starts = sorted({place.heads(tensor.heads).start for place in places})
-            for head, end in itertools.pairwise([*head_starts, tensor.heads]):
+        for tensor in group.spec.tensors:
+            head_starts = sorted({place.heads(tensor.num_heads).start for place in places})
+            for head, end in itertools.pairwise([*head_starts, tensor.num_heads]):
                 for hand in range(hands):
-                    yield Piece(tensor.name, layers, head, end - head, hand, hands), tensor.heads
+                    yield (
+                        Piece(tensor.name, layers, head, end - head, hand, hands),
+                        tensor.num_heads,
+                    )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from .manifest import Cut, Piece
 
 
-class Strip(Struct, frozen=True, array_like=True):
+class TensorSlice(Struct, frozen=True, array_like=True):
     """A piece, and the tensor of this worker's groups that it belongs to."""
 
     group: int
@@ -16,21 +16,21 @@ class Strip(Struct, frozen=True, array_like=True):
     piece: Piece
 
 
-class Parcel(Struct, frozen=True, array_like=True):
+class Segment(Struct, frozen=True, array_like=True):
     """One part of a chunk, and its bytes in the holder's buffer and in this rank's."""
 
-    strips: tuple[Strip, ...]
-    holder: int
-    remote: int
-    local: int
+    slices: tuple[TensorSlice, ...]
+    sender_rank: int
+    remote_offset: int
+    local_offset: int
     size: int
 
 
-class Load(Struct, frozen=True, array_like=True):
+class RankChunk(Struct, frozen=True, array_like=True):
     """One rank's share of one chunk."""
 
-    seal: int
+    checksum_seed: int
     first_rows: list[int]  # of the span, by group
     cut: Cut
-    parcels: list[Parcel]
+    segments: list[Segment]
     pages: list[list[int]]  # by group, of the blocks that the cut touches

@@ -15,7 +15,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ...cache.groups import Group, round_up
+from ...cache.groups import KVCacheGroup, round_up
 from ...core.errors import ConfigError
 from ..span.manifest import SpanError
 
@@ -29,14 +29,14 @@ def _quota(size: int) -> int:
     return size // 2 // _ALIGNMENT * _ALIGNMENT
 
 
-def check_staging(size: int, groups: tuple[Group, ...]) -> None:
+def check_staging_size(size: int, groups: tuple[KVCacheGroup, ...]) -> None:
     """The smallest chunk is one token of one layer, and each side must have room for it."""
     least: Counter[int] = Counter()
     for group in groups:
-        for tensor in group.geometry.tensors:
-            heads = len(group.layout.place(0).heads(tensor.heads))
+        for tensor in group.spec.tensors:
+            heads = len(group.parallel.rank_info(0).heads(tensor.num_heads))
             # No dtype takes more than 4 bytes a value; the rest covers checksums and alignment.
-            row = tensor.row_bytes if group.in_place else 4 * tensor.width
+            row = tensor.row_bytes if group.is_recurrent else 4 * tensor.width
             least.update(dict.fromkeys(group.layers, heads * (row + _ALIGNMENT)))
     layer, needed = least.most_common(1)[0]
     if needed > _quota(size):
@@ -47,39 +47,39 @@ def check_staging(size: int, groups: tuple[Group, ...]) -> None:
 
 
 @dataclass(eq=False)
-class Buffer:
+class StagingBuffer:
     offset: int
     size: int
     peer: str
     outgoing: bool = False
-    user: asyncio.Future[Any] | None = None
+    job: asyncio.Future[Any] | None = None
 
-    def lend(self, job: asyncio.Future[Any]) -> None:
+    def attach_job(self, job: asyncio.Future[Any]) -> None:
         """Note that ranks are using these bytes. They are not reused until the job has ended."""
-        self.user = job
+        self.job = job
         # Nobody may be left to ask how it went.
         job.add_done_callback(lambda _: job.cancelled() or job.exception())
 
-    async def returned(self) -> None:
+    async def wait_for_job(self) -> None:
         """Wait for that job, and raise its error. Cancelling the wait leaves the job running."""
-        assert self.user
-        await asyncio.wait([self.user])
-        self.user.result()
+        assert self.job
+        await asyncio.wait([self.job])
+        self.job.result()
 
 
-class Arena:
+class StagingAllocator:
     def __init__(self, size: int) -> None:
         self.quota = _quota(size)
         self.chunk_bytes = min(_CHUNK_BYTES, self.quota // 2)
-        self.buffers = 0
+        self.num_buffers = 0
         self._free = [(0, size)]  # sorted (start, stop), none adjacent
         self._outgoing_end = size - round_up(self.chunk_bytes, _ALIGNMENT)
         self._held: Counter[str] = Counter()
         self._incoming: Counter[str] = Counter()  # of those bytes
-        self._quarantine: dict[Buffer, float] = {}  # since when
-        self._waiting: list[tuple[int, str, bool, asyncio.Future[Buffer]]] = []
+        self._quarantine: dict[StagingBuffer, float] = {}  # since when
+        self._waiting: list[tuple[int, str, bool, asyncio.Future[StagingBuffer]]] = []
 
-    async def acquire(self, size: int, peer: str, outgoing: bool = False) -> Buffer:
+    async def acquire(self, size: int, peer: str, outgoing: bool = False) -> StagingBuffer:
         """Wait for room, in order of arrival. A peer that is over its quota holds up no other.
 
         Outgoing buffers leave the last chunk's worth free, and whatever they take of a peer's
@@ -91,7 +91,7 @@ class Arena:
         stuck = sum(b.size for b, at in self._quarantine.items() if b.peer == peer and at < overdue)
         if stuck + size > self.quota:
             raise SpanError(f"the staging for {peer} is held by reads that never ended")
-        granted: asyncio.Future[Buffer] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[StagingBuffer] = asyncio.get_running_loop().create_future()
         self._waiting.append((size, peer, outgoing, granted))
         self._grant()
         try:
@@ -103,14 +103,14 @@ class Arena:
                 self.release(granted.result())
             raise
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: StagingBuffer) -> None:
         """Give a buffer back. One that is still lent is quarantined until its job ends."""
-        if buffer.user and not buffer.user.done():
+        if buffer.job and not buffer.job.done():
             self._quarantine[buffer] = time.monotonic()
-            buffer.user.add_done_callback(lambda _: self.release(buffer))
+            buffer.job.add_done_callback(lambda _: self.release(buffer))
             return
         self._quarantine.pop(buffer, None)
-        self.buffers -= 1
+        self.num_buffers -= 1
         self._held[buffer.peer] -= buffer.size
         self._incoming[buffer.peer] -= 0 if buffer.outgoing else buffer.size
         start, stop = buffer.offset, buffer.offset + buffer.size
@@ -133,10 +133,10 @@ class Arena:
             if not exempt and (peer in over_quota or self._held[peer] + size > self.quota):
                 over_quota.add(peer)
             elif (offset := self._carve(size, outgoing)) is not None:
-                self.buffers += 1
+                self.num_buffers += 1
                 self._held[peer] += size
                 self._incoming[peer] += 0 if outgoing else size
-                granted.set_result(Buffer(offset, size, peer, outgoing))
+                granted.set_result(StagingBuffer(offset, size, peer, outgoing))
             elif outgoing:
                 outgoing_waits = True
             else:

@@ -9,32 +9,32 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from ...core.messages import Tier
-from ..span.file_format import Label
-from ..span.work import Load
-from ..transport.base import Endpoint, Read
+from ..span.file_format import SnapshotHeader
+from ..span.work import RankChunk
+from ..transport.base import ReadRange, StagingEndpoint
 
 
 class Gather(Struct, frozen=True, tag=True):
     """Copy a load from the pages to the buffer at `offset`, with checksums."""
 
-    load: Load
+    rank_chunk: RankChunk
     offset: int
 
 
 class Fetch(Struct, frozen=True, tag=True):
     """Read a load from its holders into the buffer, and verify it."""
 
-    load: Load
+    rank_chunk: RankChunk
     offset: int
-    reads: list[tuple[Endpoint, list[Read]]]
+    reads: list[tuple[StagingEndpoint, list[ReadRange]]]
 
 
-class Fill(Struct, frozen=True, tag=True):
+class CopyIn(Struct, frozen=True, tag=True):
     """Put a load's parcels, which are at hand, into the buffer, and verify them."""
 
-    load: Load
+    rank_chunk: RankChunk
     offset: int
-    parcels: list[bytes]
+    segments: list[bytes]
 
 
 class Scatter(Struct, frozen=True, tag=True):
@@ -43,43 +43,43 @@ class Scatter(Struct, frozen=True, tag=True):
     offset: int
 
 
-class Stow(Struct, frozen=True, tag=True):
+class WriteChunk(Struct, frozen=True, tag=True):
     """Gather a load from one tier, and write each parcel at its `remote` place in a draft."""
 
-    load: Load
+    rank_chunk: RankChunk
     offset: int
     tier: Tier
     path: str
 
 
-class Recall(Struct, frozen=True, tag=True):
+class ReadChunk(Struct, frozen=True, tag=True):
     """Piece a load together in the buffer, out of loads that were stowed, and verify it."""
 
-    load: Load
+    rank_chunk: RankChunk
     offset: int
-    stowed: list[Load]
+    saved_chunks: list[RankChunk]
     paths: list[str]  # by holder
 
 
-class Filing(Struct, frozen=True, tag=True):
+class FileOp(Struct, frozen=True, tag=True):
     """One step in the life of a rank's checkpoint file: see archive.py."""
 
     action: Literal["begin", "finish", "discard", "prune"]
     path: str
-    label: Label
+    header: SnapshotHeader
     index: bytes = b""
 
 
-Order = Gather | Fetch | Fill | Scatter | Stow | Recall | Filing
+TransferCommand = Gather | Fetch | CopyIn | Scatter | WriteChunk | ReadChunk | FileOp
 
 
-class Ranks(Protocol):
+class TransferExecutor(Protocol):
     """The ranks of one worker."""
 
     @property
-    def endpoints(self) -> list[Endpoint]: ...
+    def endpoints(self) -> list[StagingEndpoint]: ...
 
-    def order(self, orders: Sequence[Order]) -> asyncio.Future[Any]:
+    def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
         """Give each rank its order, at once. The future ends, well or not, when all have."""
         ...
 

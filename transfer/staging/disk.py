@@ -8,26 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-from ...cache.groups import Group
-from ...core.dtypes import planes
+from ...cache.groups import KVCacheGroup
+from ...core.dtypes import row_planes
 from ..span import file_format as archive
 from ..span.copies import Copy, copies_of
 from ..span.manifest import CHECKSUM_BYTES, SpanError
-from .commands import Filing, Recall
+from .commands import FileOp, ReadChunk
 
 
-def file(order: Filing) -> None:
+def file(order: FileOp) -> None:
     path = Path(order.path)
     with archive.blaming(path):
         match order.action:
             case "begin":
-                archive.begin(path, order.label)
+                archive.begin(path, order.header)
             case "finish":
-                archive.finish(path, order.label, order.index)
+                archive.finish(path, order.header, order.index)
             case "discard":
-                archive.discard(path, order.label)
+                archive.discard(path, order.header)
             case "prune":
-                archive.prune(path, order.label)
+                archive.prune(path, order.header)
 
 
 def write(path: str, position: int, data: np.ndarray) -> None:
@@ -36,29 +36,29 @@ def write(path: str, position: int, data: np.ndarray) -> None:
         stream.write(data.data)
 
 
-def read(order: Recall, groups: tuple[Group, ...]) -> list[bytes]:
+def read(order: ReadChunk, groups: tuple[KVCacheGroup, ...]) -> list[bytes]:
     """The load's parcels. Rows are only moved, along with the checksums that they were saved with.
 
     So a row that lands in the wrong place, or in none, fails like one that is damaged.
     """
-    load = order.load
-    parcels = [np.zeros(parcel.size, np.uint8) for parcel in load.parcels]
+    load = order.rank_chunk
+    segments = [np.zeros(parcel.size, np.uint8) for parcel in load.segments]
     wanted = [
         (copy, data)
-        for parcel, data in zip(load.parcels, parcels, strict=True)
+        for parcel, data in zip(load.segments, segments, strict=True)
         for copy in copies_of(parcel, load, groups)
     ]
-    for stowed in order.stowed:
-        for parcel in stowed.parcels:
+    for stowed in order.saved_chunks:
+        for parcel in stowed.segments:
             pairs = itertools.product(copies_of(parcel, stowed, groups), wanted)
             if not (pairs := [(held, *own) for held, own in pairs if _meet(held, own[0])]):
                 continue
-            path = order.paths[parcel.holder]
+            path = order.paths[parcel.sender_rank]
             with archive.blaming(path), io.FileIO(path) as stream:
                 for held, copy, data in pairs:
-                    width = groups[copy.strip.group].geometry.tensors[copy.strip.tensor].width
-                    _read_common(stream, parcel.remote, held, copy, data, width)
-    return [data.tobytes() for data in parcels]
+                    width = groups[copy.strip.group].spec.tensors[copy.strip.tensor].width
+                    _read_common(stream, parcel.remote_offset, held, copy, data, width)
+    return [data.tobytes() for data in segments]
 
 
 def _meet(one: Copy, other: Copy) -> bool:
@@ -72,7 +72,7 @@ def _meet(one: Copy, other: Copy) -> bool:
 
 def _common_heads(*copies: Copy) -> range:
     pieces = [copy.strip.piece for copy in copies]
-    return range(max(p.first_head for p in pieces), min(p.first_head + p.heads for p in pieces))
+    return range(max(p.first_head for p in pieces), min(p.first_head + p.num_heads for p in pieces))
 
 
 def _read_common(
@@ -88,7 +88,7 @@ def _read_common(
     # For each head, one run of rows: from the first that is wanted to the last.
     firsts = [(head - held.strip.piece.first_head) * len(held.rows) + rows[0] for head in heads]
     count, picked = rows[-1] + 1 - rows[0], rows - rows[0]
-    for plane, (*_, row_bytes) in enumerate(planes(copy.strip.dtype, width)):
+    for plane, (*_, row_bytes) in enumerate(row_planes(copy.strip.dtype, width)):
         for theirs, ours in zip(*layers, strict=True):
             for column, size in enumerate((row_bytes, CHECKSUM_BYTES)):
                 runs = np.empty((len(heads), count, size), np.uint8)
@@ -96,6 +96,9 @@ def _read_common(
                     stream.seek(start + held.offsets[plane, theirs, column] + first * size)
                     if stream.readinto(run.data) != run.nbytes:
                         raise SpanError(f"{stream.name}: cut short")
-                at, shape = copy.offsets[plane, ours, column], (piece.heads, len(copy.rows), size)
+                at, shape = (
+                    copy.offsets[plane, ours, column],
+                    (piece.num_heads, len(copy.rows), size),
+                )
                 target = data[at : at + shape[0] * shape[1] * size].reshape(shape)
                 target[into, places] = runs if count == len(rows) else runs[:, picked]

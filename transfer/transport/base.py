@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Endpoint(Struct, frozen=True):
+class StagingEndpoint(Struct, frozen=True):
     """How to read one rank's staging."""
 
     name: str  # the transport's, a dash, and something new with every start of the process
@@ -27,22 +27,22 @@ class Endpoint(Struct, frozen=True):
     ports: tuple[int, ...] = ()  # on which the transport listens for TCP
 
 
-class Read(NamedTuple):
-    remote: int  # offset in the peer's staging
-    local: int
+class ReadRange(NamedTuple):
+    remote_offset: int  # offset in the peer's staging
+    local_offset: int
     size: int
 
 
 class Transport(Protocol):
     name: str
-    endpoint: Endpoint
+    endpoint: StagingEndpoint
 
     @property
     def fabric(self) -> str:
         """What it really runs on: "rdma", "tcp" or "shared memory". A read can change it."""
         ...
 
-    def read(self, peer: Endpoint, reads: Sequence[Read]) -> Future[None]:
+    def read(self, peer: StagingEndpoint, reads: Sequence[ReadRange]) -> Future[None]:
         """The future ends, with or without a SpanError, only when no more bytes can land.
 
         It cannot be cancelled, and it never ends if the peer is frozen: bring your own deadline.
@@ -56,11 +56,11 @@ class Transport(Protocol):
 
 
 @dataclass(eq=False)
-class Job:
+class ReadJob:
     """One call of `read`, on its way through a transport's thread."""
 
-    peer: Endpoint
-    reads: Sequence[Read]
+    peer: StagingEndpoint
+    reads: Sequence[ReadRange]
     future: Future[None] = field(default_factory=Future)
     succeeded: Callable[[], None] = lambda: None
     handle: Any = None  # whatever the transport has posted for it
@@ -69,12 +69,14 @@ class Job:
     def __post_init__(self) -> None:
         self.future.set_running_or_notify_cancel()
 
-    def begin(self, own: Endpoint, watch: Callable[[Endpoint, int], Callable[[], None]]) -> None:
+    def begin(
+        self, own: StagingEndpoint, watch: Callable[[StagingEndpoint, int], Callable[[], None]]
+    ) -> None:
         """Check the read, and have its fabric watched. Nothing may be posted before this."""
         if own.name.partition("-")[0] != self.peer.name.partition("-")[0]:
             raise ValueError(f"{self.peer.name} uses another transfer.backend")
-        check_ranges([(read.local, read.size) for read in self.reads], own.size)
-        check_ranges([(read.remote, read.size) for read in self.reads], self.peer.size)
+        check_ranges([(read.local_offset, read.size) for read in self.reads], own.size)
+        check_ranges([(read.remote_offset, read.size) for read in self.reads], self.peer.size)
         self.reads = [read for read in self.reads if read.size]
         self.succeeded = watch(self.peer, sum(read.size for read in self.reads))
 
@@ -93,4 +95,4 @@ def check_ranges(ranges: Sequence[tuple[int, int]], staging_size: int) -> None:
             raise ValueError(f"bytes [{offset}, {offset + size}) lie outside staging")
 
 
-Connect = Callable[["Tensor"], Transport]
+TransportFactory = Callable[["Tensor"], Transport]

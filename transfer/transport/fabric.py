@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import ConfigError
-from .base import Endpoint
+from .base import StagingEndpoint
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _starting = threading.Lock()  # the environment and the open files belong to the
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkConfig:
     """What a transport may use. UCX_NET_DEVICES, if it is set, replaces the devices."""
 
     interface: str = "lo"  # for TCP; left alone, UCX would listen on every one
@@ -60,10 +60,10 @@ class Network:
         return [device for device in devices if ":" in device]
 
 
-class Fabric:
+class FabricMonitor:
     """What one transport runs on. One thread uses it, but any may read `name`."""
 
-    def __init__(self, network: Network, can_share: bool = True) -> None:
+    def __init__(self, network: NetworkConfig, can_share: bool = True) -> None:
         """`can_share`: whether UCX can copy this memory straight between processes."""
         self.machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.ports: tuple[int, ...] = ()  # on which UCX listens
@@ -104,7 +104,7 @@ class Fabric:
         if self._may_share and self._network.interface == "lo":  # so every peer is on this host
             self.name = SHARED_MEMORY
 
-    def watch(self, peer: Endpoint, size: int) -> Callable[[], None]:
+    def watch(self, peer: StagingEndpoint, size: int) -> Callable[[], None]:
         """Call this before a read, and its result once the read has succeeded.
 
         Looking takes a millisecond, so it is done only for a peer's largest read by far.
@@ -132,7 +132,7 @@ class Fabric:
     def forget(self, peer: str) -> None:
         self._seen.pop(peer, None)
 
-    def _received(self, peer: Endpoint) -> dict[tuple[int, int], int]:
+    def _received(self, peer: StagingEndpoint) -> dict[tuple[int, int], int]:
         """Bytes so far on each connection that may be the peer's: either side may have dialled."""
         received = {}
         for connection in _tcp_sockets(_open_files()):

@@ -17,7 +17,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 @dataclass(frozen=True)
-class Port:
+class RdmaPort:
     """One port of an RDMA device."""
 
     name: str  # as UCX knows it, such as mlx5_0:1
@@ -27,9 +27,9 @@ class Port:
     device: Path  # its place in the PCI tree
 
 
-def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
+def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
     return [
-        Port(
+        RdmaPort(
             name=f"{port.parents[1].name}:{port.name}",
             active=_read(port / "state").endswith(" ACTIVE"),
             link_layer=_read(port / "link_layer"),
@@ -50,7 +50,7 @@ def gpu_addresses(sysfs: Path = SYSFS) -> list[str]:
     ]
 
 
-def nearest_ports(gpu: str | None, sysfs: Path = SYSFS) -> list[Port]:
+def nearest_ports(gpu: str | None, sysfs: Path = SYSFS) -> list[RdmaPort]:
     """The active ports for the GPU at this PCI address. Without a GPU, or its place, all of them.
 
     GPUs that have the same nearest ports deal them out. So two GPUs and two NICs behind one
@@ -80,11 +80,11 @@ def interface_of(host: str) -> str:
     raise ConfigError(f"no network interface of this node has the address {host}")
 
 
-def _nearest(gpu: Path, ports: list[Port]) -> list[Port]:
+def _nearest(gpu: Path, ports: list[RdmaPort]) -> list[RdmaPort]:
     """Behind the same switch, else the same host bridge, else on the same socket; then fastest."""
     gpu = gpu.resolve()
 
-    def closeness(port: Port) -> tuple[int, bool, float]:
+    def closeness(port: RdmaPort) -> tuple[int, bool, float]:
         shared = Path(os.path.commonpath([gpu, port.device])).parts
         same_socket = _read(gpu / "numa_node") == _read(port.device / "numa_node")
         return len(shared), same_socket, port.gigabits

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from .base import Endpoint, Job, Read
-from .fabric import Fabric, Network
+from .base import ReadJob, ReadRange, StagingEndpoint
+from .fabric import FabricMonitor, NetworkConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,12 +33,12 @@ class NixlTransport:
 
     name = "nixl"
 
-    def __init__(self, memory: Tensor, network: Network | None = None) -> None:
+    def __init__(self, memory: Tensor, network: NetworkConfig | None = None) -> None:
         self._memory = memory  # freeing it while it is registered would crash either side
         address, size = memory.data_ptr(), len(memory)
         gpu = memory.device.index if memory.is_cuda else None
         name = f"{self.name}-{uuid.uuid4().hex}"
-        self._fabric = fabric = Fabric(network or Network())
+        self._fabric = fabric = FabricMonitor(network or NetworkConfig())
         with fabric.starting(_ADVICE, **_SETTINGS):
             from nixl import _bindings  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -54,11 +54,13 @@ class NixlTransport:
             region = self._nixl.nixlRegDList(self._segment(gpu), [(address, size, gpu or 0, "")])
             self._agent.registerMem(region, [])
         metadata = self._agent.getLocalMD()
-        self.endpoint = Endpoint(name, metadata, address, size, gpu, fabric.machine, fabric.ports)
+        self.endpoint = StagingEndpoint(
+            name, metadata, address, size, gpu, fabric.machine, fabric.ports
+        )
 
         self._peers: dict[str, float] = {}  # when each was last read from; -inf if that failed
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._unended: set[Job] = set()
+        self._jobs: queue.SimpleQueue[ReadJob | None] = queue.SimpleQueue()
+        self._unended: set[ReadJob] = set()
         self._thread = threading.Thread(target=self._serve, name="kvspan-nixl", daemon=True)
         self._thread.start()
 
@@ -66,8 +68,8 @@ class NixlTransport:
     def fabric(self) -> str:
         return self._fabric.name
 
-    def read(self, peer: Endpoint, reads: Sequence[Read]) -> Future[None]:
-        job = Job(peer, reads)
+    def read(self, peer: StagingEndpoint, reads: Sequence[ReadRange]) -> Future[None]:
+        job = ReadJob(peer, reads)
         if self._agent is None:
             job.end("the transport is closed")
         else:
@@ -83,7 +85,7 @@ class NixlTransport:
             self._unended.pop().end("the transport is closed")
 
     def _serve(self) -> None:
-        active: list[Job] = []
+        active: list[ReadJob] = []
         pause = _POLL_SECONDS[0]
         while True:
             try:
@@ -96,7 +98,7 @@ class NixlTransport:
             active = [job for job in active if not self._progress(job)]
             self._forget_peers(busy={job.peer.name for job in active})
 
-    def _progress(self, job: Job) -> bool:
+    def _progress(self, job: ReadJob) -> bool:
         """Post or poll. True once the job is no longer active."""
         posted = bool(job.handle)
         try:
@@ -121,7 +123,7 @@ class NixlTransport:
         self._end(job, None)
         return True
 
-    def _post(self, job: Job) -> Any:
+    def _post(self, job: ReadJob) -> Any:
         job.begin(self.endpoint, self._fabric.watch)
         if not job.reads:
             return self._nixl.NIXL_SUCCESS
@@ -129,19 +131,21 @@ class NixlTransport:
         if peer.name not in self._peers:
             self._agent.loadRemoteMD(peer.metadata)
         self._peers[peer.name] = time.monotonic()
-        local = self._descriptors(self.endpoint, [(read.local, read.size) for read in job.reads])
-        remote = self._descriptors(peer, [(read.remote, read.size) for read in job.reads])
+        local = self._descriptors(
+            self.endpoint, [(read.local_offset, read.size) for read in job.reads]
+        )
+        remote = self._descriptors(peer, [(read.remote_offset, read.size) for read in job.reads])
         job.handle = self._agent.createXferReq(
             self._nixl.NIXL_READ, local, remote, peer.name, b"", []
         )
         return self._agent.postXferReq(job.handle, b"")
 
-    def _end(self, job: Job, error: Exception | None) -> None:
+    def _end(self, job: ReadJob, error: Exception | None) -> None:
         self._release(job)
         self._unended.discard(job)
         job.end(error)
 
-    def _release(self, job: Job) -> None:
+    def _release(self, job: ReadJob) -> None:
         if job.handle:
             with contextlib.suppress(Exception):  # the read is over, whatever becomes of its handle
                 self._agent.releaseXferReq(job.handle)
@@ -155,7 +159,7 @@ class NixlTransport:
             with contextlib.suppress(self._nixl.nixlNotFoundError):  # it may have done so itself
                 self._agent.invalidateRemoteMD(name)
 
-    def _descriptors(self, endpoint: Endpoint, ranges: list[tuple[int, int]]) -> Any:
+    def _descriptors(self, endpoint: StagingEndpoint, ranges: list[tuple[int, int]]) -> Any:
         regions = [(endpoint.address + offset, size, endpoint.gpu or 0) for offset, size in ranges]
         return self._nixl.nixlXferDList(self._segment(endpoint.gpu), regions)
 

@@ -7,8 +7,8 @@ import functools
 import torch
 
 from ...core.settings import TransferSettings
-from .base import Connect
-from .fabric import Network
+from .base import TransportFactory
+from .fabric import NetworkConfig
 from .nics import interface_of, nearest_ports
 from .nixl import NixlTransport
 from .ucx import UcxTransport
@@ -16,10 +16,12 @@ from .ucx import UcxTransport
 TRANSPORTS = {"nixl": NixlTransport, "ucx": UcxTransport}
 
 
-def select_transport(settings: TransferSettings, device: torch.device, host: str) -> Connect:
+def select_transport(
+    settings: TransferSettings, device: torch.device, host: str
+) -> TransportFactory:
     """`host` is the address at which the other workers reach this rank's node."""
     ports = tuple(port.name for port in nearest_ports(pci_address(device)))
-    network = Network(interface_of(host), ports, settings.require_rdma)
+    network = NetworkConfig(interface_of(host), ports, settings.require_rdma)
     return functools.partial(TRANSPORTS[settings.backend], network=network)
 
 

@@ -30,8 +30,8 @@ import msgspec
 from msgspec import Struct
 
 from ...core.errors import ConfigError
-from .base import Endpoint, Job, Read, check_ranges
-from .fabric import Fabric, Network
+from .base import ReadJob, ReadRange, StagingEndpoint, check_ranges
+from .fabric import FabricMonitor, NetworkConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,13 +81,13 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, memory: Tensor, network: Network | None = None) -> None:
+    def __init__(self, memory: Tensor, network: NetworkConfig | None = None) -> None:
         # UCX does not copy a message of host memory between processes that must outlive each other.
-        self._fabric = fabric = Fabric(network or Network(), can_share=memory.is_cuda)
+        self._fabric = fabric = FabricMonitor(network or NetworkConfig(), can_share=memory.is_cuda)
         with fabric.starting(_ADVICE, **_SETTINGS):
             self._post = _Post(memory)
         self._contact = _Contact(self._post.address, secrets.randbits(_TAG_BITS))
-        self.endpoint = Endpoint(
+        self.endpoint = StagingEndpoint(
             f"{self.name}-{uuid.uuid4().hex}",
             msgspec.msgpack.encode(self._contact),
             memory.data_ptr(),
@@ -96,8 +96,8 @@ class UcxTransport:
             fabric.machine,
             fabric.ports,
         )
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._active: list[Job] = []
+        self._jobs: queue.SimpleQueue[ReadJob | None] = queue.SimpleQueue()
+        self._active: list[ReadJob] = []
         self._thread = threading.Thread(target=self._serve, name="kvspan-ucx", daemon=True)
         self._thread.start()
 
@@ -105,8 +105,8 @@ class UcxTransport:
     def fabric(self) -> str:
         return self._fabric.name
 
-    def read(self, peer: Endpoint, reads: Sequence[Read]) -> Future[None]:
-        job = Job(peer, reads)
+    def read(self, peer: StagingEndpoint, reads: Sequence[ReadRange]) -> Future[None]:
+        job = ReadJob(peer, reads)
         if self._thread.is_alive():
             self._jobs.put(job)
             self._post.wake()
@@ -139,19 +139,19 @@ class UcxTransport:
             else:
                 post.sleep()
 
-    def _ask(self, job: Job) -> None:
+    def _ask(self, job: ReadJob) -> None:
         post, tag = self._post, secrets.randbits(_TAG_BITS)
         verdict, receives = bytearray(1), []
         try:
             job.begin(self.endpoint, self._fabric.watch)
-            ranges = [(read.remote, read.size) for read in job.reads]
+            ranges = [(read.remote_offset, read.size) for read in job.reads]
             epoch = post.epochs[job.peer.name]
             ask = _Ask(self.endpoint.name, epoch, _Contact(post.address, tag), ranges)
             if len(message := msgspec.msgpack.encode(ask)) > _ASK_BYTES - 4:
                 raise ValueError(f"{len(ranges):,} ranges are too many for one read")
             holder = msgspec.msgpack.decode(job.peer.metadata, type=_Contact)
             link = post.link(job.peer.name, holder.address, epoch)
-            into = [verdict, *(post.view(read.local, read.size) for read in job.reads)]
+            into = [verdict, *(post.view(read.local_offset, read.size) for read in job.reads)]
             receives = [post.receive(link, part, tag + i) for i, part in enumerate(into)]
             post.send(link, len(message).to_bytes(4) + message, holder.tag)
         except Exception as error:  # nothing has been asked for, so nothing can land
@@ -161,7 +161,7 @@ class UcxTransport:
         job.handle = _Posted(verdict, receives, link, time.monotonic())
         self._active.append(job)
 
-    def _ended(self, job: Job) -> bool:
+    def _ended(self, job: ReadJob) -> bool:
         verdict, receives, link, began = job.handle
         if receives[0].completed and verdict == _NO:
             job.end("the peer refused it: bytes lie outside staging")
