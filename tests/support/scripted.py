@@ -38,7 +38,7 @@ from kvspan.core.messages import (
 )
 from kvspan.core.settings import RouterSettings
 from kvspan.router.client import Client
-from kvspan.router.dispatch import connection as link
+from kvspan.router.dispatch import connection
 from kvspan.router.server import RouterServer, ServedModel
 
 MODEL = "smol"
@@ -75,34 +75,37 @@ def _top(token, count):
     return [(t, logprob(t)) for t in range(token, token + count)]
 
 
-def wait_until(holds):
+def wait_until(condition):
     deadline = time.monotonic() + WAIT
-    while not holds():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
 class ScriptedWorker:
-    """Answers each Submit with `script`, a token per update, and then sends only heartbeats.
+    """A fake worker that answers each Submit with `script`, one token in each update.
 
-    It skips as many tokens of the script as were `answered` elsewhere.
+    It skips the tokens of the script that were already generated elsewhere. After the script it
+    sends only heartbeats, so a script with no stop token leaves its request running.
     """
 
     def __init__(self, role, replica):
-        self.role, self.replica = role, replica
+        self.role = role
+        self.replica = replica
         self.counters = Counters()
         self.reset()
 
     def reset(self):
         self.script = []  # token ids, or a function from the Submit to them
-        self.submits, self.aborts = queue.Queue(), queue.Queue()
+        self.submits = queue.Queue()
+        self.aborts = queue.Queue()
         self.running = set()
         self.refuses_reports = False
         self.frozen = False  # it sends nothing, though it still answers Report
         self.deaf_to_pauses = False
         self.fatal = lambda submit: False  # whether a Submit breaks its stream
         self.cached_tokens = 0
-        self.cache = []  # the events that it repeats after Cleared
+        self.cache = []  # the events that it repeats after AllBlocksCleared
         self.saved = SaveResult([f"{self.role}-{self.replica}.safetensors"], 32, 4096)
 
     def submitted(self):
@@ -128,16 +131,17 @@ class ScriptedWorker:
 
     async def _exchange(self, batches, context):
         await wire.require_secret(context, SECRET)
-        updates = self.updates = asyncio.Queue()
+        updates = asyncio.Queue()
+        self.updates = updates
         self.running = set()
         self._resync()
         tasks = [asyncio.create_task(self._read(batches)), asyncio.create_task(self._beat(updates))]
-        carried = 0
+        num_sent = 0
         try:
             while update := await updates.get():
-                # A test's own events_before is added, to stage a gap.
-                update = replace(update, num_earlier_events=carried + update.num_earlier_events)
-                carried = update.num_earlier_events + len(update.events)
+                # A test stages a gap in the events by setting num_earlier_events itself.
+                update = replace(update, num_earlier_events=num_sent + update.num_earlier_events)
+                num_sent = update.num_earlier_events + len(update.events)
                 if not self.frozen:
                     await context.write(update)
         finally:
@@ -146,7 +150,7 @@ class ScriptedWorker:
 
     async def _beat(self, updates):
         while True:
-            await asyncio.sleep(link.HEARTBEAT_SECONDS / 2)
+            await asyncio.sleep(connection.HEARTBEAT_SECONDS / 2)
             updates.put_nowait(Update())
 
     def _resync(self):
@@ -165,7 +169,8 @@ class ScriptedWorker:
                         self.running.remove(command.id)
                         self.updates.put_nowait(Update(paused=[command.id]))
                 elif self.fatal(command):
-                    return self.updates.put_nowait(None)
+                    self.updates.put_nowait(None)
+                    return
                 else:
                     self.answer(command)
                     self.submits.put(command)
@@ -173,28 +178,48 @@ class ScriptedWorker:
     def answer(self, submit):
         self.running.add(submit.id)
         sampling = submit.sampling
-        trace = Trace(0.25, 0.5, 0.0, cached_tokens=self.cached_tokens)
-        if submit.prefill:
-            moved = "nixl", {"full": 4096}, self.cached_tokens, submit.prefill.name
-            trace = Trace(0.25, 0.5, 0.125, *moved)
-        prompt = None
+        trace = self._trace(submit)
+        prompt_logprobs = None
         if sampling.prompt_logprobs:
-            prompt = [
-                PromptLogprob(logprob(t), _top(t, sampling.logprobs)) for t in submit.prompt[1:]
+            prompt_logprobs = [
+                PromptLogprob(logprob(token), _top(token, sampling.logprobs))
+                for token in submit.prompt[1:]
             ]
         script = self.script(submit) if callable(self.script) else self.script
-        for count, token in enumerate(script[len(submit.answered) :], len(submit.answered) + 1):
-            finish = "length" if count == sampling.max_tokens else None
-            finish = "stop" if token in sampling.stop_token_ids else finish
-            scores = (None, None)
+        num_skipped = len(submit.output_tokens)
+        for length, token in enumerate(script[num_skipped:], num_skipped + 1):
+            finish = None
+            if token in sampling.stop_token_ids:
+                finish = "stop"
+            elif length == sampling.max_tokens:
+                finish = "length"
+            sampled = Token(submit.id, token, finish=finish)
+            if length == num_skipped + 1:
+                sampled = replace(sampled, trace=trace, prompt=prompt_logprobs)
             if sampling.logprobs is not None:
-                scores = (logprob(token), _top(token, sampling.logprobs))
-            drawn = Token(submit.id, token, *scores, finish, trace, prompt)
-            trace = prompt = None
-            self.updates.put_nowait(Update([drawn]))
+                top = _top(token, sampling.logprobs)
+                sampled = replace(sampled, logprob=logprob(token), top=top)
+            self.updates.put_nowait(Update([sampled]))
             if finish:
                 self.running.discard(submit.id)
                 break
+
+    def _trace(self, submit):
+        local = Trace(
+            queue_seconds=0.25,
+            prefill_seconds=0.5,
+            transfer_seconds=0.0,
+            cached_tokens=self.cached_tokens,
+        )
+        if not submit.prefill:
+            return local
+        return replace(
+            local,
+            transfer_seconds=0.125,
+            transport="nixl",
+            group_bytes={"full": 4096},
+            prefill=submit.prefill.name,
+        )
 
     async def _save(self, _, context):
         await wire.require_secret(context, SECRET)
@@ -204,16 +229,28 @@ class ScriptedWorker:
         await wire.require_secret(context, SECRET)
         if self.refuses_reports:
             await context.abort(grpc.StatusCode.INTERNAL, "scripted")
-        count = len(self.running)
-        groups = [GroupReport("full", 30, 16, 4096, 3 * count)]
+        num_running = len(self.running)
+        num_pages = 3 * num_running
+        group = GroupReport(
+            name="full", layers=30, block_size=16, page_bytes=4096, pages_in_use=num_pages
+        )
         return Report(
-            [100 + self.replica], "cpu", "c", "nixl", count, 0, 3 * count, count / 8, [256],
-            groups, self.counters,
-        )  # fmt: skip
+            pids=[100 + self.replica],
+            device="cpu",
+            kernels="c",
+            transport="nixl",
+            running=num_running,
+            waiting=0,
+            pages_in_use=num_pages,
+            cache_usage=num_running / 8,
+            bytes_per_token=[256],
+            groups=[group],
+            counters=self.counters,
+        )
 
 
 class ScriptedDeployment:
-    """Runs on a loop in another thread, so that tests can use blocking clients."""
+    """A router and its scripted workers, on a loop in another thread so that clients may block."""
 
     def __init__(self, prefill, decode, cluster, settings):
         self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN)
@@ -267,10 +304,10 @@ class ScriptedDeployment:
 
     def send(self, path, body=None):
         """A connection whose reply has not been read yet."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=WAIT)
+        client = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=WAIT)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, data)
-        return connection
+        client.request("GET" if body is None else "POST", path, data)
+        return client
 
     def call(self, path, body=None):
         status, text = read(self.send(path, body))
@@ -284,7 +321,7 @@ class ScriptedDeployment:
 
 
 def healthy(served):
-    """By HTTP and by both gRPC names, which must agree."""
+    """Whether the router is healthy. HTTP and both gRPC health names must agree."""
     with grpc.insecure_channel(served.address) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
         replies = [
@@ -301,9 +338,10 @@ def assert_unavailable(stream, cause):
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
-def read(connection):
-    with contextlib.closing(connection):
-        reply = connection.getresponse()
+def read(client):
+    """The status and the body of the reply on a connection from `send`."""
+    with contextlib.closing(client):
+        reply = client.getresponse()
         return reply.status, reply.read().decode()
 
 
