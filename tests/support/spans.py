@@ -63,7 +63,7 @@ def models(draw, dtypes=("float32", "bfloat16")):
 @st.composite
 def layouts(draw, caches):
     tp = draw(st.sampled_from([1, 2, 4]))
-    heads = [g.tensors[0].heads for layer in caches for g in layer if g.splits_by_token]
+    heads = [g.tensors[0].num_heads for layer in caches for g in layer if g.splits_by_token]
     dcps = [dcp for dcp in (1, 2, 4) if dcp <= max(1, tp // max(heads, default=tp))]
     pp = draw(st.integers(1, min(3, len(caches))))
     return ParallelConfig(len(caches), tp, pp, draw(st.sampled_from(dcps[::-1])))
@@ -86,8 +86,8 @@ class End:
         self.span = Span(groups, "model", f"{length} tokens", length, *lacks)
 
     def equip(self, groups, pages, kernels, host_size=0):
-        self.groups, self.layout, ops = groups, groups[0].layout, ops_for("float32", kernels)
-        size, ranks = pages * max(g.page_bytes for g in groups), range(self.layout.ranks)
+        self.groups, self.layout, ops = groups, groups[0].parallel, ops_for("float32", kernels)
+        size, ranks = pages * max(g.page_bytes for g in groups), range(self.layout.world_size)
         self.storages = [KVStorage(groups, size, 1, 1, ops, rank, host_size) for rank in ranks]
         self.lane = DeviceQueue(ops.device, "test")
         self.stagings = [Staging(STAGING, s, ops, self.lane, None) for s in self.storages]
@@ -110,7 +110,7 @@ class End:
         tp, dcp = self.layout.tp, self.layout.dcp
         for rank, storage in enumerate(self.storages):
             for g, group in enumerate(self.groups):
-                geometry, hands = group.geometry, dcp if group.geometry.splits_by_token else 1
+                geometry, hands = group.spec, dcp if group.spec.splits_by_token else 1
                 own = [r for r in range(self.length + 1) if r // 16 % hands == rank % hands]
                 since = (
                     lacks[0] if geometry.reach == "full" else 0 if group.is_recurrent else lacks[1]
@@ -124,8 +124,8 @@ class End:
                 rows = torch.tensor([r for r in own if r in needed], dtype=int)
                 for layer in storage.layers[g]:
                     for spec in geometry.tensors:
-                        first = rank % tp * spec.heads // tp
-                        heads = slice(first, first + max(1, spec.heads // tp))
+                        first = rank % tp * spec.num_heads // tp
+                        heads = slice(first, first + max(1, spec.num_heads // tp))
                         paged = storage.layer(layer)[spec.name]
                         planes = [p for p in (paged.data, paged.scales) if p is not None]
                         yield (layer, spec.name), heads, rows, planes, pages, slots
@@ -144,7 +144,7 @@ def bits(tensor):
 def random_values(caches, length):
     generator = torch.Generator().manual_seed(length)
     return {
-        (layer, spec.name): torch.randn(length, spec.heads, spec.width, generator=generator)
+        (layer, spec.name): torch.randn(length, spec.num_heads, spec.width, generator=generator)
         for layer, geometries in enumerate(caches)
         for geometry in geometries
         for spec in geometry.tensors
@@ -164,7 +164,7 @@ class DirectFeed:
         self._turn = asyncio.Lock()
 
     async def offer(self):
-        return self.offered, self.sender.layout.ranks
+        return self.offered, self.sender.layout.world_size
 
     async def wait_for_chunk(self, chunk):
         pass
@@ -175,16 +175,19 @@ class DirectFeed:
             gathers = [
                 Gather(load, 0) for load in self.offering.rank_chunks(chunk, self.sender.req_blocks)
             ]
-            await self.sender.order(gathers)
+            await self.sender.execute_transfer(gathers)
             fills = []
             for rank, load in enumerate(loads):
-                held = [self.sender.stagings[p.holder].memory[p.remote :] for p in load.segments]
+                held = [
+                    self.sender.stagings[p.sender_rank].memory[p.remote_offset :]
+                    for p in load.segments
+                ]
                 data = [
                     m[: p.size].numpy().tobytes() for m, p in zip(held, load.segments, strict=True)
                 ]
                 fills.append(CopyIn(load, buffer.offset, self.damage(chunk, rank, data)))
-        buffer.lend(ranks.order(fills))
-        await buffer.returned()
+        buffer.attach_job(ranks.execute_transfer(fills))
+        await buffer.wait_for_job()
 
 
 def deliver(feed, receiver):
@@ -194,7 +197,7 @@ def deliver(feed, receiver):
                 feed, receiver.span, receiver.req_blocks, receiver.staging_allocator, receiver
             )
         finally:
-            while receiver.staging_allocator.buffers:
+            while receiver.staging_allocator.num_buffers:
                 await asyncio.sleep(0.001)
 
     return asyncio.run(run())

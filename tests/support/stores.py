@@ -109,8 +109,8 @@ class Store(End):
         def contents(key, dtype):
             spec, stride = self._tensors[key]
             rows = sums[stride - 1 :: stride, None, None] + key[0] * 977 + ord(key[1][0])
-            cells = 1 + torch.arange(spec.heads * spec.width).view(spec.heads, spec.width)
-            scales = [rows.expand(-1, spec.heads, 1).float()] * (spec.dtype == "fp8")
+            cells = 1 + torch.arange(spec.num_heads * spec.width).view(spec.num_heads, spec.width)
+            scales = [rows.expand(-1, spec.num_heads, 1).float()] * (spec.dtype == "fp8")
             return [(rows * cells % 65521 % 255 - 127).float().to(dtype), *scales]
 
         return contents

@@ -185,16 +185,16 @@ class Staging:
 
     def _planes(self, copy: Copy, places: Tensor) -> list[StagedRows]:
         storage, device, (g, t, dtype, piece) = self._storage, self._ops.device, astuple(copy.strip)
-        spec = storage.groups[g].geometry.tensors[t]
+        spec = storage.groups[g].spec.tensors[t]
         layer = storage.layers[g].index(copy.layers[0])
-        head = piece.first_head - storage.rank_info.heads(spec.heads).start
+        head = piece.first_head - storage.rank_info.heads(spec.num_heads).start
         own = []
         for plane, (name, width, _) in enumerate(row_planes(dtype, spec.width)):
             if dtype == spec.dtype:
                 data = storage.planes[g][t][plane]
-                data = data[:, layer : layer + len(copy.layers), head : head + piece.heads]
+                data = data[:, layer : layer + len(copy.layers), head : head + piece.num_heads]
             else:  # only to be verified, for which the shape is enough
-                shape = (0, len(copy.layers), piece.heads, 1, width)
+                shape = (0, len(copy.layers), piece.num_heads, 1, width)
                 data = torch.empty(shape, dtype=getattr(torch, name), device=device)
             own.append(
                 StagedRows(data, places, upload(copy.offsets[plane], device), piece.first_head)
