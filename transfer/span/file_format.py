@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from ...core import safetensors_io
 from ...core.names import TEMPORARY, parse_file_name
 from .manifest import Chunk, SpanEntry, SpanError, SpanPart
 
@@ -67,14 +67,11 @@ class SnapshotHeader(Struct, frozen=True):
         metadata = {"format": FORMAT, "version": VERSION}
         metadata |= {name: str(value) for name, value in msgspec.structs.asdict(self).items()}
         metadata["sha256"] = digest(" ".join(metadata.values()).encode())
-        rows, end = self.rows_bytes, self.rows_bytes + self.index_bytes
-        values = {
-            "__metadata__": metadata,
-            "rows": {"dtype": "U8", "shape": [rows], "data_offsets": [0, rows]},
-            "index": {"dtype": "U8", "shape": [end - rows], "data_offsets": [rows, end]},
+        tensors = {
+            "rows": safetensors_io.TensorInfo("U8", (self.rows_bytes,), self.rows_bytes),
+            "index": safetensors_io.TensorInfo("U8", (self.index_bytes,), self.index_bytes),
         }
-        text = json.dumps(values, separators=(",", ":")).encode().ljust(HEADER_BYTES - 8)
-        return len(text).to_bytes(8, "little") + text
+        return safetensors_io.encode_header(metadata, tensors, min_bytes=HEADER_BYTES)
 
 
 def digest(data: bytes) -> str:
@@ -95,19 +92,21 @@ def blaming(path: Path | str) -> Iterator[None]:
 
 
 def read_label(path: Path) -> SnapshotHeader:
-    with blaming(path), path.open("rb") as stream:
-        header = stream.read(HEADER_BYTES)
     try:
-        metadata = json.loads(header[8:])["__metadata__"]
+        with blaming(path):
+            header = safetensors_io.read_header(path, max_bytes=HEADER_BYTES)
+        metadata = header.metadata
         version = metadata["version"]
         label = (
             msgspec.convert(metadata, SnapshotHeader, strict=False) if version == VERSION else None
         )
+    except SpanError:
+        raise
     except (ValueError, LookupError, TypeError):
         raise SpanError(f"{path}: its header is damaged or cut short") from None
     if label is None:
         raise SpanError(f"{path}: has format version {version}; this kvspan reads {VERSION}")
-    if label.header() != header:
+    if label.header() != header.encoded:
         raise SpanError(f"{path}: its header is damaged")
     return label
 
@@ -149,14 +148,7 @@ def finish(path: Path, label: SnapshotHeader, index: bytes) -> None:
         stream.write(index)
         stream.seek(0)
         stream.write(label.header())
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft_of(path).rename(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        safetensors_io.commit_file(stream, draft_of(path), path)
 
 
 def discard(path: Path, label: SnapshotHeader) -> None:
