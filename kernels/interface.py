@@ -1,19 +1,21 @@
-"""The ops that models, the sampler and transfer are built from. reference.py defines their values.
+"""The ops that models, the sampler and KV transfer are built from.
+
+reference.py implements every op in plain torch, and so defines its values.
 
 Shapes: T tokens in the step, S sequences, H heads, D head size, K inputs, N outputs, V vocabulary,
-E experts, C experts chosen per token.
+E experts, C experts chosen per token, R rows in a page.
 
 Every back end keeps these rules:
 
-- An op writes into tensors that the caller owns, and never waits for the host: whatever differs
-  between two steps of one shape is read from tensors.
+- An op writes into tensors that the caller owns, and never synchronises with the host. Anything
+  that differs between two steps of the same shape is read from tensors.
 - A token's result does not depend on the other sequences in the batch.
-- Sums are float32. An activation is float32 or `Ops.activation`, and may be a slice of a wider
-  buffer: its last dimension is contiguous, the others have any stride.
-- Cache rows that a token may not see can hold any bits, NaN included, and stale table entries may
-  point anywhere. Neither may reach a result.
-- Padding is a token or sequence whose seat is negative. It touches no page, and its output is
-  unspecified.
+- Sums are float32. An activation is float32 or `Ops.activation_dtype`, and may be a slice of a
+  wider buffer: its last dimension is contiguous, and the others have any stride.
+- Cache rows that a token may not attend to can hold any bits, NaN included, and stale block table
+  entries may point anywhere. Neither may affect a result.
+- Padding is a token or sequence whose request slot is negative. It touches no page, and its output
+  is unspecified.
 - An output overlaps no input, unless its op allows it.
 """
 
@@ -40,36 +42,40 @@ from .parameters import (
 )
 from .quantised import Quantised
 
-# A matrix and its bias, in whatever form the back end that packed them likes.
+# A matrix and its bias, in a form that only the back end that packed them understands.
 PackedWeight = NewType("PackedWeight", object)
-WeightStack = NewType("WeightStack", object)  # several Weights of one shape
+# Several packed weights of one shape, such as a layer's experts.
+WeightStack = NewType("WeightStack", object)
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The tokens of one step, sequence after sequence. All tensors are dense and int32."""
+    """The tokens of one step, sequence after sequence. All tensors are dense and int32.
 
-    positions: Tensor  # [T] consecutive within a sequence
+    Sequence s owns tokens [query_start_loc[s], query_start_loc[s + 1]), and has at least one.
+    """
+
+    positions: Tensor  # [T], consecutive within a sequence
     token_req_slots: Tensor  # [T] each token's row in the block tables
-    query_start_loc: (
-        Tensor  # [S + 1] sequence s owns tokens [starts[s], starts[s + 1]), at least one
-    )
-    req_slots: Tensor  # [S]
+    query_start_loc: Tensor  # [S + 1]
+    req_slots: Tensor  # [S] each sequence's row in the block tables
     max_query_len: int  # the most tokens that one sequence owns
 
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One cached tensor of a layer. A seat's row `i` is `data[table[seat, i // R], :, i % R]`.
+    """One cached tensor of a layer, such as its keys.
 
-    Under DCP it holds only the tokens of every `hands`-th stripe, from stripe `hand` on, row after
-    row (`dealt_before` in core/parallel.py). `store` skips the other tokens, and attention, which
-    then has no window or chunk, does not see them.
+    A request's row `i` is `data[block_table[req_slot, i // R], :, i % R]`.
+
+    Under DCP, a rank holds only every `dcp_size`-th stripe of tokens, starting at stripe
+    `dcp_rank`, in consecutive rows (see `local_seq_len` in core/parallel.py). `store` skips the
+    other tokens. Attention does not see them, and supports no window or chunk.
     """
 
     data: Tensor  # [pages, H, R, D], strided; offsets into it need 64 bits
-    block_table: Tensor  # [seats, blocks] int32
+    block_table: Tensor  # [request slots, blocks] int32
     scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
     dcp_rank: int = 0
     dcp_size: int = 1
@@ -77,24 +83,25 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """Which earlier tokens a query attends to, besides itself."""
+    """Which earlier tokens a query attends to, besides itself. The default is all of them."""
 
-    window: int = 0  # if set, the last `window` tokens, itself included
-    chunk: int = 0  # if set, those since the last multiple of `chunk`
+    window: int = 0  # if set, the last `window` tokens, the query's own included
+    chunk: int = 0  # if set, the tokens since the last multiple of `chunk`
 
 
 @dataclass(frozen=True)
 class StagedRows:
-    """The same n rows of one tensor, in L layers and H heads, and where they lie in staging.
+    """Rows of one cached tensor, and where they lie in the staging buffer.
 
-    In staging, a layer's rows are dense [H, n, width], and its checksums dense [H, n] uint32.
-    A row's checksum, modulo 2**32, over its little-endian 32-bit words w[0], w[1], ...:
+    The same n rows are taken from each of L layers and H heads. In staging, a layer's rows are
+    dense [H, n, width], and its checksums are dense [H, n] uint32. A row's checksum is computed
+    modulo 2**32 over its little-endian 32-bit words w[0], w[1], ...:
 
         sum((w[i] ^ (w[i] >> 16)) * (2 * i + 1) * 0x9E3779B1)
             + mix(mix(salt + head) + row index)
 
-    `mix` is MurmurHash3's 32-bit finaliser. Any change to a single word changes the sum, and
-    a sound row from another span, layer, head or position does not pass for this one.
+    `mix` is MurmurHash3's 32-bit finaliser. Any change to a single word changes the checksum, and
+    an intact row from another span, layer, head or position fails it too.
     """
 
     data: Tensor  # [pages, L, H, R, width], strided; a row is a whole number of words
@@ -105,37 +112,37 @@ class StagedRows:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How to draw one token from each of S rows of logits."""
+    """How to sample one token from each of S rows of logits."""
 
-    temperature: Tensor  # [S] float32; 0 takes the largest logit, the first of equals
-    top_k: Tensor  # [S] int32; 0 keeps all
-    top_p: Tensor  # [S] float32; 1 keeps all
-    noise_keys: Tensor  # [S, 2] int32, the source of a row's noise
-    # What the host knows of all rows, so that a back end may skip work.
+    temperature: Tensor  # [S] float32; 0 takes the largest logit, and the first in a tie
+    top_k: Tensor  # [S] int32; 0 keeps every token
+    top_p: Tensor  # [S] float32; 1 keeps every token
+    noise_keys: Tensor  # [S, 2] int32, which determine a row's Gumbel noise
+    # Hints that hold for every row, so that a back end may skip work.
     all_greedy: bool = False
     no_top_k_top_p: bool = False
 
 
 class Ops(ABC):
-    """One back end, for one model dtype on one device."""
+    """A back end: every op, for one model dtype on one device."""
 
     name: str
     device: torch.device
     dtype: torch.dtype  # weights are rounded to this
     activation_dtype: torch.dtype
     num_threads: int = 1  # CPU threads that the next op may use
-    cores: CoreSharing | None = None  # if set, a back end may take its share of these instead
+    cores: CoreSharing | None = None  # if set, a back end may use its share of these instead
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
 
     def padded_batch_size(self, num_seqs: int) -> int:
-        """How many sequences to pad a step to before it is captured, so that captures are few."""
+        """The number of sequences to pad a step to, so that few shapes need to be captured."""
         return num_seqs
 
     def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
-        """Return a call that has the effect of `ops()`, at less cost if the back end can.
+        """Return a callable with the effect of `run_ops()`, at less cost if the back end can.
 
-        `ops` must do nothing but call this back end, with the same tensors each time.
-        It may be called once more, with no effect on any tensor.
+        `run_ops` must do nothing but call this back end, with the same tensors each time. It may be
+        called one extra time to record it, which changes no tensor.
         """
         return run_ops
 
@@ -143,21 +150,22 @@ class Ops(ABC):
         """Run plain torch code as one op, so that it keeps its place in a capture."""
         code()
 
-    # Models
+    # Dense layers and attention
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        """Take a [N, K] matrix and a [N] bias, on the host and of any float dtype."""
+        """Pack a [N, K] matrix and a [N] bias, which are on the host and of any float dtype."""
 
     def pack_quantised(
         self, parts: Sequence[Tensor | Quantised], bias: Tensor | None
     ) -> PackedWeight:
-        """Like `pack`, for a matrix whose rows come in parts, of which some are quantised.
+        """Pack a matrix whose rows come in parts, some of which are quantised.
 
-        A back end that can multiply them as they are keeps them so. `embed` takes no such weight.
+        A back end that can multiply quantised parts keeps them so, and the default dequantises
+        them. The result cannot be passed to `embed`.
         """
-        rows = [part.dequantise() if isinstance(part, Quantised) else part for part in parts]
-        return self.pack(torch.cat([part.to(self.dtype) for part in rows]), bias)
+        dense = [part.dequantise() if isinstance(part, Quantised) else part for part in parts]
+        return self.pack(torch.cat([part.to(self.dtype) for part in dense]), bias)
 
     @abstractmethod
     def embed(self, out: Tensor, weight: PackedWeight, ids: Tensor, scale: float) -> None:
@@ -171,7 +179,7 @@ class Ops(ABC):
     def rms_norm(
         self, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool = False
     ) -> None:
-        """Normalise [T, D] or [T, H, D] over D, times a float32 gain[D]. `out` may be `x`."""
+        """Normalise x[T, D] or x[T, H, D] over D, times a float32 gain[D]. `out` may be `x`."""
 
     @abstractmethod
     def rope(
@@ -179,8 +187,8 @@ class Ops(ABC):
     ) -> None:
         """Rotate the first 2 * P values of each head of x[T, H, D], in place.
 
-        `angles` is float32 [positions, 2, P]: cosines, then sines. Value `i` is paired with
-        `i + P`, or if interleaved, `2 * i` with `2 * i + 1`.
+        `cos_sin` is float32 [positions, 2, P]: cosines, then sines. Value `i` is paired with
+        `i + P`, or if `interleaved`, `2 * i` with `2 * i + 1`.
         """
 
     @abstractmethod
@@ -196,7 +204,7 @@ class Ops(ABC):
     ) -> None:
         """out[T, N] = activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift).
 
-        silu(x) is x * sigmoid(slope * x); the others have no slope. `out` may be `gate` or `up`.
+        Only silu uses `slope`: silu(x) = x * sigmoid(slope * x). `out` may be `gate` or `up`.
         """
 
     @abstractmethod
@@ -205,7 +213,7 @@ class Ops(ABC):
 
     @abstractmethod
     def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
-        """Write x[T, H, D] to each token's row, rounding to nearest even, or as fp8.py does."""
+        """Write x[T, H, D] to each token's row, rounded to nearest even or quantised by fp8.py."""
 
     def qk_norm_rope_store(
         self,
@@ -216,21 +224,23 @@ class Ops(ABC):
         norms: QKNorms | None,
         rope: RopeArgs | None,
     ) -> None:
-        """Normalise and turn the heads of x[T, H + 2 * G, D], and store its G keys and G values.
+        """Apply the QK norm and RoPE to a fused QKV projection, and cache its keys and values.
 
-        The H queries, which come first, are left in place. The rest of x is unspecified afterwards.
-        A back end that fuses these ops need not round between them.
+        x[T, H + 2 * G, D] holds H query heads, G key heads and G value heads, in that order. The
+        queries are updated in place, and the rest of x is unspecified afterwards. A back end that
+        fuses these ops need not round between them.
         """
-        shared = keys.data.shape[1]
-        queries, own_keys, own_values = x.split([x.shape[1] - 2 * shared, shared, shared], 1)
+        num_kv_heads = keys.data.shape[1]
+        num_heads = x.shape[1] - 2 * num_kv_heads
+        queries, new_keys, new_values = x.split([num_heads, num_kv_heads, num_kv_heads], 1)
         if norms:
             self.rms_norm(queries, queries, norms.query_gain, norms.epsilon)
-            self.rms_norm(own_keys, own_keys, norms.key_gain, norms.epsilon)
+            self.rms_norm(new_keys, new_keys, norms.key_gain, norms.epsilon)
         if rope:
-            turned = x[:, :-shared] if rope.rotate_keys else queries
-            self.rope(turned, rope.cos_sin, batch.positions, rope.interleaved)
-        self.store(keys, own_keys, batch)
-        self.store(values, own_values, batch)
+            rotated = x[:, :-num_kv_heads] if rope.rotate_keys else queries
+            self.rope(rotated, rope.cos_sin, batch.positions, rope.interleaved)
+        self.store(keys, new_keys, batch)
+        self.store(values, new_values, batch)
 
     @abstractmethod
     def attend(
@@ -247,14 +257,14 @@ class Ops(ABC):
     ) -> None:
         """Causal attention of queries[T, H, D] over the cache, which already holds this step.
 
-        Consecutive query heads share a KV head. Keys and values share a table, and a page has a
-        multiple of 16 rows. float32 sinks[H] is one more score for each head, not scaled, whose
-        value is zero. Dense float32 totals[T, H] gets the log-sum-exp of the scores, the sink's
-        included. A query that sees nothing has an `out` of zeros and a total of -inf.
+        Consecutive query heads share a KV head. Keys and values share a block table, and a page has
+        a multiple of 16 rows. float32 sinks[H] adds one unscaled score to each head, whose value is
+        zero. Dense float32 lse[T, H] receives the log-sum-exp of the scores, the sink's included.
+        A query that sees no token has an `out` of zeros and an `lse` of -inf.
         """
 
-    # Recurrent layers. A sequence's one row of a cache is `data[table[seat, 0], :, 0]`. It is read
-    # as zeros if the sequence's first position in the step is 0, and then holds the new state.
+    # Recurrent layers. A sequence's state is one row, `data[block_table[req_slot, 0], :, 0]`. An op
+    # reads it as zeros if the sequence starts at position 0, and overwrites it with the new state.
 
     @abstractmethod
     def causal_conv1d(
@@ -268,9 +278,9 @@ class Ops(ABC):
     ) -> None:
         """out[t] = silu(bias + sum(taps[w] * x[t - (W - 1) + w])), for out and x [T, H, D].
 
-        taps[W, H, D] and bias[H, D] are float32 and dense, and W is at least 2. A row of `tail` is
-        [W - 1, D]: the inputs before the step, oldest first. x is rounded to the tail's dtype
-        before use, so that it makes no difference where a step ends.
+        taps[W, H, D] and bias[H, D] are float32 and dense, and W is at least 2. A row of
+        `conv_state` is [W - 1, D]: the inputs before the step, oldest first. x is rounded to the
+        state's dtype before use, so that the result does not depend on how a prompt is chunked.
         """
 
     @abstractmethod
@@ -290,11 +300,12 @@ class Ops(ABC):
 
             q, k = each divided by sqrt(its sum of squares + 1e-6)
             S *= exp(g)[:, None]
-            S += outer(k, sigmoid(write) * (v - k @ S))
+            S += outer(k, sigmoid(beta) * (v - k @ S))
             out = q @ S / sqrt(K)
 
-        out and values are [T, H, D], write [T, H], and forget [T, H, 1] or [T, H, K], like the
-        decay's bias. queries and keys are [T, G, K]: H / G consecutive heads share each.
+        `DecayArgs` defines g. out and values are [T, H, D], and beta is [T, H]. forget is [T, H, 1]
+        or [T, H, K], like the decay's bias. queries and keys are [T, G, K], and H / G consecutive
+        heads share each of their heads.
         """
 
     @abstractmethod
@@ -310,60 +321,65 @@ class Ops(ABC):
         state: PagedCache,
         batch: ForwardBatch,
     ) -> None:
-        """Mamba2, which calls queries C, keys B, values x and forget dt. For each token:
+        """Mamba2's scan. Mamba2 calls queries C, keys B, values x and forget dt. For each token:
 
             S = exp(g) * S + outer(k, softplus(forget + bias) * v)
             out = q @ S + skip * v
 
-        Shapes are `gated_delta`'s, with forget [T, H, 1], float32 skip[H], and no floor.
+        Shapes are as in `gated_delta`, with forget [T, H, 1] and float32 skip[H]. The decay has no
+        floor.
         """
 
-    # Experts and residual streams
+    # Mixtures of experts and hyper-connections
 
     @abstractmethod
     def stack(self, weights: Sequence[PackedWeight]) -> WeightStack:
-        """Join E packed [N, K] matrices, all with a bias or all without. Only the stack is kept."""
+        """Join E packed [N, K] matrices, all with a bias or all without. Keep only the stack."""
 
     @abstractmethod
     def grouped_matmul(
         self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
     ) -> None:
-        """out[t, c] = x[t, c] @ matrix.T + bias, with the stack's member choices[t, c].
+        """out[t, c] = x[t, c] @ matrix.T + bias, with matrix topk_ids[t, c] of the stack.
 
-        out is [T, C, N] and x [T, C, K], whose stride over C may be 0. choices is dense int32
-        [T, C], and distinct within a token. Without it, C is E and choices[t, c] is c.
+        out is [T, C, N] and x is [T, C, K], whose stride over C may be 0. topk_ids is dense int32
+        [T, C], and distinct within a token. If it is None, C is E and topk_ids[t, c] is c.
         """
 
     @abstractmethod
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
     ) -> None:
-        """From float32 logits[T, E], each token's C best experts and their share in its result.
+        """Choose each token's C best experts, and their weights, from float32 logits[T, E].
 
-        choices (int32) and shares (float32) are dense [T, C]: the best first, and of equals the
-        first. Even from padding's logits, NaN included, come distinct choices in [0, E).
+        topk_ids (int32) and topk_weights (float32) are dense [T, C], with the best expert first.
+        Ties go to the lower id. The ids are distinct and in [0, E) for any logits, even the NaN
+        that padding may have.
         """
 
     @abstractmethod
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
-        """out[T, A, N] = float32 shares[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
+        """out[T, A, N] = float32 weights[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
 
     @abstractmethod
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
     ) -> None:
-        """How a block reads M residual streams, and how they go on. All are float32 and dense.
+        """Compute the weights with which a block reads M residual streams and then updates them.
 
-        With a[M], b[M] and c[M, M] the consecutive parts of logits[T, (2 + M) * M] * scale + bias:
+        All tensors are float32 and dense. With a[M], b[M] and c[M, M] the consecutive parts of
+        logits[T, (2 + M) * M] * scale + bias:
 
             read[T, M] = sigmoid(a) + epsilon
             carry[T, M, M + 1] = the columns of c.T, then 2 * sigmoid(b)
 
-        Before that, c becomes the softmax of each row, plus epsilon. Then, 2 * iterations - 1
-        times, columns and rows in turn, columns first, are divided by (their sum + epsilon).
+        Before that, c becomes the softmax of each row, plus epsilon, and goes through
+        2 * iterations - 1 Sinkhorn passes. The passes alternate between columns and rows, columns
+        first, and divide each by (its sum + epsilon).
         """
 
-    # Latent attention. Its caches have one head, and already hold this step.
+    # Latent attention (MLA) and its sparse indexer. Their caches have one head, and already hold
+    # this step.
 
     @abstractmethod
     def attend_latent(
@@ -377,11 +393,11 @@ class Ops(ABC):
         selection: SparseSelection | None = None,
         lse: Tensor | None = None,
     ) -> None:
-        """Causal attention in which all heads share one row a token, L + X wide (such as 512 + 64).
+        """Causal attention in which all heads share one cached row for each token.
 
-        The whole row is the key for queries[T, H, L] followed by extra[T, H, X], if there is any.
-        Its first L values are the value, so out is [T, H, L]. A page has a multiple of 16 rows.
-        `totals` is as in `attend`.
+        A row is L + X wide, such as 512 + 64. The whole row is the key for queries[T, H, L]
+        followed by rope_queries[T, H, X], if given. Its first L values are the value, so out is
+        [T, H, L]. A page has a multiple of 16 rows. `lse` is as in `attend`.
         """
 
     @abstractmethod
@@ -393,12 +409,14 @@ class Ops(ABC):
         pooling: PoolingArgs,
         batch: ForwardBatch,
     ) -> None:
-        """For each token that ends pool `i`, write row `i` of `pooled` from the pool's P tokens:
+        """Merge the indexer's keys of each pool of P consecutive tokens that this step completes.
 
-            sum(softmax(gates + offsets) * layer_norm(keys)), softmax and sum over the tokens
+        Row `i` of `pooled` gets, with the softmax and the sum over the tokens of pool `i`:
 
-        Rows are D wide. keys and gates have one a token, and share a table. A page of `pooled` may
-        have any number of rows.
+            sum(softmax(gates + offsets) * layer_norm(keys))
+
+        Rows are D wide. keys and gates have one row for each token, and share a block table. A page
+        of `pooled` may have any number of rows.
         """
 
     @abstractmethod
@@ -411,28 +429,29 @@ class Ops(ABC):
         pool_size: int,
         batch: ForwardBatch,
     ) -> None:
-        """Dense int32 out[T, B] = each token's B best pools, in ascending order, then -1 if fewer.
+        """Write each token's B best pools to dense int32 out[T, B], ascending and padded with -1.
 
-        The token at position p chooses among the first (p + 1) // size rows of `pooled`. A row
-        scores sum(weights[T, H] * relu(queries[T, H, D] @ row)) over H; of equals the first wins.
+        The token at position p chooses among the first (p + 1) // pool_size rows of `pooled`. A
+        row's score is sum(weights[T, H] * relu(queries[T, H, D] @ row)) over H. Ties go to the
+        earlier pool.
         """
 
     # Sampling
 
     @abstractmethod
     def sample(self, out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
-        """out[S] int32 = one token from each row of float32 logits[S, V], which may hold -inf.
+        """Sample int32 out[S], one token from each row of float32 logits[S, V]. -inf is allowed.
 
-        After temperature, top_k keeps the logits that reach the k-th largest. Of those, top_p
-        keeps each one whose strictly larger ones have less than that share of the mass. The
-        winner has the largest logit plus Gumbel noise `-log(-log(u))`, where
+        After temperature, top_k keeps the logits that reach the k-th largest. Of those, top_p keeps
+        a logit if the strictly larger ones have less than top_p of the probability mass. The
+        sampled token has the largest logit plus Gumbel noise `-log(-log(u))`, where
 
-            u = ((mix(mix(token + keys[0]) + keys[1]) >> 9) + 0.5) / 2**23
+            u = ((mix(mix(token + noise_keys[0]) + noise_keys[1]) >> 9) + 0.5) / 2**23
 
-        A row that holds NaN or +inf, or nothing finite, gives -1: there is no right token.
+        A row that holds NaN or +inf, or nothing finite, has no valid token and gives -1.
         """
 
-    # Transfer. These may be called from a second thread, beside the ops above.
+    # KV transfer. These may be called from a second thread, concurrently with the ops above.
 
     @abstractmethod
     def gather(self, staging: Tensor, rows: StagedRows) -> None:
@@ -440,7 +459,7 @@ class Ops(ABC):
 
     @abstractmethod
     def verify(self, num_damaged: Tensor, staging: Tensor, rows: StagedRows) -> None:
-        """Add to int32 damaged[L] each layer's count of rows that fail their checksum.
+        """Add to int32 num_damaged[L] each layer's count of rows that fail their checksum.
 
         No page is read: `rows.data` gives only the shape and dtype.
         """

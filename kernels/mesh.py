@@ -1,7 +1,8 @@
-"""How the ranks of one worker exchange activations: NCCL on CUDA, gloo on the CPU.
+"""The process groups through which a worker's ranks exchange activations.
 
-This is plain torch code, which a model runs through `Ops.eager`. On CUDA none of it waits for the
-host. No global process group is used, so ranks may also be threads of one process.
+They use NCCL on CUDA and gloo on the CPU. This is plain torch code, which a model runs through
+`Ops.eager`, and on CUDA none of it synchronises with the host. No global process group is used, so
+ranks may also be threads of one process.
 """
 
 from __future__ import annotations
@@ -25,41 +26,52 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from ..core.errors import ConfigError
 from ..core.parallel import RankInfo
 
-# How long a rank waits for a peer within one exchange. Between steps no clock runs, and on the CPU
-# a peer that has died is noticed at once.
+# How long a rank waits for a peer within one collective. There is no timeout between steps, and on
+# the CPU a peer that has died is noticed at once.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
-# How many steps a stage may be ahead of the next one, which bounds the copies that wait for it.
+# How many steps a pipeline stage may run ahead of the next. This bounds the buffered activations.
 MAX_PENDING_SENDS = 32
 
-# torch's type stubs lack the methods of a bare back end.
-_Group = Any
+# The ranks of the two ends of a PipelineLink, within its own process group.
+_SENDER = 0
+_RECEIVER = 1
+_UNUSED_TAG = 1 << 30
+
+# A gloo or NCCL process group. torch's type stubs lack the methods of these bare back ends.
+_ProcessGroup = Any
+# Creates a process group from a store, this process's rank in the group, and the group's size.
+_GroupFactory = Callable[[Store, int, int], _ProcessGroup]
 
 
 class CommGroup:
-    """Ranks that make the same calls, in the same order, with tensors of the same shapes."""
+    """A process group and its collectives.
 
-    def __init__(self, group: _Group) -> None:
+    All of its ranks must make the same calls, in the same order, with tensors of the same shapes.
+    """
+
+    def __init__(self, group: _ProcessGroup) -> None:
         self._group = group
         self.rank: int = group.rank()
         self.size: int = group.size()
 
     def all_to_all(self, parts: Tensor) -> Tensor:
-        """Give parts[r] to rank r. Returns the part that each rank had for this one."""
+        """Send parts[r] to rank r, and return the part that each rank sent to this one."""
         parts = parts.contiguous()
         received = torch.empty_like(parts)
         self._group.alltoall_base(received, parts, [], []).wait()
         return received
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, along a new first axis."""
-        if not x.is_cuda:  # one round of messages, where gloo's own gather takes one for each rank
+        """Return every rank's x, along a new first axis."""
+        if not x.is_cuda:
+            # This is one round of messages. gloo's own all-gather takes a round for each rank.
             return self.all_to_all(x.expand(self.size, *x.shape))
         gathered = x.new_empty(self.size, *x.shape)
         self._group._allgather_base(gathered, x.contiguous()).wait()
         return gathered
 
     def all_reduce(self, x: Tensor) -> None:
-        """Replace x by the ranks' sum, which has the same bits on all of them."""
+        """Replace x by its sum over the ranks, which has the same bits on all of them."""
         if x.is_cuda:
             total = x.contiguous()
             self._group.allreduce([total]).wait()
@@ -69,74 +81,88 @@ class CommGroup:
 
 
 def sum_in_order(parts: Tensor) -> Tensor:
-    """Sum over the first axis, so that no element's result depends on where it lies."""
+    """Sum over the first axis in a fixed order, so that every element is rounded the same way."""
     return functools.reduce(torch.add, parts.unbind())
 
 
 class PipelineLink:
-    """From a rank to the one with the same TP rank in the next stage."""
+    """A one-way connection from a rank to the rank with the same TP rank in the next stage."""
 
-    def __init__(self, group: _Group) -> None:
+    def __init__(self, group: _ProcessGroup) -> None:
         self._group = group
-        self._sent: deque[tuple[dist.Work, Tensor]] = deque()
+        self._pending: deque[tuple[dist.Work, Tensor]] = deque()
 
     def send(self, x: Tensor) -> None:
-        """Returns without waiting for the receiver. x may then be overwritten."""
+        """Send a copy of x without waiting for the receiver, unless it is far behind."""
         # gloo counts a message as complete only after it has been waited for.
-        while self._sent and (
-            self._sent[0][0].is_completed() or len(self._sent) >= MAX_PENDING_SENDS
-        ):
-            self._sent[0][0].wait()
-            self._sent.popleft()
-        kept = x.clone(memory_format=torch.contiguous_format)
-        self._sent.append((self._group.send([kept], 1, 0), kept))
+        while self._pending:
+            oldest, _ = self._pending[0]
+            if not oldest.is_completed() and len(self._pending) < MAX_PENDING_SENDS:
+                break
+            oldest.wait()
+            self._pending.popleft()
+        buffer = x.clone(memory_format=torch.contiguous_format)
+        work = self._group.send([buffer], _RECEIVER, 0)
+        self._pending.append((work, buffer))
 
     def receive(self, out: Tensor) -> None:
-        dense = out.contiguous()
-        self._group.recv([dense], 0, 0).wait()
-        out.copy_(dense)
+        buffer = out.contiguous()
+        self._group.recv([buffer], _SENDER, 0).wait()
+        out.copy_(buffer)
 
 
 class Mesh:
-    """One rank's connections. Those that its layout has no use for are None."""
+    """One rank's TP and DCP groups and pipeline links. Those that it does not need are None."""
 
-    def __init__(self, rank_info: RankInfo, connect: Callable[[str, int, int], _Group]) -> None:
-        layout, stage, tp_rank = rank_info.parallel, rank_info.stage, rank_info.tp_rank
+    def __init__(
+        self, rank_info: RankInfo, connect: Callable[[str, int, int], _ProcessGroup]
+    ) -> None:
+        """`connect(name, rank, size)` joins the process group of that name."""
         self.rank_info = rank_info
-        self._groups: list[_Group] = []
+        self.tp: CommGroup | None = None
+        self.dcp: CommGroup | None = None
+        self.previous_stage: PipelineLink | None = None
+        self.next_stage: PipelineLink | None = None
+        self._groups: list[_ProcessGroup] = []
 
-        def group(name: str, rank: int, size: int) -> _Group:
-            self._groups.append(connect(name, rank, size))
-            return self._groups[-1]
+        def join(name: str, rank: int, size: int) -> _ProcessGroup:
+            group = connect(name, rank, size)
+            self._groups.append(group)
+            return group
 
-        self.tp = self.dcp = self.previous_stage = self.next_stage = None
-        if layout.tp > 1:
-            self.tp = CommGroup(group(f"tp-{stage}", tp_rank, layout.tp))
-        if layout.dcp == layout.tp:
+        parallel = rank_info.parallel
+        if parallel.tp > 1:
+            self.tp = CommGroup(join(f"tp-{rank_info.stage}", rank_info.tp_rank, parallel.tp))
+        if parallel.dcp == parallel.tp:
             self.dcp = self.tp
-        elif layout.dcp > 1:
-            self.dcp = CommGroup(
-                group(f"dcp-{rank_info.rank // layout.dcp}", rank_info.dcp_rank, layout.dcp)
-            )
-        if stage > 0:
-            self.previous_stage = PipelineLink(group(f"link-{rank_info.rank - layout.tp}", 1, 2))
-        if stage < layout.pp - 1:
-            self.next_stage = PipelineLink(group(f"link-{rank_info.rank}", 0, 2))
+        elif parallel.dcp > 1:
+            name = f"dcp-{rank_info.rank // parallel.dcp}"
+            self.dcp = CommGroup(join(name, rank_info.dcp_rank, parallel.dcp))
+        # A link is named after its sender's rank.
+        if rank_info.stage > 0:
+            name = f"link-{rank_info.rank - parallel.tp}"
+            self.previous_stage = PipelineLink(join(name, _RECEIVER, size=2))
+        if rank_info.stage < parallel.pp - 1:
+            self.next_stage = PipelineLink(join(f"link-{rank_info.rank}", _SENDER, size=2))
 
     def with_rank_info(self, rank_info: RankInfo) -> Mesh:
-        """The same connections, for a model with other layers, and maybe with a single stage."""
+        """Share these groups with a model that has other layers, and perhaps only one stage."""
         view = copy.copy(self)
         view.rank_info = rank_info
         if rank_info.parallel.pp == 1:
-            view.previous_stage = view.next_stage = None
+            view.previous_stage = None
+            view.next_stage = None
         return view
 
     def close(self) -> None:
-        """Any thread may call this. On the CPU, exchanges that wait here or for this rank fail."""
+        """Close every group, from any thread.
+
+        On the CPU, this fails the collectives that this rank waits in, or that wait for it.
+        """
         while self._groups:
             group = self._groups.pop()
             if isinstance(group, dist.ProcessGroupGloo):
-                _hang_up(group)
+                _abort_gloo(group)
             else:
                 group.abort()
 
@@ -144,13 +170,26 @@ class Mesh:
 def join_mesh(
     rank_info: RankInfo, store: Store, device: torch.device, host: str = "127.0.0.1"
 ) -> Mesh:
-    """Block until every rank of the layout has joined. A store serves one mesh, once.
+    """Create this rank's mesh, and block until every rank of the worker has joined.
 
-    `host` is this rank's own address, the only one that it listens on.
+    A store can serve only one mesh, once. `host` is this rank's own address, and the only one that
+    it listens on.
     """
-    backend = _nccl(host) if device.type == "cuda" else _gloo(host)
-    mesh = Mesh(rank_info, lambda name, rank, size: backend(PrefixStore(name, store), rank, size))
-    # NCCL connects on the first use of each pattern, and blocks the host while it does.
+    create_group = _nccl_factory(host) if device.type == "cuda" else _gloo_factory(host)
+
+    def connect(name: str, rank: int, size: int) -> _ProcessGroup:
+        return create_group(PrefixStore(name, store), rank, size)
+
+    mesh = Mesh(rank_info, connect)
+    _warm_up(mesh, device)
+    store.set(f"joined-{rank_info.rank}", "")
+    keys = [f"joined-{rank}" for rank in range(rank_info.parallel.world_size)]
+    store.wait(keys, COLLECTIVE_TIMEOUT)
+    return mesh
+
+
+def _warm_up(mesh: Mesh, device: torch.device) -> None:
+    """Run each collective once: NCCL connects on first use, and blocks the host while it does."""
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         probe = torch.zeros(1, device=device)
         if mesh.tp:
@@ -161,43 +200,43 @@ def join_mesh(
             mesh.previous_stage.receive(probe)
         if mesh.next_stage:
             mesh.next_stage.send(probe)
-    store.set(f"joined-{rank_info.rank}", "")
-    store.wait(
-        [f"joined-{rank}" for rank in range(rank_info.parallel.world_size)], COLLECTIVE_TIMEOUT
-    )
-    return mesh
 
 
-def _gloo(host: str) -> Callable[[Store, int, int], _Group]:
+def _gloo_factory(host: str) -> _GroupFactory:
     gloo = cast(Any, dist.ProcessGroupGloo)
     options = gloo._Options()
-    # Left to itself, gloo would listen on whatever address the machine's name has.
-    options._devices = [gloo.create_device(hostname=_address(host), lazy_init=False)]
-    options._threads, options._timeout = 1, COLLECTIVE_TIMEOUT
+    # By default, gloo would listen on whatever address the machine's name resolves to.
+    options._devices = [gloo.create_device(hostname=_resolve(host), lazy_init=False)]
+    options._threads = 1
+    options._timeout = COLLECTIVE_TIMEOUT
     return lambda store, rank, size: gloo(store, rank, size, options)
 
 
-def _nccl(host: str) -> Callable[[Store, int, int], _Group]:
-    address = _address(host)
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"  # it takes no address, and no option
-            break
-    else:
-        raise ConfigError(f"{host}: no network interface of this machine has that address")
+def _nccl_factory(host: str) -> _GroupFactory:
+    # NCCL takes only an interface's name, and only from the environment.
+    os.environ["NCCL_SOCKET_IFNAME"] = f"={_find_interface(host)}"
     nccl = cast(Any, dist).ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = COLLECTIVE_TIMEOUT
     return lambda store, rank, size: nccl(store, rank, size, options)
 
 
-def _address(host: str) -> str:
-    return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+def _find_interface(host: str) -> str:
+    address = _resolve(host)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    raise ConfigError(f"{host}: no network interface of this machine has that address")
 
 
-def _hang_up(group: _Group) -> None:
-    """gloo cannot abort, but closes all of a group's connections once any wait has timed out."""
+def _resolve(host: str) -> str:
+    *_, socket_address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
+    return str(socket_address[0])
+
+
+def _abort_gloo(group: _ProcessGroup) -> None:
+    """Close a gloo group. It has no abort, but closes all its connections when a wait times out."""
     for peer in range(group.size()):
         if peer != group.rank():
             with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1)], peer, 1 << 30).wait(timedelta(milliseconds=1))
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

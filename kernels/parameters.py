@@ -1,4 +1,4 @@
-"""The parameters of ops that have many. interface.py explains the letters."""
+"""Argument bundles for the ops that take many parameters. interface.py lists the shape letters."""
 
 from __future__ import annotations
 
@@ -10,74 +10,75 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class QKNorms:
-    """The RMS norm that each head of queries, and each head of keys, passes before RoPE."""
+    """The RMS norms that are applied to each query head and each key head before RoPE."""
 
-    query_gain: Tensor  # [D] float32 gain
-    key_gain: Tensor
+    query_gain: Tensor  # [D] float32
+    key_gain: Tensor  # [D] float32
     epsilon: float
 
 
 @dataclass(frozen=True)
 class RopeArgs:
-    """The arguments of `rope`."""
+    """The arguments that `Ops.qk_norm_rope_store` passes to `Ops.rope`."""
 
     cos_sin: Tensor
     interleaved: bool = False
-    rotate_keys: bool = True  # or only the queries turn
+    rotate_keys: bool = True  # if False, only the queries are rotated
 
 
 @dataclass(frozen=True)
 class DecayArgs:
-    """From a token's `forget` input to g, the logarithm of what a recurrent state keeps.
+    """The parameters that turn a token's `forget` input into g, a recurrent state's log decay.
 
     g = -rate * softplus(forget + bias), or with a floor, floor * sigmoid(rate * (forget + bias)).
-    g may be far below -100, so a kernel may exponentiate sums of it, but never their negatives.
+    g may be far below -100, so a kernel may exponentiate sums of g, but never their negatives.
     """
 
     rate: Tensor  # [H] float32, positive
-    bias: Tensor  # [H, 1] float32, or [H, K] where each row of a state decays by itself
+    bias: Tensor  # [H, 1] float32, or [H, K] if each row of a state has its own decay
     floor: float = 0.0  # negative if set
 
 
 @dataclass(frozen=True)
 class RoutingArgs:
-    """How a token chooses experts. Its scores are the softmax, or the sigmoids, of its logits."""
+    """How a token chooses its experts. Scores are the softmax or the sigmoids of its logits."""
 
     score: Literal["softmax", "sigmoid"]
-    bias: Tensor | None = None  # [E] float32. Experts rank by score + bias; without one, by logit
-    num_groups: int = 1  # of consecutive experts; a group ranks by the sum of its best two
-    topk_groups: int = 1  # only the experts of the best groups can be chosen
+    bias: Tensor | None = None  # [E] float32. Experts rank by score + bias, or by logit if None
+    num_groups: int = 1  # groups of consecutive experts; a group ranks by the sum of its best two
+    topk_groups: int = 1  # only the experts of this many best groups can be chosen
     renormalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
     scale: float = 1.0  # then multiply them by this
 
 
 @dataclass(frozen=True)
 class PoolingArgs:
-    """How P consecutive tokens' index keys become one. The tensors are float32."""
+    """How the indexer merges the keys of P consecutive tokens into one. Tensors are float32."""
 
-    gain: Tensor  # [D] of the layer norm that each key passes first
-    bias: Tensor  # [D]
+    gain: Tensor  # [D], of the layer norm that is applied to each key first
+    bias: Tensor  # [D], of the same norm
     epsilon: float
-    offsets: Tensor  # [P, D] added to the gates, by place in the pool
+    offsets: Tensor  # [P, D], added to the gates by position in the pool
 
 
 @dataclass(frozen=True)
 class SparseSelection:
-    """Sparse attention. Pool `i` is tokens [i * size, (i + 1) * size).
+    """The pools of tokens that each query attends to in sparse attention.
 
-    The token at position p sees its chosen pools, and the unfinished one: tokens
-    [(p + 1) // size * size, p]. So a token that ends a pool sees itself only if it chose that pool.
+    Pool `i` is tokens [i * pool_size, (i + 1) * pool_size). The token at position p sees its chosen
+    pools and the incomplete one, which is tokens [(p + 1) // pool_size * pool_size, p]. So a token
+    that completes a pool sees itself only if it chose that pool.
     """
 
-    pools: Tensor  # [T, B] int32, as `select_pools` writes it
+    pools: Tensor  # [T, B] int32, as `Ops.select_pools` writes it
     pool_size: int
 
 
 @dataclass(frozen=True)
 class HyperConnectionArgs:
-    """The parameters of `weigh_streams`, for M residual streams. The tensors are float32."""
+    """The parameters of `Ops.hyper_connection_weights`, for M residual streams."""
 
-    scale: Tensor  # [(2 + M) * M]
-    bias: Tensor  # [(2 + M) * M]
-    iterations: int  # at least 1
+    scale: Tensor  # [(2 + M) * M] float32
+    bias: Tensor  # [(2 + M) * M] float32
+    iterations: int  # of Sinkhorn normalisation, at least 1
     epsilon: float

@@ -1,4 +1,4 @@
-"""Choose the device and the back end."""
+"""The choice of a back end, and with it of the device."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ log = logging.getLogger(__name__)
 
 
 def select_ops(dtype: str, name: str | None = None) -> Ops:
-    """Triton if there is a GPU, else C, else torch. `name` or KVSPAN_KERNELS insists on one."""
+    """Create the Triton back end if there is a GPU, else the C one if it builds, else torch's.
+
+    `name`, or failing that KVSPAN_KERNELS, forces a back end.
+    """
     name = name or os.environ.get("KVSPAN_KERNELS") or "auto"
-    element: torch.dtype = getattr(torch, dtype)
+    torch_dtype: torch.dtype = getattr(torch, dtype)
     if name == "triton" or (name == "auto" and torch.cuda.is_available()):
         from .triton.ops import TritonOps
 
-        return TritonOps(element)
+        return TritonOps(torch_dtype)
     if name in ("c", "auto"):
         from .c.build import BuildError
         from .c.ops import COps
 
         try:
-            return COps(element)
+            return COps(torch_dtype)
         except BuildError as error:
             if name == "c":
                 raise
             log.warning("Using torch kernels, which are several times slower: %s", error)
     elif name != "torch":
         raise ConfigError(f"KVSPAN_KERNELS: expected auto, triton, c or torch, got {name!r}")
-    return TorchOps(element)
+    return TorchOps(torch_dtype)

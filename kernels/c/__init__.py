@@ -1,1 +1,1 @@
-"""The CPU back end."""
+"""The back end for CPUs, written in C and compiled on first use."""

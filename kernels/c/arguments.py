@@ -1,4 +1,4 @@
-"""What the C functions assume of their tensors, and the fields of the structs that they share."""
+"""Checks of the tensors that are passed to C, and the fields of the structs that ops share."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import torch
 from torch import Tensor
 
 from ..interface import ForwardBatch, PagedCache, StagedRows
-from .commands import FLOATS
+from .commands import FLOAT_TYPES
 
+# Passed in place of an optional tensor that is None.
 ABSENT = torch.empty(0)
 
 
 def expect(dtype: torch.dtype, shape: tuple[int, ...], *tensors: Tensor) -> None:
+    """Assert that each tensor has this dtype and shape."""
     for tensor in tensors:
         assert tensor.dtype is dtype, f"expected {dtype}, got {tensor.dtype}"
         assert tensor.shape == shape, f"expected shape {tuple(shape)}, got {tuple(tensor.shape)}"
 
 
 def expect_rows(dtype: torch.dtype, shape: tuple[int, ...], *tensors: Tensor) -> None:
+    """Like `expect`, and assert that the last dimension is contiguous."""
     expect(dtype, shape, *tensors)
     for tensor in tensors:
         assert tensor.stride()[-1] == 1 or shape[-1] == 1, "the last dimension must be contiguous"
@@ -31,50 +34,53 @@ def expect_indices(shape: tuple[int, ...], *tensors: Tensor) -> None:
     expect(torch.int32, shape, *tensors)
 
 
-def optional(shape: tuple[int, ...], tensor: Tensor | None) -> Tensor:
-    """float32 values, or an empty tensor in their place."""
+def optional_floats(shape: tuple[int, ...], tensor: Tensor | None) -> Tensor:
+    """Check and return an optional float32 tensor, or return ABSENT if it is None."""
     if tensor is None:
         return ABSENT
     expect_floats(shape, tensor)
     return tensor
 
 
-def paged(cache: PagedCache) -> tuple[Tensor | int, ...]:
-    """The fields of `Paged` in cache.h."""
-    data, scales = cache.data, cache.scales
+def cache_fields(cache: PagedCache) -> tuple[Tensor | int, ...]:
+    """Check a cache, and return the fields of `PagedCache` in cache.h."""
+    data = cache.data
+    scales = cache.scales
     assert cache.block_table.dtype is torch.int32 and cache.block_table.ndim == 2
     assert 0 <= cache.dcp_rank < cache.dcp_size
     if scales is None:
-        assert data.dtype in FLOATS, f"a cache of {data.dtype}"
-        return data, cache.block_table, ABSENT, cache.dcp_rank, cache.dcp_size
-    assert data.dtype is torch.float8_e4m3fn, f"scales for a cache of {data.dtype}"
-    expect_rows(torch.float32, data.shape[:3], scales[..., 0])
+        assert data.dtype in FLOAT_TYPES, f"a cache of {data.dtype}"
+        scales = ABSENT
+    else:
+        assert data.dtype is torch.float8_e4m3fn, f"scales for a cache of {data.dtype}"
+        expect_rows(torch.float32, data.shape[:3], scales[..., 0])
     return data, cache.block_table, scales, cache.dcp_rank, cache.dcp_size
 
 
-def whole(cache: PagedCache, heads: int, width: int) -> tuple[Tensor | int, ...]:
-    """`paged`, for contiguous rows that are neither fp8 nor split by token."""
-    pages, _, rows, _ = cache.data.shape
-    expect_rows(cache.data.dtype, (pages, heads, rows, width), cache.data)
+def plain_cache_fields(cache: PagedCache, num_heads: int, width: int) -> tuple[Tensor | int, ...]:
+    """Like `cache_fields`, for an op that needs contiguous rows and takes neither fp8 nor DCP."""
+    num_pages, _, rows_per_page, _ = cache.data.shape
+    expect_rows(cache.data.dtype, (num_pages, num_heads, rows_per_page, width), cache.data)
     assert cache.scales is None and cache.dcp_size == 1
-    return paged(cache)
+    return cache_fields(cache)
 
 
-def batched(batch: ForwardBatch, tokens: int) -> tuple[Tensor, ...]:
-    """The fields of `Batch` in cache.h."""
-    sequences = batch.req_slots.shape[0]
-    expect_indices((tokens,), batch.positions, batch.token_req_slots)
-    expect_indices((sequences,), batch.req_slots)
-    expect_indices((sequences + 1,), batch.query_start_loc)
+def batch_fields(batch: ForwardBatch, num_tokens: int) -> tuple[Tensor, ...]:
+    """Check a batch, and return the fields of `ForwardBatch` in cache.h."""
+    num_seqs = batch.req_slots.shape[0]
+    expect_indices((num_tokens,), batch.positions, batch.token_req_slots)
+    expect_indices((num_seqs,), batch.req_slots)
+    expect_indices((num_seqs + 1,), batch.query_start_loc)
     return batch.positions, batch.token_req_slots, batch.query_start_loc, batch.req_slots
 
 
-def staged(staging: Tensor, rows: StagedRows) -> tuple[Tensor | int, ...]:
-    """The fields of `Staged` in transfer.c."""
-    _, layers, heads, _, width = rows.data.shape
-    item = rows.data.element_size()
-    assert item <= 4 and width * item % 4 == 0
+def staging_fields(staging: Tensor, rows: StagedRows) -> tuple[Tensor | int, ...]:
+    """Check a transfer's arguments, and return the fields of `StagedRows` in transfer.c."""
+    _, num_layers, num_heads, _, width = rows.data.shape
+    item_size = rows.data.element_size()
+    row_bytes = width * item_size
+    assert item_size <= 4 and row_bytes % 4 == 0
     expect_rows(torch.uint8, (staging.shape[0],), staging)
     expect_indices((rows.locations.shape[0], 3), rows.locations)
-    expect(torch.int64, (layers, 3), rows.layers)
-    return staging, rows.locations, rows.layers, heads, width * item, rows.first_head
+    expect(torch.int64, (num_layers, 3), rows.layers)
+    return staging, rows.locations, rows.layers, num_heads, row_bytes, rows.first_head

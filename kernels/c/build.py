@@ -1,4 +1,4 @@
-"""Compile the C sources on first use, and keep the library for next time."""
+"""Compile the C sources on first use, and cache the library."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 
 SOURCES = Path(__file__).parent
-# Results repeat bit for bit only if the compiler fuses no arithmetic of its own accord.
+# Results repeat bit for bit only if the compiler does not fuse arithmetic by itself.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-LINKING = ("-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
+LINK_FLAGS = ("-shared", "-Wl,-Bsymbolic") if platform.system() == "Linux" else ("-shared",)
 
 
 class BuildError(RuntimeError):
@@ -30,30 +30,34 @@ class BuildError(RuntimeError):
 
 
 def cpu_flags() -> tuple[str, ...]:
-    """Flags for this processor. With none, the sources are portable C."""
+    """Return the compiler flags for this processor. With none, the portable code is built."""
     return {"AVX2": AVX2, "AVX512": AVX512}.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
 def load_library() -> ctypes.CDLL:
+    """Load the kernels, and compile them first unless they are cached. Raises BuildError."""
     compiler = tuple(shlex.split(os.environ.get("CC", "")) or ["cc"])
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _load(compiler, (*FLAGS, "-fPIC", "-pthread", *cpu_flags()), Path(cache, "kvspan"))
+    flags = (*FLAGS, "-fPIC", "-pthread", *cpu_flags())
+    return _load(compiler, flags, Path(cache, "kvspan"))
 
 
 @functools.cache
 def _load(compiler: tuple[str, ...], flags: tuple[str, ...], cache: Path) -> ctypes.CDLL:
     # Machines that share a home folder may differ in any of these.
-    maker = (compiler, _run(*compiler, "--version"), platform.machine(), platform.libc_ver())
-    digest = hashlib.sha256(repr((maker, flags, LINKING)).encode())
+    toolchain = (compiler, _run(*compiler, "--version"), platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr((toolchain, flags, LINK_FLAGS)).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    name, command = f"kernels-{digest.hexdigest()[:20]}.so", (*compiler, *flags)
+    name = f"kernels-{digest.hexdigest()[:20]}.so"
+    command = (*compiler, *flags)
 
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(cache / name))
     with contextlib.suppress(OSError):
         return _build(command, cache / name)
-    # The cache is read-only or cannot hold programs. A loaded library outlives its file.
+    # The cache is read-only or noexec. A temporary folder will do, as a loaded library outlives
+    # its file.
     try:
         with tempfile.TemporaryDirectory() as folder:
             return _build(command, Path(folder, name))
@@ -62,38 +66,38 @@ def _load(compiler: tuple[str, ...], flags: tuple[str, ...], cache: Path) -> cty
 
 
 def _build(command: tuple[str, ...], library: Path) -> ctypes.CDLL:
-    """Of processes that start together, one compiles and the others wait for it."""
+    """Build and load the library. Of processes that start together, only one compiles."""
     library.parent.mkdir(parents=True, exist_ok=True)
     with open(library.with_name("build.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with contextlib.suppress(OSError):
             return ctypes.CDLL(str(library))
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            draft = os.path.join(folder, library.name)
+            temporary = os.path.join(folder, library.name)
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 compile_one = functools.partial(_compile, command, folder)
                 objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.c"))))
-            _run(*command, *LINKING, *objects, "-o", draft, "-lm")
-            os.replace(draft, library)
+            _run(*command, *LINK_FLAGS, *objects, "-o", temporary, "-lm")
+            os.replace(temporary, library)
     return ctypes.CDLL(str(library))
 
 
 def _compile(command: tuple[str, ...], folder: str, source: Path) -> str:
-    result = os.path.join(folder, f"{source.stem}.o")
-    _run(*command, "-c", str(source), "-o", result)
-    return result
+    object_file = os.path.join(folder, f"{source.stem}.o")
+    _run(*command, "-c", str(source), "-o", object_file)
+    return object_file
 
 
 def _run(*command: str) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BuildError(
             f"cannot run the C compiler {command[0]!r} ({error.strerror}); "
             "install gcc or clang, or name one in CC"
         ) from error
-    if done.returncode:
+    if process.returncode:
         raise BuildError(
-            f"{command[0]} failed with status {done.returncode}: {done.stderr.strip()[:2000]}"
+            f"{command[0]} failed with status {process.returncode}: {process.stderr.strip()[:2000]}"
         )
-    return done.stdout
+    return process.stdout

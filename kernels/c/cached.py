@@ -1,4 +1,4 @@
-"""The ops in C that read or write a cache. ops.py adds the rest."""
+"""The C back end's ops that read or write a paged cache. ops.py adds the rest."""
 
 from __future__ import annotations
 
@@ -10,20 +10,31 @@ from torch import Tensor
 from ...core.errors import ConfigError
 from ..interface import AttentionMask, ForwardBatch, Ops, PagedCache
 from ..parameters import DecayArgs, PoolingArgs, SparseSelection
-from .arguments import ABSENT, batched, expect_floats, expect_indices, optional, paged, whole
+from .arguments import (
+    ABSENT,
+    batch_fields,
+    cache_fields,
+    expect_floats,
+    expect_indices,
+    optional_floats,
+    plain_cache_fields,
+)
 
-# These ops keep blocks of rows on the stack.
-_WIDEST = 1024
+# Sizes are limited because these ops keep blocks of rows on the stack.
+_MAX_ROW_SIZE = 1024
 
 
 class CachedOps(Ops):
+    """The part of `COps` that uses a paged cache."""
+
     token_minor = frozenset({"key"})
-    _call: Callable[..., None]
+    _call: Callable[..., None]  # `Commands.call`, which COps provides
 
     def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
-        (_, heads, _, size), tokens = cache.data.shape, x.shape[0]
-        expect_floats((tokens, heads, size), x)
-        self._call("store", *paged(cache), x, *batched(batch, tokens))
+        num_tokens = x.shape[0]
+        _, num_heads, _, head_size = cache.data.shape
+        expect_floats((num_tokens, num_heads, head_size), x)
+        self._call("store", *cache_fields(cache), x, *batch_fields(batch, num_tokens))
 
     def attend(
         self,
@@ -37,21 +48,32 @@ class CachedOps(Ops):
         sinks: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> None:
-        tokens, heads, _ = queries.shape
-        (_, kv_heads, rows, key_size), value_size = keys.data.shape, values.data.shape[3]
-        _limit("head size", key_size, value_size)
-        assert values.data.shape[1:3] == (kv_heads, rows) and values.data.dtype == keys.data.dtype
-        assert heads % kv_heads == 0 and rows % 16 == 0
+        num_tokens, num_heads, _ = queries.shape
+        _, num_kv_heads, rows_per_page, key_size = keys.data.shape
+        value_size = values.data.shape[3]
+        _check_sizes("head size", key_size, value_size)
+        assert values.data.shape[1:3] == (num_kv_heads, rows_per_page)
+        assert values.data.dtype == keys.data.dtype
+        assert num_heads % num_kv_heads == 0 and rows_per_page % 16 == 0
         assert keys.data.stride(2) == 1, "keys must be token-minor"
         assert values.data.stride(3) == 1, "values must be token-major"
         assert (keys.dcp_rank, keys.dcp_size) == (values.dcp_rank, values.dcp_size)
-        assert keys.dcp_size == 1 or mask == AttentionMask(), "a split cache has no window or chunk"
-        expect_floats((tokens, heads, key_size), queries)
-        expect_floats((tokens, heads, value_size), out)
-        places = (*paged(keys), *paged(values), *batched(batch, tokens))
-        settings = (float(scale), mask.window, mask.chunk)
-        extras = (optional((heads,), sinks), optional((tokens, heads), lse))
-        self._call("attend", out, queries, *places, *settings, *extras)
+        assert keys.dcp_size == 1 or mask == AttentionMask(), "DCP supports no window or chunk"
+        expect_floats((num_tokens, num_heads, key_size), queries)
+        expect_floats((num_tokens, num_heads, value_size), out)
+        self._call(
+            "attend",
+            out,
+            queries,
+            *cache_fields(keys),
+            *cache_fields(values),
+            *batch_fields(batch, num_tokens),
+            float(scale),
+            mask.window,
+            mask.chunk,
+            optional_floats((num_heads,), sinks),
+            optional_floats((num_tokens, num_heads), lse),
+        )
 
     def causal_conv1d(
         self,
@@ -62,12 +84,20 @@ class CachedOps(Ops):
         conv_state: PagedCache,
         batch: ForwardBatch,
     ) -> None:
-        (tokens, heads, size), count = x.shape, taps.shape[0]
-        _limit("recurrent head size", size)
+        num_tokens, num_heads, head_size = x.shape
+        num_taps = taps.shape[0]
+        _check_sizes("recurrent head size", head_size)
         expect_floats(x.shape, out, x)
-        expect_floats((count, heads, size), taps)
-        slots = (*whole(conv_state, heads, (count - 1) * size), *batched(batch, tokens))
-        self._call("convolve", *slots, out, x, taps, optional((heads, size), bias))
+        expect_floats((num_taps, num_heads, head_size), taps)
+        self._call(
+            "causal_conv1d",
+            *plain_cache_fields(conv_state, num_heads, width=(num_taps - 1) * head_size),
+            *batch_fields(batch, num_tokens),
+            out,
+            x,
+            taps,
+            optional_floats((num_heads, head_size), bias),
+        )
 
     def gated_delta(
         self,
@@ -82,8 +112,7 @@ class CachedOps(Ops):
         batch: ForwardBatch,
     ) -> None:
         expect_floats(values.shape[:2], beta)
-        fields = _scanned(out, queries, keys, values, forget, decay, state, batch)
-        self._call("scan", *fields, beta, ABSENT)
+        self._scan(out, queries, keys, values, forget, decay, state, batch, beta=beta)
 
     def selective_scan(
         self,
@@ -99,8 +128,48 @@ class CachedOps(Ops):
     ) -> None:
         assert forget.shape[2] == 1 and not decay.floor
         expect_floats(values.shape[1:2], skip)
-        fields = _scanned(out, queries, keys, values, forget, decay, state, batch)
-        self._call("scan", *fields, ABSENT, skip)
+        self._scan(out, queries, keys, values, forget, decay, state, batch, skip=skip)
+
+    def _scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        forget: Tensor,
+        decay: DecayArgs,
+        state: PagedCache,
+        batch: ForwardBatch,
+        beta: Tensor = ABSENT,
+        skip: Tensor = ABSENT,
+    ) -> None:
+        """Run the delta rule if `beta` is given, or Mamba2's scan if `skip` is."""
+        num_tokens, num_heads, value_size = values.shape
+        _, num_key_heads, key_size = keys.shape
+        num_decays = forget.shape[2]
+        _check_sizes("recurrent head size", key_size, value_size)
+        assert num_heads % num_key_heads == 0 and num_decays in (1, key_size)
+        assert state.data.dtype is torch.float32
+        expect_floats(values.shape, out, values)
+        expect_floats((num_tokens, num_key_heads, key_size), queries, keys)
+        expect_floats((num_tokens, num_heads, num_decays), forget)
+        expect_floats((num_heads, num_decays), decay.bias)
+        expect_floats((num_heads,), decay.rate)
+        self._call(
+            "scan",
+            *plain_cache_fields(state, num_heads, width=key_size * value_size),
+            *batch_fields(batch, num_tokens),
+            out,
+            queries,
+            keys,
+            values,
+            forget,
+            decay.rate,
+            decay.bias,
+            float(decay.floor),
+            beta,
+            skip,
+        )
 
     def attend_latent(
         self,
@@ -113,18 +182,30 @@ class CachedOps(Ops):
         selection: SparseSelection | None = None,
         lse: Tensor | None = None,
     ) -> None:
-        (tokens, heads, size), (_, kv_heads, _, width) = queries.shape, latents.data.shape
-        _limit("latent size", size, width)
-        assert kv_heads == 1 and latents.data.stride(3) == 1
-        assert rope_queries is not None or width == size
+        num_tokens, num_heads, latent_size = queries.shape
+        _, num_kv_heads, _, width = latents.data.shape
+        _check_sizes("latent size", latent_size, width)
+        assert num_kv_heads == 1 and latents.data.stride(3) == 1
+        assert rope_queries is not None or width == latent_size
         expect_floats(queries.shape, out, queries)
-        pools, pool_size = (selection.pools, selection.pool_size) if selection else (ABSENT, 0)
+        pools = ABSENT
+        pool_size = 0
         if selection:
-            expect_indices((tokens, pools.shape[1]), pools)
-        inputs = (queries, optional((tokens, heads, width - size), rope_queries))
-        places = (*paged(latents), *batched(batch, tokens))
-        settings = (float(scale), pools, pool_size, optional((tokens, heads), lse))
-        self._call("attend_latent", out, *inputs, *places, *settings)
+            pools = selection.pools
+            pool_size = selection.pool_size
+            expect_indices((num_tokens, pools.shape[1]), pools)
+        self._call(
+            "attend_latent",
+            out,
+            queries,
+            optional_floats((num_tokens, num_heads, width - latent_size), rope_queries),
+            *cache_fields(latents),
+            *batch_fields(batch, num_tokens),
+            float(scale),
+            pools,
+            pool_size,
+            optional_floats((num_tokens, num_heads), lse),
+        )
 
     def pool_keys(
         self,
@@ -134,13 +215,21 @@ class CachedOps(Ops):
         pooling: PoolingArgs,
         batch: ForwardBatch,
     ) -> None:
-        _, size = pooling.offsets.shape
-        _limit("index head size", size)
+        _, head_size = pooling.offsets.shape
+        _check_sizes("index head size", head_size)
         expect_floats(pooling.offsets.shape, pooling.offsets)
-        expect_floats((size,), pooling.gain, pooling.bias)
-        caches = [part for cache in (pooled, keys, gates) for part in whole(cache, 1, size)]
-        settings = (pooling.gain, pooling.bias, float(pooling.epsilon), pooling.offsets)
-        self._call("pool_keys", *caches, *settings, *batched(batch, batch.positions.shape[0]))
+        expect_floats((head_size,), pooling.gain, pooling.bias)
+        self._call(
+            "pool_keys",
+            *plain_cache_fields(pooled, num_heads=1, width=head_size),
+            *plain_cache_fields(keys, num_heads=1, width=head_size),
+            *plain_cache_fields(gates, num_heads=1, width=head_size),
+            pooling.gain,
+            pooling.bias,
+            float(pooling.epsilon),
+            pooling.offsets,
+            *batch_fields(batch, num_tokens=batch.positions.shape[0]),
+        )
 
     def select_pools(
         self,
@@ -151,44 +240,27 @@ class CachedOps(Ops):
         pool_size: int,
         batch: ForwardBatch,
     ) -> None:
-        tokens, heads, width = queries.shape
-        _limit("index head size", width)
+        num_tokens, num_heads, head_size = queries.shape
+        _check_sizes("index head size", head_size)
         assert pool_size > 0 and out.shape[1] > 0
         expect_floats(queries.shape, queries)
-        expect_floats((tokens, heads), weights)
-        expect_indices((tokens, out.shape[1]), out)
-        places = (*whole(pooled, 1, width), pool_size, *batched(batch, tokens))
-        self._call("select_pools", out, queries, weights, *places)
+        expect_floats((num_tokens, num_heads), weights)
+        expect_indices((num_tokens, out.shape[1]), out)
+        self._call(
+            "select_pools",
+            out,
+            queries,
+            weights,
+            *plain_cache_fields(pooled, num_heads=1, width=head_size),
+            pool_size,
+            *batch_fields(batch, num_tokens),
+        )
 
 
-def _scanned(
-    out: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    forget: Tensor,
-    decay: DecayArgs,
-    state: PagedCache,
-    batch: ForwardBatch,
-) -> tuple[Tensor | float, ...]:
-    """The fields of `Scan` in recurrent.c that both recurrences have."""
-    (tokens, heads, size), (_, key_heads, key_size) = values.shape, keys.shape
-    _limit("recurrent head size", key_size, size)
-    assert heads % key_heads == 0 and forget.shape[2] in (1, key_size)
-    assert state.data.dtype is torch.float32
-    expect_floats(values.shape, out, values)
-    expect_floats((tokens, key_heads, key_size), queries, keys)
-    expect_floats((tokens, heads, forget.shape[2]), forget)
-    expect_floats((heads, forget.shape[2]), decay.bias)
-    expect_floats((heads,), decay.rate)
-    slots = (*whole(state, heads, key_size * size), *batched(batch, tokens))
-    return *slots, out, queries, keys, values, forget, decay.rate, decay.bias, float(decay.floor)
-
-
-def _limit(what: str, *sizes: int) -> None:
+def _check_sizes(what: str, *sizes: int) -> None:
     for size in sizes:
-        if size % 8 or size > _WIDEST:
+        if size % 8 or size > _MAX_ROW_SIZE:
             raise ConfigError(
-                f"the C kernels need every {what} to be a multiple of 8, up to {_WIDEST}, "
+                f"the C kernels need every {what} to be a multiple of 8, up to {_MAX_ROW_SIZE}, "
                 f"not {size}; KVSPAN_KERNELS=torch takes any"
             )

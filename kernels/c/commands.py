@@ -1,6 +1,7 @@
-"""Calls into C, written as bytes so that a list of them can be run again in one call.
+"""Calls into C, encoded as bytes so that a whole step can be replayed with one call.
 
-op.h describes the other side.
+A command is the address of a C function, the size of its argument struct, and that struct. op.h
+describes the structs, and `run` in pool.c executes the commands.
 """
 
 from __future__ import annotations
@@ -17,40 +18,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-TYPES = FLOATS | {torch.float8_e4m3fn: 3}
+# The values of `Type` in op.h.
+FLOAT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+TYPES = FLOAT_TYPES | {torch.float8_e4m3fn: 3}
 
-_RANKS = 5
-_VIEWS = [struct.Struct("3q" + f"{n}q{8 * (_RANKS - n)}x" * 2).pack for n in range(_RANKS + 1)]
-_HEADER, _INT, _FLOAT = (struct.Struct(form).pack for form in ("2q", "q", "d"))
+_MAX_DIMS = 5
+
+
+def _view_packer(ndim: int) -> Callable[..., bytes]:
+    """Return a function that packs the `TensorView` (op.h) of a tensor with `ndim` dimensions."""
+    padded_array = f"{ndim}q{8 * (_MAX_DIMS - ndim)}x"
+    # The address, the type and the item size come first, and then the sizes and the strides.
+    return struct.Struct(f"3q{padded_array}{padded_array}").pack
+
+
+_VIEW_PACKERS = [_view_packer(ndim) for ndim in range(_MAX_DIMS + 1)]
+_pack_header = struct.Struct("2q").pack
+_pack_int = struct.Struct("q").pack
+_pack_float = struct.Struct("d").pack
 
 
 @dataclass
-class Recording:
-    """Runs of commands with eager code between them, and the memory that they point to."""
+class _Recording:
+    """A captured step: runs of commands, with eager code between them."""
 
-    steps: list[bytes | Callable[[], Any]] = field(default_factory=list)
-    pending: list[bytes] = field(default_factory=list)
-    owners: list[object] = field(default_factory=list)
+    segments: list[bytes | Callable[[], Any]] = field(default_factory=list)
+    pending: list[bytes] = field(default_factory=list)  # the commands since the last segment
+    owners: list[object] = field(default_factory=list)  # keep the commands' memory alive
 
-    def end_run(self) -> None:
+    def flush(self) -> None:
         if self.pending:
-            self.steps.append(b"".join(self.pending))
+            self.segments.append(b"".join(self.pending))
             self.pending.clear()
 
 
-class _PerThread(threading.local):
-    recording: Recording | None = None
+class _ThreadState(threading.local):
+    recording: _Recording | None = None
 
 
 class Commands:
-    """Runs each op at once, unless the calling thread is recording."""
+    """The caller of C ops. It runs each op at once, unless the calling thread is capturing."""
 
     def __init__(
-        self, library: ctypes.CDLL, threads: Callable[[], AbstractContextManager[int]]
+        self, library: ctypes.CDLL, use_threads: Callable[[], AbstractContextManager[int]]
     ) -> None:
-        self._threads, self._local = threads, _PerThread()
-        self._address = functools.cache(lambda op: ctypes.cast(library[op], ctypes.c_void_p).value)
+        """`use_threads()` is entered around each call into C, and gives the number of threads."""
+
+        def address_of(op: str) -> int | None:
+            return ctypes.cast(library[op], ctypes.c_void_p).value
+
+        self._use_threads = use_threads
+        self._thread_state = _ThreadState()
+        self._address_of = functools.cache(address_of)
         # ctypes releases the GIL for the length of the call.
         self._run = library["run"]
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
@@ -58,67 +77,79 @@ class Commands:
 
     def call(self, op: str, *arguments: Tensor | float) -> None:
         """Run or record the C function `op`. Its struct has one field for each argument."""
-        recording = self._local.recording
+        recording = self._thread_state.recording
         if recording is None:
-            return self.call_now(op, *arguments)
+            self.call_now(op, *arguments)
+            return
         recording.pending.append(self._encode(op, arguments))
-        recording.owners += (a.untyped_storage() for a in arguments if isinstance(a, Tensor))
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                recording.owners.append(argument.untyped_storage())
 
-    def keep(self, owner: object) -> None:
-        """Have a recording hold on to memory that its arguments reach only through pointers."""
-        if self._local.recording is not None:
-            self._local.recording.owners.append(owner)
+    def keep_alive(self, owner: object) -> None:
+        """Make the current recording own memory that its arguments reach only through pointers."""
+        if self._thread_state.recording is not None:
+            self._thread_state.recording.owners.append(owner)
 
     def call_now(self, op: str, *arguments: Tensor | float) -> None:
+        """Run the C function `op`, even during a capture."""
         self._execute(self._encode(op, arguments))
 
     def eager(self, code: Callable[[], Any]) -> None:
-        recording = self._local.recording
+        """Run or record Python code, as `Ops.eager` does."""
+        recording = self._thread_state.recording
         if recording is None:
             code()
         else:
-            recording.end_run()
-            recording.steps.append(code)
+            recording.flush()
+            recording.segments.append(code)
 
-    def capture(self, ops: Callable[[], Any]) -> Callable[[], None]:
-        recording, outer = Recording(), self._local.recording
-        self._local.recording = recording
+    def capture(self, run_ops: Callable[[], Any]) -> Callable[[], None]:
+        """Record the ops that `run_ops` calls, and return a callable that replays them."""
+        recording = _Recording()
+        outer_recording = self._thread_state.recording
+        self._thread_state.recording = recording
         try:
-            ops()
+            run_ops()
         finally:
-            self._local.recording = outer
-        recording.end_run()
-        return functools.partial(self.eager, functools.partial(self._replay, recording))
+            self._thread_state.recording = outer_recording
+        recording.flush()
+        replay = functools.partial(self._replay, recording)
+        # Going through `eager` lets another capture record this replay.
+        return functools.partial(self.eager, replay)
 
-    def _replay(self, recording: Recording) -> None:
-        for step in recording.steps:
-            if isinstance(step, bytes):
-                self._execute(step)
+    def _replay(self, recording: _Recording) -> None:
+        for segment in recording.segments:
+            if isinstance(segment, bytes):
+                self._execute(segment)
             else:
-                step()
+                segment()
 
     def _execute(self, commands: bytes) -> None:
-        with self._threads() as threads:
-            fault = self._run(commands, len(commands), threads)
-        if fault:
-            raise RuntimeError(fault.decode())
+        with self._use_threads() as num_threads:
+            error = self._run(commands, len(commands), num_threads)
+        if error:
+            raise RuntimeError(error.decode())
 
     def _encode(self, op: str, arguments: tuple[Tensor | float, ...]) -> bytes:
-        fields = as_struct(arguments)
-        return _HEADER(self._address(op), len(fields)) + fields
+        fields = pack_struct(arguments)
+        return _pack_header(self._address_of(op), len(fields)) + fields
 
 
-def as_struct(fields: Iterable[Tensor | float]) -> bytes:
-    return b"".join(map(_field, fields))
+def pack_struct(fields: Iterable[Tensor | float]) -> bytes:
+    """Encode a C struct: a tensor becomes a `TensorView`, an int an int64, and a float a double."""
+    return b"".join(map(_pack_field, fields))
 
 
-def _field(argument: Tensor | float) -> bytes:
+def _pack_field(argument: Tensor | float) -> bytes:
     if isinstance(argument, int):
-        return _INT(argument)
+        return _pack_int(argument)
     if isinstance(argument, float):
-        return _FLOAT(argument)
+        return _pack_float(argument)
     assert argument.is_cpu, f"a tensor on {argument.device}"
-    strides, dtype = argument.stride(), argument.dtype
-    return _VIEWS[len(strides)](
+    strides = argument.stride()
+    dtype = argument.dtype
+    pack_view = _VIEW_PACKERS[len(strides)]
+    return pack_view(
         argument.data_ptr(), TYPES.get(dtype, -1), dtype.itemsize, *argument.shape, *strides
     )

@@ -1,328 +1,406 @@
-// The ops in which many heads share one cached row: latent attention, and the index that chooses
-// its rows.
+// Ops in which many heads share one cached row: latent attention (MLA), and the indexer that
+// chooses the rows for sparse attention.
 //
-// Lanes hold heads. A token works by itself through a list of rows, which are widened a stretch at
-// a time. So rows may lie anywhere, the cost follows their number, and the result depends on
-// nothing else in the step.
+// Vector lanes hold heads. Each token works alone through its rows, which are widened to float32 a
+// list at a time. So rows may lie anywhere, the cost is proportional to their number, and the
+// result depends on nothing else in the step.
 #include <float.h>
 #include <stdlib.h>
 
 #include "cache.h"
-#include "rank.h"
 #include "tile.h"
+#include "topk.h"
 
-#define LISTED (8 * TILE_ROWS)
-// Widened rows lie this many floats apart beyond their width, so that they do not evict each other.
-#define SPACING 16
+#define MAX_LIST_ROWS (8 * TILE_ROWS)
+// Widened rows are padded by this many floats, so that they do not evict each other from the cache.
+#define ROW_PADDING 16
 
 // One float for each of a panel's heads.
 typedef struct {
-    Floats half[2];
-} Heads;
+    FloatVec half[2];
+} HeadPanel;
 
 // sums[rows] += left[rows][depth] @ right[depth]
-INLINE void add_tile(int rows, Heads *sums, Factors factors) {
-    Floats held[2 * TILE_ROWS];
-    UNROLLED_FOR (int i = 0; i < 2 * rows; i++) held[i] = sums[i / 2].half[i % 2];
-    accumulate(FLOAT32, rows, 2, held, factors);
-    UNROLLED_FOR (int i = 0; i < 2 * rows; i++) sums[i / 2].half[i % 2] = held[i];
+INLINE void add_tile(int rows, HeadPanel *sums, Operands factors) {
+    FloatVec registers[2 * TILE_ROWS];
+    UNROLLED_FOR (int i = 0; i < 2 * rows; i++) {
+        registers[i] = sums[i / 2].half[i % 2];
+    }
+    accumulate(FLOAT32, rows, 2, registers, factors);
+    UNROLLED_FOR (int i = 0; i < 2 * rows; i++) {
+        sums[i / 2].half[i % 2] = registers[i];
+    }
 }
 
-// The same for any even number of rows.
-static void add_product(Heads *sums, int64_t rows, const float *left, int64_t stride, int64_t step,
-                        const Heads *right, int64_t depth) {
-    Walk walk = {(const char *)right, sizeof *right};
+// Like `add_tile`, for any even number of rows.
+static void add_product(HeadPanel *sums, int64_t rows, const float *left, int64_t stride,
+                        int64_t step, const HeadPanel *right, int64_t depth) {
+    StridedPtr walk = {(const char *)right, sizeof *right};
     int64_t r = 0;
-    for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
+    for (; r + TILE_ROWS <= rows; r += TILE_ROWS) {
         add_tile(TILE_ROWS, sums + r,
-                 (Factors){left + r * stride, stride, step, walk, walk, 0, depth});
-    for (; r < rows; r += 2)
-        add_tile(2, sums + r, (Factors){left + r * stride, stride, step, walk, walk, 0, depth});
+                 (Operands){left + r * stride, stride, step, walk, walk, 0, depth});
+    }
+    for (; r < rows; r += 2) {
+        add_tile(2, sums + r, (Operands){left + r * stride, stride, step, walk, walk, 0, depth});
+    }
 }
 
-// to[D] = x[token, first : first + PANEL].T * scale, with zeros for heads that x lacks.
-static void transpose_heads(Heads *to, const View *x, int64_t token, int64_t first, float scale) {
-    memset(to, 0, x->size[2] * sizeof *to);
+// dst[D] = x[token, first : first + PANEL].T * scale, with zeros for heads that x lacks.
+static void transpose_heads(HeadPanel *dst, const TensorView *x, int64_t token, int64_t first,
+                            float scale) {
+    memset(dst, 0, x->size[2] * sizeof *dst);
     for (int64_t h = 0; h < min(PANEL, x->size[1] - first); h++) {
-        const float *from = at(x, token, first + h);
-        for (int64_t d = 0; d < x->size[2]; d++) ((float *)(to + d))[h] = from[d] * scale;
+        const float *src = at(x, token, first + h);
+        for (int64_t d = 0; d < x->size[2]; d++) {
+            ((float *)(dst + d))[h] = src[d] * scale;
+        }
     }
 }
 
-// Up to LISTED rows of one seat.
+// Up to MAX_LIST_ROWS cached rows of one request.
 typedef struct {
-    const Paged *cache;
-    int64_t seat, count;
-    float *rows;  // [LISTED][width + SPACING]
-    int32_t indices[LISTED];
-} List;
+    const PagedCache *cache;
+    int64_t req_slot;
+    int64_t count;
+    float *rows;  // [MAX_LIST_ROWS][width + ROW_PADDING]
+    int32_t indices[MAX_LIST_ROWS];
+} RowList;
 
-static Fault widen_list(const List *list) {
-    const View *data = &list->cache->data;
+static Error widen_list(const RowList *list) {
+    const TensorView *data = &list->cache->data;
     int64_t width = data->size[3];
-    Cached next = find_row(list->cache, list->seat, 0, list->indices[0]);
+    CacheRow next = find_row(list->cache, list->req_slot, 0, list->indices[0]);
     for (int64_t r = 0; r < list->count; r++) {
-        Cached row = next;
+        CacheRow row = next;
         if (!row.at) return NO_SUCH_PAGE;
-        if (r + 1 < list->count) next = find_row(list->cache, list->seat, 0, list->indices[r + 1]);
-        for (int64_t i = 0; i < width * data->item; i += CACHE_LINE)
+        if (r + 1 < list->count) {
+            next = find_row(list->cache, list->req_slot, 0, list->indices[r + 1]);
+        }
+        for (int64_t i = 0; i < width * data->item_size; i += CACHE_LINE) {
             __builtin_prefetch(next.at + i);
-        read_row(list->rows + r * (width + SPACING), data->type, row, width);
+        }
+        read_row(list->rows + r * (width + ROW_PADDING), data->type, row, width);
     }
-    if (list->count % 2) memset(list->rows + list->count * (width + SPACING), 0, 4 * width);
+    if (list->count % 2) {
+        memset(list->rows + list->count * (width + ROW_PADDING), 0, 4 * width);
+    }
     return NULL;
 }
 
-static void score_list(Heads *scores, const List *list, const Heads *queries) {
-    int64_t width = list->cache->data.size[3], count = round_up(list->count, 2);
+static void score_list(HeadPanel *scores, const RowList *list, const HeadPanel *queries) {
+    int64_t width = list->cache->data.size[3];
+    int64_t count = round_up(list->count, 2);
     memset(scores, 0, count * sizeof *scores);
-    add_product(scores, count, list->rows, width + SPACING, 1, queries, width);
+    add_product(scores, count, list->rows, width + ROW_PADDING, 1, queries, width);
 }
 
 typedef struct {
-    View out, queries;
-    View extra;  // or empty
-    Paged latents;
-    Batch batch;
+    TensorView out;
+    TensorView queries;
+    TensorView rope_queries;  // or empty
+    PagedCache latents;
+    ForwardBatch batch;
     double scale;
-    View pools;
-    int64_t pool_size;  // 0 if every token is seen
-    View totals;        // or empty
+    TensorView pools;
+    int64_t pool_size;  // 0 for dense attention
+    TensorView lse;     // or empty
 } AttendLatent;
 
-// The running softmax of one panel of a token's heads.
+// The online softmax of one panel of a token's heads.
 typedef struct {
-    List list;
+    RowList list;
     int64_t size;  // of a value
-    Heads *queries, *sums;
-    Heads largest, total;
-} Reader;
+    HeadPanel *queries;
+    HeadPanel *sums;
+    HeadPanel max_score;
+    HeadPanel sum_exp;
+} SoftmaxState;
 
-static Fault absorb_list(Reader *reader) {
-    List *list = &reader->list;
-    Fault fault = list->count ? widen_list(list) : NULL;
-    if (fault || list->count == 0) return fault;
-    Heads scores[LISTED];
-    score_list(scores, list, reader->queries);
+static Error attend_list(SoftmaxState *state) {
+    RowList *list = &state->list;
+    Error error = list->count ? widen_list(list) : NULL;
+    if (error || list->count == 0) return error;
+    HeadPanel scores[MAX_LIST_ROWS];
+    score_list(scores, list, state->queries);
     for (int half = 0; half < 2; half++) {
-        Floats largest = reader->largest.half[half], total = splat(0);
-        for (int64_t r = 0; r < list->count; r++) largest = larger(scores[r].half[half], largest);
-        for (int64_t r = 0; r < list->count; r++)
-            total += scores[r].half[half] = exponential(scores[r].half[half] - largest);
-        Floats shrink = exponential(reader->largest.half[half] - largest);
-        if (any(shrink != 1))
-            for (int64_t d = 0; d < reader->size; d++) reader->sums[d].half[half] *= shrink;
-        reader->largest.half[half] = largest;
-        reader->total.half[half] = multiply_add(reader->total.half[half], shrink, total);
+        FloatVec max_score = state->max_score.half[half];
+        FloatVec sum_exp = splat(0);
+        for (int64_t r = 0; r < list->count; r++) {
+            max_score = vec_max(scores[r].half[half], max_score);
+        }
+        for (int64_t r = 0; r < list->count; r++) {
+            scores[r].half[half] = vec_exp(scores[r].half[half] - max_score);
+            sum_exp += scores[r].half[half];
+        }
+        FloatVec correction = vec_exp(state->max_score.half[half] - max_score);
+        if (any_lane(correction != 1)) {
+            for (int64_t d = 0; d < state->size; d++) {
+                state->sums[d].half[half] *= correction;
+            }
+        }
+        state->max_score.half[half] = max_score;
+        state->sum_exp.half[half] = fmadd(state->sum_exp.half[half], correction, sum_exp);
     }
-    int64_t stride = list->cache->data.size[3] + SPACING;
-    add_product(reader->sums, reader->size, list->rows, 1, stride, scores, list->count);
+    int64_t stride = list->cache->data.size[3] + ROW_PADDING;
+    add_product(state->sums, state->size, list->rows, 1, stride, scores, list->count);
     list->count = 0;
     return NULL;
 }
 
-// Attend to those of tokens [start, stop) that the cache holds.
-static Fault visit(Reader *reader, int32_t start, int32_t stop) {
-    List *list = &reader->list;
-    int32_t last = held_before(list->cache, stop);
-    Fault fault = NULL;
-    for (int32_t index = held_before(list->cache, start); index < last && !fault; index++) {
+// Attend to those of tokens [start, stop) that this DCP rank holds.
+static Error attend_range(SoftmaxState *state, int32_t start, int32_t stop) {
+    RowList *list = &state->list;
+    int32_t last = local_seq_len(list->cache, stop);
+    Error error = NULL;
+    for (int32_t index = local_seq_len(list->cache, start); index < last && !error; index++) {
         list->indices[list->count++] = index;
-        if (list->count == LISTED) fault = absorb_list(reader);
+        if (list->count == MAX_LIST_ROWS) {
+            error = attend_list(state);
+        }
     }
-    return fault;
+    return error;
 }
 
-static Fault visit_seen(Reader *reader, const AttendLatent *op, int64_t token) {
-    int64_t stop = int_at(&op->batch.positions, token, 0) + 1, size = op->pool_size;
-    int64_t ended = size ? stop / size : 0;
+static Error attend_visible(SoftmaxState *state, const AttendLatent *op, int64_t token) {
+    int64_t stop = int_at(&op->batch.positions, token, 0) + 1;
+    int64_t size = op->pool_size;
+    int64_t num_complete_pools = size ? stop / size : 0;
     for (int64_t b = 0; b < op->pools.size[1]; b++) {
         int64_t pool = int_at(&op->pools, token, b);
-        if (pool >= ended) return "a token chose a pool that lies outside its past";
-        Fault fault = pool < 0 ? NULL : visit(reader, pool * size, (pool + 1) * size);
-        if (fault) return fault;
+        if (pool >= num_complete_pools) return "a token chose a pool that lies outside its past";
+        Error error = pool < 0 ? NULL : attend_range(state, pool * size, (pool + 1) * size);
+        if (error) return error;
     }
-    return visit(reader, ended * size, stop) ?: absorb_list(reader);
+    return attend_range(state, num_complete_pools * size, stop) ?: attend_list(state);
 }
 
-static Fault attend_panel(const AttendLatent *op, int64_t token, int64_t first) {
-    int64_t seat = int_at(&op->batch.token_seats, token, 0);
-    if (seat < 0) return NULL;
-    int64_t size = op->queries.size[2], width = op->latents.data.size[3];
-    _Alignas(CACHE_LINE) float rows[LISTED * (width + SPACING)];
-    _Alignas(CACHE_LINE) Heads queries[width], sums[size];
+static Error attend_panel(const AttendLatent *op, int64_t token, int64_t first) {
+    int64_t req_slot = int_at(&op->batch.token_req_slots, token, 0);
+    if (req_slot < 0) return NULL;
+    int64_t size = op->queries.size[2];
+    int64_t width = op->latents.data.size[3];
+    _Alignas(CACHE_LINE) float rows[MAX_LIST_ROWS * (width + ROW_PADDING)];
+    _Alignas(CACHE_LINE) HeadPanel queries[width];
+    _Alignas(CACHE_LINE) HeadPanel sums[size];
     transpose_heads(queries, &op->queries, token, first, op->scale);
-    transpose_heads(queries + size, &op->extra, token, first, op->scale);
+    transpose_heads(queries + size, &op->rope_queries, token, first, op->scale);
     memset(sums, 0, sizeof sums);
-    Reader reader = {{.cache = &op->latents, .seat = seat, .rows = rows},
-                     size,
-                     queries,
-                     sums,
-                     .largest = {{splat(-FLT_MAX), splat(-FLT_MAX)}}};
-    Fault fault = visit_seen(&reader, op, token);
-    if (fault) return fault;
+    SoftmaxState state = {
+        .list = {.cache = &op->latents, .req_slot = req_slot, .rows = rows},
+        .size = size,
+        .queries = queries,
+        .sums = sums,
+        .max_score = {{splat(-FLT_MAX), splat(-FLT_MAX)}},
+    };
+    Error error = attend_visible(&state, op, token);
+    if (error) return error;
 
     for (int64_t h = 0; h < min(PANEL, op->out.size[1] - first); h++) {
-        float total = ((float *)&reader.total)[h], *out = at(&op->out, token, first + h);
-        if (op->totals.size[0])
-            *(float *)at(&op->totals, token, first + h) =
-                ((float *)&reader.largest)[h] + logf(total);
-        float share = total == 0 ? 0 : 1 / total;
-        for (int64_t d = 0; d < size; d++) out[d] = ((float *)(sums + d))[h] * share;
+        float sum_exp = ((float *)&state.sum_exp)[h];
+        float *out = at(&op->out, token, first + h);
+        if (op->lse.size[0]) {
+            *(float *)at(&op->lse, token, first + h) =
+                ((float *)&state.max_score)[h] + logf(sum_exp);
+        }
+        float inverse_sum = sum_exp == 0 ? 0 : 1 / sum_exp;
+        for (int64_t d = 0; d < size; d++) {
+            out[d] = ((float *)(sums + d))[h] * inverse_sum;
+        }
     }
     return NULL;
 }
 
-// The last tokens see the most, so they go first and threads finish together.
-static Fault attend_panels(const void *arguments, int64_t start, int64_t stop) {
+// The last tokens see the most rows, so they go first, which lets the threads finish together.
+static Error attend_panels(const void *arguments, int64_t start, int64_t stop) {
     const AttendLatent *op = arguments;
-    int64_t panels = divide_up(op->out.size[1], PANEL);
-    Fault fault = NULL;
-    for (int64_t item = start; item < stop && !fault; item++)
-        fault = attend_panel(op, op->out.size[0] - 1 - item / panels, item % panels * PANEL);
-    return fault;
+    int64_t panels = ceil_div(op->out.size[1], PANEL);
+    Error error = NULL;
+    for (int64_t item = start; item < stop && !error; item++) {
+        error = attend_panel(op, op->out.size[0] - 1 - item / panels, item % panels * PANEL);
+    }
+    return error;
 }
 
-Fault attend_latent(const AttendLatent *op, int threads) {
-    int64_t items = op->out.size[0] * divide_up(op->out.size[1], PANEL);
-    int64_t cost = 4 * LISTED * op->out.size[2];
-    return check_batch(&op->batch) ?: parallel(attend_panels, op, items, cost, threads);
+Error attend_latent(const AttendLatent *op, int num_threads) {
+    int64_t items = op->out.size[0] * ceil_div(op->out.size[1], PANEL);
+    int64_t cost = 4 * MAX_LIST_ROWS * op->out.size[2];
+    return check_batch(&op->batch) ?: parallel_for(attend_panels, op, items, cost, num_threads);
 }
 
 typedef struct {
-    Paged pooled, keys, gates;
-    View gain, bias;
+    PagedCache pooled;
+    PagedCache keys;
+    PagedCache gates;
+    TensorView gain;
+    TensorView bias;
     double epsilon;
-    View offsets;
-    Batch batch;
+    TensorView offsets;
+    ForwardBatch batch;
 } PoolKeys;
 
 static void layer_norm(const PoolKeys *op, float *x, int64_t size) {
-    Floats sums = splat(0), squares = splat(0);
-    for (int64_t i = 0; i < size; i += LANES) sums += load(x + i);
-    float mean = sum_of(sums) / size;
-    for (int64_t i = 0; i < size; i += LANES)
-        squares = multiply_add(load(x + i) - mean, load(x + i) - mean, squares);
-    float scale = 1 / sqrtf(sum_of(squares) / size + (float)op->epsilon);
-    for (int64_t i = 0; i < size; i += LANES)
-        save(x + i, multiply_add((load(x + i) - mean) * scale, load(at(&op->gain, i, 0)),
-                                 load(at(&op->bias, i, 0))));
+    FloatVec sums = splat(0);
+    FloatVec squares = splat(0);
+    for (int64_t i = 0; i < size; i += LANES) {
+        sums += vec_load(x + i);
+    }
+    float mean = reduce_sum(sums) / size;
+    for (int64_t i = 0; i < size; i += LANES) {
+        squares = fmadd(vec_load(x + i) - mean, vec_load(x + i) - mean, squares);
+    }
+    float scale = 1 / sqrtf(reduce_sum(squares) / size + (float)op->epsilon);
+    for (int64_t i = 0; i < size; i += LANES) {
+        vec_store(x + i, fmadd((vec_load(x + i) - mean) * scale, vec_load(at(&op->gain, i, 0)),
+                               vec_load(at(&op->bias, i, 0))));
+    }
 }
 
-static Fault write_pool(const PoolKeys *op, int64_t seat, int32_t pool) {
-    int64_t members = op->offsets.size[0], size = op->offsets.size[1];
-    float key[size], gate[size], largest[size], totals[size], sums[size];
-    for (int64_t i = 0; i < size; i++) largest[i] = -FLT_MAX, totals[i] = sums[i] = 0;
-    for (int64_t p = 0; p < members; p++) {
-        Cached key_row = find_row(&op->keys, seat, 0, pool * members + p);
-        Cached gate_row = find_row(&op->gates, seat, 0, pool * members + p);
+static Error write_pool(const PoolKeys *op, int64_t req_slot, int32_t pool) {
+    int64_t pool_size = op->offsets.size[0];
+    int64_t size = op->offsets.size[1];
+    float key[size];
+    float gate[size];
+    float max_score[size];
+    float sum_exp[size];
+    float sums[size];
+    for (int64_t i = 0; i < size; i++) {
+        max_score[i] = -FLT_MAX;
+        sums[i] = 0;
+        sum_exp[i] = 0;
+    }
+    for (int64_t p = 0; p < pool_size; p++) {
+        CacheRow key_row = find_row(&op->keys, req_slot, 0, pool * pool_size + p);
+        CacheRow gate_row = find_row(&op->gates, req_slot, 0, pool * pool_size + p);
         if (!key_row.at || !gate_row.at) return NO_SUCH_PAGE;
         read_row(key, op->keys.data.type, key_row, size);
         read_row(gate, op->gates.data.type, gate_row, size);
         layer_norm(op, key, size);
         for (int64_t i = 0; i < size; i += LANES) {
-            Floats score = load(gate + i) + load(at(&op->offsets, p, i));
-            Floats top = larger(score, load(largest + i));
-            Floats shrink = exponential(load(largest + i) - top), weight = exponential(score - top);
-            save(largest + i, top);
-            save(totals + i, multiply_add(load(totals + i), shrink, weight));
-            save(sums + i, multiply_add(load(sums + i), shrink, weight * load(key + i)));
+            FloatVec score = vec_load(gate + i) + vec_load(at(&op->offsets, p, i));
+            FloatVec new_max = vec_max(score, vec_load(max_score + i));
+            FloatVec correction = vec_exp(vec_load(max_score + i) - new_max);
+            FloatVec weight = vec_exp(score - new_max);
+            vec_store(max_score + i, new_max);
+            vec_store(sum_exp + i, fmadd(vec_load(sum_exp + i), correction, weight));
+            vec_store(sums + i, fmadd(vec_load(sums + i), correction, weight * vec_load(key + i)));
         }
     }
-    for (int64_t i = 0; i < size; i += LANES) save(sums + i, load(sums + i) / load(totals + i));
-    Cached row = find_row(&op->pooled, seat, 0, pool);
+    for (int64_t i = 0; i < size; i += LANES) {
+        vec_store(sums + i, vec_load(sums + i) / vec_load(sum_exp + i));
+    }
+    CacheRow row = find_row(&op->pooled, req_slot, 0, pool);
     if (!row.at) return NO_SUCH_PAGE;
     write_row(row, op->pooled.data.type, 1, sums, size);
     return NULL;
 }
 
-static Fault pool_tokens(const void *arguments, int64_t start, int64_t stop) {
+static Error pool_tokens(const void *arguments, int64_t start, int64_t stop) {
     const PoolKeys *op = arguments;
-    Fault fault = NULL;
-    for (int64_t token = start; token < stop && !fault; token++) {
-        int64_t seat = int_at(&op->batch.token_seats, token, 0), members = op->offsets.size[0];
+    Error error = NULL;
+    for (int64_t token = start; token < stop && !error; token++) {
+        int64_t req_slot = int_at(&op->batch.token_req_slots, token, 0);
+        int64_t pool_size = op->offsets.size[0];
         int64_t position = int_at(&op->batch.positions, token, 0);
-        if (seat >= 0 && (position + 1) % members == 0)
-            fault = write_pool(op, seat, position / members);
+        if (req_slot >= 0 && (position + 1) % pool_size == 0) {
+            error = write_pool(op, req_slot, position / pool_size);
+        }
     }
-    return fault;
+    return error;
 }
 
-Fault pool_keys(const PoolKeys *op, int threads) {
-    int64_t tokens = op->batch.positions.size[0], cost = 4 * op->offsets.size[1];
-    return check_batch(&op->batch) ?: parallel(pool_tokens, op, tokens, cost, threads);
+Error pool_keys(const PoolKeys *op, int num_threads) {
+    int64_t num_tokens = op->batch.positions.size[0];
+    int64_t cost = 4 * op->offsets.size[1];
+    return check_batch(&op->batch) ?: parallel_for(pool_tokens, op, num_tokens, cost, num_threads);
 }
 
 typedef struct {
-    View out, queries, weights;
-    Paged pooled;
+    TensorView out;
+    TensorView queries;
+    TensorView weights;
+    PagedCache pooled;
     int64_t pool_size;
-    Batch batch;
+    ForwardBatch batch;
 } SelectPools;
 
-// Offer each of the first `ended` pools to the heap. `queries` is scratch, [panels][D].
-static Fault rank_pools(const SelectPools *op, int64_t token, int64_t ended, Rank *best,
-                        Heads *queries) {
-    int64_t heads = op->queries.size[1], width = op->queries.size[2];
-    for (int64_t first = 0; first < heads; first += PANEL)
+// Score each complete pool and offer it to the heap. `queries` is scratch memory, [panels][D].
+static Error score_pools(const SelectPools *op, int64_t token, int64_t num_complete_pools,
+                         SortKey *heap, HeadPanel *queries) {
+    int64_t heads = op->queries.size[1];
+    int64_t width = op->queries.size[2];
+    for (int64_t first = 0; first < heads; first += PANEL) {
         transpose_heads(queries + first / PANEL * width, &op->queries, token, first, 1);
-    _Alignas(CACHE_LINE) float rows[LISTED * (width + SPACING)];
-    List list = {&op->pooled, int_at(&op->batch.token_seats, token, 0), .rows = rows};
-    for (int64_t base = 0; base < ended; base += LISTED) {
-        list.count = min(LISTED, ended - base);
-        for (int64_t r = 0; r < list.count; r++) list.indices[r] = base + r;
-        Fault fault = widen_list(&list);
-        if (fault) return fault;
-        Floats sums[LISTED] = {0};
-        Heads matches[LISTED];
+    }
+    _Alignas(CACHE_LINE) float rows[MAX_LIST_ROWS * (width + ROW_PADDING)];
+    RowList list = {&op->pooled, int_at(&op->batch.token_req_slots, token, 0), .rows = rows};
+    for (int64_t base = 0; base < num_complete_pools; base += MAX_LIST_ROWS) {
+        list.count = min(MAX_LIST_ROWS, num_complete_pools - base);
+        for (int64_t r = 0; r < list.count; r++) {
+            list.indices[r] = base + r;
+        }
+        Error error = widen_list(&list);
+        if (error) return error;
+        FloatVec sums[MAX_LIST_ROWS] = {0};
+        HeadPanel matches[MAX_LIST_ROWS];
         for (int64_t h = 0; h < heads; h += LANES) {
-            if (h % PANEL == 0) score_list(matches, &list, queries + h / PANEL * width);
-            Floats weights = load_some(at(&op->weights, token, h), heads - h, 0);
+            if (h % PANEL == 0) {
+                score_list(matches, &list, queries + h / PANEL * width);
+            }
+            FloatVec weights = load_partial(at(&op->weights, token, h), heads - h, 0);
             for (int64_t r = 0; r < list.count; r++) {
-                Floats match = larger(splat(0), matches[r].half[h / LANES % 2]);
-                sums[r] = multiply_add(weights, match, sums[r]);
+                FloatVec match = vec_max(splat(0), matches[r].half[h / LANES % 2]);
+                sums[r] = fmadd(weights, match, sums[r]);
             }
         }
-        for (int64_t r = 0; r < list.count; r++)
-            offer(best, op->out.size[1], rank_of(sum_of(sums[r]), base + r));
+        for (int64_t r = 0; r < list.count; r++) {
+            heap_offer(heap, op->out.size[1], make_sort_key(reduce_sum(sums[r]), base + r));
+        }
     }
     return NULL;
 }
 
-static int by_index(const void *a, const void *b) {
-    return index_of(*(const Rank *)a) - index_of(*(const Rank *)b);
+static int compare_by_index(const void *a, const void *b) {
+    return index_of(*(const SortKey *)a) - index_of(*(const SortKey *)b);
 }
 
-static Fault select_for_token(const SelectPools *op, int64_t token, Rank *best, Heads *queries) {
-    int64_t count = op->out.size[1], position = int_at(&op->batch.positions, token, 0);
-    bool padding = int_at(&op->batch.token_seats, token, 0) < 0;
-    int64_t ended = padding ? 0 : (position + 1) / op->pool_size;
-    if (ended <= count) {
-        for (int64_t b = 0; b < count; b++) *(int32_t *)at(&op->out, token, b) = b < ended ? b : -1;
+static Error select_for_token(const SelectPools *op, int64_t token, SortKey *heap,
+                              HeadPanel *queries) {
+    int64_t count = op->out.size[1];
+    int64_t position = int_at(&op->batch.positions, token, 0);
+    bool padding = int_at(&op->batch.token_req_slots, token, 0) < 0;
+    int64_t num_complete_pools = padding ? 0 : (position + 1) / op->pool_size;
+    if (num_complete_pools <= count) {
+        for (int64_t b = 0; b < count; b++) {
+            *(int32_t *)at(&op->out, token, b) = b < num_complete_pools ? b : -1;
+        }
         return NULL;
     }
-    memset(best, 0, count * sizeof *best);
-    Fault fault = rank_pools(op, token, ended, best, queries);
-    if (fault) return fault;
-    qsort(best, count, sizeof *best, by_index);
-    for (int64_t b = 0; b < count; b++) *(int32_t *)at(&op->out, token, b) = index_of(best[b]);
+    memset(heap, 0, count * sizeof *heap);
+    Error error = score_pools(op, token, num_complete_pools, heap, queries);
+    if (error) return error;
+    qsort(heap, count, sizeof *heap, compare_by_index);
+    for (int64_t b = 0; b < count; b++) {
+        *(int32_t *)at(&op->out, token, b) = index_of(heap[b]);
+    }
     return NULL;
 }
 
-static Fault select_for_tokens(const void *arguments, int64_t start, int64_t stop) {
+static Error select_for_tokens(const void *arguments, int64_t start, int64_t stop) {
     const SelectPools *op = arguments;
-    int64_t size = divide_up(op->queries.size[1], PANEL) * op->queries.size[2];
-    int64_t bytes = size * sizeof(Heads) + op->out.size[1] * sizeof(Rank);
-    Heads *queries = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
-    Fault fault = queries ? NULL : NO_MEMORY;
-    for (int64_t token = start; token < stop && !fault; token++)
-        fault = select_for_token(op, token, (Rank *)(queries + size), queries);
+    int64_t size = ceil_div(op->queries.size[1], PANEL) * op->queries.size[2];
+    int64_t bytes = size * sizeof(HeadPanel) + op->out.size[1] * sizeof(SortKey);
+    HeadPanel *queries = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
+    Error error = queries ? NULL : NO_MEMORY;
+    for (int64_t token = start; token < stop && !error; token++) {
+        error = select_for_token(op, token, (SortKey *)(queries + size), queries);
+    }
     free(queries);
-    return fault;
+    return error;
 }
 
-Fault select_pools(const SelectPools *op, int threads) {
+Error select_pools(const SelectPools *op, int num_threads) {
     int64_t cost = op->out.size[1] * op->queries.size[1] * op->queries.size[2] / PANEL;
     return check_batch(&op->batch)
-               ?: parallel(select_for_tokens, op, op->out.size[0], cost, threads);
+               ?: parallel_for(select_for_tokens, op, op->out.size[0], cost, num_threads);
 }

@@ -1,7 +1,8 @@
-// The threads, and the loop that runs a list of commands.
+// The thread pool, and the loop that runs a list of commands.
 //
-// Work is cut into tasks that threads claim one at a time, the caller among them. Nobody waits
-// for a helper to arrive, so one that has no core delays at most the task it holds.
+// Work is split into tasks, which the caller and the helper threads claim one at a time. The caller
+// never waits for a helper to start, so a helper that has no core delays only the task that it has
+// claimed.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
@@ -9,37 +10,42 @@
 
 #include "op.h"
 
-#define MOST_HELPERS 255
+#define MAX_HELPERS 255
 #define TASKS_PER_THREAD 16  // cores are seldom equally fast
-#define LEAST_TASK_CYCLES 24000
-// Long enough to bridge the small ops between two matmuls, also when Python calls each of them.
+#define MIN_TASK_CYCLES 24000
+// How long an idle thread spins before it sleeps. This bridges the small ops between two matmuls,
+// even when Python calls each of them.
 #define SPIN_NANOSECONDS 300000
 
 typedef struct {
-    pthread_cond_t bell;
+    pthread_cond_t wakeup;
     atomic_bool asleep;
 } Sleeper;
 
 static struct {
-    atomic_bool busy;  // its holder alone writes the fields down to `tasks`
-    int started;
-    Work *work;
+    atomic_bool busy;  // only its holder writes the fields down to `num_tasks`
+    int num_started;
+    WorkFn *work;
     const void *arguments;
-    int64_t items, tasks;
-    _Atomic(Fault) fault;
-    atomic_int wanted;  // helpers from this index on stay out
+    int64_t num_items;
+    int64_t num_tasks;
+    _Atomic(Error) error;
+    atomic_int num_wanted;  // helpers from this index on take no tasks
     _Alignas(CACHE_LINE) atomic_long unclaimed;
     _Alignas(CACHE_LINE) atomic_long unfinished;
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
-    Sleeper caller, helpers[MOST_HELPERS];
+    Sleeper caller;
+    Sleeper helpers[MAX_HELPERS];
 } pool;
 
 // Also runs in the child of a fork, which has none of the helpers.
 static void reset(void) {
-    pool.busy = pool.caller.asleep = false;
-    pool.started = pool.unclaimed = 0;
+    pool.caller.asleep = false;
+    pool.busy = false;
+    pool.unclaimed = 0;
+    pool.num_started = 0;
     pthread_mutex_init(&pool.lock, NULL);
-    pthread_cond_init(&pool.caller.bell, NULL);
+    pthread_cond_init(&pool.caller.wakeup, NULL);
 }
 
 __attribute__((constructor)) static void set_up(void) {
@@ -53,57 +59,72 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static bool has_cause(const Sleeper *sleeper) {
+static bool should_run(const Sleeper *sleeper) {
     if (sleeper == &pool.caller) return pool.unfinished == 0;
-    return pool.unclaimed > 0 && sleeper - pool.helpers < pool.wanted;
+    return pool.unclaimed > 0 && sleeper - pool.helpers < pool.num_wanted;
 }
 
-static void await(Sleeper *sleeper) {
-    for (int64_t deadline = now() + SPIN_NANOSECONDS; now() < deadline;)
-        if (has_cause(sleeper)) return;
+static void wait_for_event(Sleeper *sleeper) {
+    for (int64_t deadline = now() + SPIN_NANOSECONDS; now() < deadline;) {
+        if (should_run(sleeper)) return;
+    }
     pthread_mutex_lock(&pool.lock);
-    // Set before the last look, so that whoever gives cause after that look sees it.
+    // Set the flag before the last check, so that a thread that publishes an event after that check
+    // sees it.
     sleeper->asleep = true;
-    if (!has_cause(sleeper)) pthread_cond_wait(&sleeper->bell, &pool.lock);
+    if (!should_run(sleeper)) {
+        pthread_cond_wait(&sleeper->wakeup, &pool.lock);
+    }
     sleeper->asleep = false;
     pthread_mutex_unlock(&pool.lock);
 }
 
 static void wake(Sleeper *sleeper) {
     if (!sleeper->asleep || !atomic_exchange(&sleeper->asleep, false)) return;
-    // Once the lock has been free, the sleeper is either waiting for the bell or past it.
+    // Once this thread has held the lock, the sleeper is either in pthread_cond_wait or past it.
     pthread_mutex_lock(&pool.lock);
     pthread_mutex_unlock(&pool.lock);
-    pthread_cond_signal(&sleeper->bell);
+    pthread_cond_signal(&sleeper->wakeup);
 }
 
-// The work is read only after a claim, because it cannot change while a task is unfinished.
+// Claim one task, if any is left, and run it. The work's description is read only after the claim,
+// because it cannot change while a task is unfinished.
 static void do_one_task(void) {
-    long left = pool.unclaimed;
-    if (left == 0 || !atomic_compare_exchange_strong(&pool.unclaimed, &left, left - 1)) return;
-    int64_t task = pool.tasks - left;
-    int64_t start = task * pool.items / pool.tasks, stop = (task + 1) * pool.items / pool.tasks;
-    Fault fault = pool.work(pool.arguments, start, stop);
-    if (fault) pool.fault = fault;
-    if (--pool.unfinished == 0) wake(&pool.caller);
+    long remaining = pool.unclaimed;
+    if (remaining == 0 ||
+        !atomic_compare_exchange_strong(&pool.unclaimed, &remaining, remaining - 1)) {
+        return;
+    }
+    int64_t task = pool.num_tasks - remaining;
+    int64_t start = task * pool.num_items / pool.num_tasks;
+    int64_t stop = (task + 1) * pool.num_items / pool.num_tasks;
+    Error error = pool.work(pool.arguments, start, stop);
+    if (error) {
+        pool.error = error;
+    }
+    if (--pool.unfinished == 0) {
+        wake(&pool.caller);
+    }
 }
 
-static void *help(void *self) {
+static void *helper_main(void *self) {
     for (;;) {
-        while (has_cause(self)) do_one_task();
-        await(self);
+        while (should_run(self)) {
+            do_one_task();
+        }
+        wait_for_event(self);
     }
     return NULL;
 }
 
 // If the system refuses a thread, the work is shared among fewer.
-static void start_helpers(int wanted) {
-    for (; pool.started < wanted; pool.started++) {
-        Sleeper *helper = &pool.helpers[pool.started];
+static void start_helpers(int num_wanted) {
+    for (; pool.num_started < num_wanted; pool.num_started++) {
+        Sleeper *helper = &pool.helpers[pool.num_started];
         helper->asleep = false;
-        pthread_cond_init(&helper->bell, NULL);
+        pthread_cond_init(&helper->wakeup, NULL);
         pthread_t thread;
-        if (pthread_create(&thread, NULL, help, helper)) return;
+        if (pthread_create(&thread, NULL, helper_main, helper)) return;
 #ifdef __linux__
         pthread_setname_np(thread, "kvspan-kernels");
 #endif
@@ -111,40 +132,52 @@ static void start_helpers(int wanted) {
     }
 }
 
-Fault parallel(Work *work, const void *arguments, int64_t items, int64_t cost, int threads) {
-    if (items == 0) return NULL;
-    int64_t tasks = min(min(items, items * cost / LEAST_TASK_CYCLES), threads * TASKS_PER_THREAD);
-    if (threads < 2 || tasks < 2 || atomic_exchange(&pool.busy, true))
-        return work(arguments, 0, items);
+Error parallel_for(WorkFn *work, const void *arguments, int64_t num_items, int64_t cost,
+                   int num_threads) {
+    if (num_items == 0) return NULL;
+    int64_t num_tasks =
+        min(min(num_items, num_items * cost / MIN_TASK_CYCLES), num_threads * TASKS_PER_THREAD);
+    if (num_threads < 2 || num_tasks < 2 || atomic_exchange(&pool.busy, true)) {
+        return work(arguments, 0, num_items);
+    }
 
-    int wanted = min(min(threads, tasks) - 1, MOST_HELPERS);
-    start_helpers(wanted);
-    pool.work = work, pool.arguments = arguments, pool.items = items, pool.tasks = tasks;
-    pool.fault = NULL;
-    pool.wanted = wanted;
-    pool.unfinished = tasks;
-    pool.unclaimed = tasks;
-    for (int i = 0; i < min(wanted, pool.started); i++) wake(&pool.helpers[i]);
+    int num_wanted = min(min(num_threads, num_tasks) - 1, MAX_HELPERS);
+    start_helpers(num_wanted);
+    pool.work = work;
+    pool.arguments = arguments;
+    pool.num_items = num_items;
+    pool.num_tasks = num_tasks;
+    pool.error = NULL;
+    pool.num_wanted = num_wanted;
+    pool.unfinished = num_tasks;
+    pool.unclaimed = num_tasks;
+    for (int i = 0; i < min(num_wanted, pool.num_started); i++) {
+        wake(&pool.helpers[i]);
+    }
 
-    while (pool.unclaimed > 0) do_one_task();
-    while (pool.unfinished > 0) await(&pool.caller);
-    Fault fault = pool.fault;
+    while (pool.unclaimed > 0) {
+        do_one_task();
+    }
+    while (pool.unfinished > 0) {
+        wait_for_event(&pool.caller);
+    }
+    Error error = pool.error;
     pool.busy = false;
-    return fault;
+    return error;
 }
 
 typedef struct {
-    Fault (*op)(const void *arguments, int threads);
+    Error (*op)(const void *arguments, int num_threads);
     int64_t bytes;  // of the arguments
     char arguments[];
 } Command;
 
-// Run commands that lie end to end, up to the first fault.
-Fault run(const char *commands, int64_t bytes, int threads) {
+// Run the commands that lie end to end in a buffer, and stop at the first error.
+Error run(const char *commands, int64_t bytes, int num_threads) {
     for (const char *next = commands; next < commands + bytes;) {
         const Command *command = (const Command *)next;
-        Fault fault = command->op(command->arguments, threads);
-        if (fault) return fault;
+        Error error = command->op(command->arguments, num_threads);
+        if (error) return error;
         next = command->arguments + command->bytes;
     }
     return NULL;

@@ -1,120 +1,150 @@
-// The ops that work on each token by itself.
+// Ops that treat each token separately.
 #include <math.h>
 
 #include "vector.h"
 
 typedef struct {
-    View out, x, gain;
+    TensorView out;
+    TensorView x;
+    TensorView gain;
     int64_t heads;  // 1 if x is [T, D]
     double epsilon;
     int64_t add;
 } Norm;
 
-static Fault norm_tokens(const void *arguments, int64_t start, int64_t stop) {
+static Error norm_tokens(const void *arguments, int64_t start, int64_t stop) {
     const Norm *op = arguments;
     int64_t size = op->gain.size[0];
     const float *gain = (const float *)op->gain.data;
-    for (int64_t token = start; token < stop; token++)
+    for (int64_t token = start; token < stop; token++) {
         for (int64_t head = 0; head < op->heads; head++) {
-            float *x = at(&op->x, token, head), *out = at(&op->out, token, head);
-            Floats squares = splat(0);
+            float *x = at(&op->x, token, head);
+            float *out = at(&op->out, token, head);
+            FloatVec squares = splat(0);
             for (int64_t i = 0; i < size; i += LANES) {
-                Floats value = load_some(x + i, size - i, 0);
-                squares = multiply_add(value, value, squares);
+                FloatVec value = load_partial(x + i, size - i, 0);
+                squares = fmadd(value, value, squares);
             }
-            float scale = 1 / sqrtf(sum_of(squares) / size + (float)op->epsilon);
+            float scale = 1 / sqrtf(reduce_sum(squares) / size + (float)op->epsilon);
             for (int64_t i = 0; i < size; i += LANES) {
-                Floats y = load_some(x + i, size - i, 0) * scale * load_some(gain + i, size - i, 0);
-                save_some(out + i, op->add ? load_some(out + i, size - i, 0) + y : y, size - i);
+                FloatVec y =
+                    load_partial(x + i, size - i, 0) * scale * load_partial(gain + i, size - i, 0);
+                store_partial(out + i, op->add ? load_partial(out + i, size - i, 0) + y : y,
+                              size - i);
             }
         }
+    }
     return NULL;
 }
 
-Fault rms_norm(const Norm *op, int threads) {
-    return parallel(norm_tokens, op, op->x.size[0], op->heads * op->gain.size[0], threads);
+Error rms_norm(const Norm *op, int num_threads) {
+    return parallel_for(norm_tokens, op, op->x.size[0], op->heads * op->gain.size[0], num_threads);
 }
 
 typedef struct {
-    View x, angles, positions;
+    TensorView x;
+    TensorView cos_sin;
+    TensorView positions;
     int64_t interleaved;
 } Rope;
 
 static void rotate_halves(float *x, const float *cosines, const float *sines, int64_t pairs) {
     for (int64_t i = 0; i < pairs; i += LANES) {
-        int64_t left = pairs - i;
-        Floats a = load_some(x + i, left, 0), b = load_some(x + pairs + i, left, 0);
-        Floats cosine = load_some(cosines + i, left, 0), sine = load_some(sines + i, left, 0);
-        save_some(x + i, a * cosine - b * sine, left);
-        save_some(x + pairs + i, b * cosine + a * sine, left);
+        int64_t remaining = pairs - i;
+        FloatVec a = load_partial(x + i, remaining, 0);
+        FloatVec b = load_partial(x + pairs + i, remaining, 0);
+        FloatVec cosine = load_partial(cosines + i, remaining, 0);
+        FloatVec sine = load_partial(sines + i, remaining, 0);
+        store_partial(x + i, a * cosine - b * sine, remaining);
+        store_partial(x + pairs + i, b * cosine + a * sine, remaining);
     }
 }
 
 static void rotate_neighbours(float *x, const float *cosines, const float *sines, int64_t pairs) {
     for (int64_t i = 0; i < pairs; i++) {
-        float a = x[2 * i], b = x[2 * i + 1];
+        float a = x[2 * i];
+        float b = x[2 * i + 1];
         x[2 * i] = a * cosines[i] - b * sines[i];
         x[2 * i + 1] = b * cosines[i] + a * sines[i];
     }
 }
 
-static Fault rope_tokens(const void *arguments, int64_t start, int64_t stop) {
+static Error rope_tokens(const void *arguments, int64_t start, int64_t stop) {
     const Rope *op = arguments;
     for (int64_t token = start; token < stop; token++) {
         int64_t position = int_at(&op->positions, token, 0);
-        if (!resolve(&position, op->angles.size[0])) return "rope: a position has no angles";
-        for (int64_t head = 0; head < op->x.size[1]; head++)
-            (op->interleaved ? rotate_neighbours : rotate_halves)(
-                at(&op->x, token, head), at(&op->angles, position, 0), at(&op->angles, position, 1),
-                op->angles.size[2]);
-    }
-    return NULL;
-}
-
-Fault rope(const Rope *op, int threads) {
-    return parallel(rope_tokens, op, op->x.size[0], op->x.size[1] * op->angles.size[2], threads);
-}
-
-// An activation is sigmoid(linear * x + cubic * x**3), times x unless it is `bare`.
-typedef struct {
-    View out, gate, up;
-    double linear, cubic;
-    int64_t bare;
-    double limit, shift;
-} Gate;
-
-static Fault gate_tokens(const void *arguments, int64_t start, int64_t stop) {
-    const Gate *op = arguments;
-    int64_t size = op->out.size[1];
-    Floats linear = splat(op->linear), cubic = splat(op->cubic);
-    Floats limit = splat(op->limit), shift = splat(op->shift);
-    for (int64_t token = start; token < stop; token++) {
-        float *out = at(&op->out, token, 0);
-        const float *gate = at(&op->gate, token, 0), *up = at(&op->up, token, 0);
-        for (int64_t i = 0; i < size; i += LANES) {
-            Floats x = smaller(limit, load_some(gate + i, size - i, 0));
-            Floats y = smaller(limit, larger(-limit, load_some(up + i, size - i, 0))) + shift;
-            Floats inner = multiply_add(cubic * x, x, linear) * x;
-            save_some(out + i, times_sigmoid(op->bare ? splat(1) : x, inner) * y, size - i);
+        if (!wrap_index(&position, op->cos_sin.size[0])) {
+            return "rope: a position lies outside the cos_sin table";
+        }
+        for (int64_t head = 0; head < op->x.size[1]; head++) {
+            float *x = at(&op->x, token, head);
+            const float *cosines = at(&op->cos_sin, position, 0);
+            const float *sines = at(&op->cos_sin, position, 1);
+            if (op->interleaved) {
+                rotate_neighbours(x, cosines, sines, op->cos_sin.size[2]);
+            } else {
+                rotate_halves(x, cosines, sines, op->cos_sin.size[2]);
+            }
         }
     }
     return NULL;
 }
 
-Fault gate(const Gate *op, int threads) {
-    return parallel(gate_tokens, op, op->out.size[0], 2 * op->out.size[1], threads);
+Error rope(const Rope *op, int num_threads) {
+    return parallel_for(rope_tokens, op, op->x.size[0], op->x.size[1] * op->cos_sin.size[2],
+                        num_threads);
+}
+
+// An activation is sigmoid(linear * x + cubic * x**3), times x unless `sigmoid_only` is set.
+typedef struct {
+    TensorView out;
+    TensorView gate;
+    TensorView up;
+    double linear;
+    double cubic;
+    int64_t sigmoid_only;
+    double limit;
+    double shift;
+} ActAndMul;
+
+static Error act_and_mul_tokens(const void *arguments, int64_t start, int64_t stop) {
+    const ActAndMul *op = arguments;
+    int64_t size = op->out.size[1];
+    FloatVec linear = splat(op->linear);
+    FloatVec cubic = splat(op->cubic);
+    FloatVec limit = splat(op->limit);
+    FloatVec shift = splat(op->shift);
+    for (int64_t token = start; token < stop; token++) {
+        float *out = at(&op->out, token, 0);
+        const float *gate = at(&op->gate, token, 0);
+        const float *up = at(&op->up, token, 0);
+        for (int64_t i = 0; i < size; i += LANES) {
+            FloatVec x = vec_min(limit, load_partial(gate + i, size - i, 0));
+            FloatVec y = vec_min(limit, vec_max(-limit, load_partial(up + i, size - i, 0))) + shift;
+            FloatVec inner = fmadd(cubic * x, x, linear) * x;
+            store_partial(out + i, times_sigmoid(op->sigmoid_only ? splat(1) : x, inner) * y,
+                          size - i);
+        }
+    }
+    return NULL;
+}
+
+Error act_and_mul(const ActAndMul *op, int num_threads) {
+    return parallel_for(act_and_mul_tokens, op, op->out.size[0], 2 * op->out.size[1], num_threads);
 }
 
 typedef struct {
-    View out, x, index;
-} Take;
+    TensorView out;
+    TensorView x;
+    TensorView index;
+} IndexSelect;
 
-Fault take(const Take *op, int threads) {
-    (void)threads;
+Error index_select(const IndexSelect *op, int num_threads) {
+    (void)num_threads;
     for (int64_t row = 0; row < op->out.size[0]; row++) {
         int64_t index = int_at(&op->index, row, 0);
-        if (!resolve(&index, op->x.size[0])) return "take: an index is out of range";
-        memmove(at(&op->out, row, 0), at(&op->x, index, 0), op->x.size[1] * op->x.item);
+        if (!wrap_index(&index, op->x.size[0])) return "index_select: an index is out of range";
+        memmove(at(&op->out, row, 0), at(&op->x, index, 0), op->x.size[1] * op->x.item_size);
     }
     return NULL;
 }

@@ -1,42 +1,52 @@
-// Rows between pages and staging, and their checksums. `Rows` in interface.py gives the format.
+// Ops that copy rows between pages and staging, and checksum them. `StagedRows` in interface.py
+// gives the format.
 #include "copy.h"
 
-// A run is rows that follow each other in one page. It is cut to fit a buffer of this size.
+// A run is consecutive rows of one page. Runs are split to fit a buffer of this size.
 #define RUN_BYTES (32 << 10)
 #define PREFETCH_BYTES 2048
-#define VERIFIED_AT_ONCE 256
+#define VERIFY_BATCH_ROWS 256
 
 typedef uint32_t Quad __attribute__((vector_size(16)));
 
 typedef struct {
-    View staging, places, layers;
-    int64_t heads, row_bytes, first_head;
-} Staged;
+    TensorView staging;
+    TensorView locations;
+    TensorView layers;
+    int64_t num_heads;
+    int64_t row_bytes;
+    int64_t first_head;
+} StagedRows;
 
 // Where one head of one layer lies in staging.
 typedef struct {
-    char *rows, *checksums;
-    uint32_t identity;
-} Head;
+    char *rows;
+    char *checksums;
+    uint32_t head_hash;
+} StagedHead;
 
-INLINE int64_t layer_field(const Staged *op, int64_t layer, int field) {
+INLINE int64_t layer_field(const StagedRows *op, int64_t layer, int field) {
     return *(int64_t *)at(&op->layers, layer, field);
 }
 
-INLINE Head find_head(const Staged *op, int64_t layer, int64_t head) {
-    int64_t before = head * op->places.size[0];
-    uint32_t identity = layer_field(op, layer, 2) + op->first_head + head;
-    return (Head){op->staging.data + layer_field(op, layer, 0) + before * op->row_bytes,
-                  op->staging.data + layer_field(op, layer, 1) + before * 4, MIX(identity)};
+INLINE StagedHead find_head(const StagedRows *op, int64_t layer, int64_t head) {
+    int64_t rows_before = head * op->locations.size[0];
+    uint32_t head_hash = layer_field(op, layer, 2) + op->first_head + head;
+    return (StagedHead){op->staging.data + layer_field(op, layer, 0) + rows_before * op->row_bytes,
+                        op->staging.data + layer_field(op, layer, 1) + rows_before * 4,
+                        MIX(head_hash)};
 }
 
-static Fault check_staging(const Staged *op) {
-    int64_t rows = op->heads * op->places.size[0], bytes = op->staging.size[0];
+static Error check_staging(const StagedRows *op) {
+    int64_t rows = op->num_heads * op->locations.size[0];
+    int64_t bytes = op->staging.size[0];
     for (int64_t layer = 0; layer < op->layers.size[0]; layer++) {
-        int64_t rows_at = layer_field(op, layer, 0), checksums_at = layer_field(op, layer, 1);
-        if (rows_at < 0 || rows_at > bytes - rows * op->row_bytes || checksums_at < 0 ||
-            checksums_at > bytes - rows * 4)
+        int64_t rows_offset = layer_field(op, layer, 0);
+        int64_t checksums_offset = layer_field(op, layer, 1);
+        if (rows_offset < 0 || rows_offset > bytes - rows * op->row_bytes || checksums_offset < 0 ||
+            checksums_offset > bytes - rows * 4) {
             return "a layer's rows or checksums lie outside staging";
+        }
     }
     return NULL;
 }
@@ -47,224 +57,259 @@ INLINE uint32_t word_at(const char *bytes) {
     return word;
 }
 
-// For each of `count` dense rows, lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i + 1)).
-// As in Fletcher's checksum, a sum of running sums weighs each vector by its place, which saves
-// a multiplication for each.
-INLINE void weigh_words(int count, Floats *lanes, const char *rows, int64_t bytes,
-                        const char *ahead) {
-    Words running[4] = {0}, total[4] = {0};
+// For each of `count` dense rows, compute lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i +
+// 1)). As in Fletcher's checksum, a sum of running sums weights each vector by its position, which
+// saves a multiplication for each vector.
+INLINE void weighted_word_sums(int count, FloatVec *lanes, const char *rows, int64_t bytes,
+                               const char *prefetch) {
+    UintVec running[4] = {0};
+    UintVec total[4] = {0};
     int64_t i = 0;
-    for (; i + VECTOR_BYTES <= bytes; i += VECTOR_BYTES)
+    for (; i + VECTOR_BYTES <= bytes; i += VECTOR_BYTES) {
         UNROLLED_FOR (int r = 0; r < count; r++) {
-            if (r % 2 == 0) __builtin_prefetch(ahead + i * count + r * VECTOR_BYTES);
-            Words words = (Words)load(rows + r * bytes + i);
-            total[r] += running[r] += words ^ words >> 16;
+            if (r % 2 == 0) {
+                __builtin_prefetch(prefetch + i * count + r * VECTOR_BYTES);
+            }
+            UintVec words = (UintVec)vec_load(rows + r * bytes + i);
+            running[r] += words ^ words >> 16;
+            total[r] += running[r];
         }
+    }
     if (i < bytes) {
         UNROLLED_FOR (int r = 0; r < count; r++) {
-            Words words = {0};
-            for (int w = 0; i + 4 * w < bytes; w++)
+            UintVec words = {0};
+            for (int w = 0; i + 4 * w < bytes; w++) {
                 words[w] = word_at(rows + r * bytes + i + 4 * w);
-            total[r] += running[r] += words ^ words >> 16;
+            }
+            running[r] += words ^ words >> 16;
+            total[r] += running[r];
         }
         i += VECTOR_BYTES;
     }
-    Words odd = 2 * (Words)LANE_INDEX + 1 + (uint32_t)(i / 2);
-    UNROLLED_FOR (int r = 0; r < count; r++)
-        lanes[r] = (Floats)(running[r] * odd - total[r] * (2 * LANES));
+    UintVec odd = 2 * (UintVec)LANE_INDEX + 1 + (uint32_t)(i / 2);
+    UNROLLED_FOR (int r = 0; r < count; r++) {
+        lanes[r] = (FloatVec)(running[r] * odd - total[r] * (2 * LANES));
+    }
 }
 
-INLINE Floats add_zipped(Floats a, Floats b) {
-    return (Floats)((Words)zip(4, false, a, b) + (Words)zip(4, true, a, b));
+INLINE FloatVec add_interleaved(FloatVec a, FloatVec b) {
+    return (FloatVec)((UintVec)interleave(4, false, a, b) + (UintVec)interleave(4, true, a, b));
 }
 
-INLINE Quad weigh_rows(int count, const char *rows, int64_t bytes, const char *ahead) {
-    Quad pieces[LANES / 4], sums = {0};
+INLINE Quad weighted_row_sums(int count, const char *rows, int64_t bytes, const char *prefetch) {
+    Quad pieces[LANES / 4];
+    Quad sums = {0};
     if (bytes == 4) {  // such as an fp8 row's scale
-        __builtin_prefetch(ahead);
+        __builtin_prefetch(prefetch);
         memcpy(&sums, rows, 4 * count);
         return sums ^ sums >> 16;
     }
-    Floats lanes[4] = {0};
-    weigh_words(count, lanes, rows, bytes, ahead);
-    Floats folded = add_zipped(add_zipped(lanes[0], lanes[2]), add_zipped(lanes[1], lanes[3]));
+    FloatVec lanes[4] = {0};
+    weighted_word_sums(count, lanes, rows, bytes, prefetch);
+    FloatVec folded =
+        add_interleaved(add_interleaved(lanes[0], lanes[2]), add_interleaved(lanes[1], lanes[3]));
     memcpy(pieces, &folded, sizeof folded);
-    UNROLLED_FOR (int i = 0; i < LANES / 4; i++) sums += pieces[i];
+    UNROLLED_FOR (int i = 0; i < LANES / 4; i++) {
+        sums += pieces[i];
+    }
     return sums;
 }
 
-// The checksums of one dense row or of four, whose indices lie `stride` apart.
-INLINE Quad checksums(int count, const char *rows, int64_t bytes, uint32_t identity,
-                      const int32_t *indices, int64_t stride, const char *ahead) {
-    Quad sums = weigh_rows(count, rows, bytes, ahead), places = {0};
-    UNROLLED_FOR (int r = 0; r < count; r++) places[r] = indices[r * stride];
-    places += identity;
-    return sums * 0x9E3779B1u + MIX(places);
+// The checksums of `count` dense rows, which is 1 or 4. Their indices lie `stride` apart.
+INLINE Quad checksums(int count, const char *rows, int64_t bytes, uint32_t head_hash,
+                      const int32_t *indices, int64_t stride, const char *prefetch) {
+    Quad sums = weighted_row_sums(count, rows, bytes, prefetch);
+    Quad row_hashes = {0};
+    UNROLLED_FOR (int r = 0; r < count; r++) {
+        row_hashes[r] = indices[r * stride];
+    }
+    row_hashes += head_hash;
+    return sums * 0x9E3779B1u + MIX(row_hashes);
 }
 
-// Write the checksums of `count` dense rows, the first of which is at place `first`.
-static void write_checksums(char *to, const Staged *op, uint32_t identity, const char *rows,
-                            int64_t first, int64_t count, const char *ahead) {
-    const int32_t *indices = at(&op->places, first, 2);
-    int64_t bytes = op->row_bytes, stride = op->places.stride[0], r = 0;
+// Write the checksums of `count` dense rows, the first of which is described by locations[first].
+static void write_checksums(char *dst, const StagedRows *op, uint32_t head_hash, const char *rows,
+                            int64_t first, int64_t count, const char *prefetch) {
+    const int32_t *indices = at(&op->locations, first, 2);
+    int64_t bytes = op->row_bytes;
+    int64_t stride = op->locations.stride[0];
+    int64_t r = 0;
     for (; r + 4 <= count; r += 4) {
-        Quad sums = checksums(4, rows + r * bytes, bytes, identity, indices + r * stride, stride,
-                              ahead + r * bytes);
-        memcpy(to + 4 * r, &sums, 16);
+        Quad sums = checksums(4, rows + r * bytes, bytes, head_hash, indices + r * stride, stride,
+                              prefetch + r * bytes);
+        memcpy(dst + 4 * r, &sums, 16);
     }
     for (; r < count; r++) {
-        Quad sums = checksums(1, rows + r * bytes, bytes, identity, indices + r * stride, stride,
-                              ahead + r * bytes);
-        memcpy(to + 4 * r, &sums, 4);
+        Quad sums = checksums(1, rows + r * bytes, bytes, head_hash, indices + r * stride, stride,
+                              prefetch + r * bytes);
+        memcpy(dst + 4 * r, &sums, 4);
     }
 }
 
 typedef struct {
-    Staged staged;
-    View data;  // [pages, L, H, R, width]
-} Move;
+    StagedRows staged;
+    TensorView data;  // [pages, L, H, R, width]
+} CopyRows;
 
-static Fault check_move(const Move *op) {
-    const View *places = &op->staged.places;
-    for (int64_t row = 0; row < places->size[0]; row++)
-        if (!within(int_at(places, row, 0), op->data.size[0]) ||
-            !within(int_at(places, row, 1), op->data.size[3]))
-            return "a row's place lies outside the cache";
+static Error check_copy(const CopyRows *op) {
+    const TensorView *locations = &op->staged.locations;
+    for (int64_t row = 0; row < locations->size[0]; row++) {
+        if (!in_range(int_at(locations, row, 0), op->data.size[0]) ||
+            !in_range(int_at(locations, row, 1), op->data.size[3])) {
+            return "a row's location lies outside the cache";
+        }
+    }
     return check_staging(&op->staged);
 }
 
-static int64_t run_length(const Staged *op, int64_t first) {
-    const View *places = &op->places;
-    int64_t length = 1, most = min(RUN_BYTES / op->row_bytes, places->size[0] - first);
-    while (length < most && int_at(places, first + length, 0) == int_at(places, first, 0) &&
-           int_at(places, first + length, 1) == int_at(places, first, 1) + length)
+static int64_t run_length(const StagedRows *op, int64_t first) {
+    const TensorView *locations = &op->locations;
+    int64_t length = 1;
+    int64_t max_length = min(RUN_BYTES / op->row_bytes, locations->size[0] - first);
+    while (length < max_length &&
+           int_at(locations, first + length, 0) == int_at(locations, first, 0) &&
+           int_at(locations, first + length, 1) == int_at(locations, first, 1) + length) {
         length++;
+    }
     return length;
 }
 
-INLINE Grid paged_run(const Move *op, int64_t layer, int64_t head, int64_t row) {
-    const View *data = &op->data, *places = &op->staged.places;
-    int64_t offset = head * data->stride[2] + int_at(places, row, 1) * data->stride[3];
-    return (Grid){(char *)at(data, int_at(places, row, 0), layer) + offset * data->item,
-                  data->stride[3] * data->item, data->stride[4] * data->item};
+INLINE Matrix paged_run(const CopyRows *op, int64_t layer, int64_t head, int64_t row) {
+    const TensorView *data = &op->data;
+    const TensorView *locations = &op->staged.locations;
+    int64_t offset = head * data->stride[2] + int_at(locations, row, 1) * data->stride[3];
+    return (Matrix){(char *)at(data, int_at(locations, row, 0), layer) + offset * data->item_size,
+                    data->stride[3] * data->item_size, data->stride[4] * data->item_size};
 }
 
-// Rows [first, first + count) of one head. `ahead` is the start of what will be read next.
+// Rows [first, first + count) of one head. `prefetch` is the start of what will be read next.
 typedef struct {
-    Head head;
-    Grid paged, staged;
-    int64_t first, count;
-    const char *ahead;
+    StagedHead head;
+    Matrix paged;
+    Matrix staged;
+    int64_t first;
+    int64_t count;
+    const char *prefetch;
 } Run;
 
-INLINE bool is_dense(Grid grid, int64_t item, int64_t rows, int64_t columns) {
-    return grid.column_step == item && (rows == 1 || grid.row_step == columns * item);
+INLINE bool is_dense(Matrix matrix, int64_t item_size, int64_t rows, int64_t columns) {
+    return matrix.column_step == item_size && (rows == 1 || matrix.row_step == columns * item_size);
 }
 
-static void gather_run(const Move *op, const Run *run) {
-    int64_t item = op->data.item, width = op->data.size[4], row_bytes = op->staged.row_bytes;
+static void gather_run(const CopyRows *op, const Run *run) {
+    int64_t item_size = op->data.item_size;
+    int64_t width = op->data.size[4];
+    int64_t row_bytes = op->staged.row_bytes;
     _Alignas(CACHE_LINE) char buffer[RUN_BYTES];
-    Grid dense = run->paged;
-    if (!is_dense(dense, item, run->count, width)) {
-        dense = (Grid){row_bytes <= RUN_BYTES ? buffer : run->staged.at, row_bytes, item};
-        copy_grid(item, dense, run->paged, run->count, width);
+    Matrix dense = run->paged;
+    if (!is_dense(dense, item_size, run->count, width)) {
+        dense = (Matrix){row_bytes <= RUN_BYTES ? buffer : run->staged.at, row_bytes, item_size};
+        copy_matrix(item_size, dense, run->paged, run->count, width);
     }
-    write_checksums(run->head.checksums + 4 * run->first, &op->staged, run->head.identity, dense.at,
-                    run->first, run->count, run->ahead);
-    if (dense.at != run->staged.at)
-        copy_bypassing(run->staged.at, dense.at, run->count * row_bytes, run->ahead);
+    write_checksums(run->head.checksums + 4 * run->first, &op->staged, run->head.head_hash,
+                    dense.at, run->first, run->count, run->prefetch);
+    if (dense.at != run->staged.at) {
+        copy_nontemporal(run->staged.at, dense.at, run->count * row_bytes, run->prefetch);
+    }
 }
 
-static void scatter_run(const Move *op, const Run *run) {
-    int64_t item = op->data.item, width = op->data.size[4], bytes = run->count * width * item;
+static void scatter_run(const CopyRows *op, const Run *run) {
+    int64_t item_size = op->data.item_size;
+    int64_t width = op->data.size[4];
+    int64_t bytes = run->count * width * item_size;
     _Alignas(CACHE_LINE) char buffer[RUN_BYTES];
-    if (is_dense(run->paged, item, run->count, width)) {
-        copy_bypassing(run->paged.at, run->staged.at, bytes, run->ahead);
-    } else if (is_dense(flipped(run->paged), item, width, run->count) && bytes <= RUN_BYTES) {
-        copy_grid(item, (Grid){buffer, item, run->count * item}, run->staged, run->count, width);
-        copy_bypassing(run->paged.at, buffer, bytes, run->ahead);
+    if (is_dense(run->paged, item_size, run->count, width)) {
+        copy_nontemporal(run->paged.at, run->staged.at, bytes, run->prefetch);
+    } else if (is_dense(transposed_view(run->paged), item_size, width, run->count) &&
+               bytes <= RUN_BYTES) {
+        copy_matrix(item_size, (Matrix){buffer, item_size, run->count * item_size}, run->staged,
+                    run->count, width);
+        copy_nontemporal(run->paged.at, buffer, bytes, run->prefetch);
     } else {
-        copy_grid(item, run->paged, run->staged, run->count, width);
+        copy_matrix(item_size, run->paged, run->staged, run->count, width);
     }
 }
 
-INLINE Fault move_layers(bool gathering, const Move *op, int64_t start, int64_t stop) {
-    const Staged *staged = &op->staged;
-    int64_t rows = staged->places.size[0], row_bytes = staged->row_bytes;
-    for (int64_t layer = start; layer < stop; layer++)
+INLINE Error copy_layers(bool gathering, const CopyRows *op, int64_t start, int64_t stop) {
+    const StagedRows *staged = &op->staged;
+    int64_t rows = staged->locations.size[0];
+    int64_t row_bytes = staged->row_bytes;
+    for (int64_t layer = start; layer < stop; layer++) {
         for (int64_t first = 0, count; first < rows; first += count) {
             count = run_length(staged, first);
             int64_t next = first + count < rows ? first + count : 0;
             int64_t next_layer = next ? layer : min(layer + 1, stop - 1);
-            for (int64_t h = 0; h < staged->heads; h++) {
-                Head head = find_head(staged, layer, h);
-                Grid dense = {head.rows + first * row_bytes, row_bytes, op->data.item};
-                const char *ahead = gathering
-                                        ? paged_run(op, next_layer, h, next).at
-                                        : find_head(staged, next_layer, h).rows + next * row_bytes;
-                Run run = {head, paged_run(op, layer, h, first), dense, first, count, ahead};
+            for (int64_t h = 0; h < staged->num_heads; h++) {
+                StagedHead head = find_head(staged, layer, h);
+                Matrix dense = {head.rows + first * row_bytes, row_bytes, op->data.item_size};
+                const char *prefetch =
+                    gathering ? paged_run(op, next_layer, h, next).at
+                              : find_head(staged, next_layer, h).rows + next * row_bytes;
+                Run run = {head, paged_run(op, layer, h, first), dense, first, count, prefetch};
                 (gathering ? gather_run : scatter_run)(op, &run);
             }
         }
-    finish_bypassing();
+    }
+    fence_nontemporal();
     return NULL;
 }
 
-static Fault gather_layers(const void *op, int64_t start, int64_t stop) {
-    return move_layers(true, op, start, stop);
+static Error gather_layers(const void *op, int64_t start, int64_t stop) {
+    return copy_layers(true, op, start, stop);
 }
 
-static Fault scatter_layers(const void *op, int64_t start, int64_t stop) {
-    return move_layers(false, op, start, stop);
+static Error scatter_layers(const void *op, int64_t start, int64_t stop) {
+    return copy_layers(false, op, start, stop);
 }
 
-// `op` begins with its Staged.
-static Fault for_layers(Work *work, const Staged *op, int threads) {
-    int64_t bytes = op->heads * op->places.size[0] * op->row_bytes;
-    return parallel(work, op, op->layers.size[0], bytes / 4, threads);
+// Run `work` on every layer. `op` must be the first field of the op's struct.
+static Error for_each_layer(WorkFn *work, const StagedRows *op, int num_threads) {
+    int64_t bytes = op->num_heads * op->locations.size[0] * op->row_bytes;
+    return parallel_for(work, op, op->layers.size[0], bytes / 4, num_threads);
 }
 
-Fault gather(const Move *op, int threads) {
-    Fault fault = check_move(op);
-    return fault ? fault : for_layers(gather_layers, &op->staged, threads);
+Error gather(const CopyRows *op, int num_threads) {
+    Error error = check_copy(op);
+    return error ? error : for_each_layer(gather_layers, &op->staged, num_threads);
 }
 
-Fault scatter(const Move *op, int threads) {
-    Fault fault = check_move(op);
-    return fault ? fault : for_layers(scatter_layers, &op->staged, threads);
+Error scatter(const CopyRows *op, int num_threads) {
+    Error error = check_copy(op);
+    return error ? error : for_each_layer(scatter_layers, &op->staged, num_threads);
 }
 
 typedef struct {
-    Staged staged;
-    View damaged;
+    StagedRows staged;
+    TensorView num_damaged;
 } Verify;
 
-static Fault verify_layers(const void *arguments, int64_t start, int64_t stop) {
+static Error verify_layers(const void *arguments, int64_t start, int64_t stop) {
     const Verify *op = arguments;
-    const Staged *staged = &op->staged;
-    int64_t rows = staged->places.size[0];
+    const StagedRows *staged = &op->staged;
+    int64_t rows = staged->locations.size[0];
     for (int64_t layer = start; layer < stop; layer++) {
-        int32_t damaged = 0;
-        for (int64_t h = 0; h < staged->heads; h++) {
-            Head head = find_head(staged, layer, h);
-            for (int64_t first = 0; first < rows; first += VERIFIED_AT_ONCE) {
-                int64_t count = min(VERIFIED_AT_ONCE, rows - first);
+        int32_t num_damaged = 0;
+        for (int64_t h = 0; h < staged->num_heads; h++) {
+            StagedHead head = find_head(staged, layer, h);
+            for (int64_t first = 0; first < rows; first += VERIFY_BATCH_ROWS) {
+                int64_t count = min(VERIFY_BATCH_ROWS, rows - first);
                 const char *dense = head.rows + first * staged->row_bytes;
-                const char *claimed = head.checksums + 4 * first;
-                char sums[4 * VERIFIED_AT_ONCE];
-                write_checksums(sums, staged, head.identity, dense, first, count,
+                const char *stored = head.checksums + 4 * first;
+                char sums[4 * VERIFY_BATCH_ROWS];
+                write_checksums(sums, staged, head.head_hash, dense, first, count,
                                 dense + PREFETCH_BYTES);
-                if (memcmp(sums, claimed, 4 * count) == 0) continue;
-                for (int64_t i = 0; i < 4 * count; i += 4)
-                    damaged += word_at(sums + i) != word_at(claimed + i);
+                if (memcmp(sums, stored, 4 * count) == 0) continue;
+                for (int64_t i = 0; i < 4 * count; i += 4) {
+                    num_damaged += word_at(sums + i) != word_at(stored + i);
+                }
             }
         }
-        *(int32_t *)at(&op->damaged, layer, 0) += damaged;
+        *(int32_t *)at(&op->num_damaged, layer, 0) += num_damaged;
     }
     return NULL;
 }
 
-Fault verify(const Verify *op, int threads) {
-    Fault fault = check_staging(&op->staged);
-    return fault ? fault : for_layers(verify_layers, &op->staged, threads);
+Error verify(const Verify *op, int num_threads) {
+    Error error = check_staging(&op->staged);
+    return error ? error : for_each_layer(verify_layers, &op->staged, num_threads);
 }

@@ -1,4 +1,4 @@
-"""Matrices in the layout of matmul.c, and the memory that holds them."""
+"""Weight matrices in the panel layout of matmul.c, and the memory that holds them."""
 
 from __future__ import annotations
 
@@ -10,65 +10,75 @@ import torch
 from torch import Tensor
 
 from ..device import allocate_bytes
-from .commands import FLOATS, Commands, as_struct
+from .commands import FLOAT_TYPES, Commands, pack_struct
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
 # A matrix is converted this many elements at a time, so that no whole copy of it is ever made.
-_PIECE = 1 << 17
+_CHUNK_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
 class PanelMatrix:
-    panels: Tensor  # [N / panel, K, panel], N padded
-    bias: Tensor  # float32, padded alike; empty if there is none
-    outputs: int
-    inputs: int
+    """A packed [N, K] matrix and its bias. N is padded with zeros to whole groups of panels."""
+
+    panels: Tensor  # [N / panel width, K, panel width]
+    bias: Tensor  # float32 [N], or empty if there is none
+    out_features: int  # N before padding
+    in_features: int
 
 
 class PanelStack:
-    """Matrices of one shape. They stay where they were packed, so that none is ever copied."""
+    """Packed matrices of one shape. They stay where they were packed, so none is ever copied."""
 
-    def __init__(self, members: Sequence[PanelMatrix]) -> None:
-        self.members = tuple(members)
-        ((self.outputs, self.inputs),) = {(member.outputs, member.inputs) for member in members}
-        views = as_struct(part for member in members for part in (member.panels, member.bias))
-        # A row is a `Member` of experts.c.
-        self.table = torch.frombuffer(bytearray(views), dtype=torch.int64).view(len(members), -1)
+    def __init__(self, matrices: Sequence[PanelMatrix]) -> None:
+        self.matrices = tuple(matrices)
+        (shape,) = {(matrix.out_features, matrix.in_features) for matrix in matrices}
+        self.out_features, self.in_features = shape
+        # Each row of the table is an `Expert` struct of experts.c.
+        structs = b"".join(pack_struct([matrix.panels, matrix.bias]) for matrix in matrices)
+        self.table = torch.frombuffer(bytearray(structs), dtype=torch.int64).view(len(matrices), -1)
 
 
 class Packer:
-    """Lays matrices end to end in large mappings, which the system can back with huge pages.
+    """Packs matrices end to end into large slabs, which the system can back with huge pages.
 
-    A mapping is returned to the system when the last matrix in it is dropped.
+    A slab is returned to the system when the last matrix in it is dropped.
     """
 
     def __init__(self, library: ctypes.CDLL, commands: Commands, dtype: torch.dtype) -> None:
-        self._commands, self._dtype = commands, dtype
-        self._panel = ctypes.c_int64.in_dll(library, "panel_columns").value
-        self._group = ctypes.c_int64.in_dll(library, "group_panels").value
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._commands = commands
+        self._dtype = dtype
+        self._panel_width = ctypes.c_int64.in_dll(library, "panel_columns").value
+        self._panels_per_group = ctypes.c_int64.in_dll(library, "group_panels").value
+        self._free = torch.empty(0, dtype=torch.uint8)  # the unused end of the current slab
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> PanelMatrix:
-        outputs, inputs = matrix.shape
+        out_features, in_features = matrix.shape
         # Widening is exact, so a float32 model keeps a 16-bit matrix as it is.
-        keep = self._dtype == torch.float32 and matrix.dtype in FLOATS
-        dtype = matrix.dtype if keep else self._dtype
-        count = -(-outputs // (self._panel * self._group)) * self._group
-        memory = self._zeros(count * inputs * self._panel * dtype.itemsize)
-        panels = memory.view(dtype).view(count, inputs, self._panel)
-        step = max(1, _PIECE // inputs)
-        for first in range(0, outputs, step):
-            rows = matrix[first : first + step].to(dtype).contiguous()
-            self._commands.call_now("pack", panels, rows, first)
+        keep_dtype = self._dtype == torch.float32 and matrix.dtype in FLOAT_TYPES
+        dtype = matrix.dtype if keep_dtype else self._dtype
+        num_groups = -(-out_features // (self._panel_width * self._panels_per_group))
+        num_panels = num_groups * self._panels_per_group
+        padded_outputs = num_panels * self._panel_width
 
-        padded = torch.zeros(0 if bias is None else count * self._panel, dtype=torch.float32)
+        memory = self._allocate_zeros(padded_outputs * in_features * dtype.itemsize)
+        panels = memory.view(dtype).view(num_panels, in_features, self._panel_width)
+        rows_per_chunk = max(1, _CHUNK_ELEMENTS // in_features)
+        for start in range(0, out_features, rows_per_chunk):
+            rows = matrix[start : start + rows_per_chunk].to(dtype).contiguous()
+            self._commands.call_now("pack", panels, rows, start)
+
+        padded_bias = torch.zeros(0 if bias is None else padded_outputs, dtype=torch.float32)
         if bias is not None:
-            padded[:outputs] = bias.detach().to(self._dtype)
-        return PanelMatrix(panels, padded, outputs, inputs)
+            padded_bias[:out_features] = bias.detach().to(self._dtype)
+        return PanelMatrix(panels, padded_bias, out_features, in_features)
 
-    def _zeros(self, size: int) -> Tensor:
+    def _allocate_zeros(self, size: int) -> Tensor:
+        """Take bytes from the current slab. They are zero, because a slab is a fresh mapping."""
         if size > len(self._free):
             self._free = allocate_bytes(max(size, _SLAB_BYTES))
-        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return taken
+        memory = self._free[:size]
+        aligned_size = size + -size % _ALIGNMENT
+        self._free = self._free[aligned_size:]
+        return memory
