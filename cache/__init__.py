@@ -1,1 +1,1 @@
-"""Cache geometry and page allocation. Only storage.py imports torch."""
+"""The KV cache: what layers store, the page pool, and the prefix cache."""

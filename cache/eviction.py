@@ -1,4 +1,4 @@
-"""The order in which one tier of the prefix cache gives up its entries."""
+"""The order in which one tier of the prefix cache evicts its entries."""
 
 from __future__ import annotations
 
@@ -11,62 +11,72 @@ Entry = TypeVar("Entry", bound=Hashable)
 
 
 class EvictionQueue(Generic[Entry]):
-    """Least recently used first, but a use is dated later or earlier by its worth.
+    """An LRU queue in which a retention priority moves the time of a use later or earlier.
 
-    The clock counts new entries, so in one turnover it advances by the number that are held.
+    The clock counts new entries. One turnover of the cache therefore advances it by the number of
+    entries in the queue.
     """
 
     def __init__(self) -> None:
         self._now = 0
-        self._upper: EvictionQueue[Entry] | None = (
-            None  # the tier that feeds this one, and keeps time
-        )
+        # The queue of the tier that feeds this one. If there is one, its clock is used.
+        self._upper_tier: EvictionQueue[Entry] | None = None
         self._serials = itertools.count()
-        self._ranks: dict[Entry, tuple[float, int, Entry]] = {}
-        self._heap: list[tuple[float, int, Entry]] = []  # outdated ranks included
+        # An item is (time of use, serial number, entry). The heap also holds outdated items.
+        self._items: dict[Entry, tuple[float, int, Entry]] = {}
+        self._heap: list[tuple[float, int, Entry]] = []
 
     def use(self, entries: Iterable[Entry], retention_priority: float) -> None:
-        """Note one use of a prefix, new entries included. They come deepest first.
+        """Record one use of a prefix's entries, which come deepest first and may be new.
 
-        An entry is never ranked behind one that comes after it here, which it depends on.
-        `worth` is how many turnovers longer than usual the router would have them kept.
+        An entry depends on those after it in `entries`, so it is always evicted before them.
+        `retention_priority` is how many turnovers longer than usual to keep them.
         """
         entries = list(entries)
-        self._now += sum(entry not in self._ranks for entry in entries)
-        clock = self if self._upper is None else self._upper
-        self._rank(entries, clock._now + retention_priority * len(clock))
+        self._now += sum(entry not in self._items for entry in entries)
+        clock = self if self._upper_tier is None else self._upper_tier
+        self._push(entries, clock._now + retention_priority * len(clock))
 
     def inherit(self, entry: Entry, other: EvictionQueue[Entry]) -> None:
-        """Take in an entry that another tier ranks, as valuable as it is there."""
-        if self._upper is None:  # what is here already was dated by another clock
-            self._upper, shift = other, other._now - self._now
-            self._ranks = {e: (time + shift, n, e) for time, n, e in self._ranks.values()}
-            self._heap = sorted(self._ranks.values())
-        self._rank([entry], other._ranks.get(entry, (other._now,))[0])
+        """Add an entry from another tier's queue, with the time of use that it has there."""
+        if self._upper_tier is None:
+            # Move the existing entries from this queue's clock to the other's.
+            self._upper_tier = other
+            shift = other._now - self._now
+            self._items = {
+                queued: (time + shift, serial, queued)
+                for time, serial, queued in self._items.values()
+            }
+            self._heap = sorted(self._items.values())
+        item = other._items.get(entry)
+        self._push([entry], item[0] if item else other._now)
 
     def discard(self, entry: Entry) -> None:
-        self._ranks.pop(entry, None)
+        self._items.pop(entry, None)
 
     def next_victim(self) -> Entry | None:
-        """The entry to give up next."""
+        """Return the entry to evict next, without removing it."""
         heap = self._heap
-        while heap and self._ranks.get(heap[0][2]) is not heap[0]:
+        while heap:
+            entry = heap[0][2]
+            if self._items.get(entry) is heap[0]:
+                return entry
             heapq.heappop(heap)
-        return heap[0][2] if heap else None
+        return None
 
     def __len__(self) -> int:
-        return len(self._ranks)
+        return len(self._items)
 
     def most_valuable_first(self) -> Iterator[Entry]:
-        return (entry for _, _, entry in sorted(self._ranks.values(), reverse=True))
+        return (entry for _, _, entry in sorted(self._items.values(), reverse=True))
 
-    def _rank(self, entries: list[Entry], time: float) -> None:
-        """No use makes an entry less valuable than it was."""
-        ranks = self._ranks
+    def _push(self, entries: list[Entry], time: float) -> None:
+        items = self._items
         for entry in entries:
-            if entry in ranks:
-                time = max(time, ranks[entry][0])
-            ranks[entry] = rank = time, next(self._serials), entry
-            heapq.heappush(self._heap, rank)
-        if len(self._heap) > 2 * len(ranks) + 64:
-            self._heap = sorted(ranks.values())
+            if entry in items:
+                time = max(time, items[entry][0])  # a use never brings eviction closer
+            item = (time, next(self._serials), entry)
+            items[entry] = item
+            heapq.heappush(self._heap, item)
+        if len(self._heap) > 2 * len(items) + 64:
+            self._heap = sorted(items.values())  # drop the outdated items

@@ -1,4 +1,4 @@
-"""The names of prefixes. Two prefixes have one name only if model, salt and tokens are the same."""
+"""Prefix hashes. Two prefixes have the same key only if their model, salt and tokens are equal."""
 
 from __future__ import annotations
 
@@ -9,50 +9,55 @@ from typing import Protocol
 
 from ..core.messages import Key
 
-# Prefixes are matched in units of this many tokens, whatever the size of a page.
+# Prefixes are matched in units of this many tokens, whatever the block size.
 UNIT = 16
+_UNIT_BYTES = 4 * UNIT  # a token is hashed as a 32-bit integer
 
 
 class KeyChain(Protocol):
-    """The keys along one sequence of tokens."""
+    """The keys of all prefixes of one token sequence."""
 
     @property
     def unit(self) -> int: ...
 
     @property
     def keys(self) -> Sequence[Key]:
-        """`keys[i]` names the first `i * unit` tokens, so `keys[0]` names the model and salt."""
+        """`keys[i]` is the key of the first `i * unit` tokens. `keys[0]` hashes model and salt."""
         ...
 
     def __len__(self) -> int:
-        """In tokens."""
+        """Return the number of tokens."""
         ...
 
     def key(self, position: int) -> Key:
-        """The name of the first `position` tokens, which may end inside a unit."""
+        """Return the key of the first `position` tokens, which may end inside a unit."""
         ...
 
 
 class TokenChain:
-    """Each key is the SHA-256 of the key before it and the tokens since. Stored files rely on it.
+    """A KeyChain in which each key is the SHA-256 of the previous key and the tokens since then.
 
-    `tokens` is not copied, and may grow.
+    Cache snapshots on disk depend on these exact keys. `tokens` is not copied, and may grow.
     """
 
     unit = UNIT
 
     def __init__(self, identity: str, salt: str, tokens: list[int]) -> None:
-        self.salt, self.tokens = salt, tokens
-        parts = (hashlib.sha256(part.encode()).digest() for part in (identity, salt))
-        self._keys = [hashlib.sha256(b"kvspan prefix 1" + b"".join(parts)).digest()]
+        self.salt = salt
+        self.tokens = tokens
+        digests = (hashlib.sha256(part.encode()).digest() for part in (identity, salt))
+        self._keys = [hashlib.sha256(b"kvspan prefix 1" + b"".join(digests)).digest()]
 
     @property
     def keys(self) -> list[Key]:
-        keys, sha256 = self._keys, hashlib.sha256
+        keys = self._keys
         if len(keys) * UNIT <= len(self.tokens):
-            data, key = _packed(self.tokens[(len(keys) - 1) * UNIT :]), keys[-1]
-            for end in range(4 * UNIT, len(data) + 1, 4 * UNIT):
-                keys.append(key := sha256(key + data[end - 4 * UNIT : end]).digest())
+            sha256 = hashlib.sha256
+            unhashed = _pack(self.tokens[(len(keys) - 1) * UNIT :])
+            key = keys[-1]
+            for end in range(_UNIT_BYTES, len(unhashed) + 1, _UNIT_BYTES):
+                key = sha256(key + unhashed[end - _UNIT_BYTES : end]).digest()
+                keys.append(key)
         return keys
 
     def __len__(self) -> int:
@@ -60,12 +65,13 @@ class TokenChain:
 
     def key(self, position: int) -> Key:
         assert position <= len(self.tokens)
-        units, rest = divmod(position, UNIT)
-        whole = self.keys[units]
-        if not rest:
-            return whole
-        return hashlib.sha256(whole + _packed(self.tokens[position - rest : position])).digest()
+        num_units, remainder = divmod(position, UNIT)
+        unit_key = self.keys[num_units]
+        if not remainder:
+            return unit_key
+        tail = self.tokens[position - remainder : position]
+        return hashlib.sha256(unit_key + _pack(tail)).digest()
 
 
-def _packed(tokens: list[int]) -> bytes:
+def _pack(tokens: list[int]) -> bytes:
     return struct.pack(f"<{len(tokens)}I", *tokens)

@@ -1,4 +1,8 @@
-"""One budget for all groups. A group takes a slab when it needs pages, and returns it empty."""
+"""The page allocator, which gives all cache groups one memory budget.
+
+The pool is cut into equal slabs. A group takes a slab when it needs pages, cuts it into pages of
+its own size, and returns the slab once all of those are free.
+"""
 
 from __future__ import annotations
 
@@ -6,152 +10,174 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .groups import PAGE_UNIT, KVCacheGroup
+from .groups import PAGE_UNIT, KVCacheGroup, ceil_div, round_up
+
+_ACCEPTABLE_WASTE = 0.03
 
 
 def slab_size(groups: Sequence[KVCacheGroup], size: int) -> int:
-    """The smallest slab that every group fills to 97%, or else the best that keeps slabs many."""
-    pages = [group.page_bytes for group in groups]
-    largest = max(pages)
-    limit = max(largest, min(16 * largest, size // 64))
-    # A multiple of a small page that lies just above a multiple of the largest is a candidate too.
-    multiples = range(largest, limit + 1, largest)
-    candidates = {-(-multiple // page) * page for multiple in multiples for page in pages}
+    """Return the smallest slab size that every group's pages fill to 97%.
+
+    Slabs must stay numerous in a pool of `size` bytes. If no size that small is filled so well,
+    the one that wastes least is returned.
+    """
+    page_sizes = [group.page_bytes for group in groups]
+    largest_page = max(page_sizes)
+    max_slab = max(largest_page, min(16 * largest_page, size // 64))
+    # The candidates are the multiples of the largest page, each rounded up to every page size.
+    multiples = range(largest_page, max_slab + 1, largest_page)
+    candidates = {round_up(multiple, page) for multiple in multiples for page in page_sizes}
 
     def waste(slab: int) -> float:
-        return max(0.03, *(slab % page / slab for page in pages))
+        return max(_ACCEPTABLE_WASTE, *(slab % page / slab for page in page_sizes))
 
-    return min((slab for slab in candidates if slab <= limit), key=lambda s: (waste(s), s))
+    allowed = (slab for slab in candidates if slab <= max_slab)
+    return min(allowed, key=lambda slab: (waste(slab), slab))
 
 
 @dataclass(slots=True)
-class _Use:
+class _PageState:
     group: int
-    writer: object  # who it was allocated to
-    held: int = 1  # by so many holdings
-    kept: int = 0  # by so many entries of the prefix cache
+    writer: object  # the owner that the page was allocated to
+    request_refs: int = 1
+    cache_refs: int = 0
 
 
 class PagePool:
-    """Hands out page ids. It holds no bytes: storage.py does, on each rank.
+    """Allocates page ids. The bytes are in each rank's KVStorage.
 
-    A page is free again once no sequence holds it and the prefix cache does not keep it.
+    A page has two reference counts: requests `hold` it, and the prefix cache `keep`s it. It is free
+    again when both are zero.
     """
 
     def __init__(self, groups: tuple[KVCacheGroup, ...], size: int) -> None:
         self.groups = groups
         self.slab_bytes = slab_size(groups, size)
         self.num_slabs = size // self.slab_bytes
-        self.num_in_use = [0] * len(groups)  # held by sequences
-        self.num_allocated = [0] * len(groups)  # those, and the ones that are only kept
-        self.evict: Callable[[], bool] = lambda: False  # gives up something kept, if there is any
-        self._per_slab = [self.slab_bytes // group.page_bytes for group in groups]
-        # Stacks, so that memory which was touched before is used again first.
+        self.num_in_use = [0] * len(groups)  # pages that requests hold, by group
+        self.num_allocated = [0] * len(groups)  # those, and pages that only the prefix cache keeps
+        # Set by the prefix cache. It evicts one entry, and returns False if there is none.
+        self.evict: Callable[[], bool] = lambda: False
+        self._pages_per_slab = [self.slab_bytes // group.page_bytes for group in groups]
+        # The free lists are stacks, so that memory which has been touched is reused first.
         self._free_slabs = list(reversed(range(self.num_slabs)))
-        self._free_pages: list[dict[int, list[int]]] = [{} for _ in groups]  # by partly used slab
-        self._spare = [0] * len(groups)  # how many those are
-        self._uses: dict[int, _Use] = {}
+        # For each group, the free pages of each slab that it partly uses, and their total.
+        self._free_pages: list[dict[int, list[int]]] = [{} for _ in groups]
+        self._num_free_pages = [0] * len(groups)
+        self._states: dict[int, _PageState] = {}
 
     @property
     def usage(self) -> float:
-        """The share that sequences hold."""
-        return self._share(self.num_in_use)
+        """The fraction of the pool that requests hold."""
+        return self._fraction(self.num_in_use)
 
     @property
     def occupancy(self) -> float:
-        """The share that is not free."""
-        return self._share(self.num_allocated)
+        """The fraction of the pool that is not free."""
+        return self._fraction(self.num_allocated)
 
     def fits(self, pages: Sequence[int]) -> bool:
-        """Whether so many more pages of each group can be had, all at once, with no eviction."""
-        slabs = 0
-        for wanted, per_slab, spare in zip(pages, self._per_slab, self._spare, strict=True):
-            slabs += max(0, -(-(wanted - spare) // per_slab))
-        return slabs <= len(self._free_slabs)
+        """Whether `pages[g]` more pages of every group `g` can be allocated without eviction."""
+        num_slabs = 0
+        by_group = zip(pages, self._num_free_pages, self._pages_per_slab, strict=True)
+        for wanted, free, per_slab in by_group:
+            num_slabs += max(0, ceil_div(wanted - free, per_slab))
+        return num_slabs <= len(self._free_slabs)
 
     def might_fit(self, pages: Sequence[int]) -> bool:
-        """The same if all that is kept were evicted, and the held pages lay close together."""
-        counts = zip(pages, self.num_in_use, self._per_slab, strict=True)
-        return sum(-(-(wanted + held) // each) for wanted, held, each in counts) <= self.num_slabs
+        """Whether the pages would fit after evicting everything, if no slab were fragmented."""
+        by_group = zip(pages, self.num_in_use, self._pages_per_slab, strict=True)
+        num_slabs = sum(ceil_div(wanted + held, per_slab) for wanted, held, per_slab in by_group)
+        return num_slabs <= self.num_slabs
 
     def make_room(self, pages: Sequence[int]) -> bool:
-        """Evict until so many fit. Nothing is evicted for a plainly hopeless wish."""
+        """Evict until the pages fit, and return whether they do. Stop early if they never can."""
         while not self.fits(pages):
             if not (self.might_fit(pages) and self.evict()):
                 return False
         return True
 
     def allocate(self, group: int, writer: object) -> int:
-        partial = self._free_pages[group]
-        if not partial:
-            slab = self._free_slabs.pop()
-            first, step = slab * self.slab_bytes, self.groups[group].page_bytes
-            indices = reversed(range(self._per_slab[group]))
-            partial[slab] = [(first + index * step) // PAGE_UNIT for index in indices]
-            self._spare[group] += self._per_slab[group]
-        slab = next(iter(partial))
-        page = partial[slab].pop()
-        if not partial[slab]:
-            del partial[slab]
-        self._uses[page] = _Use(group, writer)
-        self._spare[group] -= 1
+        """Return a new page, which `writer` holds. The caller has checked that it fits."""
+        free_pages = self._free_pages[group]
+        if not free_pages:
+            self._take_slab(group)
+        slab = next(iter(free_pages))
+        page = free_pages[slab].pop()
+        if not free_pages[slab]:
+            del free_pages[slab]
+        self._states[page] = _PageState(group, writer)
+        self._num_free_pages[group] -= 1
         self.num_in_use[group] += 1
         self.num_allocated[group] += 1
         return page
 
     def hold(self, page: int) -> None:
-        use = self._uses[page]
-        self.num_in_use[use.group] += not use.held
-        use.held += 1
+        """Add a request's reference to a page."""
+        state = self._states[page]
+        if not state.request_refs:
+            self.num_in_use[state.group] += 1
+        state.request_refs += 1
 
     def free(self, page: int) -> None:
         """Undo `allocate` or `hold`."""
-        use = self._uses[page]
-        use.held -= 1
-        if not use.held:
-            use.writer = None
-            self.num_in_use[use.group] -= 1
-            if not use.kept:
+        state = self._states[page]
+        state.request_refs -= 1
+        if not state.request_refs:
+            state.writer = None
+            self.num_in_use[state.group] -= 1
+            if not state.cache_refs:
                 self._recycle(page)
 
     def keep(self, page: int) -> None:
-        self._uses[page].kept += 1
+        """Add a prefix cache entry's reference to a page."""
+        self._states[page].cache_refs += 1
 
     def drop(self, page: int) -> None:
         """Undo `keep`."""
-        use = self._uses[page]
-        use.kept -= 1
-        if not (use.kept or use.held):
+        state = self._states[page]
+        state.cache_refs -= 1
+        if not (state.cache_refs or state.request_refs):
             self._recycle(page)
 
     def is_held(self, page: int) -> bool:
-        return self._uses[page].held > 0
+        return self._states[page].request_refs > 0
 
     def is_exclusive(self, page: int, group: int, writer: object) -> bool:
-        """Whether the page is this writer's alone."""
-        return self._uses.get(page) == _Use(group, writer)
+        """Whether the page was allocated to `writer` for `group`, and has no other reference."""
+        return self._states.get(page) == _PageState(group, writer)
+
+    def _take_slab(self, group: int) -> None:
+        slab = self._free_slabs.pop()
+        start = slab * self.slab_bytes
+        page_bytes = self.groups[group].page_bytes
+        num_pages = self._pages_per_slab[group]
+        self._free_pages[group][slab] = [
+            (start + index * page_bytes) // PAGE_UNIT for index in reversed(range(num_pages))
+        ]
+        self._num_free_pages[group] += num_pages
 
     def _recycle(self, page: int) -> None:
-        group = self._uses.pop(page).group
+        group = self._states.pop(page).group
         self.num_allocated[group] -= 1
-        self._spare[group] += 1
+        self._num_free_pages[group] += 1
         slab = page * PAGE_UNIT // self.slab_bytes
-        spare = self._free_pages[group].setdefault(slab, [])
-        spare.append(page)
-        if len(spare) == self._per_slab[group]:
+        free_pages = self._free_pages[group].setdefault(slab, [])
+        free_pages.append(page)
+        if len(free_pages) == self._pages_per_slab[group]:
             del self._free_pages[group][slab]
-            self._spare[group] -= len(spare)
+            self._num_free_pages[group] -= len(free_pages)
             self._free_slabs.append(slab)
 
-    def _share(self, pages: list[int]) -> float:
-        size = sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
-        return size / max(1, self.num_slabs * self.slab_bytes)
+    def _fraction(self, pages: list[int]) -> float:
+        num_bytes = sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
+        return num_bytes / max(1, self.num_slabs * self.slab_bytes)
 
 
 def max_sequence_length(
     groups: tuple[KVCacheGroup, ...], size: int, step_tokens: int, limit: int
 ) -> int:
-    """The most tokens, up to `limit`, that an empty pool can compute, `step` at a time."""
+    """Return the longest sequence, up to `limit`, that fits in an empty pool of `size` bytes."""
     pool = PagePool(groups, size)
 
     def too_long(length: int) -> bool:

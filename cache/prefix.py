@@ -1,8 +1,8 @@
-"""The prefix cache: where a sequence can resume, and what it leaves behind for others.
+"""The prefix cache finds where a request can resume, and keeps what it computed for later ones.
 
-It holds no bytes. It asks for page copies, which ranks must make in order, before any later job.
-Every job goes through one ordered lane on each rank, so a prefix can be found as soon as the work
-that makes it is queued. The outside hears of it only through `announce`.
+The cache holds no bytes. It queues page copies, which the ranks must make in order, before any
+later job. Each rank runs its jobs through one ordered device queue, so a prefix can be matched as
+soon as the step that computes it is queued. The router hears of it only after `announce`.
 """
 
 from __future__ import annotations
@@ -22,37 +22,39 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class CacheMatch:
-    """What is cached of a chain. It is good until the cache next changes."""
+    """How much of a request's tokens is cached. It is valid until the cache next changes."""
 
-    resume_node: PrefixNode | None = None  # the furthest at which every group can resume
-    on_host: bool = False  # whether that point is
-    device_node: PrefixNode | None = None  # how far the growing groups go, in each tier
-    host_node: PrefixNode | None = None
+    resume_node: PrefixNode | None = None  # the deepest node at which every group can resume
+    on_host: bool = False  # whether `resume_node` is in the host tier
+    device_node: PrefixNode | None = None  # the deepest match of the full groups, on the device
+    host_node: PrefixNode | None = None  # the same, in the host tier
 
     @property
     def position(self) -> int:
+        """The position at which every group can resume."""
         return _stop(self.resume_node)
 
     @property
     def full_length(self) -> int:
-        """How far the growing groups alone go."""
+        """The number of tokens that the full groups have cached, which may exceed `position`."""
         return max(_stop(self.device_node), _stop(self.host_node))
 
 
 @dataclass(eq=False)
 class CacheHandle:
-    """One sequence's use of the cache, from `resume` to `release`."""
+    """One request's use of the prefix cache, from `resume` to `release`."""
 
     chain: KeyChain
     req_blocks: RequestBlocks
     retention_priority: float = 0.0
-    pinned: PrefixNode | None = None  # its deepest whole unit
-    resume_nodes: list[PrefixNode] = field(
-        default_factory=list
-    )  # that it resumed at or stored, in order
+    pinned: PrefixNode | None = None  # the node of the request's last whole cached unit
+    # The nodes that the request resumed at or stored, in order.
+    resume_nodes: list[PrefixNode] = field(default_factory=list)
 
 
 class PrefixCache:
+    """A worker's prefix cache: a tree over the device's pool, and optionally a host tier."""
+
     def __init__(
         self,
         pool: PagePool,
@@ -61,20 +63,27 @@ class PrefixCache:
         unit: int = UNIT,
         with_tokens: bool = False,
     ) -> None:
-        self.pool, self.unit = pool, unit
+        """`with_tokens` makes BlockStored events carry token ids."""
+        self.pool = pool
+        self.unit = unit
         self._events: list[CacheEvent] = []
         self._copies: list[PageCopy] = []
-        self._fresh: list[tuple[PrefixTree, PrefixNode]] = []
+        self._unannounced: list[tuple[PrefixTree, PrefixNode]] = []
         self._with_tokens = with_tokens
         self.device = PrefixTree("device", pool, unit, self._events)
         self.host: HostTier | None = None
         if host_size:
-            tree = PrefixTree("host", PagePool(pool.groups, host_size), unit, self._events)
-            self.host = HostTier(tree, self.device, watermark, self._copies, self._fresh)
+            self.host = HostTier(
+                tree=PrefixTree("host", PagePool(pool.groups, host_size), unit, self._events),
+                device=self.device,
+                watermark=watermark,
+                copies=self._copies,
+                unannounced=self._unannounced,
+            )
 
     @property
     def has_stateful_groups(self) -> bool:
-        """Whether some group does not grow, so that a prefix resumes only where it was stored."""
+        """Whether a group is windowed or recurrent, so that resuming needs a saved state."""
         return bool(self.device.stateful_groups)
 
     @property
@@ -82,203 +91,248 @@ class PrefixCache:
         return [self.device, self.host.tree] if self.host else [self.device]
 
     def match(self, chain: KeyChain, limit: int) -> CacheMatch:
-        """The most that is cached of a chain's first `limit` tokens."""
-        points, ends = [], []
-        for tree in self.trees:
-            deepest = tree.find_deepest(chain, limit)
-            points.append(point := tree.find_resume_node(chain, deepest, limit))
-            ends.append(max(deepest, point, key=_stop))
-        on_host = _stop(points[-1]) > _stop(points[0])
-        return CacheMatch(points[-1] if on_host else points[0], on_host, *ends)
+        """Find the longest cached prefix of a chain's first `limit` tokens."""
+        device_resume, device_node = _match_in_tree(self.device, chain, limit)
+        if not self.host:
+            return CacheMatch(resume_node=device_resume, device_node=device_node)
+        host_resume, host_node = _match_in_tree(self.host.tree, chain, limit)
+        on_host = _stop(host_resume) > _stop(device_resume)
+        return CacheMatch(
+            resume_node=host_resume if on_host else device_resume,
+            on_host=on_host,
+            device_node=device_node,
+            host_node=host_node,
+        )
 
     def count_shared_tokens(self, match: CacheMatch) -> int:
-        """How many of a match's tokens lie in pages that sequences hold already."""
-        if not (match.device_node and self.device.full_groups):
-            return 0
-        held = (
-            node for node in match.device_node.path_to_root() if self.pool.is_held(node.pages[0])
-        )
-        return _stop(next(held, None))
+        """Count a match's tokens that are in pages which other requests already hold."""
+        if match.device_node and self.device.full_groups:
+            for node in match.device_node.path_to_root():
+                if self.pool.is_held(node.pages[0]):
+                    return node.stop
+        return 0
 
     def resume(self, cache_handle: CacheHandle, match: CacheMatch, start: int, stop: int) -> bool:
-        """Give an empty holding all that computing tokens [start, stop) needs, or else nothing.
+        """Give a request that has no pages all that it needs to compute tokens [start, stop).
 
-        As a rule `start` is the match's position. If it lies beyond, the caller must fill in the
-        growing groups from the match's reach on, and the others from its position on. With no
-        tokens to compute, the pages are only to be read.
+        If there is no room, the request gets nothing and False is returned.
+
+        `start` is usually `match.position`. If it is later, the caller must fill in the full groups
+        from `match.full_length` on, and the stateful groups from `match.position` on. If `start`
+        equals `stop`, the pages may only be read.
         """
-        req_blocks, held = cache_handle.req_blocks, []
-        wanted: list[tuple[int, int, PrefixTree, int]] = []  # group, block, and where its rows are
-        for g in range(len(self.pool.groups)):
-            shared, copied = self._sources(match, g, start, stop)
-            req_blocks.share(g, self.pool.groups[g].blocks(start, stop).start, shared)
+        req_blocks = cache_handle.req_blocks
+        to_copy: list[tuple[int, int, PrefixTree, int]] = []  # group, block, source tree and page
+        for index, group in enumerate(self.pool.groups):
+            shared, copied = self._find_source_pages(match, index, start, stop)
+            req_blocks.share(index, group.blocks(start, stop).start, shared)
             for block, tree, page in copied:
                 tree.pool.hold(page)  # or making room might evict it
-                held.append((tree.pool, page))
-                wanted.append((g, block, tree, page))
+                to_copy.append((index, block, tree, page))
         self._pin(cache_handle, match.device_node)
-        if grown := req_blocks.allocate(start, stop):
-            for g, block, tree, page in wanted:
-                size = self.pool.groups[g].page_bytes
-                self._copies.append((tree.tier, page, "device", req_blocks.page(g, block), size))
-        for pool, page in held:
-            pool.free(page)
-        if not grown:
+
+        allocated = req_blocks.allocate(start, stop)
+        for index, block, tree, page in to_copy:
+            if allocated:
+                target = req_blocks.page(index, block)
+                page_bytes = self.pool.groups[index].page_bytes
+                self._copies.append((tree.tier, page, "device", target, page_bytes))
+            tree.pool.free(page)
+
+        if not allocated:
             req_blocks.release()
             self.release(cache_handle)
         elif match.resume_node and not match.on_host:
             cache_handle.resume_nodes.append(match.resume_node)
         elif match.resume_node and self.host:
             self.host.touch(match.resume_node, cache_handle.retention_priority)
-        return grown
+        return allocated
 
     def store(
         self, cache_handle: CacheHandle, position: int, last: bool = False, done: bool = False
     ) -> None:
-        """Let later sequences resume where this one's queued work ends, if there is room.
+        """Let later requests resume at `position`, where this request's queued work ends.
 
-        Recurrent state must stand at exactly `position`. It is copied, unless this is the `last`
-        use that the sequence makes of it. If every rank has `done` the work, it is announced now.
+        Recurrent state must be at exactly `position`. It is copied if there is room, but if this is
+        the request's `last` use of it, the cache takes the page itself. If every rank has already
+        `done` the work, the prefix is announced at once.
         """
-        tree, chain = self.device, cache_handle.chain
-        whole = position - position % self.unit
+        tree = self.device
+        chain = cache_handle.chain
+        req_blocks = cache_handle.req_blocks
+        aligned = position - position % self.unit
         node = tree.find_deepest(chain, position) or tree.root(chain.keys[0])
-        stops = range(node.stop + self.unit, whole + 1, self.unit)
-        node = tree.extend(
-            node, [self._link(chain, stop) for stop in stops], cache_handle.req_blocks
-        )
+        stops = range(node.stop + self.unit, aligned + 1, self.unit)
+        node = tree.extend(node, [self._node_spec(chain, stop) for stop in stops], req_blocks)
         self._pin(cache_handle, node)
-        if position > whole:
-            link = self._link(chain, position)
-            node = tree.nodes.get(link[0]) or tree.extend(node, [link], cache_handle.req_blocks)
-        node.num_pins += 1
+        if position > aligned:
+            tail = self._node_spec(chain, position)
+            node = tree.nodes.get(tail[0]) or tree.extend(node, [tail], req_blocks)
+
+        node.num_pins += 1  # or making room for the saved state might evict it
         if node.stop and not tree.can_resume_at(node):
-            self._checkpoint(node, cache_handle.req_blocks, last)
+            self._save_state(node, req_blocks, last)
         if node.stop and tree.can_resume_at(node):
-            if not node.queued and (self.has_stateful_groups or position > whole):
+            if not node.queued and (self.has_stateful_groups or position > aligned):
                 tree.use([node], cache_handle.retention_priority)
             cache_handle.resume_nodes.append(node)
             if done:
                 tree.announce(node)
             else:
-                self._fresh.append((tree, node))
+                self._unannounced.append((tree, node))
         tree.unpin(node)
 
     def release(self, cache_handle: CacheHandle) -> None:
-        """Rank what a sequence has used and stored. Its holding is the caller's to release."""
-        tree, pinned = self.device, cache_handle.pinned
-        points = [
+        """Unpin a request's prefix, and record its use. The caller releases the request's pages."""
+        tree = self.device
+        pinned = cache_handle.pinned
+        resume_nodes = [
             node
-            for node in cache_handle.resume_nodes
+            for node in dict.fromkeys(reversed(cache_handle.resume_nodes))
             if tree.holds(node) and tree.can_resume_at(node)
         ]
-        points = used = list(dict.fromkeys(reversed(points)))
+        used = resume_nodes
         if pinned and not self.has_stateful_groups:
-            tails = [node for node in points if node.stop % self.unit]
-            points, used = [*tails, pinned], [*tails, *pinned.path_to_root()]
+            # With only full groups, a request can resume at every unit, so all count as used.
+            tails = [node for node in resume_nodes if node.stop % self.unit]
+            resume_nodes = [*tails, pinned]
+            used = [*tails, *pinned.path_to_root()]
         if used:
             tree.use(used, cache_handle.retention_priority)
-        cache_handle.pinned, cache_handle.resume_nodes = None, []
+        cache_handle.pinned = None
+        cache_handle.resume_nodes = []
         if self.host and used:
-            self.host.consider([node for node in points if node.stop])
+            self.host.on_release([node for node in resume_nodes if node.stop])
         if pinned:
             tree.unpin(pinned)
 
     def copy_state(self, source: RequestBlocks, target: RequestBlocks) -> None:
-        """Ask for a copy of each recurrent slot."""
-        for g, group in enumerate(self.pool.groups):
+        """Queue a copy of each recurrent group's page."""
+        for index, group in enumerate(self.pool.groups):
             if group.is_recurrent:
-                pages = source.page(g, 0), target.page(g, 0)
-                self._copies.append(("device", pages[0], "device", pages[1], group.page_bytes))
+                source_page = source.page(index, 0)
+                target_page = target.page(index, 0)
+                self._copies.append(
+                    ("device", source_page, "device", target_page, group.page_bytes)
+                )
 
     def clear(self) -> None:
-        """Evict from the device all that no sequence has pinned."""
+        """Evict from the device everything that no request has pinned."""
         while self.device.evict():
             pass
 
     def take_copies(self) -> list[PageCopy]:
-        return _take(self._copies)
+        return _drain(self._copies)
 
     def take_unannounced(self) -> list[tuple[PrefixTree, PrefixNode]]:
-        """What to `announce` once every rank has done all the work that was asked for so far."""
-        return _take(self._fresh)
+        """Return the nodes to `announce` once every rank has done all the work queued so far."""
+        return _drain(self._unannounced)
 
     def announce(self, nodes: list[tuple[PrefixTree, PrefixNode]]) -> None:
+        """Queue BlockStored events for nodes from `take_unannounced`."""
         for tree, node in nodes:
             tree.announce(node)
 
     def take_events(self) -> list[CacheEvent]:
-        return _take(self._events)
+        return _drain(self._events)
 
     def resync_events(self) -> list[CacheEvent]:
-        """Events that replace all those taken so far."""
-        return [
-            AllBlocksCleared(),
-            *(event for tree in self.trees for event in tree.resync_events()),
-        ]
+        """Return events that describe the whole cache, and replace all events taken so far."""
+        events: list[CacheEvent] = [AllBlocksCleared()]
+        for tree in self.trees:
+            events += tree.resync_events()
+        return events
 
-    def _sources(
-        self, match: CacheMatch, g: int, start: int, stop: int
+    def _find_source_pages(
+        self, match: CacheMatch, index: int, start: int, stop: int
     ) -> tuple[list[int], list[tuple[int, PrefixTree, int]]]:
-        """Of one group: the first pages, which are shared, and the next, which are copied."""
-        group, host = self.pool.groups[g], self.trees[-1]
-        if g in self.device.full_groups:
-            end, near, far = min(match.full_length, start), match.device_node, match.host_node
+        """Return a group's cached pages: the first ones to share, and the following ones to copy.
+
+        Each page to copy is given as (block, tree, page).
+        """
+        group = self.pool.groups[index]
+        if index in self.device.full_groups:
+            end = min(match.full_length, start)
+            device_node = match.device_node
+            host_node = match.host_node
         elif group.is_recurrent and match.position != start:
             return [], []
         else:
             end = match.position
-            near, far = (None, match.resume_node) if match.on_host else (match.resume_node, None)
+            device_node = None if match.on_host else match.resume_node
+            host_node = match.resume_node if match.on_host else None
         if not end:
             return [], []
-        first, last = group.blocks(start, stop).start, group.blocks(end, end).stop
-        at_hand = _stop(near) >= end
-        if at_hand and start == stop:
-            unchanged = last
-        else:  # the writer of a block that is not full may still be adding other rows to it
-            unchanged = 0 if group.is_recurrent else min(_stop(near), end) // group.block_size
-        shared = self.device.pages(near, g, range(first, unchanged)) if near else []
-        rest = range(max(first, unchanged), last)
-        tree, node = (self.device, near) if at_hand else (host, far)
+
+        first_block = group.blocks(start, stop).start
+        end_block = group.blocks(end, end).stop
+        all_on_device = _stop(device_node) >= end
+        if all_on_device and start == stop:
+            shared_end = end_block  # the request only reads
+        elif group.is_recurrent:
+            shared_end = 0
+        else:
+            # Share only full blocks: the writer of a partial one may still be appending to it.
+            shared_end = min(_stop(device_node), end) // group.block_size
+        shared = []
+        if device_node:
+            shared = self.device.pages(device_node, index, range(first_block, shared_end))
+
+        tree = self.device if all_on_device else self.trees[-1]
+        node = device_node if all_on_device else host_node
         assert node
-        pages = tree.pages(node, g, rest)
-        return shared, [(block, tree, page) for block, page in zip(rest, pages, strict=True)]
+        blocks = range(max(first_block, shared_end), end_block)
+        pages = tree.pages(node, index, blocks)
+        return shared, [(block, tree, page) for block, page in zip(blocks, pages, strict=True)]
 
-    def _checkpoint(self, node: PrefixNode, req_blocks: RequestBlocks, last: bool) -> None:
-        groups, spare = self.pool.groups, RequestBlocks(self.pool)
-        if not spare.allocate_blocks([range(group.is_recurrent and not last) for group in groups]):
-            return
+    def _save_state(self, node: PrefixNode, req_blocks: RequestBlocks, last: bool) -> None:
+        """Attach a request's window pages and recurrent state to a node, if there is room."""
+        groups = self.pool.groups
+        state_copy = RequestBlocks(self.pool)
         if not last:
-            self.copy_state(req_blocks, spare)
-        checkpoint: SavedState = {
-            g: (spare if spare.held_blocks(g) else req_blocks).pages(
-                g, groups[g].blocks(node.stop, node.stop)
-            )
-            for g in self.device.stateful_groups
-        }
-        self.device.attach_state(node, checkpoint)
-        spare.release()
+            blocks = [range(1 if group.is_recurrent else 0) for group in groups]
+            if not state_copy.allocate_blocks(blocks):
+                return
+            self.copy_state(req_blocks, state_copy)
+        state: SavedState = {}
+        for index in self.device.stateful_groups:
+            owner = state_copy if state_copy.held_blocks(index) else req_blocks
+            state[index] = owner.pages(index, groups[index].blocks(node.stop, node.stop))
+        self.device.attach_state(node, state)
+        state_copy.release()
 
-    def _pin(self, claim: CacheHandle, node: PrefixNode | None) -> None:
+    def _pin(self, cache_handle: CacheHandle, node: PrefixNode | None) -> None:
+        """Move a request's pin forward to the last whole unit on the way to `node`."""
         if node and node.stop % self.unit:
             node = node.parent
-        if node and (not claim.pinned or node.stop > claim.pinned.stop):
+        if node and (not cache_handle.pinned or node.stop > cache_handle.pinned.stop):
             node.num_pins += 1
-            if claim.pinned:
-                self.device.unpin(claim.pinned)
-            claim.pinned = node
+            if cache_handle.pinned:
+                self.device.unpin(cache_handle.pinned)
+            cache_handle.pinned = node
 
-    def _link(self, chain: KeyChain, stop: int) -> NodeSpec:
+    def _node_spec(self, chain: KeyChain, stop: int) -> NodeSpec:
+        tokens = []
         if self._with_tokens and isinstance(chain, TokenChain):
-            return chain.key(stop), stop, chain.tokens[(stop - 1) // self.unit * self.unit : stop]
-        return chain.key(stop), stop, []
+            tokens = chain.tokens[(stop - 1) // self.unit * self.unit : stop]
+        return chain.key(stop), stop, tokens
+
+
+def _match_in_tree(
+    tree: PrefixTree, chain: KeyChain, limit: int
+) -> tuple[PrefixNode | None, PrefixNode | None]:
+    """Return the deepest node at which all groups resume, and the deepest that full groups have."""
+    deepest = tree.find_deepest(chain, limit)
+    resume_node = tree.find_resume_node(chain, deepest, limit)
+    return resume_node, max(deepest, resume_node, key=_stop)
 
 
 def _stop(node: PrefixNode | None) -> int:
     return node.stop if node else 0
 
 
-def _take(items: list[Item]) -> list[Item]:
+def _drain(items: list[Item]) -> list[Item]:
+    """Empty a list in place, because others append to it, and return what it held."""
     taken = items.copy()
     items.clear()
     return taken

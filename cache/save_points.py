@@ -1,4 +1,4 @@
-"""The positions at which a sequence leaves a checkpoint. None depends on where chunks are cut."""
+"""The positions at which a request saves its window or recurrent state in the prefix cache."""
 
 from __future__ import annotations
 
@@ -9,20 +9,26 @@ from dataclasses import dataclass, field
 
 @dataclass
 class StateSavePoints:
-    interval: int = 0
-    positions: list[int] = field(default_factory=list)  # in order
+    """Every multiple of `interval`, and `positions`. None depends on how prefill is chunked."""
+
+    interval: int = 0  # 0 for none
+    positions: list[int] = field(default_factory=list)  # sorted
 
     @classmethod
     def for_prompt(cls, length: int, unit: int, interval: int, *forks: int) -> StateSavePoints:
-        """A replay computes the last token again. A sequel may alter the last few, or none."""
-        ends = (length - 1) // unit * unit, length - 1, length // unit * unit
+        """Return the save points of a prompt, with any positions where it forks from another.
+
+        State is saved at `length - 1`, for the same prompt sent again, and at the unit boundaries
+        near the end, for a later prompt that extends this one or changes its last tokens.
+        """
+        ends = ((length - 1) // unit * unit, length - 1, length // unit * unit)
         return cls(interval, sorted({*ends, *forks}))
 
     def add(self, position: int) -> None:
         self.positions = sorted({*self.positions, position})
 
     def next_after(self, position: int) -> int:
-        """The next one."""
-        regular = (position // self.interval + 1) * self.interval if self.interval else sys.maxsize
-        later = bisect.bisect(self.positions, position)
-        return min(regular, self.positions[later]) if later < len(self.positions) else regular
+        """Return the first save point after `position`, or `sys.maxsize` if there is none."""
+        periodic = (position // self.interval + 1) * self.interval if self.interval else sys.maxsize
+        index = bisect.bisect(self.positions, position)
+        return min(periodic, self.positions[index]) if index < len(self.positions) else periodic

@@ -1,8 +1,8 @@
-"""What a layer caches, as data. Allocation and transfer read this and never ask for a kind.
+"""What a layer caches, as data, so that allocation and transfer need not know about layer kinds.
 
-Every cached tensor is a grid of rows, indexed by head and by place in the sequence. Row `i`
-stands for tokens [i * stride, (i + 1) * stride). Layer kinds differ only in which rows a
-sequence needs in order to go on.
+Every cached tensor is a grid of rows, indexed by head and by position. Row `i` stands for tokens
+[i * stride, (i + 1) * stride). Layer kinds differ only in which rows a request needs in order to
+compute its next token.
 """
 
 from __future__ import annotations
@@ -13,10 +13,17 @@ from typing import Literal
 
 from ..core.dtypes import row_planes
 
+# Two kinds of cache that a sparse attention layer keeps only to choose which tokens to attend to.
+# Published cache sizes leave them out.
+INDEX = "index"  # one pooled key for every few tokens
+INDEX_TAIL = "index-tail"  # the tokens that do not yet fill a pool
+# The last token's final hidden state, which is the input of a multi-token prediction head.
+HIDDEN = "hidden"
+
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One cached tensor of a layer. `axes` names the dimensions of a row, `shape` sizes them."""
+    """One cached tensor of a layer. `axes` and `shape` are the names and sizes of a row's axes."""
 
     name: str
     num_heads: int
@@ -34,12 +41,14 @@ class TensorSpec:
 
     @property
     def row_bytes(self) -> int:
-        return sum(size for _, _, size in self.planes)
+        return sum(num_bytes for _, _, num_bytes in self.planes)
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """The tensors of a layer that are paged together, and how far back they are needed.
+    """The tensors of a layer that are paged together, and how far back the layer needs them.
+
+    `reach` says which rows are needed:
 
     full       every earlier token
     sliding    the last `extent` tokens, the current one included
@@ -47,14 +56,14 @@ class KVCacheSpec:
     recurrent  one row, overwritten in place, that sums up everything so far
     """
 
-    kind: str  # a label for people: "full", "latent", "gated-delta"
+    kind: str  # a label for people, such as "full", "latent" or "gated-delta"
     tensors: tuple[TensorSpec, ...]
     reach: Literal["full", "sliding", "chunked", "recurrent"] = "full"
-    extent: int = 0
-    stride: int = 1
+    extent: int = 0  # the size of the window or chunk, in tokens
+    stride: int = 1  # tokens per row
 
     def rows_needed(self, position: int) -> range:
-        """The rows that a sequence must hold to compute the token at `position`."""
+        """Return the rows that a request must hold to compute the token at `position`."""
         match self.reach:
             case "full":
                 first = 0
@@ -68,35 +77,33 @@ class KVCacheSpec:
 
     @property
     def splits_by_token(self) -> bool:
-        """Whether DCP deals its tokens to several ranks. Otherwise each of them holds it all."""
+        """Whether DCP shards this cache by token. Otherwise every DCP rank holds all of it."""
         return self.reach == "full" and self.stride == 1
 
     @property
     def follows_kv_dtype(self) -> bool:
-        """State is never rounded, nor is what decides which tokens a layer attends to."""
+        """Whether `kv_dtype` applies. State and sparse attention's index are never quantised."""
         return self.reach != "recurrent" and self.kind not in (INDEX, INDEX_TAIL, HIDDEN)
 
     @property
     def row_bytes(self) -> int:
-        """One row of every head of every tensor."""
+        """The size of one row of every head of every tensor."""
         return sum(tensor.num_heads * tensor.row_bytes for tensor in self.tensors)
 
     @property
     def bytes_per_token(self) -> int:
-        """Growth without bound. A layer's cache is this per token, plus `fixed_bytes`."""
+        """The bytes that each token adds to a full cache, or 0 for any other."""
         return self.row_bytes // self.stride if self.reach == "full" else 0
 
     @property
     def fixed_bytes(self) -> int:
-        """The size at which a bounded cache stops growing."""
-        rows = {"full": 0, "recurrent": 1}.get(self.reach, self.extent // self.stride)
-        return rows * self.row_bytes
+        """The size at which a window or recurrent cache stops growing, or 0 for a full one."""
+        if self.reach == "full":
+            return 0
+        if self.reach == "recurrent":
+            return self.row_bytes
+        return self.extent // self.stride * self.row_bytes
 
 
-# The kinds that a sparse layer keeps only to choose what to attend to: one pooled key for every
-# few tokens, and the tokens of the unfinished pool. Published cache sizes leave them out.
-INDEX, INDEX_TAIL = "index", "index-tail"
-HIDDEN = "hidden"  # the final hidden state of the last token, which a prediction head goes on from
-
-# For each layer of a model, in order, what it caches. A tensor's name is unique in its layer.
+# What each layer of a model caches, in layer order. A tensor's name is unique within its layer.
 LayerCaches = tuple[tuple[KVCacheSpec, ...], ...]

@@ -15,10 +15,10 @@ from .request_blocks import PageCopy
 
 
 class KVStorage:
-    """The pool's bytes, and each group's block table.
+    """The page pool's bytes on one rank, and each group's block table.
 
-    A running sequence has a seat: its row in every table. Entry `i` of that row is the page of
-    block `i`. Entries of blocks that the sequence does not hold are stale and must not be read.
+    A running request's `req_slot` is its row in every block table. Entry `i` of the row is the page
+    of block `i`. Entries for blocks that the request does not hold are stale, and must not be read.
     """
 
     def __init__(
@@ -35,82 +35,105 @@ class KVStorage:
         self.rank_info = groups[0].parallel.rank_info(rank)
         self.layers = [group.layers_at(self.rank_info) for group in groups]
         self._ops = ops
-        self._given: list[tuple[int, dict[str, PagedCache]]] = []  # by `layer`
+        self._issued_views: list[
+            tuple[int, dict[str, PagedCache]]
+        ] = []  # what `layer` has returned
         self.tiers: dict[str, Tensor] = {}
         if host_size:
             self.tiers["host"] = allocate_pinned(host_size, ops.device)
         self.block_tables = [
             torch.zeros(
-                max_running, len(g.blocks(0, max_length)), dtype=torch.int32, device=ops.device
+                max_running, len(group.blocks(0, max_length)), dtype=torch.int32, device=ops.device
             )
-            for g in groups
+            for group in groups
         ]
         self.resize(size)
 
     def resize(self, size: int) -> None:
-        """Take a new, empty pool, which all that `layer` has given out then points into.
+        """Allocate a new, empty pool, and point every view that `layer` has returned into it.
 
-        So a model can be loaded before its cache is sized. No step may have been captured yet.
+        This lets a model be loaded before its cache is sized. No step may have been captured yet.
         """
-        self.pool = self.tiers["device"] = allocate_bytes(size - size % PAGE_UNIT, self._ops.device)
-        # By group, tensor and plane: [page, layer, head, row, width], of this rank's share.
+        self.pool = allocate_bytes(size - size % PAGE_UNIT, self._ops.device)
+        self.tiers["device"] = self.pool
+        # planes[group][tensor][plane] is this rank's share, as [page, layer, head, row, width].
         self.planes = [
-            [self._planes(g, t, self._ops) for t in range(len(group.spec.tensors))]
-            for g, group in enumerate(self.groups)
+            [self._build_planes(index, tensor) for tensor in range(len(group.spec.tensors))]
+            for index, group in enumerate(self.groups)
         ]
-        for layer, given in self._given:
-            for old, new in zip(given.values(), self._views(layer).values(), strict=True):
-                for view, to in ((old.data, new.data), (old.scales, new.scales)):
-                    if view is not None and to is not None:
-                        view.set_(to.untyped_storage(), to.storage_offset(), to.shape, to.stride())
+        for layer, views in self._issued_views:
+            for old, new in zip(views.values(), self._build_views(layer).values(), strict=True):
+                _repoint(old.data, new.data)
+                if old.scales is not None and new.scales is not None:
+                    _repoint(old.scales, new.scales)
 
     def layer(self, layer: int) -> dict[str, PagedCache]:
-        """One layer's cached tensors, by name. Take no lasting view of them: see `resize`."""
-        self._given.append((layer, found := self._views(layer)))
-        return found
-
-    def _views(self, layer: int) -> dict[str, PagedCache]:
-        found = {}
-        for g, group in enumerate(self.groups):
-            if layer in self.layers[g]:
-                for tensor, planes in zip(group.spec.tensors, self.planes[g], strict=True):
-                    data, *scales = (plane[:, self.layers[g].index(layer)] for plane in planes)
-                    hand = self.rank_info.rank % group.dcp_size
-                    found[tensor.name] = PagedCache(
-                        data,
-                        self.block_tables[g],
-                        scales[0] if scales else None,
-                        hand,
-                        group.dcp_size,
-                    )
-        return found
+        """Return a layer's cached tensors by name. Views taken of them do not follow `resize`."""
+        views = self._build_views(layer)
+        self._issued_views.append((layer, views))
+        return views
 
     def copy(self, copies: list[PageCopy]) -> None:
-        """One after another: a page that one copy reads, the next may write."""
-        for source_tier, source, target_tier, target, size in copies:
-            rows = self.tiers[source_tier].narrow(0, source * PAGE_UNIT, size)
-            into = self.tiers[target_tier].narrow(0, target * PAGE_UNIT, size)
-            into.copy_(rows, non_blocking=True)
+        """Copy pages in order, because a later copy may overwrite an earlier one's source."""
+        for source_tier, source_page, target_tier, target_page, num_bytes in copies:
+            source = self.tiers[source_tier].narrow(0, source_page * PAGE_UNIT, num_bytes)
+            target = self.tiers[target_tier].narrow(0, target_page * PAGE_UNIT, num_bytes)
+            target.copy_(source, non_blocking=True)
 
-    def _planes(self, g: int, t: int, ops: Ops) -> list[Tensor]:
-        """Page ids are offsets, so only those that are allocated together are disjoint."""
-        group = self.groups[g]
-        tensor, rows = group.spec.tensors[t], group.page_rows
-        pages = (len(self.pool) - group.page_bytes) // PAGE_UNIT + 1
-        outer = (pages, len(self.layers[g]), len(self.rank_info.heads(tensor.num_heads)))
-        views = []
-        for (dtype, width, _), offset in zip(tensor.planes, group.plane_offsets[t], strict=True):
-            elements = self.pool.view(getattr(torch, dtype))
-            item = elements.element_size()
-            inner = (1, rows) if tensor.name in ops.token_minor and width > 1 else (width, 1)
-            strides = (PAGE_UNIT // item, group.layer_bytes // item, rows * width, *inner)
-            views.append(elements.as_strided((*outer, rows, width), strides, offset // item))
+    def _build_views(self, layer: int) -> dict[str, PagedCache]:
+        views = {}
+        for index, group in enumerate(self.groups):
+            if layer not in self.layers[index]:
+                continue
+            local_layer = self.layers[index].index(layer)
+            for tensor, planes in zip(group.spec.tensors, self.planes[index], strict=True):
+                data, *scales = (plane[:, local_layer] for plane in planes)
+                views[tensor.name] = PagedCache(
+                    data,
+                    self.block_tables[index],
+                    scales=scales[0] if scales else None,
+                    dcp_rank=self.rank_info.rank % group.dcp_size,
+                    dcp_size=group.dcp_size,
+                )
         return views
+
+    def _build_planes(self, group_index: int, tensor_index: int) -> list[Tensor]:
+        """Return a view of the whole pool for each plane of one tensor.
+
+        Page ids are offsets, so a view's pages overlap. Only pages that are allocated at the same
+        time are disjoint.
+        """
+        group = self.groups[group_index]
+        tensor = group.spec.tensors[tensor_index]
+        num_page_ids = (len(self.pool) - group.page_bytes) // PAGE_UNIT + 1
+        num_layers = len(self.layers[group_index])
+        num_heads = len(self.rank_info.heads(tensor.num_heads))
+        num_rows = group.page_rows
+        offsets = group.plane_offsets[tensor_index]
+        planes = []
+        for (dtype, width, _), offset in zip(tensor.planes, offsets, strict=True):
+            elements = self.pool.view(getattr(torch, dtype))
+            item_size = elements.element_size()
+            token_minor = tensor.name in self._ops.token_minor and width > 1
+            strides = (
+                PAGE_UNIT // item_size,
+                group.layer_bytes // item_size,
+                num_rows * width,
+                1 if token_minor else width,
+                num_rows if token_minor else 1,
+            )
+            shape = (num_page_ids, num_layers, num_heads, num_rows, width)
+            planes.append(elements.as_strided(shape, strides, offset // item_size))
+        return planes
+
+
+def _repoint(view: Tensor, target: Tensor) -> None:
+    view.set_(target.untyped_storage(), target.storage_offset(), target.shape, target.stride())
 
 
 @dataclass(frozen=True)
 class StorageView:
-    """The layers of a storage from `first` on, as a model that has only those sees them."""
+    """A storage's layers from `first_layer` on, renumbered from 0 for a model that owns them."""
 
     storage: KVStorage
     rank_info: RankInfo

@@ -1,6 +1,6 @@
-"""The prefixes that one tier holds: a tree of units, whose nodes keep pages of one pool.
+"""The prefixes in one cache tier, as a tree with a node for each unit of tokens.
 
-A sequence only ever adds rows to a page. So a node may keep a page that its writer is still
+A request only ever appends rows to a page. So a node may keep a page that its writer is still
 filling, and the page of the deepest node in a block has all of that block's earlier rows.
 """
 
@@ -16,30 +16,31 @@ from .keys import KeyChain
 from .pool import PagePool
 from .request_blocks import RequestBlocks
 
-# For each bounded group, the pages of the blocks that resuming at one position needs.
+# For each stateful group, the pages that a request needs to resume at one position.
 SavedState = dict[int, list[int]]
-NodeSpec = tuple[Key, int, list[int]]  # a node's key, its stop, and its tokens if events carry them
+# A new node's key, its stop, and its tokens if events carry them.
+NodeSpec = tuple[Key, int, list[int]]
 
 
 @dataclass(eq=False, slots=True)
 class PrefixNode:
-    """The tokens from its parent's `stop` to its own: a unit, or less at the end of a text."""
+    """The tokens from the parent's `stop` to this node's: a whole unit, or a shorter tail."""
 
     key: Key
     stop: int
     parent: PrefixNode | None = None
-    pages: list[int] = field(default_factory=list)  # one for each growing group
+    pages: list[int] = field(default_factory=list)  # one for each full group
     tokens: list[int] = field(default_factory=list)
     saved_state: SavedState | None = None
     num_children: int = 0
-    tails: tuple[int, ...] = ()  # the stops of the children that are short of a unit
+    tails: tuple[int, ...] = ()  # the stops of the children that are shorter than a unit
     num_pins: int = 0
-    queued: bool = False
-    announced: bool = False
-    state_announced: bool = False
+    queued: bool = False  # whether the node is in the eviction queue
+    announced: bool = False  # whether a BlockStored event has reported its pages
+    state_announced: bool = False  # the same, for its saved state
 
     def path_to_root(self, above: int = 0) -> Iterator[PrefixNode]:
-        """Itself and its ancestors, deepest first, while they end above a position."""
+        """Yield this node and its ancestors, deepest first, while they end after `above`."""
         node = self
         while node.parent and node.stop > above:
             yield node
@@ -47,18 +48,19 @@ class PrefixNode:
 
 
 class PrefixTree:
-    """A node lives while it is ranked, is pinned, or has a child.
+    """One tier's prefixes. A node lives while it is in the eviction queue, pinned, or a parent.
 
-    So eviction never takes a page from under a checkpoint that stays: it takes the checkpoint, and
-    with it whatever nothing else needs.
+    Eviction therefore never removes a page that a remaining saved state depends on. It removes a
+    saved state first, and then the nodes that nothing else needs.
     """
 
     def __init__(self, tier: Tier, pool: PagePool, unit: int, events: list[CacheEvent]) -> None:
         self.tier: Tier = tier
-        self.pool, self.unit = pool, unit
+        self.pool = pool
+        self.unit = unit
         reaches = [group.spec.reach for group in pool.groups]
-        self.full_groups = tuple(g for g, reach in enumerate(reaches) if reach == "full")
-        self.stateful_groups = tuple(g for g, reach in enumerate(reaches) if reach != "full")
+        self.full_groups = tuple(i for i, reach in enumerate(reaches) if reach == "full")
+        self.stateful_groups = tuple(i for i, reach in enumerate(reaches) if reach != "full")
         self.nodes: dict[Key, PrefixNode] = {}
         self.eviction_queue: EvictionQueue[Key] = EvictionQueue()
         self.before_eviction: Callable[[PrefixNode], None] = lambda _: None
@@ -66,22 +68,24 @@ class PrefixTree:
         pool.evict = self.evict
 
     def find_deepest(self, chain: KeyChain, limit: int) -> PrefixNode | None:
-        """The last whole unit of a chain that is here, up to a position."""
-        keys, nodes = chain.keys, self.nodes
+        """Return the node of a chain's last whole unit in this tree, within `limit` tokens."""
+        keys = chain.keys
+        nodes = self.nodes
         depths = range(limit // self.unit + 1)
-        count = bisect.bisect_left(depths, True, key=lambda depth: keys[depth] not in nodes)
-        return nodes[keys[count - 1]] if count else None
+        num_present = bisect.bisect_left(depths, True, key=lambda depth: keys[depth] not in nodes)
+        return nodes[keys[num_present - 1]] if num_present else None
 
     def find_resume_node(
         self, chain: KeyChain, deepest: PrefixNode | None, limit: int
     ) -> PrefixNode | None:
-        """The furthest point, up to `limit`, at which every group can resume."""
+        """Return a chain's last node, within `limit` tokens, at which every group can resume."""
         node = deepest
         while node:
-            for stop in sorted(set(node.tails), reverse=True) if node.tails else ():
-                tail = self.nodes.get(chain.key(stop)) if stop <= limit else None
-                if tail and self.can_resume_at(tail):
-                    return tail
+            if node.tails:
+                for stop in sorted(set(node.tails), reverse=True):
+                    tail = self.nodes.get(chain.key(stop)) if stop <= limit else None
+                    if tail and self.can_resume_at(tail):
+                        return tail
             if node.stop and self.can_resume_at(node):
                 return node
             node = node.parent
@@ -91,39 +95,47 @@ class PrefixTree:
         return node.saved_state is not None or not self.stateful_groups
 
     def pages(self, node: PrefixNode, group: int, blocks: range) -> list[int]:
-        """Of some blocks of one group, on the way to a node."""
+        """Return the pages of a group's `blocks`, for the prefix that ends at `node`."""
         if not blocks:
             return []
-        own = self.pool.groups[group]
+        cache_group = self.pool.groups[group]
         if group in self.stateful_groups:
             assert node.saved_state
-            first = own.blocks(node.stop, node.stop).start
-            return node.saved_state[group][blocks.start - first : blocks.stop - first]
-        column, found = self.full_groups.index(group), {}
-        for ancestor in node.path_to_root(blocks.start * own.block_size):
-            found.setdefault((ancestor.stop - 1) // own.block_size, ancestor.pages[column])
-        return [found[block] for block in blocks]
+            first_block = cache_group.blocks(node.stop, node.stop).start
+            return node.saved_state[group][blocks.start - first_block : blocks.stop - first_block]
+        column = self.full_groups.index(group)
+        block_size = cache_group.block_size
+        page_by_block: dict[int, int] = {}
+        for ancestor in node.path_to_root(above=blocks.start * block_size):
+            page_by_block.setdefault((ancestor.stop - 1) // block_size, ancestor.pages[column])
+        return [page_by_block[block] for block in blocks]
 
     def root(self, key: Key) -> PrefixNode:
-        """Extend or pin it at once, or it would stay for good."""
+        """Return the root with this key. Extend or pin a new root at once, or it is never freed."""
         return self.nodes.setdefault(key, PrefixNode(key, 0, announced=True))
 
     def extend(
-        self, node: PrefixNode, links: Iterable[NodeSpec], req_blocks: RequestBlocks
+        self, node: PrefixNode, specs: Iterable[NodeSpec], req_blocks: RequestBlocks
     ) -> PrefixNode:
-        """Add a run of nodes, which keep a holding's pages. Rank or pin the last, at once."""
-        for key, stop, tokens in links:
-            child = self.nodes[key] = PrefixNode(key, stop, node, tokens=tokens)
+        """Add a path below `node`, whose nodes keep a request's pages, and return its last node.
+
+        Pin that node or put it in the eviction queue at once, or it is never freed.
+        """
+        for key, stop, tokens in specs:
+            child = PrefixNode(key, stop, parent=node, tokens=tokens)
+            self.nodes[key] = child
             node.num_children += 1
             if stop % self.unit:
                 node.tails += (stop,)
-            for column, g in enumerate(self.full_groups):
-                size = self.pool.groups[g].block_size
-                page = req_blocks.page(g, (stop - 1) // size)
+            for column, group in enumerate(self.full_groups):
+                block_size = self.pool.groups[group].block_size
+                block = (stop - 1) // block_size
+                page = req_blocks.page(group, block)
                 self.pool.keep(page)
                 child.pages.append(page)
-                # Or each turn of a chat would leave one more copy of a large block's first rows.
-                for earlier in node.path_to_root((stop - 1) // size * size):
+                # Move the block's earlier nodes to this page too. Otherwise each turn of a chat
+                # would leave behind one more copy of a large block's first rows.
+                for earlier in node.path_to_root(above=block * block_size):
                     if earlier.pages[column] == page:
                         break
                     self.pool.keep(page)
@@ -132,22 +144,23 @@ class PrefixTree:
             node = child
         return node
 
-    def attach_state(self, node: PrefixNode, checkpoint: SavedState) -> None:
-        assert node.saved_state is None, "a checkpoint never changes"
-        node.saved_state = checkpoint
-        for pages in checkpoint.values():
+    def attach_state(self, node: PrefixNode, state: SavedState) -> None:
+        assert node.saved_state is None, "a saved state never changes"
+        node.saved_state = state
+        for pages in state.values():
             for page in pages:
                 self.pool.keep(page)
 
     def use(self, nodes: list[PrefixNode], retention_priority: float) -> None:
-        """Rank points that a sequence could resume at. They come deepest first."""
+        """Record a use of nodes at which a request can resume. They come deepest first."""
         for node in nodes:
             node.queued = True
-        # Where every unit resumes, a short one saves a few tokens at the price of a page.
-        short = 0 if self.stateful_groups else sum(node.stop % self.unit > 0 for node in nodes)
+        # If every unit can be resumed at, a tail costs a page and saves only a few tokens, so it is
+        # evicted one turnover sooner.
+        num_tails = 0 if self.stateful_groups else sum(node.stop % self.unit > 0 for node in nodes)
         keys = [node.key for node in nodes]
-        self.eviction_queue.use(keys[:short], retention_priority - 1)
-        self.eviction_queue.use(keys[short:], retention_priority)
+        self.eviction_queue.use(keys[:num_tails], retention_priority - 1)
+        self.eviction_queue.use(keys[num_tails:], retention_priority)
 
     def holds(self, node: PrefixNode) -> bool:
         return self.nodes.get(node.key) is node
@@ -157,8 +170,9 @@ class PrefixTree:
         self._prune(node)
 
     def evict(self) -> bool:
-        """Give up the least valuable point, if there is any. That need not free a page."""
-        if (key := self.eviction_queue.next_victim()) is None:
+        """Evict the least valuable node, which may free no page. Return False if there is none."""
+        key = self.eviction_queue.next_victim()
+        if key is None:
             return False
         node = self.nodes[key]
         self.before_eviction(node)
@@ -169,63 +183,76 @@ class PrefixTree:
                 for page in pages:
                     self.pool.drop(page)
             if node.state_announced:
-                self._removed(node, self.stateful_groups)
-            node.saved_state, node.state_announced = None, False
+                self._emit_removed(node, self.stateful_groups)
+            node.saved_state = None
+            node.state_announced = False
         self._prune(node)
         return True
 
     def announce(self, node: PrefixNode) -> None:
-        """Tell of a node, and of what leads to it. Every rank has them by now."""
+        """Queue BlockStored events for a node and its ancestors, which every rank now has."""
         if not self.holds(node):
             return
-        run, above = [], node
-        while not above.announced:
-            assert above.parent
-            above.announced = True
-            run.append(above)
-            above = above.parent
-        if run:
-            self._events.append(self._stored(run[::-1], self.full_groups))
+        path = []
+        ancestor = node
+        while not ancestor.announced:
+            assert ancestor.parent
+            ancestor.announced = True
+            path.append(ancestor)
+            ancestor = ancestor.parent
+        if path:
+            self._events.append(self._stored_event(path[::-1], self.full_groups))
         if node.saved_state is not None and not node.state_announced:
             node.state_announced = True
-            self._events.append(self._stored([node], self.stateful_groups))
+            self._events.append(self._stored_event([node], self.stateful_groups))
 
     def resync_events(self) -> list[CacheEvent]:
-        """Events that tell a newcomer all that has been announced."""
-        known = [node for node in self.nodes.values() if node.announced and node.parent]
-        runs: list[list[PrefixNode]] = []
-        for node in known:  # a parent comes before its children
-            if not runs or runs[-1][-1] is not node.parent:
-                runs.append([])
-            runs[-1].append(node)
-        return [self._stored(run, self.full_groups) for run in runs] + [
-            self._stored([node], self.stateful_groups) for node in known if node.state_announced
-        ]
+        """Return events that tell a new subscriber everything that has been announced."""
+        announced = [node for node in self.nodes.values() if node.announced and node.parent]
+        paths: list[list[PrefixNode]] = []
+        for node in announced:  # a parent comes before its children
+            if not paths or paths[-1][-1] is not node.parent:
+                paths.append([])
+            paths[-1].append(node)
+        events = [self._stored_event(path, self.full_groups) for path in paths]
+        for node in announced:
+            if node.state_announced:
+                events.append(self._stored_event([node], self.stateful_groups))
+        return events
 
-    def _stored(self, run: list[PrefixNode], groups: tuple[int, ...]) -> CacheEvent:
-        parent = run[0].parent
+    def _stored_event(self, path: list[PrefixNode], groups: tuple[int, ...]) -> CacheEvent:
+        parent = path[0].parent
         assert parent
-        keys, tokens = [n.key for n in run], [token for n in run for token in n.tokens]
-        return BlockStored(parent.key, parent.stop, run[-1].stop, keys, groups, self.tier, tokens)
+        return BlockStored(
+            parent=parent.key,
+            start=parent.stop,
+            stop=path[-1].stop,
+            keys=[node.key for node in path],
+            groups=groups,
+            tier=self.tier,
+            tokens=[token for node in path for token in node.tokens],
+        )
 
-    def _removed(self, node: PrefixNode, groups: tuple[int, ...]) -> None:
+    def _emit_removed(self, node: PrefixNode, groups: tuple[int, ...]) -> None:
         last = self._events[-1] if self._events else None
-        if isinstance(last, BlockRemoved) and (last.groups, last.tier) == (groups, self.tier):
+        if isinstance(last, BlockRemoved) and last.groups == groups and last.tier == self.tier:
             last.keys.append(node.key)
         else:
             self._events.append(BlockRemoved([node.key], groups, self.tier))
 
     def _prune(self, node: PrefixNode) -> None:
+        """Remove a node if nothing needs it, and then each ancestor that this leaves unneeded."""
         while not (node.queued or node.num_pins or node.num_children):
             del self.nodes[node.key]
             for page in node.pages:
                 self.pool.drop(page)
-            if not (parent := node.parent):
+            parent = node.parent
+            if not parent:
                 return
             if node.announced:
-                self._removed(node, self.full_groups)
+                self._emit_removed(node, self.full_groups)
             parent.num_children -= 1
             if node.stop % self.unit:
-                at = parent.tails.index(node.stop)
-                parent.tails = parent.tails[:at] + parent.tails[at + 1 :]
+                index = parent.tails.index(node.stop)
+                parent.tails = parent.tails[:index] + parent.tails[index + 1 :]
             node = parent

@@ -1,4 +1,4 @@
-"""Share a host's cores among the ranks that are at work, so that an idle one lends its own."""
+"""Divides a host's CPU cores among the ranks that are busy, so that idle ranks waste none."""
 
 from __future__ import annotations
 
@@ -9,41 +9,48 @@ import os
 import time
 from collections.abc import Iterator
 
-_SLOTS = 64
-_LINGER_SECONDS = 0.003  # between two steps of a stream, its cores are not free
-_LONGEST_JOB_SECONDS = 30  # after which a rank that died at work is no longer counted
+_NUM_SLOTS = 64
+_SLOT_BYTES = 8  # one float64
+_LINGER_SECONDS = 0.003  # a rank still counts as busy between two decode steps
+_MAX_JOB_SECONDS = 30  # after this long, a rank that died during a job is no longer counted
 
 
 def create_core_board() -> str:
-    """A file with no name of its own, which this host's ranks can open while this process lives."""
+    """Create an anonymous file for CoreSharing. Its path works while this process lives."""
     return f"/proc/{os.getpid()}/fd/{os.memfd_create('kvspan-cores')}"
 
 
 class CoreSharing:
-    """Ranks that open the same board see one another. Each writes in it until when it is busy."""
+    """One rank's view of a board, a shared file that tells which ranks of a host are busy.
+
+    Each rank has a slot in the file, where it writes the time until which it is busy.
+    """
 
     def __init__(self, file: str, count: int) -> None:
-        self._count = count
+        """`count` is the number of cores to share."""
+        self._num_cores = count
         self._descriptor = os.open(file, os.O_RDWR)
-        os.ftruncate(self._descriptor, 8 * _SLOTS)
-        self._until = memoryview(mmap.mmap(self._descriptor, 8 * _SLOTS)).cast("d")
-        self._slot = next((slot for slot in range(_SLOTS) if self._claim(slot)), _SLOTS - 1)
+        size = _SLOT_BYTES * _NUM_SLOTS
+        os.ftruncate(self._descriptor, size)
+        self._busy_until = memoryview(mmap.mmap(self._descriptor, size)).cast("d")
+        self._slot = self._lock_free_slot()
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[int]:
-        """Gives how many threads to use."""
+        """Mark this rank as busy, and yield the number of threads that it should use."""
         now = time.monotonic()
-        self._until[self._slot] = now + _LONGEST_JOB_SECONDS
-        busy = len([until for until in self._until if until > now])
+        self._busy_until[self._slot] = now + _MAX_JOB_SECONDS
+        num_busy = len([until for until in self._busy_until if until > now])
         try:
-            yield max(1, self._count // max(1, busy))
+            yield max(1, self._num_cores // max(1, num_busy))
         finally:
-            self._until[self._slot] = time.monotonic() + _LINGER_SECONDS
+            self._busy_until[self._slot] = time.monotonic() + _LINGER_SECONDS
 
-    def _claim(self, slot: int) -> bool:
-        """The lock lasts as long as this process."""
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 8, 8 * slot)
-        except OSError:
-            return False
-        return True
+    def _lock_free_slot(self) -> int:
+        """Lock a slot for as long as this process lives. If all are taken, share the last."""
+        for slot in range(_NUM_SLOTS):
+            with contextlib.suppress(OSError):
+                flags = fcntl.LOCK_EX | fcntl.LOCK_NB
+                fcntl.lockf(self._descriptor, flags, _SLOT_BYTES, _SLOT_BYTES * slot)
+                return slot
+        return _NUM_SLOTS - 1

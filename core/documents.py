@@ -1,7 +1,7 @@
-"""Nested keys and values, from a YAML file or from `key=value` on a command line.
+"""Reads nested keys and values from a YAML file, or from `key=value` on a command line.
 
-Every scalar but null stays text, for the setting's own type to read. YAML's guesses would make
-the number 8 of `010`, and False of a label or a key that reads `no`.
+Every scalar except null stays a string, which the setting's own type then parses. YAML's implicit
+typing would turn `010` into the number 8, and a label or key that reads `no` into False.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ import yaml
 from .errors import ConfigError
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
-_DEPTH = 3  # section.key.label, where a label may have dots of its own
+_MAX_DEPTH = 3  # section.key.label, where a label may have dots of its own
 
 
 def read_document(file: Path) -> dict[str, Any]:
-    """A top-level key may be dotted, as `decode.tp` is."""
+    """Read a YAML file. A top-level key may be dotted, such as `decode.tp`."""
     try:
         values = _parse(_decode(file.expanduser().read_bytes()))
         if not isinstance(values, dict | None):
@@ -34,7 +34,7 @@ def read_document(file: Path) -> dict[str, Any]:
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """A value is taken as it stands, unless it is quoted, a {mapping} or null."""
+    """Read `key=value` strings. A value is literal, unless it is quoted, a {mapping} or null."""
     pairs = []
     try:
         for assignment in assignments:
@@ -49,17 +49,21 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two nested mappings. Where both have a value, `above` wins."""
     merged = dict(below)
     for key, value in above.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = overlay(merged[key], value) if both else value
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            merged[key] = overlay(merged[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
 def _nest(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Turn pairs with dotted keys into nested mappings."""
     nested: dict[str, Any] = {}
     for key, value in pairs:
-        for part in reversed(str(key).split(".", _DEPTH - 1)):
+        for part in reversed(str(key).split(".", _MAX_DEPTH - 1)):
             value = {part: value}
         _refuse_overlap(nested, value)
         nested = overlay(nested, value)
@@ -74,16 +78,16 @@ def _refuse_overlap(first: Mapping[str, Any], second: Mapping[str, Any], path: s
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: not UTF-8; save the file in that encoding") from None
 
 
 def _parse(text: str) -> Any:
-    """Errors give a line's number but not its text, which may hold a secret."""
+    """Parse YAML. An error gives the line's number but not its text, which may hold a secret."""
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)(^|[:,])[ \xa0]+", lambda run: run[0].replace("\xa0", " "), text)
     try:
@@ -99,6 +103,8 @@ def _parse(text: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that leaves scalars as strings, and refuses duplicate keys."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         initial: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
         for initial, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()

@@ -14,7 +14,7 @@ class RequestError(ValueError):
 
 
 class Unavailable(RuntimeError):
-    """A request cannot be answered, through no fault of the client."""
+    """A request cannot be answered, for a reason that is not the client's fault."""
 
 
 class DeploymentError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, by llguidance.
+"""Structured output: which tokens a grammar allows next, computed by llguidance.
 
 A constraint's state depends only on the answer so far, so any worker can rebuild it.
 """
@@ -16,25 +16,26 @@ from tokenizers import Tokenizer
 from .errors import ConfigError
 from .tokenizer_files import load_tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # or messages would quote the answer
+_LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors would quote the answer
 _MAX_PROBLEM_LENGTH = 300
-# llguidance needs one end token for all answers, but each has its own. It gets this made-up one.
-_END = "<|end of grammar|>"
+# llguidance needs one end token for all answers, but each request has its own stop tokens. So it
+# is given this made-up token.
+_END_TOKEN = "<|end of grammar|>"
 
 
 class GrammarError(ValueError):
-    """This one answer cannot go on under its grammar."""
+    """An answer cannot continue under its grammar. Other requests are not affected."""
 
 
 class GrammarCompiler:
-    """Safe to use from several threads. The first `start` reads the tokenizer, which is slow."""
+    """Compiles grammars for one model. It is thread-safe. Its first use loads the tokenizer."""
 
     def __init__(
         self, source: Path | Callable[[], str], vocab_size: int, eos_ids: Iterable[int] = ()
     ) -> None:
-        """`source` is the model's folder, or gives its tokenizer as JSON.
+        """`source` is the model's folder, or a function that returns its tokenizer as JSON.
 
-        `eos_ids` are never text. They may be left out: each answer brings its own stop ids.
+        `eos_ids` are never allowed as text. They are optional, as each request has its stop ids.
         """
         self._source = source
         self._vocab_size = vocab_size
@@ -43,54 +44,53 @@ class GrammarCompiler:
         self._tokenizer: LLTokenizer | None = None
 
     def start(self, grammar: str, stop_ids: Iterable[int]) -> Constraint:
-        """At the beginning of an answer. Compiles without the GIL. Raises GrammarError."""
+        """Compile a grammar for a new answer, without the GIL. Raises GrammarError."""
         tokenizer = self.load()
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        _check(matcher)
-        barred = {
-            token for token in (*self._eos_ids, tokenizer.eos_token) if token < self._vocab_size
-        }
-        return Constraint(matcher, self._vocab_size, frozenset(stop_ids), barred)
+        _raise_if_failed(matcher)
+        eos_ids = (*self._eos_ids, tokenizer.eos_token)
+        banned_ids = {token for token in eos_ids if token < self._vocab_size}
+        return Constraint(matcher, self._vocab_size, frozenset(stop_ids), banned_ids)
 
     def load(self) -> LLTokenizer:
-        """Read the tokenizer now, unless that has been done. Raises GrammarError."""
+        """Load the tokenizer, which is slow, unless it is already loaded. Raises GrammarError."""
         with self._lock:
             try:
-                self._tokenizer = self._tokenizer or self._read()
+                self._tokenizer = self._tokenizer or self._build_tokenizer()
             except (ConfigError, ValueError) as error:
                 raise GrammarError(f"this model's tokenizer takes no grammar: {error}") from None
             return self._tokenizer
 
-    def _read(self) -> LLTokenizer:
+    def _build_tokenizer(self) -> LLTokenizer:
         if callable(self._source):
             backend = Tokenizer.from_str(self._source())
         else:
             backend = load_tokenizer(Path(self._source)).backend_tokenizer
-        backend.add_special_tokens([_END])
+        backend.add_special_tokens([_END_TOKEN])
         size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
-        return LLTokenizer(backend.to_str(), size, backend.token_to_id(_END))
+        return LLTokenizer(backend.to_str(), size, backend.token_to_id(_END_TOKEN))
 
 
 class Constraint:
-    """One answer's place in its grammar. A stop token is never text: it can only end the answer."""
+    """One answer's state in its grammar. A stop token is never text, and can only end it."""
 
     def __init__(
-        self, matcher: LLMatcher, vocab_size: int, stop_ids: frozenset[int], barred: set[int]
+        self, matcher: LLMatcher, vocab_size: int, stop_ids: frozenset[int], banned_ids: set[int]
     ) -> None:
         self._matcher = matcher
         self._stop_ids = stop_ids
-        self._never_text = stop_ids | barred
+        self._never_text = stop_ids | banned_ids
         self._vocab_size = vocab_size
         self._ended = False  # by a stop token, which the matcher never sees
 
     def allowed_mask(self) -> bytes:
-        """Token t may come next if `mask[t // 8] >> t % 8 & 1`.
+        """Return a bitmask in which token t may come next if `mask[t // 8] >> t % 8 & 1`.
 
-        The mask fills whole 32-bit words, and is never empty: GrammarError is raised instead.
+        The mask fills whole 32-bit words. If no token is allowed, GrammarError is raised.
         """
         size = (self._vocab_size + 31) // 32 * 4
-        mask = bytearray(size if self._ended else self._matcher.compute_bitmask()[:size])
-        _check(self._matcher)
+        mask = bytearray(size) if self._ended else bytearray(self._matcher.compute_bitmask()[:size])
+        _raise_if_failed(self._matcher)
         for token in (*self._never_text, *range(self._vocab_size, size * 8)):
             mask[token >> 3] &= ~(1 << (token & 7))
         if self._matcher.is_accepting():
@@ -101,26 +101,28 @@ class Constraint:
         return bytes(mask)
 
     def accept(self, token: int) -> None:
-        """Raises GrammarError, and stays as it was, if the token cannot come next."""
+        """Advance by one token. If it cannot come next, change nothing and raise GrammarError."""
         if not self._advance(token):
-            _check(self._matcher)
+            _raise_if_failed(self._matcher)
             raise GrammarError(f"the grammar does not allow token {token} here")
 
     def fork(self) -> Constraint:
-        """A copy that goes on by itself. Not every grammar could take a token back."""
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        """Return an independent copy. Not every grammar supports rolling a token back."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.deep_copy()
+        return forked
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
-        """How many of these `accept` would take in turn. Nothing changes.
+        """Count how many of these tokens `accept` would take in turn, without advancing.
 
-        Where the grammar dictates the text, `allowed` is narrower: it has only the usual spelling.
+        Where the grammar forces the text, `allowed_mask` is stricter: it allows only the usual
+        tokenisation.
         """
-        twin = self.fork()
-        return next(
-            (at for at, token in enumerate(tokens) if not twin._advance(token)), len(tokens)
-        )
+        forked = self.fork()
+        for index, token in enumerate(tokens):
+            if not forked._advance(token):
+                return index
+        return len(tokens)
 
     def _advance(self, token: int) -> bool:
         if self._ended or not 0 <= token < self._vocab_size:
@@ -131,7 +133,7 @@ class Constraint:
         return self._matcher.try_consume_tokens([token]) == 1
 
 
-def _check(matcher: LLMatcher) -> None:
+def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         problem = matcher.get_error().replace("<non-verbose/>", "").strip()
         problem = problem.replace("NoExtensionBias", "the grammar allows no further token")

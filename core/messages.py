@@ -9,17 +9,17 @@ from msgspec import Struct
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
 Tier = Literal["device", "host"]
-Key = bytes  # names a prefix: see cache/keys.py
+Key = bytes  # the hash of a prefix: see cache/keys.py
 
 MAX_TOP_LOGPROBS = 20
-HEARTBEAT_SECONDS = 1.0  # the longest that a worker whose ranks all answer sends no Update
+HEARTBEAT_SECONDS = 1.0  # while all its ranks respond, a worker sends an Update at least this often
 
 
 class SamplingParams(Struct, frozen=True):
-    """How one answer is drawn. Every default is already resolved and every value checked."""
+    """How one answer is sampled. The router has resolved every default and checked every value."""
 
     max_tokens: int
-    min_tokens: int = 0  # until then, stop_token_ids cannot be drawn
+    min_tokens: int = 0  # until then, stop_token_ids cannot be sampled
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
@@ -28,16 +28,16 @@ class SamplingParams(Struct, frozen=True):
     presence_penalty: float = 0.0  # counts the answer's tokens
     frequency_penalty: float = 0.0  # counts the answer's tokens
     repetition_penalty: float = 1.0  # counts the prompt's tokens too
-    stop_token_ids: tuple[int, ...] = ()  # the model's EOS ids included, unless ignored
+    stop_token_ids: tuple[int, ...] = ()  # includes the model's EOS ids, unless `ignore_eos`
     logprobs: int | None = None  # how many alternatives to report beside the chosen token
-    min_p: float = 0.0  # after temperature, keep tokens at least this share as likely as the best
+    min_p: float = 0.0  # after temperature, the least probability to keep, relative to the highest
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, addend), each token at most once
-    grammar: str | None = None  # in llguidance's form; it ends the answer with a stop token
-    prompt_logprobs: bool = False  # score the prompt too, which no cache can then stand in for
+    grammar: str | None = None  # in llguidance's format; it ends the answer with a stop token
+    prompt_logprobs: bool = False  # if set, the whole prompt is computed, cached or not
 
 
 class Peer(Struct, frozen=True):
-    """A worker, and the host:port of its gRPC server."""
+    """A worker's role and replica number, and the host:port of its gRPC server."""
 
     role: Role
     replica: int
@@ -49,25 +49,27 @@ class Peer(Struct, frozen=True):
 
 
 class PrefixSource(Struct, frozen=True):
-    """A worker that is believed to be able to resume a request's tokens at `position`."""
+    """A worker that the router believes has cached a request's first `position` tokens."""
 
     peer: Peer
     position: int
 
 
 class RoutingHints(Struct, frozen=True):
-    """What the router knows of a prompt from other prompts. A wrong hint costs only time."""
+    """What the router knows about a prompt from earlier ones. A wrong hint costs only time."""
 
-    source: PrefixSource | None = None  # whoever computes the prompt pulls this much first
-    fork: int = 0  # where it parts from an earlier prompt: worth a checkpoint
-    retention_priority: float = 0.0  # of keeping it: see cache/eviction.py
+    source: PrefixSource | None = (
+        None  # the worker that computes the prompt pulls this prefix first
+    )
+    fork: int = 0  # where the prompt diverges from an earlier one: save state there
+    retention_priority: float = 0.0  # how long to keep the prompt cached: see cache/eviction.py
 
 
 class Submit(Struct, frozen=True, tag=True):
-    """Generate one answer, or the rest of one that has begun with `answered`.
+    """Generate one answer, or the rest of one that began with `output_tokens`.
 
-    With `prefill`, what is not cached here of the prompt is pulled from that worker. If that
-    fails, the `spares` are tried in turn, and at last the prompt is computed here.
+    With `prefill`, the part of the prompt that is not cached here is pulled from that worker. If
+    that fails, the `fallback_prefills` are tried in turn. If all fail, the prompt is computed here.
     """
 
     id: int
@@ -89,125 +91,131 @@ class Abort(Struct, frozen=True, tag=True):
 class Pause(Struct, frozen=True, tag=True):
     """End a request between two tokens, and keep its cache for another worker to pull.
 
-    Unless it finishes first, its id comes back in `Update.paused`, after its last token. If it was
-    running, this worker is then a Source of all but the last of its tokens.
+    Unless the request finishes first, its id is reported in `Update.paused`, after its last token.
+    If it was running, this worker is then a PrefixSource for all its tokens but the last.
     """
 
     id: int
 
 
 class Resync(Struct, frozen=True, tag=True):
-    """Send Cleared, and then all that is cached. Every Exchange begins so without being asked."""
+    """Ask for AllBlocksCleared and then the whole cache's events, as when an Exchange begins."""
 
 
 Command = Submit | Abort | Pause | Resync
 
 
 class Trace(Struct, frozen=True):
-    """How a prompt's cache came to be. The three times follow one another."""
+    """Where a prompt's cache came from, and how long it took. The three times are consecutive."""
 
     queue_seconds: float
     prefill_seconds: float
     transfer_seconds: float  # from the end of prefill until the last chunk is verified
     transport: str | None = None  # None if the answering worker computed the prompt itself
     group_bytes: dict[str, int] = {}
-    cached_tokens: int = 0  # of the prompt, that no worker computed for this request
-    prefill: str | None = None  # the name of the worker that in the end handed it over
+    cached_tokens: int = 0  # prompt tokens that no worker had to compute for this request
+    prefill: str | None = None  # the name of the worker whose transfer succeeded
 
 
 class PromptLogprob(Struct, frozen=True, array_like=True):
-    """A prompt token, as the model saw it coming."""
+    """A prompt token's logprob, and the likeliest (token, logprob) pairs at its position."""
 
     logprob: float
     top: list[tuple[int, float]]
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
-    """One drawn token. A stop token is delivered too, and carries the finish."""
+    """One sampled token. A stop token is delivered too, and carries the finish reason."""
 
-    id: int  # of the request
+    id: int  # the request's id
     token: int
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None  # (token, logprob), likeliest first
     finish: FinishReason | None = None
     trace: Trace | None = None  # on the first token of each Submit
-    prompt: list[PromptLogprob] | None = (
-        None  # on an answer's first: for all its prompt but token 0
-    )
+    prompt: list[PromptLogprob] | None = None  # on an answer's first token; omits prompt token 0
 
 
 class Failure(Struct, frozen=True):
-    """The request has ended without an answer, through no fault of the client."""
+    """A request has ended without an answer, for a reason that is not the client's fault."""
 
     id: int
     message: str
 
 
 class BlockStored(Struct, frozen=True, tag=True):
-    """Every rank now has some groups' cache of a run of tokens, in one tier.
+    """Every rank of a worker now has tokens [start, stop) cached, for some groups, in one tier.
 
-    Groups that grow are stored unit by unit: `keys` names each unit of [start, stop), of which the
-    last may be short. A model with no such groups reports the same keys, for no groups. The other
-    groups are stored together as a checkpoint: one key, which names `stop`. Once an Update's events
-    are all applied, whoever has a key has every unit before it, in one tier or the other.
+    Full groups are stored unit by unit. `keys` then has a key for each unit, and the last unit may
+    be short. A model with no full groups reports the same keys, with empty `groups`.
+
+    Window and recurrent groups are stored together as a saved state. `keys` then has one key, that
+    of position `stop`.
+
+    Once all of an Update's events are applied, a worker that has a key also has every unit before
+    it, in one tier or the other.
     """
 
-    parent: Key  # names `start`, a multiple of the unit
+    parent: Key  # the key of position `start`, which is a multiple of the unit
     start: int
     stop: int
     keys: list[Key]
-    groups: tuple[int, ...]  # places in `Report.groups`
+    groups: tuple[int, ...]  # indices into `Report.groups`
     tier: Tier
     tokens: list[int] = []  # only with `router.cache_events`, and where the worker knows them
 
 
 class BlockRemoved(Struct, frozen=True, tag=True):
+    """Some groups' cache for these keys has been evicted from one tier."""
+
     keys: list[Key]
     groups: tuple[int, ...]
     tier: Tier
 
 
 class AllBlocksCleared(Struct, frozen=True, tag=True):
-    """Forget all that this worker has stored."""
+    """The router must forget every key that this worker has reported."""
 
 
 CacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class WorkerRates(Struct, frozen=True):
-    """What a worker has measured of itself lately. None until it has had the occasion."""
+    """A worker's recently measured speeds. Each is None until there has been work to measure."""
 
     prompt_tokens_per_second: float | None = None
-    bytes_per_second: float | None = None  # of spans that it received
+    bytes_per_second: float | None = None  # of the transfers that it received
 
 
 class Update(Struct):
-    """What a worker tells the router, once per step, or as a heartbeat."""
+    """A worker's message to the router, sent once per step or as a heartbeat."""
 
     tokens: list[Token] = []
     failures: list[Failure] = []
     paused: list[int] = []
     events: list[CacheEvent] = []
-    num_earlier_events: int = 0  # how many this Exchange has carried so far
+    num_earlier_events: int = 0  # the cache events that this Exchange has carried so far
     rates: WorkerRates | None = None
 
 
 class GroupReport(Struct, frozen=True):
+    """One KV cache group in a Report. The field names are public, as keys of `/status`."""
+
     name: str
     layers: int
     block_size: int
     page_bytes: int
     pages_in_use: int
-    reach: str = "full"  # see cache/spec.py. Only full ones grow
+    reach: str = "full"  # `reach` and `extent` are those of KVCacheSpec, in cache/spec.py
     extent: int = 0
-    span_bytes_per_token: int = 0  # over all layers; up to `extent` tokens unless it grows
+    span_bytes_per_token: int = 0  # over all layers; a window sends at most `extent` tokens
     span_fixed_bytes: int = 0  # recurrent state
-    pages_cached: int = 0  # that only the prefix cache keeps
+    pages_cached: int = 0  # pages that only the prefix cache keeps
     host_pages: int = 0
 
 
 class Counters(Struct):
-    """Totals since the worker started."""
+    """Totals since the worker started. The field names are public, in `/status` and in metrics."""
 
     prefill_tokens: int = 0  # prompt tokens that this worker computed
     transfer_bytes: int = 0  # span payload that this worker received
@@ -215,15 +223,15 @@ class Counters(Struct):
     transfer_failures: int = 0
     preemptions: int = 0
     prefix_pulls: int = 0  # transfers of a prefix that a peer had cached
-    device_hit_tokens: int = 0  # found in this worker's own cache
+    device_hit_tokens: int = 0  # tokens found in this worker's own cache
     host_hit_tokens: int = 0
-    offloaded_bytes: int = 0  # of each rank, copied to the host tier
+    offloaded_bytes: int = 0  # bytes that each rank copied to the host tier
     draft_tokens: int = 0
     accepted_tokens: int = 0
 
 
 class Report(Struct, frozen=True):
-    """A worker's state at the moment it was asked."""
+    """A worker's current state. The field names are public, as keys of `/status`."""
 
     pids: list[int]
     device: str
@@ -232,23 +240,21 @@ class Report(Struct, frozen=True):
     running: int
     waiting: int
     pages_in_use: int  # pages and staging buffers held by requests
-    cache_usage: float  # share of the cache that those pages take
+    cache_usage: float  # the fraction of the cache that those pages take
     bytes_per_token: list[int]  # per rank
     groups: list[GroupReport]
     counters: Counters
-    identity: str = ""  # of the model, as it enters every key
+    identity: str = ""  # the model's identity, which is hashed into every prefix key
     fabric: str | None = None  # what the transport really runs on: "rdma", "tcp", "shared memory"
-    cache_tokens: int = (
-        0  # the longest sequence that an empty cache would hold, were there no limit
-    )
-    cache_bytes: int = 0  # of each rank's pool
+    cache_tokens: int = 0  # the longest sequence that fits an empty cache, ignoring max_model_len
+    cache_bytes: int = 0  # the size of each rank's pool
     host_usage: float = 0.0
 
 
 class SaveResult(Struct, frozen=True):
-    """How a worker's cache checkpoint went."""
+    """The result of saving a worker's cache snapshot."""
 
     files: list[str]
     tokens: int
     bytes: int
-    problem: str | None = None  # if set, nothing was replaced
+    problem: str | None = None  # if set, the save failed and the previous snapshot is untouched

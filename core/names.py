@@ -1,12 +1,12 @@
-"""The names of the files that belong to one rank: weight shards and cache checkpoints.
+"""The names of the files that belong to one rank: weight shards and cache snapshots.
 
     weights-pp0of2-g1.safetensors
     weights-pp0of2-tp3of4-g1.safetensors
     cache-decode-dp1-pp0of2-tp3of4-dcp1of2-g7.safetensors
 
-A name is an owner and a generation. Each tag says of how many, so layouts can share a folder.
-A writer takes a new generation each time, so it never replaces a file that is still good.
-These names are on people's disks: later releases must go on recognising them.
+A name consists of an owner and a generation. The owner gives each index with its total, so that
+several layouts can share a folder. A writer takes a new generation each time, so it never replaces
+a file that is still valid. Users have these files on disk, so later releases must recognise them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .messages import Role
 from .parallel import RankInfo
 
-TEMPORARY = ".tmp"  # ends the name of a file until it is whole
+TEMPORARY = ".tmp"  # the suffix of a file that is still being written
 
 _NAME = re.compile(
     r"(weights-ppNofN(?:-tpNofN)?|cache-(?:prefill|decode)-dpN-ppNofN-tpNofN-dcpNofN)"
@@ -26,35 +26,38 @@ _NAME = re.compile(
 
 
 class FileName(NamedTuple):
+    """A parsed file name. `str` gives the name back."""
+
     owner: str
     generation: int
     temporary: bool = False
 
     @property
     def kind(self) -> str:
-        """`weights` or `cache`."""
+        """The kind of file: `weights` or `cache`."""
         return self.owner.partition("-")[0]
 
     def __str__(self) -> str:
-        return f"{self.owner}-g{self.generation}.safetensors{TEMPORARY * self.temporary}"
+        suffix = TEMPORARY if self.temporary else ""
+        return f"{self.owner}-g{self.generation}.safetensors{suffix}"
 
 
 def weights_owner(rank_info: RankInfo) -> str:
-    """Roles, replicas and DCP do not change weights. So one set is written, as DP rank 0's."""
-    layout = rank_info.parallel
-    stage = f"weights-pp{rank_info.stage}of{layout.pp}"
-    return stage if layout.tp == 1 else f"{stage}-tp{rank_info.tp_rank}of{layout.tp}"
+    """Return a weight shard's owner. It omits role, replica and DCP, which change no weight."""
+    parallel = rank_info.parallel
+    stage = f"weights-pp{rank_info.stage}of{parallel.pp}"
+    return stage if parallel.tp == 1 else f"{stage}-tp{rank_info.tp_rank}of{parallel.tp}"
 
 
 def cache_owner(role: Role, replica: int, rank_info: RankInfo) -> str:
-    layout = rank_info.parallel
+    parallel = rank_info.parallel
     return (
-        f"cache-{role}-dp{replica}-pp{rank_info.stage}of{layout.pp}"
-        f"-tp{rank_info.tp_rank}of{layout.tp}-dcp{rank_info.dcp_rank}of{layout.dcp}"
+        f"cache-{role}-dp{replica}-pp{rank_info.stage}of{parallel.pp}"
+        f"-tp{rank_info.tp_rank}of{parallel.tp}-dcp{rank_info.dcp_rank}of{parallel.dcp}"
     )
 
 
 def parse_file_name(name: str) -> FileName | None:
-    """None for any file that no rank would have named so, which must then be left alone."""
+    """Parse a file name. None means that kvspan did not write the file, and must not touch it."""
     match = _NAME.fullmatch(name)
     return FileName(match[1], int(match[2]), bool(match[3])) if match else None

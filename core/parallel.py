@@ -1,7 +1,8 @@
-"""Which rank of a worker holds what. Pure arithmetic, shared by models, caches and transfer.
+"""Which rank of a worker holds what. This arithmetic is shared by models, caches and transfer.
 
-Ranks count stage by stage: rank = stage * tp + TP rank. Decode context parallelism (DCP) adds no
-ranks. It deals a sequence's tokens, a stripe at a time, to each `dcp` consecutive TP ranks.
+Ranks are numbered stage by stage: rank = stage * tp + TP rank. Decode context parallelism (DCP)
+adds no ranks. Each run of `dcp` consecutive TP ranks shards a request's tokens among its members,
+round-robin, a stripe at a time.
 """
 
 from __future__ import annotations
@@ -11,18 +12,18 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-# Tokens per stripe. It divides every block size, so no block size enters who holds a token.
+# Tokens per stripe. It divides every block size, so a token's DCP rank does not depend on that.
 STRIPE = 16
 
 
 class ParallelConfig(Struct, frozen=True):
-    num_layers: int  # of the model, and after them its drafter's
+    """A worker's TP, PP and DCP sizes, and the number of layers that they divide."""
+
+    num_layers: int  # the target model's layers, followed by the draft model's
     tp: int = 1
     pp: int = 1
     dcp: int = 1
-    num_draft_layers: int = (
-        0  # how many of the layers are the drafter's. The last stage has them all
-    )
+    num_draft_layers: int = 0  # these are all on the last stage
 
     @property
     def world_size(self) -> int:
@@ -35,26 +36,28 @@ class ParallelConfig(Struct, frozen=True):
         return [RankInfo(self, rank) for rank in range(self.world_size)]
 
     def stage_layers(self, stage: int) -> range:
-        """Layers that are left over go to the first stages, since the last also has the head."""
-        each, extra = divmod(self.num_layers - self.num_draft_layers, self.pp)
-        first = stage * each + min(stage, extra)
-        return range(
-            first, self.num_layers if stage == self.pp - 1 else first + each + (stage < extra)
-        )
+        """Return a stage's layers. The first stages take any extra, as the last has the LM head."""
+        per_stage, num_extra = divmod(self.num_layers - self.num_draft_layers, self.pp)
+        first = stage * per_stage + min(stage, num_extra)
+        if stage == self.pp - 1:
+            return range(first, self.num_layers)
+        count = per_stage + 1 if stage < num_extra else per_stage
+        return range(first, first + count)
 
     @property
     def target(self) -> ParallelConfig:
-        """Of the model alone."""
-        return ParallelConfig(self.num_layers - self.num_draft_layers, self.tp, self.pp, self.dcp)
+        """The configuration of the target model alone."""
+        num_layers = self.num_layers - self.num_draft_layers
+        return ParallelConfig(num_layers, tp=self.tp, pp=self.pp, dcp=self.dcp)
 
     @property
     def drafter(self) -> ParallelConfig:
-        """Of the drafter alone, on the ranks of the last stage."""
-        return ParallelConfig(self.num_draft_layers, self.tp, 1, self.dcp)
+        """The configuration of the draft model alone, on the ranks of the last stage."""
+        return ParallelConfig(self.num_draft_layers, tp=self.tp, pp=1, dcp=self.dcp)
 
 
 class RankInfo(Struct, frozen=True):
-    """One rank of a layout."""
+    """One rank's coordinates in a ParallelConfig."""
 
     parallel: ParallelConfig
     rank: int = 0
@@ -76,20 +79,21 @@ class RankInfo(Struct, frozen=True):
         return self.parallel.stage_layers(self.stage)
 
     def heads(self, num_heads: int) -> range:
-        """Its share of `count` heads. With more ranks than heads, neighbours hold the same one."""
+        """Return this rank's heads. With more ranks than heads, neighbours hold the same head."""
         first = self.tp_rank * num_heads // self.parallel.tp
         return range(first, first + max(1, num_heads // self.parallel.tp))
 
 
 def can_split_heads(num_heads: int, tp: int) -> bool:
-    """Whether `Place.heads` can deal them out: evenly, or each to equally many ranks."""
+    """Whether heads divide evenly among `tp` ranks, or can each go to equally many ranks."""
     return num_heads % tp == 0 or tp % num_heads == 0
 
 
 def local_seq_len(position: Any, dcp_rank: Any, dcp_size: Any) -> Any:
-    """How many of tokens [0, position) lie in stripes `hand`, `hand + hands`, and so on.
+    """Count the tokens before `position` that a DCP rank holds.
 
-    For a token of those stripes, this is its row among them. Takes numbers or numpy arrays.
+    If the rank holds the token at `position`, this is also that token's local row. The arguments
+    may be numbers or numpy arrays.
     """
-    rounds, rest = np.divmod(position, STRIPE * dcp_size)
-    return rounds * STRIPE + np.minimum(np.maximum(rest - STRIPE * dcp_rank, 0), STRIPE)
+    num_rounds, remainder = np.divmod(position, STRIPE * dcp_size)
+    return num_rounds * STRIPE + np.minimum(np.maximum(remainder - STRIPE * dcp_rank, 0), STRIPE)

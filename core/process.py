@@ -1,4 +1,4 @@
-"""Set-up that is shared by the processes which kvspan owns."""
+"""Set-up shared by kvspan's own processes: logging, signals, imports and event loops."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def start_logging() -> None:
 
 
 def block_torch_import() -> None:
-    """For a process that needs only configs and tokenizers.
+    """Hide torch from a process that needs only configs and tokenizers.
 
     transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
     """
@@ -40,7 +40,10 @@ def block_torch_import() -> None:
 
 
 def freeze_gc_heap() -> None:
-    """Call once all is loaded. A full collection would walk all of it, while every stream waits."""
+    """Exempt all existing objects from garbage collection. Call it once everything is loaded.
+
+    Otherwise each full collection would walk all of them, while every stream waits.
+    """
     gc.freeze()
 
 
@@ -49,12 +52,17 @@ def count_usable_cores() -> int:
 
 
 def run_until_signalled(coroutine: Coroutine[Any, Any, None]) -> None:
-    """The first signal cancels it. Later ones do not cut its clean-up short."""
+    """Run a coroutine until SIGINT or SIGTERM cancels it. Later signals let it clean up."""
 
     async def run() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(coroutine)
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(stop, lambda: task.cancelling() or task.cancel())
+        task = asyncio.create_task(coroutine)
+
+        def cancel_once() -> None:
+            if not task.cancelling():
+                task.cancel()
+
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signal_number, cancel_once)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

@@ -27,9 +27,10 @@ from .documents import overlay, read_assignments, read_document
 from .errors import ConfigError
 from .messages import Role
 
-MiB, GiB = 1 << 20, 1 << 30
+MiB = 1 << 20
+GiB = 1 << 30
 MAX_CACHE_SIZE = 512 * GiB
-_SPELLINGS = {
+_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
     "f16": "float16",
@@ -41,7 +42,7 @@ _SPELLINGS = {
 
 
 def parse_size(value: Any) -> Any:
-    """Bytes from `8GiB`, `8 GB` or `8g`. Only kB, MB, GB and TB count in thousands."""
+    """Parse `8GiB`, `8 GB` or `8g` as bytes. Only kB, MB, GB and TB are powers of 1,000."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d*\.?\d+)\s*([kmgt])(ib|i|b)?|(\d+)\s*b?", value.strip().lower())
@@ -50,40 +51,42 @@ def parse_size(value: Any) -> Any:
     number, prefix, suffix, plain = match.groups()
     if plain:
         return int(plain)
-    return int(Fraction(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1))
+    base = 1000 if suffix == "b" else 1024
+    power = "kmgt".index(prefix) + 1
+    return int(Fraction(number) * base**power)
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):  # Python would count it
+def _reject_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would take it as 0 or 1
         raise ValueError("expected a number")
     return value
 
 
-def _whole(value: Any) -> Any:
-    """Refuses 4.000, which is four to some and four thousand to others."""
+def _require_plain_integer(value: Any) -> Any:
+    """Refuse text such as 4.000, which means four in some locales and four thousand in others."""
     if isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(_\d+)*(\.0)?", value.strip()):
         raise ValueError("expected a number of plain digits")
-    return _not_boolean(value)
+    return _reject_boolean(value)
 
 
-def _word(value: Any) -> Any:
+def _normalise_word(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     word = value.strip().lower().replace("-", "_").removeprefix("torch.")
-    return _SPELLINGS.get(word, word)
+    return _ALIASES.get(word, word)
 
 
-def _not_null(value: Any) -> Any:
+def _reject_null(value: Any) -> Any:
     if value is None:
         raise ValueError("has no value")
     return value
 
 
-def _unless_auto(value: Any) -> Any:
-    return None if _word(_not_null(value)) == "auto" else value
+def _auto_to_none(value: Any) -> Any:
+    return None if _normalise_word(_reject_null(value)) == "auto" else value
 
 
-def _location(value: Any) -> Any:
+def _parse_path(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("expected a path")
     try:
@@ -95,18 +98,18 @@ def _location(value: Any) -> Any:
         raise ValueError("there is no such home folder") from None
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
-Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
+Integer = Annotated[int, BeforeValidator(_require_plain_integer)]
+Number = Annotated[float, BeforeValidator(_reject_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
 CacheSize = Annotated[
-    Annotated[Size, Field(gt=0, le=MAX_CACHE_SIZE)] | None, BeforeValidator(_unless_auto)
+    Annotated[Size, Field(gt=0, le=MAX_CACHE_SIZE)] | None, BeforeValidator(_auto_to_none)
 ]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
-Location = Annotated[Path, BeforeValidator(_location)]
-# A blank secret is most likely an unset variable, and must not turn its check off.
-Secret = Annotated[Annotated[SecretStr, Field(min_length=1)] | None, BeforeValidator(_not_null)]
-_Layer = tuple[str, Mapping[str, Any]]  # values, after where they came from
-_Word = BeforeValidator(_word)
+Location = Annotated[Path, BeforeValidator(_parse_path)]
+# A blank secret is most likely an unset variable, so it must not silently disable authentication.
+Secret = Annotated[Annotated[SecretStr, Field(min_length=1)] | None, BeforeValidator(_reject_null)]
+_Layer = tuple[str, Mapping[str, Any]]  # where some values came from, and the values
+_Word = BeforeValidator(_normalise_word)
 
 
 class _Section(BaseModel):
@@ -114,25 +117,31 @@ class _Section(BaseModel):
 
 
 class RoleSettings(_Section):
+    """The `prefill` or `decode` section: one role's replicas, parallelism and cache."""
+
     replicas: Integer = Field(default=1, ge=0)
     tp: Integer = Field(default=1, ge=1)
     pp: Integer = Field(default=1, ge=1)
     dcp: Integer = Field(default=1, ge=1)
     kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
-    cache_size: CacheSize = None  # auto
+    cache_size: CacheSize = None  # None means auto
     host_cache_size: Size = Field(default=0, ge=0, le=MAX_CACHE_SIZE)
     host_watermark: Number = Field(default=0.9, ge=0, le=1)
     node_labels: dict[str, str] = {}
 
 
 class TransferSettings(_Section):
+    """The `transfer` section: how KV moves between workers."""
+
     backend: Annotated[Literal["nixl", "ucx"], _Word] = "nixl"
     require_rdma: bool = False
     staging_size: Size = Field(default=256 * MiB, ge=64 << 10)
 
 
 class RouterSettings(_Section):
+    """The `router` section: its ports, placement policy and authentication."""
+
     host: str = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 50051
@@ -150,6 +159,8 @@ class RouterSettings(_Section):
 
 
 class ClusterSettings(_Section):
+    """The `cluster` section: which Ray cluster to use, and how long to wait for processes."""
+
     address: str | None = Field(default=None, min_length=1)
     mps: bool = False
     start_seconds: Number = Field(default=60, gt=0)
@@ -158,6 +169,8 @@ class ClusterSettings(_Section):
 
 
 class SpeculationSettings(_Section):
+    """The `speculation` section: how draft tokens are proposed."""
+
     method: Annotated[Literal["none", "ngram", "draft_model", "mtp"], _Word] = "none"
     model: str | None = Field(default=None, min_length=1)
     tokens: Integer = Field(default=4, ge=1, le=16)
@@ -174,6 +187,8 @@ class SpeculationSettings(_Section):
 
 
 class Settings(_Section):
+    """A deployment's settings. docs/configuration.md describes every key."""
+
     model: str = Field(min_length=1)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     max_model_len: Integer | None = Field(default=None, ge=2)
@@ -197,36 +212,45 @@ class Settings(_Section):
 
 
 def parse_settings(values: Mapping[str, Any], origin: str = "settings") -> Settings:
-    return _settle([(origin, values)])
+    """Validate nested values. `origin` tells where they came from, in error messages."""
+    return _merge_and_validate([(origin, values)])
 
 
 def load_settings(
     file: Path | None, overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
 ) -> Settings:
-    """The file's values, under the `key=value` assignments of `--set`, under other flags'."""
-    layers: list[_Layer] = [(str(file), read_document(file)) if file else ("settings", {})]
-    return _settle(
-        [*layers, ("--set", read_assignments(assignments)), ("options", overrides or {})]
-    )
+    """Load a settings file. `--set` assignments override it, and `overrides` override both."""
+    layers: list[_Layer] = [
+        (str(file), read_document(file)) if file else ("settings", {}),
+        ("--set", read_assignments(assignments)),
+        ("options", overrides or {}),
+    ]
+    return _merge_and_validate(layers)
 
 
-def _settle(layers: list[_Layer]) -> Settings:
-    values = functools.reduce(overlay, (layer for _, layer in layers), {})
-    # A section with nothing under it is null in YAML.
-    values = {k: {} if v is None and _section(k) else v for k, v in values.items()}
+def _merge_and_validate(layers: list[_Layer]) -> Settings:
+    values: dict[str, Any] = {}
+    for _, layer in layers:
+        values = overlay(values, layer)
+    for key, value in values.items():
+        if value is None and _section_type(key):
+            values[key] = {}  # a section with nothing under it is null in YAML
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
-        problems = (f"{_origin(layers, p['loc'])}: {_explain(p)}" for p in error.errors())
+        problems = (
+            f"{_find_origin(layers, problem['loc'])}: {_explain(problem)}"
+            for problem in error.errors()
+        )
         raise ConfigError("; ".join(problems)) from None
     if settings.decode.replicas == 0:
-        origin = _origin(layers, ("decode", "replicas"))
+        origin = _find_origin(layers, ("decode", "replicas"))
         raise ConfigError(f"{origin}: decode.replicas: at least one is needed")
     return settings
 
 
-def _origin(layers: list[_Layer], path: Sequence[Any]) -> str:
-    """Where a key's value came from."""
+def _find_origin(layers: list[_Layer], path: Sequence[Any]) -> str:
+    """Return the origin of the last layer that sets a key."""
     for origin, values in reversed(layers):
         with contextlib.suppress(KeyError, TypeError):
             functools.reduce(operator.getitem, path, values)
@@ -234,17 +258,22 @@ def _origin(layers: list[_Layer], path: Sequence[Any]) -> str:
     return layers[0][0]
 
 
-def _section(key: Any) -> type[_Section] | None:
+def _section_type(key: Any) -> type[_Section] | None:
     field = Settings.model_fields.get(key)
     return type(field.default) if field and isinstance(field.default, _Section) else None
 
 
 def _known_keys() -> list[str]:
     keys = list(Settings.model_fields)
-    return keys + [f"{k}.{inner}" for k in keys if (s := _section(k)) for inner in s.model_fields]
+    for key in Settings.model_fields:
+        section = _section_type(key)
+        if section:
+            keys += [f"{key}.{name}" for name in section.model_fields]
+    return keys
 
 
 def _explain(problem: Any) -> str:
+    """Reword one of pydantic's errors."""
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0)[0]
@@ -256,5 +285,6 @@ def _explain(problem: Any) -> str:
     if problem["input"] is None:
         return f"{key}: has no value"
     cause = problem["msg"].removeprefix("Value error, ")
-    unshown = key in ("router.api_key", "router.admin_token") or _section(key)
-    return f"{key}: {cause}" if unshown else f"{key}: {cause}, got {problem['input']!r}"
+    if key in ("router.api_key", "router.admin_token") or _section_type(key):
+        return f"{key}: {cause}"  # the value may be, or contain, a secret
+    return f"{key}: {cause}, got {problem['input']!r}"

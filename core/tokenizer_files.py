@@ -1,4 +1,4 @@
-"""Loading a model's tokenizer, alike for the router's text and the workers' grammars."""
+"""Loads a model's tokenizer, in the same way for the router's text and the workers' grammars."""
 
 from __future__ import annotations
 
@@ -13,23 +13,24 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """transformers' wrapper, whose `backend_tokenizer` neither pads nor truncates."""
-    from transformers import AutoTokenizer  # slow to import, and few workers come to need it
+    """Return a transformers tokenizer whose `backend_tokenizer` neither pads nor truncates."""
+    from transformers import AutoTokenizer  # slow to import, and most workers never need it
 
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         raise ConfigError(f"model: {folder} has no tokenizer (tokenizer.json is missing)")
-    # Some of Mistral's tokenizer.json files split words otherwise than the tekken.json beside them,
-    # which the model was trained with. transformers corrects that only when asked.
+    # Some of Mistral's tokenizer.json files split words differently from the tekken.json beside
+    # them, which the model was trained with. transformers corrects that only when asked.
     options = {"fix_mistral_regex": True} if (folder / "tekken.json").is_file() else {}
     try:
-        wrapper: Any = AutoTokenizer.from_pretrained(
+        tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False, **options
         )
         # A multimodal checkpoint may have its template only here, where its processor would look.
-        if not wrapper.chat_template and (file := folder / "chat_template.json").is_file():
-            wrapper.chat_template = json.loads(file.read_bytes())["chat_template"]
-        wrapper.backend_tokenizer.no_truncation()
-        wrapper.backend_tokenizer.no_padding()
+        template_file = folder / "chat_template.json"
+        if not tokenizer.chat_template and template_file.is_file():
+            tokenizer.chat_template = json.loads(template_file.read_bytes())["chat_template"]
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
     except Exception as error:  # tokenizers raises plain Exception
         raise ConfigError(f"model: cannot load the tokenizer in {folder}: {error}") from error
-    return wrapper
+    return tokenizer

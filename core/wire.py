@@ -5,7 +5,7 @@ Every call carries the deployment's secret.
 
     Exchange  stream of list[Command] -> stream of Update    router to worker
     Report    None -> Report                                 router to worker
-    Save      None -> Saved                                  router to worker
+    Save      None -> SaveResult                             router to worker
     Export    see transfer/protocol.py                       worker to worker
 
 When an Exchange call ends, the worker drops the requests that came in on it.
@@ -41,7 +41,8 @@ def decoder(message_type: Any) -> Callable[[bytes], Any]:
 
 async def require_secret(context: grpc.aio.ServicerContext, secret: str) -> None:
     """End the call unless it carries the secret."""
-    given = next((v for k, v in context.invocation_metadata() or () if k == _SECRET_KEY), "")
+    metadata = context.invocation_metadata() or ()
+    given = next((value for key, value in metadata if key == _SECRET_KEY), "")
     if not hmac.compare_digest(str(given).encode(), secret.encode()):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing secret")
 

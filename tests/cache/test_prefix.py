@@ -1,4 +1,4 @@
-"""The prefix cache under the scheduler, on a rank that checks every row that is read."""
+"""The prefix cache under the scheduler, on a fake rank that checks every row that is read."""
 
 import random
 
@@ -18,23 +18,25 @@ KINDS = {
     "full": ((attention(1, 8),),),
     "sliding": ((attention(1, 8),), (attention(1, 8, reach="sliding", extent=24),)),
     "recurrent": ((attention(1, 8),), (recurrent(2, 8),)),
-    "no growing group": ((recurrent(2, 8),),),
+    "no full group": ((recurrent(2, 8),),),
 }
 kinds = pytest.mark.parametrize("kind", KINDS)
 hybrids = pytest.mark.parametrize("kind", list(KINDS)[1:])
 
 
-def text(length, seed=0):
+def random_tokens(length, seed=0):
     return random.Random(seed).choices(range(3, 9), k=length)
 
 
-def ask(prompt, count=1, stops=(), **reuse):
-    sampling = SamplingParams(count, stop_token_ids=stops)
-    return Request(0, list(prompt), sampling, print, prefix=PrefixState(**reuse))
+def make_request(prompt, max_tokens=1, stop_ids=(), **prefix_state):
+    sampling = SamplingParams(max_tokens, stop_token_ids=stop_ids)
+    return Request(0, list(prompt), sampling, print, prefix=PrefixState(**prefix_state))
 
 
-def bench_for(kind, block=16, size=1 << 20, budget=64, **options):
-    return Bench(scheduler_for(build_groups(KINDS[kind], block), size, 4, budget, **options))
+def bench_for(kind, block_size=16, size=1 << 20, token_budget=64, **options):
+    return Bench(
+        scheduler_for(build_groups(KINDS[kind], block_size), size, 4, token_budget, **options)
+    )
 
 
 def account_for_every_page(bench):
@@ -45,12 +47,13 @@ def account_for_every_page(bench):
     for tree in cache.trees:
         nodes = tree.nodes.values()
         kept = {page for node in nodes for page in node.pages}
-        kept |= {p for node in nodes for pages in (node.checkpoint or {}).values() for p in pages}
-        assert not any(tree.pool.in_use) and sum(tree.pool.allocated) == len(kept)
-        assert not any(node.pins for node in nodes)
+        for node in nodes:
+            kept.update(*(node.saved_state or {}).values())
+        assert not any(tree.pool.num_in_use) and sum(tree.pool.num_allocated) == len(kept)
+        assert not any(node.num_pins for node in nodes)
         while tree.evict():
             pass
-        assert not tree.nodes and len(tree.pool._free_slabs) == tree.pool.slabs
+        assert not tree.nodes and len(tree.pool._free_slabs) == tree.pool.num_slabs
     assert not believe(bench.heard, cache.take_events())
 
 
@@ -65,114 +68,129 @@ def account_for_every_page(bench):
     st.integers(),
 )
 def test_any_traffic_reads_right_rows_and_loses_no_page(
-    caches, block, budget, stages, room, host, seed
+    caches, block_size, token_budget, num_stages, room, host, seed
 ):
-    rng, groups = random.Random(seed), build_groups(caches, block)
+    rng = random.Random(seed)
+    groups = build_groups(caches, block_size)
     size = max(group.page_bytes for group in groups)
-    while min(max_sequence_length(groups, int(size * r), budget, 200) for r in (1, room)) < 200:
+    while (
+        min(max_sequence_length(groups, int(size * r), token_budget, 200) for r in (1, room)) < 200
+    ):
         size += size // 8
     tier = {"host_size": int(size * host), "watermark": rng.choice([0, 0.7, 1])}
-    scheduler = scheduler_for(groups, int(size * room), 4, budget, stages, 64, **tier)
-    bench, sequences, aborted = Bench(scheduler), [], set()
+    scheduler = scheduler_for(groups, int(size * room), 4, token_budget, num_stages, 64, **tier)
+    bench = Bench(scheduler)
+    requests = []
+    aborted = set()
 
     for _ in range(20_000):
-        if len(sequences) < 20 and rng.random() < 0.1:
-            earlier = rng.choice(sequences).tokens if sequences else []
+        if len(requests) < 20 and rng.random() < 0.1:
+            earlier = rng.choice(requests).tokens if requests else []
             prompt = earlier[: rng.choice([0, rng.randrange(200), 999, 999])]
-            prompt = (prompt + text(rng.choice([0, 1, 30, 90]), rng.random()))[:160] or [3]
+            prompt = (prompt + random_tokens(rng.choice([0, 1, 30, 90]), rng.random()))[:160] or [3]
             hints = RoutingHints(fork=rng.randrange(len(prompt)))
             salt = rng.choice("aaab")
-            sequences.append(ask(prompt, rng.randint(1, 40), (STOP,), salt=salt, hints=hints))
-            sequences[-1].import_length = min(rng.choice([0, 0, 37, 999]), len(prompt) - 1)
-            scheduler.add(sequences[-1])
-        if sequences and rng.random() < 0.005:
-            aborted.add(victim := rng.choice(sequences))
+            requests.append(
+                make_request(prompt, rng.randint(1, 40), (STOP,), salt=salt, hints=hints)
+            )
+            requests[-1].import_length = min(rng.choice([0, 0, 37, 999]), len(prompt) - 1)
+            scheduler.add(requests[-1])
+        if requests and rng.random() < 0.005:
+            victim = rng.choice(requests)
+            aborted.add(victim)
             scheduler.remove(victim)
-        for sequence in list(scheduler.running):
-            if sequence.status is RequestStatus.IMPORTING and rng.random() < 0.5:
-                bench.complete_import(sequence)
-        if len(bench.flight) <= stages:
+        for request in list(scheduler.running):
+            if request.status is RequestStatus.IMPORTING and rng.random() < 0.5:
+                bench.complete_import(request)
+        if len(bench.flight) <= num_stages:
             step = bench.advance().step
-            assert sum(step.counts) == len(step.ids) <= budget
-            assert stages == 1 or not step.fed
+            assert sum(step.num_scheduled) == len(step.token_ids) <= token_budget
+            assert num_stages == 1 or not step.from_last_sample
         if rng.random() < 0.7:
             bench.apply()
-        slots = [
+        state_pages = [
             n for n, g in zip(scheduler.pool.num_in_use, groups, strict=True) if g.is_recurrent
         ]
-        assert all(count == len(scheduler.running) for count in slots)
-        if len(sequences) == 20 and all(s.stage is RequestStatus.FINISHED for s in sequences):
+        assert all(count == len(scheduler.running) for count in state_pages)
+        if len(requests) == 20 and all(r.status is RequestStatus.FINISHED for r in requests):
             break
 
-    for sequence in set(sequences) - aborted:
-        assert sequence.finish
-        for position in range(sequence.prompt_length, len(sequence.tokens)):
-            assert sequence.tokens[position] == successor(sequence.tokens[:position])
+    for request in set(requests) - aborted:
+        assert request.finish
+        for position in range(request.prompt_length, len(request.tokens)):
+            assert request.tokens[position] == successor(request.tokens[:position])
     bench.finish()
     account_for_every_page(bench)
 
 
 @kinds
-@pytest.mark.parametrize("block", [16, 128])
+@pytest.mark.parametrize("block_size", [16, 128])
 @pytest.mark.parametrize("length", [127, 128, 129])
-def test_a_replay_and_a_sequel_hit_wherever_chunks_were_cut(kind, block, length):
-    for budget in (5, 16, 50, 512):
-        bench, prompt = bench_for(kind, block, budget=budget), text(length)
-        assert bench.finish(ask(prompt)).cached_tokens == 0
-        assert bench.finish(ask(prompt)).cached_tokens == length - 1
-        assert bench.finish(ask(prompt + text(9, 1))).cached_tokens == length
-        altered = bench.finish(ask(prompt[:-1] + [1] * 9)).cached_tokens
+def test_a_repeated_or_extended_prompt_hits_wherever_chunks_were_cut(kind, block_size, length):
+    for token_budget in (5, 16, 50, 512):
+        bench = bench_for(kind, block_size, token_budget=token_budget)
+        prompt = random_tokens(length)
+        assert bench.finish(make_request(prompt)).cached_tokens == 0
+        assert bench.finish(make_request(prompt)).cached_tokens == length - 1
+        assert bench.finish(make_request(prompt + random_tokens(9, 1))).cached_tokens == length
+        altered = bench.finish(make_request(prompt[:-1] + [1] * 9)).cached_tokens
         assert altered == length - 1
         boundary = (length - 1) // 16 * 16
-        assert bench.finish(ask(prompt[:boundary] + [2] * 9)).cached_tokens == boundary
-        assert bench.finish(ask(prompt, salt="other")).cached_tokens == 0
+        assert bench.finish(make_request(prompt[:boundary] + [2] * 9)).cached_tokens == boundary
+        assert bench.finish(make_request(prompt, salt="other")).cached_tokens == 0
         account_for_every_page(bench)
 
 
 @kinds
 def test_the_next_turn_resumes_at_the_end_of_the_reply(kind):
-    bench, history, endings = bench_for(kind), text(70), set()
+    bench = bench_for(kind)
+    history = random_tokens(70)
+    endings = set()
     for turn in range(8):
-        reply = bench.finish(ask(history, 25, (STOP,)))
+        reply = bench.finish(make_request(history, 25, (STOP,)))
         assert reply.cached_tokens == (len(history) - 11 - 1 if turn else 0)
-        history = reply.tokens + text(11, turn)
+        history = reply.tokens + random_tokens(11, turn)
         endings.add(reply.finish)
     assert endings == {"stop", "length"}
 
 
 @hybrids
-def test_a_fork_gets_a_checkpoint_from_a_hint_or_from_the_second_prompt(kind):
-    shared = text(200)
-    prompts = [shared + text(50, seed) for seed in (1, 2, 3)]
+def test_a_fork_gets_a_saved_state_from_a_hint_or_from_the_second_prompt(kind):
+    shared = random_tokens(200)
+    prompts = [shared + random_tokens(50, seed) for seed in (1, 2, 3)]
     hinted = bench_for(kind)
-    assert hinted.finish(ask(prompts[0], hints=RoutingHints(fork=200))).cached_tokens == 0
-    assert hinted.finish(ask(prompts[1])).cached_tokens == 192
+    assert hinted.finish(make_request(prompts[0], hints=RoutingHints(fork=200))).cached_tokens == 0
+    assert hinted.finish(make_request(prompts[1])).cached_tokens == 192
     alone = bench_for(kind)
-    assert [alone.finish(ask(prompt)).cached_tokens for prompt in prompts] == [0, 0, 192]
+    assert [alone.finish(make_request(prompt)).cached_tokens for prompt in prompts] == [0, 0, 192]
 
 
 @hybrids
 def test_the_interval_bounds_what_an_edit_costs(kind):
     bench = bench_for(kind, interval=64)
-    whole = bench.finish(ask(text(150), 150)).tokens
+    whole = bench.finish(make_request(random_tokens(150), 150)).tokens
     for edit in (63, 100, 149, 200, 290):
-        cached = bench.finish(ask([*whole[:edit], 8, 8, 8, 1])).cached_tokens
+        cached = bench.finish(make_request([*whole[:edit], 8, 8, 8, 1])).cached_tokens
         assert edit // 64 * 64 <= cached <= edit + 3
 
 
 @kinds
 def test_prompts_that_arrive_together_compute_their_prefix_once(kind):
     bench = bench_for(kind)
-    bench.finish(*[ask(text(320) + text(20, seed)) for seed in (1, 2, 3)], ask(text(5, 4)))
+    bench.finish(
+        *[make_request(random_tokens(320) + random_tokens(20, seed)) for seed in (1, 2, 3)],
+        make_request(random_tokens(5, 4)),
+    )
     assert bench.scheduler.counters.prefill_tokens == 320 + 3 * 20 + 5
 
 
 @kinds
 def test_requests_that_share_a_prefix_need_room_for_it_once(kind):
-    bench, shared = bench_for(kind, size=64 << 10), text(600)
-    bench.finish(ask(shared, hints=RoutingHints(fork=600)))
+    bench = bench_for(kind, size=64 << 10)
+    shared = random_tokens(600)
+    bench.finish(make_request(shared, hints=RoutingHints(fork=600)))
     for seed in (1, 2, 3):
-        bench.scheduler.add(ask(shared + text(5, seed), 9))
+        bench.scheduler.add(make_request(shared + random_tokens(5, seed), 9))
     bench.advance()
     assert len(bench.scheduler.running) == 3
 
@@ -182,30 +200,32 @@ def test_requests_that_share_a_prefix_need_room_for_it_once(kind):
 def test_evicted_prefixes_return_from_the_host(kind, watermark):
     size = 24 << 10
     bench = bench_for(kind, size=size, host_size=1 << 20, watermark=watermark)
-    prompts = [text(150, seed) for seed in range(20)]
-    bench.finish(ask(prompts[0]))
+    prompts = [random_tokens(150, seed) for seed in range(20)]
+    bench.finish(make_request(prompts[0]))
     assert bool(bench.cache.host.offloaded_bytes) == (watermark == 0)
     for prompt in prompts[1:]:
-        bench.finish(ask(prompt))
-    assert all(bench.finish(ask(prompt)).cached_tokens == 149 for prompt in prompts[:5])
+        bench.finish(make_request(prompt))
+    assert all(bench.finish(make_request(prompt)).cached_tokens == 149 for prompt in prompts[:5])
     assert bench.scheduler.counters.host_hit_tokens == 5 * 149
     account_for_every_page(bench)
 
 
 @pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
 def test_a_hit_may_be_part_device_and_part_host(kind):
-    bench, short = bench_for(kind, host_size=1 << 20, watermark=0), text(100)
-    bench.finish(ask(long := short + text(100, 1)))
+    bench = bench_for(kind, host_size=1 << 20, watermark=0)
+    short = random_tokens(100)
+    long = short + random_tokens(100, 1)
+    bench.finish(make_request(long))
     bench.cache.clear()
-    bench.finish(ask(short))
+    bench.finish(make_request(short))
     match = bench.cache.match(TokenChain("model", "", long), 199)
-    assert (match.position, match.on_host, match.device.stop) == (199, True, 100)
-    assert bench.finish(ask(long, 5)).cached_tokens == 199
+    assert (match.position, match.on_host, match.device_node.stop) == (199, True, 100)
+    assert bench.finish(make_request(long, 5)).cached_tokens == 199
 
 
 def test_a_prefix_is_announced_only_when_its_step_has_ended():
-    bench = bench_for("recurrent", budget=512)
-    bench.scheduler.add(ask(text(100), 5))
+    bench = bench_for("recurrent", token_budget=512)
+    bench.scheduler.add(make_request(random_tokens(100), 5))
     bench.advance()
     assert bench.cache.device.nodes and not bench.cache.take_events()
     bench.apply()

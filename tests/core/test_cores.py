@@ -1,4 +1,4 @@
-"""Ranks on one host lend one another their cores."""
+"""Busy ranks on one host divide its cores among themselves."""
 
 import subprocess
 import sys
@@ -8,8 +8,8 @@ from kvspan.core.cores import CoreSharing, create_core_board
 
 NEIGHBOUR = """
 import sys
-from kvspan.core.cores import Cores
-with Cores(sys.argv[1], 8).at_work() as threads:
+from kvspan.core.cores import CoreSharing
+with CoreSharing(sys.argv[1], 8).busy() as threads:
     print(threads, flush=True)
     input()
 """
@@ -19,16 +19,16 @@ def test_a_rank_has_all_the_cores_that_no_other_is_using():
     board = create_core_board()
     cores = CoreSharing(board, 8)
 
-    def share():
+    def count_threads():
         with cores.busy() as threads:
             return threads
 
-    assert share() == 8
+    assert count_threads() == 8
     with cores.busy():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         neighbour = subprocess.Popen([sys.executable, "-c", NEIGHBOUR, board], **pipes)
         assert neighbour.stdout.readline() == "4\n"
-    assert share() == 4
+    assert count_threads() == 4
     neighbour.communicate("\n")
     time.sleep(0.01)
-    assert share() == 8
+    assert count_threads() == 8
