@@ -12,11 +12,15 @@ from kvspan.kernels.c import build
 from kvspan.kernels.c.ops import COps
 from kvspan.kernels.interface import AttentionMask, PagedCache, StagedRows
 from kvspan.kernels.reference import TorchOps
+from support import c_fixtures
 from support import op_checks as checks
 from support.op_checks import AttentionShape, bits, ints, make_batch, noise
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-SIGHTS = [
+DTYPES = c_fixtures.DTYPES
+make_ops = c_fixtures.make_ops
+ops = c_fixtures.ops
+
+MASKS = [
     AttentionMask(),
     AttentionMask(window=1),
     AttentionMask(window=37),
@@ -25,30 +29,13 @@ SIGHTS = [
 ]
 
 
-@pytest.fixture(params=["native", "portable"])
-def make_ops(request):
-    def make(dtype=torch.float32):
-        flags = build.cpu_flags() if request.param == "native" else ()
-        with mock.patch.object(build, "cpu_flags", return_value=flags):
-            ops = COps(dtype)
-        ops.num_threads = 3
-        return ops
-
-    return make
-
-
-@pytest.fixture
-def ops(make_ops):
-    return make_ops()
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_matmul_and_embed(make_ops, dtype):
     ops = make_ops(dtype)
     for tokens, (outputs, inputs) in itertools.product(
         [1, 2, 3, 4, 5, 6, 7, 20], [(1, 1), (13, 7), (64, 32), (201, 333)]
     ):
-        checks.check_matmul(ops, tokens, outputs, inputs, bias=tokens % 2, add=tokens % 3 == 1)
+        checks.check_matmul(ops, tokens, outputs, inputs, bias=tokens % 2 == 1, add=tokens % 3 == 1)
     checks.check_matmul(ops, 110, 70, 2100, bias=True, add=True)
     for source in [*DTYPES, torch.float64]:
         checks.check_matmul(ops, 2, 40, 24, bias=True, source=source)
@@ -58,7 +45,8 @@ def test_matmul_and_embed(make_ops, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_every_16_bit_weight_is_kept_as_it_is_and_widens_exactly(ops, dtype):
     matrix = torch.arange(2**16).short().view(dtype).view(256, 256)
-    weight, out = ops.pack(matrix), torch.empty(256, 256)
+    weight = ops.pack(matrix)
+    out = torch.empty(256, 256)
     ops.embed(out, weight, torch.arange(256).int(), 1.0)
     assert weight.panels.dtype == dtype
     torch.testing.assert_close(out, matrix.float(), atol=0, rtol=0, equal_nan=True)
@@ -77,41 +65,52 @@ def test_store_rounds_as_torch_does_at_every_tie(ops, dtype):
 def test_tokenwise_ops(ops):
     for shape, flag in itertools.product([(1, 3), (5, 64), (70, 3, 141)], [False, True]):
         checks.check_rms_norm(ops, shape, add=flag)
-        checks.check_rms_norm(ops, shape, add=flag, is_recurrent=True)
+        checks.check_rms_norm(ops, shape, add=flag, in_place=True)
     for (size, pairs), flag in itertools.product([(64, 32), (40, 11), (8, 1)], [False, True]):
         checks.check_rope(ops, 200, 3, size, pairs, interleaved=flag)
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 64, 1001]):
-        checks.check_act_and_mul(ops, 20, size, activation, is_recurrent=size == 64)
+        checks.check_act_and_mul(ops, 20, size, activation, in_place=size == 64)
     checks.check_act_and_mul(ops, 3, 21, "silu", limit=1.5, slope=1.702, shift=1)
     checks.check_index_select(ops, 9, 37)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("sight", SIGHTS)
-def test_attention(ops, dtype, sight):
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention(ops, dtype, mask):
     steps = [(0, 1), (0, 45), None, (511, 512), (250, 263), (512, 513), (700, 702), None]
     for heads, kv_heads, size, block in [(9, 3, 64, 16), (2, 2, 8, 32), (7, 1, 40, 48)]:
-        layer = AttentionShape(heads, kv_heads, size, block, dtype, sight)
+        layer = AttentionShape(heads, kv_heads, size, block=block, dtype=dtype, mask=mask)
         checks.check_attention(ops, layer, steps, sinks=block == 48)
 
 
 @pytest.mark.parametrize("sinks", [None, torch.tensor([-torch.inf, 0.0, 3.0, 200.0])])
-def test_attention_totals(ops, sinks):
-    caches, batch = AttentionShape(4, 4).caches(ops, [range(300)]), make_batch([(0, 0, 300)])
-    x, totals = noise(300, 4, 16), torch.empty(2, 300, 4)
+def test_attention_lse(ops, sinks):
+    caches = AttentionShape(4, 4).caches(ops, [range(300)])
+    batch = make_batch([(0, 0, 300)])
+    x = noise(300, 4, 16)
+    lse = torch.empty(2, 300, 4)
     for cache in caches:
         ops.store(cache, x, batch)
-    for each, total in zip((ops, TorchOps(ops.dtype)), totals, strict=True):
-        each.attend(torch.empty_like(x), x, *caches, batch, 0.25, AttentionMask(), sinks, total)
-    torch.testing.assert_close(*totals)
+    for backend, backend_lse in zip((ops, TorchOps(ops.dtype)), lse, strict=True):
+        backend.attend(
+            torch.empty_like(x),
+            x,
+            *caches,
+            batch=batch,
+            scale=0.25,
+            mask=AttentionMask(),
+            sinks=sinks,
+            lse=backend_lse,
+        )
+    torch.testing.assert_close(*lse)
 
 
 def test_attention_with_the_largest_head_and_more_heads_than_a_block(ops):
-    checks.check_attention(ops, AttentionShape(50, 1, 1024), [(0, 3), (17, 18)])
+    checks.check_attention(ops, AttentionShape(heads=50, kv_heads=1, size=1024), [(0, 3), (17, 18)])
 
 
 @pytest.mark.parametrize("vocabulary", [3, 64, 1003])
-def test_draw(ops, vocabulary):
+def test_sample(ops, vocabulary):
     for seed in range(3):
         checks.check_sample(ops, vocabulary, seed)
 
@@ -147,58 +146,72 @@ def test_wider_registers_change_no_bit(dtype):
     for flags in (build.AVX2, build.AVX512):
         with mock.patch.object(build, "cpu_flags", return_value=flags):
             ops = COps(dtype)
-        weight, found = ops.pack(noise(150, 300), noise(150)), []
+        weight = ops.pack(noise(150, 300), noise(150))
+        outputs = []
         for count in (1, 2, 5, 40):
-            found.append(torch.zeros(count, 150))
-            ops.matmul(found[-1], noise(count, 300), weight)
+            outputs.append(torch.zeros(count, 150))
+            ops.matmul(outputs[-1], noise(count, 300), weight)
         inputs = [noise(300, count, 24, seed=seed) for seed, count in enumerate([6, 2, 2])]
-        found.append(attend_in_chunks(ops, AttentionShape(6, 2, 24, 16, dtype), inputs, 70))
-        results.append(torch.cat([part.flatten() for part in found]))
+        outputs.append(
+            attend_in_chunks(
+                ops, AttentionShape(heads=6, kv_heads=2, size=24, dtype=dtype), inputs, 70
+            )
+        )
+        results.append(torch.cat([part.flatten() for part in outputs]))
     assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(make_ops, dtype):
-    ops, x = make_ops(dtype), noise(100, 1100)
-    weight, gain = ops.pack(noise(150, 1100), noise(150)), noise(1100)
+    ops = make_ops(dtype)
+    x = noise(100, 1100)
+    weight = ops.pack(noise(150, 1100), noise(150))
+    gain = noise(1100)
 
     def forward(x):
-        normed, out = torch.empty_like(x), x[:, :150].clone()
+        normed = torch.empty_like(x)
+        out = x[:, :150].clone()
         ops.rms_norm(normed, x, gain, 1e-5)
         ops.matmul(out, normed, weight, add=True)
-        ops.gate(out[:, :75], out[:, :75], out[:, 75:], "silu")
+        ops.act_and_mul(out[:, :75], out[:, :75], out[:, 75:], "silu")
         return out
 
-    whole = forward(x)
-    for size, ops.threads in [(1, 1), (1, 4), (2, 2), (3, 1), (4, 5), (5, 2), (8, 3), (100, 1)]:
-        assert torch.equal(torch.cat([forward(part) for part in x.split(size)]), whole)
+    unchunked = forward(x)
+    for size, num_threads in [(1, 1), (1, 4), (2, 2), (3, 1), (4, 5), (5, 2), (8, 3), (100, 1)]:
+        ops.num_threads = num_threads
+        assert torch.equal(torch.cat([forward(part) for part in x.split(size)]), unchunked)
 
 
 def attend_in_chunks(ops, layer, inputs, chunk):
-    """One sequence's attention, with a neighbour in each batch."""
+    """Run one sequence's attention chunk by chunk, with another sequence in each batch."""
     queries, keys, values = inputs
-    length, outs = len(queries), []
+    length = len(queries)
+    outs = []
     caches = layer.caches(ops, [range(length), range(length)])
     for start in range(0, length, chunk):
-        stop, neighbour = min(start + chunk, length), start // chunk
+        stop = min(start + chunk, length)
+        neighbour = start // chunk
         batch = make_batch([(1, neighbour, neighbour + 1), (0, start, stop)])
         tokens = [neighbour, *range(start, stop)]
         for cache, x in zip(caches, (keys, values), strict=True):
             ops.store(cache, x[tokens], batch)
         out = torch.empty(len(tokens), layer.heads, layer.size)
-        ops.attend(out, queries[tokens], *caches, batch, 0.3, layer.sight)
+        ops.attend(out, queries[tokens], *caches, batch, 0.3, layer.mask)
         outs.append(out[1:])
     return torch.cat(outs)
 
 
-@pytest.mark.parametrize("sight", SIGHTS)
+@pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize(("heads", "dtype"), [(2, torch.float32), (10, torch.bfloat16)])
-def test_attention_has_the_same_bits_however_it_is_cut_and_paged(ops, heads, dtype, sight):
-    layer = AttentionShape(heads, 2, 24, 16, dtype, sight)
+def test_attention_has_the_same_bits_however_it_is_chunked_and_paged(ops, heads, dtype, mask):
+    layer = AttentionShape(heads, kv_heads=2, size=24, block=16, dtype=dtype, mask=mask)
     inputs = [noise(530, count, 24, seed=seed) for seed, count in enumerate([heads, 2, 2])]
-    whole = attend_in_chunks(ops, layer, inputs, 530)
-    for chunk, block, ops.threads in [(1, 16, 1), (7, 48, 2), (255, 128, 5)]:
-        assert torch.equal(attend_in_chunks(ops, replace(layer, block=block), inputs, chunk), whole)
+    unchunked = attend_in_chunks(ops, layer, inputs, 530)
+    for chunk, block, num_threads in [(1, 16, 1), (7, 48, 2), (255, 128, 5)]:
+        ops.num_threads = num_threads
+        assert torch.equal(
+            attend_in_chunks(ops, replace(layer, block=block), inputs, chunk), unchunked
+        )
 
 
 @pytest.mark.parametrize("poisoned", [1, 2])
@@ -213,11 +226,13 @@ def test_nan_reaches_exactly_the_tokens_that_see_it(ops, poisoned):
 
 
 def test_wrong_tensors_are_refused(ops):
-    weight, out = ops.pack(noise(8, 4)), torch.zeros(2, 8)
+    weight = ops.pack(noise(8, 4))
+    out = torch.zeros(2, 8)
     for x in (noise(2, 5), noise(3, 4), noise(2, 4).half(), noise(4, 2).T, noise(2, 4).to("meta")):
         with pytest.raises(AssertionError):
             ops.matmul(out, x, weight)
-    x, batch = noise(1, 4, 12), make_batch([(0, 0, 1)])
+    x = noise(1, 4, 12)
+    batch = make_batch([(0, 0, 1)])
     with pytest.raises(ConfigError, match=r"multiple of 8.*not 12"):
         ops.attend(
             x, x, *AttentionShape(size=12).caches(ops, [range(1)]), batch, 1.0, AttentionMask()
@@ -231,7 +246,7 @@ def test_indices_out_of_range_raise_and_touch_nothing(ops):
     with pytest.raises(RuntimeError, match="position"):
         ops.rope(x, noise(4, 2, 8), ints([4]))
     with pytest.raises(RuntimeError, match="index"):
-        ops.take(x[0, :1], x[0], ints([-3]))
+        ops.index_select(x[0, :1], x[0], ints([-3]))
     keys, values = AttentionShape(2).caches(ops, [range(16)])
     for span in [(1, 0, 1), (0, 16, 17), (0, 32, 33), (0, -1, 0)]:
         with pytest.raises(RuntimeError, match="outside the cache"):
@@ -239,15 +254,16 @@ def test_indices_out_of_range_raise_and_touch_nothing(ops):
         with pytest.raises(RuntimeError, match="outside the cache"):
             ops.attend(x, x, keys, values, make_batch([span]), 1.0, AttentionMask())
 
-    staging, before = torch.zeros(272, dtype=torch.uint8), bits(values.data).clone()
-    for place, layer in [
+    staging = torch.zeros(272, dtype=torch.uint8)
+    before = bits(values.data).clone()
+    for location, layer in [
         ([2, 0, 1], [0, 256, 0]),
         ([0, 16, 1], [0, 256, 0]),
         ([0, 1, 1], [20, 0, 0]),
         ([0, 1, 1], [-4, 256, 0]),
         ([0, 1, 1], [0, 260, 0]),
     ]:
-        rows = StagedRows(values.data[:, None], ints([[0, 0, 0], place]), torch.tensor([layer]))
+        rows = StagedRows(values.data[:, None], ints([[0, 0, 0], location]), torch.tensor([layer]))
         for move in (ops.gather, ops.scatter):
             with pytest.raises(RuntimeError, match="outside"):
                 move(staging, rows)

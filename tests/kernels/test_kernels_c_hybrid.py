@@ -1,22 +1,25 @@
-"""The C kernels for recurrent, expert and latent layers, and for split and fp8 caches."""
+"""The C kernels for recurrent, expert and latent layers, and for DCP and fp8 caches."""
 
 import gc
 import itertools
 from dataclasses import replace
 
 import pytest
-import test_kernels_c as basics
 import torch
 
 from kvspan.core.errors import ConfigError
 from kvspan.kernels import fp8
 from kvspan.kernels.interface import AttentionMask
 from kvspan.kernels.parameters import PoolingArgs, RoutingArgs, SparseSelection
+from support import c_fixtures
 from support import op_checks_hybrid as checks
 from support.op_checks import bits, ints, make_batch, noise
 from support.op_checks_hybrid import FP8, CacheFormat, RecurrenceShape
 
-DTYPES, make_ops, ops = basics.DTYPES, basics.make_ops, basics.ops
+DTYPES = c_fixtures.DTYPES
+make_ops = c_fixtures.make_ops
+ops = c_fixtures.ops
+
 SHORT = [(0, 1), (0, 37), None, (7, 8), (30, 47), (1, 3), (0, 2), None]
 LONG = [(0, 1), (0, 50), None, (575, 576), (250, 275), (16, 17), None]
 RECURRENCES = [
@@ -37,7 +40,7 @@ CACHES = [
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_convolve(ops, dtype):
+def test_causal_conv1d(ops, dtype):
     for taps, size in [(2, 8), (4, 128), (5, 40)]:
         checks.check_causal_conv1d(ops, SHORT, 3, size, taps, bias=taps != 4, dtype=dtype)
 
@@ -48,7 +51,7 @@ def test_recurrences(ops, layer):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_matmul_stack(make_ops, dtype):
+def test_grouped_matmul(make_ops, dtype):
     ops = make_ops(dtype)
     for tokens, (outputs, inputs) in itertools.product([1, 2, 9], [(1, 1), (13, 7), (201, 133)]):
         checks.check_grouped_matmul(ops, tokens, outputs, inputs, bias=True, shared=tokens == 2)
@@ -65,8 +68,10 @@ def test_route(ops, score):
         checks.check_route(ops, RoutingArgs(score, noise(24) / 9, groups, kept), 40, 24, 5)
 
 
-def test_mix_and_streams(ops):
-    for shape, add in itertools.product([(1, 1, 1, 3), (9, 1, 8, 64), (70, 4, 5, 141)], [0, 1]):
+def test_weighted_sum_and_hyper_connection_weights(ops):
+    for shape, add in itertools.product(
+        [(1, 1, 1, 3), (9, 1, 8, 64), (70, 4, 5, 141)], [False, True]
+    ):
         checks.check_weighted_sum(ops, *shape, add=add)
     for streams, iterations in [(1, 1), (2, 1), (4, 20), (9, 3)]:
         checks.check_hyper_connection_weights(ops, 30, streams, iterations)
@@ -76,7 +81,7 @@ def test_mix_and_streams(ops):
 def test_attention_over_any_cache(ops, cache):
     checks.check_attend(ops, cache, LONG, heads=6, size=64)
     checks.check_attend(ops, cache, LONG, heads=2, size=24, sinks=True)
-    if cache.hands == 1:
+    if cache.dcp_size == 1:
         checks.check_attend(ops, cache, LONG, mask=AttentionMask(window=37))
 
 
@@ -94,8 +99,10 @@ def test_the_widest_rows(ops):
 
 
 def test_sparse_attention_reads_only_the_chosen_rows(ops):
-    latents, batch = CacheFormat().filled(ops, "latent", 1, 16, [200]), make_batch([(0, 197, 198)])
-    queries, selection = noise(1, 2, 16), SparseSelection(ints([[1, 30, -1]]), 4)
+    latents = CacheFormat().filled(ops, "latent", 1, 16, [200])
+    batch = make_batch([(0, 197, 198)])
+    queries = noise(1, 2, 16)
+    selection = SparseSelection(ints([[1, 30, -1]]), 4)
     out, expected = torch.empty(2, 1, 2, 16)
     ops.attend_latent(expected, queries, None, latents, batch, 0.3, selection)
     latents.block_table[0, [block for block in range(13) if block not in (0, 7, 12)]] = -1
@@ -111,10 +118,13 @@ def test_store_quantises_as_fp8_py_does(ops, name):
 
 
 def test_every_fp8_value_widens_exactly(ops):
-    cache, batch = CacheFormat(FP8).empty(ops, "value", 1, 256, [1]), make_batch([(0, 0, 1)])
+    cache = CacheFormat(FP8).empty(ops, "value", 1, 256, [1])
+    batch = make_batch([(0, 0, 1)])
     row = torch.arange(256, dtype=torch.uint8).view(FP8)
-    cache.data[int(cache.block_table[0, 0]), 0, 0], cache.scales[:] = row, 0.3
-    keys, out = CacheFormat(FP8).filled(ops, "key", 1, 8, [1]), torch.empty(1, 1, 256)
+    cache.data[int(cache.block_table[0, 0]), 0, 0] = row
+    cache.scales[:] = 0.3
+    keys = CacheFormat(FP8).filled(ops, "key", 1, 8, [1])
+    out = torch.empty(1, 1, 256)
     ops.attend(out, noise(1, 1, 8), keys, cache, batch, 1.0, AttentionMask())
     expected = fp8.dequantise(row, torch.tensor(0.3))
     torch.testing.assert_close(out[0, 0], expected, atol=0, rtol=0, equal_nan=True)
@@ -122,8 +132,10 @@ def test_every_fp8_value_widens_exactly(ops):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_fp8_does_not_turn_a_broken_row_into_numbers(ops, poison):
-    cache, batch = CacheFormat(FP8).empty(ops, "latent", 1, 16, [3]), make_batch([(0, 0, 3)])
-    x, out = noise(3, 1, 16), torch.empty(3, 1, 16)
+    cache = CacheFormat(FP8).empty(ops, "latent", 1, 16, [3])
+    batch = make_batch([(0, 0, 3)])
+    x = noise(3, 1, 16)
+    out = torch.empty(3, 1, 16)
     x[1, 0, 2] = poison
     ops.store(cache, x, batch)
     ops.attend_latent(out, noise(3, 1, 16), None, cache, batch, 1.0)
@@ -131,7 +143,7 @@ def test_fp8_does_not_turn_a_broken_row_into_numbers(ops, poison):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_index(ops, dtype):
+def test_the_sparse_indexer(ops, dtype):
     for pool, size, block in [(4, 16, 4), (16, 40, 1), (3, 8, 7)]:
         checks.check_pool_keys(ops, LONG, pool, size, block, dtype)
         for count, heads in [(1, 1), (5, 35), (64, 8)]:
@@ -139,11 +151,12 @@ def test_the_index(ops, dtype):
 
 
 def in_chunks(ops, length, run):
-    """For each way to cut a sequence, `run(steps)`, whose steps are (tokens, batch).
+    """Yield `run(steps)` for several ways to chunk a sequence. Each step is (tokens, batch).
 
-    The sequence has seat 0. Each batch begins with one token of a neighbour's.
+    The sequence has request slot 0. Each batch begins with one token of another sequence.
     """
-    for chunk, ops.threads in [(length, 1), (1, 2), (7, 1), (49, 5)]:
+    for chunk, num_threads in [(length, 1), (1, 2), (7, 1), (49, 5)]:
+        ops.num_threads = num_threads
         steps = []
         for neighbour, start in enumerate(range(0, length, chunk)):
             stop = min(start + chunk, length)
@@ -158,69 +171,88 @@ def assert_all_equal(results):
 
 
 @pytest.mark.parametrize("layer", RECURRENCES)
-def test_a_recurrence_has_the_same_bits_however_it_is_cut(ops, layer):
-    inputs, parameters = layer.inputs(70), layer.parameters(ops)
-    taps, fresh = noise(4, layer.heads, layer.size), [(0, 1), (0, 1)]
+def test_a_recurrence_has_the_same_bits_however_it_is_chunked(ops, layer):
+    inputs = layer.inputs(70)
+    parameters = layer.parameters(ops)
+    taps = noise(4, layer.heads, layer.size)
+    fresh = [(0, 1), (0, 1)]
 
     def run(steps):
-        state, outs = layer.state(ops, fresh), []
-        tail = checks.make_states(ops, layer.heads, 3 * layer.size, torch.bfloat16, fresh)
+        state = layer.state(ops, fresh)
+        outs = []
+        conv_state = checks.make_states(ops, layer.heads, 3 * layer.size, torch.bfloat16, fresh)
         for tokens, batch in steps:
             queries, keys, x, *controls = (part[tokens] for part in inputs)
             values, out = torch.empty(2, *x.shape)
-            ops.causal_conv1d(values, x, taps, None, tail, batch)
+            ops.causal_conv1d(values, x, taps, None, conv_state, batch)
             getattr(ops, layer.op)(out, queries, keys, values, *controls, *parameters, state, batch)
             outs.append(out[1:].flatten())
-        return torch.cat([*outs, state.data[state.table[0, 0]].flatten()])
+        return torch.cat([*outs, state.data[state.block_table[0, 0]].flatten()])
 
     assert_all_equal(in_chunks(ops, 70, run))
 
 
 @pytest.mark.parametrize("cache", CACHES[2:])
-def test_split_and_fp8_attention_have_the_same_bits_however_cut_and_paged(ops, cache):
-    x, queries, blocks = noise(600, 1, 24), noise(600, 3, 24, seed=1), iter([16, 48, 128, 32])
+def test_dcp_and_fp8_attention_have_the_same_bits_however_chunked_and_paged(ops, cache):
+    x = noise(600, 1, 24)
+    queries = noise(600, 3, 24, seed=1)
+    blocks = iter([16, 48, 128, 32])
 
     def run(steps):
-        paging, outs = replace(cache, block=next(blocks)), []
+        paging = replace(cache, block=next(blocks))
+        outs = []
         keys, rows = (paging.empty(ops, name, 1, 24, [600, 600]) for name in ("key", "latent"))
         for tokens, batch in steps:
-            out, totals = torch.empty(2, len(tokens), 3, 24), torch.empty(2, len(tokens), 3)
+            out = torch.empty(2, len(tokens), 3, 24)
+            lse = torch.empty(2, len(tokens), 3)
             ops.store(keys, x[tokens], batch)
             ops.store(rows, x[tokens], batch)
             ops.attend(
-                out[0], queries[tokens], keys, rows, batch, 0.3, AttentionMask(), None, totals[0]
+                out[0],
+                queries[tokens],
+                keys,
+                rows,
+                batch,
+                scale=0.3,
+                mask=AttentionMask(),
+                lse=lse[0],
             )
-            ops.attend_latent(out[1], queries[tokens], None, rows, batch, 0.3, None, totals[1])
-            outs.append(torch.cat([out, totals[..., None]], -1)[:, 1:])
+            ops.attend_latent(out[1], queries[tokens], None, rows, batch, scale=0.3, lse=lse[1])
+            outs.append(torch.cat([out, lse[..., None]], -1)[:, 1:])
         return torch.cat(outs, 1)
 
     assert_all_equal(in_chunks(ops, 600, run))
 
 
-def test_a_member_of_a_stack_gives_the_bits_that_it_gives_alone(ops):
+def test_an_expert_gives_the_same_bits_in_a_stack_as_alone(ops):
     matrices = noise(3, 150, 1100)
     weights = [ops.pack(m.to(dtype), noise(150)) for m, dtype in zip(matrices, DTYPES, strict=True)]
-    x, choices, alone = noise(120, 1100), noise(120, 3).argsort()[:, :2], torch.empty(3, 120, 150)
+    x = noise(120, 1100)
+    topk_ids = noise(120, 3).argsort()[:, :2]
+    alone = torch.empty(3, 120, 150)
     for out, weight in zip(alone, weights, strict=True):
         ops.matmul(out, x, weight)
-    expected, stack = alone[choices, torch.arange(120)[:, None]], ops.stack(weights)
-    for tokens, ops.threads in [(1, 1), (2, 4), (8, 2), (120, 1), (120, 5)]:
+    expected = alone[topk_ids, torch.arange(120)[:, None]]
+    stack = ops.stack(weights)
+    for tokens, num_threads in [(1, 1), (2, 4), (8, 2), (120, 1), (120, 5)]:
+        ops.num_threads = num_threads
         out = torch.empty(tokens, 2, 150)
-        ops.grouped_matmul(out, x[:tokens, None].expand(-1, 2, -1), stack, choices[:tokens].int())
+        ops.grouped_matmul(out, x[:tokens, None].expand(-1, 2, -1), stack, topk_ids[:tokens].int())
         assert torch.equal(out, expected[:tokens])
 
 
-def test_a_replay_owns_its_stack_and_follows_the_choices(ops):
-    choices, out = ints([[0]]), torch.empty(1, 1, 8)
+def test_a_replay_owns_its_stack_and_follows_the_expert_ids(ops):
+    topk_ids = ints([[0]])
+    out = torch.empty(1, 1, 8)
 
     def step():
         stack = ops.stack([ops.pack(torch.full((8, 4), n), torch.ones(8)) for n in (1.0, 2.0)])
-        ops.grouped_matmul(out, torch.ones(1, 1, 4), stack, choices)
+        ops.grouped_matmul(out, torch.ones(1, 1, 4), stack, topk_ids)
 
     replay = ops.capture(step)
-    ops._packer = None  # which holds the rest of the matrices' mapping
+    ops._packer = None  # it holds the rest of the matrices' slab
     gc.collect()
-    choices[0, 0] = 1
+    topk_ids[0, 0] = 1
     replay()
     assert out.flatten().tolist() == [9] * 8
 
@@ -230,17 +262,19 @@ def test_wrong_sizes_and_indices_are_refused(ops):
         checks.check_recurrence(ops, RecurrenceShape(size=12), [(0, 1)])
     with pytest.raises(ConfigError, match=r"latent size.*not 1032"):
         checks.check_attend_latent(ops, CacheFormat(), [(0, 1)], size=1024, extra=8)
-    x, out, stack = noise(1, 1, 16), torch.zeros(1, 1, 16), ops.stack([ops.pack(noise(16, 16))])
-    for choice in (-1, 1):
+    x = noise(1, 1, 16)
+    out = torch.zeros(1, 1, 16)
+    stack = ops.stack([ops.pack(noise(16, 16))])
+    for expert_id in (-1, 1):
         with pytest.raises(RuntimeError, match="outside the stack"):
-            ops.grouped_matmul(out, x, stack, ints([[choice]]))
+            ops.grouped_matmul(out, x, stack, ints([[expert_id]]))
 
-    rows, tail = (
-        CacheFormat().filled(ops, "latent", 1, 16, [16]),
-        CacheFormat(block=1).empty(ops, "", 1, 16, [1]),
-    )
-    pooling, before = PoolingArgs(noise(16), noise(16), 0.1, noise(1, 16)), bits(rows.data).clone()
-    for batch in (make_batch([span]) for span in [(1, 3, 4), (0, 16, 17), (0, -1, 0)]):
+    rows = CacheFormat().filled(ops, "latent", 1, 16, [16])
+    conv_state = CacheFormat(block=1).empty(ops, "", 1, 16, [1])
+    pooling = PoolingArgs(noise(16), noise(16), 0.1, noise(1, 16))
+    before = bits(rows.data).clone()
+    for span in [(1, 3, 4), (0, 16, 17), (0, -1, 0)]:
+        batch = make_batch([span])
         for op, *arguments in [
             (ops.attend_latent, out, x, None, rows, batch, 1.0),
             (ops.pool_keys, rows, rows, rows, pooling, batch),
@@ -249,10 +283,12 @@ def test_wrong_sizes_and_indices_are_refused(ops):
             with pytest.raises(RuntimeError, match="outside the cache"):
                 op(*arguments)
     with pytest.raises(RuntimeError, match="outside the cache"):
-        ops.causal_conv1d(out, x, noise(2, 1, 16), None, tail, make_batch([(1, 0, 1)]))
+        ops.causal_conv1d(out, x, noise(2, 1, 16), None, conv_state, make_batch([(1, 0, 1)]))
     batch = make_batch([(0, 6, 7)])
     with pytest.raises(RuntimeError, match="outside its past"):
         ops.attend_latent(out, x, None, rows, batch, 1.0, SparseSelection(ints([[1]]), 4))
     with pytest.raises(RuntimeError, match="outside the batch"):
-        ops.causal_conv1d(out, x, noise(2, 1, 16), None, tail, replace(batch, starts=ints([0, 2])))
+        ops.causal_conv1d(
+            out, x, noise(2, 1, 16), None, conv_state, replace(batch, query_start_loc=ints([0, 2]))
+        )
     assert torch.equal(bits(rows.data), before) and not out.any()

@@ -40,8 +40,9 @@ def source(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
-    """Counts the compiler's runs."""
-    log, wrapper = tmp_path / "log", tmp_path / "logged cc"
+    """A function that returns how many times the source has been compiled."""
+    log = tmp_path / "log"
+    wrapper = tmp_path / "logged cc"
     compiler = os.environ.get("CC") or "cc"
     wrapper.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec {compiler} "$@"\n')
     wrapper.chmod(0o755)
@@ -91,42 +92,56 @@ def test_without_a_build_torch_takes_over_and_says_why(source, monkeypatch, capl
 
 
 def test_a_replay_is_one_call_between_eager_ops_and_owns_its_tensors(ops, monkeypatch):
-    x, out, calls = noise(3, 2**14), torch.zeros(3, 8), []
+    x = noise(3, 2**14)
+    out = torch.zeros(3, 8)
+    thread_counts = []
 
     def step():
         normed = torch.empty_like(x)
         ops.rms_norm(normed, x, noise(2**14, seed=1), 1e-5)
         ops.matmul(out, normed, ops.pack(noise(8, 2**14)))
         ops.eager(lambda: out.neg_())
-        ops.gate(out, out, out, "silu")
+        ops.act_and_mul(out, out, out, "silu")
 
     replay = ops.capture(step)
     assert not out.any()
     gc.collect()
+    # These would overwrite any memory that the replay failed to keep alive.
     litter = [torch.full((2**14,), torch.nan) for _ in range(8)]
     x.copy_(noise(3, 2**14, seed=2))
     run = ops._commands._run
-    monkeypatch.setattr(ops._commands, "_run", lambda *a: calls.append(a[-1]) or run(*a))
-    ops.threads = 2
+
+    def logged_run(commands, size, num_threads):
+        thread_counts.append(num_threads)
+        return run(commands, size, num_threads)
+
+    monkeypatch.setattr(ops._commands, "_run", logged_run)
+    ops.num_threads = 2
     ops.capture(replay)()
-    assert calls == [2, 2] and litter
+    assert thread_counts == [2, 2] and litter
     replayed = out.clone()
     step()
     assert torch.equal(out, replayed) and out.any()
 
 
 def test_a_replay_follows_a_growing_context(ops):
-    caches, batch = AttentionShape(2).caches(ops, [range(600)]), make_batch([(0, 0, 1)])
-    inputs, x, out = noise(600, 2, 16), torch.empty(1, 2, 16), torch.empty(1, 2, 16)
+    caches = AttentionShape(2).caches(ops, [range(600)])
+    batch = make_batch([(0, 0, 1)])
+    inputs = noise(600, 2, 16)
+    x = torch.empty(1, 2, 16)
+    out = torch.empty(1, 2, 16)
 
     def step():
         for cache in caches:
             ops.store(cache, x, batch)
         ops.attend(out, x, *caches, batch, 0.1, AttentionMask())
 
-    replay, replayed, whole = ops.capture(step), [], torch.empty_like(inputs)
+    replay = ops.capture(step)
+    replayed = []
+    whole = torch.empty_like(inputs)
     for position, token in enumerate(inputs):
-        batch.positions[0], x[0] = position, token
+        batch.positions[0] = position
+        x[0] = token
         replay()
         replayed.append(out.clone())
     ops.attend(whole, inputs, *caches, make_batch([(0, 0, 600)]), 0.1, AttentionMask())
@@ -134,31 +149,39 @@ def test_a_replay_follows_a_growing_context(ops):
 
 
 def test_a_capture_records_only_its_own_thread_and_ends_on_an_error(ops):
-    x, out = noise(2, 4), torch.zeros(2, 4)
+    x = noise(2, 4)
+    out = torch.zeros(2, 4)
 
     def step():
-        thread = threading.Thread(target=ops.take, args=(out[:1], x, ints([0])))
+        thread = threading.Thread(target=ops.index_select, args=(out[:1], x, ints([0])))
         thread.start()
         thread.join()
         raise KeyError
 
     with pytest.raises(KeyError):
         ops.capture(step)
-    ops.take(out[1:], x, ints([1]))
+    ops.index_select(out[1:], x, ints([1]))
     assert torch.equal(out, x)
 
 
 def test_transfers_run_beside_steps_and_then_the_threads_sleep(ops):
-    x, weight = noise(5, 256), ops.pack(noise(4096, 256))  # work enough for eight threads
-    expected, out = torch.empty(5, 4096), torch.empty(5, 4096)
+    x = noise(5, 256)
+    weight = ops.pack(noise(4096, 256))
+    expected = torch.empty(5, 4096)
+    out = torch.empty(5, 4096)
     ops.matmul(expected, x, weight)
     replay = ops.capture(lambda: ops.matmul(out, x, weight))
     with ThreadPoolExecutor(1) as pool:
-        arguments = (ops, "key", torch.bfloat16, range(300), 4)
-        transfers = [pool.submit(checks.check_transfer, *arguments, width=64) for _ in range(5)]
+        transfers = [
+            pool.submit(
+                checks.check_transfer, ops, "key", torch.bfloat16, range(300), layers=4, width=64
+            )
+            for _ in range(5)
+        ]
         steps = 0
         while steps < 300 or not transfers[-1].done():
-            steps, ops.threads = steps + 1, 2 + steps % 7
+            ops.num_threads = 2 + steps % 7
+            steps += 1
             out.zero_()
             replay()
             assert torch.equal(out, expected)
@@ -172,6 +195,7 @@ def test_transfers_run_beside_steps_and_then_the_threads_sleep(ops):
 
 
 def helper_states():
+    """Return the scheduler state (R, S, ...) of each of the kernels' helper threads."""
     stats = []
     for task in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):  # some other thread has just ended
