@@ -1,4 +1,8 @@
-"""Who may call the router. Both guards wrap a whole server, so a new route is closed by default."""
+"""Authentication and TLS for the router.
+
+The HTTP middleware and the gRPC interceptor each wrap a whole server, so a new route needs the API
+key by default.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,17 @@ from ..core.settings import RouterSettings
 from .http.replies import error_body
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 
-_NO_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY`"
-_NO_TOKEN = "wrong or missing admin token: send it as `authorization: Bearer TOKEN`"
+_BAD_API_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY`"
+_BAD_ADMIN_TOKEN = "wrong or missing admin token: send it as `authorization: Bearer TOKEN`"
 
 
 def check_security_settings(settings: RouterSettings) -> None:
-    """Raises ConfigError. It reads no file, so it can run on any node."""
-    for name in ("api_key", "admin_token"):
-        if (secret := getattr(settings, name)) is not None:
+    """Raise ConfigError if the router's secrets, TLS or host are unsafe or inconsistent.
+
+    This reads no file, so it can run on any node.
+    """
+    for name, secret in (("api_key", settings.api_key), ("admin_token", settings.admin_token)):
+        if secret is not None:
             value = secret.get_secret_value()
             if not value or not all("!" <= character <= "~" for character in value):
                 raise ConfigError(f"router.{name}: must be printable ASCII with no spaces")
@@ -41,39 +48,60 @@ def check_security_settings(settings: RouterSettings) -> None:
 
 
 def load_tls_credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:
-    """None without TLS. Raises ConfigError, where gRPC would only fail to bind."""
-    certificate, key = settings.tls_certificate, settings.tls_key
+    """Load the certificate and its key, or return None if TLS is off.
+
+    A bad file raises ConfigError with the reason. gRPC itself would only fail to bind.
+    """
+    certificate = settings.tls_certificate
+    key = settings.tls_key
     if not certificate or not key:
         return None
 
-    def no_password() -> str:
+    def refuse_password() -> str:
         raise ConfigError(f"router.tls_key: {key} is encrypted")
 
     try:
-        pair = key.read_bytes(), certificate.read_bytes()
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, no_password)
+        key_and_chain = (key.read_bytes(), certificate.read_bytes())
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key, password=refuse_password)
     except OSError as error:
         problem = "not a PEM certificate and its key" if isinstance(error, ssl.SSLError) else error
         raise ConfigError(f"router.tls_certificate and router.tls_key: {problem}") from None
-    return grpc.ssl_server_credentials([pair])
+    return grpc.ssl_server_credentials([key_and_chain])
 
 
 class HttpAuthMiddleware:
+    """ASGI middleware that requires the API key on every path except `open_paths`."""
+
     def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:
-        self._app, self._key, self._open_paths = app, key.encode(), open_paths
+        self._app = app
+        self._key = key.encode()
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        if scope["path"] in self._open_paths or _bears(given, self._key):
-            return await self._app(scope, receive, send)
-        headers = {"www-authenticate": "Bearer"}
-        refusal = Response(error_body(401, _NO_KEY), 401, headers, "application/json")
+        headers = scope["headers"]
+        authorization = next((value for name, value in headers if name == b"authorization"), b"")
+        if scope["path"] in self._open_paths or _has_bearer_secret(authorization, self._key):
+            await self._app(scope, receive, send)
+            return
+        refusal = Response(
+            error_body(401, _BAD_API_KEY),
+            status_code=401,
+            headers={"www-authenticate": "Bearer"},
+            media_type="application/json",
+        )
         await refusal(scope, receive, send)
 
 
 class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
+    """Requires the admin token for the admin service, and the API key, if set, for the others.
+
+    The health service needs neither.
+    """
+
     def __init__(self, key: str | None, admin_token: str) -> None:
-        self._key, self._admin_token = key, admin_token
+        self._key = key
+        self._admin_token = admin_token
 
     async def intercept_service(
         self,
@@ -84,24 +112,29 @@ class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
         is_admin = service == ADMIN_SERVICE
         secret = self._admin_token if is_admin else self._key
         metadata = handler_call_details.invocation_metadata or ()
-        given = next((value for name, value in metadata if name == "authorization"), "")
-        if not secret or service == health.SERVICE_NAME or _bears(given.encode(), secret.encode()):
+        authorization = next((value for name, value in metadata if name == "authorization"), "")
+        if (
+            not secret
+            or service == health.SERVICE_NAME
+            or _has_bearer_secret(authorization.encode(), secret.encode())
+        ):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN if is_admin else _NO_KEY)
+            message = _BAD_ADMIN_TOKEN if is_admin else _BAD_API_KEY
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
-        # This kind of handler answers every kind of call, and reads no request first.
+        # A stream-stream handler can answer every kind of call, and reads no request first.
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _bears(authorization: bytes, secret: bytes) -> bool:
-    scheme, _, given = authorization.partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), secret)
+def _has_bearer_secret(authorization: bytes, secret: bytes) -> bool:
+    scheme, _, credentials = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(credentials.strip(), secret)
 
 
 def _is_loopback(host: str) -> bool:
-    """A name counts only if it is `localhost`: another may mean something else on another node."""
+    """Of host names only `localhost` counts, since another may resolve differently on each node."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,145 +1,184 @@
-"""Reading a conversation and its tools from an HTTP request."""
+"""Parsing a conversation and its tools from an HTTP request."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 from ...core.errors import RequestError
-from ..text.conversation import ChatMessage, Conversation, Tool
-from .fields import Fields, convert, read_json, write_json
+from ..text.conversation import ChatMessage, Conversation, PromptEnding, Tool
+from .fields import JsonFields, convert_strictly, parse_json, serialize_schema
 
 MAX_TOOLS = 512
 
-_NAME = re.compile(r"[A-Za-z0-9_.\-]{1,128}")
-_MEDIA = {"image_url", "image", "input_image", "input_audio", "audio_url", "video_url", "file"}
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.\-]{1,128}")
+_MEDIA_TYPES = {
+    "image_url",
+    "image",
+    "input_image",
+    "input_audio",
+    "audio_url",
+    "video_url",
+    "file",
+}
 
 
-def read_chat(fields: Fields) -> Conversation:
-    values = fields.require("messages", list)
-    messages = [_message(Fields(value, f"messages[{i}]")) for i, value in enumerate(values)]
-    choice = fields.take("tool_choice", str | dict, "auto")
-    tools, forced = _choose(choice, _tools(fields))
-    variables = fields.take("chat_template_kwargs", dict, {})
-    if effort := fields.take("reasoning_effort", str):
-        # Some templates take a level, and others a switch, under one of two names.
+def parse_conversation(fields: JsonFields) -> Conversation:
+    """Take the messages, the tools and the chat template's options from a request's fields."""
+    messages = [
+        _parse_message(JsonFields(value, f"messages[{index}]"))
+        for index, value in enumerate(fields.require("messages", list))
+    ]
+    tool_choice = fields.take("tool_choice", str | dict, default="auto")
+    tools, forced_tools = _apply_tool_choice(tool_choice, _parse_tools(fields))
+    template_kwargs = fields.take("chat_template_kwargs", dict, default={})
+    effort = fields.take("reasoning_effort", str)
+    if effort:
+        # Some templates take a level, and others a switch under one of two names.
         switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-        variables = {"reasoning_effort": effort} | switches | variables
-    parallel = fields.take("parallel_tool_calls", bool, True) and isinstance(choice, str)
-    return Conversation(messages, tools, forced, parallel, _ending(fields), variables)
+        template_kwargs = {"reasoning_effort": effort} | switches | template_kwargs
+    parallel_tool_calls = fields.take("parallel_tool_calls", bool, default=True)
+    names_one_function = not isinstance(tool_choice, str)
+    return Conversation(
+        messages=messages,
+        tools=tools,
+        forced_tools=forced_tools,
+        parallel_tool_calls=parallel_tool_calls and not names_one_function,
+        ending=_parse_ending(fields),
+        template_kwargs=template_kwargs,
+    )
 
 
-def _ending(fields: Fields) -> Literal["new turn", "open turn", "nothing"]:
-    continued = fields.take("continue_final_message", bool, False)
-    if not fields.take("add_generation_prompt", bool, not continued):
-        return "open turn" if continued else "nothing"
-    if continued:
+def _parse_ending(fields: JsonFields) -> PromptEnding:
+    continue_final = fields.take("continue_final_message", bool, default=False)
+    if not fields.take("add_generation_prompt", bool, default=not continue_final):
+        return "open turn" if continue_final else "nothing"
+    if continue_final:
         raise RequestError("continue_final_message", "needs add_generation_prompt to be false")
     return "new turn"
 
 
-def _message(fields: Fields) -> ChatMessage:
-    role, content = fields.require("role", str), fields.take("content", str | list)
+def _parse_message(fields: JsonFields) -> ChatMessage:
+    role = fields.require("role", str)
+    content = fields.take("content", str | list)
     if isinstance(content, list):
-        parts = (Fields(part, fields.path(f"content[{i}]")) for i, part in enumerate(content))
-        content = "\n".join(map(_text, parts))
-    message: ChatMessage = {"name": fields.take("name", str)}
+        content = "\n".join(
+            _parse_text_part(JsonFields(part, fields.path(f"content[{index}]")))
+            for index, part in enumerate(content)
+        )
+    optional: ChatMessage = {"name": fields.take("name", str)}
     if role == "assistant":
-        calls = enumerate(fields.take("tool_calls", list, []))
-        message["tool_calls"] = [
-            _call(Fields(c, fields.path(f"tool_calls[{i}]"))) for i, c in calls
+        optional["tool_calls"] = [
+            _parse_tool_call(JsonFields(call, fields.path(f"tool_calls[{index}]")))
+            for index, call in enumerate(fields.take("tool_calls", list, default=[]))
         ]
         reasoning = fields.take("reasoning", str)
-        message["reasoning_content"] = fields.take("reasoning_content", str, reasoning)
+        optional["reasoning_content"] = fields.take("reasoning_content", str, default=reasoning)
         fields.ignore("parsed")  # the openai package adds it to a reply, which is then sent back
     elif role == "tool":
-        message["tool_call_id"] = fields.require("tool_call_id", str)
+        optional["tool_call_id"] = fields.require("tool_call_id", str)
     fields.ignore("cache_control")
-    fields.refuse_the_rest()
+    fields.refuse_unused()
     if content is None and role != "assistant":
         raise RequestError(fields.path("content"), "is required")
-    given = {key: value for key, value in message.items() if value}
-    return {"role": role, "content": content or ""} | given
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": content or ""} | present
 
 
-def _text(fields: Fields) -> str:
-    if (kind := fields.require("type", str)) != "text":
-        cause = "; kvspan takes no images, audio, video or files" if kind in _MEDIA else ""
-        raise RequestError(fields.path("type"), f"{kind[:50]} is not supported, only text{cause}")
+def _parse_text_part(fields: JsonFields) -> str:
+    part_type = fields.require("type", str)
+    if part_type != "text":
+        problem = f"{part_type[:50]} is not supported, only text"
+        if part_type in _MEDIA_TYPES:
+            problem += "; kvspan takes no images, audio, video or files"
+        raise RequestError(fields.path("type"), problem)
     text = fields.require("text", str)
     fields.ignore("cache_control")
-    fields.refuse_the_rest()
+    fields.refuse_unused()
     return text
 
 
-def _call(fields: Fields) -> ChatMessage:
-    call_id, function = fields.require("id", str), _function(fields)
-    name, arguments = function.require("name", str), function.take("arguments", str | dict, "")
+def _parse_tool_call(fields: JsonFields) -> ChatMessage:
+    call_id = fields.require("id", str)
+    function = _take_function(fields)
+    name = function.require("name", str)
+    arguments = function.take("arguments", str | dict, default="")
     if isinstance(arguments, str):
         path = function.path("arguments")
-        arguments = convert(path, read_json(path, arguments.strip() or "{}"), dict)
+        arguments = convert_strictly(path, parse_json(path, arguments.strip() or "{}"), dict)
     function.ignore("parsed_arguments")
     fields.ignore("index")
-    function.refuse_the_rest()
-    fields.refuse_the_rest()
+    function.refuse_unused()
+    fields.refuse_unused()
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _function(fields: Fields) -> Fields:
-    if fields.take("type", str, "function") != "function":
+def _take_function(fields: JsonFields) -> JsonFields:
+    """Return the inner object of `{"type": "function", "function": {...}}`."""
+    if fields.take("type", str, default="function") != "function":
         raise RequestError(fields.path("type"), "only function is supported")
-    return fields.child("function")
+    return fields.require_object("function")
 
 
-def _tools(request: Fields) -> dict[str, Tool]:
-    values, tools = request.take("tools", list, []), {}
+def _parse_tools(request: JsonFields) -> dict[str, Tool]:
+    values = request.take("tools", list, default=[])
     if len(values) > MAX_TOOLS:
         raise RequestError("tools", f"takes at most {MAX_TOOLS}")
+    tools = {}
     for index, value in enumerate(values):
-        fields = Fields(value, f"tools[{index}]")
-        function = _function(fields)
+        fields = JsonFields(value, f"tools[{index}]")
+        function = _take_function(fields)
         name = function.require("name", str)
-        if not _NAME.fullmatch(name):
+        if not _TOOL_NAME.fullmatch(name):
             problem = "must be 1 to 128 letters, digits, underscores, dots or hyphens"
             raise RequestError(function.path("name"), problem)
         if name in tools:
             raise RequestError(function.path("name"), f"two tools are named {name}")
-        description, strict = function.take("description", str, ""), function.take("strict", bool)
-        tools[name] = Tool(name, description, _parameters(function), bool(strict))
+        tools[name] = Tool(
+            name=name,
+            description=function.take("description", str, default=""),
+            strict=function.take("strict", bool, default=False),
+            parameters=_parse_parameters(function),
+        )
         fields.ignore("cache_control")
-        function.refuse_the_rest()
-        fields.refuse_the_rest()
+        function.refuse_unused()
+        fields.refuse_unused()
     return tools
 
 
-def _parameters(function: Fields) -> dict[str, Any]:
-    path, schema = function.path("parameters"), function.take("parameters", dict)
+def _parse_parameters(function: JsonFields) -> dict[str, Any]:
+    path = function.path("parameters")
+    schema = function.take("parameters", dict)
     if not schema:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    write_json(path, schema)  # for its checks
+    serialize_schema(path, schema)  # only to check its size and its text
     if schema.get("type", "object") != "object":
         raise RequestError(f"{path}.type", "must be object")
-    convert(f"{path}.properties", schema.get("properties", {}), dict)
-    convert(f"{path}.required", schema.get("required", []), list[str])
+    convert_strictly(f"{path}.properties", schema.get("properties", {}), dict)
+    convert_strictly(f"{path}.required", schema.get("required", []), list[str])
     return schema
 
 
-def _choose(choice: Any, tools: dict[str, Tool]) -> tuple[tuple[Tool, ...], tuple[Tool, ...]]:
-    """The tools that the model sees, and those of which it must call one."""
+def _apply_tool_choice(
+    tool_choice: Any, tools: dict[str, Tool]
+) -> tuple[tuple[Tool, ...], tuple[Tool, ...]]:
+    """Return the tools that the model is shown, and the tools of which it must call one."""
     offered = tuple(tools.values())
-    if choice in ("none", "auto"):
-        return offered if choice == "auto" else (), ()
+    if tool_choice == "none":
+        return (), ()
+    if tool_choice == "auto":
+        return offered, ()
     if not tools:
         raise RequestError("tool_choice", "needs tools")
-    if choice == "required":
+    if tool_choice == "required":
         return offered, offered
-    if isinstance(choice, str):
+    if isinstance(tool_choice, str):
         raise RequestError("tool_choice", "must be none, auto, required or a function")
-    fields = Fields(choice, "tool_choice")
-    function = _function(fields)
+    fields = JsonFields(tool_choice, "tool_choice")
+    function = _take_function(fields)
     name = function.require("name", str)
-    function.refuse_the_rest()
-    fields.refuse_the_rest()
+    function.refuse_unused()
+    fields.refuse_unused()
     if name not in tools:
         raise RequestError(function.path("name"), f"{name[:128]} is not among the tools")
     return offered, (tools[name],)

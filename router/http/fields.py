@@ -1,4 +1,4 @@
-"""The JSON of an HTTP request. Every key is used or refused by name."""
+"""Reading the JSON of an HTTP request, so that every key is either used or refused by name."""
 
 from __future__ import annotations
 
@@ -13,118 +13,152 @@ from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, check_text
 MAX_DEPTH = 64  # of objects and arrays within one another
 MAX_BRACKETS = 1 << 20  # parsing very many objects or arrays would hold up every stream
 
-_LONG = 1 << 20
-# The parser holds the GIL except while it calls Python code, such as this.
-_PAUSING: dict[str, Any] = {"parse_int": lambda s: int(s), "parse_float": lambda s: float(s)}
+_LONG_JSON_LENGTH = 1 << 20
+# The parser holds the GIL except while it calls Python code. These hooks let other threads run.
+_GIL_RELEASING_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
 
-# Options that are not implemented, each with the values that ask for nothing. False is not one
-# of those for every option, so a key that is not listed here may only be null.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["echo", "store", "include_stop_str_in_output", "use_beam_search"], (False,)),
-    **dict.fromkeys(["continue_final_message", "return_tokens_as_token_ids"], (False,)),
-    **dict.fromkeys(["tools", "functions", "tool_calls", "annotations", "bad_words"], ([],)),
-    **dict.fromkeys(["metadata", "chat_template_kwargs"], ({},)),
-    **dict.fromkeys(["suffix", "refusal"], ("",)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+# Options that are not implemented, each with the values that are accepted because they change
+# nothing. False is not such a value for every option, so a key that is not here may only be null.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
-    "include_obfuscation": (False,),
-    "parallel_tool_calls": (False, True),
-    "modalities": ([], ["text"]),
-    "service_tier": ("auto", "default"),
+    "annotations": ([],),
+    "bad_words": ([],),
     "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_obfuscation": (False,),
+    "include_stop_str_in_output": (False,),
+    "metadata": ({},),
+    "modalities": ([], ["text"]),
+    "parallel_tool_calls": (False, True),
+    "refusal": ("",),
+    "return_tokens_as_token_ids": (False,),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
 }
 
 
 class UnknownModel(RequestError):
+    """The request names a model other than the one that is served."""
+
     def __init__(self, served: str) -> None:
         super().__init__("model", f"this server has only {served}")
 
 
-class Fields:
-    """A JSON object whose keys are taken one by one. Null is the same as absent."""
+class JsonFields:
+    """A JSON object whose keys are taken one by one. A null value is the same as an absent key.
+
+    Every error is a RequestError that names the key by its full path, such as `messages[0].role`.
+    """
 
     def __init__(self, value: Any, path: str = "") -> None:
         if not isinstance(value, dict):
             raise RequestError(path or "body", "must be a JSON object")
-        self._values = {key: item for key, item in value.items() if item is not None}
+        self._unused = {key: item for key, item in value.items() if item is not None}
         self._prefix = f"{path}." if path else ""
 
-    def take(self, key: str, kind: Any = Any, default: Any = None) -> Any:
-        if key not in self._values:
+    def take(self, key: str, value_type: Any = Any, default: Any = None) -> Any:
+        """Remove an optional key and return its value, checked against `value_type`."""
+        if key not in self._unused:
             return default
-        return convert(self._prefix + key, self._values.pop(key), kind)
+        return convert_strictly(self.path(key), self._unused.pop(key), value_type)
 
-    def require(self, key: str, kind: Any = Any) -> Any:
-        if key not in self._values:
-            raise RequestError(self._prefix + key, "is required")
-        return self.take(key, kind)
+    def require(self, key: str, value_type: Any = Any) -> Any:
+        if key not in self._unused:
+            raise RequestError(self.path(key), "is required")
+        return self.take(key, value_type)
 
-    def child(self, key: str) -> Fields:
-        """The object under a key that is required."""
-        return Fields(self.require(key), self.path(key))
+    def require_object(self, key: str) -> JsonFields:
+        return JsonFields(self.require(key), self.path(key))
 
     def path(self, key: str) -> str:
         return self._prefix + key
 
     def ignore(self, *keys: str) -> None:
         for key in keys:
-            self._values.pop(key, None)
+            self._unused.pop(key, None)
 
-    def refuse_the_rest(self) -> None:
-        for key, value in self._values.items():
-            if not any(_same(value, neutral) for neutral in _NEUTRAL.get(key, ())):
-                raise RequestError(self._prefix + key, "is not supported")
+    def refuse_unused(self) -> None:
+        """Raise RequestError for any key that has not been taken, unless its value is neutral."""
+        for key, value in self._unused.items():
+            if not any(_json_equal(value, neutral) for neutral in _NEUTRAL_VALUES.get(key, ())):
+                raise RequestError(self.path(key), "is not supported")
 
 
-def read_body(body: bytes, model: str) -> Fields:
-    fields = Fields(read_json("body", body))
-    if fields.take("model", str, model) != model:
-        raise UnknownModel(model)
+def parse_body(body: bytes, model_name: str) -> JsonFields:
+    """Parse a request's body, and check that its `model`, if it has one, is the served model."""
+    fields = JsonFields(parse_json("body", body))
+    if fields.take("model", str, default=model_name) != model_name:
+        raise UnknownModel(model_name)
     return fields
 
 
-def read_json(field: str, text: str | bytes) -> Any:
+def parse_json(field: str, text: str | bytes) -> Any:
+    """Parse a client's JSON, within the limits on its depth and its number of brackets."""
     too_deep = RequestError(field, f"must not nest JSON more than {MAX_DEPTH} deep")
-    if len(text) > _LONG:
+    hooks = {}
+    if len(text) > _LONG_JSON_LENGTH:
         data = text if isinstance(text, bytes) else text.encode(errors="replace")
         if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
             raise RequestError(field, f"must have at most {MAX_BRACKETS} opening brackets")
+        hooks = _GIL_RELEASING_HOOKS
     try:
         # This parser lets NaN and lone surrogates through, so their fields can be named later.
-        value = json.loads(text, **(_PAUSING if len(text) > _LONG else {}))
+        value = json.loads(text, **hooks)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise RequestError(field, f"is not valid JSON: {error}") from None
-    level = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        children = (item.values() if type(item) is dict else item for item in level)
-        level = [child for items in children for child in items if type(child) in (dict, list)]
-        if not level:
-            return value
-    raise too_deep
+    if _is_too_deep(value):
+        raise too_deep
+    return value
 
 
-def write_json(field: str, value: Any) -> str:
-    """Of a schema. Piece by piece, so that a huge one is refused before it has cost much."""
-    pieces, length = [], 0
+def serialize_schema(field: str, value: Any) -> str:
+    """Write a schema as JSON piece by piece, so that a huge one is refused before it costs much."""
+    pieces = []
+    length = 0
     for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
         pieces.append(piece)
-        if (length := length + len(piece)) > MAX_STRUCTURED_OUTPUT_LENGTH:
+        length += len(piece)
+        if length > MAX_STRUCTURED_OUTPUT_LENGTH:
             raise RequestError(
                 field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
             )
-    check_text(field, text := "".join(pieces))
+    text = "".join(pieces)
+    check_text(field, text)
     return text
 
 
-def convert(field: str, value: Any, kind: Any) -> Any:
-    """Strictly: a boolean is no number, and neither is a string."""
+def convert_strictly(field: str, value: Any, value_type: Any) -> Any:
+    """Convert parsed JSON to a type. Neither a boolean nor a string is accepted as a number."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, value_type)
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
         raise RequestError(field, str(error).replace("`$", f"`{field}")) from None
 
 
-def _same(value: Any, neutral: Any) -> bool:
-    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+def _is_too_deep(value: Any) -> bool:
+    containers = [[value]]  # the objects and arrays at one depth
+    for _ in range(MAX_DEPTH + 1):
+        contents = (item.values() if type(item) is dict else item for item in containers)
+        containers = [child for items in contents for child in items if type(child) in (dict, list)]
+        if not containers:
+            return False
+    return True
+
+
+def _json_equal(value: Any, other: Any) -> bool:
+    """Compare as JSON does, where true is not 1."""
+    return value == other and isinstance(value, bool) == isinstance(other, bool)

@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes. Plain dicts and msgspec, because this runs for every token."""
+"""Writing responses in OpenAI's format, with plain dicts and msgspec since this runs per token."""
 
 from __future__ import annotations
 
@@ -16,208 +16,253 @@ from ..dispatch.generation import ActiveGeneration, Choice, ChoiceDelta
 from ..intake.processor import in_thread_if_long
 from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
-from ..text.tool_parser import AnswerParser, CallPiece
-from .requests import Call
+from ..text.tool_parser import ResponseParser, ToolCallDelta
+from .requests import OpenAIRequest
 
-DONE = b"data: [DONE]\n\n"
+DONE_EVENT = b"data: [DONE]\n\n"
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def error_body(status: int, message: str, param: str | None = None) -> bytes:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    """Return the JSON of an error. `param` is the request's field that is at fault."""
+    error_type = "invalid_request_error" if status < 500 else "server_error"
     code = "model_not_found" if (status, param) == (404, "model") else _ERROR_CODES.get(status)
-    error = {"message": message, "type": kind, "param": param, "code": code}
-    return json.dumps({"error": error}).encode()  # which escapes a client's lone surrogates
+    error = {"message": message, "type": error_type, "param": param, "code": code}
+    # Unlike msgspec, json escapes any lone surrogate that the message quotes from the client.
+    return json.dumps({"error": error}).encode()
 
 
-def event(data: bytes) -> bytes:
+def sse_event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
 
 
-class Replies:
-    """Writes one call's reply, whole or as server-sent events."""
+class ResponseWriter:
+    """Writes the response to one request, either whole or as server-sent events."""
 
     def __init__(
-        self, call: Call, generation: ActiveGeneration, model: str, tokenizer: Tokenizer
+        self,
+        api_request: OpenAIRequest,
+        generation: ActiveGeneration,
+        model_name: str,
+        tokenizer: Tokenizer,
     ) -> None:
-        self._call = call
+        self._api_request = api_request
         self._generation = generation
         self._tokenizer = tokenizer
-        self._with_logprobs = call.request.options.logprobs is not None
-        self._choice = self._chat_choice if call.chat else self._completion_choice
-        self._parsers: dict[int, AnswerParser] = {}
-        self._echoed: dict[int, int] = {}  # characters, by choice
-        self._tokens_sent = 0
-        chat_kind = "chat.completion.chunk" if call.stream else "chat.completion"
-        self._head: dict[str, Any] = {
+        self._with_logprobs = api_request.request.options.logprobs is not None
+        self._parsers: dict[int, ResponseParser] = {}  # by choice index
+        self._num_echoed_chars: dict[int, int] = {}  # by choice index
+        self._num_tokens_sent = 0
+        if api_request.is_chat:
+            self._build_choice = self._build_chat_choice
+            object_type = "chat.completion.chunk" if api_request.stream else "chat.completion"
+        else:
+            self._build_choice = self._build_completion_choice
+            object_type = "text_completion"
+        self._common_fields: dict[str, Any] = {
             "id": generation.job.id,
-            "object": chat_kind if call.chat else "text_completion",
+            "object": object_type,
             "created": int(time.time()),
-            "model": model,
+            "model": model_name,
         }
-        if call.include_usage:
-            self._head["usage"] = None
+        if api_request.include_usage:
+            self._common_fields["usage"] = None
 
-    async def whole(self, deltas: list[ChoiceDelta]) -> bytes:
-        return await in_thread_if_long(
-            self._work(deltas), lambda: encode(self._body(deltas) | {"usage": self._usage()})
-        )
+    async def write_response(self, deltas: list[ChoiceDelta]) -> bytes:
+        """Return an unstreamed response's body, given each choice's whole answer as one delta."""
 
-    async def events(self, deltas: list[ChoiceDelta]) -> bytes:
-        # Many clients read only an event's first choice.
-        return await in_thread_if_long(
-            self._work(deltas), lambda: b"".join([event(encode(self._body([d]))) for d in deltas])
-        )
+        def write() -> bytes:
+            body = self._build_body(deltas)
+            return encode(body | {"usage": self._build_usage()})
 
-    def last_events(self) -> bytes:
-        if not self._call.include_usage:
-            return DONE
-        return event(encode(self._head | {"choices": [], "usage": self._usage()})) + DONE
+        return await in_thread_if_long(self._count_tokens(deltas), write)
 
-    def _work(self, deltas: list[ChoiceDelta]) -> int:
-        """The tokens to go through."""
-        echoed = (
-            delta.choice.prompt.token_ids for delta in deltas if self._call.echo and delta.is_first
-        )
-        return sum(map(len, echoed)) + sum(len(delta.tokens) for delta in deltas)
+    async def write_events(self, deltas: list[ChoiceDelta]) -> bytes:
+        """Return one event for each delta, since many clients read only an event's first choice."""
 
-    def _body(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
-        if self._call.only_echo:
-            deltas = [_without_answer(delta) for delta in deltas]
-        self._tokens_sent += sum(len(delta.tokens) for delta in deltas)
-        body = self._head | {"choices": [self._choice(delta) for delta in deltas]}
-        if self._call.return_token_ids and self._call.chat and deltas[0].is_first:
+        def write() -> bytes:
+            return b"".join([sse_event(encode(self._build_body([delta]))) for delta in deltas])
+
+        return await in_thread_if_long(self._count_tokens(deltas), write)
+
+    def write_final_events(self) -> bytes:
+        if not self._api_request.include_usage:
+            return DONE_EVENT
+        body = self._common_fields | {"choices": [], "usage": self._build_usage()}
+        return sse_event(encode(body)) + DONE_EVENT
+
+    def _count_tokens(self, deltas: list[ChoiceDelta]) -> int:
+        """Count the tokens that writing these deltas goes through, echoed prompts included."""
+        num_tokens = 0
+        for delta in deltas:
+            num_tokens += len(delta.tokens)
+            if delta.is_first and self._api_request.echo:
+                num_tokens += len(delta.choice.prompt.token_ids)
+        return num_tokens
+
+    def _build_body(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
+        api_request = self._api_request
+        if api_request.echo_only:
+            deltas = [_drop_answer(delta) for delta in deltas]
+        self._num_tokens_sent += sum(len(delta.tokens) for delta in deltas)
+        body = self._common_fields | {"choices": [self._build_choice(delta) for delta in deltas]}
+        if api_request.return_token_ids and api_request.is_chat and deltas[0].is_first:
             body["prompt_token_ids"] = deltas[0].choice.prompt.token_ids
-        if self._call.continuous_usage:
-            body["usage"] = self._usage()
+        if api_request.continuous_usage:
+            body["usage"] = self._build_usage()
         return body
 
-    def _usage(self) -> dict[str, Any]:
-        prompt = self._generation.prompt_tokens
+    def _build_usage(self) -> dict[str, Any]:
+        num_prompt_tokens = self._generation.prompt_tokens
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._tokens_sent,
-            "total_tokens": prompt + self._tokens_sent,
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": self._num_tokens_sent,
+            "total_tokens": num_prompt_tokens + self._num_tokens_sent,
             "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
-    def _completion_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
-        text, tokens, offsets = delta.text, delta.tokens, delta.text_offsets
-        if self._call.echo:
-            index = delta.choice.index
-            prompt, before, places = self._echo(delta.choice) if delta.is_first else ("", [], [])
-            start = self._echoed.setdefault(index, len(prompt))
-            text, tokens = prompt + text, before + tokens
-            offsets = places + [start + offset for offset in offsets]
-        logprobs = self._completion_logprobs(tokens, offsets) if self._with_logprobs else None
-        choice = self._common(delta, "text", text, logprobs)
-        if self._call.return_token_ids and delta.is_first:
+    def _build_completion_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        text = delta.text
+        tokens = delta.tokens
+        offsets = delta.text_offsets
+        if self._api_request.echo:
+            prompt_offsets = []
+            if delta.is_first:
+                prompt_text, prompt_tokens, prompt_offsets = self._echo_prompt(delta.choice)
+                self._num_echoed_chars[delta.choice.index] = len(prompt_text)
+                text = prompt_text + text
+                tokens = prompt_tokens + tokens
+            answer_start = self._num_echoed_chars[delta.choice.index]
+            offsets = prompt_offsets + [answer_start + offset for offset in offsets]
+        logprobs = self._build_completion_logprobs(tokens, offsets) if self._with_logprobs else None
+        choice = self._wrap_choice(delta, "text", text, logprobs)
+        if self._api_request.return_token_ids and delta.is_first:
             choice["prompt_token_ids"] = delta.choice.prompt.token_ids
         return choice
 
-    def _echo(self, choice: Choice) -> tuple[str, list[Token], list[int]]:
-        """The prompt's text, its tokens with their scores, and where in the text each begins."""
-        given = self._call.request.prompts[choice.index // self._generation.job.n]
-        tokenizer, ids = self._tokenizer, choice.prompt.token_ids
-        stream, pieces, offsets = (
-            IncrementalDetokenizer(tokenizer, (), True, tokenizer.special_ids),
-            [],
-            [],
+    def _echo_prompt(self, choice: Choice) -> tuple[str, list[Token], list[int]]:
+        """Return the prompt's text, its tokens with their logprobs, and each one's text offset."""
+        client_prompt = self._api_request.request.prompts[choice.index // self._generation.job.n]
+        tokenizer = self._tokenizer
+        token_ids = choice.prompt.token_ids
+        detokenizer = IncrementalDetokenizer(
+            tokenizer, stop=(), starts_text=True, shown_special_ids=tokenizer.special_ids
         )
-        for token in ids:
-            offsets.append(stream.num_chars)
-            if (
-                not isinstance(given, str)
-                or token not in tokenizer.special_ids
-                or given.startswith(tokenizer.label(token), stream.num_chars)  # unlike an added BOS
-            ):
-                pieces.append(stream.add(token, may_stop=False))
-        tokens = [Token(0, ids[0])]
-        for token, score in zip(ids[1:], choice.prompt_logprobs or (), strict=False):
-            tokens.append(Token(0, token, score.logprob, score.top))
-        text = given if isinstance(given, str) else "".join(pieces) + stream.flush()
+        pieces = []
+        offsets = []
+        for token in token_ids:
+            offset = detokenizer.num_chars
+            offsets.append(offset)
+            # A special token that the tokenizer added, such as BOS, is not in the client's text.
+            is_added = (
+                isinstance(client_prompt, str)
+                and token in tokenizer.special_ids
+                and not client_prompt.startswith(tokenizer.label(token), offset)
+            )
+            if not is_added:
+                pieces.append(detokenizer.add(token, may_stop=False))
+        if isinstance(client_prompt, str):
+            text = client_prompt
+        else:
+            text = "".join(pieces) + detokenizer.flush()
+        tokens = [Token(0, token_ids[0])]  # the first token has no logprob
+        for token, scored in zip(token_ids[1:], choice.prompt_logprobs or (), strict=False):
+            tokens.append(Token(0, token, logprob=scored.logprob, top=scored.top))
         return text, tokens, [min(offset, len(text)) for offset in offsets[: len(tokens)]]
 
-    def _chat_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
-        stream, form = self._call.stream, delta.choice.prompt.syntax
+    def _build_chat_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        stream = self._api_request.stream
+        message: dict[str, Any] = {}
         if delta.is_first:
-            assert form
-            self._parsers[delta.choice.index] = AnswerParser(form)
+            syntax = delta.choice.prompt.syntax
+            assert syntax
+            self._parsers[delta.choice.index] = ResponseParser(syntax)
+            message["role"] = "assistant"
         parser = self._parsers[delta.choice.index]
-        parts = parser.feed(delta.text, last=delta.finish_reason is not None)
-        message: dict[str, Any] = {"role": "assistant"} if delta.is_first else {}
-        message["content"] = parts.content or (None if parts.calls or parts.reasoning else "")
-        if parts.reasoning:  # clients know it by either name
-            message["reasoning_content"] = message["reasoning"] = parts.reasoning
-        if parts.calls:
-            message["tool_calls"] = [_tool_call(piece, stream) for piece in parts.calls]
-        logprobs = self._chat_logprobs(delta) if self._with_logprobs else None
-        choice = self._common(delta, "delta" if stream else "message", message, logprobs)
-        if delta.finish_reason == "stop" and parser.called:
+        parsed = parser.feed(delta.text, is_last=delta.finish_reason is not None)
+        message["content"] = parsed.content
+        if not parsed.content and (parsed.calls or parsed.reasoning):
+            message["content"] = None
+        if parsed.reasoning:  # clients know it by either name
+            message["reasoning_content"] = parsed.reasoning
+            message["reasoning"] = parsed.reasoning
+        if parsed.calls:
+            message["tool_calls"] = [_build_tool_call(call, stream) for call in parsed.calls]
+        logprobs = self._build_chat_logprobs(delta) if self._with_logprobs else None
+        choice = self._wrap_choice(delta, "delta" if stream else "message", message, logprobs)
+        if delta.finish_reason == "stop" and parser.has_complete_calls:
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _common(self, delta: ChoiceDelta, key: str, content: Any, logprobs: Any) -> dict[str, Any]:
+    def _wrap_choice(
+        self, delta: ChoiceDelta, content_key: str, content: Any, logprobs: Any
+    ) -> dict[str, Any]:
+        """Add the fields that a completion's choice and a chat's choice have in common."""
         choice = {
             "index": delta.choice.index,
-            key: content,
+            content_key: content,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
-        if self._call.return_token_ids:
+        if self._api_request.return_token_ids:
             choice["token_ids"] = [token.token for token in delta.tokens]
-        if self._call.return_trace and delta.finish_reason:
-            choice["trace"] = trace_fields(delta.choice) | {
-                "cached_tokens": delta.choice.cached_tokens
-            }
+        if self._api_request.return_trace and delta.finish_reason:
+            trace = trace_fields(delta.choice)
+            choice["trace"] = trace | {"cached_tokens": delta.choice.cached_tokens}
         return choice
 
-    def _completion_logprobs(self, tokens: list[Token], offsets: list[int]) -> dict[str, Any]:
+    def _build_completion_logprobs(self, tokens: list[Token], offsets: list[int]) -> dict[str, Any]:
         label = self._tokenizer.label
-        tops = []
+        top_logprobs = []
         for token in tokens:
             top: dict[str, float | None] = {}
             for candidate, logprob in [*(token.top or ()), (token.token, token.logprob)]:
-                top.setdefault(label(candidate), _finite(logprob))
-            tops.append(None if token.logprob is None else top)
+                top.setdefault(label(candidate), _clamp_logprob(logprob))
+            top_logprobs.append(None if token.logprob is None else top)
         return {
             "tokens": [label(token.token) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": tops,
+            "token_logprobs": [_clamp_logprob(token.logprob) for token in tokens],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
-    def _chat_logprobs(self, delta: ChoiceDelta) -> dict[str, Any]:
-        content = [
-            self._entry(token.token, token.logprob)
-            | {"top_logprobs": [self._entry(*pair) for pair in token.top or ()]}
-            for token in delta.tokens
-        ]
+    def _build_chat_logprobs(self, delta: ChoiceDelta) -> dict[str, Any]:
+        content = []
+        for token in delta.tokens:
+            entry = self._build_logprob_entry(token.token, token.logprob)
+            entry["top_logprobs"] = [
+                self._build_logprob_entry(candidate, logprob)
+                for candidate, logprob in token.top or ()
+            ]
+            content.append(entry)
         return {"content": content}
 
-    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+    def _build_logprob_entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         return {
             "token": self._tokenizer.label(token),
-            "logprob": _finite(logprob),
+            "logprob": _clamp_logprob(logprob),
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
 
 
-def _without_answer(delta: ChoiceDelta) -> ChoiceDelta:
-    finish = "length" if delta.finish_reason == "stop" else delta.finish_reason
-    return replace(delta, text="", tokens=[], offsets=[], finish=finish)
+def _drop_answer(delta: ChoiceDelta) -> ChoiceDelta:
+    """Remove the one token that was sampled for a request with `max_tokens` 0."""
+    finish_reason = "length" if delta.finish_reason == "stop" else delta.finish_reason
+    return replace(delta, text="", tokens=[], text_offsets=[], finish_reason=finish_reason)
 
 
-def _tool_call(piece: CallPiece, stream: bool) -> dict[str, Any]:
-    function = {"arguments": piece.arguments}
-    call: dict[str, Any] = {"index": piece.index} if stream else {}
-    if piece.name is not None:
-        function["name"] = piece.name
-        call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-    return call | {"function": function}
+def _build_tool_call(delta: ToolCallDelta, stream: bool) -> dict[str, Any]:
+    function = {"arguments": delta.arguments}
+    call: dict[str, Any] = {"index": delta.index} if stream else {}
+    if delta.name is not None:
+        function["name"] = delta.name
+        call["id"] = f"call_{uuid.uuid4().hex[:24]}"
+        call["type"] = "function"
+    call["function"] = function
+    return call
 
 
-def _finite(logprob: float | None) -> float | None:
-    return None if logprob is None else max(logprob, _LOWEST_LOGPROB)
+def _clamp_logprob(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _MIN_LOGPROB)

@@ -1,4 +1,4 @@
-"""Reading a request to /v1/completions or /v1/chat/completions."""
+"""Parsing a request to /v1/completions or /v1/chat/completions."""
 
 from __future__ import annotations
 
@@ -13,155 +13,183 @@ import msgspec
 from ...core.errors import RequestError
 from ...core.options import RequestOptions, StructuredOutput
 from ..intake.processor import GenerationRequest, InputPrompt
-from .chat import read_chat
-from .fields import Fields, convert, read_body, read_json, write_json
+from .chat import parse_conversation
+from .fields import JsonFields, convert_strictly, parse_body, parse_json, serialize_schema
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _ANY_OBJECT = {"type": "object"}
+# The options that a request may give under their own name and with their own type.
 _OPTION_TYPES = {
     field.name: field.type
     for field in msgspec.structs.fields(RequestOptions)
-    if field.name not in ("logit_bias", "prompt_logprobs", "shape")
+    if field.name not in ("logit_bias", "prompt_logprobs", "structured_output")
 }
 
 
 @dataclass(frozen=True)
-class Call:
-    """A request, and the form in which its client wants the reply."""
+class OpenAIRequest:
+    """A request to the OpenAI API: what to generate, and the form that the response must take."""
 
     request: GenerationRequest
-    chat: bool
+    is_chat: bool
     stream: bool
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
     return_trace: bool
     echo: bool
-    only_echo: bool  # max_tokens is 0. A worker still draws one token, which is not reported
-    spellings: Mapping[str, str]  # the client's key for an option, where it has another name
+    echo_only: bool  # max_tokens is 0. A worker still samples one token, which is not reported
+    client_keys: Mapping[str, str]  # by option, where the client gave it under another name
 
-    def respell(self, error: RequestError) -> RequestError:
+    def rename_error_field(self, error: RequestError) -> RequestError:
+        """Return the same error, but naming the key that the client used for the option."""
         problem = str(error).removeprefix(f"{error.field}: ")
-        return RequestError(self.spellings.get(error.field, error.field), problem)
+        return RequestError(self.client_keys.get(error.field, error.field), problem)
 
 
-def read_call(body: bytes, model: str, chat: bool) -> Call:
-    fields = read_body(body, model)
-    prompts = [read_chat(fields)] if chat else _prompts(fields.require("prompt"))
-    values, spellings = _options(fields, chat)
-    echo = not chat and fields.take("echo", bool, False)
-    values["prompt_logprobs"] = echo and values["logprobs"] is not None
-    if only_echo := echo and values.get("max_tokens") == 0:
-        values["max_tokens"] = 1
+def parse_request(body: bytes, model_name: str, is_chat: bool) -> OpenAIRequest:
+    """Parse a body and check its keys and types. `InputProcessor` checks the values later."""
+    fields = parse_body(body, model_name)
+    prompts = _parse_prompts(fields, is_chat)
+    options, client_keys = _parse_options(fields, is_chat)
+    echo = not is_chat and fields.take("echo", bool, default=False)
+    options["prompt_logprobs"] = echo and options["logprobs"] is not None
+    echo_only = echo and options.get("max_tokens") == 0
+    if echo_only:
+        options["max_tokens"] = 1
+    id_prefix = "chatcmpl" if is_chat else "cmpl"
     request = GenerationRequest(
-        id=f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-        prompts=list(prompts),
-        options=RequestOptions(**values),
+        id=f"{id_prefix}-{uuid.uuid4().hex}",
+        prompts=prompts,
+        options=RequestOptions(**options),
         num_bytes=len(body),
-        default_max_tokens=None if chat else _COMPLETION_MAX_TOKENS,
+        default_max_tokens=None if is_chat else _COMPLETION_MAX_TOKENS,
         add_special_tokens=fields.take("add_special_tokens", bool),
     )
-    stream_options = Fields(fields.take("stream_options", default={}), "stream_options")
-    call = Call(
-        request,
-        chat,
-        stream=fields.take("stream", bool, False),
-        include_usage=stream_options.take("include_usage", bool, False),
-        continuous_usage=stream_options.take("continuous_usage_stats", bool, False),
-        return_token_ids=fields.take("return_token_ids", bool, False),
-        return_trace=fields.take("return_trace", bool, False),
+    stream_options = JsonFields(fields.take("stream_options", default={}), "stream_options")
+    api_request = OpenAIRequest(
+        request=request,
+        is_chat=is_chat,
+        stream=fields.take("stream", bool, default=False),
+        include_usage=stream_options.take("include_usage", bool, default=False),
+        continuous_usage=stream_options.take("continuous_usage_stats", bool, default=False),
+        return_token_ids=fields.take("return_token_ids", bool, default=False),
+        return_trace=fields.take("return_trace", bool, default=False),
         echo=echo,
-        only_echo=only_echo,
-        spellings=spellings,
+        echo_only=echo_only,
+        client_keys=client_keys,
     )
-    for label in ("user", "safety_identifier", "prompt_cache_key"):
-        fields.take(label, str)
-    stream_options.refuse_the_rest()
-    fields.refuse_the_rest()
-    return call
+    for key in ("user", "safety_identifier", "prompt_cache_key"):  # accepted, but not used
+        fields.take(key, str)
+    stream_options.refuse_unused()
+    fields.refuse_unused()
+    return api_request
 
 
-def _options(fields: Fields, chat: bool) -> tuple[dict[str, Any], dict[str, str]]:
+def _parse_prompts(fields: JsonFields, is_chat: bool) -> list[InputPrompt]:
+    if is_chat:
+        return [parse_conversation(fields)]
+    value = fields.require("prompt")
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        return convert_strictly("prompt", value, list[str | list[int]])
+    return [convert_strictly("prompt", value, str | list[int])]
+
+
+def _parse_options(fields: JsonFields, is_chat: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the arguments of `RequestOptions`, and `OpenAIRequest.client_keys`."""
     stop = fields.take("stop", str | tuple[str, ...]) or ()
-    values: dict[str, Any] = {
+    options: dict[str, Any] = {
         "stop": (stop,) if isinstance(stop, str) else stop,
-        "logprobs": _chat_logprobs(fields) if chat else _completion_logprobs(fields),
-        "logit_bias": _biases(fields.take("logit_bias", dict[str, float], {})),
+        "logprobs": _parse_chat_logprobs(fields) if is_chat else _parse_completion_logprobs(fields),
+        "logit_bias": _parse_logit_bias(fields),
+        "structured_output": _parse_structured_output(fields),
     }
-    shapes = [shape for shape in (_response_format(fields), *_structured_outputs(fields)) if shape]
-    if len(shapes) > 1:
-        raise RequestError(shapes[1].field, f"cannot be combined with {shapes[0].field}")
-    values["shape"] = shapes[0] if shapes else None
-    for name, kind in _OPTION_TYPES.items():
-        if (value := fields.take(name, kind)) is not None:
-            values[name] = value
-    spellings = {"logprobs": "top_logprobs"} if chat else {}
-    if (limit := fields.take("max_completion_tokens", int)) is not None:
-        if values.setdefault("max_tokens", limit) != limit:
+    for name, option_type in _OPTION_TYPES.items():
+        value = fields.take(name, option_type)
+        if value is not None:
+            options[name] = value
+    client_keys = {"logprobs": "top_logprobs"} if is_chat else {}
+    max_tokens = fields.take("max_completion_tokens", int)
+    if max_tokens is not None:
+        if options.setdefault("max_tokens", max_tokens) != max_tokens:
             raise RequestError("max_completion_tokens", "differs from max_tokens; give one of them")
-        spellings["max_tokens"] = "max_completion_tokens"
-    return values, spellings
+        client_keys["max_tokens"] = "max_completion_tokens"
+    return options, client_keys
 
 
-def _biases(biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
+def _parse_chat_logprobs(fields: JsonFields) -> int | None:
+    enabled = fields.take("logprobs", bool)
+    num_top = fields.take("top_logprobs", int, default=0)
+    if num_top and not enabled:
+        raise RequestError("top_logprobs", "needs logprobs to be true")
+    return num_top if enabled else None
+
+
+def _parse_completion_logprobs(fields: JsonFields) -> int | None:
+    num_top = fields.take("logprobs", default=False)
+    return None if num_top is False else convert_strictly("logprobs", num_top, int)
+
+
+def _parse_logit_bias(fields: JsonFields) -> tuple[tuple[int, float], ...]:
+    biases = fields.take("logit_bias", dict[str, float], default={})
     if not all(re.fullmatch(r"-?[0-9]{1,18}", key) for key in biases):
         raise RequestError("logit_bias", "its keys must be token ids")
     return tuple((int(key), bias) for key, bias in biases.items())
 
 
-def _response_format(request: Fields) -> StructuredOutput | None:
-    if not (value := request.take("response_format", dict)):
-        return None
-    fields, schema, strict = Fields(value, "response_format"), None, True
+def _parse_structured_output(fields: JsonFields) -> StructuredOutput | None:
+    """Return the request's one structured output, from OpenAI's key or from vLLM's."""
+    outputs = _parse_response_format(fields) + _parse_vllm_structured_outputs(fields)
+    if len(outputs) > 1:
+        raise RequestError(outputs[1].field, f"cannot be combined with {outputs[0].field}")
+    return outputs[0] if outputs else None
+
+
+def _parse_response_format(request: JsonFields) -> list[StructuredOutput]:
+    value = request.take("response_format", dict)
+    if not value:
+        return []
+    fields = JsonFields(value, "response_format")
+    schema = None
+    strict = True
     match fields.require("type", Literal["text", "json_object", "json_schema"]):
         case "json_object":
             schema = _ANY_OBJECT
         case "json_schema":
-            inner = fields.child("json_schema")
-            schema, strict = inner.require("schema", dict), inner.take("strict", bool, True)
-            inner.ignore("name", "description")
-            inner.refuse_the_rest()
-    fields.refuse_the_rest()
-    return None if schema is None else _shape("json_schema", "response_format", schema, not strict)
+            json_schema = fields.require_object("json_schema")
+            schema = json_schema.require("schema", dict)
+            strict = json_schema.take("strict", bool, default=True)
+            json_schema.ignore("name", "description")
+            json_schema.refuse_unused()
+    fields.refuse_unused()
+    if schema is None:
+        return []
+    return [_output_from_json("json_schema", "response_format", schema, lenient=not strict)]
 
 
-def _structured_outputs(request: Fields) -> list[StructuredOutput]:
-    """vLLM's extension."""
-    fields = Fields(request.take("structured_outputs", default={}), "structured_outputs")
-    shapes = []
-    if (schema := fields.take("json", dict | str)) is not None:
-        schema = read_json(fields.path("json"), schema) if isinstance(schema, str) else schema
-        shapes.append(_shape("json_schema", fields.path("json"), schema))
+def _parse_vllm_structured_outputs(request: JsonFields) -> list[StructuredOutput]:
+    fields = JsonFields(request.take("structured_outputs", default={}), "structured_outputs")
+    outputs = []
+    schema = fields.take("json", dict | str)
+    if schema is not None:
+        if isinstance(schema, str):
+            schema = parse_json(fields.path("json"), schema)
+        outputs.append(_output_from_json("json_schema", fields.path("json"), schema))
     if fields.take("json_object", bool):
-        shapes.append(_shape("json_schema", fields.path("json_object"), _ANY_OBJECT))
-    if (choices := fields.take("choice", list[str])) is not None:
-        shapes.append(_shape("choice", fields.path("choice"), choices))
+        outputs.append(_output_from_json("json_schema", fields.path("json_object"), _ANY_OBJECT))
+    choices = fields.take("choice", list[str])
+    if choices is not None:
+        outputs.append(_output_from_json("choice", fields.path("choice"), choices))
     for kind in ("regex", "grammar"):
-        if (text := fields.take(kind, str)) is not None:
-            shapes.append(StructuredOutput(kind, text, fields.path(kind)))
-    fields.refuse_the_rest()
-    return shapes
+        text = fields.take(kind, str)
+        if text is not None:
+            outputs.append(StructuredOutput(kind=kind, text=text, field=fields.path(kind)))
+    fields.refuse_unused()
+    return outputs
 
 
-def _shape(
+def _output_from_json(
     kind: Literal["json_schema", "choice"], field: str, value: Any, lenient: bool = False
 ) -> StructuredOutput:
-    return StructuredOutput(kind, write_json(field, value), field, lenient)
-
-
-def _chat_logprobs(fields: Fields) -> int | None:
-    wanted, count = fields.take("logprobs", bool), fields.take("top_logprobs", int, 0)
-    if count and not wanted:
-        raise RequestError("top_logprobs", "needs logprobs to be true")
-    return count if wanted else None
-
-
-def _completion_logprobs(fields: Fields) -> int | None:
-    count = fields.take("logprobs", default=False)
-    return None if count is False else convert("logprobs", count, int)
-
-
-def _prompts(value: Any) -> list[InputPrompt]:
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        return convert("prompt", value, list[str | list[int]])
-    return [convert("prompt", value, str | list[int])]
+    text = serialize_schema(field, value)
+    return StructuredOutput(kind=kind, text=text, field=field, lenient=lenient)

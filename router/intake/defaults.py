@@ -1,4 +1,4 @@
-"""The model as the router knows it, and the generation defaults in its folder."""
+"""The served model as the router knows it, and the generation defaults in the model's folder."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ...core.options import RequestOptions, check_options
 
 @dataclass(frozen=True)
 class ServedModel:
+    """What the router needs to know about the model. It never loads the weights."""
+
     name: str
     folder: Path  # holds config.json, the tokenizer's files and maybe generation_config.json
     vocab_size: int
@@ -24,6 +26,8 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
+    """The sampling options that apply where a request gives none."""
+
     temperature: float
     top_p: float
     top_k: int
@@ -46,13 +50,17 @@ class _GenerationConfig(_Config):
     repetition_penalty: float | None = None
 
 
-_File = TypeVar("_File", bound=_Config)
+_ConfigT = TypeVar("_ConfigT", bound=_Config)
 
 
 def read_generation_defaults(model: ServedModel, tokenizer_eos: int | None) -> GenerationDefaults:
+    """Read the defaults from generation_config.json. Raises ConfigError.
+
+    The EOS ids are those of that file, config.json and the tokenizer together.
+    """
     file = model.folder / "generation_config.json"
-    generation = _read(file, _GenerationConfig)
-    config = _read(model.folder / "config.json", _Config)
+    generation = _read_config(file, _GenerationConfig)
+    config = _read_config(model.folder / "config.json", _Config)
     options = RequestOptions(
         temperature=0.0 if generation.do_sample is False else generation.temperature,
         top_p=generation.top_p,
@@ -65,25 +73,26 @@ def read_generation_defaults(model: ServedModel, tokenizer_eos: int | None) -> G
     except RequestError as error:
         raise ConfigError(f"{file}: {error}") from None
 
-    eos = [tokenizer_eos]
+    eos_ids = [tokenizer_eos]
     for source in (generation, config, config.text_config or config):
         ids = source.eos_token_id
-        eos += ids if isinstance(ids, list) else [ids]
+        eos_ids += ids if isinstance(ids, list) else [ids]
+    valid_eos_ids = (eos for eos in eos_ids if eos is not None and 0 <= eos < model.vocab_size)
     return GenerationDefaults(
         temperature=1.0 if options.temperature is None else options.temperature,
         top_p=options.top_p or 1.0,
         top_k=options.top_k or 0,
         min_p=options.min_p or 0.0,
         repetition_penalty=options.repetition_penalty or 1.0,
-        eos_token_ids=frozenset(i for i in eos if i is not None and 0 <= i < model.vocab_size),
+        eos_token_ids=frozenset(valid_eos_ids),
     )
 
 
-def _read(file: Path, shape: type[_File]) -> _File:
+def _read_config(file: Path, config_type: type[_ConfigT]) -> _ConfigT:
     try:
-        # The standard parser, because some configs hold Infinity.
-        return msgspec.convert(json.loads(file.read_bytes()), shape)
+        # Some configs hold Infinity, which only the standard library's parser accepts.
+        return msgspec.convert(json.loads(file.read_bytes()), config_type)
     except FileNotFoundError:
-        return shape()
+        return config_type()
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise ConfigError(f"{file}: {error}") from None

@@ -1,7 +1,9 @@
-"""Trying a client's grammar before any worker sees it, in a process that may die of it.
+"""Compiling a client's grammar in a subprocess first, so that a bad one cannot crash a worker.
 
-llguidance compiles by recursion, and a long chain of references overflows its stack. The trial has
-a much smaller stack than a worker, so what compiles here does not overflow there.
+llguidance compiles by recursion, and a long chain of references overflows its stack. The subprocess
+has a much smaller stack than a worker, so a grammar that compiles here does not overflow there.
+
+The subprocess runs this module, and speaks lines of JSON over its standard input and output.
 """
 
 from __future__ import annotations
@@ -18,119 +20,130 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ...core.errors import RequestError, Unavailable
 from ...core.grammar import GrammarCompiler, GrammarError
 
-SECONDS = 2  # of processor time, for one grammar
+MAX_CPU_SECONDS = 2  # for one grammar
 
 _STACK_BYTES = 1 << 20
-_MEMORY_BYTES = 4 << 30
-_REMEMBERED = 256
-_DEATHS = {
+_MAX_MEMORY_BYTES = 4 << 30
+_MAX_CACHED_VERDICTS = 256
+_PROBLEM_BY_EXIT_STATUS = {
     -signal.SIGPROF: "is too complex: it takes too long to compile",
     -signal.SIGSEGV: "is too complex: its rules or references nest too deeply",
     -signal.SIGABRT: "is too complex: it takes too much memory to compile",
 }
-_Verdict = tuple[str, str | None]  # a result, or why there is none
+_Task = Literal["start", "convert"]
+_Verdict = tuple[str, str | None]  # a task's result, and the problem if the task failed
 
 
-class GrammarCheck:
-    """Starts its process when first needed. That ends when this object or its own process does."""
+class GrammarChecker:
+    """Checks grammars one at a time in a subprocess, and caches the verdicts.
+
+    The subprocess starts on first use. It ends when this object is collected or the router exits.
+    """
 
     def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int) -> None:
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
-        self._thread = ThreadPoolExecutor(1, "grammar-check")
-        self._turn = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="grammar-check")
+        self._lock = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._end: Callable[[], object] = lambda: None  # ends that process
-        self._verdicts: dict[bytes, _Verdict] = {}
+        self._kill_process: Callable[[], object] = lambda: None
+        self._verdicts: dict[bytes, _Verdict] = {}  # least recently used first
 
     async def check(self, field: str, grammar: str, stop_ids: tuple[int, ...]) -> None:
-        """Raises RequestError unless an answer can begin under this grammar."""
-        await self._have(field, "start", grammar, stop_ids)
+        """Raise RequestError unless the grammar compiles and allows some first token."""
+        await self._run(field, "start", grammar, stop_ids)
 
     async def to_lark(self, field: str, text: str) -> str:
-        """From GBNF or Lark. Raises RequestError."""
-        return await self._have(field, "convert", text, ())
+        """Convert a grammar in GBNF or Lark to Lark. Raises RequestError."""
+        return await self._run(field, "convert", text, stop_ids=())
 
-    async def _have(self, field: str, task: str, text: str, stop_ids: tuple[int, ...]) -> str:
-        question = _line([task, text, stop_ids])
-        key = hashlib.blake2b(question).digest()
+    async def _run(self, field: str, task: _Task, text: str, stop_ids: tuple[int, ...]) -> str:
+        query = _encode_line([task, text, stop_ids])
+        key = hashlib.blake2b(query).digest()
         if key not in self._verdicts:
-            async with self._turn:
-                if key not in self._verdicts:  # a request ahead of this one may have had the same
-                    asking = self._thread.submit(self._ask, question)
-                    self._verdicts[key] = await asyncio.wrap_future(asking)
-        verdict = self._verdicts[key] = self._verdicts.pop(key)
-        if len(self._verdicts) > _REMEMBERED:
+            async with self._lock:
+                if key not in self._verdicts:  # an earlier request may have had the same grammar
+                    future = self._thread.submit(self._query_process, query)
+                    self._verdicts[key] = await asyncio.wrap_future(future)
+        verdict = self._verdicts.pop(key)
+        self._verdicts[key] = verdict  # now the most recently used
+        if len(self._verdicts) > _MAX_CACHED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
         result, problem = verdict
         if problem:
             raise RequestError(field, problem)
         return result
 
-    def _ask(self, question: bytes) -> _Verdict:
-        """Raises Unavailable if the process fails through no fault of the grammar."""
+    def _query_process(self, query: bytes) -> _Verdict:
+        """Wait for a verdict. Raises Unavailable if the process dies of some other cause."""
         if self._process is None or self._process.poll() is not None:
-            self._end()
-            command = [sys.executable, "-P", "-m", __name__]
-            pipe = subprocess.PIPE
-            # Its own session, so that Ctrl-C in a terminal is only the server's to handle.
+            self._kill_process()
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, start_new_session=True
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # so that Ctrl-C in a terminal reaches only the server
             )
-            self._end = weakref.finalize(self, _end, self._process)
-            question = _line([self._tokenizer_json(), self._vocab_size, SECONDS]) + question
+            self._kill_process = weakref.finalize(self, _kill, self._process)
+            setup = _encode_line([self._tokenizer_json(), self._vocab_size, MAX_CPU_SECONDS])
+            query = setup + query
         process = self._process
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(question)
+            process.stdin.write(query)
             process.stdin.flush()
-        if answer := process.stdout.readline():
+        answer = process.stdout.readline()
+        if answer:
             return json.loads(answer)
         status = process.wait()
-        self._end()
-        if status not in _DEATHS:
+        self._kill_process()
+        if status not in _PROBLEM_BY_EXIT_STATUS:
             raise Unavailable(f"the process that checks grammars ended with status {status}")
-        return "", _DEATHS[status]
+        return "", _PROBLEM_BY_EXIT_STATUS[status]
 
 
-def _line(value: Any) -> bytes:
+def _encode_line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     process.communicate()
 
 
-def _serve() -> None:
-    tokenizer_json, vocab_size, seconds = json.loads(sys.stdin.buffer.readline())
-    grammars = GrammarCompiler(lambda: tokenizer_json, vocab_size)
+def _serve_queries() -> None:
+    """Run the subprocess's loop, which answers each line of input with one verdict."""
+    tokenizer_json, vocab_size, max_seconds = json.loads(sys.stdin.buffer.readline())
+    compiler = GrammarCompiler(lambda: tokenizer_json, vocab_size)
     for line in sys.stdin.buffer:
         task, text, stop_ids = json.loads(line)
+        result = ""
+        problem = None
         try:
-            grammars.load()
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
+            compiler.load()
+            signal.setitimer(signal.ITIMER_PROF, max_seconds)  # its signal ends the process
             if task == "start":
-                grammars.start(text, stop_ids).allowed_mask()
-            verdict = any_to_lark(text) if task == "convert" else "", None
+                compiler.start(text, stop_ids).allowed_mask()
+            else:
+                result = any_to_lark(text)
         except GrammarError as error:
-            verdict = "", f"cannot be enforced: {error}"
-        except BaseException as error:  # the converter raises plain Exception; Rust panics
-            verdict = "", f"cannot be read: {str(error)[:300]}"
+            problem = f"cannot be enforced: {error}"
+        except BaseException as error:  # the converter raises plain Exception, and Rust may panic
+            problem = f"cannot be read: {str(error)[:300]}"
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
+        print(json.dumps([result, problem]), flush=True)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # the limit is lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    threading.Thread(target=_serve_queries).start()

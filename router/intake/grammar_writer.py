@@ -1,4 +1,4 @@
-"""The grammar of a whole answer, for llguidance: its reasoning, then its calls or its reply."""
+"""Writing the llguidance grammar of a whole answer: reasoning, then tool calls or content."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from llguidance import regex_to_lark
 from ...core.errors import RequestError
 from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, StructuredOutput
 from ..text.conversation import ResponseSyntax, Tool, without_annotations
-from ..text.tool_formats import HARMONY, HARMONY_REPLY, MARK, Tags, fill
+from ..text.tool_formats import HARMONY, HARMONY_FINAL_HEADER, MARKER, ArgumentTags, fill_slots
 
-_ANY = "/(?s:.*)/"
-_BREAK = r"/\n{1,2}/?"
-# A model that may write any amount of space can go on doing so for ever.
-_SPACING = {"whitespace_pattern": r"\n[ \t]{0,40}| "}
-_CUT = regex.compile(rf"({MARK.pattern}|\$index)")
+_ANY_TEXT = "/(?s:.*)/"
+_OPTIONAL_NEWLINES = r"/\n{1,2}/?"
+# JSON's whitespace is bounded, because a model that may write any amount can do so for ever.
+_JSON_SPACING = {"whitespace_pattern": r"\n[ \t]{0,40}| "}
+_MARKER_OR_INDEX = regex.compile(rf"({MARKER.pattern}|\$index)")
 _LOCAL_REFERENCE = regex.compile(r'"\$ref": "#(?=[/"])')
+# The top-level keywords of a tool's schema that can be enforced on tagged arguments.
 _TAGGED_KEYWORDS = {
     "type",
     "properties",
@@ -32,180 +33,230 @@ _TAGGED_KEYWORDS = {
 
 
 def write_grammar(
-    shape: StructuredOutput | None, form: ResponseSyntax | None, added: Mapping[str, int]
+    structured_output: StructuredOutput | None,
+    syntax: ResponseSyntax | None,
+    added_tokens: Mapping[str, int],
 ) -> str:
-    """Only llguidance can tell if the result is valid.
+    """Return an answer's grammar, as llguidance's JSON. Only llguidance can tell if it is valid.
 
-    `added` has the tokenizer's added tokens. A shape that is a grammar must be in Lark by now.
+    `syntax` is None for a plain prompt. A structured output of the kind "grammar" must already
+    have been converted to Lark.
     """
-    writer = _Writer(added, shape.field if shape else "tools")
-    reply = writer.part(_shape(shape)) if shape else None
-    if form is None:
-        assert reply
-        return writer.finish(reply)
-    return writer.finish(f"{writer.reasoning(form)} {writer.rule(writer.body(form, reply))}")
+    writer = _GrammarWriter(added_tokens, structured_output.field if structured_output else "tools")
+    content = None
+    if structured_output:
+        content = writer.add_subgrammar(_structured_output_grammar(structured_output))
+    if syntax is None:
+        assert content
+        return writer.finish(content)
+    reasoning = writer.reasoning(syntax)
+    body = writer.add_rule(writer.calls_or_content(syntax, content))
+    return writer.finish(f"{reasoning} {body}")
 
 
-def _shape(shape: StructuredOutput) -> dict[str, Any]:
+def _structured_output_grammar(output: StructuredOutput) -> dict[str, Any]:
     try:
-        match shape.kind:
+        match output.kind:
             case "json_schema":
-                return _json_schema(json.loads(shape.text), shape.lenient)
+                return _json_schema_grammar(json.loads(output.text), output.lenient)
             case "regex":
-                return {"lark_grammar": f"start: /{regex_to_lark(shape.text, 'dw')}/"}
+                return {"lark_grammar": f"start: /{regex_to_lark(output.text, 'dw')}/"}
             case "choice":
-                choices = json.loads(shape.text)
-                if not isinstance(choices, list) or {*map(type, choices)} != {str}:
+                choices = json.loads(output.text)
+                if not isinstance(choices, list) or set(map(type, choices)) != {str}:
                     raise ValueError("the choices must be a list of strings, and not empty")
                 return {"lark_grammar": f"start: CHOICE\nCHOICE: {_one_of(choices)}"}
             case "grammar":
-                return {"lark_grammar": shape.text}
+                return {"lark_grammar": output.text}
     except (ValueError, RecursionError) as error:
-        raise RequestError(shape.field, f"cannot be read: {str(error)[:300]}") from None
+        raise RequestError(output.field, f"cannot be read: {str(error)[:300]}") from None
 
 
-def _json_schema(schema: Any, lenient: bool) -> dict[str, Any]:
-    schema = {} if schema is True else schema
+def _json_schema_grammar(schema: Any, lenient: bool) -> dict[str, Any]:
+    if schema is True:
+        schema = {}
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    return {"json_schema": schema | {"x-guidance": _SPACING | {"lenient": lenient}}}
+    return {"json_schema": schema | {"x-guidance": _JSON_SPACING | {"lenient": lenient}}}
 
 
-def _argument_schema(whole: dict[str, Any], key: str) -> dict[str, Any]:
-    """Of one argument. Its references must go on meaning places in the whole."""
-    if key in whole.get("properties", {}):
-        step = urllib.parse.quote(key.replace("~", "~0").replace("/", "~1"), errors="replace")
-        schema, pointer = whole["properties"][key], f"properties/{step}"
+def _argument_schema(tool_schema: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return a stand-alone schema for one argument.
+
+    If the argument has references, the result embeds the tool's whole schema for them to point to.
+    """
+    if key in tool_schema.get("properties", {}):
+        escaped_key = key.replace("~", "~0").replace("/", "~1")
+        schema = tool_schema["properties"][key]
+        pointer = f"properties/{urllib.parse.quote(escaped_key, errors='replace')}"
     else:
-        schema, pointer = whole.get("additionalProperties", True), "additionalProperties"
+        schema = tool_schema.get("additionalProperties", True)
+        pointer = "additionalProperties"
     if '"$ref"' not in json.dumps(schema):
         return {"allOf": [schema]}
-    moved = json.loads(_LOCAL_REFERENCE.sub(r"\g<0>/$defs/tool", json.dumps(whole)))
-    moved.pop("$id", None)
-    return {"$defs": {"tool": moved}, "$ref": f"#/$defs/tool/{pointer}"}
+    embedded = json.loads(_LOCAL_REFERENCE.sub(r"\g<0>/$defs/tool", json.dumps(tool_schema)))
+    embedded.pop("$id", None)
+    return {"$defs": {"tool": embedded}, "$ref": f"#/$defs/tool/{pointer}"}
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _one_of(texts: list[str]) -> str:
-    return " | ".join(map(_quoted, texts))
+    return " | ".join(map(_quote, texts))
 
 
-class _Writer:
-    """Most methods return an expression in Lark, having added the rules that it needs."""
+class _GrammarWriter:
+    """Builds one grammar. Most methods return a Lark expression and add the rules it needs."""
 
-    def __init__(self, added: Mapping[str, int], field: str) -> None:
-        self._field = field
-        self._added = added
+    def __init__(self, added_tokens: Mapping[str, int], field: str) -> None:
+        self._added_tokens = added_tokens
+        self._field = field  # the request's field that an error names
         self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []
-        self._length = 0
+        self._subgrammars: list[dict[str, Any]] = []
+        self._num_subgrammar_chars = 0
 
     def finish(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]})
+        return json.dumps({"grammars": [main, *self._subgrammars]})
 
-    def rule(self, expression: str, name: str = "rule", options: str = "") -> str:
-        name = f"{name}_{len(self._rules)}"
+    def add_rule(self, expression: str, prefix: str = "rule", options: str = "") -> str:
+        """Add a rule and return its name. In Lark, an upper-case prefix makes it a terminal."""
+        name = f"{prefix}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {expression}")
         return name
 
-    def part(self, grammar: dict[str, Any]) -> str:
-        """A grammar of its own, whose names and spacing do not touch the rest."""
-        self._length += len(json.dumps(grammar, ensure_ascii=False))
-        if self._length > 2 * MAX_STRUCTURED_OUTPUT_LENGTH:  # a tagged argument may repeat its tool
+    def add_subgrammar(self, grammar: dict[str, Any]) -> str:
+        """Add a grammar with its own names and spacing, and return a reference to it."""
+        self._num_subgrammar_chars += len(json.dumps(grammar, ensure_ascii=False))
+        # The total needs its own limit, since each tagged argument may embed its tool's schema.
+        if self._num_subgrammar_chars > 2 * MAX_STRUCTURED_OUTPUT_LENGTH:
             raise RequestError(self._field, "is too large to enforce")
-        self._parts.append(grammar | {"name": f"part_{len(self._parts)}"})
-        return f"@{self._parts[-1]['name']}"
+        name = f"part_{len(self._subgrammars)}"
+        self._subgrammars.append(grammar | {"name": name})
+        return f"@{name}"
 
-    def reasoning(self, form: ResponseSyntax) -> str:
-        if (thinking := form.thinking) is None:
+    def reasoning(self, syntax: ResponseSyntax) -> str:
+        """Match the reasoning, which is optional unless the prompt has opened it."""
+        reasoning = syntax.reasoning_format
+        if reasoning is None:
             return ""
-        rest = f"{self._through(thinking.close)} {self._literal(thinking.then) or _BREAK}"
-        lead = "" if thinking.then else _BREAK
-        return rest if form.begun else f"({lead} {self._literal(thinking.open)} {rest})?"
+        separator = self._literal(reasoning.separator) or _OPTIONAL_NEWLINES
+        rest = f"{self._text_through(reasoning.close)} {separator}"
+        if syntax.opened_by_prompt:
+            return rest
+        lead = "" if reasoning.separator else _OPTIONAL_NEWLINES
+        return f"({lead} {self._literal(reasoning.open)} {rest})?"
 
-    def body(self, form: ResponseSyntax, reply: str | None) -> str:
-        calls = form.calls
-        lead = self._literal(HARMONY_REPLY) if calls is HARMONY and not form.begun else ""
-        if not form.tools:
-            return f"{lead} {reply}"
-        trigger = (calls is not HARMONY and calls.trigger) or ""
-        after_trigger = self._calls(form, trigger)
+    def calls_or_content(self, syntax: ResponseSyntax, content: str | None) -> str:
+        """Match what follows the reasoning. `content` matches the structured output, if any."""
+        is_harmony = syntax.tool_format is HARMONY
+        header = ""
+        if is_harmony and not syntax.opened_by_prompt:
+            header = self._literal(HARMONY_FINAL_HEADER)
+        if not syntax.tools:
+            return f"{header} {content}"
+        trigger = "" if is_harmony else (syntax.tool_format.trigger or "")
+        after_trigger = self._calls_after_trigger(syntax, trigger)
         only_calls = f"{self._literal(trigger)} {after_trigger}"
-        if form.forced:
+        if syntax.must_call:
             return only_calls
-        if reply or calls is HARMONY:
-            return f"{only_calls} | {lead} {reply or _ANY}"
+        if content or is_harmony:
+            return f"{only_calls} | {header} {content or _ANY_TEXT}"
         if trigger:
-            return f"{self._free_of(trigger)} | {self._through(trigger)} {after_trigger}"
-        # Unmarked calls: any other answer must not begin as they do.
+            return f"{self._text_without(trigger)} | {self._text_through(trigger)} {after_trigger}"
+        # No marker announces these calls, so any other answer must not begin as a call does.
         return rf"{only_calls} | /\s*[^\s{{\[<](?s:.*)/"
 
-    def _calls(self, form: ResponseSyntax, trigger: str) -> str:
-        """All but their trigger."""
-        calls, tail = form.calls, self._literal(fill(form.calls.tail))
-        arguments = {name: self._arguments(tool, calls.tags) for name, tool in form.tools.items()}
+    def _calls_after_trigger(self, syntax: ResponseSyntax, trigger: str) -> str:
+        tool_format = syntax.tool_format
+        tail = self._literal(fill_slots(tool_format.tail))
+        arguments_by_tool = {
+            name: self._arguments(tool, tool_format.tags) for name, tool in syntax.tools.items()
+        }
 
-        def call(head: str) -> str:
-            options = (f"{self._literal(fill(head, n))} {rest}" for n, rest in arguments.items())
-            return f"{self.rule(' | '.join(options))} {tail}"
+        def one_call(head: str) -> str:
+            alternatives = [
+                f"{self._literal(fill_slots(head, name))} {arguments}"
+                for name, arguments in arguments_by_tool.items()
+            ]
+            return f"{self.add_rule(' | '.join(alternatives))} {tail}"
 
-        first = call((calls.start + calls.head).removeprefix(trigger))
-        several = form.parallel and calls.parallel
-        others = f"({call(calls.between + calls.head)})*" if several else ""
-        return self.rule(f"{first} {others} {self._literal(calls.end)}")
+        first_call = one_call((tool_format.start + tool_format.head).removeprefix(trigger))
+        later_calls = ""
+        if syntax.parallel_tool_calls and tool_format.allows_parallel:
+            later_calls = f"({one_call(tool_format.between + tool_format.head)})*"
+        return self.add_rule(f"{first_call} {later_calls} {self._literal(tool_format.end)}")
 
-    def _arguments(self, tool: Tool, tags: Tags | None) -> str:
+    def _arguments(self, tool: Tool, tags: ArgumentTags | None) -> str:
         schema = tool.parameters
         if tags is None:
-            return self.part(_json_schema(schema | {"type": "object"}, not tool.strict))
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if others := without_annotations(schema).keys() - _TAGGED_KEYWORDS:
-            problem = (
-                f"this model's format cannot enforce {min(others)} on the arguments as a whole"
+            grammar = _json_schema_grammar(schema | {"type": "object"}, lenient=not tool.strict)
+            return self.add_subgrammar(grammar)
+        unsupported = without_annotations(schema).keys() - _TAGGED_KEYWORDS
+        if unsupported:
+            raise RequestError(
+                "tools",
+                f"{tool.name}: this model's format cannot enforce {min(unsupported)} "
+                "on the arguments as a whole",
             )
-            raise RequestError("tools", f"{tool.name}: {problem}")
+        required = schema.get("required", [])
         expressions = []
-        for key in dict.fromkeys([*properties, *required]):
+        for key in dict.fromkeys([*schema.get("properties", {}), *required]):
             if tags.key_close in key:
                 raise RequestError("tools", f"{tool.name}: a key must not hold {tags.key_close}")
             opening = self._literal(tags.key_open + key + tags.key_close + tags.value_open)
-            text = f"{opening} {self._value(tool, key, tags)}"
-            expressions.append(text if key in required else f"({text})?")
-        return self.rule(" ".join(expressions) or '""')
+            argument = f"{opening} {self._tagged_value(tool, key, tags)}"
+            expressions.append(argument if key in required else f"({argument})?")
+        return self.add_rule(" ".join(expressions) or '""')
 
-    def _value(self, tool: Tool, key: str, tags: Tags) -> str:
-        """With its closing tag."""
-        strings, close = tool.bare_strings(key), tags.value_close.strip()
+    def _tagged_value(self, tool: Tool, key: str, tags: ArgumentTags) -> str:
+        """Match an argument's value and its closing tag."""
+        strings = tool.unquoted_values(key)
         if strings is None:
-            value = self.part(_json_schema(_argument_schema(tool.parameters, key), not tool.strict))
+            schema = _argument_schema(tool.parameters, key)
+            value = self.add_subgrammar(_json_schema_grammar(schema, lenient=not tool.strict))
         elif strings:
-            value = self.rule(_one_of(strings + ["null"] * ("null" in tool.types(key))), "WORD")
+            if "null" in tool.argument_types(key):
+                strings = [*strings, "null"]
+            value = self.add_rule(_one_of(strings), prefix="WORD")
         else:
-            return f"{self._through(close)} {self._literal(tags.value_close.partition(close)[2])}"
+            closing_tag = tags.value_close.strip()
+            trailing_space = tags.value_close.partition(closing_tag)[2]
+            return f"{self._text_through(closing_tag)} {self._literal(trailing_space)}"
         return f"{value} {self._literal(tags.value_close)}"
 
     def _literal(self, text: str) -> str:
-        """A mark that is a token of its own is named by its id, since no text may match it."""
-        expressions, run = [], ""
-        for piece in _CUT.split(text):
-            if piece == "$index" or (piece in self._added and MARK.fullmatch(piece)):
-                symbol = "/[0-9]{1,4}/" if piece == "$index" else f"<[{self._added[piece]}]>"
-                expressions += [_quoted(run) if run else "", symbol]
-                run = ""
+        """Match a part of a format.
+
+        A marker that is an added token is matched by its id, since no text in a grammar matches it.
+        """
+        expressions = []
+        plain_text = ""
+        for piece in _MARKER_OR_INDEX.split(text):
+            if piece == "$index":
+                symbol = "/[0-9]{1,4}/"
+            elif piece in self._added_tokens and MARKER.fullmatch(piece):
+                symbol = f"<[{self._added_tokens[piece]}]>"
             else:
-                run += piece
-        return " ".join([*expressions, _quoted(run) if run else ""]).strip()
+                plain_text += piece
+                continue
+            expressions += [_quote(plain_text) if plain_text else "", symbol]
+            plain_text = ""
+        expressions.append(_quote(plain_text) if plain_text else "")
+        return " ".join(expressions).strip()
 
-    def _free_of(self, mark: str) -> str:
-        """Any text without the mark. Spelt out in other tokens, it would still count as one."""
-        return self.rule(f"{_ANY} & ~({_ANY} {_quoted(mark)} {_ANY})", "TEXT")
+    def _text_without(self, marker: str) -> str:
+        """Match any text without the marker.
 
-    def _through(self, mark: str) -> str:
-        """Any text, up to and with the first such mark."""
-        if mark in self._added:
-            return f"{self._free_of(mark)} {self._literal(mark)}"
-        return self.rule(f"{_ANY} {_quoted(mark)}", options="[lazy]")
+        The parser sees only text, so a marker that is spelt out in other tokens counts as one too.
+        """
+        with_marker = f"{_ANY_TEXT} {_quote(marker)} {_ANY_TEXT}"
+        return self.add_rule(f"{_ANY_TEXT} & ~({with_marker})", prefix="TEXT")
+
+    def _text_through(self, marker: str) -> str:
+        """Match any text up to and including the marker's first occurrence."""
+        if marker in self._added_tokens:
+            return f"{self._text_without(marker)} {self._literal(marker)}"
+        return self.add_rule(f"{_ANY_TEXT} {_quote(marker)}", options="[lazy]")

@@ -1,4 +1,4 @@
-"""From what a client asked for, over either API, to a job that workers can trust."""
+"""Validating and tokenising a request from HTTP or gRPC, so that workers need check nothing."""
 
 from __future__ import annotations
 
@@ -17,49 +17,50 @@ from ..text.chat_template import ChatTemplate
 from ..text.conversation import Conversation, ResponseSyntax
 from ..text.tokenizer import Tokenizer
 from .defaults import ServedModel, read_generation_defaults
-from .grammar_check import GrammarCheck
+from .grammar_check import GrammarChecker
 from .grammar_writer import write_grammar
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
-MAX_PROMPT_TOKENS = 1 << 24  # over all choices, since a worker gets a copy of the prompt for each
-MAX_GRAMMAR_BYTES = 1 << 25  # likewise
-MAX_PROMPT_SCORES = 1 << 22  # logprobs of prompts, alternatives included, over all choices
-MAX_TOKENIZED_LENGTH = 1 << 22  # characters of a text that is only to be tokenised
+MAX_TOKENIZED_LENGTH = 1 << 22  # characters for /tokenize, and ids for /detokenize
+# These three are totals over all choices, since a worker gets each choice as a request of its own.
+MAX_PROMPT_TOKENS = 1 << 24
+MAX_GRAMMAR_BYTES = 1 << 25
+MAX_PROMPT_LOGPROBS = 1 << 22  # top logprobs included
 
-_INLINE_BYTES = 2048
+_MAX_INLINE_SIZE = 2048
 _Value = TypeVar("_Value")
-
 
 InputPrompt = str | list[int] | Conversation
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Well typed, and otherwise unchecked."""
+    """A request as a client sent it. Its fields have the right types, but are not yet validated."""
 
     id: str
     prompts: list[InputPrompt]
     options: RequestOptions
-    num_bytes: int  # bytes on the wire
-    default_max_tokens: int | None = None  # None: the rest of the context
-    add_special_tokens: bool | None = None  # None: to a text, but not to a chat, which has its own
+    num_bytes: int  # on the wire
+    default_max_tokens: int | None = None  # None means the rest of the context
+    # None adds them to a text but not to a conversation, whose template writes its own.
+    add_special_tokens: bool | None = None
 
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
+    """One prompt of a request, with what is needed to sample and detokenise its answers."""
+
     token_ids: list[int]
     sampling: SamplingParams
-    starts_text: bool  # whether the answer begins a text, rather than continuing the prompt's
-    shown_special_ids: frozenset[int] = (
-        frozenset()
-    )  # special tokens that the answer's text spells out
-    syntax: ResponseSyntax | None = None  # of a chat's answer
+    starts_text: bool  # whether the answer begins a new text, rather than continuing the prompt's
+    shown_special_ids: frozenset[int] = frozenset()  # special tokens that the answer's text keeps
+    syntax: ResponseSyntax | None = None  # only for a conversation
 
 
 @dataclass(frozen=True)
 class ProcessedRequest:
-    """Each question gets n answers."""
+    """A validated request, ready to dispatch. Each prompt gets `n` choices."""
 
     id: str
     prompts: list[TokenizedPrompt]
@@ -69,138 +70,181 @@ class ProcessedRequest:
 
 
 class InputProcessor:
+    """Turns a `GenerationRequest` into a `ProcessedRequest`, or refuses it."""
+
     def __init__(self, model: ServedModel) -> None:
         self.model = model
         self.tokenizer = Tokenizer(model.folder)
         self._defaults = read_generation_defaults(model, self.tokenizer.eos_token_id)
         self._template = ChatTemplate(self.tokenizer)
-        self._grammars = GrammarCheck(self.tokenizer.as_json, model.vocab_size)
+        self._grammar_checker = GrammarChecker(self.tokenizer.as_json, model.vocab_size)
 
     async def process(self, request: GenerationRequest) -> ProcessedRequest:
-        """Raises RequestError, or rarely Unavailable."""
+        """Validate and tokenise a request.
+
+        Raises RequestError, or Unavailable if the process that checks grammars has failed.
+        """
         check_options(request.options, self.model.vocab_size)
-        shape = request.options.structured_output
-        if shape and shape.kind == "grammar":
-            shape = structs.replace(
-                shape, text=await self._grammars.to_lark(shape.field, shape.text)
-            )
-            request = replace(request, options=structs.replace(request.options, shape=shape))
-        job = await in_thread_if_long(request.num_bytes, lambda: self._admit(request))
-        field, stop_ids = shape.field if shape else "tools", self._stop_ids(request.options)
-        for grammar in filter(None, {question.sampling.grammar for question in job.prompts}):
-            await self._grammars.check(field, grammar, stop_ids)
-        return job
+        output = request.options.structured_output
+        if output and output.kind == "grammar":
+            lark = await self._grammar_checker.to_lark(output.field, output.text)
+            output = structs.replace(output, text=lark)
+            options = structs.replace(request.options, structured_output=output)
+            request = replace(request, options=options)
+        processed = await in_thread_if_long(
+            request.num_bytes, lambda: self._process_prompts(request)
+        )
+        field = output.field if output else "tools"
+        stop_ids = self._resolve_stop_ids(request.options)
+        for grammar in {prompt.sampling.grammar for prompt in processed.prompts}:
+            if grammar:
+                await self._grammar_checker.check(field, grammar, stop_ids)
+        return processed
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool | None) -> list[int]:
-        """As `admit` would, but whether or not the model has room for it. Raises RequestError."""
-        field, text = self._text(prompt)
+        """Tokenise a prompt as `process` would, even if it is too long for the model.
+
+        Raises RequestError.
+        """
+        field, text = self._render(prompt)
         if len(text) > MAX_TOKENIZED_LENGTH:
             raise RequestError(field, f"must have at most {MAX_TOKENIZED_LENGTH} characters")
-        return self.tokenizer.encode(text, _given(add_special_tokens, isinstance(prompt, str)))
+        return self.tokenizer.encode(text, _or_default(add_special_tokens, isinstance(prompt, str)))
 
-    def _admit(self, request: GenerationRequest) -> ProcessedRequest:
+    def _process_prompts(self, request: GenerationRequest) -> ProcessedRequest:
         options = request.options
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}")
-        stop_ids = self._stop_ids(options)
-        scores = (options.logprobs or 0) + 1 if options.prompt_logprobs else 0  # for each token
-        questions: list[TokenizedPrompt] = []
-        grammars: dict[int, str | None] = {}  # plain prompts share theirs
-        tokens = 0
+        stop_ids = self._resolve_stop_ids(options)
+        logprobs_per_token = (options.logprobs or 0) + 1 if options.prompt_logprobs else 0
+        prompts: list[TokenizedPrompt] = []
+        grammars: dict[int, str | None] = {}  # by id(syntax), so that plain prompts share one
+        num_tokens = 0
         for prompt in request.prompts:
-            ids, form = self._encode(prompt, request)
-            tokens += len(ids) * options.n
-            if tokens > MAX_PROMPT_TOKENS:
+            token_ids, syntax = self._encode(prompt, request)
+            num_tokens += len(token_ids) * options.n
+            if num_tokens > MAX_PROMPT_TOKENS:
                 raise RequestError("n", f"times the prompts' tokens is over {MAX_PROMPT_TOKENS}")
-            if tokens * scores > MAX_PROMPT_SCORES:
-                raise RequestError("logprobs", f"the prompts would have over {MAX_PROMPT_SCORES}")
-            if id(form) not in grammars:
-                grammars[id(form)] = self._grammar(options, form, stop_ids)
-            max_tokens = self._max_tokens(request, len(ids))
-            sampling = self._sampling(options, max_tokens, stop_ids, grammars[id(form)])
-            if isinstance(prompt, Conversation):
-                opening = prompt.ending != "open turn"
-            else:
-                opening = not any(map(self.tokenizer.text_bytes, ids))
-            questions.append(
-                TokenizedPrompt(ids, sampling, opening, self._shown(options, form), form)
+            if num_tokens * logprobs_per_token > MAX_PROMPT_LOGPROBS:
+                raise RequestError("logprobs", f"the prompts would have over {MAX_PROMPT_LOGPROBS}")
+            if id(syntax) not in grammars:
+                grammars[id(syntax)] = self._build_grammar(options, syntax, stop_ids)
+            sampling = self._build_sampling_params(
+                options,
+                max_tokens=self._resolve_max_tokens(request, len(token_ids)),
+                stop_ids=stop_ids,
+                grammar=grammars[id(syntax)],
             )
-        if sum(len(q.sampling.grammar or "") for q in questions) * options.n > MAX_GRAMMAR_BYTES:
+            tokenized = TokenizedPrompt(
+                token_ids=token_ids,
+                sampling=sampling,
+                starts_text=self._answer_starts_text(prompt, token_ids),
+                shown_special_ids=self._shown_special_ids(options, syntax),
+                syntax=syntax,
+            )
+            prompts.append(tokenized)
+        grammar_bytes = sum(len(prompt.sampling.grammar or "") for prompt in prompts)
+        if grammar_bytes * options.n > MAX_GRAMMAR_BYTES:
             raise RequestError("n", f"times the grammar's size is over {MAX_GRAMMAR_BYTES} bytes")
-        return ProcessedRequest(request.id, questions, options.n, options.stop, options.cache_salt)
+        return ProcessedRequest(
+            id=request.id,
+            prompts=prompts,
+            n=options.n,
+            stop=options.stop,
+            cache_salt=options.cache_salt,
+        )
 
-    def _text(self, prompt: str | Conversation) -> tuple[str, str]:
-        """The field to blame, and the text to tokenise."""
-        field = "prompt"
+    def _render(self, prompt: str | Conversation) -> tuple[str, str]:
+        """Return the field that an error should name, and the text to tokenise."""
         if isinstance(prompt, Conversation):
             if len(prompt.messages) > self.model.max_model_len:  # not worth rendering
                 raise RequestError("messages", "are more than max_model_len has tokens")
-            field, prompt = "messages", self._template.render(prompt)
-        check_text(field, prompt)
-        return field, prompt
+            field = "messages"
+            text = self._template.render(prompt)
+        else:
+            field = "prompt"
+            text = prompt
+        check_text(field, text)
+        return field, text
 
     def _encode(
         self, prompt: InputPrompt, request: GenerationRequest
     ) -> tuple[list[int], ResponseSyntax | None]:
-        field, form, limit = "prompt", None, self.model.max_model_len
-        too_long = f"leaves no room for an answer: max_model_len is {limit} tokens"
-        if not isinstance(prompt, list):
-            field, text = self._text(prompt)
-            if len(text) > limit * self.tokenizer.max_token_chars:  # not worth tokenising
+        """Return a prompt's validated token ids and, for a conversation, its answer's syntax."""
+        max_model_len = self.model.max_model_len
+        too_long = f"leaves no room for an answer: max_model_len is {max_model_len} tokens"
+        syntax = None
+        if isinstance(prompt, list):
+            field = "prompt"
+            token_ids = prompt
+        else:
+            field, text = self._render(prompt)
+            if len(text) > max_model_len * self.tokenizer.max_token_chars:  # not worth tokenising
                 raise RequestError(field, f"a text of {len(text)} characters {too_long}")
             if isinstance(prompt, Conversation):
-                form = self._template.form(
-                    prompt, text, request.options.structured_output is not None
-                )
-            special = _given(request.add_special_tokens, form is None)
-            prompt = self.tokenizer.encode(text, special) if text else []
-        if not prompt:
+                has_structured_output = request.options.structured_output is not None
+                syntax = self._template.response_syntax(prompt, text, has_structured_output)
+            add_special_tokens = _or_default(request.add_special_tokens, syntax is None)
+            token_ids = self.tokenizer.encode(text, add_special_tokens) if text else []
+        if not token_ids:
             raise RequestError(field, "must not be empty")
-        if len(prompt) >= limit:
-            raise RequestError(field, f"a prompt of {len(prompt)} tokens {too_long}")
-        check_token_ids(field, prompt, self.model.vocab_size)
-        return prompt, form
+        if len(token_ids) >= max_model_len:
+            raise RequestError(field, f"a prompt of {len(token_ids)} tokens {too_long}")
+        check_token_ids(field, token_ids, self.model.vocab_size)
+        return token_ids, syntax
 
-    def _grammar(
-        self, options: RequestOptions, form: ResponseSyntax | None, stop: tuple[int, ...]
+    def _build_grammar(
+        self, options: RequestOptions, syntax: ResponseSyntax | None, stop_ids: tuple[int, ...]
     ) -> str | None:
-        if not (options.structured_output or (form and form.enforced)):
+        constrains_calls = syntax is not None and syntax.constrains_calls
+        if not options.structured_output and not constrains_calls:
             return None
         cause = "a constrained answer, which must stop when it is complete"
         if options.min_tokens:
             raise RequestError("min_tokens", f"cannot be used with {cause}")
-        if options.ignore_eos and not stop:
+        if options.ignore_eos and not stop_ids:
             raise RequestError("ignore_eos", f"leaves no stop token for {cause}")
-        return write_grammar(options.structured_output, form, self.tokenizer.added_tokens)
+        return write_grammar(options.structured_output, syntax, self.tokenizer.added_tokens)
 
-    def _shown(self, options: RequestOptions, form: ResponseSyntax | None) -> frozenset[int]:
+    def _answer_starts_text(self, prompt: InputPrompt, token_ids: list[int]) -> bool:
+        if isinstance(prompt, Conversation):
+            return prompt.ending != "open turn"
+        return not any(map(self.tokenizer.text_bytes, token_ids))
+
+    def _shown_special_ids(
+        self, options: RequestOptions, syntax: ResponseSyntax | None
+    ) -> frozenset[int]:
         if not options.skip_special_tokens:
             return self.tokenizer.special_ids
-        return self._template.marks(form) if form else frozenset()
+        return self._template.marker_ids(syntax) if syntax else frozenset()
 
-    def _max_tokens(self, request: GenerationRequest, prompt_tokens: int) -> int:
-        least, most = request.options.min_tokens, request.options.max_tokens
-        room = self.model.max_model_len - prompt_tokens
-        if most is None:
-            most = min(max(request.default_max_tokens or room, least), room)
-        if most > room:
+    def _resolve_max_tokens(self, request: GenerationRequest, num_prompt_tokens: int) -> int:
+        min_tokens = request.options.min_tokens
+        max_tokens = request.options.max_tokens
+        room = self.model.max_model_len - num_prompt_tokens
+        if max_tokens is None:
+            default = request.default_max_tokens or room
+            max_tokens = min(max(default, min_tokens), room)
+        if max_tokens > room:
             raise RequestError(
                 "max_tokens",
-                f"{most} is too many: the prompt has {prompt_tokens} tokens "
+                f"{max_tokens} is too many: the prompt has {num_prompt_tokens} tokens "
                 f"and max_model_len is {self.model.max_model_len}, which leaves {room}",
             )
-        if least > most:
-            raise RequestError("min_tokens", f"{least} is more than the answer's limit of {most}")
-        return most
+        if min_tokens > max_tokens:
+            raise RequestError(
+                "min_tokens", f"{min_tokens} is more than the answer's limit of {max_tokens}"
+            )
+        return max_tokens
 
-    def _stop_ids(self, options: RequestOptions) -> tuple[int, ...]:
-        eos = () if options.ignore_eos else self._defaults.eos_token_ids
-        ids = {*options.stop_token_ids, *eos}
-        if options.min_tokens and len(ids) == self.model.vocab_size:
-            raise RequestError("stop_token_ids", "leave no token to draw before min_tokens")
-        return tuple(sorted(ids))
+    def _resolve_stop_ids(self, options: RequestOptions) -> tuple[int, ...]:
+        eos_ids = () if options.ignore_eos else self._defaults.eos_token_ids
+        stop_ids = {*options.stop_token_ids, *eos_ids}
+        if options.min_tokens and len(stop_ids) == self.model.vocab_size:
+            raise RequestError("stop_token_ids", "leave no token to sample before min_tokens")
+        return tuple(sorted(stop_ids))
 
-    def _sampling(
+    def _build_sampling_params(
         self,
         options: RequestOptions,
         max_tokens: int,
@@ -208,20 +252,20 @@ class InputProcessor:
         grammar: str | None,
     ) -> SamplingParams:
         defaults = self._defaults
-        top_k = _given(options.top_k, defaults.top_k)
+        top_k = _or_default(options.top_k, defaults.top_k)
         return SamplingParams(
             max_tokens=max_tokens,
             min_tokens=options.min_tokens,
-            temperature=_given(options.temperature, defaults.temperature),
-            top_p=_given(options.top_p, defaults.top_p),
+            temperature=_or_default(options.temperature, defaults.temperature),
+            top_p=_or_default(options.top_p, defaults.top_p),
             top_k=top_k if 0 < top_k < self.model.vocab_size else 0,
-            seed=_given(options.seed, secrets.randbits(63)),
+            seed=_or_default(options.seed, secrets.randbits(63)),
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            repetition_penalty=_given(options.repetition_penalty, defaults.repetition_penalty),
+            repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
             stop_token_ids=stop_ids,
             logprobs=(options.logprobs or 0) if options.prompt_logprobs else options.logprobs,
-            min_p=_given(options.min_p, defaults.min_p),
+            min_p=_or_default(options.min_p, defaults.min_p),
             logit_bias=options.logit_bias,
             grammar=grammar,
             prompt_logprobs=options.prompt_logprobs,
@@ -229,9 +273,11 @@ class InputProcessor:
 
 
 async def in_thread_if_long(size: int, work: Callable[[], _Value]) -> _Value:
-    """Work on a request of `size` bytes without holding up the streams of others."""
-    return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
+    """Run `work` without holding up other streams. `size` counts the bytes or tokens it handles."""
+    if size <= _MAX_INLINE_SIZE:
+        return work()
+    return await asyncio.to_thread(work)
 
 
-def _given(value: _Value | None, default: _Value) -> _Value:
+def _or_default(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value

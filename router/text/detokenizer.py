@@ -1,4 +1,4 @@
-"""One answer's text, token by token: whole characters only, and cut at a stop string."""
+"""Incremental detokenising, which releases only whole characters and ends at a stop string."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class IncrementalDetokenizer:
-    """Joins tokens' bytes and decodes those, so text that has been released never changes.
+    """Turns one answer's tokens into text by decoding their bytes, so released text never changes.
 
-    Decoding ids again as they grow lacks that property: with byte fallback, one stray byte turns
-    the valid characters before it into U+FFFD.
+    Decoding the growing list of ids again lacks that property: with byte fallback, one stray byte
+    turns the valid characters before it into U+FFFD.
     """
 
     def __init__(
@@ -25,49 +25,59 @@ class IncrementalDetokenizer:
         starts_text: bool,
         shown_special_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """With `opening`, the answer begins a text. The special tokens in `shown` are spelt out."""
-        self._shown = shown_special_ids
+        """`starts_text` and `shown_special_ids` are described in `TokenizedPrompt`."""
         self._tokenizer = tokenizer
         self._stop = stop
-        self._initials = {string[0] for string in stop}
-        self._opening = starts_text
+        self._stop_first_chars = {string[0] for string in stop}
+        self._at_text_start = starts_text
+        self._shown_special_ids = shown_special_ids
         self._decoder = _Utf8Decoder(errors="replace")
-        self._held = ""  # may turn out to begin a stop string
-        self.num_chars = 0  # characters decoded, released or not
-        self.matched_stop: str | None = None  # the stop string that ended it
+        self._held = ""  # text that may turn out to begin a stop string
+        self.num_chars = 0  # decoded so far, whether released or held
+        self.matched_stop: str | None = None  # the stop string that ended the text
 
     @property
     def stopped(self) -> bool:
         return self.matched_stop is not None
 
     def add(self, token: int, may_stop: bool) -> str:
-        """The text that this token releases."""
-        tokenizer = self._tokenizer
-        data = tokenizer.token_bytes(token) if token in self._shown else tokenizer.text_bytes(token)
-        if self._opening and data:
-            self._opening = False
-            data = tokenizer.first_token_bytes(token)
+        """Add a token and return the text that it releases. `may_stop` enables the stop strings."""
+        if token in self._shown_special_ids:
+            data = self._tokenizer.token_bytes(token)
+        else:
+            data = self._tokenizer.text_bytes(token)
+        if self._at_text_start and data:
+            self._at_text_start = False
+            data = self._tokenizer.first_token_bytes(token)
         text = self._decoder.decode(data)
         self.num_chars += len(text)
         return self._release(text, may_stop) if self._stop else text
 
     def flush(self) -> str:
-        """What was held back. An unfinished character becomes U+FFFD."""
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        """Return the text that was held back. An unfinished character becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        return self._held + self._decoder.decode(b"", final=True)
 
-    def _release(self, new: str, may_stop: bool) -> str:
-        text = self._held + new
+    def _release(self, new_text: str, may_stop: bool) -> str:
+        text = self._held + new_text
         if may_stop:
-            # Only a match that ends in the new text counts: earlier ones were let pass.
-            old = len(self._held)
-            found = [text.find(string, max(0, old - len(string) + 1)) for string in self._stop]
-            if max(found) >= 0:
-                first = min(start for start in found if start >= 0)
-                self.matched_stop = self._stop[found.index(first)]
-                return text[:first]
-        cut = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
+            # Only a match that ends in the new text counts. An earlier one came before `may_stop`.
+            num_held = len(self._held)
+            starts = [text.find(stop, max(0, num_held - len(stop) + 1)) for stop in self._stop]
+            if max(starts) >= 0:
+                earliest = min(start for start in starts if start >= 0)
+                self.matched_stop = self._stop[starts.index(earliest)]
+                return text[:earliest]
+        cut = self._find_partial_stop(text)
         self._held = text[cut:]
         return text[:cut]
 
-    def _may_begin_stop(self, text: str, at: int) -> bool:
-        return text[at] in self._initials and any(s.startswith(text[at:]) for s in self._stop)
+    def _find_partial_stop(self, text: str) -> int:
+        """Return where the longest suffix that could begin a stop string starts, or `len(text)`."""
+        for start, char in enumerate(text):
+            if char in self._stop_first_chars:
+                suffix = text[start:]
+                if any(stop.startswith(suffix) for stop in self._stop):
+                    return start
+        return len(text)

@@ -1,7 +1,7 @@
-"""Reading a text that is still arriving, as if it were all there.
+"""A scanner that reads text which is still arriving as if it were all there.
 
-Each way to read is a generator that yields whenever it needs more text to decide. So code that is
-built from them, with `yield from`, does the same however the text was cut into pieces.
+Each reading method is a generator that yields whenever it needs more text to decide. A parser that
+is built from them with `yield from` gives the same result however the text was cut into chunks.
 """
 
 from __future__ import annotations
@@ -12,74 +12,98 @@ from typing import TypeVar
 import regex
 
 _Result = TypeVar("_Result")
-Reading = Generator[None, None, _Result]
-Sink = Callable[[str], object]
+Scan = Generator[None, None, _Result]  # yields to wait for more text, and returns its result
+Sink = Callable[[str], object]  # receives text as it is read
 
-_STRUCTURE = regex.compile(r"""[][{}"'\\]""")
+_BRACKET_OR_QUOTE = regex.compile(r"""[][{}"'\\]""")
 
 
 class Scanner:
+    """A buffer of unread text. Its owner appends to `text`, and sets `ended` at the last chunk."""
+
     def __init__(self) -> None:
-        self.text = ""  # not yet read
+        self.text = ""
         self.ended = False
 
-    def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
+    def take(self, num_chars: int) -> str:
+        taken = self.text[:num_chars]
+        self.text = self.text[num_chars:]
         return taken
 
     def put_back(self, text: str) -> None:
         self.text = text + self.text
 
-    def match(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
+    def match(self, pattern: regex.Pattern[str]) -> Scan[regex.Match[str] | None]:
         """Read the pattern if it comes next. More text must not be able to lengthen a match."""
-        while (found := pattern.match(self.text, partial=not self.ended)) and found.partial:
-            yield
-        if found:
-            self.take(found.end())
-        return found
-
-    def until(self, marks: Sequence[str], sink: Sink) -> Reading[str | None]:
-        """Pass on the text before the first of the marks, and return that one, unread."""
         while True:
-            if found := [(at, mark) for mark in marks if (at := self.text.find(mark)) >= 0]:
-                at, mark = min(found)
-                sink(self.take(at))
-                return mark
-            held = 0 if self.ended else max((self._overlap(mark) for mark in marks), default=0)
-            sink(self.take(len(self.text) - held))
-            if self.ended:
+            match = pattern.match(self.text, partial=not self.ended)
+            if match is None:
                 return None
+            if not match.partial:
+                self.take(match.end())
+                return match
             yield
 
-    def past(self, marks: Sequence[str], sink: Sink) -> Reading[str | None]:
-        """The same, but the mark is read too."""
-        mark = yield from self.until(marks, sink)
-        self.take(len(mark or ""))
-        return mark
+    def read_until(self, markers: Sequence[str], sink: Sink) -> Scan[str | None]:
+        """Pass the text before the earliest marker to `sink`, and return that marker, unread.
 
-    def bracketed(self, sink: Sink) -> Reading[bool]:
-        """Pass on the JSON or Python value whose bracket comes next. False if it never closes."""
-        depth, quote, position = 0, "", 0
+        Returns None if the text ends without any of the markers.
+        """
         while True:
-            while found := _STRUCTURE.search(self.text, min(position, len(self.text))):
-                sign, position = found[0], found.end()
-                if quote:
-                    position += sign == "\\"
-                    quote = "" if sign == quote else quote
-                elif sign in "\"'":
-                    quote = sign
-                elif (depth := depth + (sign in "[{") - (sign in "]}")) == 0:
-                    sink(self.take(position))
-                    return True
+            hits = [(self.text.find(marker), marker) for marker in markers if marker in self.text]
+            if hits:
+                position, marker = min(hits)
+                sink(self.take(position))
+                return marker
+            if self.ended:
+                sink(self.take(len(self.text)))
+                return None
+            num_held = max(map(self._partial_marker_length, markers), default=0)
+            sink(self.take(len(self.text) - num_held))
+            yield
+
+    def read_through(self, markers: Sequence[str], sink: Sink) -> Scan[str | None]:
+        """Do as `read_until` does, and then skip the marker."""
+        marker = yield from self.read_until(markers, sink)
+        self.take(len(marker or ""))
+        return marker
+
+    def read_bracketed(self, sink: Sink) -> Scan[bool]:
+        """Pass the JSON or Python value whose opening bracket comes next to `sink`.
+
+        Returns False if the text ends before the bracket is closed.
+        """
+        depth = 0
+        open_quote = ""
+        position = 0
+        while True:
+            while match := _BRACKET_OR_QUOTE.search(self.text, min(position, len(self.text))):
+                char = match[0]
+                position = match.end()
+                if open_quote:
+                    if char == "\\":
+                        position += 1
+                    elif char == open_quote:
+                        open_quote = ""
+                elif char in "\"'":
+                    open_quote = char
+                else:
+                    if char in "[{":
+                        depth += 1
+                    elif char in "]}":
+                        depth -= 1
+                    if depth == 0:
+                        sink(self.take(position))
+                        return True
             position = max(0, position - len(self.text))  # 1 if the next character is escaped
             sink(self.take(len(self.text)))
             if self.ended:
                 return False
             yield
 
-    def _overlap(self, mark: str) -> int:
-        """The length of the text's longest ending that begins the mark."""
-        at = self.text.find(mark[0], max(0, len(self.text) - len(mark)))
-        while at >= 0 and not mark.startswith(self.text[at:]):
-            at = self.text.find(mark[0], at + 1)
-        return 0 if at < 0 else len(self.text) - at
+    def _partial_marker_length(self, marker: str) -> int:
+        """Return the length of the longest suffix of the text that is a prefix of the marker."""
+        start = self.text.find(marker[0], max(0, len(self.text) - len(marker)))
+        while start >= 0 and not marker.startswith(self.text[start:]):
+            start = self.text.find(marker[0], start + 1)
+        return 0 if start < 0 else len(self.text) - start

@@ -1,4 +1,4 @@
-"""A model's text: prompts to ids, and each id to the bytes that it stands for."""
+"""The router's tokenizer: text to token ids, and each id to the bytes that it stands for."""
 
 from __future__ import annotations
 
@@ -18,54 +18,60 @@ from ...core.tokenizer_files import load_tokenizer
 
 # gpt-oss divides an answer into its reasoning and its reply with these. Without them, the two
 # would run together, with the names of their channels in between.
-_CHANNEL_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
-# A template's variables travel among these. One named `chat_template` would be run as code.
-_ARGUMENTS = {
+_CHANNEL_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
+# transformers takes a template's variables as keyword arguments, beside its own parameters. A
+# client must not set those: a variable named `chat_template` would be run as code.
+_RESERVED_KWARGS = {
     "messages",
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     *inspect.signature(render_jinja_template).parameters,
 }
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes stand for themselves; the rest take the characters from 256 on, in order."""
-    letters = sorted(ByteLevel.alphabet())
-    printable = [ord(letter) for letter in letters if ord(letter) < 256]
-    others = [byte for byte in range(256) if byte not in printable]
-    return dict(zip(letters, printable + others, strict=True))
+def _build_byte_decoder() -> dict[str, int]:
+    """Map each character of byte-level BPE's alphabet to its byte.
+
+    Printable bytes stand for themselves. The rest take the characters from 256 on, in order.
+    """
+    chars = sorted(ByteLevel.alphabet())
+    printable = [ord(char) for char in chars if ord(char) < 256]
+    unprintable = [byte for byte in range(256) if byte not in printable]
+    return dict(zip(chars, printable + unprintable, strict=True))
 
 
-_BYTE_OF_LETTER = _byte_level_alphabet()
+_BYTE_DECODER = _build_byte_decoder()
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """A model's Hugging Face tokenizer and chat template. Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
-        self._wrapper = load_tokenizer(folder)
-        self._backend = self._wrapper.backend_tokenizer
+        self._hf_tokenizer = load_tokenizer(folder)
+        self._backend = self._hf_tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         special = {entry.content: token for token, entry in added.items() if entry.special}
-        shown = _CHANNEL_MARKS if special.keys() >= _CHANNEL_MARKS else ()
-        self._silent = {token for name, token in special.items() if name not in shown}
+        shown = _CHANNEL_MARKERS if special.keys() >= _CHANNEL_MARKERS else ()
+        self._hidden_ids = {token for name, token in special.items() if name not in shown}
+        # A token is decoded after these, so that it keeps its leading space.
+        self._anchor_ids = self.encode("a", add_special_tokens=False)
         self.special_ids = frozenset(special.values())
         self.added_tokens = {entry.content: token for token, entry in added.items()}
-        self._anchor = self.encode("a", add_special_tokens=False)
-        self.eos_token_id: int | None = self._wrapper.eos_token_id
-        self.max_token_chars = max(map(len, self._backend.get_vocab()))  # in characters
+        self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
+        self.max_token_chars = max(map(len, self._backend.get_vocab()))
         self.as_json = functools.cache(self._backend.to_str)
         self.token_bytes = functools.cache(self._token_bytes)
         self.label = functools.cache(self._label)
 
     @property
     def template_source(self) -> str:
-        template = self._wrapper.chat_template or ""
+        """The chat template's Jinja source. Several named templates are joined."""
+        template = self._hf_tokenizer.chat_template or ""
         return template if isinstance(template, str) else "\n".join(template.values())
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
-        """Such as `eos_token`."""
-        return dict(self._wrapper.special_tokens_map)
+        """The special tokens by name, such as `eos_token`."""
+        return dict(self._hf_tokenizer.special_tokens_map)
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens=False)[0]
@@ -79,21 +85,25 @@ class Tokenizer:
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]],
         ending: str,
-        variables: Mapping[str, Any],
+        template_kwargs: Mapping[str, Any],
     ) -> str:
-        """`ending` is as in `Chat`. The text has its special tokens, such as BOS."""
-        if not self._wrapper.chat_template:
+        """Apply the chat template. The result includes its special tokens, such as BOS.
+
+        `ending` is a `PromptEnding`. Raises RequestError.
+        """
+        if not self._hf_tokenizer.chat_template:
             raise RequestError("messages", "this model has no chat template; send a plain prompt")
-        if clashes := variables.keys() & _ARGUMENTS:
-            raise RequestError("chat_template_kwargs", f"{min(clashes)} cannot be set here")
+        reserved = template_kwargs.keys() & _RESERVED_KWARGS
+        if reserved:
+            raise RequestError("chat_template_kwargs", f"{min(reserved)} cannot be set here")
         try:
-            text = self._wrapper.apply_chat_template(
+            text = self._hf_tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 add_generation_prompt=ending == "new turn",
                 continue_final_message=ending == "open turn",
                 tokenize=False,
-                **variables,
+                **template_kwargs,
             )
         except Exception as error:  # a template is a program, and may raise anything
             problem = f"the chat template refused them: {str(error)[:500]}"
@@ -101,29 +111,30 @@ class Tokenizer:
         return str(text)
 
     def text_bytes(self, token: int) -> bytes:
-        """What a token adds to a text. Special tokens add nothing, but for channel marks."""
-        return b"" if token in self._silent else self.token_bytes(token)
+        """Return what a token adds to a text. Of special tokens, only channel markers add any."""
+        return b"" if token in self._hidden_ids else self.token_bytes(token)
 
     def first_token_bytes(self, token: int) -> bytes:
-        """The same for a text's first token, whose leading space SentencePiece drops."""
+        """Return what a token adds at the start of a text, where SentencePiece drops a space."""
         text = self._backend.decode([token], skip_special_tokens=False)
         return self.text_bytes(token) if "\ufffd" in text else text.encode()
 
     def _token_bytes(self, token: int) -> bytes:
-        """Empty for an id that the model has and the tokenizer lacks."""
-        before = self._backend.decode(self._anchor, skip_special_tokens=False)
-        after = self._backend.decode([*self._anchor, token], skip_special_tokens=False)
+        """Return a token's bytes. An id that the model has and the tokenizer lacks has none."""
+        before = self._backend.decode(self._anchor_ids, skip_special_tokens=False)
+        after = self._backend.decode([*self._anchor_ids, token], skip_special_tokens=False)
         text = after[len(before) :]
         if "\ufffd" in text:  # part of a character, unless the token really holds U+FFFD
             name = self._backend.id_to_token(token)
-            if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
-                return bytes.fromhex(fallback[1])
-            if all(letter in _BYTE_OF_LETTER for letter in name):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+            byte_fallback = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name)
+            if byte_fallback:
+                return bytes.fromhex(byte_fallback[1])
+            if all(char in _BYTE_DECODER for char in name):
+                return bytes(_BYTE_DECODER[char] for char in name)
         return text.encode()
 
     def _label(self, token: int) -> str:
-        """A name for logprobs, which tells apart even the tokens that are not text."""
+        """Return a token's name in logprobs, which is distinct even if the token is not text."""
         data = self.token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"

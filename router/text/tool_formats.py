@@ -1,8 +1,8 @@
-"""How each family writes reasoning and tool calls.
+"""The formats in which each model family writes reasoning and tool calls.
 
-One description serves to write a call into a prompt, to read it from an answer, and to force it
-by a grammar. In it, `$name` is the tool, `$index` the call's number, and `$aside` something that
-models sometimes add, which is read and never written.
+One description serves to write a call into a prompt, to parse it from an answer, and to force it
+with a grammar. Its strings may hold three slots: `$name` is the tool's name, `$index` is the call's
+number, and `$extra` is text that models sometimes add, which is parsed but never written.
 """
 
 from __future__ import annotations
@@ -15,19 +15,25 @@ from typing import Any
 
 import regex
 
-MARK = regex.compile(r"<[^<>=\s]+>|\[/?[A-Z_]+\]")  # what may be a token of its own
+# A marker, such as <tool_call> or [ARGS], is a part of a format that may be a token of its own.
+MARKER = regex.compile(r"<[^<>=\s]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
+    """The markers around a model's reasoning."""
+
     open: str
     close: str
-    then: str = ""  # between it and the rest of the answer
+    separator: str = ""  # between `close` and the rest of the answer
 
 
 @dataclass(frozen=True)
-class Tags:
-    """Arguments one by one, rather than as a JSON object. Strings are bare; all else is JSON."""
+class ArgumentTags:
+    """The tags around each argument, in formats that do not write arguments as one JSON object.
+
+    A string value is written without quotes. Any other value is written as JSON.
+    """
 
     key_open: str
     key_close: str
@@ -40,46 +46,58 @@ class Tags:
 
 
 @dataclass(frozen=True)
-class Calls:
-    """start, (head, arguments, tail), between, (head, arguments, tail), ..., end"""
+class ToolCallFormat:
+    """How a model writes the tool calls of one turn. The parts come in this order:
 
-    signs: tuple[str, ...]  # a chat template that has them all uses this format
+    start, (head, arguments, tail), between, (head, arguments, tail), ..., end
+    """
+
+    template_markers: tuple[str, ...]  # a chat template that has them all uses this format
     head: str
     tail: str = ""
     start: str = ""
     between: str = ""
     end: str = ""
-    tags: Tags | None = None
-    aside: str = ""  # a regular expression
-    ignored: tuple[str, ...] = ()  # marks that may stand around the calls
-    parallel: bool = True  # whether one turn can hold several calls
-    call_id: str | None = None  # the only kind of id that the model knows
+    tags: ArgumentTags | None = None  # None if the arguments are a JSON object
+    extra_pattern: str = ""  # the regular expression of `$extra`
+    ignored_markers: tuple[str, ...] = ()  # these may stand before or after the calls
+    allows_parallel: bool = True  # whether one turn can hold several calls
+    call_id_format: str | None = None  # set if the model knows only ids of this one form
 
     @property
     def trigger(self) -> str | None:
-        """The mark that announces calls. Without one, they can only be the whole answer."""
-        found = MARK.match(self.start + self.head)
-        return found and found[0]
+        """The marker that announces calls. Without one, calls can only be the whole answer."""
+        match = MARKER.match(self.start + self.head)
+        return match[0] if match else None
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """Write calls, each given as a tool's name and its arguments, as the model would."""
         texts = []
         for index, (name, arguments) in enumerate(calls):
             if self.tags:
-                body = "".join(self.tags.write(*pair) for pair in arguments.items())
+                body = "".join(self.tags.write(key, value) for key, value in arguments.items())
             else:
                 body = json.dumps(arguments, ensure_ascii=False)
-            texts.append(fill(self.head, name, str(index)) + body + fill(self.tail))
+            texts.append(fill_slots(self.head, name, str(index)) + body + fill_slots(self.tail))
         return self.start + self.between.join(texts) + self.end
 
 
-def fill(text: str, name: str = "", index: str = "$index") -> str:
-    return Template(text).substitute(name=name, index=index, aside="")
+def fill_slots(text: str, name: str = "", index: str = "$index") -> str:
+    """Fill the slots in a part of a format. `$extra` is dropped, and by default `$index` stays."""
+    return Template(text).substitute(name=name, index=index, extra="")
 
 
-_OBJECT = '{"name": "$name", "arguments": '
-_LIST = Calls((), _OBJECT, "$aside}", between=", ", end="]", aside=r',\s*"id":\s*"\w{0,64}"')
-_DEEPSEEK = Calls(
-    signs=("<｜tool▁call▁begin｜>",),
+_JSON_HEAD = '{"name": "$name", "arguments": '
+_JSON_LIST = ToolCallFormat(
+    template_markers=(),
+    head=_JSON_HEAD,
+    tail="$extra}",
+    between=", ",
+    end="]",
+    extra_pattern=r',\s*"id":\s*"\w{0,64}"',
+)
+_DEEPSEEK = ToolCallFormat(
+    template_markers=("<｜tool▁call▁begin｜>",),
     start="<｜tool▁calls▁begin｜>",
     head="<｜tool▁call▁begin｜>$name<｜tool▁sep｜>",
     tail="<｜tool▁call▁end｜>",
@@ -87,73 +105,85 @@ _DEEPSEEK = Calls(
 )
 _NINE_DIGITS = "{index:09d}"
 
-HERMES = Calls(("<tool_call>",), f"<tool_call>\n{_OBJECT}", "}\n</tool_call>", between="\n")
-# gpt-oss answers in messages, each with a header that names its channel and its recipient.
-HARMONY = Calls(
-    signs=("<|channel|>", "<|message|>"),
-    head="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
-    parallel=False,
+HERMES = ToolCallFormat(
+    template_markers=("<tool_call>",),
+    head=f"<tool_call>\n{_JSON_HEAD}",
+    tail="}\n</tool_call>",
+    between="\n",
 )
-HARMONY_THINKING = Thinking("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant")
-HARMONY_REPLY = "<|channel|>final<|message|>"
+# gpt-oss answers in messages, each with a header that names its channel and its recipient.
+HARMONY = ToolCallFormat(
+    template_markers=("<|channel|>", "<|message|>"),
+    head="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
+    allows_parallel=False,
+)
+HARMONY_REASONING = ReasoningFormat(
+    open="<|channel|>analysis<|message|>", close="<|end|>", separator="<|start|>assistant"
+)
+HARMONY_FINAL_HEADER = "<|channel|>final<|message|>"
 
-THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
-# The first whose signs a template has is taken.
-FORMATS = {
+REASONING_FORMATS = (ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]"))
+# The order matters: a model gets the first format whose markers its chat template has.
+TOOL_FORMATS = {
     "gpt-oss": HARMONY,
-    "qwen3.5": Calls(
-        signs=("<parameter=",),
+    "qwen3.5": ToolCallFormat(
+        template_markers=("<parameter=",),
         head="<tool_call>\n<function=$name>\n",
-        tags=Tags("<parameter=", ">", "\n", "\n</parameter>\n"),
+        tags=ArgumentTags("<parameter=", ">", "\n", "\n</parameter>\n"),
         tail="</function>\n</tool_call>",
         between="\n",
     ),
-    "glm-4.5": Calls(
-        signs=("</arg_key>\n<arg_value>",),
+    "glm-4.5": ToolCallFormat(
+        template_markers=("</arg_key>\n<arg_value>",),
         head="<tool_call>$name\n",
-        tags=Tags("<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n"),
+        tags=ArgumentTags("<arg_key>", "</arg_key>", "\n<arg_value>", "</arg_value>\n"),
         tail="</tool_call>",
         between="\n",
     ),
-    "glm": Calls(
-        signs=("<arg_key>",),
+    "glm": ToolCallFormat(
+        template_markers=("<arg_key>",),
         head="<tool_call>$name",
-        tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        tags=ArgumentTags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
         tail="</tool_call>",
     ),
     "hermes": HERMES,
     "deepseek-v3": replace(
         _DEEPSEEK,
-        signs=("<｜tool▁call▁begin｜>", "```json"),
+        template_markers=("<｜tool▁call▁begin｜>", "```json"),
         head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n",
         tail="\n```<｜tool▁call▁end｜>",
         between="\n",
     ),
     "deepseek-v3.1": _DEEPSEEK,
-    "kimi": Calls(
-        signs=("<|tool_calls_section_begin|>",),
+    "kimi": ToolCallFormat(
+        template_markers=("<|tool_calls_section_begin|>",),
         start="<|tool_calls_section_begin|>",
         head="<|tool_call_begin|>functions.$name:$index<|tool_call_argument_begin|>",
         tail="<|tool_call_end|>",
         end="<|tool_calls_section_end|>",
-        call_id="functions.{name}:{index}",
+        call_id_format="functions.{name}:{index}",
     ),
-    "mistral": Calls(
-        signs=("[ARGS]",),
-        head="[TOOL_CALLS]$name$aside[ARGS]",
-        aside=r"\[CALL_ID\]\w{0,64}",
-        call_id=_NINE_DIGITS,
+    "mistral": ToolCallFormat(
+        template_markers=("[ARGS]",),
+        head="[TOOL_CALLS]$name$extra[ARGS]",
+        extra_pattern=r"\[CALL_ID\]\w{0,64}",
+        call_id_format=_NINE_DIGITS,
     ),
     "mistral-list": replace(
-        _LIST, signs=("[TOOL_CALLS]",), start="[TOOL_CALLS][", call_id=_NINE_DIGITS
+        _JSON_LIST,
+        template_markers=("[TOOL_CALLS]",),
+        start="[TOOL_CALLS][",
+        call_id_format=_NINE_DIGITS,
     ),
-    "granite-list": replace(_LIST, signs=("<|tool_call|>",), start="<|tool_call|>["),
-    "llama": Calls(
-        signs=('"parameters": dictionary',),
+    "granite-list": replace(
+        _JSON_LIST, template_markers=("<|tool_call|>",), start="<|tool_call|>["
+    ),
+    "llama": ToolCallFormat(
+        template_markers=('"parameters": dictionary',),
         head='{"name": "$name", "parameters": ',
         tail="}",
         between="; ",
-        ignored=("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
-        parallel=False,
+        ignored_markers=("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
+        allows_parallel=False,
     ),
 }
