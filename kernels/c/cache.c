@@ -1,7 +1,8 @@
 // Conversion of rows to and from a cache's element type, and the `store` op.
+#include "cache.h"
+
 #include <math.h>
 
-#include "cache.h"
 #include "vector.h"
 
 // As in fp8.py.

@@ -21,12 +21,12 @@ typedef struct {
 } HeadPanel;
 
 // sums[rows] += left[rows][depth] @ right[depth]
-INLINE void add_tile(int rows, HeadPanel *sums, Operands factors) {
+INLINE void add_tile(int rows, HeadPanel *sums, Operands operands) {
     FloatVec registers[2 * TILE_ROWS];
     UNROLLED_FOR (int i = 0; i < 2 * rows; i++) {
         registers[i] = sums[i / 2].half[i % 2];
     }
-    accumulate(FLOAT32, rows, 2, registers, factors);
+    accumulate(FLOAT32, rows, 2, registers, operands);
     UNROLLED_FOR (int i = 0; i < 2 * rows; i++) {
         sums[i / 2].half[i % 2] = registers[i];
     }
@@ -35,14 +35,15 @@ INLINE void add_tile(int rows, HeadPanel *sums, Operands factors) {
 // Like `add_tile`, for any even number of rows.
 static void add_product(HeadPanel *sums, int64_t rows, const float *left, int64_t stride,
                         int64_t step, const HeadPanel *right, int64_t depth) {
-    StridedPtr walk = {(const char *)right, sizeof *right};
+    StridedPtr right_ptr = {(const char *)right, sizeof *right};
     int64_t r = 0;
     for (; r + TILE_ROWS <= rows; r += TILE_ROWS) {
         add_tile(TILE_ROWS, sums + r,
-                 (Operands){left + r * stride, stride, step, walk, walk, 0, depth});
+                 (Operands){left + r * stride, stride, step, right_ptr, right_ptr, 0, depth});
     }
     for (; r < rows; r += 2) {
-        add_tile(2, sums + r, (Operands){left + r * stride, stride, step, walk, walk, 0, depth});
+        add_tile(2, sums + r,
+                 (Operands){left + r * stride, stride, step, right_ptr, right_ptr, 0, depth});
     }
 }
 

@@ -18,9 +18,9 @@ typedef struct {
 } StridedPtr;
 
 typedef struct {
-    const float *left;  // [rows][depth]
-    int64_t left_stride;
-    int64_t left_step;     // floats to the next row, and to the next depth
+    const float *left;     // [rows][depth]
+    int64_t left_stride;   // floats to the next row
+    int64_t left_step;     // floats to the next depth
     StridedPtr right;      // [depth][columns]
     StridedPtr prefetch;   // only prefetched, so it may point anywhere
     int64_t panel_stride;  // bytes between panels, in `right` and in `prefetch`

@@ -57,9 +57,12 @@ INLINE uint32_t word_at(const char *bytes) {
     return word;
 }
 
-// For each of `count` dense rows, compute lanes that add up to sum((w[i] ^ w[i] >> 16) * (2 * i +
-// 1)). As in Fletcher's checksum, a sum of running sums weights each vector by its position, which
-// saves a multiplication for each vector.
+// For each of `count` dense rows, compute lanes that add up to
+//
+//     sum((w[i] ^ w[i] >> 16) * (2 * i + 1))
+//
+// As in Fletcher's checksum, a sum of running sums weights each vector by its position, which saves
+// a multiplication for each vector.
 INLINE void weighted_word_sums(int count, FloatVec *lanes, const char *rows, int64_t bytes,
                                const char *prefetch) {
     UintVec running[4] = {0};

@@ -36,7 +36,7 @@ def bits(tensor):
 def sliced(ops, values, dtype=None):
     """Copy `values` to the back end's device, into the middle of a wider buffer of NaN."""
     shape = [size + 2 for size in values.shape[:-1]] + [values.shape[-1] + 16]
-    buffer = torch.full(shape, torch.nan, dtype=dtype or ops.activation, device=ops.device)
+    buffer = torch.full(shape, torch.nan, dtype=dtype or ops.activation_dtype, device=ops.device)
     outer_slices = [slice(1, -1)] * (len(shape) - 1)
     inner = buffer[(*outer_slices, slice(8, -8))]
     return inner.copy_(values)
