@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -111,18 +111,6 @@ class Constraint:
         forked = copy.copy(self)
         forked._matcher = self._matcher.deep_copy()
         return forked
-
-    def valid_prefix(self, tokens: Sequence[int]) -> int:
-        """Count how many of these tokens `accept` would take in turn, without advancing.
-
-        Where the grammar forces the text, `allowed_mask` is stricter: it allows only the usual
-        tokenisation.
-        """
-        forked = self.fork()
-        for index, token in enumerate(tokens):
-            if not forked._advance(token):
-                return index
-        return len(tokens)
 
     def _advance(self, token: int) -> bool:
         if self._ended or not 0 <= token < self._vocab_size:

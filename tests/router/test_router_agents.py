@@ -13,6 +13,7 @@ from kvspan.core.errors import RequestError
 from kvspan.core.grammar import GrammarCompiler
 from kvspan.router.intake import grammar_check
 from support import chat_families, scripted
+from support.grammars import allows_tokens
 from support.scripted import EOS, MODEL, VOCAB_SIZE, deploy, ids, smollm2
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,11 +47,11 @@ def served(deployment):
 
 @pytest.fixture(scope="module")
 def allows():
-    grammars = GrammarCompiler(smollm2(), VOCAB_SIZE)
+    compiler = GrammarCompiler(smollm2(), VOCAB_SIZE)
 
     def allows(submit, text):
-        constraint = grammars.start(submit.sampling.grammar, submit.sampling.stop_token_ids)
-        return constraint.valid_prefix([*ids(text), EOS]) > len(ids(text))
+        constraint = compiler.start(submit.sampling.grammar, submit.sampling.stop_token_ids)
+        return allows_tokens(constraint, [*ids(text), EOS])
 
     return allows
 
@@ -59,13 +60,14 @@ def post(served, **body):
     return served.call("/v1/chat/completions", {"messages": HELLO} | body)
 
 
-def schema_format(schema, **more):
-    return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema} | more}
+def schema_format(schema, **extra):
+    return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema} | extra}
 
 
 def test_an_agents_loop_whole_and_streamed(served):
     served.decode.script = [*ids(f"Wait.\n{CALL % 'Oslo'}\n{CALL % 'Rome'}"), EOS]
-    completions, options = served.openai.chat.completions, dict(model=MODEL, tools=[STRICT], n=2)
+    completions = served.openai.chat.completions
+    options = dict(model=MODEL, tools=[STRICT], n=2)
     whole = completions.parse(messages=HELLO, **options)
     with completions.stream(messages=HELLO, **options) as stream:
         streamed = stream.get_final_completion()
@@ -134,7 +136,7 @@ def test_a_format_becomes_the_workers_grammar(served, allows, key, value, good, 
 
 
 def test_reasoning_is_a_field_of_its_own(monkeypatch):
-    model = chat_families.model("mistral")
+    model = chat_families.build_model("mistral")
     monkeypatch.setattr(scripted, "smollm2", lambda: model.folder)
     with deploy() as served:
         served.decode.script = model.ids(f"[THINK] Hm, so. [/THINK]Yes{chat_families.END}")
@@ -204,7 +206,7 @@ def test_bad_tools_and_schemas_name_their_cause_and_reach_no_worker(served):
     assert served.decode.submits.empty()
 
 
-def checkers():
+def checker_processes():
     children = psutil.Process().children()
     alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
     return [child for child in alive if "kvspan.router.intake.grammar_check" in child.cmdline()]
@@ -219,28 +221,36 @@ def test_a_schema_that_crashes_its_compiler_harms_nobody_else(served):
 
 
 def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(grammar_check, "SECONDS", 0.01)
-    model = chat_families.model("mistral")
-    check = grammar_check.GrammarCheck(model.tokenizer.as_json, model.size)
+    monkeypatch.setattr(grammar_check, "MAX_CPU_SECONDS", 0.01)
+    model = chat_families.build_model("mistral")
+    checker = grammar_check.GrammarChecker(model.tokenizer.as_json, model.vocab_size)
     with pytest.raises(RequestError, match=r"grammar: .* takes too long"):
-        asyncio.run(check.to_lark("grammar", "root ::= " + '"a" | ' * 100_000 + '"b"'))
+        asyncio.run(checker.to_lark("grammar", "root ::= " + '"a" | ' * 100_000 + '"b"'))
 
 
-def test_a_grammar_that_many_send_at_once_is_tried_once():
-    check, asked = grammar_check.GrammarCheck(str, 0), []
-    check._ask = lambda question: (time.sleep(0.01), asked.append(question), ("lark", None))[-1]
+def test_a_grammar_that_many_send_at_once_is_compiled_once():
+    queries = []
 
-    async def together():
-        return await asyncio.gather(*(check.to_lark("grammar", "same") for _ in range(8)))
+    def query_process(query):
+        time.sleep(0.01)
+        queries.append(query)
+        return "lark", None
 
-    assert asyncio.run(together()) == ["lark"] * 8 and len(asked) == 1
+    checker = grammar_check.GrammarChecker(tokenizer_json=str, vocab_size=0)
+    checker._query_process = query_process
+
+    async def convert_at_once():
+        return await asyncio.gather(*(checker.to_lark("grammar", "same") for _ in range(8)))
+
+    assert asyncio.run(convert_at_once()) == ["lark"] * 8 and len(queries) == 1
 
 
-def test_other_requests_go_on_while_a_schema_compiles(served):
+def test_other_requests_continue_while_a_schema_compiles(served):
     known = schema_format({"const": "known"})
     post(served, response_format=known)
     with ThreadPoolExecutor() as pool:
-        for checker in (stopped := checkers()):
+        stopped = checker_processes()
+        for checker in stopped:
             checker.suspend()
         try:
             slow = pool.submit(post, served, response_format=schema_format({"const": "new"}))

@@ -1,4 +1,4 @@
-"""What requests give a worker, and what replies hold, over real sockets."""
+"""The OpenAI API over real sockets: what a request sends to a worker, and what comes back."""
 
 import subprocess
 import sys
@@ -7,15 +7,17 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvspan.core.messages import SamplingParams
-from support import openai_fixture as asking
+from support import openai_fixture
 from support.openai_fixture import HELLO, TEXT, chat, complete
 from support.scripted import EOS, MAX_MODEL_LEN, TOKENIZER_SIZE, VOCAB_SIZE, ids, logprob, smollm2
 
-deployment, served = asking.deployment, asking.served
+deployment = openai_fixture.deployment
+served = openai_fixture.served
 
 
 def test_a_completion_is_the_same_whole_and_streamed(served):
-    script, options = served.decode.script, dict(logprobs=2, extra={"return_token_ids": True})
+    script = served.decode.script
+    options = dict(logprobs=2, extra={"return_token_ids": True})
     reply = complete(served, **options)
     (whole,) = reply.choices
     assert (whole.text, whole.finish_reason) == (TEXT, "stop")
@@ -34,7 +36,8 @@ def test_a_completion_is_the_same_whole_and_streamed(served):
     parts = [chunk.choices[0] for chunk in chunks]
     assert "".join(part.text for part in parts) == TEXT
     assert [token for part in parts for token in part.token_ids] == script
-    assert [at for part in parts for at in part.logprobs.text_offset] == whole.logprobs.text_offset
+    offsets = [offset for part in parts for offset in part.logprobs.text_offset]
+    assert offsets == whole.logprobs.text_offset
     assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
     assert (last.choices, last.usage) == ([], reply.usage)
 
@@ -102,39 +105,39 @@ def test_a_reply_says_what_was_cached_and_where_it_went(served):
 
 def test_continuous_usage_counts_what_has_been_sent(served):
     options = {"include_usage": True, "continuous_usage_stats": True}
-    sent = 0
-    for chunk in chat(
-        served, stream=True, stream_options=options, extra={"return_token_ids": True}
-    ):
-        sent += sum(len(choice.token_ids) for choice in chunk.choices)
-        assert chunk.usage.completion_tokens == sent
-    assert sent == len(served.decode.script)
+    chunks = chat(served, stream=True, stream_options=options, extra={"return_token_ids": True})
+    num_sent = 0
+    for chunk in chunks:
+        num_sent += sum(len(choice.token_ids) for choice in chunk.choices)
+        assert chunk.usage.completion_tokens == num_sent
+    assert num_sent == len(served.decode.script)
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_echo_scores_the_prompt(served, as_ids):
+def test_echo_returns_the_prompts_logprobs(served, as_ids):
     text = "<|im_start|>Où est 🦜?"
-    prompt, script = ids(text), served.decode.script
+    prompt = ids(text)
+    script = served.decode.script
     options = dict(prompt=prompt if as_ids else text, echo=True, logprobs=1)
     (whole,) = complete(served, **options).choices
     assert served.decode.submitted().sampling.prompt_logprobs
-    scores = whole.logprobs
+    logprobs = whole.logprobs
     assert whole.text == text + TEXT
-    assert scores.token_logprobs == [None, *map(logprob, prompt[1:] + script)]
-    assert [top is None for top in scores.top_logprobs] == [
-        s is None for s in scores.token_logprobs
-    ]
-    for label, offset in zip(scores.tokens[:-1], scores.text_offset, strict=False):
+    assert logprobs.token_logprobs == [None, *map(logprob, prompt[1:] + script)]
+    has_no_logprob = [value is None for value in logprobs.token_logprobs]
+    assert [top is None for top in logprobs.top_logprobs] == has_no_logprob
+    for label, offset in zip(logprobs.tokens[:-1], logprobs.text_offset, strict=False):
         assert label.startswith("bytes:") or whole.text.startswith(label, offset)
 
     parts = [chunk.choices[0] for chunk in complete(served, stream=True, **options)]
     assert "".join(part.text for part in parts) == whole.text
-    assert [at for part in parts for at in part.logprobs.text_offset] == scores.text_offset
+    offsets = [offset for part in parts for offset in part.logprobs.text_offset]
+    assert offsets == logprobs.text_offset
 
     reply = complete(served, max_tokens=0, **options)
     (only,) = reply.choices
     assert (only.text, only.finish_reason, reply.usage.completion_tokens) == (text, "length", 0)
-    assert only.logprobs.token_logprobs == scores.token_logprobs[: len(prompt)]
+    assert only.logprobs.token_logprobs == logprobs.token_logprobs[: len(prompt)]
 
 
 def test_echo_without_logprobs_leaves_the_cache_in_use(served):
@@ -157,7 +160,8 @@ def test_tokenize_agrees_with_what_workers_get(served):
         ("/v1/chat/completions", {"messages": HELLO, "tools": [tool]}),
     ]:
         served.call(path, body)
-        prompt, reply = served.decode.submitted().prompt, served.call("/tokenize", body)[1]
+        prompt = served.decode.submitted().prompt
+        reply = served.call("/tokenize", body)[1]
         assert (reply["tokens"], reply["count"]) == (prompt, len(prompt))
     body = {"prompt": " a" * 5000 + "<|im_end|>" + TEXT, "return_token_strs": True}
     reply = served.call("/tokenize", body)[1]
@@ -175,7 +179,7 @@ def test_tokenize_agrees_with_what_workers_get(served):
         assert (status, reply["error"]["param"]) == (400, field)
 
 
-def test_options_left_open(served):
+def test_omitted_options_get_their_defaults(served):
     served.call("/v1/completions", {"prompt": "Hi", "top_k": -1})
     served.call("/v1/completions", {"prompt": [5] * (MAX_MODEL_LEN - 3), "top_k": 2**31 - 1})
     list(served.client.generate("Hi"))
@@ -187,7 +191,7 @@ def test_options_left_open(served):
 
 @pytest.mark.parametrize("prompts", [["a", "b"], [ids("a"), ids("b")]])
 def test_prompts_times_n(served, prompts):
-    served.decode.script = lambda s: [*s.prompt, *ids(str(s.sampling.choice)), EOS]
+    served.decode.script = lambda submit: [*submit.prompt, *ids(str(submit.sampling.choice)), EOS]
     expected = ["a0", "a1", "a2", "b0", "b1", "b2"]
     reply = complete(served, prompts, n=3)
     assert [(c.index, c.text) for c in reply.choices] == list(enumerate(expected))

@@ -22,29 +22,39 @@ from kvspan.router.auth import check_security_settings, load_tls_credentials
 from kvspan.router.client import Client, bearer_metadata, open_channel
 from support.scripted import EOS, WAIT, deploy, ids, wait_until
 
-KEY, TOKEN = "client-key", "admin-token"
+KEY = "client-key"
+TOKEN = "admin-token"
 
 
-def self_signed(folder, name, password=None):
+def write_self_signed(folder, name, password=None):
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    now = datetime.datetime.now(datetime.UTC)
+    day = datetime.timedelta(days=1)
     names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(names, False).sign(key, hashes.SHA256())
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    lock = serialization.NoEncryption()
+    builder = x509.CertificateBuilder(
+        issuer_name=subject,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=1,
+        not_valid_before=now - day,
+        not_valid_after=now + day,
+    )
+    certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    key_format = serialization.PrivateFormat.PKCS8
+    encryption = serialization.NoEncryption()
     if password:
-        lock = serialization.BestAvailableEncryption(password)
+        encryption = serialization.BestAvailableEncryption(password)
     files = {"tls_certificate": folder / f"{name}.crt", "tls_key": folder / f"{name}.key"}
     files["tls_certificate"].write_bytes(certificate.public_bytes(pem))
-    files["tls_key"].write_bytes(key.private_bytes(pem, form, lock))
+    files["tls_key"].write_bytes(key.private_bytes(pem, key_format, encryption))
     return files
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    files = self_signed(tmp_path_factory.mktemp("tls"), "router")
+    files = write_self_signed(tmp_path_factory.mktemp("tls"), "router")
     with deploy(api_key=KEY, admin_token=TOKEN, **files) as served:
         served.ca = files["tls_certificate"]
         served.decode.script = [*ids("one"), EOS]
@@ -57,14 +67,17 @@ def https(served, path, body=None, authorization=None):
         "127.0.0.1", served.http_port, timeout=WAIT, context=context
     )
     headers = {"Authorization": authorization} if authorization else {}
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+    if body:
+        connection.request("POST", path, json.dumps(body), headers)
+    else:
+        connection.request("GET", path, headers=headers)
     reply = connection.getresponse()
     result = reply.status, reply.read()
     connection.close()
     return result
 
 
-def test_http_needs_the_key_everywhere_but_for_health_and_the_empty_page(served):
+def test_http_needs_the_key_everywhere_except_health_and_the_static_page(served):
     calls = [("/v1/completions", {"prompt": "Hi"}), ("/v1/models", None), ("/status", None)]
     for path, body in [*calls, ("/metrics", None)]:
         for wrong in (None, KEY, f"Basic {KEY}", f"Bearer {KEY}x", f"Bearer {TOKEN}", "Bearer é"):
@@ -80,16 +93,12 @@ def test_every_grpc_method_needs_its_own_secret(served):
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
         listing = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
-        ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
-        names = {
-            service.name
-            for service in next(
-                ask(listing, metadata=bearer_metadata(KEY))
-            ).list_services_response.service
-        }
+        reflect = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+        response = next(reflect(listing, metadata=bearer_metadata(KEY)))
+        names = {service.name for service in response.list_services_response.service}
         assert names >= {"kvspan.v1.Router", "kvspan.v1.Admin"}
 
-        def code(path, secret):
+        def status_code(path, secret):
             call = channel.stream_stream(path)(
                 iter([b""]), metadata=bearer_metadata(secret), timeout=0.5
             )
@@ -103,8 +112,9 @@ def test_every_grpc_method_needs_its_own_secret(served):
             right, wrong = (TOKEN, KEY) if name == "kvspan.v1.Admin" else (KEY, TOKEN)
             for method in descriptor_pool.Default().FindServiceByName(name).methods:
                 path = f"/{name}/{method.name}"
-                assert code(path, None) == code(path, wrong) == grpc.StatusCode.UNAUTHENTICATED
-                assert code(path, right) != grpc.StatusCode.UNAUTHENTICATED
+                assert status_code(path, None) == grpc.StatusCode.UNAUTHENTICATED
+                assert status_code(path, wrong) == grpc.StatusCode.UNAUTHENTICATED
+                assert status_code(path, right) != grpc.StatusCode.UNAUTHENTICATED
     with Client(served.address, api_key=KEY, tls=served.ca) as client:
         assert "".join(reply.text for reply in client.generate("Hi")) == "one"
 
@@ -128,7 +138,8 @@ def test_only_loopback_is_served_without_a_key():
 
 
 def test_unusable_secrets_and_certificates_are_named(tmp_path):
-    good, other = self_signed(tmp_path, "good"), self_signed(tmp_path, "other")
+    good = write_self_signed(tmp_path, "good")
+    other = write_self_signed(tmp_path, "other")
     for cause, values in [
         ("api_key: must be printable", {"api_key": "clé"}),
         ("admin_token: must be printable", {"admin_token": "two words"}),
@@ -136,7 +147,7 @@ def test_unusable_secrets_and_certificates_are_named(tmp_path):
         ("both or neither", {"tls_key": good["tls_key"]}),
         ("No such file", good | {"tls_key": tmp_path / "missing"}),
         ("not a PEM certificate and its key", good | {"tls_key": other["tls_key"]}),
-        ("is encrypted", self_signed(tmp_path, "locked", b"password")),
+        ("is encrypted", write_self_signed(tmp_path, "locked", b"password")),
     ]:
         with pytest.raises(ConfigError, match=cause):
             check_security_settings(RouterSettings(**values))

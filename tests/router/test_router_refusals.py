@@ -8,13 +8,15 @@ import pytest
 
 from kvspan.router.http.fields import MAX_DEPTH
 from kvspan.router.intake.processor import MAX_REQUEST_BYTES
-from support import openai_fixture as asking
+from support import openai_fixture
 from support.openai_fixture import HELLO, TEXT, chat, complete
 from support.scripted import MAX_MODEL_LEN, MODEL, VOCAB_SIZE, WAIT, deploy, read
 
-deployment, served = asking.deployment, asking.served
+deployment = openai_fixture.deployment
+served = openai_fixture.served
 
-NAN, INFINITY = float("nan"), float("inf")
+NAN = float("nan")
+INFINITY = float("inf")
 WRONG_ANYWHERE = {
     "max_tokens": [0, -1, True, 1.5, "3", MAX_MODEL_LEN, 10**30],
     "max_completion_tokens": [0, MAX_MODEL_LEN],
@@ -72,27 +74,25 @@ WRONG_MESSAGES = [
 
 
 def test_bad_requests_name_their_field_and_reach_no_worker(served):
-    plain, talk = (
-        ("/v1/completions", {"prompt": "Hi"}),
-        ("/v1/chat/completions", {"messages": HELLO}),
-    )
+    completion_api = ("/v1/completions", {"prompt": "Hi"})
+    chat_api = ("/v1/chat/completions", {"messages": HELLO})
     cases = [
         (api, field, {field: value})
-        for api in (plain, talk)
+        for api in (completion_api, chat_api)
         for field, values in WRONG_ANYWHERE.items()
         for value in values
     ]
-    cases += [(plain, "prompt", {"prompt": prompt}) for prompt in WRONG_PROMPTS]
-    cases += [(talk, field, {"messages": messages}) for field, messages in WRONG_MESSAGES]
-    cases += [(plain, "logprobs", {"logprobs": count}) for count in (True, -1, 21)]
+    cases += [(completion_api, "prompt", {"prompt": prompt}) for prompt in WRONG_PROMPTS]
+    cases += [(chat_api, field, {"messages": messages}) for field, messages in WRONG_MESSAGES]
+    cases += [(completion_api, "logprobs", {"logprobs": count}) for count in (True, -1, 21)]
     cases += [
-        (talk, "logprobs", {"logprobs": 1}),
-        (talk, "top_logprobs", {"top_logprobs": 1}),
-        (talk, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
-        (talk, "max_completion_tokens", {"max_tokens": 1, "max_completion_tokens": 2}),
-        (plain, "min_tokens", {"max_tokens": 1, "min_tokens": 2}),
-        (plain, "stop_token_ids", {"stop_token_ids": [*range(257)]}),
-        (plain, "stream_options.other", {"stream_options": {"other": True}}),
+        (chat_api, "logprobs", {"logprobs": 1}),
+        (chat_api, "top_logprobs", {"top_logprobs": 1}),
+        (chat_api, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
+        (chat_api, "max_completion_tokens", {"max_tokens": 1, "max_completion_tokens": 2}),
+        (completion_api, "min_tokens", {"max_tokens": 1, "min_tokens": 2}),
+        (completion_api, "stop_token_ids", {"stop_token_ids": [*range(257)]}),
+        (completion_api, "stream_options.other", {"stream_options": {"other": True}}),
     ]
     for (path, good), field, wrong in cases:
         status, reply = served.call(path, good | {"stream": True} | wrong)
@@ -163,8 +163,8 @@ def test_endless_headers_are_cut_off(served):
     assert complete(served, extra_headers={"x-long": "a" * 60_000}).choices[0].text == TEXT
 
 
-def test_an_offer_of_http2_is_passed_over(served, caplog):
-    """Java's client and `curl --http2` make it with each request in the clear."""
+def test_an_offer_of_http2_is_ignored(served, caplog):
+    """Java's client and `curl --http2` offer an upgrade with every request that is not over TLS."""
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
     assert complete(served, extra_headers=offer).choices[0].text == TEXT
     served.decode.reset()

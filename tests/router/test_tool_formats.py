@@ -1,4 +1,4 @@
-"""Each family's chat format: writing prompts, reading answers, and forcing them."""
+"""Each family's tool format: rendering prompts, parsing answers, and constraining by grammar."""
 
 import json
 import random
@@ -15,11 +15,13 @@ from kvspan.core.options import StructuredOutput
 from kvspan.router.intake.grammar_writer import write_grammar
 from kvspan.router.text.conversation import Conversation, Tool
 from kvspan.router.text.detokenizer import IncrementalDetokenizer
-from kvspan.router.text.tool_parser import AnswerParser
-from support.chat_families import CALLS, END, FAMILIES, TOOLS, model
+from kvspan.router.text.tool_parser import ResponseParser
+from support.chat_families import CALLS, END, FAMILIES, TOOLS, build_model
+from support.grammars import allows_tokens
 
 HELLO = [{"role": "user", "content": "Hello"}]
-AUTO, FORCED = Conversation(HELLO, TOOLS), Conversation(HELLO, TOOLS, TOOLS)
+AUTO = Conversation(HELLO, TOOLS)
+FORCED = Conversation(HELLO, TOOLS, forced_tools=TOOLS)
 STRICT = Conversation(HELLO, tuple(replace(tool, strict=True) for tool in TOOLS))
 SCHEMA = {
     "type": "object",
@@ -27,69 +29,88 @@ SCHEMA = {
     "required": ["text", "sure"],
     "additionalProperties": False,
 }
-SHAPE = StructuredOutput("json_schema", json.dumps(SCHEMA))
-REPLY = "<|channel|>final<|message|>"
+JSON_OUTPUT = StructuredOutput("json_schema", json.dumps(SCHEMA))
+FINAL_HEADER = "<|channel|>final<|message|>"
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
-def form_of(name, chat, shaped=False):
-    template = model(name).template
-    return template.form(chat, template.render(chat), shaped)
+def syntax_of(name, chat, structured=False):
+    template = build_model(name).template
+    return template.response_syntax(chat, template.render(chat), has_structured_output=structured)
 
 
-def parse(form, pieces):
-    """Reasoning, content, calls, and whether those are complete."""
-    parser, reasoning, content, calls = AnswerParser(form), "", "", []
-    for place, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, last=place == len(pieces))
-        reasoning, content = reasoning + parts.reasoning, content + parts.content
-        for call in parts.calls:
+def parse_chunks(syntax, chunks):
+    """Return the reasoning, the content, the calls, and whether the calls are complete."""
+    parser = ResponseParser(syntax)
+    reasoning = ""
+    content = ""
+    calls = []
+    for count, chunk in enumerate(chunks, 1):
+        delta = parser.feed(chunk, is_last=count == len(chunks))
+        reasoning += delta.reasoning
+        content += delta.content
+        for call in delta.calls:
             if call.name is not None:
                 calls.append([call.name, ""])
             assert call.index == len(calls) - 1
             calls[-1][1] += call.arguments
-    return reasoning, content, calls, parser.called
+    return reasoning, content, calls, parser.has_complete_calls
 
 
-def read(name, tokens, chat=AUTO, shaped=False):
-    """As the router does, token by token."""
-    served, form = model(name), form_of(name, chat, shaped)
-    tokens = served.ids(tokens) if isinstance(tokens, str) else tokens
-    text = IncrementalDetokenizer(served.tokenizer, (), True, served.template.marks(form))
-    pieces = [*(text.add(token, may_stop=False) for token in tokens), text.flush()]
-    reasoning, content, calls, called = result = parse(form, pieces)
-    assert result == parse(form, ["".join(pieces)])
-    return reasoning, content, [(n, json.loads(a) if called else a) for n, a in calls]
+def parse_answer(name, answer, chat=AUTO, structured=False):
+    """Detokenise and parse a text or a list of ids token by token, as the router does."""
+    family_model = build_model(name)
+    syntax = syntax_of(name, chat, structured)
+    tokens = family_model.ids(answer) if isinstance(answer, str) else answer
+    detokenizer = IncrementalDetokenizer(
+        family_model.tokenizer,
+        stop=(),
+        starts_text=True,
+        shown_special_ids=family_model.template.marker_ids(syntax),
+    )
+    chunks = [detokenizer.add(token, may_stop=False) for token in tokens]
+    chunks.append(detokenizer.flush())
+    result = parse_chunks(syntax, chunks)
+    assert result == parse_chunks(syntax, ["".join(chunks)])
+    reasoning, content, calls, complete = result
+    return (
+        reasoning,
+        content,
+        [(tool, json.loads(text) if complete else text) for tool, text in calls],
+    )
 
 
-def constraint(name, chat, shape=None):
-    served = model(name)
-    grammar = write_grammar(shape, form_of(name, chat, bool(shape)), served.tokenizer.added_tokens)
-    return served.grammars.start(grammar, served.ids(END))
+def start_constraint(name, chat, output=None):
+    family_model = build_model(name)
+    syntax = syntax_of(name, chat, structured=output is not None)
+    grammar = write_grammar(output, syntax, family_model.tokenizer.added_tokens)
+    return family_model.compiler.start(grammar, family_model.ids(END))
 
 
-def allows(name, chat, text, shape=None):
-    tokens = model(name).ids(text + END)
-    return constraint(name, chat, shape).valid_prefix(tokens) == len(tokens)
+def allows(name, chat, text, output=None):
+    return allows_tokens(start_constraint(name, chat, output), build_model(name).ids(text + END))
 
 
-def walk(name, chat, seed, shape=None):
-    """A random answer within the grammar. It leans to marks and to closing what is open."""
-    served, state, draw = model(name), constraint(name, chat, shape), random.Random(seed)
-    weights = np.ones(served.size)
-    weights[[*served.tokenizer.added_tokens.values(), *served.ids('"]},<')]] = 30
-    closers = [served.ids(text) for text in ("</parameter>", "<tool_call>", "</think>")]
+def sample_answer(name, chat, seed, output=None):
+    """Sample an answer that the grammar allows, with a bias to markers and closing brackets."""
+    family_model = build_model(name)
+    vocab_size = family_model.vocab_size
+    constraint = start_constraint(name, chat, output)
+    rng = random.Random(seed)
+    weights = np.ones(vocab_size)
+    weights[[*family_model.tokenizer.added_tokens.values(), *family_model.ids('"]},<')]] = 30
+    markers = [family_model.ids(text) for text in ("</parameter>", "<tool_call>", "</think>")]
     tokens = []
-    while served.ids(END)[0] not in tokens[-1:]:
-        bits = np.unpackbits(np.frombuffer(state.allowed_mask(), np.uint8), bitorder="little")
-        step = draw.choices(range(served.size), weights * bits[: served.size])
-        closer = draw.choice(closers)
-        if draw.random() < 0.2 and state.valid_prefix(closer) == len(closer):
-            step = closer
-        for token in step:
-            state.accept(token)
-        tokens += step
+    while family_model.ids(END)[0] not in tokens[-1:]:
+        bits = np.unpackbits(np.frombuffer(constraint.allowed_mask(), np.uint8), bitorder="little")
+        next_tokens = rng.choices(range(vocab_size), weights * bits[:vocab_size])
+        marker = rng.choice(markers)
+        if rng.random() < 0.2 and allows_tokens(constraint, marker):
+            next_tokens = marker
+        for token in next_tokens:
+            constraint.accept(token)
+        tokens += next_tokens
         assert len(tokens) < 5000
     return tokens[:-1]
 
@@ -100,58 +121,65 @@ def check_calls(calls):
 
 
 @every_family
-def test_a_familys_answer_is_read_and_its_grammar_allows_it(name):
+def test_a_familys_answer_is_parsed_and_its_grammar_allows_it(name):
     family = FAMILIES[name]
-    text, calls = family.thought + family.answer, CALLS[: 1 if name in ("llama", "gpt-oss") else 2]
-    assert model(name).template.calls.write(calls) == family.answer
+    text = family.reasoning + family.answer
+    calls = CALLS[:1] if name in ("llama", "gpt-oss") else CALLS
+    assert build_model(name).template.tool_format.write(calls) == family.answer
     for chat in (AUTO, FORCED, STRICT):
-        assert read(name, text, chat) == ("Hm" if family.thought else "", "", calls)
+        assert parse_answer(name, text, chat) == ("Hm" if family.reasoning else "", "", calls)
         assert chat is AUTO or allows(name, chat, text)
     assert not allows(name, STRICT, text.replace("[1, 2]", "[1, 2, 3]"))
-    assert not allows(name, Conversation(HELLO, TOOLS, TOOLS[1:]), text)
-    assert allows(name, replace(FORCED, parallel=False), text) == (len(calls) == 1)
-    assert read(name, text, replace(AUTO, parallel=False))[2] == calls[:1]
+    assert not allows(name, Conversation(HELLO, TOOLS, forced_tools=TOOLS[1:]), text)
+    assert allows(name, replace(FORCED, parallel_tool_calls=False), text) == (len(calls) == 1)
+    assert parse_answer(name, text, replace(AUTO, parallel_tool_calls=False))[2] == calls[:1]
 
 
 @every_family
 def test_plain_text_stays_as_it_is(name):
-    family, text = FAMILIES[name], "So [1] <b>{x}</b>\n\n is all. \n"
-    answer = family.thought + (REPLY if name == "gpt-oss" else "") + text
+    family = FAMILIES[name]
+    text = "So [1] <b>{x}</b>\n\n is all. \n"
+    answer = family.reasoning + (FINAL_HEADER if name == "gpt-oss" else "") + text
     for chat in (Conversation(HELLO), AUTO):
-        assert read(name, answer, chat) == ("Hm" if family.thought else "", text, [])
+        assert parse_answer(name, answer, chat) == ("Hm" if family.reasoning else "", text, [])
     assert allows(name, STRICT, answer) and not allows(name, FORCED, answer)
 
 
 @every_family
 @settings(max_examples=60)
 @given(data=st.data())
-def test_any_cut_of_any_text_reads_as_the_whole(name, data):
+def test_any_text_parses_the_same_however_it_is_chunked(name, data):
     family = FAMILIES[name]
-    text = family.thought + family.answer
-    scraps = st.sampled_from([*(family.special + " " + family.plain).split(), *' \n"\\{}[<a', text])
+    text = family.reasoning + family.answer
+    markers = [*family.special_tokens.split(), *family.added_tokens.split()]
+    scraps = st.sampled_from([*markers, *' \n"\\{}[<a', text])
     for _ in range(data.draw(st.integers(0, 4))):
-        at, lost = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 9, 999]))
-        text = text[:at] + data.draw(scraps) + text[at + lost :]
+        start = data.draw(st.integers(0, len(text)))
+        num_cut = data.draw(st.sampled_from([0, 1, 9, 999]))
+        text = text[:start] + data.draw(scraps) + text[start + num_cut :]
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
-    chat, shaped = (
-        data.draw(st.sampled_from([AUTO, FORCED, Conversation(HELLO)])),
-        data.draw(st.booleans()),
+    chat = data.draw(st.sampled_from([AUTO, FORCED, Conversation(HELLO)]))
+    structured = data.draw(st.booleans())
+    syntax = syntax_of(name, chat, structured)
+    whole = parse_chunks(syntax, [text])
+    assert parse_chunks(syntax, [*text, ""]) == whole
+    assert (
+        parse_chunks(syntax, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
+        == whole
     )
-    form = form_of(name, chat, shaped)
-    whole = parse(form, [text])
-    assert parse(form, [*text, ""]) == whole
-    assert parse(form, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]) == whole
 
 
 @every_family
-def test_whatever_a_grammar_allows_reads_as_what_was_asked_for(name):
+def test_whatever_a_grammar_allows_parses_as_what_was_asked_for(name):
     for seed in range(8):
-        _, content, calls = read(name, walk(name, FORCED, seed), FORCED)
+        _, content, calls = parse_answer(name, sample_answer(name, FORCED, seed), FORCED)
         assert calls and not content
         check_calls(calls)
-        check_calls(read(name, walk(name, STRICT, seed), STRICT)[2])
+        check_calls(parse_answer(name, sample_answer(name, STRICT, seed), STRICT)[2])
         for chat in (Conversation(HELLO), AUTO):
-            _, content, calls = read(name, walk(name, chat, seed, SHAPE), chat, shaped=True)
+            _, content, calls = parse_answer(
+                name, sample_answer(name, chat, seed, JSON_OUTPUT), chat, structured=True
+            )
             assert bool(calls) != bool(content) and (chat.tools or content)
             check_calls(calls)
             if content:
@@ -159,22 +187,23 @@ def test_whatever_a_grammar_allows_reads_as_what_was_asked_for(name):
 
 
 @every_family
-def test_a_shaped_reply_may_quote_a_call(name):
+def test_structured_output_may_quote_a_call(name):
     text = json.dumps({"text": "<tool_call>get</tool_call><|end|>", "sure": True})
-    before = FAMILIES[name].thought + (REPLY if name == "gpt-oss" else "")
-    assert parse(form_of(name, AUTO, shaped=True), [before + text])[1:3] == (text, [])
+    before = FAMILIES[name].reasoning + (FINAL_HEADER if name == "gpt-oss" else "")
+    assert parse_chunks(syntax_of(name, AUTO, structured=True), [before + text])[1:3] == (text, [])
 
 
 @every_family
 def test_arguments_stream_and_a_call_that_is_cut_short_is_not_complete(name):
     family = FAMILIES[name]
-    text = family.thought + family.answer.partition("🦜")[0]
-    (piece,) = AnswerParser(form_of(name, AUTO)).feed(text, last=False).calls
-    assert (piece.name, piece.arguments) == ("get_weather", '{"city": "Où \\"}\\\\ ')
-    assert parse(form_of(name, AUTO), [text])[2:] == ([[piece.name, piece.arguments]], False)
+    text = family.reasoning + family.answer.partition("🦜")[0]
+    (call,) = ResponseParser(syntax_of(name, AUTO)).feed(text, is_last=False).calls
+    assert (call.name, call.arguments) == ("get_weather", '{"city": "Où \\"}\\\\ ')
+    assert parse_chunks(syntax_of(name, AUTO), [text])[2:] == ([[call.name, call.arguments]], False)
 
 
-GET, PARIS = ("get", {}), ("get_weather", {"city": "Paris"})
+GET = ("get", {})
+PARIS = ("get_weather", {"city": "Paris"})
 _PARIS = '{"city": "Paris"}'
 
 
@@ -206,11 +235,11 @@ _PARIS = '{"city": "Paris"}'
             "Wait.",
             [GET],
         ),
-        ("gpt-oss", f"{REPLY}Yes<|end|><|start|>assistant<|channel|>fin", "Yes", []),
+        ("gpt-oss", f"{FINAL_HEADER}Yes<|end|><|start|>assistant<|channel|>fin", "Yes", []),
     ],
 )  # fmt: skip
-def test_other_ways_in_which_models_write(name, text, content, calls):
-    assert read(name, text) == ("", text if content is None else content, calls)
+def test_irregular_calls_and_text_that_resembles_a_call(name, text, content, calls):
+    assert parse_answer(name, text) == ("", text if content is None else content, calls)
 
 
 @pytest.mark.parametrize(
@@ -234,18 +263,19 @@ def test_other_ways_in_which_models_write(name, text, content, calls):
 def test_a_tagged_argument_takes_its_type_from_the_schema(schema, text, value):
     chat = Conversation(HELLO, (Tool("f", "", {"properties": {"x": schema}}),))
     answer = f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>"
-    assert read("qwen3.5", answer, chat)[2] == [("f", {"x": value})]
+    assert parse_answer("qwen3.5", answer, chat)[2] == [("f", {"x": value})]
 
 
 def test_a_forced_tagged_argument_may_quote_its_closing_tag():
     tools = (Tool("f", "", {"properties": {"x": {"type": "array"}}, "required": ["x"]}),)
     answer = '</think><tool_call>\n<function=f>\n<parameter=x>\n["</parameter>"]\n</parameter>\n'
-    answer, chat = answer + "</function>\n</tool_call>", Conversation(HELLO, tools, tools)
+    answer += "</function>\n</tool_call>"
+    chat = Conversation(HELLO, tools, forced_tools=tools)
     assert allows("qwen3.5", chat, answer)
-    assert read("qwen3.5", answer, chat)[2] == [("f", {"x": ["</parameter>"]})]
+    assert parse_answer("qwen3.5", answer, chat)[2] == [("f", {"x": ["</parameter>"]})]
     tools = (Tool("f", "", {"minProperties": 1}),)
     with pytest.raises(RequestError, match=r"tools: f: .* cannot enforce minProperties"):
-        constraint("qwen3.5", Conversation(HELLO, tools, tools))
+        start_constraint("qwen3.5", Conversation(HELLO, tools, forced_tools=tools))
 
 
 def test_a_tagged_arguments_references_point_into_its_tool():
@@ -260,13 +290,17 @@ def test_a_tagged_arguments_references_point_into_its_tool():
         ({"a/b": 1.5}, False),
         ({"next": {"n": []}}, False),
     ]:
-        answer = "</think>" + model("glm-5").template.calls.write([("f", arguments)])
-        assert allows("glm-5", Conversation(HELLO, tools, tools), answer) == valid
+        answer = "</think>" + build_model("glm-5").template.tool_format.write([("f", arguments)])
+        assert allows("glm-5", Conversation(HELLO, tools, forced_tools=tools), answer) == valid
 
 
 def test_space_between_json_tokens_is_bounded():
-    assert allows("smollm2", Conversation(HELLO), '{\n  "text": "a",\n  "sure": true\n}', SHAPE)
-    assert not allows("smollm2", Conversation(HELLO), '{\n\n\n"text": "a", "sure": true}', SHAPE)
+    assert allows(
+        "smollm2", Conversation(HELLO), '{\n  "text": "a",\n  "sure": true\n}', JSON_OUTPUT
+    )
+    assert not allows(
+        "smollm2", Conversation(HELLO), '{\n\n\n"text": "a", "sure": true}', JSON_OUTPUT
+    )
 
 
 @every_family
@@ -281,7 +315,7 @@ def test_the_prompt_holds_the_tools_and_every_earlier_call_and_result(name):
         {"role": "tool", "content": "Sunny", "tool_call_id": "call_0"},
         {"role": "tool", "content": "Rainy", "tool_call_id": "call_1"},
     ]
-    template = model(name).template
+    template = build_model(name).template
     prompt = template.render(Conversation(messages, TOOLS))
     for text in ("The forecast", "Hello", "Paris", "Rome", "Sunny", "Rainy"):
         assert prompt.count(text) == 1
@@ -294,18 +328,17 @@ def test_the_prompt_holds_the_tools_and_every_earlier_call_and_result(name):
         assert "(tool" not in prompt and prompt.count("(user") == 2
 
 
-def test_an_open_turn_goes_on_where_it_stopped():
+def test_an_open_turn_continues_where_it_stopped():
     for so_far, expected in [("<think>So", ("far", "Yes")), ("So", ("", " far</think>Yes"))]:
         chat = Conversation([*HELLO, {"role": "assistant", "content": so_far}], ending="open turn")
-        assert model("qwen3").template.render(chat).endswith(so_far)
-        assert read("qwen3", " far</think>Yes", chat)[:2] == expected
+        assert build_model("qwen3").template.render(chat).endswith(so_far)
+        assert parse_answer("qwen3", " far</think>Yes", chat)[:2] == expected
 
 
-def test_variables_reach_the_template_but_cannot_replace_it():
-    template = model("qwen3").template
-    assert template.render(Conversation(HELLO, template_kwargs={"mood": "calm"})).endswith(
-        "(assistant calm)"
-    )
+def test_template_kwargs_reach_the_template_but_cannot_replace_it():
+    template = build_model("qwen3").template
+    prompt = template.render(Conversation(HELLO, template_kwargs={"mood": "calm"}))
+    assert prompt.endswith("(assistant calm)")
     for key in ("chat_template", "tokenize", "messages", "conversations", "self"):
         with pytest.raises(RequestError, match=f"chat_template_kwargs: {key} cannot"):
             template.render(Conversation(HELLO, template_kwargs={key: "{{ 1 }}"}))

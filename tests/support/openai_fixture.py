@@ -1,4 +1,4 @@
-"""One scripted deployment for a test module, and calls to it by the openai package."""
+"""Fixtures that give a test module one scripted deployment, and OpenAI client calls to it."""
 
 import pytest
 
@@ -16,6 +16,7 @@ def deployment():
 
 @pytest.fixture
 def served(deployment):
+    """The deployment, scripted to answer TEXT. The test must leave no request running."""
     deployment.decode.reset()
     deployment.decode.script = [*ids(TEXT), EOS]
     yield deployment
