@@ -1,4 +1,4 @@
-"""Cache and transfer sizes of a model, worked out with the engine's groups and pool."""
+"""`kvspan plan`: a model's cache and transfer sizes, calculated with the real groups and pool."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _LINK = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?(b|B|(?i:bit|byte)s?
 
 
 class GroupSizing(Struct, frozen=True):
-    """A page is one rank's share of a block. The other sizes are the whole model's."""
+    """One cache group's sizes. `page_bytes` is for one rank, and the others for the whole model."""
 
     name: str
     kind: str
     layers: tuple[int, ...]
-    block_size: int | None  # None: one slot, however long the request
+    block_size: int | None  # None for recurrent state, which is one page per request
     page_bytes: int
     bytes_per_token: int
     fixed_bytes: int
@@ -33,7 +33,7 @@ class GroupSizing(Struct, frozen=True):
 
 
 class SizingPlan(Struct, frozen=True):
-    """The fields are those of `kvspan plan --json`; docs/plan.md describes them."""
+    """The output of `kvspan plan --json`. docs/plan.md describes the fields."""
 
     model: str
     model_type: str
@@ -61,7 +61,7 @@ class SizingPlan(Struct, frozen=True):
 
 
 def parse_link(text: str) -> float:
-    """Bytes a second. A unit that could mean either bits or bytes is refused."""
+    """Parse a link speed as bytes a second. Refuse a unit that could mean bits or bytes."""
     match = _LINK.fullmatch(text.strip())
     # People write gbps for bits only, but gb/s for both.
     if not match or (match[0].islower() and match.group(4, 5) == ("b", "/s")):
@@ -74,22 +74,29 @@ def parse_link(text: str) -> float:
         raise ConfigError(f"--link: expected a speed above 0, got {text!r}")
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     in_bits = unit == "b" or unit.lower().startswith("bit")
-    return float(number) * (1024 if binary else 1000) ** power / (8 if in_bits else 1)
+    base = 1024 if binary else 1000
+    speed = float(number) * base**power
+    return speed / 8 if in_bits else speed
 
 
 def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: float) -> SizingPlan:
-    """For the decode worker of `settings`, and a link of so many bytes a second."""
+    """Calculate the sizes for the decode worker that `settings` describes."""
     model = survey_model(settings.model, settings.dtype)
-    role, step = settings.decode, settings.max_batch_tokens
-    layout = model.parallel_config(role.tp, role.pp, role.dcp)
-    groups = build_groups(model.caches, role.block_size, layout, role.kv_dtype)
-    planned = [_plan_group(group, prompt_tokens) for group in groups]
-    index = [group for group in planned if group.kind in (INDEX, INDEX_TAIL)]
-    main = [group for group in planned if group not in index]
-    span_bytes = sum(group.span_bytes for group in planned)
+    role = settings.decode
+    step_tokens = settings.max_batch_tokens
+    parallel = model.parallel_config(role.tp, role.pp, role.dcp)
+    groups = build_groups(model.caches, role.block_size, parallel, role.kv_dtype)
+    sizings = [_size_group(group, prompt_tokens) for group in groups]
+    index_groups = [group for group in sizings if group.kind in (INDEX, INDEX_TAIL)]
+    kv_groups = [group for group in sizings if group not in index_groups]
+    span_bytes = sum(group.span_bytes for group in sizings)
     if role.cache_size is None:
         raise ConfigError("--cache-size: expected a size; auto is known only once a worker starts")
-    fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step)
+    num_fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step_tokens)
+    rank_bytes_per_token = [
+        sum(group.bytes_per_token(rank_info) for group in groups)
+        for rank_info in parallel.rank_infos()
+    ]
     return SizingPlan(
         model=settings.model,
         model_type=model.model_type,
@@ -100,64 +107,67 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
         tp=role.tp,
         pp=role.pp,
         dcp=role.dcp,
-        groups=planned,
-        kv_bytes_per_token=sum(group.bytes_per_token for group in main),
-        fixed_bytes_per_request=sum(group.fixed_bytes for group in main),
-        index_bytes_per_token=sum(group.bytes_per_token for group in index),
-        index_fixed_bytes_per_request=sum(group.fixed_bytes for group in index),
-        rank_bytes_per_token=[
-            sum(g.bytes_per_token(p) for g in groups) for p in layout.rank_infos()
-        ],
+        groups=sizings,
+        kv_bytes_per_token=sum(group.bytes_per_token for group in kv_groups),
+        fixed_bytes_per_request=sum(group.fixed_bytes for group in kv_groups),
+        index_bytes_per_token=sum(group.bytes_per_token for group in index_groups),
+        index_fixed_bytes_per_request=sum(group.fixed_bytes for group in index_groups),
+        rank_bytes_per_token=rank_bytes_per_token,
         prompt_tokens=prompt_tokens,
         span_bytes=span_bytes,
         link_bytes_per_second=link_bytes_per_second,
         min_transfer_seconds=span_bytes / link_bytes_per_second,
         cache_size=role.cache_size,
-        requests_that_fit=fitting,
-        max_model_len=max_sequence_length(groups, role.cache_size, step, model.max_positions),
-        notes=_notes(model, prompt_tokens, fitting),
+        requests_that_fit=num_fitting,
+        max_model_len=max_sequence_length(
+            groups, role.cache_size, step_tokens, model.max_positions
+        ),
+        notes=_build_notes(model, prompt_tokens, num_fitting),
     )
 
 
 def requests_that_fit(
-    groups: tuple[KVCacheGroup, ...], size: int, prompt_tokens: int, step: int
+    groups: tuple[KVCacheGroup, ...], size: int, prompt_tokens: int, step_tokens: int
 ) -> int:
-    """How many handed-over prompts an idle worker admits at once, if it has the seats."""
-    if max_sequence_length(groups, size, step, prompt_tokens + 1) <= prompt_tokens:
-        return 0  # it could not compute one by itself, so the router would turn it away
+    """Count the transferred prompts that an idle worker's cache admits at once."""
+    if max_sequence_length(groups, size, step_tokens, prompt_tokens + 1) <= prompt_tokens:
+        return 0  # the worker could not compute such a prompt, so the router would refuse it
     pool = PagePool(groups, size)
 
-    def too_many(requests: int) -> bool:
-        # The scheduler admits one only if each earlier answer can still start a new page.
-        spare = [0 if group.is_recurrent else requests - 1 for group in groups]
-        held = [requests * _pages(group, prompt_tokens) for group in groups]
-        return not pool.fits([own + extra for own, extra in zip(held, spare, strict=True)])
+    def too_many(num_requests: int) -> bool:
+        pages = []
+        for group in groups:
+            # The scheduler admits a request only if each earlier one can still start a new page.
+            reserve = 0 if group.is_recurrent else num_requests - 1
+            pages.append(num_requests * _pages_per_request(group, prompt_tokens) + reserve)
+        return not pool.fits(pages)
 
     return bisect.bisect_left(range(1, size), True, key=too_many)
 
 
-def _pages(group: KVCacheGroup, prompt_tokens: int) -> int:
-    """What a request holds as it computes its last prompt token."""
+def _pages_per_request(group: KVCacheGroup, prompt_tokens: int) -> int:
+    """Count the pages that a request holds while it computes its last prompt token."""
     return len(group.blocks(prompt_tokens - 1, prompt_tokens))
 
 
-def _plan_group(group: KVCacheGroup, prompt_tokens: int) -> GroupSizing:
-    geometry, layers = group.spec, len(group.layers)
+def _size_group(group: KVCacheGroup, prompt_tokens: int) -> GroupSizing:
+    spec = group.spec
+    num_layers = len(group.layers)
     return GroupSizing(
         name=group.name,
-        kind=geometry.kind,
+        kind=spec.kind,
         layers=group.layers,
         block_size=None if group.is_recurrent else group.block_size,
         page_bytes=group.page_bytes,
-        bytes_per_token=layers * geometry.bytes_per_token,
-        fixed_bytes=layers * geometry.fixed_bytes,
+        bytes_per_token=num_layers * spec.bytes_per_token,
+        fixed_bytes=num_layers * spec.fixed_bytes,
         # The last prompt token is not in the span: the decode worker computes it.
-        span_bytes=layers * len(geometry.rows_needed(prompt_tokens - 1)) * geometry.row_bytes,
-        pages_per_request=_pages(group, prompt_tokens),
+        span_bytes=num_layers * len(spec.rows_needed(prompt_tokens - 1)) * spec.row_bytes,
+        pages_per_request=_pages_per_request(group, prompt_tokens),
     )
 
 
-def _notes(model: ModelSurvey, prompt_tokens: int, fitting: int) -> list[str]:
+def _build_notes(model: ModelSurvey, prompt_tokens: int, num_fitting: int) -> list[str]:
     notes = []
     if model.config_dtype not in (None, model.dtype):
         notes.append(
@@ -166,6 +176,6 @@ def _notes(model: ModelSurvey, prompt_tokens: int, fitting: int) -> list[str]:
         )
     if prompt_tokens >= model.max_positions:
         notes.append(f"The model allows only {model.max_positions:,} tokens, answer included.")
-    if fitting > MAX_SEATS:
+    if num_fitting > MAX_SEATS:
         notes.append(f"A worker runs at most {MAX_SEATS} requests at once.")
     return notes

@@ -1,4 +1,4 @@
-"""What a fast device would wait for: the worker's and the router's own work, on a null model."""
+"""Measures the host overhead of the worker and the router, with a model that computes nothing."""
 
 from __future__ import annotations
 
@@ -23,27 +23,33 @@ from ...core.settings import RouterSettings, parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...models.loading.source import open_model
 from ...router.intake.defaults import ServedModel
-from ..load import generator as load
+from ..load.generator import OpenAIEndpoint, run_load, synthetic_requests
 from .suite import Figure
 
-_BATCH, _STEPS, _ROUNDS, _SECRET = 64, 500, 5, "benchmark"
-_PACE_SECONDS = 0.005  # of a step while the router is measured: up to 12,800 tokens a second
+_BATCH = 64
+_STEPS = 500
+_ROUNDS = 5
+_SECRET = "benchmark"
+# While the router is measured, a step takes this long, which allows 12,800 tokens a second.
+_PACED_STEP_SECONDS = 0.005
 
 
 def measure(model: str) -> list[Figure]:
     values = {"model": model, "max_model_len": 1024, "prefill": {"replicas": 0}}
     config = build_worker_configs(parse_settings(values), open_model(model))["decode"]
-    step = statistics.median(uvloop.run(_steps(config)) for _ in range(_ROUNDS))
-    token = statistics.median(uvloop.run(_streams(config)) for _ in range(_ROUNDS))
+    step_ms = statistics.median(uvloop.run(_time_worker_step(config)) for _ in range(_ROUNDS))
+    token_us = statistics.median(uvloop.run(_time_router_token(config)) for _ in range(_ROUNDS))
     return [
-        Figure(f"a worker's step at batch {_BATCH}, on one core", step, "budget", 1, at_most=1),
-        Figure("the router's CPU for a streamed token", token, "budget", 100, "µs", at_most=1),
+        Figure(f"a worker's step at batch {_BATCH}, on one core", step_ms, "budget", 1, at_most=1),
+        Figure(
+            "the router's CPU for a streamed token", token_us, "budget", 100, unit="µs", at_most=1
+        ),
     ]
 
 
 @contextlib.asynccontextmanager
 async def _null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[str]:
-    """A whole worker, but for what the device does: its passes and its draw. Gives the address."""
+    """Start a worker whose forward pass and sampling only sleep. Yield its address."""
     import torch
 
     from ...engine.executor.executor import Executor
@@ -56,14 +62,14 @@ async def _null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[st
     torch.set_num_threads(1)
     ops = COps(getattr(torch, config.source.dtype))
 
-    def draw(out: torch.Tensor, *_: object) -> None:
+    def sample(out: torch.Tensor, *_: object) -> None:
         out.fill_(1000)
         if seconds:
             time.sleep(seconds)
 
     with (
         mock.patch.multiple(Decoder, forward=lambda *_: None, logits=lambda *_: None),
-        mock.patch.object(ops, "draw", draw),
+        mock.patch.object(ops, "sample", sample),
     ):
         service = WorkerService("decode-0", Worker(config, Executor(Rank(config, ops))), _SECRET)
         try:
@@ -72,52 +78,60 @@ async def _null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[st
             await service.stop()
 
 
-async def _steps(config: WorkerConfig) -> float:
-    """Milliseconds a step, from planning it until its tokens are read from the worker's stream."""
+async def _time_worker_step(config: WorkerConfig) -> float:
+    """Return the milliseconds per step, from scheduling until its tokens are read from gRPC."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
-    async with _null_worker(config, 0) as address:
+    async with _null_worker(config, seconds=0) as address:
         channel = wire.WorkerChannel(address, _SECRET)
-        stream, received, began, warm = channel.exchange(), 0, 0.0, 0
+        stream = channel.exchange()
+        num_received = 0
+        start = 0.0
+        num_warm_up = 0
         await stream.write([Submit(n, [n] * 64, SamplingParams(_STEPS)) for n in range(_BATCH)])
-        while received < _BATCH * _STEPS:
+        while num_received < _BATCH * _STEPS:
             update: Any = await stream.read()
-            received += len(update.tokens)
-            if received < _BATCH * 50:
-                began, warm = time.perf_counter(), received
-        seconds = time.perf_counter() - began
+            num_received += len(update.tokens)
+            if num_received < _BATCH * 50:
+                start = time.perf_counter()
+                num_warm_up = num_received
+        seconds = time.perf_counter() - start
         await stream.done_writing()
         await stream.code()
         await channel.close()
     os.sched_setaffinity(0, cores)
-    return 1000 * seconds / ((received - warm) / _BATCH)
+    return 1000 * seconds / ((num_received - num_warm_up) / _BATCH)
 
 
-async def _streams(config: WorkerConfig) -> float:
-    """Microseconds of the router's process for each piece that it streams over HTTP."""
-    source, context = config.source, multiprocessing.get_context("spawn")
+async def _time_router_token(config: WorkerConfig) -> float:
+    """Return the microseconds of router CPU for each piece that is streamed over HTTP."""
+    source = config.source
+    context = multiprocessing.get_context("spawn")
     model = ServedModel(source.name, source.folder, source.spec.vocab_size, config.max_model_len)
-    async with _null_worker(config, _PACE_SECONDS) as address:
-        ours, theirs = context.Pipe()
-        router = context.Process(target=_route, args=(model, address, theirs), daemon=True)
+    async with _null_worker(config, _PACED_STEP_SECONDS) as address:
+        parent_end, child_end = context.Pipe()
+        router = context.Process(target=_run_router, args=(model, address, child_end), daemon=True)
         router.start()
-        endpoint = load.OpenAIEndpoint(f"http://127.0.0.1:{await _number(ours):.0f}")
-        before = await _number(ours)
-        shots = load.synthetic_requests(_BATCH, 64, _STEPS, None, 0)
-        outcomes = await load.run_load(endpoint, shots, None, lambda: None)
-        spent = await _number(ours) - before
+        port = int(await _read_number(parent_end))
+        endpoint = OpenAIEndpoint(f"http://127.0.0.1:{port}")
+        before = await _read_number(parent_end)
+        requests = synthetic_requests(
+            _BATCH, prompt_tokens=64, output_tokens=_STEPS, rate=None, seed=0
+        )
+        outcomes = await run_load(endpoint, requests, max_concurrency=None, on_finish=lambda: None)
+        cpu_seconds = await _read_number(parent_end) - before
         router.kill()
     assert not any(outcome.error for outcome in outcomes)
-    return 1e6 * spent / sum(len(outcome.arrivals) for outcome in outcomes)
+    return 1e6 * cpu_seconds / sum(len(outcome.arrivals) for outcome in outcomes)
 
 
-async def _number(router: Connection) -> float:
+async def _read_number(router: Connection) -> float:
     router.send_bytes(b"")
     return float(await asyncio.to_thread(router.recv_bytes))
 
 
-def _route(model: ServedModel, worker: str, parent: Connection) -> None:
-    """The router's process. It answers its parent with its port, and from then on its CPU time."""
+def _run_router(model: ServedModel, worker: str, parent: Connection) -> None:
+    """Run the router. It answers its parent first with its port, and then with its CPU time."""
     block_torch_import()
     from ...router.server import RouterServer
 

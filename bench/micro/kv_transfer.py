@@ -1,4 +1,4 @@
-"""A hand-over between two processes, by the workers' own code over gRPC and NIXL, with no model."""
+"""Runs the workers' KV transfer between two processes, over gRPC and NIXL, with no model."""
 
 from __future__ import annotations
 
@@ -37,30 +37,37 @@ from ...transfer.staging.executor import Staging
 from ...transfer.transport.nixl import NixlTransport
 
 # Llama 3.1 8B's cache, of which 512 tokens are 64 MiB.
-LAYERS, SPAN_BYTES = 32, 64 << 20
+LAYERS = 32
+SPAN_BYTES = 64 << 20
 _TOKENS = list(range(512))
-_LAYER = KVCacheSpec(
-    "full", tuple(TensorSpec(n, 8, ("dim",), (128,), "bfloat16") for n in ("key", "value"))
+_LAYER_SPEC = KVCacheSpec(
+    "full", tuple(TensorSpec(name, 8, ("dim",), (128,), "bfloat16") for name in ("key", "value"))
 )
 
 
 class _Side:
-    """All ranks of one worker, holding pages for the span. As a supply, it is always ready."""
+    """All ranks of one worker, with pages for the span. It is also an always-ready ExportSource."""
 
-    def __init__(self, layout: ParallelConfig, block_size: int) -> None:
+    breaks: Sequence[int] = ()
+
+    def __init__(self, parallel: ParallelConfig, block_size: int) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         torch.set_num_threads(1)
-        groups = build_groups(((_LAYER,),) * LAYERS, block_size, layout)
-        ops, staging_size = COps(torch.bfloat16), TransferSettings().staging_size
+        groups = build_groups(((_LAYER_SPEC,),) * LAYERS, block_size, parallel)
+        ops = COps(torch.bfloat16)
+        staging_size = TransferSettings().staging_size
         size = groups[0].page_bytes * len(groups[0].blocks(0, len(_TOKENS)))
         self.stagings = []
-        for rank in range(layout.world_size):
-            storage = KVStorage(groups, size, 1, 1, ops, rank)
+        for rank in range(parallel.world_size):
+            storage = KVStorage(groups, size, max_running=1, max_length=1, ops=ops, rank=rank)
             storage.pool.view(torch.int64).random_()
-            lane = DeviceQueue(ops.device, "kvspan-rank")
-            self.stagings.append(Staging(staging_size, storage, ops, lane, NixlTransport))
-        self.endpoints = [s.transport.endpoint for s in self.stagings if s.transport]
-        self.layout, self.staging_allocator = layout, StagingAllocator(staging_size)
+            device_queue = DeviceQueue(ops.device, "kvspan-rank")
+            self.stagings.append(Staging(staging_size, storage, ops, device_queue, NixlTransport))
+        self.endpoints = [
+            staging.transport.endpoint for staging in self.stagings if staging.transport
+        ]
+        self.parallel = parallel
+        self.staging_allocator = StagingAllocator(staging_size)
         self.req_blocks = RequestBlocks(PagePool(groups, size))
         self.req_blocks.allocate(0, len(_TOKENS))
 
@@ -68,9 +75,8 @@ class _Side:
         return Span(self.req_blocks.pool.groups, "benchmark", "tokens", len(_TOKENS))
 
     def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
-        return when_all([s.obey(order) for s, order in zip(self.stagings, commands, strict=True)])
-
-    breaks: Sequence[int] = ()
+        by_rank = zip(self.stagings, commands, strict=True)
+        return when_all([staging.execute(command) for staging, command in by_rank])
 
     def is_computed(self, num_tokens: int) -> bool:
         return True
@@ -85,14 +91,14 @@ class _Side:
     def release(self) -> None: ...
 
 
-def _send(layout: ParallelConfig, parent: Connection) -> None:
-    """The sending process. It answers each message from its parent with its own CPU time."""
-    side = _Side(layout, 16)
+def _run_sender(parallel: ParallelConfig, parent: Connection) -> None:
+    """Run the sending process. It answers each message from its parent with its CPU time."""
+    side = _Side(parallel, block_size=16)
 
-    async def export(_: Any, link: Any) -> None:
-        await Sender(link, await link.read(), side.staging_allocator, side, Deadlines()).send(
-            side.span(), side
-        )
+    async def export(_: Any, stream: Any) -> None:
+        pull = await stream.read()
+        sender = Sender(stream, pull, side.staging_allocator, side, Deadlines())
+        await sender.send(side.span(), side)
 
     async def serve() -> None:
         server = grpc.aio.server(options=wire.OPTIONS)
@@ -110,8 +116,11 @@ def _send(layout: ParallelConfig, parent: Connection) -> None:
 
 
 class TransferHarness:
+    """The receiving side, which pulls the span and times it."""
+
     def __init__(self, side: _Side, sender: Connection) -> None:
-        self._side, self._sender = side, sender
+        self._side = side
+        self._sender = sender
         self._address = sender.recv_bytes().decode()
         self._loop = LoopThread("kvspan-loop")
         self._channel: wire.WorkerChannel | None = None
@@ -119,11 +128,11 @@ class TransferHarness:
             self.wall_time()
 
     def wall_time(self) -> float:
-        """Milliseconds from asking for the span until its last page is written."""
+        """Return the milliseconds from asking for the span until its last page is written."""
         return self._loop.run(self._pull())
 
     def cpu_time(self) -> float:
-        """Milliseconds of CPU that both processes spend on it."""
+        """Return the milliseconds of CPU that both processes spend on one transfer."""
         before = self._cpu_seconds()
         self.wall_time()
         return (self._cpu_seconds() - before) * 1000
@@ -134,15 +143,18 @@ class TransferHarness:
 
     async def _pull(self) -> float:
         self._channel = self._channel or wire.WorkerChannel(self._address, "")
-        side, began = self._side, time.perf_counter()
-        pull = Pull("benchmark", _TOKENS, side.layout, side.staging_allocator.chunk_bytes)
-        feed = RemoteReader("sender", self._channel, pull, Deadlines())
-        sizes = await feed.receive_into(side.span(), side.req_blocks, side.staging_allocator, side)
-        written = await side.staging_allocator.acquire(
-            side.staging_allocator.quota, feed.peer
-        )  # once all else is back
-        elapsed = time.perf_counter() - began
-        side.staging_allocator.release(written)
+        side = self._side
+        start = time.perf_counter()
+        pull = Pull("benchmark", _TOKENS, side.parallel, side.staging_allocator.chunk_bytes)
+        reader = RemoteReader("sender", self._channel, pull, Deadlines())
+        sizes = await reader.receive_into(
+            side.span(), side.req_blocks, side.staging_allocator, side
+        )
+        # Acquiring the whole quota waits until every buffer has been written to its pages.
+        allocator = side.staging_allocator
+        lease = await allocator.acquire(allocator.quota, reader.peer)
+        elapsed = time.perf_counter() - start
+        allocator.release(lease)
         assert sum(sizes.values()) == SPAN_BYTES
         return elapsed * 1000
 
@@ -151,15 +163,15 @@ class TransferHarness:
 def transfer_harness(
     sender: ParallelConfig, receiver: ParallelConfig, block_size: int
 ) -> Iterator[TransferHarness]:
-    """From pages of 16 tokens to pages of `block_size`."""
+    """Start a sender with block size 16, and yield a receiver with `block_size`."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_send, args=(sender, theirs))
+    parent_end, child_end = context.Pipe()
+    process = context.Process(target=_run_sender, args=(sender, child_end))
     process.start()
-    theirs.close()
+    child_end.close()
     side = _Side(receiver, block_size)
     try:
-        yield TransferHarness(side, ours)
+        yield TransferHarness(side, parent_end)
     finally:
         for staging in side.stagings:
             staging.close()

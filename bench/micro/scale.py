@@ -1,4 +1,4 @@
-"""A decode step and its memory, at ten times the streams and at ten times the context."""
+"""Measures a decode step and its memory at ten times the batch, and at ten times the context."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from ...models.loading.source import open_model
 from .harness import EngineHarness
 from .suite import Figure
 
-_BATCH, _CONTEXT, _STEPS = 8, 512, 20
+_BATCH = 8
+_CONTEXT = 512
+_STEPS = 20
 
 
 def measure(model: str) -> list[Figure]:
@@ -18,19 +20,25 @@ def measure(model: str) -> list[Figure]:
     source = open_model(model)
     ops = COps(getattr(torch, source.dtype))
     ops.num_threads = count_usable_cores()
-    stand = EngineHarness(source, ops, max_model_len=12 * _CONTEXT, decode={"cache_size": "2GiB"})
-    (group,), pool = stand.worker.config.groups, stand.worker.pool
+    engine = EngineHarness(source, ops, max_model_len=12 * _CONTEXT, decode={"cache_size": "2GiB"})
+    (group,) = engine.worker.config.groups
+    pool = engine.worker.pool
 
-    def run(batch: int, context: int) -> tuple[float, float]:
-        held = []
-        step = stand.step(batch, context, _STEPS, watch=lambda: held.append(pool.num_in_use[0]))
-        return step, max(held) * group.page_bytes / 2**20
+    def run(batch_size: int, context: int) -> tuple[float, float]:
+        """Return the milliseconds per step, and the peak MiB of cache in use."""
+        pages_in_use = []
+        step_ms = engine.time_step(
+            batch_size, context, _STEPS, on_token=lambda: pages_in_use.append(pool.num_in_use[0])
+        )
+        return step_ms, max(pages_in_use) * group.page_bytes / 2**20
 
-    (step, memory), usual = run(_BATCH, _CONTEXT), f"{_BATCH} at {_CONTEXT}"
+    base_ms, base_mib = run(_BATCH, _CONTEXT)
+    baseline = f"{_BATCH} at {_CONTEXT}"
     figures = []
-    for batch, context in ((10 * _BATCH, _CONTEXT), (_BATCH, 10 * _CONTEXT)):
-        larger, what = run(batch, context), f"{batch} streams at context {context:,}"
-        figures.append(Figure(f"step, {what}", larger[0], usual, step, at_most=10))
-        figures.append(Figure("its cache", larger[1], usual, memory, "MiB", at_most=10.5))
-    stand.close()
+    for batch_size, context in ((10 * _BATCH, _CONTEXT), (_BATCH, 10 * _CONTEXT)):
+        step_ms, cache_mib = run(batch_size, context)
+        what = f"step, {batch_size} streams at context {context:,}"
+        figures.append(Figure(what, step_ms, baseline, base_ms, at_most=10))
+        figures.append(Figure("its cache", cache_mib, baseline, base_mib, unit="MiB", at_most=10.5))
+    engine.close()
     return figures

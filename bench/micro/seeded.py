@@ -1,4 +1,4 @@
-"""A Qwen3.5 with random weights, for want of a trained one that is small enough."""
+"""A Qwen3.5 with random weights, since no trained one is small enough."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...models.loading.source import ModelSource, open_model
 
 @contextlib.contextmanager
 def seeded_hybrid() -> Iterator[ModelSource]:
-    """Three of every four layers are recurrent. It is stored in bfloat16, as published ones are."""
+    """Yield a bfloat16 checkpoint in which three of every four layers are recurrent."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(

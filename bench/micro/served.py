@@ -1,4 +1,4 @@
-"""`kvspan serve` for the length of a benchmark."""
+"""Runs `kvspan serve` for the duration of a benchmark."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from ...router.client import Client
 
 @contextlib.contextmanager
 def served(model: str, **router: Any) -> Iterator[tuple[Client, int]]:
-    """A client of it, and its process id."""
+    """Start a server with these router settings. Yield a client, and the server's process id."""
     with tempfile.TemporaryDirectory() as scratch:
-        file, ports = Path(scratch, "cluster.yaml"), {"http_port": 0, "grpc_port": 0}
+        file = Path(scratch, "cluster.yaml")
+        ports = {"http_port": 0, "grpc_port": 0}
         file.write_text(json.dumps({"model": model, "router": ports | router}))
         command = [sys.executable, "-m", "kvspan", "serve", file]
         with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as server:
@@ -34,10 +35,12 @@ def served(model: str, **router: Any) -> Iterator[tuple[Client, int]]:
 
 
 def _wait_until_serving(server: subprocess.Popen[str]) -> str:
+    """Return the gRPC address that the server logs, and keep its log drained from then on."""
     assert server.stderr
     lines = []
     for line in server.stderr:
-        if match := re.search(r"gRPC at ([^\s,]+)", line):
+        match = re.search(r"gRPC at ([^\s,]+)", line)
+        if match:
             threading.Thread(target=server.stderr.read, daemon=True).start()
             return match[1]
         lines.append(line)

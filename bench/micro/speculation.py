@@ -1,4 +1,4 @@
-"""One stream with n-gram drafts, against the same stream without."""
+"""Times one stream with n-gram drafts, against the same stream without."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _PASSAGE = (
     "lighthouse is in sight. On the island, a bus meets every boat and calls at the school, the "
     "post office and the old mill. The last boat back leaves at half past five in winter."
 )
-_COPIES = [
+_COPY_PROMPTS = [
     f"Repeat this text exactly:\n\n{_PASSAGE}",
     f"Rewrite this text, changing only the word 'boat' to 'ferry':\n\n{_PASSAGE}",
     f"Add type hints to this function:\n\n```python\n{inspect.getsource(textwrap.indent)}```",
 ]
-_CHATS = [
+_CHAT_PROMPTS = [
     "Write a short story about a lighthouse keeper who is afraid of the dark.",
     "Explain to a child why the seasons change.",
     "What should I think about before moving to another country?",
@@ -40,39 +40,44 @@ _CHATS = [
 def measure(model: str, questions: Path | None = None) -> list[Figure]:
     from transformers import AutoTokenizer
 
-    chats = _first_turns(questions) if questions else _CHATS
+    chats = _read_first_turns(questions) if questions else _CHAT_PROMPTS
     torch.set_num_threads(1)
     source = open_model(model)
-    ops, tokenizer = (
-        COps(getattr(torch, source.dtype)),
-        AutoTokenizer.from_pretrained(source.folder),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(source.folder)
+    ops = COps(getattr(torch, source.dtype))
     ops.num_threads = count_usable_cores()
-    stands = EngineHarness(source, ops, speculation={"method": "ngram"}), EngineHarness(source, ops)
+    ngram_engine = EngineHarness(source, ops, speculation={"method": "ngram"})
+    plain_engine = EngineHarness(source, ops)
 
-    def per_token(texts: list[str]) -> list[float]:
-        """Milliseconds, after each answer's first token. The two take turns."""
-        spent, count = [0.0, 0.0], 0
+    def time_per_token(texts: list[str]) -> tuple[float, float]:
+        """Return the milliseconds per token after the first, with drafts and without."""
+        ngram_total = 0.0
+        plain_total = 0.0
+        num_tokens = 0
+        stop_id = tokenizer.eos_token_id
         for text in texts:
             chat = [{"role": "user", "content": text}]
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-            answers = [s.answer(prompt, _ANSWER_TOKENS, tokenizer.eos_token_id) for s in stands]
-            assert answers[0][0] == answers[1][0], "drafts have changed an answer"
-            spent = [sum(pair) for pair in zip(spent, (ms for _, ms in answers), strict=True)]
-            count += len(answers[0][0]) - 1
-        return [total / count for total in spent]
+            ngram_answer, ngram_ms = ngram_engine.generate(prompt, _ANSWER_TOKENS, stop_id)
+            plain_answer, plain_ms = plain_engine.generate(prompt, _ANSWER_TOKENS, stop_id)
+            assert ngram_answer == plain_answer, "drafts have changed an answer"
+            ngram_total += ngram_ms
+            plain_total += plain_ms
+            num_tokens += len(plain_answer) - 1
+        return ngram_total / num_tokens, plain_total / num_tokens
 
-    per_token(_CHATS[:1])
-    copying, chatting = per_token(_COPIES), per_token(chats)
-    for stand in stands:
-        stand.close()
+    time_per_token(_CHAT_PROMPTS[:1])  # warm up
+    copy_ms, plain_copy_ms = time_per_token(_COPY_PROMPTS)
+    chat_ms, plain_chat_ms = time_per_token(chats)
+    ngram_engine.close()
+    plain_engine.close()
     return [
-        Figure("a token, copying or editing", copying[0], "no drafts", copying[1], at_most=1 / 1.5),
-        Figure(f"a token, {len(chats)} chats", chatting[0], "no drafts", chatting[1], at_most=1.05),
+        Figure("a token, copying or editing", copy_ms, "no drafts", plain_copy_ms, at_most=1 / 1.5),
+        Figure(f"a token, {len(chats)} chats", chat_ms, "no drafts", plain_chat_ms, at_most=1.05),
     ]
 
 
-def _first_turns(file: Path) -> list[str]:
+def _read_first_turns(file: Path) -> list[str]:
     try:
         return [json.loads(line)["turns"][0] for line in file.read_bytes().splitlines() if line]
     except (OSError, ValueError, LookupError, TypeError) as error:

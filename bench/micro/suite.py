@@ -1,4 +1,4 @@
-"""Run benchmarks, each in a fresh process, and print their figures."""
+"""Runs the micro-benchmarks, each in a fresh process, and print their figures."""
 
 from __future__ import annotations
 
@@ -14,17 +14,25 @@ from rich.table import Table
 
 from ...core.errors import ConfigError
 
-# Each is a module here, with `measure(model) -> list[Figure]`.
+# Each is a module in this package, with `measure(model) -> list[Figure]`.
 BENCHMARKS = (
-    *("decode", "hybrid", "scale", "speculation", "host"),
-    *("span", "layouts", "reuse", "placement", "service"),
+    "decode",
+    "hybrid",
+    "scale",
+    "speculation",
+    "host",
+    "span",
+    "layouts",
+    "reuse",
+    "placement",
+    "service",
 )
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A measurement, and what it is to be held against. Less is better, in both."""
+    """A measurement and its baseline. Lower is better for both."""
 
     what: str
     value: float
@@ -34,14 +42,17 @@ class Figure:
     at_most: float | None = None  # the target for value / baseline
 
     def row(self) -> tuple[str, ...]:
-        ratio, target = self.value / self.baseline_value, ""
+        ratio = self.value / self.baseline_value
+        target = ""
         if self.at_most:
             target = f"{self.at_most:.3g}x {'met' if ratio <= self.at_most else 'MISSED'}"
-        value, baseline = (
-            f"{number:{',.0f' if number >= 100 else '.3g'}} {self.unit}"
-            for number in (self.value, self.baseline_value)
-        )
-        return self.what, value, self.baseline, baseline, f"{ratio:.3g}x", target
+        value = self._format(self.value)
+        baseline_value = self._format(self.baseline_value)
+        return self.what, value, self.baseline, baseline_value, f"{ratio:.3g}x", target
+
+    def _format(self, number: float) -> str:
+        digits = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+        return f"{digits} {self.unit}"
 
 
 def run_suite(names: list[str], questions: Path | None = None) -> None:
@@ -64,5 +75,5 @@ def run_suite(names: list[str], questions: Path | None = None) -> None:
 def _measure(name: str, questions: Path | None) -> list[Figure]:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    more = [questions] if name == "speculation" else []
-    return importlib.import_module(f".{name}", __package__).measure(SMALL_MODEL, *more)
+    extra_arguments = [questions] if name == "speculation" else []
+    return importlib.import_module(f".{name}", __package__).measure(SMALL_MODEL, *extra_arguments)

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...cache.groups import KVCacheGroup, build_groups
+from ...cache.groups import KVCacheGroup, build_groups, round_up
 from ...cache.pool import max_sequence_length
 from ...cache.spec import KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
@@ -31,6 +31,7 @@ from ...router.placement.policy import PlacementPolicy
 from .trace import TraceRequest, WorkloadTrace
 from .worker import MAX_STEP_TOKENS, Process, SimulatedWorker, SimulatedWorkerConfig, Timeline
 
+# attention_only is the prefix policy with a router that does not know about saved states.
 ReplayPolicy = Literal["prefix", "least_loaded", "round_robin", "attention_only"]
 
 _ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),)
@@ -38,7 +39,11 @@ _ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "floa
 
 @dataclass(frozen=True)
 class Scenario:
-    """With no `caches`: full attention, prompts only, and no spans between workers."""
+    """The deployment to simulate.
+
+    Without `caches`, the model has full attention, answers take no time, and workers do not pull
+    prefixes from each other.
+    """
 
     workers: int = 16
     cache_tokens: int = 320_000
@@ -46,16 +51,18 @@ class Scenario:
     host_cache_size: int = 0
     caches: LayerCaches | None = None
     policy: ReplayPolicy = "prefix"
-    prefill_workers: int = 0  # on top of `workers`
+    prefill_workers: int = 0  # in addition to `workers`
     disaggregate: Literal["auto", "always", "never"] = "auto"
-    pulls: bool = True
+    pulls: bool = True  # whether workers pull each other's prefixes
     checkpoint_interval: int = 4096
-    prompt_speed: float = 10_000  # tokens a second, of a worker
-    answer_speed: float = 50  # tokens a second, of an answer
+    prompt_speed: float = 10_000  # each worker's prompt tokens a second
+    answer_speed: float = 50  # each answer's tokens a second
     link: float = 12.5e9  # bytes a second
 
 
 class ReplayResult(NamedTuple):
+    """What happened to one request."""
+
     arrival: float
     tokens: int
     cached: int
@@ -63,7 +70,7 @@ class ReplayResult(NamedTuple):
 
 
 class ReplaySummary(Struct, frozen=True, kw_only=True):
-    """The fields are those of `kvspan replay --json`; docs/placement.md describes them."""
+    """The output of `kvspan replay --json`. docs/placement.md describes the fields."""
 
     simulated: bool = True
     policy: str
@@ -87,158 +94,214 @@ class ReplaySummary(Struct, frozen=True, kw_only=True):
 
 
 class ReplaySimulator:
+    """Runs one trace through the real placement policy and simulated workers."""
+
     def __init__(self, trace: WorkloadTrace, scenario: Scenario) -> None:
         self.outcomes: list[ReplayResult] = []
-        self._trace, self._scenario, self._timeline = trace, scenario, Timeline()
-        self._machine = machine = _machine(scenario, trace.unit)
-        self._longest = max_sequence_length(
-            machine.groups, machine.cache_size, MAX_STEP_TOKENS, 1 << 30
+        self.workers: dict[Peer, SimulatedWorker] = {}
+        self._trace = trace
+        self._scenario = scenario
+        self._timeline = Timeline()
+        self._config = _build_worker_config(scenario, trace.unit)
+        self._max_length = max_sequence_length(
+            self._config.groups, self._config.cache_size, MAX_STEP_TOKENS, limit=1 << 30
         )
         policy = "prefix" if scenario.policy == "attention_only" else scenario.policy
         settings = RouterSettings(policy=policy, disaggregate=scenario.disaggregate)
         self._placement = PlacementPolicy(settings, trace.unit)
-        self.workers: dict[Peer, SimulatedWorker] = {}
-        report = build_report(machine, self._longest, bool(scenario.caches and scenario.pulls))
-        if scenario.policy == "attention_only":
-            report = replace(report, groups=[g for g in report.groups if g.reach == "full"])
-        counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
-        for peer in (Peer(role, n, "") for role, count in counts.items() for n in range(count)):
-            self.workers[peer] = SimulatedWorker(
-                machine, self._timeline, partial(self._observe, peer)
-            )
-            self._placement.add(peer, report)
-            self._placement.set_rates(peer, WorkerRates(scenario.prompt_speed, scenario.link))
+        self._add_workers()
 
     def run(self, on_finish: Callable[[], None] = lambda: None) -> ReplaySummary:
-        """`advance` is called once for each request."""
-        for request in self._trace.requests:
-            self._timeline.start(self._serve(request, on_finish), request.arrival)
+        """Replay the whole trace. `on_finish` is called once for each request."""
+        requests = self._trace.requests
+        for request in requests:
+            self._timeline.start(self._serve(request, on_finish), delay=request.arrival)
         self._timeline.run()
-        fitting = sum(len(request.chain) <= self._longest for request in self._trace.requests)
-        assert len(self.outcomes) == fitting, "some requests wait for ever"
+        num_fitting = sum(len(request.chain) <= self._max_length for request in requests)
+        assert len(self.outcomes) == num_fitting, "some requests wait for ever"
         if not self.outcomes:
-            raise ConfigError(f"no prompt fits a cache, which holds {self._longest:,} tokens")
-        return self._summary()
+            raise ConfigError(f"no prompt fits a cache, which holds {self._max_length:,} tokens")
+        return self._summarise()
 
-    def _observe(self, peer: Peer, events: list[CacheEvent]) -> None:
+    def _add_workers(self) -> None:
+        scenario = self._scenario
+        can_pull = bool(scenario.caches and scenario.pulls)
+        report = build_report(self._config, self._max_length, linked=can_pull)
+        if scenario.policy == "attention_only":
+            full_groups = [group for group in report.groups if group.reach == "full"]
+            report = replace(report, groups=full_groups)
+        counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
+        for role, count in counts.items():
+            for replica in range(count):
+                peer = Peer(role, replica, address="")
+                on_events = partial(self._apply_events, peer)
+                self.workers[peer] = SimulatedWorker(self._config, self._timeline, on_events)
+                self._placement.add(peer, report)
+                self._placement.set_rates(peer, WorkerRates(scenario.prompt_speed, scenario.link))
+
+    def _apply_events(self, peer: Peer, events: list[CacheEvent]) -> None:
         if self._scenario.policy == "attention_only":
-            growing = self.workers[peer].cache.device.full_groups
-            events = [e for e in events if isinstance(e, AllBlocksCleared) or e.groups == growing]
+            full_groups = self.workers[peer].cache.device.full_groups
+            events = [
+                event
+                for event in events
+                if isinstance(event, AllBlocksCleared) or event.groups == full_groups
+            ]
         self._placement.apply_events(peer, events)
 
-    def _serve(self, request: TraceRequest, advance: Callable[[], None]) -> Process[None]:
-        chain, length = request.chain, len(request.chain)
-        if length > self._longest:
-            return advance()
+    def _serve(self, request: TraceRequest, on_finish: Callable[[], None]) -> Process[None]:
+        chain = request.chain
+        length = len(chain)
+        if length > self._max_length:
+            on_finish()
+            return
         route = self._placement.place(chain)
-        decode, hints = self.workers[route.decode], route.hints
+        decode = self.workers[route.decode]
+        hints = route.hints
         source = self.workers[hints.source.peer] if hints.source else None
         offered = hints.source.position if hints.source else 0
         if route.prefill and decode.cached_length(chain, length - 1) < length - 1:
             prefill = self.workers[route.prefill]
-            export, cached = yield from prefill.process_prompt(
-                chain, hints, source, offered, length - 1
+            prefill_handle, num_cached = yield from prefill.process_prompt(
+                chain, hints, source=source, offered=offered, stop=length - 1
             )
-            prefill.release(export)
-            claim, _ = yield from decode.process_prompt(chain, hints, None, length - 1, length)
+            prefill.release(prefill_handle)
+            decode_handle, _ = yield from decode.process_prompt(
+                chain, hints, source=None, offered=length - 1, stop=length
+            )
         else:
-            claim, cached = yield from decode.process_prompt(chain, hints, source, offered, length)
+            decode_handle, num_cached = yield from decode.process_prompt(
+                chain, hints, source=source, offered=offered, stop=length
+            )
         self._placement.mark_prefilled(route)
-        waited = self._timeline.now - request.arrival
-        self.outcomes.append(ReplayResult(request.arrival, length, cached, waited))
+        first_token = self._timeline.now - request.arrival
+        self.outcomes.append(ReplayResult(request.arrival, length, num_cached, first_token))
         if self._scenario.caches:
             yield request.output_tokens / self._scenario.answer_speed
-        decode.release(claim)
+        decode.release(decode_handle)
         self._placement.mark_finished(route)
-        advance()
+        on_finish()
 
-    def _summary(self) -> ReplaySummary:
-        trace, scenario, workers = self._trace, self._scenario, self.workers
-        tokens = sum(len(request.chain) for request in trace.requests)
-        cached = sum(outcome.cached for outcome in self.outcomes)
+    def _summarise(self) -> ReplaySummary:
+        trace = self._trace
+        scenario = self._scenario
+        workers = self.workers
+        prompt_tokens = sum(len(request.chain) for request in trace.requests)
+        cached_tokens = sum(outcome.cached for outcome in self.outcomes)
         role = "prefill" if scenario.prefill_workers else "decode"
         loads = [worker.computed_tokens for peer, worker in workers.items() if peer.role == role]
-        waits = [outcome.first_token for outcome in self.outcomes]
-        latency = {f"p{p}": float(np.percentile(waits, p)) for p in (50, 90, 99)}
-        blocks = len(workers) * (self._longest // trace.unit)
-        grows = [group.spec.reach == "full" for group in self._machine.groups]
-        comparable = all(grows) and not scenario.host_cache_size
+        latencies = [outcome.first_token for outcome in self.outcomes]
+        percentiles = {f"p{p}": float(np.percentile(latencies, p)) for p in (50, 90, 99)}
+
+        # A pooled LRU is a fair baseline only for full attention with no host tier.
+        is_full = [group.spec.reach == "full" for group in self._config.groups]
+        pooled_lru_hit_rate = None
+        if all(is_full) and not scenario.host_cache_size:
+            total_blocks = len(workers) * (self._max_length // trace.unit)
+            pooled_lru_hit_rate = count_lru_hits(trace, total_blocks) / prompt_tokens
+
         return ReplaySummary(
             policy=scenario.policy,
             workers=scenario.workers,
             prefill_workers=scenario.prefill_workers,
-            cache_tokens=self._longest if any(grows) else None,
+            cache_tokens=self._max_length if any(is_full) else None,
             block_tokens=trace.unit,
             requests=len(trace.requests),
             refused=len(trace.requests) - len(self.outcomes),
-            prompt_tokens=tokens,
-            cached_tokens=cached,
-            hit_rate=cached / tokens,
-            pooled_lru_hit_rate=pooled_lru(trace, blocks) / tokens if comparable else None,
-            infinite_hit_rate=pooled_lru(trace, tokens) / tokens,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens,
+            hit_rate=cached_tokens / prompt_tokens,
+            pooled_lru_hit_rate=pooled_lru_hit_rate,
+            infinite_hit_rate=count_lru_hits(trace, max_blocks=prompt_tokens) / prompt_tokens,
             imbalance=max(loads) * len(loads) / sum(loads) if any(loads) else 1.0,
             computed_tokens={peer.name: worker.computed_tokens for peer, worker in workers.items()},
             transfer_bytes=sum(worker.received_bytes for worker in workers.values()),
             seconds=self._timeline.now,
-            first_token_seconds={"mean": float(np.mean(waits)), **latency},
-            notes=self._notes(),
+            first_token_seconds={"mean": float(np.mean(latencies)), **percentiles},
+            notes=self._build_notes(),
         )
 
-    def _notes(self) -> list[str]:
-        notes, requests = [], self._trace.requests
+    def _build_notes(self) -> list[str]:
+        notes = []
+        requests = self._trace.requests
         if not self._trace.has_prefixes:
             notes.append("The trace has no hash_ids, so it shows load alone: nothing can hit.")
-        if refused := len(requests) - len(self.outcomes):
-            notes.append(f"{refused:,} prompts do not fit a cache. They count as misses.")
+        num_refused = len(requests) - len(self.outcomes)
+        if num_refused:
+            notes.append(f"{num_refused:,} prompts do not fit a cache. They count as misses.")
         if max(outcome.first_token for outcome in self.outcomes) > 60 + requests[-1].arrival / 10:
             notes.append("The workers cannot keep up with the trace, so latency only grows.")
         return notes
 
 
-def pooled_lru(trace: WorkloadTrace, blocks: int) -> int:
-    """The tokens that one cache of so many blocks would find, with no delays."""
+def count_lru_hits(trace: WorkloadTrace, max_blocks: int) -> int:
+    """Count the prompt tokens that would hit in one LRU cache which stores each prompt at once."""
     cache: OrderedDict[bytes, None] = OrderedDict()
-    found = 0
+    hit_tokens = 0
     for _, chain, _ in trace.requests:
-        keys = chain.keys[1:] + [chain.key(len(chain))] * bool(len(chain) % trace.unit)
-        found += min(len(chain), trace.unit * sum(key in cache for key in keys))
+        keys = chain.keys[1:]
+        if len(chain) % trace.unit:
+            keys.append(chain.key(len(chain)))
+        hit_tokens += min(len(chain), trace.unit * sum(key in cache for key in keys))
         for key in reversed(keys):
             cache[key] = None
             cache.move_to_end(key)
-        while len(cache) > blocks:
+        while len(cache) > max_blocks:
             cache.popitem(last=False)
-    return found
+    return hit_tokens
 
 
-def _machine(scenario: Scenario, unit: int) -> SimulatedWorkerConfig:
-    """A page is one of the trace's blocks."""
-    groups = build_groups(scenario.caches or _ANY_ATTENTION, unit)
-    per_block = sum(group.page_bytes for group in groups if group.spec.reach == "full")
-    if not (scenario.cache_size or per_block):
+def _build_worker_config(scenario: Scenario, unit: int) -> SimulatedWorkerConfig:
+    """Configure the workers, with the trace's block size as both block size and prefix unit."""
+    groups = build_groups(scenario.caches or _ANY_ATTENTION, block_size=unit)
+    block_bytes = sum(group.page_bytes for group in groups if group.spec.reach == "full")
+    if not (scenario.cache_size or block_bytes):
         raise ConfigError("this model's cache does not grow by the token, so give --cache-size")
-    size = scenario.cache_size or scenario.cache_tokens // unit * per_block
-    interval = -(-scenario.checkpoint_interval // unit) * unit
-    host, speed = scenario.host_cache_size, scenario.prompt_speed
-    return SimulatedWorkerConfig(groups, unit, size, host, interval, speed, scenario.link)
-
-
-def build_report(machine: SimulatedWorkerConfig, cache_tokens: int, linked: bool) -> Report:
-    groups, transport = (
-        [_report(group) for group in machine.groups],
-        "simulated" if linked else None,
+    return SimulatedWorkerConfig(
+        groups=groups,
+        unit=unit,
+        cache_size=scenario.cache_size or scenario.cache_tokens // unit * block_bytes,
+        host_size=scenario.host_cache_size,
+        checkpoint_interval=round_up(scenario.checkpoint_interval, unit),
+        tokens_per_second=scenario.prompt_speed,
+        bytes_per_second=scenario.link,
     )
+
+
+def build_report(config: SimulatedWorkerConfig, cache_tokens: int, linked: bool) -> Report:
+    """Return an idle simulated worker's Report. `linked` says whether it has a transport."""
+    groups = [_build_group_report(group) for group in config.groups]
+    return idle_report(groups, cache_tokens, transport="simulated" if linked else None)
+
+
+def idle_report(groups: list[GroupReport], cache_tokens: int, transport: str | None) -> Report:
+    """Return a Report with only the fields that placement reads."""
     return Report(
-        [], "", "", transport, 0, 0, 0, 0, [], groups, Counters(), cache_tokens=cache_tokens
+        pids=[],
+        device="",
+        kernels="",
+        transport=transport,
+        running=0,
+        waiting=0,
+        pages_in_use=0,
+        cache_usage=0,
+        bytes_per_token=[],
+        groups=groups,
+        counters=Counters(),
+        cache_tokens=cache_tokens,
     )
 
 
-def _report(group: KVCacheGroup) -> GroupReport:
-    geometry, layers = group.spec, len(group.layers)
-    size = layers * geometry.row_bytes
+def _build_group_report(group: KVCacheGroup) -> GroupReport:
+    row_bytes = len(group.layers) * group.spec.row_bytes
     return GroupReport(
-        *(group.name, layers, group.block_size, group.page_bytes, 0),
-        reach=geometry.reach,
-        extent=geometry.extent,
-        span_bytes_per_token=0 if group.is_recurrent else size // geometry.stride,
-        span_fixed_bytes=size if group.is_recurrent else 0,
+        name=group.name,
+        layers=len(group.layers),
+        block_size=group.block_size,
+        page_bytes=group.page_bytes,
+        pages_in_use=0,
+        reach=group.spec.reach,
+        extent=group.spec.extent,
+        span_bytes_per_token=0 if group.is_recurrent else row_bytes // group.spec.stride,
+        span_fixed_bytes=row_bytes if group.is_recurrent else 0,
     )

@@ -1,4 +1,4 @@
-"""Reads request traces: Mooncake's JSON lines, and Azure's CSV, which has lengths alone."""
+"""Reads request traces: Mooncake's JSON lines, and Azure's CSV, which has no prefix hashes."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 from dateutil import parser as dates
 
+from ...cache.groups import ceil_div
 from ...core.errors import ConfigError
 from ...core.messages import Key
 
-USUAL_BLOCK = 512
-_LONGEST = 1 << 24  # tokens
+_DEFAULT_BLOCK_TOKENS = 512
+_MAX_TOKENS = 1 << 24
 
-# A field's names, without case, spaces or punctuation.
+# Maps a column's name, in lower case and without spaces or punctuation, to its field.
 _FIELDS = {
     "timestamp": "timestamp",
     "inputlength": "input_length",
@@ -32,57 +33,65 @@ _FIELDS = {
     "generatedtokens": "output_length",
     "hashids": "hash_ids",
 }
-_NEEDED = ("timestamp", "input_length", "output_length")
+_REQUIRED_FIELDS = ("timestamp", "input_length", "output_length")
 _EXPECTED = (
     "JSON lines with timestamp, input_length, output_length and hash_ids, "
     "or a CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
 )
 
-RawRecord = tuple[str, list[tuple[str, Any]]]  # where it is, and its names and values
+RawRecord = tuple[str, list[tuple[str, Any]]]  # its place in the file, and its (name, value) pairs
 
 
 class BlockChain:
-    """A prompt that is known only by its blocks, of which the last may be short."""
+    """A KeyChain for a prompt that is known only by its block hashes. The last may be partial."""
 
     def __init__(self, blocks: list[Key], length: int, unit: int) -> None:
-        self.unit, self._blocks, self._length = unit, blocks, length
+        self.unit = unit
+        self._blocks = blocks
+        self._length = length
         self.keys = [b"", *blocks[: length // unit]]
 
     def __len__(self) -> int:
         return self._length
 
     def key(self, position: int) -> Key:
-        units, rest = divmod(position, self.unit)
-        return self._blocks[units] + rest.to_bytes(4) if rest else self.keys[units]
+        num_units, remainder = divmod(position, self.unit)
+        if remainder:
+            return self._blocks[num_units] + remainder.to_bytes(4)
+        return self.keys[num_units]
 
 
 class TraceRequest(NamedTuple):
-    arrival: float  # in seconds from the first
+    """One request of a trace."""
+
+    arrival: float  # seconds after the first request
     chain: BlockChain
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class WorkloadTrace:
-    requests: list[TraceRequest]  # by arrival
-    unit: int
-    has_prefixes: bool
+    """A parsed trace."""
+
+    requests: list[TraceRequest]  # in order of arrival
+    unit: int  # tokens per block hash
+    has_prefixes: bool  # whether the file has block hashes
 
 
 class _Row(NamedTuple):
     where: str
-    time: float | str  # seconds, or a date that is yet to be read
+    time: float | str  # seconds, or a date that is not parsed yet
     length: int
     output: int
     ids: list[str] | None
 
 
 def read_trace(file: Path, block_tokens: int | None = None) -> WorkloadTrace:
-    """Raises a ConfigError that names the file, the line and the cause."""
+    """Read a trace file. A ConfigError names the file, the line and the cause."""
     try:
-        text = _text(file.expanduser().read_bytes())
-        records = _json_records if text.lstrip()[:1] in ("{", "[") else _csv_records
-        return make_trace(list(records(text)), block_tokens)
+        text = _decode_text(file.expanduser().read_bytes())
+        read_records = _read_json if text.lstrip()[:1] in ("{", "[") else _read_csv
+        return make_trace(list(read_records(text)), block_tokens)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror or error}") from None
     except (ConfigError, csv.Error, EOFError, zlib.error) as error:
@@ -90,25 +99,36 @@ def read_trace(file: Path, block_tokens: int | None = None) -> WorkloadTrace:
 
 
 def make_trace(records: Sequence[RawRecord], block_tokens: int | None = None) -> WorkloadTrace:
-    if not (rows := [_row(*record) for record in records]):
+    """Build a trace from records. `block_tokens` is inferred if it is not given."""
+    rows = [_parse_row(where, pairs) for where, pairs in records]
+    if not rows:
         raise ConfigError(f"it has no requests; expected {_EXPECTED}")
     has_prefixes = rows[0].ids is not None
-    if odd := next((row for row in rows if (row.ids is not None) != has_prefixes), None):
-        raise ConfigError(f"{odd.where}: hash_ids: give them for every request, or for none")
-    unit = _block_size(rows, block_tokens) if has_prefixes else block_tokens or USUAL_BLOCK
-    times, requests = _seconds(rows), []
-    # An id counts only after the same ids, whether or not the trace's maker chained them.
+    for row in rows:
+        if (row.ids is not None) != has_prefixes:
+            raise ConfigError(f"{row.where}: hash_ids: give them for every request, or for none")
+    if has_prefixes:
+        unit = _infer_block_size(rows, block_tokens)
+    else:
+        unit = block_tokens or _DEFAULT_BLOCK_TOKENS
+
+    # A block's key depends on all earlier blocks, whether or not the trace's own ids are chained.
     keys: dict[tuple[Key, object], Key] = {}
-    for number, (row, time) in enumerate(zip(rows, times, strict=True)):
+    requests = []
+    for row_index, (row, arrival) in enumerate(zip(rows, _arrival_seconds(rows), strict=True)):
         ids: list[object] = list(row.ids or [])
-        blocks, key = [], b""
-        for block in ids + [number] * (-(-row.length // unit) - len(ids)):
-            blocks.append(key := keys.setdefault((key, block), len(keys).to_bytes(8)))
-        requests.append(TraceRequest(time, BlockChain(blocks, row.length, unit), row.output))
+        # A block with no id gets one that no other request has.
+        ids += [row_index] * (ceil_div(row.length, unit) - len(ids))
+        block_keys = []
+        key = b""
+        for block_id in ids:
+            key = keys.setdefault((key, block_id), len(keys).to_bytes(8))
+            block_keys.append(key)
+        requests.append(TraceRequest(arrival, BlockChain(block_keys, row.length, unit), row.output))
     return WorkloadTrace(sorted(requests, key=lambda request: request.arrival), unit, has_prefixes)
 
 
-def _text(data: bytes) -> str:
+def _decode_text(data: bytes) -> str:
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -122,15 +142,22 @@ def _text(data: bytes) -> str:
 
 
 class _Pairs(list[tuple[str, Any]]):
-    """A JSON object, with any key that it repeats."""
+    """A JSON object as a list of pairs, so that a repeated key can be noticed."""
 
 
-def _json_records(text: str) -> Iterator[RawRecord]:
-    """Objects one after another, or in an array, however they are spread over lines."""
-    decoder, gap = json.JSONDecoder(object_pairs_hook=_Pairs), re.compile(r"[\s,\[\]]*")
-    end, line, counted = 0, 1, 0
-    while (found := gap.match(text, end)) and (start := found.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
+def _read_json(text: str) -> Iterator[RawRecord]:
+    """Read JSON objects, in sequence or in an array, however they are spread over lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
+    separators = re.compile(r"[\s,\[\]]*")
+    line = 1
+    start = 0
+    end = 0
+    while True:
+        gap = separators.match(text, end)
+        if not gap or gap.end() == len(text):
+            return
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -141,83 +168,92 @@ def _json_records(text: str) -> Iterator[RawRecord]:
         yield f"line {line}", value
 
 
-def _csv_records(text: str) -> Iterator[RawRecord]:
-    """The header is the first line that names a timestamp, and it shows the separator."""
+def _read_csv(text: str) -> Iterator[RawRecord]:
+    """Read a CSV. The first line that names a timestamp is the header, and sets the separator."""
     lines = text.split("\n")
     for first, line in enumerate(lines):
         for separator in ",;\t|":
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            fields = {_field(name) for name in header}
+            fields = {_canonical_field(name) for name in header}
             if "timestamp" in fields and len(fields - {None}) > 1:
-                yield from _table(lines[first + 1 :], first + 1, header, separator)
+                yield from _read_csv_rows(lines[first + 1 :], first + 1, header, separator)
                 return
     raise ConfigError(f"no header was found; expected {_EXPECTED}")
 
 
-def _table(lines: list[str], above: int, header: list[str], separator: str) -> Iterator[RawRecord]:
+def _read_csv_rows(
+    lines: list[str], header_line: int, header: list[str], separator: str
+) -> Iterator[RawRecord]:
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for row in rows:
-        where = f"line {above + rows.line_num}"
+        where = f"line {header_line + rows.line_num}"
         if "".join(row[len(header) :]).strip():
             raise ConfigError(f"{where}: it has {len(row)} values for {len(header)} columns")
         if "".join(row).strip() and row != header:
             yield where, list(zip(header, row, strict=False))
 
 
-def _field(name: str) -> str | None:
+def _canonical_field(name: str) -> str | None:
     return _FIELDS.get(re.sub("[^a-z]", "", name.lower()))
 
 
-def _row(where: str, pairs: list[tuple[str, Any]]) -> _Row:
+def _parse_row(where: str, pairs: list[tuple[str, Any]]) -> _Row:
     values: dict[str, Any] = {}
     for name, value in pairs:
-        if (field := _field(name)) in values:
+        field = _canonical_field(name)
+        if field in values:
             raise ConfigError(f"{where}: {name.strip()} is given twice")
         if field:
             try:
-                values[field] = _READERS[field](value.strip() if isinstance(value, str) else value)
+                values[field] = _PARSERS[field](value.strip() if isinstance(value, str) else value)
             except ValueError as error:
                 raise ConfigError(f"{where}: {name.strip()}: {error}, got {value!r:.40}") from None
-    if missing := [field for field in _NEEDED if field not in values]:
-        raise ConfigError(f"{where}: {missing[0]} is missing; expected {_EXPECTED}")
+    for field in _REQUIRED_FIELDS:
+        if field not in values:
+            raise ConfigError(f"{where}: {field} is missing; expected {_EXPECTED}")
     if not values["input_length"]:
         raise ConfigError(f"{where}: a prompt needs at least one token")
-    time, length, output = (values[field] for field in _NEEDED)
-    return _Row(where, time, length, output, values.get("hash_ids"))
+    return _Row(
+        where=where,
+        time=values["timestamp"],
+        length=values["input_length"],
+        output=values["output_length"],
+        ids=values.get("hash_ids"),
+    )
 
 
-def _count(value: Any) -> int:
+def _parse_count(value: Any) -> int:
     if isinstance(value, str):
         if re.fullmatch(r"[1-9]\d{0,2}\.000", value):
             raise ValueError("it is not clear whether the dot marks thousands: leave it out")
         if re.fullmatch(r"[1-9]\d{0,2}([,.'’\s]\d{3})+(\.0+)?", value):
             value = re.sub(r"\.0{1,2}$|\D", "", value)
-        value = _number(value)
-    if type(value) not in (int, float) or not 0 <= value <= _LONGEST or value % 1:
-        raise ValueError(f"expected a whole number of tokens, up to {_LONGEST:,}")
+        value = _parse_number(value)
+    if type(value) not in (int, float) or not 0 <= value <= _MAX_TOKENS or value % 1:
+        raise ValueError(f"expected a whole number of tokens, up to {_MAX_TOKENS:,}")
     return int(value)
 
 
-def _time(value: Any) -> float | str:
+def _parse_time(value: Any) -> float | str:
     if isinstance(value, str):
         if re.search(r"\d:\d", value):
             return value
         if re.fullmatch(r"\d{1,3},\d{3}", value):
             raise ValueError("it is not clear whether the comma marks thousands: leave it out")
-        value = _number(value)
+        value = _parse_number(value)
     if type(value) not in (int, float) or not abs(value) < 1e18:
         raise ValueError("expected milliseconds, or a date with the time of day")
     return value / 1000
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     try:
         return float(text.replace(",", "."))
     except ValueError:
         return math.nan
 
 
-def _ids(value: Any) -> list[str]:
+def _parse_ids(value: Any) -> list[str]:
     if isinstance(value, str):
         value = re.findall(r"[^\s,;\[\]\"']+", value)
     if type(value) is not list or any(type(item) not in (int, float, str) for item in value):
@@ -225,23 +261,28 @@ def _ids(value: Any) -> list[str]:
     return [str(item).strip().removesuffix(".0") for item in value]
 
 
-_READERS = {"timestamp": _time, "input_length": _count, "output_length": _count, "hash_ids": _ids}
+_PARSERS = {
+    "timestamp": _parse_time,
+    "input_length": _parse_count,
+    "output_length": _parse_count,
+    "hash_ids": _parse_ids,
+}
 
 
-def _block_size(rows: list[_Row], given: int | None) -> int:
-    """A short last block may have an id or not."""
+def _infer_block_size(rows: list[_Row], given: int | None) -> int:
+    """Return a block size that fits every row. A partial last block may have an id or not."""
 
-    def misfit(unit: int) -> _Row | None:
+    def find_misfit(unit: int) -> _Row | None:
         for row in rows:
-            if len(row.ids or ()) not in (row.length // unit, -(-row.length // unit)):
+            if len(row.ids or ()) not in (row.length // unit, ceil_div(row.length, unit)):
                 return row
         return None
 
-    candidates = [given] if given else [USUAL_BLOCK, *(1 << power for power in range(15))]
+    candidates = [given] if given else [_DEFAULT_BLOCK_TOKENS, *(1 << power for power in range(15))]
     for unit in candidates:
-        if not misfit(unit):
+        if not find_misfit(unit):
             return unit
-    row = misfit(candidates[0])
+    row = find_misfit(candidates[0])
     assert row
     raise ConfigError(
         f"{row.where}: {len(row.ids or ())} hash_ids do not make {row.length} tokens in blocks of "
@@ -249,16 +290,22 @@ def _block_size(rows: list[_Row], given: int | None) -> int:
     )
 
 
-def _seconds(rows: list[_Row]) -> list[float]:
-    """From the earliest. Dates such as 01/02 are read both ways, and must agree or fail in one."""
-    if odd := next((row for row in rows if type(row.time) is not type(rows[0].time)), None):
-        raise ConfigError(f"{odd.where}: timestamp: dates and milliseconds are mixed")
+def _arrival_seconds(rows: list[_Row]) -> list[float]:
+    """Return each row's seconds after the earliest.
+
+    Dates such as 01/02 are read both month first and day first. If both readings are valid for the
+    whole file, they must agree.
+    """
+    for row in rows:
+        if type(row.time) is not type(rows[0].time):
+            raise ConfigError(f"{row.where}: timestamp: dates and milliseconds are mixed")
     readings = []
     for day_first in (False, True):
-        times = [_moment(row, day_first) for row in rows]
-        if None not in times:
-            earliest = min(time for time in times if time is not None)
-            readings.append([time - earliest for time in times if time is not None])
+        parsed = [_parse_timestamp(row, day_first) for row in rows]
+        times = [time for time in parsed if time is not None]
+        if len(times) == len(rows):
+            earliest = min(times)
+            readings.append([time - earliest for time in times])
     if not readings:
         raise ConfigError("timestamp: some dates have the day first, and some the month")
     for row, one, other in zip(rows, readings[0], readings[-1], strict=True):
@@ -270,22 +317,24 @@ def _seconds(rows: list[_Row]) -> list[float]:
     return readings[0]
 
 
-def _moment(row: _Row, day_first: bool) -> float | None:
-    """None if it is a date, but not with its day and month in that order."""
-    if not isinstance(text := row.time, str):
+def _parse_timestamp(row: _Row, day_first: bool) -> float | None:
+    """Return a row's time in seconds, or None if its day and month are not in the given order."""
+    text = row.time
+    if not isinstance(text, str):
         return text
     try:
         try:
-            moment = datetime.fromisoformat(text)
+            timestamp = datetime.fromisoformat(text)
         except ValueError:
             if re.fullmatch(r"\d+:\d+[.,]\d+", text):  # how spreadsheets show a precise time
                 raise ValueError from None
-            short = re.match(r"(\d\d?)[-/.](\d\d?)[-/.]\d", text)
-            moment = dates.parse(text, dayfirst=day_first and bool(short))
-            if short and int(short[1]) != (moment.day if day_first else moment.month):
+            numeric_date = re.match(r"(\d\d?)[-/.](\d\d?)[-/.]\d", text)
+            timestamp = dates.parse(text, dayfirst=day_first and bool(numeric_date))
+            leading = timestamp.day if day_first else timestamp.month
+            if numeric_date and int(numeric_date[1]) != leading:
                 return None
     except (ValueError, OverflowError):
         raise ConfigError(
             f"{row.where}: timestamp: expected a time such as 2023-11-16 18:15:46.68, got {text!r}"
         ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()

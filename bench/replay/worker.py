@@ -18,54 +18,57 @@ from ...cache.save_points import StateSavePoints
 from ...core.messages import CacheEvent, RoutingHints
 
 Result = TypeVar("Result")
-# It yields the seconds to sleep for, or a queue to wait in until it is woken.
+# A simulated process is a generator. It yields the seconds to sleep, or a queue to wait in until
+# another process wakes it.
 Process = Generator["float | deque[Process[None]]", None, Result]
 
-MAX_STEP_TOKENS = (
-    8192  # the most tokens that are computed at once, which bounds what a window holds
-)
+# The most tokens computed in one step, which bounds the pages that a window holds.
+MAX_STEP_TOKENS = 8192
 
 
 class Timeline:
+    """The event loop that runs simulated processes."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._due: list[tuple[float, int, Process[None]]] = []
-        self._order = itertools.count()
+        self._serials = itertools.count()
 
     def start(self, process: Process[None], delay: float = 0.0) -> None:
-        heapq.heappush(self._due, (self.now + delay, next(self._order), process))
+        heapq.heappush(self._due, (self.now + delay, next(self._serials), process))
 
     def run(self) -> None:
         while self._due:
             self.now, _, process = heapq.heappop(self._due)
-            wish = next(process, None)
-            if isinstance(wish, deque):
-                wish.append(process)
-            elif wish is not None:
-                self.start(process, wish)
+            awaited = next(process, None)
+            if isinstance(awaited, deque):
+                awaited.append(process)
+            elif awaited is not None:
+                self.start(process, delay=awaited)
 
 
-class _Line:
-    """Lets one process through at a time, in order of arrival."""
+class _FifoLock:
+    """A lock for simulated processes, which acquire it in order of arrival."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._taken = timeline, False
+        self._timeline = timeline
+        self._locked = False
         self._waiting: deque[Process[None]] = deque()
 
-    def enter(self) -> Process[None]:
-        if self._taken:
+    def acquire(self) -> Process[None]:
+        if self._locked:
             yield self._waiting
-        self._taken = True
+        self._locked = True
 
-    def leave(self) -> None:
-        self._taken = bool(self._waiting)
+    def release(self) -> None:
+        self._locked = bool(self._waiting)
         if self._waiting:
             self._timeline.start(self._waiting.popleft())
 
 
 @dataclass(frozen=True)
 class SimulatedWorkerConfig:
-    """What all the workers are like."""
+    """The cache and the speeds that every simulated worker has."""
 
     groups: tuple[KVCacheGroup, ...]
     unit: int
@@ -76,45 +79,49 @@ class SimulatedWorkerConfig:
     bytes_per_second: float
 
     def span_bytes(self, start: int, stop: int) -> int:
-        """What a worker that can resume at `start` lacks of `stop`."""
-        size = 0
-        for group in self.groups if start < stop else ():
-            geometry = group.spec
-            rows = geometry.rows_needed(stop)
-            first = max(rows.start, start // geometry.stride)
-            size += (rows.stop - first) * geometry.row_bytes * len(group.layers)
-        return size
+        """Return the bytes that a worker which can resume at `start` needs to resume at `stop`."""
+        if start >= stop:
+            return 0
+        num_bytes = 0
+        for group in self.groups:
+            rows = group.spec.rows_needed(stop)
+            first_row = max(rows.start, start // group.spec.stride)
+            num_bytes += (rows.stop - first_row) * group.spec.row_bytes * len(group.layers)
+        return num_bytes
 
 
 class SimulatedWorker:
-    """It takes in one prompt at a time, and owes any number of answers."""
+    """A worker that processes one prompt at a time, while any number of requests decode."""
 
     def __init__(
         self,
-        machine: SimulatedWorkerConfig,
+        config: SimulatedWorkerConfig,
         timeline: Timeline,
-        tell: Callable[[list[CacheEvent]], None],
+        on_events: Callable[[list[CacheEvent]], None],
     ) -> None:
-        self._machine, self._timeline, self._tell = machine, timeline, tell
-        pool = PagePool(machine.groups, machine.cache_size)
-        self.cache = PrefixCache(pool, machine.host_size, unit=machine.unit)
-        self.computed_tokens = self.received_bytes = 0
-        self._answers = 0  # the claims that `take` has returned, until they are released
-        self._line = _Line(timeline)
-        self._short_of_room: deque[Process[None]] = deque()
+        self._config = config
+        self._timeline = timeline
+        self._on_events = on_events
+        pool = PagePool(config.groups, config.cache_size)
+        self.cache = PrefixCache(pool, config.host_size, unit=config.unit)
+        self.computed_tokens = 0
+        self.received_bytes = 0
+        self._num_running = 0  # handles that `process_prompt` has returned, until their release
+        self._prompt_lock = _FifoLock(timeline)
+        self._waiting_for_pages: deque[Process[None]] = deque()
 
     def cached_length(self, chain: KeyChain, limit: int) -> int:
         return self.cache.match(chain, limit).position
 
     def export_prefix(self, chain: KeyChain, position: int, retention_priority: float) -> int:
-        """Have a prefix read, which counts as a use. Returns its length: 0 if it is gone."""
-        claim, match = (
-            CacheHandle(chain, RequestBlocks(self.cache.pool), retention_priority),
-            self.cache.match(chain, position),
-        )
-        if match.position < position or not self.cache.resume(claim, match, position, position):
+        """Let a peer read a prefix, which counts as a use. Return its length, or 0 if evicted."""
+        cache_handle = CacheHandle(chain, RequestBlocks(self.cache.pool), retention_priority)
+        match = self.cache.match(chain, position)
+        if match.position < position:
             return 0
-        self._give_up(claim)
+        if not self.cache.resume(cache_handle, match, position, position):
+            return 0
+        self._free(cache_handle)
         return position
 
     def process_prompt(
@@ -125,78 +132,94 @@ class SimulatedWorker:
         offered: int,
         stop: int,
     ) -> Process[tuple[CacheHandle, int]]:
-        """Get a prompt's first `stop` tokens: its own, what is `offered`, and then by computing.
+        """Build the cache of a prompt's first `stop` tokens.
 
-        Returns the claim, which is the caller's to release, and where computing began.
+        The worker uses what it has cached, receives what it lacks of the first `offered` tokens,
+        and computes the rest. If `source` is given, it must still have those tokens cached.
+
+        Returns a handle, which the caller must release, and the first position that was computed.
         """
-        machine, cache = self._machine, self.cache
-        claim = CacheHandle(chain, RequestBlocks(cache.pool), hints.retention_priority)
-        yield from self._line.enter()
+        cache = self.cache
+        cache_handle = CacheHandle(chain, RequestBlocks(cache.pool), hints.retention_priority)
+        yield from self._prompt_lock.acquire()
         if source and self.cached_length(chain, len(chain) - 1) < offered:
             offered = source.export_prefix(chain, offered, hints.retention_priority)
-        match, start = yield from self._admit(claim, offered)
-        if size := machine.span_bytes(match.position, start):
-            self.received_bytes += size
-            self._publish()
-            yield size / machine.bytes_per_second
-            cache.store(claim, start)
-        marks = StateSavePoints.for_prompt(len(chain), machine.unit, 0, stop)
+        match, start = yield from self._admit(cache_handle, offered)
+
+        num_bytes = self._config.span_bytes(match.position, start)
+        if num_bytes:
+            self.received_bytes += num_bytes
+            self._publish_events()
+            yield num_bytes / self._config.bytes_per_second
+            cache.store(cache_handle, start)
+
+        unit = self._config.unit
+        save_points = StateSavePoints.for_prompt(len(chain), unit, 0, stop)
         if cache.has_stateful_groups:
-            marks.interval = machine.checkpoint_interval
-            marks.add(hints.fork)
-            marks.add(match.full_length - match.full_length % machine.unit)
-        if not (yield from self._compute(claim, start, stop, marks)):
-            # As in the scheduler: alone and short of room, it starts over in an empty cache.
-            self._give_up(claim)
+            save_points.interval = self._config.checkpoint_interval
+            save_points.add(hints.fork)
+            save_points.add(match.full_length - match.full_length % unit)
+        completed = yield from self._compute(cache_handle, start, stop, save_points)
+        if not completed:
+            # As in the scheduler, a lone request that runs out of pages restarts in an empty cache.
+            self._free(cache_handle)
             cache.clear()
-            yield from self._compute(claim, start := 0, stop, StateSavePoints())
-        self._line.leave()
-        self._answers += 1
-        return claim, start
+            start = 0
+            yield from self._compute(cache_handle, start, stop, StateSavePoints())
+        self._prompt_lock.release()
+        self._num_running += 1
+        return cache_handle, start
 
-    def release(self, claim: CacheHandle) -> None:
-        self._answers -= 1
-        self._give_up(claim)
+    def release(self, cache_handle: CacheHandle) -> None:
+        self._num_running -= 1
+        self._free(cache_handle)
 
-    def _compute(
-        self, claim: CacheHandle, position: int, stop: int, marks: StateSavePoints
-    ) -> Process[bool]:
-        while position < stop:
-            mark = marks.next_after(position)
-            end = min(mark, stop, position + MAX_STEP_TOKENS)
-            while not claim.req_blocks.allocate(position, end):
-                if not self._answers:
-                    return False
-                yield self._short_of_room
-            self._publish()
-            yield (end - position) / self._machine.tokens_per_second
-            self.computed_tokens += end - position
-            if end == mark:
-                self.cache.store(claim, end)
-            claim.req_blocks.trim_windows(position := end)
-        self._publish()
-        return True
-
-    def _give_up(self, claim: CacheHandle) -> None:
-        claim.req_blocks.release()
-        self.cache.release(claim)
-        self._publish()
-        while self._short_of_room:
-            self._timeline.start(self._short_of_room.popleft())
-
-    def _admit(self, claim: CacheHandle, offered: int) -> Process[tuple[CacheMatch, int]]:
-        match = self.cache.match(claim.chain, len(claim.chain) - 1)
-        while not self.cache.resume(claim, match, start := max(match.position, offered), start + 1):
-            if self._answers:
-                yield self._short_of_room
-                match = self.cache.match(claim.chain, len(claim.chain) - 1)
+    def _admit(self, cache_handle: CacheHandle, offered: int) -> Process[tuple[CacheMatch, int]]:
+        """Wait for pages. Return the match, and the position at which computing will start."""
+        chain = cache_handle.chain
+        match = self.cache.match(chain, len(chain) - 1)
+        while True:
+            start = max(match.position, offered)
+            if self.cache.resume(cache_handle, match, start, start + 1):
+                return match, start
+            if self._num_running:
+                yield self._waiting_for_pages
+                match = self.cache.match(chain, len(chain) - 1)
             else:  # there is no room for both the prefix and its copy
                 assert match.position, "a prompt that cannot fit is refused"
                 match = CacheMatch()
-        return match, start
 
-    def _publish(self) -> None:
-        self.cache.take_copies()
+    def _compute(
+        self, cache_handle: CacheHandle, position: int, stop: int, save_points: StateSavePoints
+    ) -> Process[bool]:
+        """Compute tokens [position, stop). Return False if pages run out and none will be freed."""
+        while position < stop:
+            save_point = save_points.next_after(position)
+            end = min(save_point, stop, position + MAX_STEP_TOKENS)
+            while not cache_handle.req_blocks.allocate(position, end):
+                if not self._num_running:
+                    return False
+                yield self._waiting_for_pages
+            self._publish_events()
+            yield (end - position) / self._config.tokens_per_second
+            self.computed_tokens += end - position
+            if end == save_point:
+                self.cache.store(cache_handle, end)
+            position = end
+            cache_handle.req_blocks.trim_windows(position)
+        self._publish_events()
+        return True
+
+    def _free(self, cache_handle: CacheHandle) -> None:
+        cache_handle.req_blocks.release()
+        self.cache.release(cache_handle)
+        self._publish_events()
+        while self._waiting_for_pages:
+            self._timeline.start(self._waiting_for_pages.popleft())
+
+    def _publish_events(self) -> None:
+        self.cache.take_copies()  # page copies take no simulated time
         self.cache.announce(self.cache.take_unannounced())
-        if events := self.cache.take_events():
-            self._tell(events)
+        events = self.cache.take_events()
+        if events:
+            self._on_events(events)

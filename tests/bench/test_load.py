@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from kvspan.bench.load import generator as load
+from kvspan.bench.load import generator
 from kvspan.bench.load.report import Objectives, summarise
 from kvspan.cli.bench import bench
 from kvspan.core.errors import ConfigError
@@ -38,7 +38,8 @@ def test_it_counts_what_the_server_did(served, arrivals, tmp_path):
 def test_a_trace_keeps_its_lengths_and_its_shared_prefixes(served, tmp_path):
     rows = [(0, 40, 2, [1, 2, 3]), (10, 35, 3, [1, 2, 4]), (20, 16, 1, [5])]
     names = ("timestamp", "input_length", "output_length", "hash_ids")
-    file, submits = tmp_path / "trace.jsonl", served.decodes[0].submits
+    file = tmp_path / "trace.jsonl"
+    submits = served.decodes[0].submits
     file.write_text("\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in rows))
     submits.queue.clear()
     assert run(served, "--trace", file).exit_code == 0
@@ -56,10 +57,10 @@ def test_failures_are_named_and_are_not_goodput(served):
 
 def test_percentiles_and_goodput_follow_their_definitions():
     outcomes = [
-        load.LoadResult(0.0, [0.1, 0.2, 0.3], output_tokens=3),
-        load.LoadResult(1.0, [1.5, 2.0], output_tokens=11),
-        load.LoadResult(0.0, [0.2], output_tokens=1),
-        load.LoadResult(0.0, [0.01], error="cut off"),
+        generator.LoadResult(0.0, [0.1, 0.2, 0.3], output_tokens=3),
+        generator.LoadResult(1.0, [1.5, 2.0], output_tokens=11),
+        generator.LoadResult(0.0, [0.2], output_tokens=1),
+        generator.LoadResult(0.0, [0.01], error="cut off"),
     ]
     summary = summarise(outcomes, Objectives(first_token=600, per_token=60))
     assert summary.first_token_ms == pytest.approx({"p50": 200, "p90": 500, "p99": 500, "max": 500})
@@ -68,4 +69,5 @@ def test_percentiles_and_goodput_follow_their_definitions():
 
 
 def test_poisson_arrivals_have_the_rate_that_was_asked_for():
-    assert load.synthetic_requests(2001, 1, 1, 50, seed=0)[-1].due == pytest.approx(40, rel=0.1)
+    requests = generator.synthetic_requests(2001, prompt_tokens=1, output_tokens=1, rate=50, seed=0)
+    assert requests[-1].due == pytest.approx(40, rel=0.1)

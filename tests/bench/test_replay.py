@@ -1,4 +1,4 @@
-"""`kvspan replay`: reading traces as people have them, and what the simulation finds."""
+"""`kvspan replay`: reading traces in the forms that users have, and what the simulation finds."""
 
 import codecs
 import gzip
@@ -44,15 +44,15 @@ def write(tmp_path):
 
 @pytest.fixture
 def run(monkeypatch):
-    monkeypatch.setattr("kvspan.cli.replay.do_without_torch", lambda: None)
+    monkeypatch.setattr("kvspan.cli.replay.block_torch_import", lambda: None)
     app = typer.Typer()
     app.command()(replay)
 
-    def run(*words):
+    def run(*arguments):
         result = CliRunner().invoke(
-            app, list(map(str, words)), env={"COLUMNS": "200"}, catch_exceptions=False
+            app, list(map(str, arguments)), env={"COLUMNS": "200"}, catch_exceptions=False
         )
-        return json.loads(result.stdout) if "--json" in words else result.stdout
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
     return run
 
@@ -127,7 +127,7 @@ def test_a_bad_trace_is_refused_with_its_line_and_cause(write, content, cause):
         read_trace(write(content))
 
 
-def test_block_size_is_told_from_the_trace_and_ids_are_chained(write):
+def test_block_size_is_inferred_from_the_trace_and_ids_are_chained(write):
     rows = [ROWS[0] | {"input_length": 40, "hash_ids": ids} for ids in ([0, 1, 2], [5, 1, 2])]
     trace = read_trace(write(json.dumps(rows)))
     assert trace.unit == 16
@@ -144,7 +144,7 @@ def test_the_command_counts_exactly_and_says_that_it_simulates(write, run, tmp_p
     assert "Simulated" in (tmp_path / "plot.svg").read_text()
     shown = run(write(TABLE), "--workers", 2, "--cache-tokens", 1536)
     assert "simulated" in shown and "load alone" in shown
-    for words, cause in (
+    for arguments, cause in (
         (["--cache-tokens", 100], "no prompt fits"),
         (["--prefill-workers", 2], "need a --model"),
         (["--prompt-speed", "nan"], "--prompt-speed"),
@@ -152,7 +152,7 @@ def test_the_command_counts_exactly_and_says_that_it_simulates(write, run, tmp_p
         (["--model", "m", "--cache-size", "big"], "--cache-size: expected a size"),
     ):
         with pytest.raises(ConfigError, match=cause):
-            run(write(LINES), *words)
+            run(write(LINES), *arguments)
 
 
 def test_a_model_of_windows_alone_is_sized_in_bytes(write, run, tmp_path):
@@ -172,17 +172,18 @@ def test_a_split_moves_only_what_decode_lacks():
 
 @pytest.mark.parametrize("caches", [HYBRID[:1], HYBRID])
 def test_a_prompt_that_only_just_fits_is_served_again(caches):
-    room = simulate(ROWS, caches=caches, cache_tokens=2048).cache_tokens
-    row = ROWS[0] | {"input_length": room, "hash_ids": list(range(room // 512))}
+    max_length = simulate(ROWS, caches=caches, cache_tokens=2048).cache_tokens
+    row = ROWS[0] | {"input_length": max_length, "hash_ids": list(range(max_length // 512))}
     assert not simulate([row] * 3, caches=caches, workers=1, cache_tokens=2048).refused
 
 
 def test_prompts_wait_for_room_or_are_refused_and_the_host_tier_helps():
     rows = traffic.generate(traffic.two_turns, 60)
     tight = {"caches": HYBRID, "workers": 2, "cache_tokens": 20_000, "answer_speed": 20}
-    alone, tiered = simulate(rows, **tight), simulate(rows, **tight, host_cache_size=1 << 30)
-    assert alone.refused and "do not fit" in alone.notes[0]
-    assert alone.hit_rate < 0.1 and tiered.hit_rate > 0.2
+    device_only = simulate(rows, **tight)
+    tiered = simulate(rows, **tight, host_cache_size=1 << 30)
+    assert device_only.refused and "do not fit" in device_only.notes[0]
+    assert device_only.hit_rate < 0.1 and tiered.hit_rate > 0.2
 
 
 @pytest.mark.parametrize("character", traffic.CHARACTERS)
@@ -201,8 +202,8 @@ def test_learning_beats_one_pooled_lru():
 
 def test_a_hybrid_gains_from_routing_by_what_is_resumable():
     rows = traffic.generate(traffic.agents, 120)
-    ours, blind = (
+    prefix_aware, attention_only = (
         simulate(rows, caches=HYBRID, workers=4, checkpoint_interval=0, policy=policy)
         for policy in ("prefix", "attention_only")
     )
-    assert ours.hit_rate > blind.hit_rate
+    assert prefix_aware.hit_rate > attention_only.hit_rate

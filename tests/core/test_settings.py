@@ -1,3 +1,5 @@
+"""Settings from a YAML file, from `--set` and from flags."""
+
 import pytest
 
 from kvspan.core.errors import ConfigError

@@ -24,16 +24,17 @@ from support import zoo
 from support.workers import in_loop, make_blueprint, pair, tokens
 from support.zoo import FULL, SLIDING
 
-KiB, MiB = 1 << 10, 1 << 20
+KiB = 1 << 10
+MiB = 1 << 20
 
 app = typer.Typer()
 app.command()(plan)
 
 
 def run(model, *flags, **options):
-    words = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    arguments = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
     return CliRunner().invoke(
-        app, [str(model), *flags, *words], env={"COLUMNS": "80"}, catch_exceptions=False
+        app, [str(model), *flags, *arguments], env={"COLUMNS": "80"}, catch_exceptions=False
     )
 
 
@@ -125,9 +126,12 @@ def test_gemma4_caches_what_transformers_does(shared, write):
     options |= {"layer_types": [SLIDING, FULL] * 2, "hidden_size_per_layer_input": 0}
     model = zoo.build("gemma4_text", **options)
     cache = model(torch.tensor([[5]]), use_cache=True).past_key_values
-    held = [0 if x.keys is None else x.keys.nbytes + x.values.nbytes for x in cache.layers]
+    held = [
+        0 if layer.keys is None else layer.keys.nbytes + layer.values.nbytes
+        for layer in cache.layers
+    ]
     caches = survey_model(str(write(model.config)), "float32").caches
-    assert [sum(g.row_bytes for g in layer) for layer in caches] == held
+    assert [sum(spec.row_bytes for spec in layer) for layer in caches] == held
     assert held.count(0) == shared
 
 
@@ -169,7 +173,7 @@ def test_weight_formats_are_judged_as_the_loader_does(write):
 
 @pytest.mark.parametrize("family", ["gemma3_text", "llama4_text", "glm5_next"])
 @in_loop
-async def test_the_span_is_what_crosses(family):
+async def test_the_span_is_what_a_transfer_moves(family):
     folder = zoo.tiny(family)
     async with pair(folder, kernels="torch") as (prefill, decode):
         for length in (2, 41, 104):
@@ -182,20 +186,23 @@ async def test_the_span_is_what_crosses(family):
 @pytest.mark.parametrize("family", ["gemma3_text", "llama4_text", "glm5_next"])
 @pytest.mark.parametrize(("length", "block_size"), [(64, 16), (65, 16), (200, 32)])
 def test_capacity_is_what_a_worker_admits(family, length, block_size):
-    folder, options = zoo.tiny(family), {"cache_size": "900KiB", "block_size": block_size}
+    folder = zoo.tiny(family)
+    options = {"cache_size": "900KiB", "block_size": block_size}
     config = make_blueprint(folder, max_model_len=None, max_batch_tokens=512, **options)
     pool = PagePool(config.groups, config.settings.cache_size)
     scheduler = Scheduler(
         PrefixCachePolicy(PrefixCache(pool)), config.max_running, config.max_batch_tokens
     )
-    for id in range(100):
-        prompt = tokens(length, id)
-        scheduler.add(Request(id, prompt, SamplingParams(8), print, import_length=length - 1))
+    for request_id in range(100):
+        prompt = tokens(length, request_id)
+        scheduler.add(
+            Request(request_id, prompt, SamplingParams(8), print, import_length=length - 1)
+        )
     scheduler.schedule()
     result = planned(folder, dtype="float32", prompt_tokens=length, **options)
-    fitting = result["requests_that_fit"]
-    assert 1 < fitting == len(scheduler.running) < 100
-    assert pool.num_in_use == [fitting * g["pages_per_request"] for g in result["groups"]]
+    num_fitting = result["requests_that_fit"]
+    assert 1 < num_fitting == len(scheduler.running) < 100
+    assert pool.num_in_use == [num_fitting * g["pages_per_request"] for g in result["groups"]]
     assert result["max_model_len"] == config.max_model_len
 
 
@@ -212,9 +219,9 @@ def test_layouts_and_dtypes(write):
     assert sizes(planned(file, dtype="auto")) == (256 * KiB, 0)
     assert "float32" in planned(file)["notes"][0]
     assert sizes(planned(file, kv_dtype="fp8")) == (32 * 2 * 8 * (128 + 4), 0)
-    for layout, share in [({"tp": 4}, 32), ({"tp": 16}, 16), ({"tp": 16, "dcp": 2}, 8)]:
-        result = planned(file, **layout)
-        assert result["rank_bytes_per_token"] == [share * KiB] * layout["tp"]
+    for parallel, share in [({"tp": 4}, 32), ({"tp": 16}, 16), ({"tp": 16, "dcp": 2}, 8)]:
+        result = planned(file, **parallel)
+        assert result["rank_bytes_per_token"] == [share * KiB] * parallel["tp"]
         assert result["requests_that_fit"] == 1024 // (4 * share) - 1  # less a spare page each
         assert (sizes(result), result["span_bytes"]) == ((128 * KiB, 0), 4095 * 128 * KiB)
     assert planned(file, pp=3)["rank_bytes_per_token"] == [44 * KiB, 44 * KiB, 40 * KiB]
@@ -234,7 +241,7 @@ def test_only_an_i_makes_a_link_binary():
 @pytest.mark.parametrize(
     "text", ["100", "100G", "100GB", "100gb/s", "100GB/S", "100GBPS", "0Gb/s", "-1Gb/s", "1,5GB/s"]
 )
-def test_a_doubtful_link_is_refused(text):
+def test_an_ambiguous_link_is_refused(text):
     with pytest.raises(ConfigError, match="--link"):
         parse_link(text)
 
@@ -289,7 +296,7 @@ def test_only_the_config_is_fetched(write, monkeypatch):
 def test_the_table_at_80_columns_without_torch_or_ray(write):
     program = """
 import sys, typer
-from kvspan.cache.pool import Pool
+from kvspan.cache.pool import PagePool
 from kvspan.cli.plan import plan
 try:
     typer.run(plan)
