@@ -13,7 +13,7 @@ from ..cache.spec import INDEX, INDEX_TAIL
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..models.loading.survey import ModelSurvey, survey_model
-from .config import MAX_SEATS
+from .config import MAX_RUNNING
 
 _LINK = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?(b|B|(?i:bit|byte)s?)(/s|ps)")
 
@@ -176,6 +176,6 @@ def _build_notes(model: ModelSurvey, prompt_tokens: int, num_fitting: int) -> li
         )
     if prompt_tokens >= model.max_positions:
         notes.append(f"The model allows only {model.max_positions:,} tokens, answer included.")
-    if num_fitting > MAX_SEATS:
-        notes.append(f"A worker runs at most {MAX_SEATS} requests at once.")
+    if num_fitting > MAX_RUNNING:
+        notes.append(f"A worker runs at most {MAX_RUNNING} requests at once.")
     return notes
