@@ -1,1 +1,1 @@
-"""The receiving side of a hand-over."""
+"""The decode role: take requests from the router, import their spans, and generate tokens."""

@@ -1,4 +1,4 @@
-"""Admits a request from the router to a decode worker."""
+"""Starts a request from the router on this worker."""
 
 from __future__ import annotations
 
@@ -12,21 +12,29 @@ from ..engine.worker import Worker
 
 def submit(
     worker: Worker,
-    request: Submit,
+    message: Submit,
     emit: Callable[[Token | Failure], None],
-    origins: Iterable[KVSource] = (),
+    sources: Iterable[KVSource] = (),
 ) -> Request:
-    """Start a request. `Worker.remove` ends it, along with any hand-over in progress."""
-    scored = request.sampling.prompt_logprobs and not request.output_tokens
-    origins = [] if scored else list(origins)
-    sequence = Request(
-        request.id,
-        request.prompt + request.output_tokens,
-        request.sampling,
-        emit,
-        prefix=PrefixState(request.salt, request.hints, all(origin.trusted for origin in origins)),
-        output=OutputState(len(request.output_tokens), prompt_logprobs=[] if scored else None),
+    """Start a request, which reserves its pages, fills them from a source, and only then runs.
+
+    `Worker.remove` ends the request, along with any KV transfer in progress.
+    """
+    # Prompt logprobs come with the first token, and need logits, which no span carries.
+    wants_prompt_logprobs = message.sampling.prompt_logprobs and not message.output_tokens
+    sources = [] if wants_prompt_logprobs else list(sources)
+    trusted = all(source.trusted for source in sources)
+    request = Request(
+        id=message.id,
+        tokens=message.prompt + message.output_tokens,
+        sampling=message.sampling,
+        emit=emit,
+        prefix=PrefixState(message.salt, message.hints, enabled=trusted),
+        output=OutputState(
+            num_earlier_tokens=len(message.output_tokens),
+            prompt_logprobs=[] if wants_prompt_logprobs else None,
+        ),
     )
-    sequence.on_progress = SpanImport(worker, sequence, origins).follow
-    worker.add(sequence)
-    return sequence
+    request.on_progress = SpanImport(worker, request, sources).follow_status
+    worker.add(request)
+    return request

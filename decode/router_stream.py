@@ -1,9 +1,10 @@
-"""One router's stream to a worker: its requests, and all news in one message per step."""
+"""A worker's end of one router's stream: commands come in, and one update a step goes out."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+from functools import partial
 from typing import Any
 
 from ..core.aio import together
@@ -25,80 +26,108 @@ from .admit import submit
 
 
 class RouterStream:
+    """Runs one router's requests, and removes them all when its stream ends."""
+
     def __init__(self, peers: Peers, context: Any) -> None:
-        self._worker, self._peers, self._context = peers.worker, peers, context
-        self._sequences: dict[int, Request] = {}
-        self._update = Update()
-        self._events: list[CacheEvent] = []
-        self._due = asyncio.Event()
+        self._worker = peers.worker
+        self._peers = peers
+        self._context = context
+        self._requests: dict[int, Request] = {}
+        self._update = Update()  # What has happened since the last message.
+        self._update_due = asyncio.Event()
 
     async def run(self) -> None:
-        self._worker.listeners.append(self._hear)
-        self._obey(Resync())
+        self._worker.event_listeners.append(self._on_cache_events)
+        self._resync()
         try:
             async with together() as tasks:
-                others = [tasks.create_task(job) for job in (self._speak(), self._beat())]
-                while isinstance(commands := await self._context.read(), list):
-                    for command in commands:
-                        self._obey(command)
-                for task in others:
-                    task.cancel()
+                sender = tasks.create_task(self._send_updates())
+                heartbeat = tasks.create_task(self._send_heartbeats())
+                await self._receive_commands()
+                sender.cancel()
+                heartbeat.cancel()
         finally:
-            self._worker.listeners.remove(self._hear)
-            for sequence in self._sequences.values():
-                self._worker.remove(sequence)
+            self._worker.event_listeners.remove(self._on_cache_events)
+            for request in self._requests.values():
+                self._worker.remove(request)
 
-    def _obey(self, command: Command) -> None:
-        worker = self._worker
+    async def _receive_commands(self) -> None:
+        while True:
+            commands = await self._context.read()
+            if not isinstance(commands, list):
+                return  # The router has closed the stream.
+            for command in commands:
+                self._handle(command)
+
+    def _handle(self, command: Command) -> None:
         if isinstance(command, Resync):
-            worker.publish_events()
-            self._events = worker.cache.resync_events()
-            self._due.set()
+            self._resync()
         elif isinstance(command, Pause):
-            if sequence := self._sequences.get(command.id):
-                worker.pause(sequence, lambda: self._paused(command.id))
-        elif sequence := self._sequences.pop(command.id, None):
-            worker.remove(sequence)
-        if isinstance(command, Submit):
-            origins = self._peers.sources_for(command)
-            self._sequences[command.id] = submit(worker, command, self._emit, origins)
+            self._pause(command.id)
+        elif isinstance(command, Submit):
+            self._abort(command.id)
+            sources = self._peers.sources_for(command)
+            self._requests[command.id] = submit(self._worker, command, self._emit, sources)
+        else:
+            self._abort(command.id)
+
+    def _resync(self) -> None:
+        self._worker.publish_events()
+        self._update.events = self._worker.cache.resync_events()
+        self._update_due.set()
+
+    def _pause(self, request_id: int) -> None:
+        request = self._requests.get(request_id)
+        if request:
+            self._worker.pause(request, partial(self._on_paused, request_id))
+
+    def _abort(self, request_id: int) -> None:
+        request = self._requests.pop(request_id, None)
+        if request:
+            self._worker.remove(request)
 
     def _emit(self, message: Token | Failure) -> None:
         if isinstance(message, Token):
             self._update.tokens.append(message)
+            if message.finish:
+                self._requests.pop(message.id, None)
         elif self._worker.stop_reason:
-            return  # a Failure is final. The stream is about to end, and the request to move
+            # A Failure would be final. The stream is about to end, and the router will then move
+            # the request to another worker.
+            return
         else:
             self._update.failures.append(message)
-        if isinstance(message, Failure) or message.finish:
-            self._sequences.pop(message.id, None)
-        self._due.set()
+            self._requests.pop(message.id, None)
+        self._update_due.set()
 
-    def _paused(self, id: int) -> None:
-        del self._sequences[id]
-        self._update.paused.append(id)
-        self._due.set()
+    def _on_paused(self, request_id: int) -> None:
+        del self._requests[request_id]
+        self._update.paused.append(request_id)
+        self._update_due.set()
 
-    def _hear(self, events: list[CacheEvent]) -> None:
-        self._events += events
-        self._due.set()
+    def _on_cache_events(self, events: list[CacheEvent]) -> None:
+        self._update.events += events
+        self._update_due.set()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         worker = self._worker
-        with contextlib.suppress(ConnectionError):  # a rank is gone, so the worker is stopping
+        with contextlib.suppress(ConnectionError):  # A rank is gone, so the worker is stopping.
             while not worker.stop_reason:
                 await worker.ping()
-                pace = WorkerRates(worker.prompt_rate.per_second, worker.import_rate.per_second)
-                self._update.rates = pace
-                self._due.set()
+                self._update.rates = WorkerRates(
+                    prompt_tokens_per_second=worker.prompt_rate.per_second,
+                    bytes_per_second=worker.import_rate.per_second,
+                )
+                self._update_due.set()
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def _speak(self) -> None:
-        sent = 0
+    async def _send_updates(self) -> None:
+        num_events_sent = 0
         while True:
-            await self._due.wait()
-            self._due.clear()
-            update, self._update = self._update, Update()
-            update.events, self._events, update.num_earlier_events = self._events, [], sent
-            sent += len(update.events)
+            await self._update_due.wait()
+            self._update_due.clear()
+            update = self._update
+            self._update = Update()
+            update.num_earlier_events = num_events_sent
+            num_events_sent += len(update.events)
             await self._context.write(update)

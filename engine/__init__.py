@@ -1,1 +1,1 @@
-"""One worker: its scheduler, and the rank that executes what it decides."""
+"""The engine that both roles share: a scheduler, and the ranks that execute its steps."""

@@ -1,4 +1,4 @@
-"""Everything that a worker is built from, checked before any worker starts."""
+"""A worker's resolved configuration, which is checked before any worker starts."""
 
 from __future__ import annotations
 
@@ -21,24 +21,29 @@ from ..transfer.staging.allocator import check_staging_size
 
 log = logging.getLogger(__name__)
 
-MAX_SEATS = 256
-CPU_CACHE_SIZE = GiB  # what `cache_size: auto` means without a GPU
+MAX_RUNNING = 256
+CPU_CACHE_SIZE = GiB  # What `cache_size: auto` means without a GPU.
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    state_interval: int = 0
-    prompt_seconds: float | None = None  # that a step may spend on prompts beside running answers
+    """The settings that all workers of a deployment share."""
+
+    state_interval: int = 0  # The tokens between two saved window or recurrent states.
+    # The time that a step may spend on prompts while answers are streaming.
+    prompt_seconds: float | None = None
     events_with_tokens: bool = False
     snapshot_dir: Path | None = None
-    snapshot_size: int = 0  # of each rank's file
+    snapshot_size: int = 0  # The largest snapshot file of one rank.
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
-    worker_names: tuple[str, ...] = ()  # the names of all that the deployment starts with
-    kv_dtypes: tuple[str, ...] = ()  # of all its roles
+    worker_names: tuple[str, ...] = ()  # All the workers that the deployment starts with.
+    kv_dtypes: tuple[str, ...] = ()  # The `kv_dtype` of each role.
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """Everything that the workers of one role are built from."""
+
     source: ModelSource
     settings: RoleSettings
     max_model_len: int
@@ -47,106 +52,131 @@ class WorkerConfig:
     options: EngineOptions = field(default_factory=EngineOptions)
     draft: ModelSource | None = None
     mtp: MtpSpec | None = None
-    ranks_per_gpu: int = 1  # the most ranks that share one GPU
+    ranks_per_gpu: int = 1  # The largest number of ranks that share one GPU.
 
     @property
     def identity(self) -> str:
-        """Of all that decides what a cache holds, but for its layout and its rounding."""
+        """A name for all that decides a cache's contents, apart from its layout and `kv_dtype`."""
+        target = f"{self.source.fingerprint}/{self.source.dtype}"
         drafter = self.draft or self.mtp
-        own = f"{self.source.fingerprint}/{self.source.dtype}"
-        return f"{own}/{drafter.fingerprint}" if drafter else own
+        return f"{target}/{drafter.fingerprint}" if drafter else target
 
     @property
     def draft_caches(self) -> LayerCaches:
+        """The caches of the drafter's layers, which follow the target's in every span."""
         if self.mtp:
             return self.mtp.caches(self.source.dtype)
         return self.draft.caches if self.draft else ()
 
     @cached_property
     def groups(self) -> tuple[KVCacheGroup, ...]:
-        own, caches = self.settings, self.source.caches + self.draft_caches
-        return build_groups(caches, own.block_size, self.parallel, own.kv_dtype)
+        caches = self.source.caches + self.draft_caches
+        return build_groups(caches, self.settings.block_size, self.parallel, self.settings.kv_dtype)
 
     @property
     def parallel(self) -> ParallelConfig:
-        own, drafted = self.settings, len(self.draft_caches)
+        num_draft_layers = len(self.draft_caches)
         return ParallelConfig(
-            len(self.source.spec.layers) + drafted, own.tp, own.pp, own.dcp, drafted
+            num_layers=len(self.source.spec.layers) + num_draft_layers,
+            tp=self.settings.tp,
+            pp=self.settings.pp,
+            dcp=self.settings.dcp,
+            num_draft_layers=num_draft_layers,
         )
 
     @property
     def max_running(self) -> int:
-        """How many sequences can run at once."""
-        return min(MAX_SEATS, self.max_batch_tokens)
+        """The number of requests that can run at once."""
+        return min(MAX_RUNNING, self.max_batch_tokens)
 
 
 def build_worker_configs(
     settings: Settings, source: ModelSource, gpus: int = 0
 ) -> dict[Role, WorkerConfig]:
-    """One per role. Any request that the router accepts fits each role's cache on its own.
+    """Build each role's config, so that any request that the router accepts fits each role's cache.
 
-    With `gpus`, a `cache_size` of auto stays open, for the ranks to settle and check (budget.py).
+    With `gpus`, a `cache_size` of auto stays open. The ranks then settle and check it, in
+    engine/executor/memory.py.
     """
-    limit = source.spec.max_positions
-    length = settings.max_model_len or limit
-    if length > limit:
-        raise ConfigError(f"max_model_len: {length} is above the {limit} that the model allows")
-    sizes = length, settings.max_batch_tokens, settings.transfer.staging_size
-    policy, drafters = _policy(settings), _drafters(settings.speculation, source)
+    model_limit = source.spec.max_positions
+    max_model_len = settings.max_model_len or model_limit
+    if max_model_len > model_limit:
+        raise ConfigError(
+            f"max_model_len: {max_model_len} is above the {model_limit} that the model allows"
+        )
+    options = _build_options(settings)
+    draft, mtp = _open_drafter(settings.speculation, source)
+    num_ranks = sum(role.replicas * role.tp * role.pp for role in settings.roles.values())
     configs: dict[Role, WorkerConfig] = {}
-    ranks = sum(own.replicas * own.tp * own.pp for own in settings.roles.values())
-    tenants = -(-ranks // gpus) if gpus else 1
-    for role, own in settings.roles.items():
-        if not (own.cache_size or gpus):
-            own = own.model_copy(update={"cache_size": CPU_CACHE_SIZE})
-        configs[role] = config = WorkerConfig(source, own, *sizes, policy, *drafters, tenants)
-        _check_layout(role, source, config.parallel.target)
-        if config.draft:
-            _check_layout(f"{role}: speculation.model", config.draft, config.parallel.drafter)
-        length = _fitting_length(role, config, length, settings.max_model_len or 2)
+    for role, role_settings in settings.roles.items():
+        if not (role_settings.cache_size or gpus):
+            role_settings = role_settings.model_copy(update={"cache_size": CPU_CACHE_SIZE})
+        config = WorkerConfig(
+            source=source,
+            settings=role_settings,
+            max_model_len=max_model_len,
+            max_batch_tokens=settings.max_batch_tokens,
+            staging_size=settings.transfer.staging_size,
+            options=options,
+            draft=draft,
+            mtp=mtp,
+            ranks_per_gpu=-(-num_ranks // gpus) if gpus else 1,
+        )
+        _check_parallel(role, source, config.parallel.target)
+        if draft:
+            _check_parallel(f"{role}: speculation.model", draft, config.parallel.drafter)
+        max_model_len = _fit_max_model_len(role, config, min_length=settings.max_model_len or 2)
         check_staging_size(config.staging_size, config.groups)
-    return {role: replace(own, max_model_len=length) for role, own in configs.items()}
+        configs[role] = config
+    return {role: replace(config, max_model_len=max_model_len) for role, config in configs.items()}
 
 
-def _policy(settings: Settings) -> EngineOptions:
+def _build_options(settings: Settings) -> EngineOptions:
     router = settings.router
-    # Without prefill workers, all prompts are decode's own work, and hurrying them pays.
-    guarded = "prefill" in settings.roles and router.disaggregate == "auto"
+    # Without prefill workers, every prompt is decode's own work, and slowing it would gain nothing.
+    throttled = "prefill" in settings.roles and router.disaggregate == "auto"
+    worker_names = []
+    for role, role_settings in settings.roles.items():
+        worker_names += [f"{role}-{replica}" for replica in range(role_settings.replicas)]
     return EngineOptions(
-        settings.checkpoint_interval,
-        router.local_prefill_ms / 1000 if guarded else None,
-        router.cache_events is not None,
-        settings.checkpoint_dir,
-        settings.checkpoint_size,
-        settings.speculation,
-        tuple(f"{role}-{n}" for role, own in settings.roles.items() for n in range(own.replicas)),
-        tuple(own.kv_dtype for own in settings.roles.values()),
+        state_interval=settings.checkpoint_interval,
+        prompt_seconds=router.local_prefill_ms / 1000 if throttled else None,
+        events_with_tokens=router.cache_events is not None,
+        snapshot_dir=settings.checkpoint_dir,
+        snapshot_size=settings.checkpoint_size,
+        speculation=settings.speculation,
+        worker_names=tuple(worker_names),
+        kv_dtypes=tuple(role.kv_dtype for role in settings.roles.values()),
     )
 
 
-def _drafters(
-    wish: SpeculationSettings, source: ModelSource
+def _open_drafter(
+    speculation: SpeculationSettings, source: ModelSource
 ) -> tuple[ModelSource | None, MtpSpec | None]:
     try:
-        draft = open_model(wish.model, source.dtype) if wish.model else None
-        return draft, open_mtp(source) if wish.method == "mtp" else None
+        draft = open_model(speculation.model, source.dtype) if speculation.model else None
+        mtp = open_mtp(source) if speculation.method == "mtp" else None
     except ConfigError as error:
         raise ConfigError(f"speculation: {error}") from None
+    return draft, mtp
 
 
-def _check_layout(where: str, source: ModelSource, layout: ParallelConfig) -> None:
+def _check_parallel(where: str, source: ModelSource, parallel: ParallelConfig) -> None:
     try:
-        check_parallel_config(source.spec, layout)
-        source.check_weights(layout)
+        check_parallel_config(source.spec, parallel)
+        source.check_weights(parallel)
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
 
 
-def _fitting_length(role: Role, config: WorkerConfig, length: int, least: int) -> int:
-    if (size := config.settings.cache_size) is None:
+def _fit_max_model_len(role: Role, config: WorkerConfig, min_length: int) -> int:
+    """Lower `max_model_len` to the longest request that the role's cache holds."""
+    size = config.settings.cache_size
+    length = config.max_model_len
+    if size is None:
         return length
-    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, length)
-    if fitting < least:
+    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
+    if fitting < min_length:
         raise ConfigError(
             f"{role}.cache_size: {size:,} bytes hold a request of at most "
             f"{fitting} tokens, not {length}; raise it, or lower max_model_len"

@@ -1,4 +1,4 @@
-"""From what a rank has drawn to what a request is told."""
+"""Turns what the ranks have sampled into the messages that a request emits."""
 
 from __future__ import annotations
 
@@ -11,59 +11,84 @@ from .scheduler.request import Request
 from .step import Logprobs, SamplerOutput
 
 
-def compile_grammar(grammars: GrammarCompiler, sequence: Request) -> tuple[Constraint, bytes]:
-    """The constraint after the answer so far, and its mask. This is slow: use a thread."""
-    sampling = sequence.sampling
+def compile_grammar(compiler: GrammarCompiler, request: Request) -> tuple[Constraint, bytes]:
+    """Return a request's constraint after its output so far, and the next mask.
+
+    This is slow, so call it on a thread.
+    """
+    sampling = request.sampling
     assert sampling and sampling.grammar
-    constraint = grammars.start(sampling.grammar, sampling.stop_token_ids)
-    for token in sequence.tokens[sequence.prompt_length :]:
+    constraint = compiler.start(sampling.grammar, sampling.stop_token_ids)
+    for token in request.tokens[request.prompt_length :]:
         constraint.accept(token)
     return constraint, constraint.allowed_mask()
 
 
-def note_scores(plan: ScheduledBatch, drawn: SamplerOutput) -> None:
-    row = 0
-    for index, targets in plan.step.prompt_targets:
-        sequence, rows = plan.requests[index], range(row, row := row + len(targets))
-        if sequence.output.prompt_logprobs is not None:
-            assert drawn.prompt_logprobs
-            scores = [
-                PromptLogprob(*_likelihoods(sequence, drawn.prompt_logprobs, at)) for at in rows
-            ]
-            sequence.output.prompt_logprobs[plan.step.num_computed[index] :] = scores
+def record_prompt_logprobs(batch: ScheduledBatch, output: SamplerOutput) -> None:
+    """Keep a step's prompt logprobs with their requests, to be sent with the first token."""
+    first_row = 0
+    for index, targets in batch.step.prompt_targets:
+        request = batch.requests[index]
+        rows = range(first_row, first_row + len(targets))
+        first_row = rows.stop
+        if request.output.prompt_logprobs is None:
+            continue
+        assert output.prompt_logprobs
+        entries = [_read_logprobs(request, output.prompt_logprobs, row) for row in rows]
+        # After a preemption the prompt is computed again, and these replace the earlier ones.
+        start = batch.step.num_computed[index]
+        request.output.prompt_logprobs[start:] = [PromptLogprob(*entry) for entry in entries]
 
 
-def confirm(sequence: Request, drawn: SamplerOutput, row: int) -> Token:
-    """Add one drawn token to a sequence. Raises GrammarError."""
-    reply, token = sequence.output, drawn.tokens[row]
-    first = len(sequence.tokens) == sequence.prompt_length + reply.num_earlier_tokens
-    sequence.tokens.append(token)
-    finish = sequence.finish_reason
-    if reply.constraint and not finish:
-        reply.constraint.accept(token)
-        reply.mask = reply.constraint.allowed_mask()
-    logprob = top = None
-    if sequence.sampling and sequence.sampling.logprobs is not None:
-        assert drawn.logprobs
-        logprob, top = _likelihoods(sequence, drawn.logprobs, row)
-    scores, reply.prompt_logprobs = reply.prompt_logprobs, None
-    trace = _trace(sequence) if first else None
-    return Token(sequence.id, token, logprob, top, finish, trace, scores)
+def append_token(request: Request, output: SamplerOutput, row: int) -> Token:
+    """Add one sampled token to a request, and return its message. It can raise GrammarError."""
+    state = request.output
+    token = output.tokens[row]
+    is_first = len(request.tokens) == request.prompt_length + state.num_earlier_tokens
+    request.tokens.append(token)
+    finish_reason = request.finish_reason
+    if state.constraint and not finish_reason:
+        state.constraint.accept(token)
+        state.mask = state.constraint.allowed_mask()
+    logprob = None
+    top = None
+    if request.sampling and request.sampling.logprobs is not None:
+        assert output.logprobs
+        logprob, top = _read_logprobs(request, output.logprobs, row)
+    if not is_first:
+        return Token(request.id, token, logprob, top, finish_reason)
+    prompt_logprobs = state.prompt_logprobs
+    state.prompt_logprobs = None
+    trace = _build_trace(request)
+    return Token(request.id, token, logprob, top, finish_reason, trace, prompt=prompt_logprobs)
 
 
-def _likelihoods(
-    sequence: Request, found: Logprobs, row: int
+def _read_logprobs(
+    request: Request, logprobs: Logprobs, row: int
 ) -> tuple[float, list[tuple[int, float]]]:
-    count = sequence.sampling.logprobs if sequence.sampling else 0
-    top = zip(found.top_tokens[row], found.top_logprobs[row], strict=True) if count else ()
-    return found.logprobs[row], list(top)[:count]
+    """Return one row's logprob, and as many alternatives as the request asked for."""
+    num_top = request.sampling.logprobs if request.sampling else 0
+    if not num_top:
+        return logprobs.logprobs[row], []
+    top = zip(logprobs.top_tokens[row], logprobs.top_logprobs[row], strict=True)
+    return logprobs.logprobs[row], list(top)[:num_top]
 
 
-def _trace(sequence: Request) -> Trace:
-    clock, cached = sequence.times, sequence.cached_tokens
-    trace, here = sequence.output.trace, clock.computed - clock.started
-    if trace is None:
-        return Trace(clock.started - clock.arrived, here, 0.0, cached_tokens=cached)
-    if sequence.prefix.computed_from >= sequence.prompt_length - 1:
-        here = 0.0  # no more than any decode step
-    return replace(trace, prefill_seconds=trace.prefill_seconds + here, cached_tokens=cached)
+def _build_trace(request: Request) -> Trace:
+    times = request.times
+    local_seconds = times.computed - times.started
+    imported = request.output.trace
+    if imported is None:
+        return Trace(
+            queue_seconds=times.started - times.arrived,
+            prefill_seconds=local_seconds,
+            transfer_seconds=0.0,
+            cached_tokens=request.cached_tokens,
+        )
+    if request.prefix.computed_from >= request.prompt_length - 1:
+        local_seconds = 0.0  # Only the last prompt token ran here, which is just a decode step.
+    return replace(
+        imported,
+        prefill_seconds=imported.prefill_seconds + local_seconds,
+        cached_tokens=request.cached_tokens,
+    )

@@ -1,4 +1,4 @@
-"""What the scheduler tells a rank to do. Plain values, so that a step can cross processes."""
+"""The messages between the scheduler and the ranks. They are plain values, to cross processes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from msgspec import Struct
 from ..cache.request_blocks import PageCopy
 from ..core.messages import SamplingParams
 
-MAX_DRAFTS_PER_STEP = 128  # in one step, over all its sequences
+MAX_DRAFTS_PER_STEP = 128  # Over all the requests of one step.
 
 
 class NewRequestData(Struct, frozen=True):
-    """A sequence is about to draw from this seat for the first time."""
+    """What the sampler needs to know before a request samples from its slot for the first time."""
 
     req_slot: int
     sampling: SamplingParams
@@ -20,40 +20,40 @@ class NewRequestData(Struct, frozen=True):
 
 
 class SchedulerOutput(Struct, tag=True):
-    # One item per sequence.
-    req_slots: list[int] = []
-    num_computed: list[int] = []  # the position of its first token in this step
-    num_scheduled: list[int] = []
+    """One step of the model. A request's index is its place in the first three lists."""
 
-    token_ids: list[int] = []  # the tokens, sequence after sequence
-    from_last_sample: list[int] = []  # the sequences whose one token is the seat's previous draw
-    sampling_indices: list[int] = []  # the sequences whose last token gets a successor
-    num_drafts: list[int] = []  # of each of those, how many tokens before its last get one too
-    table_updates: list[
-        tuple[int, int, int, int]
-    ] = []  # new in the tables: group, seat, block, page
+    req_slots: list[int] = []
+    num_computed: list[int] = []  # The position of each request's first token in this step.
+    num_scheduled: list[int] = []  # Drafts included.
+
+    token_ids: list[int] = []  # Request after request.
+    from_last_sample: list[int] = []  # The requests whose one token is their slot's last sample.
+    sampling_indices: list[int] = []  # The requests that sample after their last token.
+    num_drafts: list[int] = []  # For each of those. It also samples before each draft.
+    # New entries of the block tables, as (group, request slot, block, page).
+    table_updates: list[tuple[int, int, int, int]] = []
     new_requests: list[NewRequestData] = []
-    grammar_masks: list[tuple[int, bytes]] = []  # a draw, and a bit for each token that it may give
-    prompt_targets: list[
-        tuple[int, list[int]]
-    ] = []  # a sequence, and what follows its first tokens
-    # If set, only the drafter runs, and gives so many tokens for each sequence: first every
-    # sequence's first, then the second of those that want one, and so on.
+    # A row of the sampler, with a bit for each token that it may give.
+    grammar_masks: list[tuple[int, bytes]] = []
+    # For prompt logprobs: a request's index, with the token that follows each of its first tokens.
+    prompt_targets: list[tuple[int, list[int]]] = []
+    # If this is set, only the drafter runs, and it proposes so many tokens for each request. They
+    # come back pass by pass: every request's first draft, then the second drafts, and so on.
     num_proposals: list[int] = []
 
 
 class CopyPages(Struct, frozen=True, tag=True):
-    """Whole pages, within the device or between it and the host."""
+    """Copies whole pages, within the device or between the device and the host."""
 
     pages: list[PageCopy]
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """Answer at once, ahead of all that is queued."""
+    """Asks a rank to answer at once, ahead of all that it has queued."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """The model's own logprobs of some tokens, and if asked for, of the likeliest instead."""
+    """The model's raw logprobs of some tokens and, if asked for, of the likeliest alternatives."""
 
     logprobs: list[float]
     top_tokens: list[list[int]] = []
@@ -61,6 +61,8 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class SamplerOutput(Struct, frozen=True, array_like=True):
-    tokens: list[int]  # one per draw; negative where the logits were not numbers
-    logprobs: Logprobs | None = None  # of those, if any sequence asked
-    prompt_logprobs: Logprobs | None = None  # of the tokens in `Step.scoring`
+    """The result of one step."""
+
+    tokens: list[int]  # One for each row. It is negative where the logits were not finite.
+    logprobs: Logprobs | None = None  # Of `tokens`, if any request asked for them.
+    prompt_logprobs: Logprobs | None = None  # Of the tokens in `SchedulerOutput.prompt_targets`.

@@ -1,7 +1,8 @@
-"""The loop of plan, execute, apply. Prefill and decode are policies over this one Worker.
+"""The engine's loop: schedule a step, execute it, and apply its result.
 
-A worker lives on one event loop, together with its hand-overs and its gRPC server, so none of
-its state needs a lock. Only the rank's lane and the transport run on other threads.
+Prefill and decode are policies over this one Worker. A worker lives on one event loop, together
+with its KV transfers and its gRPC server, so none of its state needs a lock. Only the rank's device
+queue and the transport run on other threads.
 """
 
 from __future__ import annotations
@@ -9,8 +10,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..transfer.span.span import Span
 from ..transfer.staging.allocator import StagingAllocator
 from ..transfer.staging.commands import TransferCommand
 from ..transfer.transport.base import StagingEndpoint
-from . import outputs as replies
+from . import outputs
 from .config import WorkerConfig
 from .executor.executor import Executor
 from .rate import RateMeter
@@ -35,32 +35,33 @@ from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
 from .step import CopyPages, SamplerOutput
 
-# About a device's arithmetic rate over its memory bandwidth, for 16-bit weights.
+# The tokens whose arithmetic takes as long as reading 16-bit weights, by device type.
 _FREE_TOKENS = {"cpu": 6, "cuda": 150}
 
 
 class Worker:
+    """One data-parallel replica of the model: a scheduler, a prefix cache and their ranks."""
+
     def __init__(self, config: WorkerConfig, executor: Executor) -> None:
-        self.config, self.executor = config, executor
-        own, source, policy = config.settings, config.source, config.options
-        pool = PagePool(config.groups, executor.rank.cache_size)
+        self.config = config
+        self.executor = executor
         self.cache = PrefixCache(
-            pool, own.host_cache_size, own.host_watermark, with_tokens=policy.events_with_tokens
+            PagePool(config.groups, executor.rank.cache_size),
+            host_size=config.settings.host_cache_size,
+            watermark=config.settings.host_watermark,
+            with_tokens=config.options.events_with_tokens,
         )
-        prefix_policy = PrefixCachePolicy(self.cache, config.identity, policy.state_interval)
-        sizes = config.max_running, config.max_batch_tokens, config.parallel.pp
-        self.scheduler = Scheduler(
-            prefix_policy, *sizes, _speculator(config, prefix_policy, executor)
-        )
+        self.scheduler = _build_scheduler(config, self.cache, executor.rank.ops.device.type)
         self.staging_allocator = StagingAllocator(config.staging_size)
         self.counters = self.scheduler.counters
-        self.prompt_rate, self.import_rate = RateMeter(), RateMeter()  # of tokens, and of bytes
-        self.listeners: list[Callable[[list[CacheEvent]], None]] = []
-        self.stop_reason: str | None = None  # why, once it has
-        self._grammars = GrammarCompiler(source.folder, source.spec.vocab_size)
+        self.prompt_rate = RateMeter()  # In tokens.
+        self.import_rate = RateMeter()  # In bytes.
+        self.event_listeners: list[Callable[[list[CacheEvent]], None]] = []
+        self.stop_reason: str | None = None
+        self._grammars = GrammarCompiler(config.source.folder, config.source.spec.vocab_size)
         self._in_flight: deque[tuple[ScheduledBatch, asyncio.Future[Any]]] = deque()
-        self._busy_since = 0.0  # with the oldest step in flight
-        self._stirred = asyncio.Event()
+        self._busy_since = 0.0  # When the ranks began the oldest step in flight.
+        self._wakeup = asyncio.Event()
         executor.on_failure = self.wake
 
     @property
@@ -68,66 +69,77 @@ class Worker:
         return self.cache.pool
 
     def wake(self) -> None:
-        """Something has changed that may let a sequence go on."""
-        self._stirred.set()
+        """Run the loop again, since something has changed that may let a request go on."""
+        self._wakeup.set()
 
-    def add(self, sequence: Request) -> None:
-        sequence.times.arrived = time.monotonic()
-        self.scheduler.add(sequence)
+    def add(self, request: Request) -> None:
+        request.times.arrived = time.monotonic()
+        self.scheduler.add(request)
         self.wake()
         if self.stop_reason:
-            self.fail(sequence, self.stop_reason)
-        elif sequence.sampling and sequence.sampling.grammar:
+            self.fail(request, self.stop_reason)
+        elif request.sampling and request.sampling.grammar:
             loop = asyncio.get_running_loop()
-            job = loop.run_in_executor(None, replies.compile_grammar, self._grammars, sequence)
-            job.add_done_callback(lambda _: self._compiled(sequence, job))
+            job = loop.run_in_executor(None, outputs.compile_grammar, self._grammars, request)
+            job.add_done_callback(partial(self._on_grammar_compiled, request))
 
-    def remove(self, sequence: Request) -> None:
-        """End a sequence at any stage, and free what it holds."""
-        self.scheduler.remove(sequence)
+    def remove(self, request: Request) -> None:
+        """End a request in any status, and free what it holds."""
+        self.scheduler.remove(request)
         self.wake()
-        if sequence.on_progress:
-            sequence.on_progress()
+        if request.on_progress:
+            request.on_progress()
 
-    def fail(self, sequence: Request, message: str) -> None:
-        sequence.prefix.enabled = False
-        self.remove(sequence)
-        sequence.emit(Failure(sequence.id, message))
+    def fail(self, request: Request, message: str) -> None:
+        """End a request with an error, and leave nothing more of it in the prefix cache."""
+        request.prefix.enabled = False
+        self.remove(request)
+        request.emit(Failure(request.id, message))
 
-    def pause(self, sequence: Request, then: Callable[[], None]) -> None:
-        """Remove a sequence once its drawn tokens are out, which leaves its cache to be found."""
-        sequence.output.on_close = sequence.output.on_close or then
-        self._close(sequence)
-        self.wake()
-
-    def imported(self, sequence: Request) -> None:
-        """All of the sequence's span is verified and queued for its pages: let it run."""
-        self.scheduler.imported(sequence)
+    def pause(self, request: Request, then: Callable[[], None]) -> None:
+        """Remove a request once its pending tokens are out, and leave its cache for a peer."""
+        request.output.on_close = request.output.on_close or then
+        self._close_if_settled(request)
         self.wake()
 
-    def restart(self, sequence: Request, import_length: int) -> None:
-        """Drop whatever was imported, and admit the sequence again."""
-        self.scheduler.requeue(sequence)
-        sequence.import_length = import_length
+    def imported(self, request: Request) -> None:
+        """Let a request run, now that all of its span is verified and queued for its pages."""
+        self.scheduler.imported(request)
         self.wake()
 
-    def describe_span(self, chain: KeyChain, stop: int, lacks: tuple[int, int] = (0, 0)) -> Span:
-        groups, identity = self.config.groups, self.config.identity
-        return Span(groups, identity, chain.key(stop).hex(), stop, *lacks)
+    def restart(self, request: Request, import_length: int) -> None:
+        """Drop whatever a request has imported, and admit it again."""
+        self.scheduler.requeue(request)
+        request.import_length = import_length
+        self.wake()
+
+    def describe_span(self, chain: KeyChain, stop: int, starts: tuple[int, int] = (0, 0)) -> Span:
+        """Describe a chain's span up to `stop`. `starts` is as `PrefixState.import_starts`."""
+        start, window_start = starts
+        return Span(
+            groups=self.config.groups,
+            fingerprint=self.config.identity,
+            token_hash=chain.key(stop).hex(),
+            stop=stop,
+            start=start,
+            window_start=window_start,
+        )
 
     def publish_events(self) -> None:
-        """Tell the listeners what has happened in the cache."""
-        if events := self.cache.take_events():
-            for listener in self.listeners:
+        """Tell the listeners what has changed in the prefix cache."""
+        events = self.cache.take_events()
+        if events:
+            for listener in self.event_listeners:
                 listener(events)
 
-    # A transfer reaches the ranks through these, so that it comes after the cache's own copies.
+    # The next three make the worker a TransferExecutor. A transfer reaches the ranks through them,
+    # so that it comes after the page copies that the prefix cache has asked for.
 
     @property
     def endpoints(self) -> list[StagingEndpoint]:
         return self.executor.endpoints
 
-    def execute_transfer(self, commands: Items[TransferCommand]) -> asyncio.Future[Any]:
+    def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
         self.flush_copies()
         return self.executor.execute_transfer(commands)
 
@@ -135,149 +147,184 @@ class Worker:
         await self.executor.ping()
 
     def flush_copies(self) -> asyncio.Future[Any] | None:
-        """Queue the cache's copies. What is new in it is announced when every rank has got here."""
-        copies, fresh = self.cache.take_copies(), self.cache.take_unannounced()
-        if not (copies or fresh):
+        """Queue the prefix cache's page copies, and announce its new entries once they have run."""
+        copies = self.cache.take_copies()
+        new_entries = self.cache.take_unannounced()
+        if not (copies or new_entries):
             return None
 
-        def reached(job: asyncio.Future[Any]) -> None:
+        def announce(job: asyncio.Future[Any]) -> None:
             if not job.cancelled() and job.exception() is None:
-                self.cache.announce(fresh)
+                self.cache.announce(new_entries)
                 self.publish_events()
 
         job = self.executor.execute(CopyPages(copies))
-        job.add_done_callback(reached)
+        job.add_done_callback(announce)
         return job
 
     async def run(self) -> None:
-        """Serve until cancelled, or until a step fails. Either way, every sequence is told."""
-        # One step for each stage to run, and one queued. More would only delay new requests.
-        depth = self.config.parallel.pp + 1
+        """Serve until cancelled, or until a step fails. Either way, every request is told."""
+        # One step runs on each pipeline stage, and one is queued. More would delay new requests.
+        max_in_flight = self.config.parallel.pp + 1
         try:
             while True:
-                await self._stirred.wait()
-                self._stirred.clear()
-                while self._in_flight and self._in_flight[0][1].done():
-                    plan, job = self._in_flight.popleft()
-                    self._apply(plan, job.result()[0][-1])
+                await self._wakeup.wait()
+                self._wakeup.clear()
+                self._apply_finished_steps()
                 if self.executor.failure:
                     raise self.executor.failure
-                advanced = len(self._in_flight) < depth and self._advance()
+                advanced = len(self._in_flight) < max_in_flight and self._schedule_step()
                 self.publish_events()
                 if advanced:
                     self.wake()
-                    # Lets an export queue its gather behind this step rather than the next.
+                    # Let an export queue its gather behind this step, and not behind the next.
                     await asyncio.sleep(0)
         except BaseException as error:
             cause = "" if isinstance(error, asyncio.CancelledError) else f": {error!r}"
             self.stop_reason = f"the worker has stopped{cause}"
-            for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
-                self.fail(sequence, self.stop_reason)
+            for request in [*self.scheduler.running, *self.scheduler.waiting]:
+                self.fail(request, self.stop_reason)
             raise
 
-    def _advance(self) -> bool:
-        seconds, rate = self.config.options.prompt_seconds, self.prompt_rate.per_second
-        allowance = None if seconds is None else max(UNIT, int(seconds * (rate or 0)))
-        plan = self.scheduler.schedule(allowance)
+    def _schedule_step(self) -> bool:
+        """Schedule and queue one step. Return whether any request has made progress."""
+        prompt_budget = None
+        seconds = self.config.options.prompt_seconds
+        if seconds is not None:
+            prompt_budget = max(UNIT, int(seconds * (self.prompt_rate.per_second or 0)))
+        batch = self.scheduler.schedule(prompt_budget)
         self.flush_copies()
-        if plan.proposal:
-            self._queue(plan.proposal)
-        if plan.requests:
-            self._queue(plan)
-        for sequence in plan.changed:
-            if sequence.status is RequestStatus.WAITING:
-                self._close(sequence)
-            if sequence.on_progress:
-                sequence.on_progress()
-        return bool(plan.requests or plan.changed or plan.proposal)
+        if batch.proposal:
+            self._queue_step(batch.proposal)
+        if batch.requests:
+            self._queue_step(batch)
+        for request in batch.progressed:
+            if request.status is RequestStatus.WAITING:
+                self._close_if_settled(request)
+            if request.on_progress:
+                request.on_progress()
+        return bool(batch.requests or batch.progressed or batch.proposal)
 
-    def _queue(self, plan: ScheduledBatch) -> None:
+    def _queue_step(self, batch: ScheduledBatch) -> None:
         now = time.monotonic()
-        for sequence in plan.requests:
-            if not sequence.times.started:
-                sequence.times.started = now
+        for request in batch.requests:
+            if not request.times.started:
+                request.times.started = now
         if not self._in_flight:
             self._busy_since = now
-        step = self.executor.execute(plan.step)
-        self.scheduler.queued(plan)
-        job = asyncio.gather(step, *filter(None, [self.flush_copies()]))
-        job.add_done_callback(self._step_ended)
-        self._in_flight.append((plan, job))
+        jobs = [self.executor.execute(batch.step)]
+        self.scheduler.queued(batch)
+        copies = self.flush_copies()
+        if copies:
+            jobs.append(copies)
+        job = asyncio.gather(*jobs)
+        job.add_done_callback(self._on_step_done)
+        self._in_flight.append((batch, job))
 
-    def _step_ended(self, step: asyncio.Future[Any]) -> None:
-        if not step.cancelled():
-            step.exception()  # only the first failure gets raised; the others follow from it
+    def _on_step_done(self, job: asyncio.Future[Any]) -> None:
+        if not job.cancelled():
+            job.exception()  # Only the first failure is raised, since the others follow from it.
         self.wake()
 
-    def _apply(self, plan: ScheduledBatch, drawn: SamplerOutput | None) -> None:
-        step, now = plan.step, time.monotonic()
+    def _apply_finished_steps(self) -> None:
+        while self._in_flight:
+            batch, job = self._in_flight[0]
+            if not job.done():
+                return
+            self._in_flight.popleft()
+            outputs_by_rank = job.result()[0]
+            self._apply_step(batch, outputs_by_rank[-1])  # Only the last stage samples.
+
+    def _apply_step(self, batch: ScheduledBatch, output: SamplerOutput | None) -> None:
+        step = batch.step
+        now = time.monotonic()
         if max(step.num_scheduled) >= UNIT and not step.num_proposals:
             self.prompt_rate.add(len(step.token_ids), now - self._busy_since)
         self._busy_since = now
-        for sequence in plan.requests:
-            sequence.times.computed = now
-        if drawn:
-            self._hand_out(plan, drawn)
-        for sequence in plan.requests:
-            if sequence.output.on_close:
-                self._close(sequence)
+        for request in batch.requests:
+            request.times.computed = now
+        if output and step.num_proposals:
+            self._apply_proposals(batch, output)
+        elif output:
+            self._apply_samples(batch, output)
+        for request in batch.requests:
+            if request.output.on_close:
+                self._close_if_settled(request)
 
-    def _hand_out(self, plan: ScheduledBatch, drawn: SamplerOutput) -> None:
-        if plan.step.num_proposals:
-            assert self.scheduler.speculator
-            for sequence, tokens in zip(plan.requests, plan.proposals(drawn.tokens), strict=True):
-                self.scheduler.speculator.proposed(sequence, tokens)
-            return
-        replies.note_scores(plan, drawn)
-        for sequence, rows, tried in plan.outcomes(drawn.tokens):
-            sequence.num_pending_tokens -= 1
-            if sequence.status is not RequestStatus.FINISHED:
-                self._confirm(sequence, drawn, rows, tried)
+    def _apply_proposals(self, batch: ScheduledBatch, output: SamplerOutput) -> None:
+        assert self.scheduler.speculator
+        proposals = batch.split_proposals(output.tokens)
+        for request, drafts in zip(batch.requests, proposals, strict=True):
+            self.scheduler.speculator.on_proposed(request, drafts)
 
-    def _confirm(
-        self, sequence: Request, drawn: SamplerOutput, rows: Items[int], tried: int
+    def _apply_samples(self, batch: ScheduledBatch, output: SamplerOutput) -> None:
+        outputs.record_prompt_logprobs(batch, output)
+        for request, rows, num_drafts in batch.accepted_rows(output.tokens):
+            request.num_pending_tokens -= 1
+            if request.status is not RequestStatus.FINISHED:
+                self._emit_tokens(request, output, rows, num_drafts)
+
+    def _emit_tokens(
+        self, request: Request, output: SamplerOutput, rows: Sequence[int], num_drafts: int
     ) -> None:
-        for row in rows:  # no draft ends an answer, so only the last of these can
-            if drawn.tokens[row] < 0:
-                return self.fail(sequence, "the model's logits were not finite")
+        for row in rows:
+            if output.tokens[row] < 0:
+                self.fail(request, "the model's logits were not finite")
+                return
             try:
-                message = replies.confirm(sequence, drawn, row)
+                message = outputs.append_token(request, output, row)
             except GrammarError as error:
-                return self.fail(sequence, str(error))
+                self.fail(request, str(error))
+                return
             if message.finish:
-                sequence.output.on_close = partial(sequence.emit, message)
+                # No draft ends an answer, so this is the last row. The token is held back until
+                # the answer is cached, so that the next turn finds it.
+                request.output.on_close = partial(request.emit, message)
             else:
-                sequence.emit(message)
-        if tried:
-            self.scheduler.verified(sequence, tried, len(rows) - 1)
+                request.emit(message)
+        if num_drafts:
+            self.scheduler.verified(request, num_drafts, num_accepted=len(rows) - 1)
 
-    def _close(self, sequence: Request) -> None:
-        """End one that has finished or is to pause, once its cache stands before its last token."""
-        then = sequence.output.on_close
-        awaited = sequence.num_pending_tokens or sequence.spec.base is not None
-        unsettled = sequence.num_unscheduled or (awaited and not sequence.finish_reason)
-        if then and not unsettled and sequence.status is not RequestStatus.FINISHED:
-            self.remove(sequence)
-            self.publish_events()
-            then()
+    def _close_if_settled(self, request: Request) -> None:
+        """Remove a finished or pausing request, once its cache stands before its last token."""
+        on_close = request.output.on_close
+        if not on_close or request.status is RequestStatus.FINISHED or request.num_unscheduled:
+            return
+        in_flight = request.num_pending_tokens or request.spec.base is not None
+        if in_flight and not request.finish_reason:
+            return
+        self.remove(request)
+        self.publish_events()
+        on_close()
 
-    def _compiled(self, sequence: Request, job: asyncio.Future[Any]) -> None:
+    def _on_grammar_compiled(self, request: Request, job: asyncio.Future[Any]) -> None:
         error = job.exception()
-        if sequence.status is RequestStatus.FINISHED:
+        if request.status is RequestStatus.FINISHED:
             return
         if error:
-            return self.fail(sequence, str(error))
-        sequence.output.constraint, sequence.output.mask = job.result()
+            self.fail(request, str(error))
+            return
+        request.output.constraint, request.output.mask = job.result()
         self.wake()
 
 
-def _speculator(
-    config: WorkerConfig, prefix_policy: PrefixCachePolicy, executor: Executor
-) -> Speculator | None:
+def _build_scheduler(config: WorkerConfig, cache: PrefixCache, device_type: str) -> Scheduler:
+    prefix_policy = PrefixCachePolicy(cache, config.identity, config.options.state_interval)
     speculation = config.options.speculation
-    if speculation.method == "none":
-        return None
-    proposer = NgramProposer() if speculation.method == "ngram" else ModelProposer()
-    free_tokens = _FREE_TOKENS[executor.rank.ops.device.type]
-    has_state = any(g.reach == "recurrent" for layer in config.draft_caches for g in layer)
-    return Speculator(proposer, prefix_policy, speculation.tokens, free_tokens, has_state)
+    speculator = None
+    if speculation.method != "none":
+        draft_specs = [spec for layer in config.draft_caches for spec in layer]
+        speculator = Speculator(
+            proposer=NgramProposer() if speculation.method == "ngram" else ModelProposer(),
+            prefix_policy=prefix_policy,
+            max_drafts=speculation.tokens,
+            free_tokens=_FREE_TOKENS[device_type],
+            drafter_has_state=any(spec.reach == "recurrent" for spec in draft_specs),
+        )
+    return Scheduler(
+        prefix_policy,
+        max_running=config.max_running,
+        max_batch_tokens=config.max_batch_tokens,
+        num_stages=config.parallel.pp,
+        speculator=speculator,
+    )

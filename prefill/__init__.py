@@ -1,1 +1,1 @@
-"""The sending side of a hand-over."""
+"""The prefill role: compute a prompt, and export its cache as a span."""

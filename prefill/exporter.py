@@ -1,10 +1,10 @@
-"""The prefill role: send the span that a peer asks for, computing what is not cached of it."""
+"""Exports the span that a peer asks for, and computes whatever of it is not cached."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 
 from ..cache.keys import KeyChain, TokenChain
 from ..cache.prefix import CacheHandle
@@ -19,130 +19,158 @@ from ..transfer.protocol import Pull, Refusal, TransferStream
 from ..transfer.span.manifest import SpanError
 from .sender import Sender
 
-# Only what the last step computes has to wait for a prompt to end. So a long one ends with a short
-# step, and its chunks get smaller: they end this many tokens before it does.
+# Only what the last step computes has to wait for the end of a prompt. So a long prompt ends with a
+# short step, and its span's chunks get smaller: they end this many tokens before the prompt does.
 _TAPER = (96, 384, 960)
 
 
 class Exporter:
-    def __init__(self, peers: Peers) -> None:
-        self._worker, self._peers = peers.worker, peers
+    """Serves a worker's Export calls."""
 
-    async def export(self, link: TransferStream) -> None:
-        """Serve one hand-over. Cancelling it frees its pages and its staging."""
-        worker, pull = self._worker, await link.read()
+    def __init__(self, peers: Peers) -> None:
+        self._worker = peers.worker
+        self._peers = peers
+
+    async def export(self, stream: TransferStream) -> None:
+        """Serve one KV transfer. Cancelling it frees its pages and its staging."""
+        worker = self._worker
+        pull = await stream.read()
         if not isinstance(pull, Pull):
             return
-        if problem := self._problem(pull):
-            await link.write(Refusal(problem))
+        problem = self._find_problem(pull)
+        if problem:
+            await stream.write(Refusal(problem))
             return
         # The span is named by the tokens that were asked for, whatever the router has hinted.
         chain = TokenChain(worker.config.identity, pull.salt, pull.tokens)
-        supply = CachedExport.of(worker, chain, pull.hints.retention_priority, counted=pull.compute)
-        if not (supply or pull.compute):
-            await link.write(Refusal(f"these {len(chain)} tokens are not cached here"))
+        cached = CachedExport.of(worker, chain, pull.hints.retention_priority, counted=pull.compute)
+        if not (cached or pull.compute):
+            await stream.write(Refusal(f"these {len(chain)} tokens are not cached here"))
             return
-        supply = supply or PrefillExport(self._peers, pull)
+        source = cached or PrefillExport(self._peers, pull)
         try:
-            sender = Sender(link, pull, worker.staging_allocator, worker, self._peers.deadlines)
-            await sender.send(worker.describe_span(chain, len(chain), pull.starts), supply)
+            sender = Sender(
+                stream,
+                pull,
+                worker.staging_allocator,
+                executor=worker,
+                deadlines=self._peers.deadlines,
+            )
+            await sender.send(worker.describe_span(chain, len(chain), pull.starts), source)
         finally:
-            supply.release()
+            source.release()
 
-    def _problem(self, pull: Pull) -> str | None:
-        config, tokens = self._worker.config, pull.tokens
+    def _find_problem(self, pull: Pull) -> str | None:
+        config = self._worker.config
+        tokens = pull.tokens
         if not 0 < len(tokens) <= config.max_model_len:
             return f"{len(tokens)} tokens, expected 1 to {config.max_model_len}"
         if min(tokens) < 0 or max(tokens) >= config.source.spec.vocab_size:
             return "a token is outside the vocabulary"
-        if not 0 <= pull.starts[1] <= pull.starts[0] <= len(tokens):
+        start, window_start = pull.starts
+        if not 0 <= window_start <= start <= len(tokens):
             return f"a span of {len(tokens)} tokens cannot start at {pull.starts}"
         return None
 
 
 class CachedExport:
-    """Cached pages, pinned as the supply of a span.
+    """An ExportSource of pages that are already cached, and pinned while they are sent.
 
-    It takes no seat and never queues. Two workers that each wait for the other's cache, with all
-    their seats taken, would otherwise wait for good.
+    It takes no request slot and never queues. Otherwise two workers with all their slots taken
+    could each wait for the other's cache for good.
     """
 
-    breaks: Items[int] = ()
+    breaks: Sequence[int] = ()
 
-    def __init__(self, worker: Worker, claim: CacheHandle) -> None:
-        self._worker, self._claim, self._began = worker, claim, time.monotonic()
-        self.req_blocks = claim.req_blocks
+    def __init__(self, worker: Worker, cache_handle: CacheHandle) -> None:
+        self.req_blocks = cache_handle.req_blocks
+        self._worker = worker
+        self._cache_handle = cache_handle
+        self._began = time.monotonic()
 
     @classmethod
     def of(
         cls, worker: Worker, chain: KeyChain, retention_priority: float, counted: bool = False
     ) -> CachedExport | None:
-        """None unless all of the chain is cached, and on the device or able to get there now."""
+        """Pin a chain's pages, if all are cached and are on the device or can get there now.
+
+        With `counted`, the worker's counters record it as a cache hit.
+        """
         match = worker.cache.match(chain, len(chain))
-        claim = CacheHandle(chain, RequestBlocks(worker.pool), retention_priority)
         if match.position < len(chain):
             return None
-        if not worker.cache.resume(claim, match, len(chain), len(chain)):
+        cache_handle = CacheHandle(chain, RequestBlocks(worker.pool), retention_priority)
+        if not worker.cache.resume(cache_handle, match, start=len(chain), stop=len(chain)):
             return None
         if counted:
             worker.scheduler.count_hit(match)
-        return cls(worker, claim)
+        return cls(worker, cache_handle)
 
     def is_computed(self, num_tokens: int) -> bool:
         return True
 
     async def wait_for_progress(self) -> None:
-        raise AssertionError("a loan covers all its tokens")
+        raise AssertionError("all the tokens of a cached export are computed")
 
     def compute_stats(self) -> tuple[float, float, int]:
-        return 0.0, time.monotonic() - self._began, len(self._claim.chain)
+        return 0.0, time.monotonic() - self._began, len(self._cache_handle.chain)
 
     def release(self) -> None:
-        self._worker.cache.release(self._claim)
+        self._worker.cache.release(self._cache_handle)
         self.req_blocks.release()
         self._worker.wake()
 
 
 class PrefillExport:
-    """A sequence that draws nothing, as the supply of a span."""
+    """An ExportSource whose pages a prefill-only request is computing."""
 
     def __init__(self, peers: Peers, pull: Pull) -> None:
-        self._worker = worker = peers.worker
-        self._changed = asyncio.Event()
-        self._failure = "the sequence was dropped"
-        reuse, end = PrefixState(pull.salt, pull.hints), len(pull.tokens) // STRIPE * STRIPE
-        self.breaks: Items[int] = ()
+        self._worker = peers.worker
+        self._progress = asyncio.Event()
+        self._failure = "the request was dropped"
+        prefix = PrefixState(pull.salt, pull.hints)
+        self.breaks: Sequence[int] = ()
+        end = len(pull.tokens) // STRIPE * STRIPE
         if end - pull.starts[0] >= 2 * _TAPER[-1]:
-            self.breaks = [end - tokens for tokens in _TAPER]
-            reuse.cut = self.breaks[0]
-        self._sequence = Request(0, pull.tokens, None, self._failed, self._watch, prefix=reuse)
-        origins = peers.cached(pull.hints, len(pull.tokens))
-        self._import = SpanImport(worker, self._sequence, origins, self._changed.set)
-        worker.add(self._sequence)
-        self.req_blocks = self._sequence.req_blocks
+            self.breaks = [end - num_tokens for num_tokens in _TAPER]
+            prefix.cut = self.breaks[0]
+        self._request = Request(
+            id=0,
+            tokens=pull.tokens,
+            sampling=None,
+            emit=self._on_failure,
+            on_progress=self._on_progress,
+            prefix=prefix,
+        )
+        sources = peers.cached_sources(pull.hints, len(pull.tokens))
+        self._import = SpanImport(self._worker, self._request, sources, self._progress.set)
+        self._worker.add(self._request)
+        self.req_blocks = self._request.req_blocks
 
     def is_computed(self, num_tokens: int) -> bool:
-        return self._sequence.num_scheduled >= num_tokens
+        return self._request.num_scheduled >= num_tokens
 
     async def wait_for_progress(self) -> None:
-        if self._sequence.status is RequestStatus.FINISHED:
+        if self._request.status is RequestStatus.FINISHED:
             raise SpanError(self._failure)
-        self._changed.clear()
-        await self._changed.wait()
+        self._progress.clear()
+        await self._progress.wait()
 
     def compute_stats(self) -> tuple[float, float, int]:
-        sequence, now = self._sequence, time.monotonic()
-        computed = sequence.times.computed or now
-        spent = computed - (sequence.times.started or computed)
-        return spent, now - computed, min(sequence.prefix.computed_from, len(sequence.tokens))
+        request = self._request
+        now = time.monotonic()
+        ended = request.times.computed or now
+        began = request.times.started or ended
+        num_cached = min(request.prefix.computed_from, len(request.tokens))
+        return ended - began, now - ended, num_cached
 
     def release(self) -> None:
-        self._worker.remove(self._sequence)
+        self._worker.remove(self._request)
 
-    def _watch(self) -> None:
-        self._import.follow()
-        self._changed.set()
+    def _on_progress(self) -> None:
+        self._import.follow_status()
+        self._progress.set()
 
-    def _failed(self, message: Token | Failure) -> None:
+    def _on_failure(self, message: Token | Failure) -> None:
         assert isinstance(message, Failure)
         self._failure = message.message

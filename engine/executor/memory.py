@@ -1,4 +1,4 @@
-"""`cache_size: auto` on a GPU: what is left once a worker's ranks have loaded all else."""
+"""Settles `cache_size: auto` on a GPU, from the memory that is left once all else is loaded."""
 
 from __future__ import annotations
 
@@ -20,29 +20,39 @@ log = logging.getLogger(__name__)
 def agree_on_cache_size(
     config: WorkerConfig, device: torch.device, rank: int, store: distributed.Store | None
 ) -> int:
-    """The least that any rank has room for: one scheduler hands out page ids for them all."""
-    size = _room(device, config.ranks_per_gpu)
-    if (ranks := config.parallel.world_size) > 1:
+    """Return the smallest size that any rank has room for, since they all use the same page ids."""
+    size = _measure_room(device, config.ranks_per_gpu)
+    if config.parallel.world_size > 1:
         assert store is not None
-        keys = [f"room-{index}" for index in range(ranks)]
+        keys = [f"room-{index}" for index in range(config.parallel.world_size)]
         store.set(keys[rank], str(size))
         store.wait(keys, COLLECTIVE_TIMEOUT)
         size = min(int(store.get(key)) for key in keys)
     size = min(max(size, 0), MAX_CACHE_SIZE) // MiB * MiB
-    length = config.max_model_len
-    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, length)
-    if fitting < length:
-        shared = f" on a GPU that {config.ranks_per_gpu} ranks share" * (config.ranks_per_gpu > 1)
-        advice = f"set max_model_len to {fitting} or less, or " * (fitting > 1)
-        raise ConfigError(
-            f"cache_size: auto finds {size / GiB:.2f} GiB beside the weights{shared}, which hold "
-            f"a request of at most {fitting} tokens, not {length}; {advice}raise tp or pp"
-        )
+    _check_longest_request_fits(config, size)
     if rank == 0:
         log.info("cache_size is %.1f GiB for each rank", size / GiB)
     return size
 
 
-def _room(device: torch.device, tenants: int) -> int:
-    """Ray may count a GPU that torch then cannot use."""
-    return measure_spare_memory(device, tenants) if device.type == "cuda" else CPU_CACHE_SIZE
+def _measure_room(device: torch.device, ranks_per_gpu: int) -> int:
+    if device.type != "cuda":
+        return CPU_CACHE_SIZE  # Ray may count a GPU that torch then cannot use.
+    return measure_spare_memory(device, ranks_per_gpu)
+
+
+def _check_longest_request_fits(config: WorkerConfig, size: int) -> None:
+    length = config.max_model_len
+    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
+    if fitting >= length:
+        return
+    sharing = ""
+    if config.ranks_per_gpu > 1:
+        sharing = f" on a GPU that {config.ranks_per_gpu} ranks share"
+    advice = "raise tp or pp"
+    if fitting > 1:
+        advice = f"set max_model_len to {fitting} or less, or {advice}"
+    raise ConfigError(
+        f"cache_size: auto finds {size / GiB:.2f} GiB beside the weights{sharing}, which hold "
+        f"a request of at most {fitting} tokens, not {length}; {advice}"
+    )

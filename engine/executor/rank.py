@@ -1,4 +1,4 @@
-"""One device's share of a worker: weights, cache and staging, and the lane that uses them."""
+"""One device's share of a worker: its weights, cache and staging, and the queue that uses them."""
 
 from __future__ import annotations
 
@@ -22,13 +22,17 @@ from ..config import WorkerConfig
 from ..step import MAX_DRAFTS_PER_STEP, CopyPages, Ping, SchedulerOutput
 from .memory import agree_on_cache_size
 from .runner import ModelRunner
-from .sampler import to_lists
+from .sampler import to_sampler_output
 
 RankCommand = SchedulerOutput | CopyPages | Ping | TransferCommand
 
 
 class Rank:
-    """Without `connect` it has no transport. Several ranks meet at `store`, and wait for all."""
+    """Loads one rank's share of the model, and executes the commands of the worker's scheduler.
+
+    Without `transport_factory`, it can neither send nor receive spans over the network. The ranks
+    of one worker meet at `store`, and the constructor waits for all of them.
+    """
 
     def __init__(
         self,
@@ -40,57 +44,95 @@ class Rank:
         host: str = "127.0.0.1",
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        source, length = config.source, config.max_model_len
-        given, tokens = config.settings.cache_size, config.max_batch_tokens
-        size = given or max(group.page_bytes for group in config.groups)
         self.ops = ops
-        spill = config.settings.host_cache_size
-        self.storage = KVStorage(config.groups, size, config.max_running, length, ops, index, spill)
+        # With `cache_size: auto`, the cache is one page until everything else has been allocated.
+        fixed_size = config.settings.cache_size
+        self.storage = KVStorage(
+            config.groups,
+            size=fixed_size or max(group.page_bytes for group in config.groups),
+            max_running=config.max_running,
+            max_length=config.max_model_len,
+            ops=ops,
+            rank=index,
+            host_size=config.settings.host_cache_size,
+        )
         self._mesh = None
         if config.parallel.world_size > 1:
             assert store is not None
             self._mesh = join_mesh(self.storage.rank_info, store, ops.device, host)
-        cache, mesh = self._seen_as(config.parallel.target.rank_info(index), 0)
-        model = Decoder(source, ops, cache, tokens, length, mesh, progress)
-        drafts = 0 if config.options.speculation.method == "none" else MAX_DRAFTS_PER_STEP
-        self.runner = ModelRunner(model, self.storage, tokens, self._drafter(config, model), drafts)
+        self.runner = self._load_runner(config, index, progress)
         self.device_queue = DeviceQueue(ops.device, "kvspan-rank")
         self.staging = Staging(
-            config.staging_size, self.storage, ops, self.device_queue, transport_factory
+            size=config.staging_size,
+            storage=self.storage,
+            ops=ops,
+            device_queue=self.device_queue,
+            transport_factory=transport_factory,
         )
-        self.cache_size = given or agree_on_cache_size(config, ops.device, index, store)
-        if not given:
+        self.cache_size = fixed_size or agree_on_cache_size(config, ops.device, index, store)
+        if not fixed_size:
             self.storage.resize(self.cache_size)
 
     def execute(self, command: RankCommand) -> asyncio.Future[Any]:
         if isinstance(command, SchedulerOutput):
-            return asyncio.wrap_future(
-                self.device_queue.submit(self.runner.run, command, then=to_lists)
-            )
+            job = self.device_queue.submit(self.runner.run, command, then=to_sampler_output)
+            return asyncio.wrap_future(job)
         if isinstance(command, CopyPages):
-            return asyncio.wrap_future(self.device_queue.submit(self.storage.copy, command.pages))
+            job = self.device_queue.submit(self.storage.copy, command.pages)
+            return asyncio.wrap_future(job)
         if isinstance(command, Ping):
             return asyncio.ensure_future(asyncio.sleep(0))
         return self.staging.execute(command)
 
     def close(self) -> None:
         if self._mesh:
-            self._mesh.close()  # first, as the lane may be waiting for a rank that is gone
+            self._mesh.close()  # This goes first, as the queue may wait for a rank that is gone.
         self.device_queue.close()
         self.staging.close()
 
-    def _drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
-        layout, sizes = config.parallel, (config.max_batch_tokens, config.max_model_len)
-        if target.next_stage or not layout.num_draft_layers:
-            return None
-        place = layout.drafter.rank_info(self.storage.rank_info.tp_rank)
-        cache, mesh = self._seen_as(place, layout.target.num_layers)
-        if config.draft:
-            return DraftModel(Decoder(config.draft, self.ops, cache, *sizes, mesh), sizes[0])
-        assert config.mtp
-        return MtpDrafter(config.mtp, config.source, target, cache, sizes, mesh)
+    def _load_runner(
+        self, config: WorkerConfig, index: int, progress: Callable[[float], None] | None
+    ) -> ModelRunner:
+        rank_info = config.parallel.target.rank_info(index)
+        model = Decoder(
+            config.source,
+            self.ops,
+            StorageView(self.storage, rank_info, first_layer=0),
+            max_batch_tokens=config.max_batch_tokens,
+            max_model_len=config.max_model_len,
+            mesh=self._mesh_for(rank_info),
+            on_progress=progress,
+        )
+        speculating = config.options.speculation.method != "none"
+        return ModelRunner(
+            model,
+            self.storage,
+            max_tokens=config.max_batch_tokens,
+            drafter=self._load_drafter(config, model),
+            max_drafts=MAX_DRAFTS_PER_STEP if speculating else 0,
+        )
 
-    def _seen_as(self, place: RankInfo, first_layer: int) -> tuple[StorageView, Mesh | None]:
-        return StorageView(
-            self.storage, place, first_layer
-        ), self._mesh and self._mesh.with_rank_info(place)
+    def _load_drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
+        """Load the drafter, which lives on the last pipeline stage."""
+        parallel = config.parallel
+        if target.next_stage or not parallel.num_draft_layers:
+            return None
+        rank_info = parallel.drafter.rank_info(self.storage.rank_info.tp_rank)
+        cache = StorageView(self.storage, rank_info, first_layer=parallel.target.num_layers)
+        mesh = self._mesh_for(rank_info)
+        if config.draft:
+            decoder = Decoder(
+                config.draft,
+                self.ops,
+                cache,
+                max_batch_tokens=config.max_batch_tokens,
+                max_model_len=config.max_model_len,
+                mesh=mesh,
+            )
+            return DraftModel(decoder, config.max_batch_tokens)
+        assert config.mtp
+        sizes = (config.max_batch_tokens, config.max_model_len)
+        return MtpDrafter(config.mtp, config.source, target, cache=cache, sizes=sizes, mesh=mesh)
+
+    def _mesh_for(self, rank_info: RankInfo) -> Mesh | None:
+        return self._mesh.with_rank_info(rank_info) if self._mesh else None

@@ -21,7 +21,7 @@ from ...kernels.interface import ForwardBatch
 from ...models.decoder import Decoder
 from ...models.drafters import Drafter
 from ..step import SchedulerOutput
-from .sampler import DeviceOutput, Sampler, SampleRow, likelihoods_of
+from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
 
 _ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
 _SMALL_TRIAL = 24  # tokens. Steps with drafts take many shapes, and only small ones are captured
@@ -43,15 +43,15 @@ class ModelRunner:
         storage: KVStorage,
         max_tokens: int,
         drafter: Drafter | None = None,
-        most_drafts: int = 0,
+        max_drafts: int = 0,
     ) -> None:
         ops, seats, vocabulary = model.ops, len(storage.block_tables[0]), model.spec.vocab_size
         self._model, self._drafter, self._ops, self._storage = model, drafter, ops, storage
         self._draws = storage.rank_info.stage == storage.rank_info.parallel.pp - 1
         self._recurrent = any(group.is_recurrent for group in storage.groups)
-        draws = min(seats + most_drafts, max_tokens)
+        draws = min(seats + max_drafts, max_tokens)
         sizes = seats * self._draws, vocabulary, draws * self._draws
-        self._sampler = Sampler(ops, *sizes, halts=self._recurrent)
+        self._sampler = Sampler(ops, *sizes, mark_stops=self._recurrent)
         self._logits = torch.empty(draws * self._draws, vocabulary, device=ops.device)
         shape = (seats, drafter.vocab_size) if drafter else (0, 0)
         self._draft_logits = torch.empty(shape, device=ops.device)
@@ -81,7 +81,7 @@ class ModelRunner:
             else None
         )
         if step.prompt_targets:
-            results = (results or DeviceOutput())._replace(scored=self._score(step))
+            results = (results or DeviceOutput())._replace(prompt_logprobs=self._score(step))
         return results
 
     def _propose(self, step: SchedulerOutput) -> DeviceOutput:
@@ -100,7 +100,7 @@ class ModelRunner:
                 for first, own in zip(step.num_computed, step.num_scheduled, strict=True)
             ]
             rows = list(map(SampleRow, step.req_slots, ends))
-            found.append(self._sampler.guess(self._draft_logits[:count], rows))
+            found.append(self._sampler.sample_drafts(self._draft_logits[:count], rows))
             going = [
                 index for index, wanted in enumerate(step.num_proposals) if wanted > len(found)
             ]
@@ -121,7 +121,7 @@ class ModelRunner:
             sequences = upload(np.array(step.from_last_sample), self._ops.device)
             tokens = batch.query_start_loc[sequences]
         seats = batch.req_slots[sequences]
-        latest = self._sampler.latest.index_select(0, seats)
+        latest = self._sampler.last_sampled.index_select(0, seats)
         if self._recurrent:
             batch.req_slots[sequences] = batch.token_req_slots[tokens] = seats.masked_fill(
                 latest < 0, -1
@@ -139,7 +139,7 @@ class ModelRunner:
             logits = self._logits[: len(index)]
             self._model.logits(logits, index)
             tokens = upload(np.array(targets[first : first + most]), device)
-            parts.append(likelihoods_of(logits.log_softmax(-1), tokens, with_top=True))
+            parts.append(gather_logprobs(logits.log_softmax(-1), tokens, with_top=True))
         return [download(torch.cat(pieces)) for pieces in zip(*parts, strict=True)]
 
     def _update_tables(self, step: SchedulerOutput) -> None:

@@ -1,4 +1,4 @@
-"""The decode role: reserve a request's pages, fill them from a span, and only then run it."""
+"""Fills a request's reserved pages from a span, before the request may run."""
 
 from __future__ import annotations
 
@@ -19,69 +19,87 @@ log = logging.getLogger(__name__)
 
 
 class KVSource(Protocol):
-    """Where a request's span comes from."""
+    """A place from which a request's span can come."""
 
-    limit: int  # how many tokens it is to supply
-    trusted: bool  # whether other requests may reuse them
+    limit: int  # The number of tokens that it is to supply.
+    trusted: bool  # Whether other requests may reuse those tokens.
 
-    async def fill(self, sequence: Request, span: Span) -> Trace:
-        """Receive the span into the sequence's pages, or raise."""
+    async def fill(self, request: Request, span: Span, /) -> Trace:
+        """Receive the span into the request's pages, or raise."""
         ...
 
 
 class SpanImport:
-    """Runs a hand-over whenever a sequence is admitted without it: at first, or after a preemption.
+    """Runs a request's KV import whenever it is admitted: at first, and after a preemption.
 
-    An origin that fails is not asked again. After the last, the tokens are computed here.
+    A source that fails is not asked again. After the last one, this worker computes the tokens.
     """
 
     def __init__(
         self,
         worker: Worker,
-        sequence: Request,
-        origins: list[KVSource],
-        then: Callable[[], None] = lambda: None,
+        request: Request,
+        sources: list[KVSource],
+        on_imported: Callable[[], None] = lambda: None,
     ) -> None:
-        self._worker, self._sequence, self._origins, self._then = worker, sequence, origins, then
+        self._worker = worker
+        self._request = request
+        self._sources = sources
+        self._on_imported = on_imported
         self._task: asyncio.Task[None] | None = None
-        # A span carries no logits, so the last token before a draw is computed here.
-        self._most = len(sequence.tokens) - (sequence.sampling is not None)
-        # At most. After a preemption, an origin finds cached what it computed for this request.
-        self._cached = len(sequence.tokens)
-        sequence.import_length = self._length()
+        # A span carries no logits, so the last token before a sample is computed here.
+        self._max_length = len(request.tokens) - (request.sampling is not None)
+        # An upper bound on the cache hit to report. After a preemption, a source finds cached what
+        # it computed for this very request, and that is no hit.
+        self._num_cached = len(request.tokens)
+        request.import_length = self._next_import_length()
 
-    def follow(self) -> None:
+    def follow_status(self) -> None:
+        """Start or cancel the import, to match the request's status."""
         if self._task:
             self._task.cancel()
-        importing = self._sequence.status is RequestStatus.IMPORTING
-        self._task = asyncio.create_task(self._run()) if importing else None
+        self._task = None
+        if self._request.status is RequestStatus.IMPORTING:
+            self._task = asyncio.create_task(self._run())
 
-    def _length(self) -> int:
-        return min(self._origins[0].limit, self._most) if self._origins else 0
+    def _next_import_length(self) -> int:
+        if not self._sources:
+            return 0
+        return min(self._sources[0].limit, self._max_length)
 
     async def _run(self) -> None:
-        worker, sequence = self._worker, self._sequence
-        reuse, resumed = sequence.prefix, sequence.prefix.stored_until
+        request = self._request
+        num_resumed = request.prefix.stored_until
         try:
-            span = worker.describe_span(
-                reuse.cache_handle.chain, sequence.import_length, reuse.import_starts
-            )
-            trace = await self._origins[0].fill(sequence, span)
+            chain = request.prefix.cache_handle.chain
+            starts = request.prefix.import_starts
+            span = self._worker.describe_span(chain, request.import_length, starts)
+            trace = await self._sources[0].fill(request, span)
         except asyncio.CancelledError:
-            self._cached = min(self._cached, resumed)
+            self._num_cached = min(self._num_cached, num_resumed)
             raise
         except Exception as error:
-            if self._task is asyncio.current_task():
-                del self._origins[0]
-                plan = "Trying another worker" if self._origins else "Computing a prompt here"
-                log.warning("%s: %s", plan, error, exc_info=not isinstance(error, SpanError))
-                worker.counters.transfer_failures += 1
-                worker.restart(sequence, self._length())
+            if self._is_current():
+                self._try_next_source(error)
             return
-        if self._task is asyncio.current_task():  # else it was cancelled, too late to notice
-            worker.counters.transfers += 1
-            worker.counters.transfer_bytes += sum(trace.group_bytes.values())
-            self._cached = min(self._cached, trace.cached_tokens)
-            sequence.output.trace = replace(trace, cached_tokens=self._cached)
-            worker.imported(sequence)
-            self._then()
+        if self._is_current():
+            self._finish(trace)
+
+    def _is_current(self) -> bool:
+        """Return False in a task that was cancelled too late to notice."""
+        return self._task is asyncio.current_task()
+
+    def _try_next_source(self, error: Exception) -> None:
+        del self._sources[0]
+        action = "Trying another worker" if self._sources else "Computing a prompt here"
+        log.warning("%s: %s", action, error, exc_info=not isinstance(error, SpanError))
+        self._worker.counters.transfer_failures += 1
+        self._worker.restart(self._request, self._next_import_length())
+
+    def _finish(self, trace: Trace) -> None:
+        self._worker.counters.transfers += 1
+        self._worker.counters.transfer_bytes += sum(trace.group_bytes.values())
+        self._num_cached = min(self._num_cached, trace.cached_tokens)
+        self._request.output.trace = replace(trace, cached_tokens=self._num_cached)
+        self._worker.imported(self._request)
+        self._on_imported()

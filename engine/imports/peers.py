@@ -1,9 +1,10 @@
-"""The places that a span can come from."""
+"""The other workers of a deployment, as sources of spans."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.messages import Peer, RoutingHints, Submit, Trace
 from ...core.wire import WorkerChannel
@@ -15,58 +16,68 @@ from ..worker import Worker
 from .importer import KVSource
 
 
+class _Connection(NamedTuple):
+    peer_name: str
+    channel: WorkerChannel
+
+
 class Peers:
-    """The other workers, as origins. A worker without a transport has none."""
+    """One worker's connections to the others. A worker without a transport uses none."""
 
     def __init__(self, worker: Worker, name: str, secret: str, deadlines: Deadlines) -> None:
-        self.worker, self.name, self.deadlines = worker, name, deadlines
+        self.worker = worker
+        self.name = name
+        self.deadlines = deadlines
         self.transport = worker.executor.rank.staging.transport
-        self.address = ""  # our own
+        self.address = ""  # This worker's own address, once it listens.
         self._secret = secret
-        self._channels: dict[str, tuple[str, WorkerChannel]] = {}  # by address, with the name
+        self._connections: dict[str, _Connection] = {}  # By address, oldest first.
 
     def sources_for(self, request: Submit) -> list[KVSource]:
-        """In the order in which to try them."""
+        """List the sources of a request's span, in the order in which to try them."""
+        # A prefill worker computes only the prompt. Its dtype or layout could round the output
+        # tokens differently from the worker that generated them.
         length = len(request.prompt) - 1
-        # Only the prompt: another worker's dtype or layout would round drawn tokens otherwise.
-        computing = (
-            [request.prefill, *request.fallback_prefills]
-            if request.prefill and self.transport
-            else []
-        )
-        found: list[KVSource] = [PeerSource(self, peer, length, compute=True) for peer in computing]
-        cached = self.cached(request.hints, length + len(request.output_tokens))
-        return cached + found if cached and cached[0].limit >= length else found + cached
+        computing: list[KVSource] = []
+        if request.prefill and self.transport:
+            for peer in (request.prefill, *request.fallback_prefills):
+                computing.append(PeerSource(self, peer, limit=length, compute=True))
+        cached = self.cached_sources(request.hints, length + len(request.output_tokens))
+        if cached and cached[0].limit >= length:
+            return cached + computing
+        return computing + cached
 
-    def cached(self, hints: RoutingHints, most: int) -> list[KVSource]:
-        """The worker that the router believes to have a prefix, if that is another."""
+    def cached_sources(self, hints: RoutingHints, max_length: int) -> list[KVSource]:
+        """List the other worker, if there is one, that the router believes to hold a prefix."""
         source = hints.source
-        if not (self.transport and source and 0 < source.position <= most):
+        if not (self.transport and source and 0 < source.position <= max_length):
             return []
         if source.peer.address == self.address:
             return []
-        return [PeerSource(self, source.peer, source.position, compute=False)]
+        return [PeerSource(self, source.peer, limit=source.position, compute=False)]
 
     async def channel(self, peer: Peer) -> WorkerChannel:
-        """A worker that comes back has a new address, and its old channel is closed."""
-        if (known := self._channels.get(peer.address)) is None:
-            stale = [at for at, (name, _) in self._channels.items() if name == peer.name]
-            known = self._channels[peer.address] = (
-                peer.name,
-                WorkerChannel(peer.address, self._secret),
-            )
-            for address in stale[:-1]:  # the latest may still be finishing a transfer
-                await self._channels.pop(address)[1].close()
-        return known[1]
+        """Return the channel to a peer. A restarted peer has a new address and a new channel."""
+        if peer.address in self._connections:
+            return self._connections[peer.address].channel
+        old_addresses = [
+            address for address, old in self._connections.items() if old.peer_name == peer.name
+        ]
+        channel = WorkerChannel(peer.address, self._secret)
+        self._connections[peer.address] = _Connection(peer.name, channel)
+        for address in old_addresses[:-1]:  # The latest may still be finishing a transfer.
+            await self._connections.pop(address).channel.close()
+        return channel
 
     async def close(self) -> None:
-        while self._channels:
-            await self._channels.popitem()[1][1].close()
+        while self._connections:
+            _, connection = self._connections.popitem()
+            await connection.channel.close()
 
 
 @dataclass
 class PeerSource:
-    """Another worker. Unless it is to `compute`, it gives only what it has cached."""
+    """Another worker as a KVSource. Unless it is to `compute`, it gives only what it has cached."""
 
     peers: Peers
     peer: Peer
@@ -74,17 +85,35 @@ class PeerSource:
     compute: bool
     trusted: bool = True
 
-    async def fill(self, sequence: Request, span: Span) -> Trace:
-        peers, worker, reuse = self.peers, self.peers.worker, sequence.prefix
+    async def fill(self, request: Request, span: Span) -> Trace:
+        peers = self.peers
+        worker = peers.worker
         assert peers.transport
-        tokens, layout = sequence.tokens[: span.stop], worker.config.parallel
-        wish = reuse.salt, (span.start, span.window_start), self.compute, reuse.hints
-        pull = Pull(peers.name, tokens, layout, worker.staging_allocator.chunk_bytes, *wish)
-        feed = RemoteReader(self.peer.name, await peers.channel(self.peer), pull, peers.deadlines)
-        sizes = await feed.receive_into(span, sequence.req_blocks, worker.staging_allocator, worker)
-        worker.import_rate.add(sum(sizes.values()), feed.read_seconds)
-        worker.counters.prefix_pulls += not self.compute
-        transfer = time.monotonic() - feed.compute_ended
-        queue = max(0.0, feed.compute_ended - feed.compute_seconds - sequence.times.arrived)
-        times = queue, feed.compute_seconds, transfer
-        return Trace(*times, peers.transport.name, sizes, feed.cached_tokens, self.peer.name)
+        pull = Pull(
+            receiver=peers.name,
+            tokens=request.tokens[: span.stop],
+            parallel=worker.config.parallel,
+            chunk_bytes=worker.staging_allocator.chunk_bytes,
+            salt=request.prefix.salt,
+            starts=(span.start, span.window_start),
+            compute=self.compute,
+            hints=request.prefix.hints,
+        )
+        channel = await peers.channel(self.peer)
+        reader = RemoteReader(self.peer.name, channel, pull, peers.deadlines)
+        group_bytes = await reader.receive_into(
+            span, request.req_blocks, worker.staging_allocator, executor=worker
+        )
+        worker.import_rate.add(sum(group_bytes.values()), reader.read_seconds)
+        if not self.compute:
+            worker.counters.prefix_pulls += 1
+        compute_began = reader.compute_ended - reader.compute_seconds
+        return Trace(
+            queue_seconds=max(0.0, compute_began - request.times.arrived),
+            prefill_seconds=reader.compute_seconds,
+            transfer_seconds=time.monotonic() - reader.compute_ended,
+            transport=peers.transport.name,
+            group_bytes=group_bytes,
+            cached_tokens=reader.cached_tokens,
+            prefill=self.peer.name,
+        )

@@ -1,10 +1,9 @@
-"""A step, together with the sequences that it is for."""
+"""A scheduled step, together with the requests that it is for."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from collections.abc import Sequence as Items
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..step import SchedulerOutput
@@ -13,78 +12,84 @@ from .request import Request
 
 @dataclass
 class ScheduledBatch:
-    step: SchedulerOutput = field(default_factory=SchedulerOutput)
-    requests: list[Request] = field(default_factory=list)  # those of the step, in its order
-    changed: list[Request] = field(default_factory=list)  # admitted, preempted or given a chunk
-    batch: int = 0  # how many sequences could run
-    proposal: ScheduledBatch | None = (
-        None  # a step of the drafter alone, to be queued ahead of this one
-    )
+    """What one call of the scheduler decided. The ranks get only `step`."""
 
-    def add(self, sequence: Request, first: int, count: int) -> None:
-        step, seat = self.step, sequence.req_slot
-        if first < len(sequence.tokens):
-            step.token_ids += sequence.tokens[first : first + count]
+    step: SchedulerOutput = field(default_factory=SchedulerOutput)
+    requests: list[Request] = field(default_factory=list)  # In the step's order.
+    # The requests that were admitted, preempted or given a prompt chunk.
+    progressed: list[Request] = field(default_factory=list)
+    num_ready: int = 0  # How many requests could have run.
+    proposal: ScheduledBatch | None = None  # A step of the drafter alone, queued ahead of this one.
+
+    def add(self, request: Request, num_tokens: int) -> None:
+        """Compute a request's next `num_tokens` tokens in this step."""
+        step = self.step
+        start = request.num_scheduled
+        if start < len(request.tokens):
+            step.token_ids += request.tokens[start : start + num_tokens]
         else:
             step.from_last_sample.append(len(step.req_slots))
             step.token_ids.append(0)
-        for group, block, page in sequence.req_blocks.take_table_updates():
-            step.table_updates.append((group, seat, block, page))
-        step.req_slots.append(seat)
-        step.num_computed.append(first)
-        step.num_scheduled.append(count)
-        self.requests.append(sequence)
+        for group, block, page in request.req_blocks.take_table_updates():
+            step.table_updates.append((group, request.req_slot, block, page))
+        step.req_slots.append(request.req_slot)
+        step.num_computed.append(start)
+        step.num_scheduled.append(num_tokens)
+        self.requests.append(request)
 
-    def draw(self, sequence: Request, drafts: list[int]) -> None:
-        """Draw after the sequence that was added last, and after each of some drafts."""
+    def add_sampling(self, request: Request, drafts: list[int]) -> None:
+        """Sample after the request that was added last, and after each of its drafts."""
         step = self.step
-        if sequence.output.mask:
-            masks = [sequence.output.mask, *sequence.spec.masks[: len(drafts)]]
-            step.grammar_masks += enumerate(masks, len(step.num_drafts) + sum(step.num_drafts))
+        if request.output.mask:
+            masks = [request.output.mask, *request.spec.masks[: len(drafts)]]
+            first_row = len(step.num_drafts) + sum(step.num_drafts)
+            step.grammar_masks += enumerate(masks, first_row)
         step.sampling_indices.append(len(step.req_slots) - 1)
         step.num_drafts.append(len(drafts))
         step.token_ids += drafts
         step.num_scheduled[-1] += len(drafts)
 
-    def go_on(self, sequence: Request) -> None:
-        """A routine step of one token: `add` and `draw` in short, as most of a batch takes it."""
-        step, index = self.step, len(self.requests)
-        if sequence.num_pending_tokens:
+    def add_decode(self, request: Request) -> None:
+        """Add one decode token. This is the fast path for `add` and `add_sampling`."""
+        step = self.step
+        index = len(self.requests)
+        if request.num_pending_tokens:
             step.from_last_sample.append(index)
-        step.token_ids.append(0 if sequence.num_pending_tokens else sequence.tokens[-1])
-        step.req_slots.append(sequence.req_slot)
-        step.num_computed.append(sequence.num_scheduled)
+        step.token_ids.append(0 if request.num_pending_tokens else request.tokens[-1])
+        step.req_slots.append(request.req_slot)
+        step.num_computed.append(request.num_scheduled)
         step.num_scheduled.append(1)
         step.sampling_indices.append(index)
         step.num_drafts.append(0)
-        self.requests.append(sequence)
-        sequence.num_scheduled += 1
-        sequence.num_pending_tokens += 1
+        self.requests.append(request)
+        request.num_scheduled += 1
+        request.num_pending_tokens += 1
 
-    def outcomes(self, tokens: list[int]) -> Iterator[tuple[Request, Items[int], int]]:
-        """Each drawing sequence, its draws that count, and how many drafts it tried."""
-        step, row = self.step, 0
+    def accepted_rows(self, sampled: list[int]) -> Iterator[tuple[Request, Sequence[int], int]]:
+        """Yield each sampling request, its valid rows of `sampled`, and its number of drafts."""
+        step = self.step
         if not any(step.num_drafts):
             for row, index in enumerate(step.sampling_indices):
                 yield self.requests[index], (row,), 0
             return
         ends = list(itertools.accumulate(step.num_scheduled))
-        for index, tried in zip(step.sampling_indices, step.num_drafts, strict=True):
-            accepted, first_draft = 0, ends[index] - tried
-            while (
-                accepted < tried
-                and tokens[row + accepted] == step.token_ids[first_draft + accepted]
-            ):
-                accepted += 1
-            yield self.requests[index], range(row, row + accepted + 1), tried
-            row += tried + 1
+        row = 0
+        for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
+            last_valid = row
+            for draft in step.token_ids[ends[index] - num_drafts : ends[index]]:
+                if sampled[last_valid] != draft:
+                    break
+                last_valid += 1
+            yield self.requests[index], range(row, last_valid + 1), num_drafts
+            row += num_drafts + 1
 
-    def proposals(self, tokens: list[int]) -> list[list[int]]:
-        """What the drafter gave, by sequence."""
-        wishes, given = self.step.num_proposals, iter(tokens)
-        found: list[list[int]] = [[] for _ in wishes]
-        for place in range(max(wishes)):
-            for own, wanted in zip(found, wishes, strict=True):
-                if place < wanted:
-                    own.append(next(given))
-        return found
+    def split_proposals(self, tokens: list[int]) -> list[list[int]]:
+        """Sort the tokens of a proposal step, which come pass by pass, into drafts by request."""
+        remaining = iter(tokens)
+        counts = self.step.num_proposals
+        proposals: list[list[int]] = [[] for _ in counts]
+        for pass_index in range(max(counts)):
+            for drafts, count in zip(proposals, counts, strict=True):
+                if pass_index < count:
+                    drafts.append(next(remaining))
+        return proposals

@@ -1,124 +1,151 @@
-"""When a sequence looks into the prefix cache, and when it leaves something there."""
+"""Decides when a request reads the prefix cache, and when it writes to it."""
 
 from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable
 
-from ...cache.keys import TokenChain
+from ...cache.keys import KeyChain, TokenChain
 from ...cache.prefix import CacheHandle, CacheMatch, PrefixCache
 from ...cache.save_points import StateSavePoints
 from .request import Request, RequestStatus
 
-_WORTH_WAITING = 64  # tokens that a neighbour is about to compute
+# A request waits for a running one that is about to cache at least this many more of its tokens.
+_MIN_TOKENS_TO_WAIT_FOR = 64
 
 
 class PrefixCachePolicy:
+    """The scheduler's side of the prefix cache.
+
+    For models with window or recurrent layers, state is saved every `interval` tokens, at forks
+    between prompts, and near the ends of prompts and answers.
+    """
+
     def __init__(self, cache: PrefixCache, identity: str = "", interval: int = 0) -> None:
-        self.cache, self.identity = cache, identity
+        self.cache = cache
+        self.identity = identity
         self._interval = interval if cache.has_stateful_groups else 0
-        # Recurrent state can be kept only where a step ends. A window can be kept anywhere.
+        # Recurrent state can be saved only where a step ends. A window can be saved anywhere.
         self.recurrent = any(group.is_recurrent for group in cache.pool.groups)
 
-    def enrol(self, sequence: Request) -> None:
-        reuse = sequence.prefix
-        chain = TokenChain(self.identity, reuse.salt, sequence.tokens)
-        reuse.cache_handle = CacheHandle(chain, sequence.req_blocks, reuse.hints.retention_priority)
-        # One that draws nothing stands for a prompt of one more token.
-        length = sequence.prompt_length + (sequence.sampling is None)
-        reuse.save_points = StateSavePoints.for_prompt(length, self.cache.unit, self._interval)
-        self._fork(sequence, reuse.hints.fork)
-
-    def match(self, sequence: Request) -> CacheMatch:
-        """A cache has no logits, so a token that is to be scored, or drawn after, is computed."""
-        if not sequence.prefix.enabled or sequence.output.prompt_logprobs is not None:
-            return CacheMatch()
-        limit = len(sequence.tokens) - (sequence.sampling is not None)
-        return self.cache.match(sequence.prefix.cache_handle.chain, limit)
-
-    def should_wait(self, sequence: Request, match: CacheMatch, seated: Iterable[Request]) -> bool:
-        """Whether another sequence is about to store much more of this one's prompt."""
-        if not sequence.prefix.enabled or sequence.output.prompt_logprobs is not None:
-            return False
-        chain, limit = (
-            sequence.prefix.cache_handle.chain,
-            len(sequence.tokens) - bool(sequence.sampling),
+    def add_request(self, request: Request) -> None:
+        prefix = request.prefix
+        chain = TokenChain(self.identity, prefix.salt, request.tokens)
+        prefix.cache_handle = CacheHandle(
+            chain, request.req_blocks, prefix.hints.retention_priority
         )
-        least = match.position + _WORTH_WAITING
-        for other in seated:
+        # A prefill-only request holds the prompt without its last token, so add one to get the
+        # client's prompt length.
+        length = request.prompt_length + (request.sampling is None)
+        prefix.save_points = StateSavePoints.for_prompt(length, self.cache.unit, self._interval)
+        self._save_at_fork(request, prefix.hints.fork)
+
+    def match(self, request: Request) -> CacheMatch:
+        """Find the longest prefix from which the request can resume."""
+        if not _reads_cache(request):
+            return CacheMatch()
+        limit = len(request.tokens) - (request.sampling is not None)
+        return self.cache.match(request.prefix.cache_handle.chain, limit)
+
+    def should_wait(self, request: Request, match: CacheMatch, running: Iterable[Request]) -> bool:
+        """Return whether a running request is about to cache much more of this one's prompt."""
+        if not _reads_cache(request):
+            return False
+        chain = request.prefix.cache_handle.chain
+        limit = len(request.tokens) - (request.sampling is not None)
+        min_length = match.position + _MIN_TOKENS_TO_WAIT_FOR
+        for other in running:
             if other.prefix.stored_until >= other.prompt_length - 1 or not other.prefix.enabled:
                 continue
-            ours, theirs = chain.keys, other.prefix.cache_handle.chain.keys
-            depths = range(1, min(limit, other.prompt_length - 1) // chain.unit + 1)
-            common = bisect.bisect(depths, False, key=lambda i: ours[i] != theirs[i]) * chain.unit
-            if common < least or common <= other.prefix.stored_until:
+            other_chain = other.prefix.cache_handle.chain
+            common = _common_length(chain, other_chain, min(limit, other.prompt_length - 1))
+            if common < min_length or common <= other.prefix.stored_until:
                 continue
             if other.status is RequestStatus.RUNNING:
                 if not self.recurrent or other.num_scheduled <= common:
-                    self._fork(other, common)
+                    self._save_at_fork(other, common)
                     return True
-            elif least <= (end := other.import_length) <= limit and (
-                chain.key(end) == other.prefix.cache_handle.chain.key(end)
-            ):
+                continue
+            # An import is stored only at its end, so all of it must be a prefix of this prompt.
+            end = other.import_length
+            if min_length <= end <= limit and chain.key(end) == other_chain.key(end):
                 return True
         return False
 
-    def resume(self, sequence: Request, match: CacheMatch, start: int, stop: int) -> bool:
-        """As `PrefixCache.resume`."""
-        reuse = sequence.prefix
-        if not self.cache.resume(reuse.cache_handle, match, start, stop):
+    def resume(self, request: Request, match: CacheMatch, start: int, stop: int) -> bool:
+        """Give the request its cached pages and those for tokens [start, stop), if they fit."""
+        prefix = request.prefix
+        if not self.cache.resume(prefix.cache_handle, match, start, stop):
             return False
-        reuse.stored_until, reuse.import_starts = (
-            match.position,
-            (min(match.full_length, start), match.position),
-        )
-        self._fork(
-            sequence, match.full_length
-        )  # an earlier prompt came this far, and left no state
+        prefix.stored_until = match.position
+        prefix.import_starts = (min(match.full_length, start), match.position)
+        # An earlier prompt shared this much, but it saved no state there.
+        self._save_at_fork(request, match.full_length)
         return True
 
-    def chunk(self, sequence: Request, count: int) -> int:
-        """How many of so many tokens its next step may compute."""
-        if sequence.num_scheduled < sequence.prefix.cut:
-            count = min(count, sequence.prefix.cut - sequence.num_scheduled)
-        if not (self.recurrent and sequence.prefix.enabled):
-            return count
-        room = (
-            sequence.prefix.save_points.next_after(sequence.num_scheduled) - sequence.num_scheduled
-        )
-        # A checkpoint is named by its tokens, so the last one must be known.
-        return 0 if room == 1 and sequence.num_pending_tokens else min(count, room)
+    def limit_chunk(self, request: Request, num_tokens: int) -> int:
+        """Shorten a request's next chunk, so that it ends where recurrent state is to be saved."""
+        if request.num_scheduled < request.prefix.cut:
+            num_tokens = min(num_tokens, request.prefix.cut - request.num_scheduled)
+        if not (self.recurrent and request.prefix.enabled):
+            return num_tokens
+        save_point = request.prefix.save_points.next_after(request.num_scheduled)
+        room = save_point - request.num_scheduled
+        if room == 1 and request.num_pending_tokens:
+            return 0  # A saved state is named by its tokens, so the last one must be known.
+        return min(num_tokens, room)
 
-    def imported(self, sequence: Request) -> None:
-        sequence.prefix.stored_until = sequence.num_scheduled
-        if sequence.prefix.enabled:
-            self.cache.store(sequence.prefix.cache_handle, sequence.num_scheduled)
+    def on_imported(self, request: Request) -> None:
+        """Store the prefix that a request has just imported."""
+        request.prefix.stored_until = request.num_scheduled
+        if request.prefix.enabled:
+            self.cache.store(request.prefix.cache_handle, request.num_scheduled)
 
-    def queued(self, sequence: Request) -> None:
-        """A step of its own has just been queued: store what that passes."""
-        reuse, known = sequence.prefix, min(sequence.num_scheduled, len(sequence.tokens))
-        position, reuse.stored_until = reuse.stored_until, max(reuse.stored_until, known)
-        if not reuse.enabled:
+    def on_queued(self, request: Request) -> None:
+        """Store the prefixes that the request's newly queued step completes."""
+        prefix = request.prefix
+        known = min(request.num_scheduled, len(request.tokens))
+        previous = prefix.stored_until
+        prefix.stored_until = max(previous, known)
+        if not prefix.enabled:
             return
-        if position < sequence.prompt_length - 1 and not self.cache.has_stateful_groups:
-            self.cache.store(reuse.cache_handle, known - known % self.cache.unit)
-        while (position := reuse.save_points.next_after(position)) <= known:
-            if not self.recurrent or position == sequence.num_scheduled:
-                self.cache.store(reuse.cache_handle, position)
+        if previous < request.prompt_length - 1 and not self.cache.has_stateful_groups:
+            self.cache.store(prefix.cache_handle, known - known % self.cache.unit)
+        position = prefix.save_points.next_after(previous)
+        while position <= known:
+            if not self.recurrent or position == request.num_scheduled:
+                self.cache.store(prefix.cache_handle, position)
+            position = prefix.save_points.next_after(position)
 
-    def leave(self, sequence: Request) -> None:
-        """It is about to give up its pages: store where it has got to."""
-        reuse, length, finish = sequence.prefix, len(sequence.tokens), sequence.finish_reason
-        if reuse.enabled and sequence.status is RequestStatus.RUNNING:
-            # A rank does not let a stop token advance the state, even in a step that was queued.
-            position = sequence.num_scheduled
-            if finish == "stop":
+    def on_release(self, request: Request) -> None:
+        """Store the position that a request has reached, just before it gives up its pages."""
+        prefix = request.prefix
+        if prefix.enabled and request.status is RequestStatus.RUNNING:
+            length = len(request.tokens)
+            position = request.num_scheduled
+            if request.finish_reason == "stop":
+                # A rank does not let a stop token advance the state, even in a queued step.
                 position = min(position, length - 1)
             if position <= length or not self.recurrent:
-                done = bool(finish or sequence.output.on_close) and position == length - 1
-                self.cache.store(reuse.cache_handle, min(position, length), last=True, done=done)
-        self.cache.release(reuse.cache_handle)
+                closing = bool(request.finish_reason or request.output.on_close)
+                done = closing and position == length - 1
+                self.cache.store(prefix.cache_handle, min(position, length), last=True, done=done)
+        self.cache.release(prefix.cache_handle)
 
-    def _fork(self, sequence: Request, position: int) -> None:
+    def _save_at_fork(self, request: Request, position: int) -> None:
         if self.cache.has_stateful_groups:
-            sequence.prefix.save_points.add(position - position % self.cache.unit)
+            request.prefix.save_points.add(position - position % self.cache.unit)
+
+
+def _reads_cache(request: Request) -> bool:
+    """Prompt logprobs need the logits of every prompt token, and a cache holds none."""
+    return request.prefix.enabled and request.output.prompt_logprobs is None
+
+
+def _common_length(first: KeyChain, second: KeyChain, limit: int) -> int:
+    """Count the leading tokens that two chains share, in whole units and up to `limit`."""
+    first_keys = first.keys
+    second_keys = second.keys
+    depths = range(1, limit // first.unit + 1)
+    num_units = bisect.bisect(depths, False, key=lambda i: first_keys[i] != second_keys[i])
+    return num_units * first.unit

@@ -1,4 +1,4 @@
-"""Where draft tokens come from. A wrong draft costs time, and never changes an answer."""
+"""The sources of draft tokens. A wrong draft costs time, and never changes an answer."""
 
 from __future__ import annotations
 
@@ -7,56 +7,65 @@ from typing import Protocol
 
 from .request import Request
 
-_ITEM = array("I").itemsize
+_TOKEN_BYTES = array("I").itemsize
 
 
 class Proposer(Protocol):
-    cost: float  # of one draft token, as a share of a step of the target
+    """Proposes the draft tokens that the speculator then verifies."""
 
-    def grade(self, sequence: Request) -> int:
-        """How sure it would be now; 0 if it has nothing. Acceptance is learnt for each grade."""
+    cost: float  # The time of one draft token, as a share of one step of the target model.
+
+    def grade(self, request: Request) -> int:
+        """Rate the confidence in a proposal made now, or return 0 if there would be none.
+
+        The speculator learns an acceptance rate for each grade.
+        """
         ...
 
-    def propose(self, sequence: Request, count: int) -> list[int] | None:
-        """Up to so many tokens to follow the sequence's. None: the ranks' drafter must be run."""
+    def propose(self, request: Request, count: int) -> list[int] | None:
+        """Return up to `count` drafts, or None if the drafter on the ranks must run first."""
         ...
 
 
 class ModelProposer:
-    """A draft model or a prediction head: see `Drafter` in models/drafters.py."""
+    """Proposes with a draft model or an MTP head, which run on the ranks (models/drafters.py)."""
 
     cost = 0.1
 
-    def grade(self, sequence: Request) -> int:
+    def grade(self, request: Request) -> int:
         return 1
 
-    def propose(self, sequence: Request, count: int) -> None:
+    def propose(self, request: Request, count: int) -> None:
         return None
 
 
 class NgramProposer:
-    """What followed the sequence's last few tokens when they last occurred in it."""
+    """Proposes what followed the request's last few tokens when they last occurred in it."""
 
     cost = 0.0
-    _LENGTHS = (3, 5, 10)  # of the suffixes that are looked for. A longer one is a higher grade
+    _NGRAM_LENGTHS = (3, 5, 10)  # A longer match is a higher grade.
 
-    def grade(self, sequence: Request) -> int:
-        return self._find(sequence)[0]
+    def grade(self, request: Request) -> int:
+        grade, _ = self._find_match(request)
+        return grade
 
-    def propose(self, sequence: Request, count: int) -> list[int]:
-        following = sequence.tokens[(start := self._find(sequence)[1]) : start + count]
-        return (following * count)[:count]  # if it runs into itself, the text is repeating
+    def propose(self, request: Request, count: int) -> list[int]:
+        _, start = self._find_match(request)
+        following = request.tokens[start : start + count]
+        # A match that runs into the end of the text means that the text is repeating.
+        return (following * count)[:count]
 
-    def _find(self, sequence: Request) -> tuple[int, int]:
-        """The grade, and the position after the match."""
-        packed, found = sequence.spec.packed, (0, len(sequence.tokens))
-        packed += array("I", sequence.tokens[len(packed) // _ITEM :]).tobytes()
-        for grade, length in enumerate(self._LENGTHS, 1):
-            suffix = packed[-length * _ITEM :]
-            at = packed.rfind(suffix, 0, len(packed) - _ITEM)
-            while at > 0 and at % _ITEM:  # it straddles tokens
-                at = packed.rfind(suffix, 0, at + len(suffix) - 1)
-            if at < 0:
+    def _find_match(self, request: Request) -> tuple[int, int]:
+        """Return the grade of the longest match, and the position after it."""
+        packed = request.spec.packed_tokens
+        packed += array("I", request.tokens[len(packed) // _TOKEN_BYTES :]).tobytes()
+        best = (0, len(request.tokens))
+        for grade, length in enumerate(self._NGRAM_LENGTHS, 1):
+            suffix = packed[-length * _TOKEN_BYTES :]
+            offset = packed.rfind(suffix, 0, len(packed) - _TOKEN_BYTES)
+            while offset > 0 and offset % _TOKEN_BYTES:  # Those bytes straddle tokens.
+                offset = packed.rfind(suffix, 0, offset + len(suffix) - 1)
+            if offset < 0:
                 break
-            found = grade, at // _ITEM + length
-        return found
+            best = (grade, offset // _TOKEN_BYTES + length)
+        return best

@@ -26,91 +26,100 @@ if TYPE_CHECKING:
 
 
 class RequestStatus(enum.Enum):
-    WAITING = enum.auto()  # holds nothing
-    IMPORTING = enum.auto()  # holds a seat, and pages that a span is filling
+    """Where a request is in its life. A preemption sends it back to WAITING."""
+
+    WAITING = enum.auto()  # It holds nothing.
+    IMPORTING = enum.auto()  # It holds a request slot, and pages that a span is filling.
     RUNNING = enum.auto()
     FINISHED = enum.auto()
 
 
 @dataclass
 class RequestTimes:
-    """Moments in a sequence's life, on the monotonic clock."""
+    """The moments in a request's life, on the monotonic clock."""
 
     arrived: float = 0.0
-    started: float = 0.0  # its first step was queued
-    computed: float = 0.0  # its latest step finished
+    started: float = 0.0  # Its first step was queued.
+    computed: float = 0.0  # Its latest step finished.
 
 
 @dataclass
 class PrefixState:
-    """A sequence's dealings with the prefix cache."""
+    """How a request uses the prefix cache."""
 
     salt: str = ""
     hints: RoutingHints = field(default_factory=RoutingHints)
-    enabled: bool = True  # whether it finds and leaves prefixes
+    enabled: bool = True  # Whether the request reads and writes the prefix cache.
     cache_handle: CacheHandle = field(init=False)
     save_points: StateSavePoints = field(init=False)
-    cut: int = 0  # a position that no step may reach across
-    stored_until: int = 0  # the marks up to here are dealt with
-    # While importing: from where on its growing groups lack rows, and its others.
+    cut: int = 0  # No step may reach across this position.
+    stored_until: int = 0  # The save points up to this position have been stored.
+    # During a KV import: the first position missing from the full-attention groups, and the first
+    # missing from the window and recurrent groups.
     import_starts: tuple[int, int] = (0, 0)
-    computed_from: int = sys.maxsize  # the first position that was computed here
-    counted: bool = False  # whether its hit has been
+    computed_from: int = sys.maxsize  # The first prompt position that this worker computed.
+    hit_counted: bool = False  # A preempted request must not count its cache hit again.
 
 
 @dataclass
 class OutputState:
-    """What a sequence that draws has beside its tokens."""
+    """What a request needs, beside its tokens, to generate an answer."""
 
-    num_earlier_tokens: int = 0  # tokens that were drawn before it came here
+    num_earlier_tokens: int = 0  # Output tokens that other workers generated before a move.
     constraint: Constraint | None = None
-    mask: bytes | None = None  # the tokens that the constraint allows next
-    prompt_logprobs: list[PromptLogprob] | None = (
-        None  # of its prompt, while they are wanted and unsent
-    )
-    trace: Trace | None = None  # of its import
-    on_close: Callable[[], None] | None = None  # set once it is to end between two tokens
+    mask: bytes | None = None  # A bit for each token that the constraint allows next.
+    prompt_logprobs: list[PromptLogprob] | None = None  # Set while they are wanted and unsent.
+    trace: Trace | None = None  # How its KV import went.
+    # Set once the request has finished or is to pause. It is called after the request's removal.
+    on_close: Callable[[], None] | None = None
 
 
 @dataclass
 class SpecState:
-    """A sequence's dealings with the speculator."""
+    """A request's state in speculative decoding."""
 
-    base: int | None = None  # while drafts are on trial, or being proposed: where that step began
-    behind: bool = False  # whether accepted tokens are to be computed again
-    backup: RequestBlocks | None = None  # of its recurrent state,
-    saved_at: int | None = None  # as it was at this position
-    proposed: list[int] | None = None  # by the ranks, and not yet tried
-    masks: list[bytes] = field(default_factory=list)  # its constraint's, after each draft
-    grade: int = 0  # of its latest drafts
-    evidence: dict[int, tuple[float, float]] = field(default_factory=dict)  # hits and misses
-    packed: bytearray = field(default_factory=bytearray)  # its tokens, to be searched
+    # While a proposal or a verify step is in flight: the position at which that step began.
+    base: int | None = None
+    needs_recompute: bool = False  # Whether a rewind left accepted tokens to compute again.
+    backup: RequestBlocks | None = None  # A copy of the recurrent state, to rewind to.
+    backup_position: int | None = None
+    proposed: list[int] | None = None  # Drafts from the ranks' drafter, not yet verified.
+    masks: list[bytes] = field(default_factory=list)  # The grammar mask after each draft.
+    grade: int = 0  # The proposer's confidence in the latest drafts.
+    # By grade: the decayed counts of accepted and of rejected drafts.
+    acceptance: dict[int, tuple[float, float]] = field(default_factory=dict)
+    packed_tokens: bytearray = field(default_factory=bytearray)  # For the n-gram search.
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """`scheduled` is the one measure of progress: hits, chunks, draws and imports all advance it.
+    """One sequence of tokens on its way through a worker.
 
-    It counts the tokens whose cache will exist once the queued work has run. It is ahead of
-    `tokens`, the confirmed ones, while drawn tokens are still on their way back from the rank.
+    `num_scheduled` is the one measure of progress, like vLLM's `num_computed_tokens`. Cache hits,
+    prompt chunks, decode steps and KV imports all advance it. It counts the tokens whose cache will
+    exist once the queued work has run. It can be ahead of `tokens`, which holds only confirmed
+    tokens, while sampled ones are on their way back from the rank.
     """
 
     id: int
     tokens: list[int]
-    sampling: SamplingParams | None  # None: compute the tokens, then hold their cache until removed
+    sampling: SamplingParams | None  # None: compute the tokens, and hold their cache until removed.
     emit: Callable[[Token | Failure], None]
-    on_progress: Callable[[], None] | None = None  # told of each new stage and each chunk queued
-    import_length: int = 0  # how many leading tokens come in a span, unless they are cached
+    # Called when the status changes, and when a prompt chunk has been queued.
+    on_progress: Callable[[], None] | None = None
+    import_length: int = 0  # How many leading tokens come in a span, unless they are cached.
     prefix: PrefixState = field(default_factory=PrefixState)
     output: OutputState = field(default_factory=OutputState)
 
     prompt_length: int = field(init=False)
     status: RequestStatus = RequestStatus.WAITING
-    req_slot: int = field(init=False)  # while importing or running
+    req_slot: int = field(init=False)  # Its row in the block tables, unless it is waiting.
     req_blocks: RequestBlocks = field(init=False)
     num_scheduled: int = 0
-    routine: int = 0  # up to here its steps just draw a token: they need no page and pass no mark
-    num_pending_tokens: int = 0
+    # Until this position, decode steps can take the fast path: they allocate no page and save no
+    # state.
+    fast_until: int = 0
+    num_pending_tokens: int = 0  # Tokens that queued steps will sample.
     spec: SpecState = field(default_factory=SpecState)
     times: RequestTimes = field(default_factory=RequestTimes)
 
@@ -119,35 +128,43 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        """How many tokens could be computed now."""
+        """The number of tokens that a step could compute for this request now."""
         if self.status is not RequestStatus.RUNNING or self.spec.base is not None:
             return 0
         if self.output.on_close:
-            return self.spec.behind * max(0, len(self.tokens) - 1 - self.num_scheduled)
+            # It leaves its cache just before its last token, so only a rewind can leave work.
+            if not self.spec.needs_recompute:
+                return 0
+            return max(0, len(self.tokens) - 1 - self.num_scheduled)
         if self.num_pending_tokens and self.output.constraint:
-            return 0  # the next mask depends on the token that is on its way
+            return 0  # The next grammar mask depends on the pending token.
         length = len(self.tokens) + self.num_pending_tokens
-        spent = self.sampling and length - self.prompt_length >= self.sampling.max_tokens
-        return 0 if spent else length - self.num_scheduled
+        if self.sampling and length - self.prompt_length >= self.sampling.max_tokens:
+            return 0
+        return length - self.num_scheduled
 
     @property
     def admissible(self) -> bool:
-        """Not while its grammar compiles, nor after a preemption until its last draws are back."""
+        """Whether a waiting request may start: its grammar is compiled and no token is pending."""
         compiling = self.sampling and self.sampling.grammar and not self.output.constraint
         return not (compiling or self.num_pending_tokens or self.output.on_close)
 
     @property
     def cached_tokens(self) -> int:
-        """How much of the prompt no worker has computed for it."""
-        here = min(self.prefix.computed_from, self.prompt_length)
-        return min(here, self.output.trace.cached_tokens) if self.output.trace else here
+        """The number of prompt tokens that no worker had to compute for this request."""
+        num_cached = min(self.prefix.computed_from, self.prompt_length)
+        if self.output.trace:
+            return min(num_cached, self.output.trace.cached_tokens)
+        return num_cached
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Why the token that was confirmed last ends the answer, if it does."""
-        if not self.sampling or len(self.tokens) == self.prompt_length:
+        """The reason why the last confirmed token ends the answer, if it does."""
+        num_generated = len(self.tokens) - self.prompt_length
+        if not self.sampling or not num_generated:
             return None
         if self.tokens[-1] in self.sampling.stop_token_ids:
             return "stop"
-        spent = len(self.tokens) - self.prompt_length >= self.sampling.max_tokens
-        return "length" if spent else None
+        if num_generated >= self.sampling.max_tokens:
+            return "length"
+        return None

@@ -1,7 +1,7 @@
-"""Decides which tokens the next step computes, and who holds which pages.
+"""Decides which tokens the next step computes, and which request holds which pages.
 
-Every read or write of a page, by a step or by a span, goes through one ordered lane on the rank.
-So a page can be freed, and given away, as soon as the last job that uses it has been queued.
+Every read or write of a page, by a step or by a KV transfer, goes through one ordered queue on the
+rank. So a page can be freed, and given away, as soon as the last job that uses it has been queued.
 """
 
 from __future__ import annotations
@@ -17,53 +17,57 @@ from .prefix_policy import PrefixCachePolicy
 from .request import Request, RequestStatus
 from .speculator import Speculator
 
-_LOOK_AHEAD = 16  # waiting sequences that may be passed over in one step
+_MAX_SKIPPED = 16  # The number of waiting requests that one step may pass over.
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence gives up its own."""
+    """Schedules first come, first served, and preempts the youngest when pages run out."""
 
     def __init__(
         self,
         prefix_policy: PrefixCachePolicy,
-        seats: int,
+        max_running: int,
         max_batch_tokens: int,
-        stages: int = 1,
+        num_stages: int = 1,
         speculator: Speculator | None = None,
     ) -> None:
-        assert seats <= max_batch_tokens, "every running sequence gets a token in every step"
-        self.prefix_policy, self.pool = prefix_policy, prefix_policy.cache.pool
+        assert max_running <= max_batch_tokens, "every running request gets a token in every step"
+        self.prefix_policy = prefix_policy
+        self.pool = prefix_policy.cache.pool
         self.max_batch_tokens = max_batch_tokens
-        self.stages, self.speculator = stages, speculator
+        self.num_stages = num_stages
+        self.speculator = speculator
         self.counters = Counters()
         self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # oldest first
-        self._windowed = any(group.spec.extent for group in self.pool.groups)
-        self._free_seats = list(reversed(range(seats)))
-        self._drawing_seats: set[int] = set()  # whose sequence the rank's sampler knows
+        self.running: list[Request] = []  # Oldest first. It includes the importing requests.
+        self._has_windows = any(group.spec.extent for group in self.pool.groups)
+        self._free_req_slots = list(reversed(range(max_running)))
+        self._sampler_req_slots: set[int] = set()  # Their requests are known to the sampler.
 
-    def add(self, sequence: Request) -> None:
-        sequence.req_blocks = RequestBlocks(self.pool)
-        self.prefix_policy.enrol(sequence)
-        self.waiting.append(sequence)
+    def add(self, request: Request) -> None:
+        request.req_blocks = RequestBlocks(self.pool)
+        self.prefix_policy.add_request(request)
+        self.waiting.append(request)
 
-    def remove(self, sequence: Request) -> None:
-        if sequence.status is RequestStatus.WAITING:
-            self.waiting.remove(sequence)
-        elif sequence.status is not RequestStatus.FINISHED:
-            self._unseat(sequence)
-        sequence.status = RequestStatus.FINISHED
+    def remove(self, request: Request) -> None:
+        if request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
+        elif request.status is not RequestStatus.FINISHED:
+            self._release(request)
+        request.status = RequestStatus.FINISHED
 
-    def requeue(self, sequence: Request) -> None:
-        """Take a seated sequence's pages. It starts again, ahead of those that never ran."""
-        self._unseat(sequence)
-        sequence.status = RequestStatus.WAITING
-        self.waiting.appendleft(sequence)
+    def requeue(self, request: Request) -> None:
+        """Take a running request's pages. It starts again, ahead of those that never ran."""
+        self._release(request)
+        request.status = RequestStatus.WAITING
+        self.waiting.appendleft(request)
 
-    def imported(self, sequence: Request) -> None:
-        assert sequence.status is RequestStatus.IMPORTING
-        sequence.status, sequence.num_scheduled = RequestStatus.RUNNING, sequence.import_length
-        self.prefix_policy.imported(sequence)
+    def imported(self, request: Request) -> None:
+        """Let a request run, now that its span is verified and queued for its pages."""
+        assert request.status is RequestStatus.IMPORTING
+        request.status = RequestStatus.RUNNING
+        request.num_scheduled = request.import_length
+        self.prefix_policy.on_imported(request)
 
     def count_hit(self, match: CacheMatch) -> None:
         if match.on_host:
@@ -71,183 +75,207 @@ class Scheduler:
         else:
             self.counters.device_hit_tokens += match.position
 
-    def schedule(self, allowance: int | None = None) -> ScheduledBatch:
-        """While any answer is streaming, prompts get at most `allowance` tokens in all."""
-        ready, preemptions = self._ready(), self.counters.preemptions
-        plan = ScheduledBatch(batch=len(ready))
-        # Each sequence gets one token, so a long prompt stalls no stream. Chunks share the rest.
-        spare = self.max_batch_tokens - len(ready)
-        if allowance is not None and any(len(s.tokens) > s.prompt_length for s in self.running):
-            spare = min(spare, allowance)
-        stalled = False
-        for sequence in ready:
-            if sequence.num_scheduled < sequence.routine:
-                plan.go_on(sequence)
+    def schedule(self, prompt_budget: int | None = None) -> ScheduledBatch:
+        """Plan one step. While any answer streams, prompts get at most `prompt_budget` tokens."""
+        ready = self._find_ready()
+        batch = ScheduledBatch(num_ready=len(ready))
+        num_preemptions = self.counters.preemptions
+        # Each request gets one token, so a long prompt stalls no stream. Chunks share the rest.
+        token_budget = self.max_batch_tokens - len(ready)
+        streaming = any(len(request.tokens) > request.prompt_length for request in self.running)
+        if prompt_budget is not None and streaming:
+            token_budget = min(token_budget, prompt_budget)
+        out_of_pages = False
+        for request in ready:
+            if request.num_scheduled < request.fast_until:
+                batch.add_decode(request)
                 continue
-            count = min(
-                sequence.num_unscheduled, 1 + spare
-            )  # none, if an older one has preempted it
-            if not (count := count and self.prefix_policy.chunk(sequence, count)):
+            # This is 0 if an older request has just preempted this one.
+            num_tokens = min(request.num_unscheduled, 1 + token_budget)
+            if num_tokens:
+                num_tokens = self.prefix_policy.limit_chunk(request, num_tokens)
+            if not num_tokens:
                 continue
-            if not self._make_room(sequence, count, plan):
-                stalled = True
+            if not self._allocate_or_preempt(request, num_tokens, batch):
+                out_of_pages = True
                 continue
-            drafts, left = [], spare - (count - 1)
-            if self.speculator and sequence.req_slot in self._drawing_seats:
-                drafts = self.speculator.drafts(sequence, count, left, plan)
+            # A request that sits out for its proposal pays too, which bounds the drafter's step.
+            token_budget -= num_tokens - 1
+            drafts: list[int] | None = []
+            if self.speculator and request.req_slot in self._sampler_req_slots:
+                drafts = self.speculator.choose_drafts(request, num_tokens, token_budget, batch)
             if drafts is not None:
-                self._schedule(sequence, count, drafts, plan)
-            spare = left - len(drafts or ())  # the drafter's own step has the same bound
-        if not stalled and preemptions == self.counters.preemptions:
-            self._admit(spare, plan)
-        return plan
+                self._add_to_batch(request, num_tokens, drafts, batch)
+                token_budget -= len(drafts)
+        if not out_of_pages and num_preemptions == self.counters.preemptions:
+            self._admit(token_budget, batch)
+        return batch
 
-    def queued(self, plan: ScheduledBatch) -> None:
-        """Call once the step is in the lanes: within a step, nobody may reuse another's page."""
-        for sequence in plan.requests:
-            if sequence.num_scheduled <= sequence.routine:
-                if self._windowed:
-                    _trim(sequence)
-            elif sequence.spec.base is None:
-                self._settle(sequence)
+    def queued(self, batch: ScheduledBatch) -> None:
+        """Store prefixes and trim windows, once the batch's step is in the ranks' queues.
 
-    def verified(self, sequence: Request, tried: int, accepted: int) -> None:
-        """A trial of drafts is back, and the draws that count have been added to the tokens."""
+        This cannot happen sooner, since within a step no request may reuse another's page.
+        """
+        for request in batch.requests:
+            if request.num_scheduled <= request.fast_until:
+                if self._has_windows:
+                    _trim_windows(request)
+            elif request.spec.base is None:
+                self._store_and_trim(request)
+
+    def verified(self, request: Request, num_drafts: int, num_accepted: int) -> None:
+        """Finish a verify step, whose valid samples have been added to the request's tokens."""
         assert self.speculator
-        self.counters.draft_tokens += tried
-        self.counters.accepted_tokens += accepted
-        self.speculator.verified(sequence, tried, accepted)
-        if sequence.status is RequestStatus.RUNNING:
-            self._settle(sequence)
+        self.counters.draft_tokens += num_drafts
+        self.counters.accepted_tokens += num_accepted
+        self.speculator.on_verified(request, num_drafts, num_accepted)
+        if request.status is RequestStatus.RUNNING:
+            self._store_and_trim(request)
 
-    def _settle(self, sequence: Request) -> None:
-        self.prefix_policy.queued(sequence)
-        _trim(sequence)
-        if sequence.num_pending_tokens and not (self.speculator or sequence.output.constraint):
-            mark = sequence.prefix.save_points.next_after(sequence.prefix.stored_until)
-            sequence.routine = min(mark - 1, sequence.req_blocks.allocated_until)
+    def _store_and_trim(self, request: Request) -> None:
+        self.prefix_policy.on_queued(request)
+        _trim_windows(request)
+        if request.num_pending_tokens and not (self.speculator or request.output.constraint):
+            save_point = request.prefix.save_points.next_after(request.prefix.stored_until)
+            request.fast_until = min(save_point - 1, request.req_blocks.allocated_until)
 
-    def _ready(self) -> list[Request]:
-        """The sequences that can be in this step, oldest first."""
-        ready = [sequence for sequence in self.running if sequence.num_unscheduled]
-        if self.stages == 1:
+    def _find_ready(self) -> list[Request]:
+        """List the requests that can be in this step, oldest first."""
+        ready = [request for request in self.running if request.num_unscheduled]
+        if self.num_stages == 1:
             return ready
-        # A drawn token reaches the first stage only by way of the scheduler. So that no stage
-        # waits for that, the streams go in as many batches as there are stages.
-        ready = [sequence for sequence in ready if not sequence.num_pending_tokens]
-        streams = [sequence for sequence in ready if sequence.num_unscheduled == 1]
-        later = set(streams[-(-len(self.running) // self.stages) :])
-        return [sequence for sequence in ready if sequence not in later]
+        # A sampled token reaches the first pipeline stage only by way of the scheduler. So that no
+        # stage waits for it, the decoding requests go in as many micro-batches as there are stages.
+        ready = [request for request in ready if not request.num_pending_tokens]
+        decoding = [request for request in ready if request.num_unscheduled == 1]
+        micro_batch_size = -(-len(self.running) // self.num_stages)
+        deferred = set(decoding[micro_batch_size:])
+        return [request for request in ready if request not in deferred]
 
-    def _make_room(self, sequence: Request, count: int, plan: ScheduledBatch) -> bool:
-        while not sequence.req_blocks.allocate(
-            sequence.num_scheduled, sequence.num_scheduled + count
-        ):
-            if self.speculator and any(map(self.speculator.give_way, reversed(self.running))):
+    def _allocate_or_preempt(
+        self, request: Request, num_tokens: int, batch: ScheduledBatch
+    ) -> bool:
+        """Allocate the pages for a request's next tokens, preempting younger requests if needed."""
+        start = request.num_scheduled
+        while not request.req_blocks.allocate(start, start + num_tokens):
+            if self.speculator and any(map(self.speculator.free_backup, reversed(self.running))):
                 continue
             victim = self.running[-1]
-            if victim is sequence and len(self.running) > 1:
-                return False  # the older ones will end, or come for its pages
-            if victim is sequence and sum(self.pool.num_in_use) > sequence.req_blocks.num_pages:
-                return False  # the others are lent to a peer or a file, and will come back
+            if victim is request and len(self.running) > 1:
+                return False  # The older requests will finish, or preempt this one.
+            if victim is request and sum(self.pool.num_in_use) > request.req_blocks.num_pages:
+                return False  # An export or a snapshot pins the other pages, and will free them.
             self.requeue(victim)
             self.counters.preemptions += 1
-            plan.changed.append(victim)
-            if victim is sequence:
-                # Alone and short of room, it holds scattered slabs. In an empty pool, it fits.
-                sequence.prefix.enabled = False
+            batch.progressed.append(victim)
+            if victim is request:
+                # The request is alone, so its pages must lie scattered over too many slabs. It is
+                # sure to fit in an empty pool.
+                request.prefix.enabled = False
                 self.prefix_policy.cache.clear()
                 return False
         return True
 
-    def _admit(self, spare: int, plan: ScheduledBatch) -> None:
-        passed = 0
-        while passed < min(len(self.waiting), _LOOK_AHEAD) and self._free_seats:
-            sequence = self.waiting[passed]
-            match = self.prefix_policy.match(sequence)
-            if not sequence.admissible or self.prefix_policy.should_wait(
-                sequence, match, self.running
+    def _admit(self, token_budget: int, batch: ScheduledBatch) -> None:
+        """Start waiting requests, while there are tokens, pages and request slots for them."""
+        num_skipped = 0
+        while num_skipped < min(len(self.waiting), _MAX_SKIPPED) and self._free_req_slots:
+            request = self.waiting[num_skipped]
+            match = self.prefix_policy.match(request)
+            if not request.admissible or self.prefix_policy.should_wait(
+                request, match, self.running
             ):
-                passed += 1
+                num_skipped += 1
                 continue
-            first = max(match.position, sequence.import_length)
-            importing = first > match.position
-            count = 0 if importing else min(len(sequence.tokens) - first, spare)
-            if not (importing or spare) or not self._has_room(sequence, match, first):
+            start = max(match.position, request.import_length)
+            importing = start > match.position
+            if not (importing or token_budget) or not self._has_room(request, match, start):
                 return
-            if not self.prefix_policy.resume(sequence, match, first, first + max(count, importing)):
-                if self.running or not sequence.prefix.enabled:
+            num_tokens = 0 if importing else min(len(request.tokens) - start, token_budget)
+            # An import also takes the page of the token that follows it.
+            stop = start + (1 if importing else num_tokens)
+            if not self.prefix_policy.resume(request, match, start, stop):
+                if self.running or not request.prefix.enabled:
                     return
-                sequence.prefix.enabled = False  # what it would share is too scattered
+                request.prefix.enabled = False  # The cached pages are too scattered to share.
                 continue
-            del self.waiting[passed]
-            self._seat(sequence, match, importing)
-            if count:
-                count = self.prefix_policy.chunk(sequence, count)
-                self._schedule(sequence, count, [], plan)
-                spare -= count
+            del self.waiting[num_skipped]
+            self._start(request, match, importing)
+            if num_tokens:
+                num_tokens = self.prefix_policy.limit_chunk(request, num_tokens)
+                self._add_to_batch(request, num_tokens, [], batch)
+                token_budget -= num_tokens
             else:
-                plan.changed.append(sequence)
+                batch.progressed.append(request)
 
-    def _seat(self, sequence: Request, match: CacheMatch, importing: bool) -> None:
-        self.running.append(sequence)
-        sequence.req_slot = self._free_seats.pop()
-        sequence.status = RequestStatus.IMPORTING if importing else RequestStatus.RUNNING
-        sequence.num_scheduled = 0 if importing else match.position
-        if not sequence.prefix.counted:
-            sequence.prefix.counted = True
+    def _start(self, request: Request, match: CacheMatch, importing: bool) -> None:
+        self.running.append(request)
+        request.req_slot = self._free_req_slots.pop()
+        request.status = RequestStatus.IMPORTING if importing else RequestStatus.RUNNING
+        request.num_scheduled = 0 if importing else match.position
+        if not request.prefix.hit_counted:
+            request.prefix.hit_counted = True
             self.count_hit(match)
 
-    def _has_room(self, sequence: Request, match: CacheMatch, first: int) -> bool:
-        """Room for all its known tokens, and for each answer in progress to start a new page."""
-        length, answers = len(sequence.tokens), sum(s.sampling is not None for s in self.running)
-        shared, pages = self.prefix_policy.cache.count_shared_tokens(match), []
+    def _has_room(self, request: Request, match: CacheMatch, start: int) -> bool:
+        """Check for room for all of a request's tokens, and for a new page for each answer."""
+        length = len(request.tokens)
+        num_reserved = sum(other.sampling is not None for other in self.running)
+        num_shared_tokens = self.prefix_policy.cache.count_shared_tokens(match)
+        needed = []
         for group in self.pool.groups:
-            own = min(
-                len(group.blocks(first, length)), group.max_blocks(length, self.max_batch_tokens)
-            )
+            max_blocks = group.max_blocks(length, self.max_batch_tokens)
+            num_pages = min(len(group.blocks(start, length)), max_blocks)
             if group.spec.reach == "full":
-                own -= shared // group.block_size
-            pages.append(own if group.is_recurrent else own + answers)
-        return self.pool.might_fit(pages)
+                num_pages -= num_shared_tokens // group.block_size
+            if not group.is_recurrent:
+                num_pages += num_reserved
+            needed.append(num_pages)
+        return self.pool.might_fit(needed)
 
-    def _schedule(
-        self, sequence: Request, count: int, drafts: list[int], plan: ScheduledBatch
+    def _add_to_batch(
+        self, request: Request, num_tokens: int, drafts: list[int], batch: ScheduledBatch
     ) -> None:
-        step, seat, first = plan.step, sequence.req_slot, sequence.num_scheduled
-        if first < sequence.prompt_length:
-            self.counters.prefill_tokens += min(count, sequence.prompt_length - first)
-            sequence.prefix.computed_from = min(sequence.prefix.computed_from, first)
-        if sequence.output.prompt_logprobs is not None and first + 1 < sequence.prompt_length:
-            stop = min(first + count + 1, sequence.prompt_length)
-            step.prompt_targets.append((len(step.req_slots), sequence.tokens[first + 1 : stop]))
-        plan.add(sequence, first, count)
-        sequence.num_scheduled += count + len(drafts)
+        start = request.num_scheduled
+        if start < request.prompt_length:
+            self.counters.prefill_tokens += min(num_tokens, request.prompt_length - start)
+            request.prefix.computed_from = min(request.prefix.computed_from, start)
+            stop = min(start + num_tokens + 1, request.prompt_length)
+            if request.output.prompt_logprobs is not None and start + 1 < stop:
+                targets = request.tokens[start + 1 : stop]
+                batch.step.prompt_targets.append((len(batch.requests), targets))
+        batch.add(request, num_tokens)
+        request.num_scheduled += num_tokens + len(drafts)
 
-        if sequence.sampling and sequence.num_scheduled >= len(sequence.tokens):
-            if seat not in self._drawing_seats:
-                self._drawing_seats.add(seat)
-                tokens, prompt_length = list(sequence.tokens), sequence.prompt_length
-                step.new_requests.append(
-                    NewRequestData(seat, sequence.sampling, tokens, prompt_length)
-                )
-            plan.draw(sequence, drafts)
-            sequence.num_pending_tokens += 1
-            sequence.spec.behind = False
-        else:
-            plan.changed.append(sequence)
+        if not request.sampling or request.num_scheduled < len(request.tokens):
+            batch.progressed.append(request)
+            return
+        if request.req_slot not in self._sampler_req_slots:
+            self._sampler_req_slots.add(request.req_slot)
+            new_request = NewRequestData(
+                req_slot=request.req_slot,
+                sampling=request.sampling,
+                tokens=list(request.tokens),
+                prompt_length=request.prompt_length,
+            )
+            batch.step.new_requests.append(new_request)
+        batch.add_sampling(request, drafts)
+        request.num_pending_tokens += 1
+        request.spec.needs_recompute = False
 
-    def _unseat(self, sequence: Request) -> None:
-        self.running.remove(sequence)
-        self._free_seats.append(sequence.req_slot)
-        self._drawing_seats.discard(sequence.req_slot)
+    def _release(self, request: Request) -> None:
+        """Take back a running request's slot and pages."""
+        self.running.remove(request)
+        self._free_req_slots.append(request.req_slot)
+        self._sampler_req_slots.discard(request.req_slot)
         if self.speculator:
-            self.speculator.leave(sequence)
-        self.prefix_policy.leave(sequence)
-        sequence.req_blocks.release()
-        sequence.num_scheduled = sequence.routine = 0
+            self.speculator.on_release(request)
+        self.prefix_policy.on_release(request)
+        request.req_blocks.release()
+        request.num_scheduled = 0
+        request.fast_until = 0
 
 
-def _trim(sequence: Request) -> None:
-    """If a draw turns out to be a stop token, the window before it will be stored."""
-    sequence.req_blocks.trim_windows(min(sequence.num_scheduled, len(sequence.tokens)))
+def _trim_windows(request: Request) -> None:
+    """Keep the window before a pending token: it is stored if that turns out to be a stop token."""
+    request.req_blocks.trim_windows(min(request.num_scheduled, len(request.tokens)))

@@ -1,13 +1,13 @@
-"""Verify and rewind, the same for every layer kind and every proposer.
+"""Speculative decoding: verify and rewind, the same for every layer kind and every proposer.
 
-A step computes a sequence's last token and some drafts, and draws after each. Noise depends only
-on the position, so each draw is the very one that plain decoding would make, provided that the
-drafts before it were drawn too. Those draws are kept, and `scheduled` goes back to the last
-position at which every group can resume:
+A verify step computes a request's last token and some drafts, and samples after each. The noise
+depends only on the position, so each sample is the very one that plain decoding would give,
+provided that the drafts before it were sampled too. Those samples are kept, and `num_scheduled`
+goes back to the last position at which every group can resume:
 
-- Rows of attention and of windows are simply overwritten. No window is trimmed during a trial.
+- Attention and window rows are simply overwritten. No window is trimmed during a verify step.
 - Recurrent state goes back to a copy from before the step. The accepted tokens are then computed
-  again at the head of the sequence's next step, which draws as usual.
+  again at the head of the request's next step, which samples as usual.
 """
 
 from __future__ import annotations
@@ -23,162 +23,199 @@ from .prefix_policy import PrefixCachePolicy
 from .proposers import Proposer
 from .request import Request, RequestStatus
 
-_PRIOR, _PRIOR_WEIGHT = 0.7, 2.0
-_MEMORY, _IDLE_MEMORY = 0.85, 0.97  # what is left of old evidence after a trial, and after none
-_REPLAY_COST = 0.1  # of a draft, where a rejection means computing tokens again
+# The acceptance rate that a new request starts from, and how many drafts that guess counts for.
+_PRIOR_RATE = 0.7
+_PRIOR_WEIGHT = 2.0
+# What is left of the earlier counts after a verify step, and after a step without drafts.
+_DECAY = 0.85
+_IDLE_DECAY = 0.97
+# The extra cost of a draft for a recurrent model, where a rejection means computing tokens again.
+_RECOMPUTE_COST = 0.1
 
 
 class Speculator:
-    """A step of `free_tokens` tokens takes twice as long as the reading of the weights alone."""
+    """Chooses each request's drafts, and rewinds it past the rejected ones.
+
+    `free_tokens` is the size of a step that takes twice as long as reading the weights alone.
+    """
 
     def __init__(
         self,
         proposer: Proposer,
         prefix_policy: PrefixCachePolicy,
-        tokens: int,
+        max_drafts: int,
         free_tokens: float,
         drafter_has_state: bool = False,
     ) -> None:
-        self._proposer, self._keeper, self._tokens = proposer, prefix_policy, tokens
-        self._free_tokens, self._drafter_has_state = free_tokens, drafter_has_state
+        self.proposer = proposer
+        self.max_drafts = max_drafts
+        self._prefix_policy = prefix_policy
+        self._free_tokens = free_tokens
+        self._drafter_has_state = drafter_has_state
 
-    def drafts(
-        self, sequence: Request, count: int, spare: int, plan: ScheduledBatch
+    def choose_drafts(
+        self, request: Request, num_tokens: int, token_budget: int, batch: ScheduledBatch
     ) -> list[int] | None:
-        """What to try after a sequence's next `count` tokens. None: leave it out of this step."""
-        guess, batch = sequence.spec, plan.batch
-        proposed, guess.proposed = guess.proposed, None
-        room = self._room(
-            sequence, count, min(spare, MAX_DRAFTS_PER_STEP - sum(plan.step.num_drafts))
-        )
+        """Return the drafts to verify after a request's next `num_tokens` tokens.
+
+        None means that the request must sit out this step, until its drafts can be proposed.
+        """
+        proposed = request.spec.proposed
+        request.spec.proposed = None
+        token_budget = min(token_budget, MAX_DRAFTS_PER_STEP - sum(batch.step.num_drafts))
+        room = self._count_possible_drafts(request, num_tokens, token_budget)
         if room <= 0:
             return []
         if proposed is None:
-            if not (wanted := min(room, self._worth_trying(sequence, batch))):
+            num_drafts = min(room, self.count_useful_drafts(request, batch.num_ready))
+            if not num_drafts:
                 return []
-            if sequence.num_pending_tokens:
-                return None  # drafts must follow the token that is on its way
-            if not self._reserve(sequence, count + wanted):
+            if request.num_pending_tokens:
+                return None  # The drafts must follow the pending token.
+            if not self._allocate(request, num_tokens + num_drafts):
                 return []
-            if (proposed := self._proposer.propose(sequence, wanted)) is None:
-                self._ask_ranks(sequence, count, wanted, plan)
+            proposed = self.proposer.propose(request, num_drafts)
+            if proposed is None:
+                self._schedule_proposal(request, num_tokens, num_drafts, batch)
                 return None
-        drafts = self._admissible(sequence, proposed[:room])
+        drafts = self._keep_valid_drafts(request, proposed[:room])
         if drafts:
-            self._begin(sequence, saves=True)
+            self._begin(request, back_up=True)
         return drafts
 
-    def proposed(self, sequence: Request, tokens: list[int]) -> None:
-        """The ranks' drafter has answered."""
-        if sequence.spec.base is not None:
-            self._rewind(sequence, restores=self._drafter_has_state)
-            sequence.spec.proposed = tokens
+    def count_useful_drafts(self, request: Request, batch_size: int) -> int:
+        """Count the drafts that are expected to save more time than they cost.
 
-    def verified(self, sequence: Request, tried: int, accepted: int) -> None:
-        """The draws that count have been added to the sequence's tokens."""
-        guess = sequence.spec
-        hits, misses = guess.evidence.get(guess.grade, (0, 0))
-        guess.evidence[guess.grade] = (
-            hits * _MEMORY + accepted,
-            misses * _MEMORY + (accepted < tried),
+        Draft `i` saves one step with probability `rate ** i`, and always costs its share of a step.
+        """
+        spec = request.spec
+        spec.grade = self.proposer.grade(request)
+        if not spec.grade:
+            return 0
+        accepted, rejected = spec.acceptance.get(spec.grade, (0, 0))
+        rate = (accepted + _PRIOR_RATE * _PRIOR_WEIGHT) / (accepted + rejected + _PRIOR_WEIGHT)
+        cost = batch_size / (batch_size + self._free_tokens) + self.proposer.cost
+        if self._prefix_policy.recurrent:
+            cost += _RECOMPUTE_COST
+        num_drafts = sum(rate**i > cost for i in range(1, self.max_drafts + 1))
+        if not num_drafts:
+            # Forget slowly, so that speculation is tried again before long.
+            spec.acceptance[spec.grade] = (accepted * _IDLE_DECAY, rejected * _IDLE_DECAY)
+        return num_drafts
+
+    def on_proposed(self, request: Request, drafts: list[int]) -> None:
+        """Keep the drafts that the ranks' drafter gave, for the request's next step."""
+        if request.spec.base is not None:
+            self._rewind(request, restore_state=self._drafter_has_state)
+            request.spec.proposed = drafts
+
+    def on_verified(self, request: Request, num_drafts: int, num_accepted: int) -> None:
+        """Rewind a request past its rejected drafts. Its valid samples are already in `tokens`."""
+        spec = request.spec
+        accepted, rejected = spec.acceptance.get(spec.grade, (0, 0))
+        num_rejections = int(num_accepted < num_drafts)
+        spec.acceptance[spec.grade] = (
+            accepted * _DECAY + num_accepted,
+            rejected * _DECAY + num_rejections,
         )
-        if guess.base is None:
-            return  # it was preempted meanwhile
-        valid = len(sequence.tokens) - 1
-        guess.behind = self._keeper.recurrent and sequence.num_scheduled != valid
-        if guess.behind:
-            self._rewind(sequence, restores=True)
+        if spec.base is None:
+            return  # The request was preempted meanwhile.
+        num_valid = len(request.tokens) - 1
+        spec.needs_recompute = self._prefix_policy.recurrent and request.num_scheduled != num_valid
+        if spec.needs_recompute:
+            self._rewind(request, restore_state=True)
         else:
-            sequence.num_scheduled, guess.base = valid, None
+            request.num_scheduled = num_valid
+            spec.base = None
 
-    def give_way(self, sequence: Request) -> bool:
-        """Free its copy of recurrent state, if it has one that no trial needs now."""
-        guess = sequence.spec
-        if not (guess.backup and guess.backup.num_pages) or guess.base is not None:
+    def free_backup(self, request: Request) -> bool:
+        """Free a request's copy of recurrent state, if it has one that no step in flight needs."""
+        spec = request.spec
+        if not (spec.backup and spec.backup.num_pages) or spec.base is not None:
             return False
-        guess.backup.release()
-        guess.saved_at = guess.proposed = None
+        spec.backup.release()
+        spec.backup_position = None
+        spec.proposed = None
         return True
 
-    def leave(self, sequence: Request) -> None:
-        """It is about to give up its pages. What it leaves behind has no draft in it."""
-        guess = sequence.spec
-        if guess.base is not None:
-            self._rewind(sequence, restores=guess.saved_at == guess.base)
-        if guess.backup:
-            guess.backup.release()
-        guess.backup, guess.saved_at, guess.proposed, guess.behind = None, None, None, False
+    def on_release(self, request: Request) -> None:
+        """Rewind a request that is about to give up its pages, so that no draft gets cached."""
+        spec = request.spec
+        if spec.base is not None:
+            self._rewind(request, restore_state=spec.backup_position == spec.base)
+        if spec.backup:
+            spec.backup.release()
+        spec.backup = None
+        spec.backup_position = None
+        spec.proposed = None
+        spec.needs_recompute = False
 
-    def _room(self, sequence: Request, count: int, spare: int) -> int:
-        """The most drafts that it could try."""
-        sampling, drawn = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
-        streaming = count == sequence.num_unscheduled and (count == 1 or sequence.spec.behind)
+    def _count_possible_drafts(self, request: Request, num_tokens: int, token_budget: int) -> int:
+        sampling = request.sampling
+        num_generated = len(request.tokens) - request.prompt_length
+        reaches_end = num_tokens == request.num_unscheduled
+        decoding = reaches_end and (num_tokens == 1 or request.spec.needs_recompute)
+        if not (sampling and decoding and num_generated):
+            return 0
         # Each rejection lengthens what is computed again, until a step without drafts ends that.
-        if not (sampling and streaming and drawn) or count > self._tokens + 2:
+        if num_tokens > self.max_drafts + 2:
             return 0
-        if sequence.output.on_close or sequence.status is not RequestStatus.RUNNING:
+        if request.output.on_close or request.status is not RequestStatus.RUNNING:
             return 0
-        most = min(
-            spare, self._tokens, sampling.max_tokens - drawn - sequence.num_pending_tokens - 1
-        )
-        return self._keeper.chunk(sequence, count + most) - count
+        num_remaining = sampling.max_tokens - num_generated - request.num_pending_tokens
+        num_drafts = min(token_budget, self.max_drafts, num_remaining - 1)
+        return self._prefix_policy.limit_chunk(request, num_tokens + num_drafts) - num_tokens
 
-    def _worth_trying(self, sequence: Request, batch: int) -> int:
-        """Draft `i` saves a step's time with chance `rate ** i`, and costs its share for sure."""
-        guess = sequence.spec
-        guess.grade = self._proposer.grade(sequence)
-        if not guess.grade:
-            return 0
-        hits, misses = guess.evidence.get(guess.grade, (0, 0))
-        rate = (hits + _PRIOR * _PRIOR_WEIGHT) / (hits + misses + _PRIOR_WEIGHT)
-        cost = batch / (batch + self._free_tokens) + self._proposer.cost
-        cost += _REPLAY_COST * self._keeper.recurrent
-        count = sum(rate**place > cost for place in range(1, self._tokens + 1))
-        if not count:  # so that it is tried again before long
-            guess.evidence[guess.grade] = hits * _IDLE_MEMORY, misses * _IDLE_MEMORY
-        return count
+    def _allocate(self, request: Request, num_tokens: int) -> bool:
+        """Allocate the backup and the drafts' pages. No request is preempted for a draft."""
+        pool = request.req_blocks.pool
+        request.spec.backup = request.spec.backup or RequestBlocks(pool)
+        state_blocks = [range(1 if group.is_recurrent else 0) for group in pool.groups]
+        if not request.spec.backup.allocate_blocks(state_blocks):
+            return False
+        start = request.num_scheduled
+        return request.req_blocks.allocate(start, start + num_tokens)
 
-    def _reserve(self, sequence: Request, count: int) -> bool:
-        """Nobody is preempted for a draft."""
-        guess, pool = sequence.spec, sequence.req_blocks.pool
-        guess.backup = guess.backup or RequestBlocks(pool)
-        return guess.backup.allocate_blocks(
-            [range(group.is_recurrent) for group in pool.groups]
-        ) and sequence.req_blocks.allocate(sequence.num_scheduled, sequence.num_scheduled + count)
+    def _schedule_proposal(
+        self, request: Request, num_tokens: int, num_drafts: int, batch: ScheduledBatch
+    ) -> None:
+        batch.proposal = batch.proposal or ScheduledBatch()
+        self._begin(request, back_up=self._drafter_has_state)
+        batch.proposal.add(request, num_tokens)
+        batch.proposal.step.num_proposals.append(num_drafts)
 
-    def _ask_ranks(self, sequence: Request, count: int, wanted: int, plan: ScheduledBatch) -> None:
-        plan.proposal = plan.proposal or ScheduledBatch()
-        self._begin(sequence, saves=self._drafter_has_state)
-        plan.proposal.add(sequence, sequence.num_scheduled, count)
-        plan.proposal.step.num_proposals.append(wanted)
-
-    def _admissible(self, sequence: Request, proposed: list[int]) -> list[int]:
-        """Up to the first that could not be followed. It notes the mask after each."""
-        assert sequence.sampling
-        stops, mask = sequence.sampling.stop_token_ids, sequence.output.mask
-        drafts, masks = list(itertools.takewhile(lambda token: token not in stops, proposed)), []
-        if not (sequence.output.constraint and mask):
+    def _keep_valid_drafts(self, request: Request, proposed: list[int]) -> list[int]:
+        """Cut the drafts at the first stop token or breach of the grammar, and note their masks."""
+        assert request.sampling
+        stop_token_ids = request.sampling.stop_token_ids
+        drafts = list(itertools.takewhile(lambda token: token not in stop_token_ids, proposed))
+        mask = request.output.mask
+        if not (request.output.constraint and mask):
             return drafts
-        constraint, sequence.spec.masks = sequence.output.constraint.fork(), masks
+        constraint = request.output.constraint.fork()
+        request.spec.masks = []
         with contextlib.suppress(GrammarError):
             for token in drafts:
-                if not mask[token >> 3] >> (token & 7) & 1:
+                is_allowed = mask[token >> 3] >> (token & 7) & 1
+                if not is_allowed:
                     break
                 constraint.accept(token)
-                masks.append(mask := constraint.allowed_mask())
-        return drafts[: len(masks)]
+                mask = constraint.allowed_mask()
+                request.spec.masks.append(mask)
+        return drafts[: len(request.spec.masks)]
 
-    def _begin(self, sequence: Request, saves: bool) -> None:
-        guess = sequence.spec
-        guess.base = sequence.num_scheduled
-        if saves and guess.saved_at != guess.base:
-            assert guess.backup
-            self._keeper.cache.copy_state(sequence.req_blocks, guess.backup)
-            guess.saved_at = guess.base
+    def _begin(self, request: Request, back_up: bool) -> None:
+        spec = request.spec
+        spec.base = request.num_scheduled
+        if back_up and spec.backup_position != spec.base:
+            assert spec.backup
+            self._prefix_policy.cache.copy_state(request.req_blocks, spec.backup)
+            spec.backup_position = spec.base
 
-    def _rewind(self, sequence: Request, restores: bool) -> None:
-        guess = sequence.spec
-        assert guess.backup and guess.base is not None
-        if restores:
-            self._keeper.cache.copy_state(guess.backup, sequence.req_blocks)
-        sequence.num_scheduled, guess.base = guess.base, None
+    def _rewind(self, request: Request, restore_state: bool) -> None:
+        spec = request.spec
+        assert spec.backup and spec.base is not None
+        if restore_state:
+            self._prefix_policy.cache.copy_state(spec.backup, request.req_blocks)
+        request.num_scheduled = spec.base
+        spec.base = None

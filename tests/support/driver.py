@@ -65,7 +65,7 @@ class Driver:
     def __init__(self, model, dtype="float32", ops=None, block_size=16, mesh=None):
         self.source = model if isinstance(model, ModelSource) else open_model(str(model), dtype)
         self.ops = ops or TorchOps(getattr(torch, self.source.dtype))
-        place = mesh.place if mesh else ParallelConfig(len(self.source.caches)).rank_info(0)
+        place = mesh.rank_info if mesh else ParallelConfig(len(self.source.caches)).rank_info(0)
         groups = build_groups(self.source.caches, block_size, place.parallel)
         self.storage = scattered_storage(groups, self.ops, rank=place.rank)
         sizes = 2 * MAX_LENGTH, MAX_LENGTH

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import deque
+from typing import NamedTuple
 
 from kvspan.cache.groups import PAGE_UNIT
 from kvspan.cache.pool import PagePool
@@ -14,29 +15,37 @@ from kvspan.engine.scheduler.scheduler import Scheduler
 STOP = 9
 
 
-def scheduler_for(groups, size, seats=4, budget=8, stages=1, interval=0, **cache):
-    prefix_policy = PrefixCachePolicy(
-        PrefixCache(PagePool(groups, size), **cache), "model", interval
-    )
-    return Scheduler(prefix_policy, seats, budget, stages)
+def scheduler_for(groups, size, max_running=4, budget=8, stages=1, interval=0, **cache_options):
+    cache = PrefixCache(PagePool(groups, size), **cache_options)
+    return Scheduler(PrefixCachePolicy(cache, "model", interval), max_running, budget, stages)
 
 
 def successor(tokens):
-    """The model: it stops now and then."""
+    """Play the model, which samples a stop token now and then."""
     digest = zlib.crc32(bytes(tokens))
     return STOP if digest % 41 == 0 else digest % 3
 
 
+class _Chunk(NamedTuple):
+    """One request's part of a step. `tokens` runs from position 0 to the chunk's end."""
+
+    req_slot: int
+    start: int
+    salt: str
+    tokens: list
+
+
 class FakeRank:
-    """Runs jobs in order, and fails if one reads a row that other tokens gave."""
+    """Runs jobs in order, and fails if one reads a row that other tokens wrote."""
 
     def __init__(self, groups):
-        self.groups, self.tables = groups, {}
-        self.pages = {"device": {}, "host": {}}  # each a dict of rows
-        self._latest = {}  # by seat: all tokens, up to its last draw
+        self.groups = groups
+        self.tables = {}
+        self.pages = {"device": {}, "host": {}}  # Each page is a dict of rows.
+        self._sampled = {}  # By request slot: all its tokens, up to its last sample.
 
     def page(self, tier, page, size):
-        """Whatever it overlaps, of another group's pages, is lost."""
+        """Return a page's rows. The pages of other groups that it overlaps are lost."""
         pages = self.pages[tier]
         if pages.get(page, {}).get("size") != size:
             for other, rows in list(pages.items()):
@@ -51,111 +60,130 @@ class FakeRank:
             self.page(target_tier, target, size).clear()
             self.pages[target_tier][target] = rows
 
-    def fill(self, sequence):
-        """Import what a sequence lacks."""
-        growing, window = sequence.reuse.lacks
+    def fill(self, request):
+        """Import the rows that a request lacks."""
+        full_start, window_start = request.prefix.import_starts
+        req_blocks = request.req_blocks
         for g, group in enumerate(self.groups):
-            since = {"full": growing, "recurrent": 0}.get(group.geometry.reach, window)
-            for position in self.needed(group, sequence.import_length):
-                if position >= since:
-                    page = sequence.req_blocks.page(g, self.block(group, position))
-                    assert sequence.req_blocks.pool.is_exclusive(page, g, sequence.req_blocks)
-                    self.write(g, page, position, sequence.reuse.salt, sequence.tokens)
+            start = {"full": full_start, "recurrent": 0}.get(group.spec.reach, window_start)
+            for position in self.needed(group, request.import_length):
+                if position >= start:
+                    page = req_blocks.page(g, self.block(group, position))
+                    assert req_blocks.pool.is_exclusive(page, g, req_blocks)
+                    self.write(g, page, position, request.prefix.salt, request.tokens)
 
-    def run(self, plan):
-        """Returns the draws."""
-        step, work, ids = plan.step, [], iter(plan.step.ids)
-        self.tables |= {(g, seat, block): page for g, seat, block, page in step.entries}
-        for index, (sequence, seat) in enumerate(zip(plan.sequences, step.seats, strict=True)):
-            first, own = step.firsts[index], [next(ids) for _ in range(step.counts[index])]
-            tokens = self._latest[seat] if index in step.fed else sequence.tokens[:first] + own
-            work.append((seat, first, sequence.reuse.salt, tokens))
-        running = [w for i, w in enumerate(work) if not (i in step.fed and w[3][-1] == STOP)]
-        for g, group in enumerate(self.groups):
-            for seat, first, salt, tokens in running:
-                self.read(g, seat, first, salt, tokens)
-            for seat, first, salt, tokens in running:
-                for position in range(first, len(tokens)):
-                    page = self.tables[g, seat, self.block(group, position)]
-                    self.write(g, page, position, salt, tokens)
-            for seat, first, salt, tokens in [] if group.is_recurrent else running:
-                self.read(g, seat, first, salt, tokens)  # attention reads after all have written
-        for seat, _, _, tokens in (work[index] for index in step.sampling_indices):
-            self._latest[seat] = [*tokens, successor(tokens)]
-        return [self._latest[step.seats[index]][-1] for index in step.sampling_indices]
+    def run(self, batch):
+        """Run a step, and return the sampled tokens."""
+        step = batch.step
+        for g, req_slot, block, page in step.table_updates:
+            self.tables[g, req_slot, block] = page
+        token_ids = iter(step.token_ids)
+        chunks = []
+        active = []  # A rank skips a request whose pending token was a stop token.
+        for index, request in enumerate(batch.requests):
+            req_slot = step.req_slots[index]
+            start = step.num_computed[index]
+            new_tokens = [next(token_ids) for _ in range(step.num_scheduled[index])]
+            pending = index in step.from_last_sample
+            tokens = self._sampled[req_slot] if pending else request.tokens[:start] + new_tokens
+            chunks.append(_Chunk(req_slot, start, request.prefix.salt, tokens))
+            if not (pending and tokens[-1] == STOP):
+                active.append(chunks[-1])
+        for g in range(len(self.groups)):
+            self._run_group(g, active)
+        sampling = [chunks[index] for index in step.sampling_indices]
+        for chunk in sampling:
+            self._sampled[chunk.req_slot] = [*chunk.tokens, successor(chunk.tokens)]
+        return [self._sampled[chunk.req_slot][-1] for chunk in sampling]
+
+    def _run_group(self, g, chunks):
+        group = self.groups[g]
+        for chunk in chunks:
+            self.read(g, chunk)
+        for chunk in chunks:
+            for position in range(chunk.start, len(chunk.tokens)):
+                page = self.tables[g, chunk.req_slot, self.block(group, position)]
+                self.write(g, page, position, chunk.salt, chunk.tokens)
+        if not group.is_recurrent:  # Attention reads after all requests have written.
+            for chunk in chunks:
+                self.read(g, chunk)
 
     def write(self, g, page, position, salt, tokens):
         group = self.groups[g]
         rows = self.page("device", page, group.page_bytes)
-        rows[self.slot(group, position)] = g, salt, bytes(tokens[: position + 1])
+        rows[self.row(group, position)] = (g, salt, bytes(tokens[: position + 1]))
 
-    def read(self, g, seat, first, salt, tokens):
+    def read(self, g, chunk):
         group = self.groups[g]
-        for position in self.needed(group, first):
-            rows = self.pages["device"][self.tables[g, seat, self.block(group, position)]]
-            assert rows[self.slot(group, position)] == (g, salt, bytes(tokens[: position + 1]))
+        for position in self.needed(group, chunk.start):
+            page = self.tables[g, chunk.req_slot, self.block(group, position)]
+            found = self.pages["device"][page][self.row(group, position)]
+            assert found == (g, chunk.salt, bytes(chunk.tokens[: position + 1]))
 
     def block(self, group, position):
         return 0 if group.is_recurrent else position // group.block_size
 
-    def slot(self, group, position):
+    def row(self, group, position):
         return 0 if group.is_recurrent else position % group.block_size
 
     def needed(self, group, position):
-        """Each needed row's last token."""
-        rows, stride = group.geometry.rows_needed(position), group.geometry.stride
+        """List the last token of each row that resuming at `position` needs."""
+        rows = group.spec.rows_needed(position)
+        stride = group.spec.stride
         return range((rows.start + 1) * stride - 1, rows.stop * stride, stride)
 
 
 class Bench:
-    """What `Worker` does with a scheduler, one move at a time."""
+    """Does what `Worker` does with a scheduler, one move at a time."""
 
     def __init__(self, scheduler):
-        self.scheduler, self.cache = scheduler, scheduler.prefix_policy.cache
-        self.ledger, self.flight = FakeRank(scheduler.pool.groups), deque()
-        self.heard = set()  # what a router would believe
+        self.scheduler = scheduler
+        self.cache = scheduler.prefix_policy.cache
+        self.rank = FakeRank(scheduler.pool.groups)
+        self.flight = deque()
+        self.heard = set()  # What a router would believe to be cached.
 
     def advance(self):
-        plan = self.scheduler.plan()
+        batch = self.scheduler.schedule()
         self.flush()
-        draws = self.ledger.run(plan)
-        self.scheduler.queued(plan)
+        sampled = self.rank.run(batch)
+        self.scheduler.queued(batch)
         self.flush()
-        self.flight.append((plan, draws, self.cache.take_unannounced()))
-        return plan
+        self.flight.append((batch, sampled, self.cache.take_unannounced()))
+        return batch
 
     def flush(self):
-        self.ledger.copy(self.cache.take_copies())
+        self.rank.copy(self.cache.take_copies())
 
-    def complete_import(self, sequence):
+    def complete_import(self, request):
         self.flush()
-        self.ledger.fill(sequence)
-        self.scheduler.imported(sequence)
+        self.rank.fill(request)
+        self.scheduler.imported(request)
 
     def apply(self):
-        plan, draws, fresh = self.flight.popleft()
-        self.cache.announce(fresh)
-        for index, token in zip(plan.step.sampling_indices, draws, strict=True):
-            sequence = plan.sequences[index]
-            sequence.num_pending_tokens -= 1
-            if sequence.stage is not RequestStatus.FINISHED:
-                sequence.tokens.append(token)
-                if sequence.finish:
-                    self.scheduler.remove(sequence)
+        batch, sampled, new_entries = self.flight.popleft()
+        self.cache.announce(new_entries)
+        for index, token in zip(batch.step.sampling_indices, sampled, strict=True):
+            request = batch.requests[index]
+            request.num_pending_tokens -= 1
+            if request.status is not RequestStatus.FINISHED:
+                request.tokens.append(token)
+                if request.finish_reason:
+                    self.scheduler.remove(request)
         self.heard = believe(self.heard, self.cache.take_events())
 
-    def finish(self, *sequences):
-        for sequence in sequences:
-            self.scheduler.add(sequence)
-        while self.scheduler.seated or self.scheduler.waiting or self.flight:
-            if self.scheduler.seated or self.scheduler.waiting:
+    def finish(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        while self.scheduler.running or self.scheduler.waiting or self.flight:
+            if self.scheduler.running or self.scheduler.waiting:
                 self.advance()
             self.apply()
-        return sequences[0] if sequences else None
+        return requests[0] if requests else None
 
 
 def believe(heard, events):
-    """Each event must be news, and no key may come without its parent."""
+    """Apply cache events as a router does. Each event must change what is believed."""
     for event in events:
         if isinstance(event, AllBlocksCleared):
             heard.clear()

@@ -104,7 +104,7 @@ class Node:
         call = Call(prompt)
         sampling = SamplingParams(max_tokens, **{"logprobs": 0} | sampling)
         request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
-        origins = [origin] if origin else self.service.peers.origins(request)
+        origins = [origin] if origin else self.service.peers.sources_for(request)
         call.sequence = submit(self.worker, request, call.emit, origins)
         return call
 
@@ -125,7 +125,7 @@ class Node:
 
     async def pages(self):
         """A copy of the whole cache, once all that is queued has run."""
-        return await asyncio.wrap_future(self.rank.lane.submit(torch.clone, self.rank.storage.pool))
+        return await asyncio.wrap_future(self.rank.device_queue.submit(torch.clone, self.rank.storage.pool))
 
 
 @contextlib.asynccontextmanager
