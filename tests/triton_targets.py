@@ -1,4 +1,4 @@
-"""Compile the Triton back end for GPUs that are not here.
+"""Compile the Triton back end for GPUs that this machine does not have.
 
 TritonOps runs on meta tensors of real models' sizes, against a driver that only names a target.
 Triton itself binds, specialises and compiles each launch, so these are the kernels a GPU gets.
@@ -45,13 +45,16 @@ from kvspan.kernels.parameters import (
     SparseSelection,
 )
 from kvspan.kernels.quantised import Quantised
-from kvspan.kernels.triton.device import Device
+from kvspan.kernels.triton.device import TritonDevice
 from kvspan.kernels.triton.ops import TritonOps
 
-# Compute capability: the most shared memory for one program, in KiB, and processors.
+# Compute capability: the shared memory limit of one program in KiB, and the number of SMs.
 TARGETS = {80: (163, 108), 90: (227, 132), 100: (227, 148), 121: (99, 48)}
 TOKEN_COUNTS = (1, 2, 16, 17, 48, 255, 1024, 8192)
-BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+BF16 = torch.bfloat16
+F16 = torch.float16
+F32 = torch.float32
+FP8 = torch.float8_e4m3fn
 
 
 def empty(*shape, dtype):
@@ -59,7 +62,7 @@ def empty(*shape, dtype):
 
 
 def indices(*shape, dtype=torch.int32):
-    """A slice of a larger buffer, whose alignment changes with its length."""
+    """Return a slice of a larger buffer, whose alignment changes with its length."""
     return empty(2 * shape[0], *shape[1:], dtype=dtype)[shape[0] :]
 
 
@@ -74,39 +77,54 @@ def matrix(format, outputs, inputs):
 
 
 def projection(
-    ops, tokens, outputs=4096, inputs=14336, format="plain", bias=False, add=False, x=None, out=None
+    ops,
+    tokens,
+    outputs=4096,
+    inputs=14336,
+    format="plain",
+    bias=False,
+    add=False,
+    x_dtype=None,
+    out_dtype=None,
 ):
     biases = empty(outputs, dtype=F32) if bias else None
     weight = ops.pack_quantised([matrix(format, outputs, inputs)], biases)
-    result = empty(tokens, outputs, dtype=F32 if add else out or ops.dtype)
-    ops.matmul(result, empty(tokens, inputs, dtype=x or ops.dtype), weight, add)
+    result = empty(tokens, outputs, dtype=F32 if add else (out_dtype or ops.dtype))
+    ops.matmul(result, empty(tokens, inputs, dtype=x_dtype or ops.dtype), weight, add)
 
 
-def stacked(ops, tokens, members=288, chosen=8, outputs=4096, inputs=4096, format="plain"):
-    """With `chosen` None, every member has an input of its own."""
+def stacked(ops, tokens, num_experts=288, top_k=8, outputs=4096, inputs=4096, format="plain"):
+    """With `top_k` None, every expert has an input of its own."""
     (part,) = ops.pack_quantised([matrix(format, outputs, inputs)], None)
-    # What `stack` makes, which on the meta device is slow.
-    grown = (x.expand(members, *x.shape[1:]) if torch.is_tensor(x) else x for x in part)
-    count, choices = chosen or members, chosen and indices(tokens, chosen)
-    x = empty(tokens, 1 if chosen else count, inputs, dtype=ops.dtype).expand(-1, count, -1)
+    # This stands in for `ops.stack`, which is slow on the meta device.
+    fields = (x.expand(num_experts, *x.shape[1:]) if torch.is_tensor(x) else x for x in part)
+    count = top_k or num_experts
+    topk_ids = indices(tokens, top_k) if top_k else None
+    x = empty(tokens, 1 if top_k else count, inputs, dtype=ops.dtype).expand(-1, count, -1)
     out = empty(tokens, count, outputs, dtype=ops.dtype)
-    ops.grouped_matmul(out, x, ((part._make(grown),),), choices)
+    ops.grouped_matmul(out, x, ((part._make(fields),),), topk_ids)
 
 
 def mixing(ops, tokens, experts=256, groups=8, score="sigmoid", hidden=7168):
-    choices, shares = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8, dtype=F32)
-    routing = RoutingArgs(score, empty(experts, dtype=F32), groups, groups // 2 or 1)
-    ops.route(choices, shares, empty(tokens, experts, dtype=F32), routing)
+    topk_ids = empty(tokens, 8, dtype=torch.int32)
+    topk_weights = empty(tokens, 8, dtype=F32)
+    routing = RoutingArgs(
+        score, bias=empty(experts, dtype=F32), num_groups=groups, topk_groups=groups // 2 or 1
+    )
+    ops.route(topk_ids, topk_weights, empty(tokens, experts, dtype=F32), routing)
     results = empty(tokens, 8, hidden, dtype=ops.dtype)
-    ops.mix(empty(tokens, 1, hidden, dtype=F32), results, shares[:, None], add=True)
+    ops.weighted_sum(empty(tokens, 1, hidden, dtype=F32), results, topk_weights[:, None], add=True)
     read, carry, logits = (empty(tokens, *shape, dtype=F32) for shape in ([4], [4, 5], [24]))
-    ops.weigh_streams(read, carry, logits, HyperConnectionArgs(logits[0], logits[0], 20, 1e-6))
+    ops.hyper_connection_weights(
+        read, carry, logits, HyperConnectionArgs(logits[0], logits[0], 20, 1e-6)
+    )
 
 
 def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
-    residual, x = empty(tokens, hidden, dtype=F32), empty(tokens, hidden, dtype=ops.dtype)
+    residual = empty(tokens, hidden, dtype=F32)
+    x = empty(tokens, hidden, dtype=ops.dtype)
     ops.embed(residual, ops.pack(empty(262208, hidden, dtype=F32)), indices(tokens), 73.3)
-    ops.take(residual[: -(-tokens // 3)], residual, indices(-(-tokens // 3)))
+    ops.index_select(residual[: -(-tokens // 3)], residual, indices(-(-tokens // 3)))
     ops.rms_norm(x, residual, empty(hidden, dtype=F32), 1e-6)
     ops.rms_norm(residual, x, empty(hidden, dtype=F32), 1e-6, add=True)
     queries = empty(tokens, 2 * heads, width, dtype=ops.dtype)[:, :heads]
@@ -115,76 +133,97 @@ def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
         ops.rope(queries, empty(131072, 2, width // 2, dtype=F32), indices(tokens), interleaved)
     gate, up = empty(tokens, 8 * hidden, dtype=ops.dtype).chunk(2, 1)
     for activation in typing.get_args(Activation):
-        ops.gate(gate, gate, up, activation)
+        ops.act_and_mul(gate, gate, up, activation)
 
 
 def pool(heads, rows, width, dtype):
-    """Keys or values of 32 layers in some 64 GiB, as Storage lays them out."""
+    """Return the keys or values of 32 layers in some 64 GiB, laid out as in a real cache."""
     tensor = heads * rows * width
     return empty(2**37 // dtype.itemsize, dtype=dtype).as_strided(
         (2**28, 32, heads, rows, width), (256 // dtype.itemsize, 2 * tensor, rows * width, width, 1)
     )
 
 
-def paged(heads, rows, width, dtype, hands=1):
+def paged(heads, rows, width, dtype, dcp_size=1):
     scales = pool(heads, rows, 1, F32)[:, 3] if dtype == FP8 else None
     table = empty(256, 8191, dtype=torch.int32)
-    return PagedCache(pool(heads, rows, width, dtype)[:, 3], table, scales, hands - 1, hands)
+    return PagedCache(
+        pool(heads, rows, width, dtype)[:, 3],
+        table,
+        scales,
+        dcp_rank=dcp_size - 1,
+        dcp_size=dcp_size,
+    )
 
 
 def batch_of(tokens):
     count = -(-tokens // 5)
     return ForwardBatch(
-        indices(tokens), indices(tokens), indices(count + 1), indices(count), tokens
+        positions=indices(tokens),
+        token_req_slots=indices(tokens),
+        query_start_loc=indices(count + 1),
+        req_slots=indices(count),
+        max_query_len=tokens,
     )
 
 
 def attention(
-    ops, tokens, heads=8, sharing=4, width=128, rows=16, cache=None, sinks=False, hands=1
+    ops, tokens, heads=8, sharing=4, width=128, rows=16, cache=None, sinks=False, dcp_size=1
 ):
-    cache, batch = paged(heads, rows, width, cache or ops.dtype, hands), batch_of(tokens)
+    cache = paged(heads, rows, width, cache or ops.dtype, dcp_size)
+    batch = batch_of(tokens)
     fused = empty(tokens, heads * (sharing + 2), width, dtype=ops.dtype)
     out = empty(tokens, heads * sharing, width, dtype=ops.dtype)
     sinks = empty(heads * sharing, dtype=F32) if sinks else None
-    totals = empty(tokens, heads * sharing, dtype=F32) if hands > 1 else None
+    lse = empty(tokens, heads * sharing, dtype=F32) if dcp_size > 1 else None
     ops.store(cache, fused[:, -heads:], batch)
-    gain, angles = empty(width, dtype=F32), empty(131072, 2, width // 2, dtype=F32)
-    ops.qk_norm_rope_store(fused, cache, cache, batch, QKNorms(gain, gain, 1e-6), RopeArgs(angles))
+    gain = empty(width, dtype=F32)
+    cos_sin = empty(131072, 2, width // 2, dtype=F32)
+    ops.qk_norm_rope_store(fused, cache, cache, batch, QKNorms(gain, gain, 1e-6), RopeArgs(cos_sin))
     ops.qk_norm_rope_store(
-        fused, cache, cache, batch, None, RopeArgs(angles, interleaved=True, rotate_keys=False)
+        fused, cache, cache, batch, None, RopeArgs(cos_sin, interleaved=True, rotate_keys=False)
     )
-    for sight in (AttentionMask(), AttentionMask(window=1023), AttentionMask(chunk=8192)):
-        ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, sight, sinks, totals)
+    for mask in (AttentionMask(), AttentionMask(window=1023), AttentionMask(chunk=8192)):
+        ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, mask, sinks, lse)
 
 
-def latent(ops, tokens, heads=128, extra=64, pools=0, cache=None, hands=1):
-    cache, batch = paged(1, 16, 512 + extra, cache or ops.dtype, hands), batch_of(tokens)
+def latent(ops, tokens, heads=128, rope_dim=64, pools=0, cache=None, dcp_size=1):
+    cache = paged(1, 16, 512 + rope_dim, cache or ops.dtype, dcp_size)
+    batch = batch_of(tokens)
     queries = empty(tokens, heads, 512, dtype=ops.dtype)
-    rest = empty(tokens, heads, 128 + extra, dtype=ops.dtype)[..., 128:] if extra else None
+    rope_queries = (
+        empty(tokens, heads, 128 + rope_dim, dtype=ops.dtype)[..., 128:] if rope_dim else None
+    )
     selection = SparseSelection(empty(tokens, pools, dtype=torch.int32), 4) if pools else None
-    totals = empty(tokens, heads, dtype=F32) if hands > 1 else None
-    ops.attend_latent(queries, queries, rest, cache, batch, 0.1, selection, totals)
+    lse = empty(tokens, heads, dtype=F32) if dcp_size > 1 else None
+    ops.attend_latent(queries, queries, rope_queries, cache, batch, 0.1, selection, lse)
 
 
 def index(ops, tokens, heads=32, width=128):
-    pooled, keys = paged(1, 4, width, ops.dtype), paged(1, 16, width, ops.dtype)
-    offsets, batch = empty(4, width, dtype=F32), batch_of(tokens)
+    pooled = paged(1, 4, width, ops.dtype)
+    keys = paged(1, 16, width, ops.dtype)
+    offsets = empty(4, width, dtype=F32)
+    batch = batch_of(tokens)
     ops.pool_keys(pooled, keys, keys, PoolingArgs(offsets[0], offsets[1], 1e-6, offsets), batch)
-    out, weights = empty(tokens, 512, dtype=torch.int32), empty(tokens, heads, dtype=F32)
+    out = empty(tokens, 512, dtype=torch.int32)
+    weights = empty(tokens, heads, dtype=F32)
     ops.select_pools(out, empty(tokens, heads, width, dtype=ops.dtype), weights, pooled, 4, batch)
 
 
 def convolution(ops, tokens, heads=32, width=128):
     x = empty(tokens, 3 * heads, width, dtype=ops.dtype)[:, :heads]
-    taps, tail = empty(4, heads, width, dtype=F32), paged(heads, 1, 3 * width, ops.dtype)
-    ops.causal_conv1d(torch.empty_like(x), x, taps, taps[0], tail, batch_of(tokens))
+    taps = empty(4, heads, width, dtype=F32)
+    conv_state = paged(heads, 1, 3 * width, ops.dtype)
+    ops.causal_conv1d(torch.empty_like(x), x, taps, taps[0], conv_state, batch_of(tokens))
 
 
-def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, rates=1, mamba=False):
+def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, num_decays=1, mamba=False):
     keys = empty(tokens, key_heads, rows, dtype=ops.dtype)
     values = empty(tokens, heads, width, dtype=ops.dtype)
-    forget, rate = empty(tokens, heads, rates, dtype=F32), empty(heads, dtype=F32)
-    op, last = (ops.selective_scan, rate) if mamba else (ops.gated_delta, forget[..., 0].clone())
+    forget = empty(tokens, heads, num_decays, dtype=F32)
+    rate = empty(heads, dtype=F32)
+    op = ops.selective_scan if mamba else ops.gated_delta
+    beta_or_skip = rate if mamba else forget[..., 0].clone()
     state = paged(heads, 1, rows * width, F32)
     op(
         values,
@@ -192,7 +231,7 @@ def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, rates=1
         keys,
         values,
         forget,
-        last,
+        beta_or_skip,
         DecayArgs(rate, forget[0]),
         state,
         batch_of(tokens),
@@ -209,31 +248,33 @@ def spans(ops, tokens, width=128, cache=None):
     ops.scatter(staging, rows)
 
 
-def sampling_indices(ops, tokens, vocabulary=262208):
-    shares, keys = indices(tokens, dtype=F32), indices(tokens, 2)
-    draws = SamplingMetadata(shares, indices(tokens), shares, keys)
-    ops.draw(indices(tokens), empty(tokens, vocabulary, dtype=F32), draws)
+def sampling(ops, tokens, vocabulary=262208):
+    floats = indices(tokens, dtype=F32)
+    metadata = SamplingMetadata(
+        temperature=floats, top_k=indices(tokens), top_p=floats, noise_keys=indices(tokens, 2)
+    )
+    ops.sample(indices(tokens), empty(tokens, vocabulary, dtype=F32), metadata)
 
 
 WORKLOADS = [
-    (BF16, workload) for workload in (rowwise, spans, mixing, convolution, index, sampling_indices)
+    (BF16, workload) for workload in (rowwise, spans, mixing, convolution, index, sampling)
 ]
 # The kernels that are slow to compile. Each target gets all of them, but in variants of its own.
 VARIANTS = {
     80: [
         (BF16, partial(stacked, format="fp8")),
-        (BF16, partial(attention, cache=FP8, hands=2)),
-        (BF16, partial(latent, heads=64, extra=0, pools=512)),
+        (BF16, partial(attention, cache=FP8, dcp_size=2)),
+        (BF16, partial(latent, heads=64, rope_dim=0, pools=512)),
         (BF16, partial(recurrence, heads=64, key_heads=1, width=64, mamba=True)),
     ],
     90: [
         (BF16, stacked),
         (BF16, attention),
-        (BF16, partial(latent, cache=FP8, hands=8)),
+        (BF16, partial(latent, cache=FP8, dcp_size=8)),
         (BF16, recurrence),
     ],
     100: [
-        (BF16, partial(stacked, members=32, outputs=5760, inputs=2880, format="mxfp4")),
+        (BF16, partial(stacked, num_experts=32, outputs=5760, inputs=2880, format="mxfp4")),
         (F32, partial(attention, heads=3, sharing=3, width=64, sinks=True)),
         (BF16, latent),
         (BF16, recurrence),
@@ -242,7 +283,7 @@ VARIANTS = {
         (BF16, partial(stacked, format="nvfp4")),
         (BF16, partial(attention, heads=4, sharing=2, width=256, rows=48)),
         (BF16, latent),
-        (BF16, partial(recurrence, key_heads=32, rates=128)),
+        (BF16, partial(recurrence, key_heads=32, num_decays=128)),
     ],
 }
 WIDE = [
@@ -250,10 +291,10 @@ WIDE = [
     (BF16, partial(projection, bias=True, add=True)),
     (BF16, partial(projection, format="fp8", add=True)),
     (F32, partial(projection, add=True)),
-    (BF16, partial(stacked, members=128, chosen=None, outputs=512, inputs=128)),
+    (BF16, partial(stacked, num_experts=128, top_k=None, outputs=512, inputs=128)),
     (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
     (BF16, partial(spans, cache=FP8)),
-    (BF16, partial(sampling_indices, vocabulary=50257)),
+    (BF16, partial(sampling, vocabulary=50257)),
     (F32, latent),
     *(
         (dtype, partial(attention, width=width, sharing=sharing, rows=rows, cache=cache))
@@ -270,12 +311,12 @@ WIDE = [
             (F32, BF16, 80, 1, 16),
         )
     ),
-    (BF16, partial(projection, outputs=50257, inputs=768, out=F32)),
+    (BF16, partial(projection, outputs=50257, inputs=768, out_dtype=F32)),
     (F16, projection),
     (F16, partial(projection, outputs=1, inputs=1, bias=True)),
     (F16, partial(rowwise, hidden=1, heads=1, width=2)),
     (F16, partial(attention, heads=1, sharing=19, width=24)),
-    (BF16, partial(projection, x=F32)),
+    (BF16, partial(projection, x_dtype=F32)),
     (BF16, partial(attention, sharing=8, width=64, sinks=True)),
     (F16, partial(rowwise, hidden=16384, heads=128, width=256)),
     *((F32, partial(spans, width=width)) for width in (1, 3, 128 * 128)),
@@ -292,14 +333,15 @@ def compile_for(arch, workloads):
             get_current_stream=lambda device: 0,
         )
     )
-    launched, known = [], set()
+    launched = []
+    known = set()
 
     def compile_only(kernel, grid):
         return lambda *args, **options: launched.append(kernel.warmup(*args, grid=grid, **options))
 
     for dtype, workload in workloads:
-        kibibytes, processors = TARGETS[arch]
-        device = Device(torch.device("meta"), kibibytes * 1024, processors)
+        kibibytes, num_sms = TARGETS[arch]
+        device = TritonDevice(torch.device("meta"), kibibytes * 1024, num_sms)
         with mock.patch(f"{TritonOps.__module__}.find_device", return_value=device):
             ops = TritonOps(dtype)
         for tokens in TOKEN_COUNTS:
@@ -333,8 +375,8 @@ def describe(kernel):
     }
 
 
-def unreached(launched):
-    """The package's Triton functions that were neither launched nor called by one that was."""
+def find_unreached(launched):
+    """Name the Triton functions that were neither launched nor called by one that was."""
     modules = [
         importlib.import_module(module.name)
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
@@ -354,13 +396,15 @@ def unreached(launched):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("targets", nargs="+", type=int, choices=TARGETS)
+    parser.add_argument("targets", nargs="+", type=int, topk_ids=TARGETS)
     parser.add_argument("--wide", action="store_true")
     arguments = parser.parse_args()
     for arch in arguments.targets:
         names = set()
-        for kernel in compile_for(arch, WORKLOADS + (WIDE if arguments.wide else VARIANTS[arch])):
+        variants = WIDE if arguments.wide else VARIANTS[arch]
+        for kernel in compile_for(arch, WORKLOADS + variants):
             names.add(kernel["name"])
             print(json.dumps(kernel), flush=True)
-        if missed := unreached(names):
+        missed = find_unreached(names)
+        if missed:
             raise SystemExit(f"No workload launches {', '.join(missed)} on sm_{arch}")

@@ -1,1 +1,1 @@
-"""The CUDA back end."""
+"""The CUDA back end, written in Triton."""

@@ -2,8 +2,8 @@
 
 A program takes one KV head of one sequence, and a tile of its (token, query head) pairs, so any
 number of query heads share each key that is read. Key tiles begin at fixed rows, and a tile that
-a token cannot see changes none of its bits, so the order of a token's sums depends neither on its
-neighbours nor on the size of a page. Decode splits a long sequence, as softmax.py describes.
+a token cannot see changes none of its bits. So the order of a token's sums depends neither on the
+rest of the batch nor on the page size. Decode splits a long sequence, as softmax.py describes.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -22,51 +22,70 @@ import triton.language as tl
 from ...core.errors import ConfigError
 from ..interface import AttentionMask, ForwardBatch, PagedCache
 from .batches import (
-    SEQUENCE_ARGUMENTS,
-    decoded_sequence,
+    BATCH_ARGUMENTS,
+    batch_arguments,
+    count_tiles,
+    decode_seq_index,
     find_tile,
-    forms,
-    sequence_arguments,
-    tile_count,
+    variants_to_launch,
 )
-from .device import ALL_REGISTERS, ELEMENTS, Device, padded, strided
-from .pages import Cache, held_before, load_rows, locate, read_rows
+from .device import MAX_REGISTERS, TRITON_DTYPES, TritonDevice, next_power_of_2, with_strides
+from .pages import CacheArgs, load_cache_rows, load_rows, local_seq_len, locate
 from .softmax import (
-    Stretches,
-    begin_softmax,
-    cut,
-    extend_softmax,
-    finish_softmax,
-    leave_stretch,
-    note_count,
+    KVSplits,
+    init_softmax,
+    plan_splits,
+    store_num_splits,
+    store_output,
+    store_split,
+    update_softmax,
 )
 
-_WIDEST_HEAD = 256
+_MAX_HEAD_DIM = 256
 _UNLIMITED = 2**30  # a window or chunk that no sequence outgrows
-_STAGES = 5  # split between the table's load and the pages' loads: two key tiles are in flight
+# The block table's load and the pages' loads share these stages, so two key tiles are in flight.
+_NUM_STAGES = 5
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
+    """How many (token, query head) pairs a program has, and how many keys it reads at a time."""
+
     pairs: int
     keys: int
     warps: int
 
-    def halved(self) -> Tile:
+    def halved(self) -> AttentionTile:
         if self.keys > 16:
             return self._replace(keys=self.keys // 2)
         return self._replace(pairs=self.pairs // 2)
 
 
-# By the widest head that they serve. They were chosen to compile without spills, not by timing.
-_DECODE_TILES = {64: Tile(16, 128, 4), 128: Tile(16, 64, 4), 256: Tile(16, 32, 4)}
-_PREFILL_TILES = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 32, 8)}
-# GPUs with less shared memory than Hopper also pass both factors of a product through registers.
-_SMALL_PREFILL_TILES = {64: Tile(128, 32, 8), 128: Tile(128, 16, 8), 256: Tile(64, 16, 8)}
-_FLOAT32_TILES = {64: Tile(16, 32, 8), 128: Tile(16, 16, 8), 256: Tile(16, 16, 8)}
+# Tiles by the largest head size that they serve. They were chosen not to spill, not by timing.
+_DECODE_TILES = {
+    64: AttentionTile(pairs=16, keys=128, warps=4),
+    128: AttentionTile(pairs=16, keys=64, warps=4),
+    256: AttentionTile(pairs=16, keys=32, warps=4),
+}
+_PREFILL_TILES = {
+    64: AttentionTile(pairs=128, keys=64, warps=8),
+    128: AttentionTile(pairs=128, keys=64, warps=8),
+    256: AttentionTile(pairs=64, keys=32, warps=8),
+}
+# GPUs with less shared memory than Hopper also pass both operands of a product through registers.
+_SMALL_PREFILL_TILES = {
+    64: AttentionTile(pairs=128, keys=32, warps=8),
+    128: AttentionTile(pairs=128, keys=16, warps=8),
+    256: AttentionTile(pairs=64, keys=16, warps=8),
+}
+_FLOAT32_TILES = {
+    64: AttentionTile(pairs=16, keys=32, warps=8),
+    128: AttentionTile(pairs=16, keys=16, warps=8),
+    256: AttentionTile(pairs=16, keys=16, warps=8),
+}
 
 
 def attend(
-    device: Device,
+    device: TritonDevice,
     dtype: torch.dtype,
     out: Tensor,
     queries: Tensor,
@@ -74,147 +93,193 @@ def attend(
     values: PagedCache,
     batch: ForwardBatch,
     scale: float,
-    sight: AttentionMask,
+    mask: AttentionMask,
     sinks: Tensor | None,
-    totals: Tensor | None,
+    lse: Tensor | None,
 ) -> None:
-    """As `Ops.attend`. The factors of both products are rounded to `dtype`."""
-    (_, heads, _, key_width), value_width = keys.data.shape, values.data.shape[3]
-    sharing = queries.shape[1] // heads
-    tiles = _tiles(device, dtype, keys.data.dtype, max(key_width, value_width))
+    """Launch `Ops.attend`. The operands of both matrix products are rounded to `dtype`."""
+    _, num_kv_heads, _, key_dim = keys.data.shape
+    value_dim = values.data.shape[3]
+    queries_per_kv = queries.shape[1] // num_kv_heads
+    head_dim = max(key_dim, value_dim)
+    decode_tile, prefill_tile = _choose_tiles(device, dtype, keys.data.dtype, head_dim)
     sinks = None if sinks is None else sinks.contiguous()
-    for decode in forms(device, batch, attend, out, queries, keys.data, sinks, totals):
-        tile = tiles[0 if decode else 1]
-        count = tile_count(batch, sharing, tile.pairs, decode)
-        stretches = Stretches.of(device, batch, out) if decode else None
+    layer_key = (attend, out, queries, keys.data, sinks, lse)
+    for is_decode in variants_to_launch(device, batch, layer_key):
+        tile = decode_tile if is_decode else prefill_tile
+        num_tiles = count_tiles(batch, queries_per_kv, tile.pairs, is_decode)
+        splits = KVSplits.of(device, batch, out) if is_decode else None
+        per_tile = splits.programs_per_tile(device, num_tiles * num_kv_heads) if splits else 1
         device.launch(
             _attend,
-            (count, heads, stretches.lanes(device, count * heads) if stretches else 1),
-            *(strided(out), totals, strided(queries), Cache.of(keys), Cache.of(values)),
-            *(sinks, stretches, *sequence_arguments(batch)),
-            *(float(scale), sight.window or _UNLIMITED, sight.chunk or _UNLIMITED),
-            WIDTHS=(key_width, value_width),
-            PADDED=(padded(key_width, 16), padded(value_width, 16)),
-            SHARING=sharing,
-            ELEMENT=ELEMENTS[dtype],
-            PAIRS=tile.pairs,
-            KEYS=tile.keys,
+            (num_tiles, num_kv_heads, per_tile),
+            out=with_strides(out),
+            lse=lse,
+            queries=with_strides(queries),
+            keys=CacheArgs.of(keys),
+            values=CacheArgs.of(values),
+            sinks=sinks,
+            splits=splits,
+            **batch_arguments(batch),
+            scale=float(scale),
+            window=mask.window or _UNLIMITED,
+            chunk=mask.chunk or _UNLIMITED,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            QUERIES_PER_KV=queries_per_kv,
+            DTYPE=TRITON_DTYPES[dtype],
+            BLOCK_KEY_DIM=next_power_of_2(key_dim, minimum=16),
+            BLOCK_VALUE_DIM=next_power_of_2(value_dim, minimum=16),
+            BLOCK_PAIRS=tile.pairs,
+            BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
-            num_stages=_STAGES,
-            maxnreg=ALL_REGISTERS,
+            num_stages=_NUM_STAGES,
+            maxnreg=MAX_REGISTERS,
         )
-        if stretches:
-            stretches.merge(device, out, totals, sinks, batch)
+        if splits:
+            splits.merge(device, out, lse=lse, sinks=sinks, batch=batch)
 
 
-def _tiles(
-    device: Device, dtype: torch.dtype, cached: torch.dtype, width: int
-) -> tuple[Tile, Tile]:
-    """For decode and for prefill. No property of a batch may enter into this."""
-    if width > _WIDEST_HEAD:
-        raise ConfigError(f"head size: the triton kernels go up to {_WIDEST_HEAD}, got {width}")
-    size = padded(width, 64)
+def _choose_tiles(
+    device: TritonDevice, dtype: torch.dtype, cache_dtype: torch.dtype, head_dim: int
+) -> tuple[AttentionTile, AttentionTile]:
+    """Return the tiles for decode and for prefill. They must not depend on the batch."""
+    if head_dim > _MAX_HEAD_DIM:
+        raise ConfigError(f"head size: the triton kernels go up to {_MAX_HEAD_DIM}, got {head_dim}")
+    size = next_power_of_2(head_dim, minimum=64)
     if dtype == torch.float32:
         return _FLOAT32_TILES[size], _FLOAT32_TILES[size]
     decode = _DECODE_TILES[size]
-    prefill = (_PREFILL_TILES if device.roomy else _SMALL_PREFILL_TILES)[size]
-    if cached.itemsize != dtype.itemsize:  # rows pass through registers as float32
+    prefill = _PREFILL_TILES[size] if device.has_large_shared_memory else _SMALL_PREFILL_TILES[size]
+    if cache_dtype.itemsize != dtype.itemsize:  # rows pass through registers as float32
         return decode.halved(), prefill.halved()
     return decode, prefill
 
 
 @triton.jit
-def _first_seen(position: tl.tensor, window: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+def _first_visible(position: tl.tensor, window: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     return tl.maximum(position - window + 1, position - position % chunk)
 
 
 @triton.jit
-def _read_keys(
+def _attend_range(
     query: tl.tensor,
-    keys: Cache,
-    values: Cache,
-    owner: tl.tuple,  # the seat and the head
-    sight: tl.tuple,  # the tile's lowest row, and each pair's first and stop
+    keys: CacheArgs,
+    values: CacheArgs,
+    req_slot: tl.tensor,
+    kv_head: tl.tensor,
+    bounds: tl.tuple,  # the tile's first visible row, and each pair's range of visible rows
+    scale: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
-    WIDTHS: tl.constexpr,
-    PADDED: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_VALUE_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """The running softmax over rows [begin, end)."""
-    seat, head = owner
-    lowest, first, stop = sight
-    so_far = begin_softmax(query.shape[0], PADDED[1])
-    for base in range(begin, end, KEYS):
-        at = base + tl.arange(0, KEYS)
-        held = (at >= lowest) & (at < end)
-        place = locate(keys, seat, at, held)
-        key = read_rows(keys, place, head, held, 0, WIDTHS[0], PADDED[0])
-        products = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
-        seen = (at[None, :] >= first[:, None]) & (at[None, :] < stop[:, None])
-        value = read_rows(values, place, head, held, 0, WIDTHS[1], PADDED[1])
-        so_far = extend_softmax(so_far, products, scale, seen, value.to(query.dtype))
-    return so_far
+    """Return the softmax state over cache rows [begin, end)."""
+    tile_first, pair_first, pair_end = bounds
+    state = init_softmax(query.shape[0], BLOCK_VALUE_DIM)
+    for first_row in range(begin, end, BLOCK_KEYS):
+        rows = first_row + tl.arange(0, BLOCK_KEYS)
+        row_mask = (rows >= tile_first) & (rows < end)
+        location = locate(keys, req_slot, rows, row_mask)
+        key = load_cache_rows(keys, location, kv_head, row_mask, KEY_DIM, query.shape[1])
+        qk = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+        visible = (rows[None, :] >= pair_first[:, None]) & (rows[None, :] < pair_end[:, None])
+        value = load_cache_rows(values, location, kv_head, row_mask, VALUE_DIM, BLOCK_VALUE_DIM)
+        state = update_softmax(state, qk, scale, visible, value.to(query.dtype))
+    return state
 
 
-@triton.jit(do_not_specialize=[*SEQUENCE_ARGUMENTS, "sinks", "window", "chunk"])
+@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "sinks", "window", "chunk"])
 def _attend(
     out: tl.tuple,
-    totals: tl.tensor | None,
+    lse: tl.tensor | None,
     queries: tl.tuple,
-    keys: Cache,
-    values: Cache,
+    keys: CacheArgs,
+    values: CacheArgs,
     sinks: tl.tensor | None,
-    stretches: Stretches | None,  # in decode
+    splits: KVSplits | None,  # None in the prefill variant
     positions: tl.tensor,
-    starts: tl.tensor,
-    seats: tl.tensor,
-    sequences: tl.tensor,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    num_seqs: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     chunk: tl.tensor,
-    WIDTHS: tl.constexpr,  # of a key and of a value
-    PADDED: tl.constexpr,
-    SHARING: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    PAIRS: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_KEY_DIM: tl.constexpr,
+    BLOCK_VALUE_DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    start, length, seat, first_pair, idle = find_tile(
-        starts, seats, sequences, SHARING, PAIRS, stretches is not None
+    query_start, query_len, req_slot, first_pair, is_idle = find_tile(
+        query_start_loc, req_slots, num_seqs, QUERIES_PER_KV, BLOCK_PAIRS, splits is not None
     )
-    if idle:
+    if is_idle:
         return
 
-    head = tl.program_id(1).to(tl.int64)
-    pairs = first_pair + tl.arange(0, PAIRS)
-    is_pair, steps = pairs < length * SHARING, pairs // SHARING
-    tokens, heads = start + steps, head * SHARING + pairs % SHARING
-    query_rows = queries[0] + tokens * queries[1] + heads * queries[2]
-    query = load_rows(query_rows, is_pair, WIDTHS[0], PADDED[0]).to(ELEMENT)
+    kv_head = tl.program_id(1).to(tl.int64)
+    pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
+    pair_mask = pairs < query_len * QUERIES_PER_KV
+    token_offsets = pairs // QUERIES_PER_KV
+    tokens = query_start + token_offsets
+    heads = kv_head * QUERIES_PER_KV + pairs % QUERIES_PER_KV
+    query_ptrs = queries[0] + tokens * queries[1] + heads * queries[2]
+    query = load_rows(query_ptrs, pair_mask, KEY_DIM, BLOCK_KEY_DIM).to(DTYPE)
 
-    # Each pair sees rows [first, stop); the tile as a whole sees [lowest, end).
-    origin = tl.load(positions + start)
-    first, stop = _first_seen(origin + steps, window, chunk), held_before(keys, origin + steps + 1)
-    lowest = _first_seen(origin + first_pair // SHARING, window, chunk)
-    end = held_before(keys, origin + tl.minimum((first_pair + PAIRS - 1) // SHARING + 1, length))
+    # Each pair sees rows [pair_first, pair_end), and the whole tile sees [tile_first, end).
+    first_position = tl.load(positions + query_start)
+    pair_first = _first_visible(first_position + token_offsets, window, chunk)
+    pair_end = local_seq_len(keys, first_position + token_offsets + 1)
+    tile_first = _first_visible(first_position + first_pair // QUERIES_PER_KV, window, chunk)
+    end_offset = tl.minimum((first_pair + BLOCK_PAIRS - 1) // QUERIES_PER_KV + 1, query_len)
+    end = local_seq_len(keys, first_position + end_offset)
+    begin = tile_first // BLOCK_KEYS * BLOCK_KEYS
+    bounds = (tile_first, pair_first, pair_end)
 
-    owner, sight, begin = (seat, head), (lowest, first, stop), lowest // KEYS * KEYS
-    if stretches is None:
-        so_far = _read_keys(
-            query, keys, values, owner, sight, begin, end, scale, WIDTHS, PADDED, KEYS
+    if splits is None:
+        state = _attend_range(
+            query,
+            keys,
+            values,
+            req_slot,
+            kv_head,
+            bounds,
+            scale,
+            begin=begin,
+            end=end,
+            KEY_DIM=KEY_DIM,
+            VALUE_DIM=VALUE_DIM,
+            BLOCK_VALUE_DIM=BLOCK_VALUE_DIM,
+            BLOCK_KEYS=BLOCK_KEYS,
         )
-        head_count = tl.num_programs(1) * SHARING
-        finish_softmax(so_far, out, totals, sinks, (tokens, heads, is_pair), head_count, WIDTHS[1])
+        num_heads = tl.num_programs(1) * QUERIES_PER_KV
+        store_output(state, out, lse, sinks, (tokens, heads, pair_mask), num_heads, VALUE_DIM)
     else:
-        sequence = decoded_sequence(SHARING, PAIRS)
-        size, count = cut(stretches, end - begin, KEYS)
-        note_count(stretches, sequence, count, first_pair == 0)
-        for stretch in range(tl.program_id(2), count, tl.num_programs(2)):
-            low = begin + stretch * size
-            high = tl.minimum(low + size, end)
-            so_far = _read_keys(
-                query, keys, values, owner, sight, low, high, scale, WIDTHS, PADDED, KEYS
+        seq = decode_seq_index(QUERIES_PER_KV, BLOCK_PAIRS)
+        split_len, num_splits = plan_splits(splits, end - begin, BLOCK_KEYS)
+        store_num_splits(splits, seq, num_splits, is_first_tile=first_pair == 0)
+        for split in range(tl.program_id(2), num_splits, tl.num_programs(2)):
+            split_begin = begin + split * split_len
+            split_end = tl.minimum(split_begin + split_len, end)
+            state = _attend_range(
+                query,
+                keys,
+                values,
+                req_slot,
+                kv_head,
+                bounds,
+                scale,
+                begin=split_begin,
+                end=split_end,
+                KEY_DIM=KEY_DIM,
+                VALUE_DIM=VALUE_DIM,
+                BLOCK_VALUE_DIM=BLOCK_VALUE_DIM,
+                BLOCK_KEYS=BLOCK_KEYS,
             )
-            leave_stretch(stretches, sequence, stretch, so_far, heads, is_pair)
+            store_split(splits, seq, split, state, heads, pair_mask)

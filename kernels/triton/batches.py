@@ -1,8 +1,11 @@
-"""How the sequences of a mixed batch are dealt to programs, with no read by the host.
+"""How the sequences of a mixed batch are assigned to programs, without a read by the host.
 
-An op has two forms, and a sequence's own length picks one: decode for one token, prefill for more.
-Each form is launched over the whole batch, and leaves the other's sequences alone. A token counts
-as SHARING pairs, such as its query heads, and a program takes a tile of one sequence's pairs.
+An op has two variants, and a sequence's query length picks one: decode for one token, and prefill
+for more. Each variant is launched over the whole batch, and skips the sequences of the other.
+
+A sequence's work is counted in pairs of a token and a query head, PAIRS_PER_TOKEN for each token.
+A program takes a tile of BLOCK_PAIRS consecutive pairs of one sequence. An op that does not tile
+over heads has one pair per token.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -18,60 +21,86 @@ import triton
 import triton.language as tl
 
 from ..interface import ForwardBatch
-from .device import Device, dense
+from .device import TritonDevice, ceil_div, require_contiguous
 
-# The kernels' names for `sequence_arguments`. They are slices, whose alignment varies.
-SEQUENCE_ARGUMENTS = ("positions", "starts", "seats", "sequences")
-
-
-def sequence_arguments(batch: ForwardBatch) -> tuple[Tensor, Tensor, Tensor, int]:
-    tensors = dense(batch.positions), dense(batch.query_start_loc), dense(batch.req_slots)
-    return *tensors, len(batch.req_slots)
+# For `do_not_specialize`. The tensors are slices, so their alignment changes from step to step.
+BATCH_ARGUMENTS = ("positions", "query_start_loc", "req_slots", "num_seqs")
 
 
-def forms(device: Device, batch: ForwardBatch, *layer: Hashable) -> tuple[bool, ...]:
-    """DECODE for each launch. The first call for a kind of layer has both, to compile them."""
-    kinds = ((x.dtype, x.shape[1:], x.stride()) if isinstance(x, Tensor) else x for x in layer)
-    return (True, False) if device.first_use(*kinds) or batch.max_query_len > 1 else (True,)
+def batch_arguments(batch: ForwardBatch) -> dict[str, Tensor | int]:
+    """Return the kernel arguments that BATCH_ARGUMENTS names."""
+    return {
+        "positions": require_contiguous(batch.positions),
+        "query_start_loc": require_contiguous(batch.query_start_loc),
+        "req_slots": require_contiguous(batch.req_slots),
+        "num_seqs": len(batch.req_slots),
+    }
 
 
-def tile_count(batch: ForwardBatch, sharing: int, pairs: int, decode: bool) -> int:
-    """The first dimension of a grid whose programs call `find_tile`."""
-    if decode:
-        return len(batch.req_slots) * -(-sharing // pairs)
-    return len(batch.positions) * sharing // pairs + len(batch.req_slots)
+def variants_to_launch(
+    device: TritonDevice, batch: ForwardBatch, layer_key: tuple[Hashable, ...]
+) -> tuple[bool, ...]:
+    """Return `is_decode` for each launch that the batch needs.
+
+    `layer_key` holds whatever the compiled kernel depends on. The first call with a new key
+    launches both variants, so that both are compiled.
+    """
+    key = ((x.dtype, x.shape[1:], x.stride()) if isinstance(x, Tensor) else x for x in layer_key)
+    if device.is_first_use(*key) or batch.max_query_len > 1:
+        return True, False
+    return (True,)
+
+
+def count_tiles(
+    batch: ForwardBatch, pairs_per_token: int, block_pairs: int, is_decode: bool
+) -> int:
+    """Return the first dimension of a grid whose programs call `find_tile`."""
+    num_seqs = len(batch.req_slots)
+    if is_decode:
+        return num_seqs * ceil_div(pairs_per_token, block_pairs)
+    return len(batch.positions) * pairs_per_token // block_pairs + num_seqs
 
 
 @triton.jit
-def decoded_sequence(SHARING: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
-    return tl.program_id(0) // ((SHARING + PAIRS - 1) // PAIRS)
+def decode_seq_index(PAIRS_PER_TOKEN: tl.constexpr, BLOCK_PAIRS: tl.constexpr) -> tl.tensor:
+    """Return the index of this program's sequence, in the decode variant."""
+    return tl.program_id(0) // ((PAIRS_PER_TOKEN + BLOCK_PAIRS - 1) // BLOCK_PAIRS)
 
 
 @triton.jit
 def find_tile(
-    starts: tl.tensor,
-    seats: tl.tensor,
-    sequences: tl.tensor,
-    SHARING: tl.constexpr,
-    PAIRS: tl.constexpr,
-    DECODE: tl.constexpr,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    num_seqs: tl.tensor,
+    PAIRS_PER_TOKEN: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    IS_DECODE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Its sequence's first token, length and seat; its first pair there; and whether it is idle."""
-    if DECODE:
-        sequence = decoded_sequence(SHARING, PAIRS)
-        tile = tl.program_id(0) % ((SHARING + PAIRS - 1) // PAIRS)
+    """Find this program's tile.
+
+    Returns its sequence's first token, query length and request slot, the tile's first pair within
+    that sequence, and whether the program has nothing to do.
+    """
+    if IS_DECODE:
+        seq = decode_seq_index(PAIRS_PER_TOKEN, BLOCK_PAIRS)
+        tile = tl.program_id(0) % ((PAIRS_PER_TOKEN + BLOCK_PAIRS - 1) // BLOCK_PAIRS)
     else:
-        # Sequence s has the programs from starts[s] * SHARING // PAIRS + s on, of which at most
-        # one is spare. Late tiles of attention read the most keys, so they start first.
+        # Late tiles of attention read the most keys, so the order is reversed to start them first.
         program = tl.num_programs(0) - 1 - tl.program_id(0)
-        sequence, beyond = 0, sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = tl.load(starts + middle) * SHARING // PAIRS + middle <= program
-            sequence = tl.where(reached, middle, sequence)
-            beyond = tl.where(reached, beyond, middle)
-        tile = program - tl.load(starts + sequence) * SHARING // PAIRS - sequence
-    start, seat = tl.load(starts + sequence), tl.load(seats + sequence)
-    length = tl.load(starts + sequence + 1) - start
-    idle = (seat < 0) | ((length == 1) != DECODE) | (tile * PAIRS >= length * SHARING)
-    return start.to(tl.int64), length, seat.to(tl.int64), tile * PAIRS, idle
+        # Sequence s owns the programs from query_start_loc[s] * PAIRS_PER_TOKEN // BLOCK_PAIRS + s
+        # on, of which at most one is spare. Bisection finds this program's sequence.
+        seq = 0
+        upper = num_seqs
+        while upper - seq > 1:
+            middle = (seq + upper) // 2
+            earlier_tiles = tl.load(query_start_loc + middle) * PAIRS_PER_TOKEN // BLOCK_PAIRS
+            is_reached = earlier_tiles + middle <= program
+            seq = tl.where(is_reached, middle, seq)
+            upper = tl.where(is_reached, upper, middle)
+        tile = program - tl.load(query_start_loc + seq) * PAIRS_PER_TOKEN // BLOCK_PAIRS - seq
+    query_start = tl.load(query_start_loc + seq)
+    req_slot = tl.load(req_slots + seq)
+    query_len = tl.load(query_start_loc + seq + 1) - query_start
+    is_skipped = (req_slot < 0) | ((query_len == 1) != IS_DECODE)
+    is_idle = is_skipped | (tile * BLOCK_PAIRS >= query_len * PAIRS_PER_TOKEN)
+    return query_start.to(tl.int64), query_len, req_slot.to(tl.int64), tile * BLOCK_PAIRS, is_idle

@@ -1,7 +1,7 @@
-"""Floats, by bit operations.
+"""Conversions between floating-point formats, done with bit operations.
 
-An A100 has no instruction for 8-bit and 4-bit ones and the interpreter's casts round wrongly, so
-this way every GPU runs the code that was tested.
+An A100 has no instructions for 8-bit and 4-bit floats, and the interpreter's casts round wrongly.
+With bit operations, every GPU runs the code that the interpreter tested.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -14,55 +14,59 @@ import triton.language as tl
 
 from .. import fp8
 
-_LARGEST = tl.constexpr(fp8.E4M3_MAX)
-_SMALLEST_SCALE = tl.constexpr(fp8.MIN_SCALE)
+_E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
+_MIN_SCALE = tl.constexpr(fp8.MIN_SCALE)
 
 
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Placed in a float16, a code reads as its value / 2**8, subnormal or not."""
+    """Decode fp8 codes to float32."""
+    # Placed in a float16, a code reads as its value / 2**8, even if it is subnormal.
     wide = codes.to(tl.uint16)
     magnitude = (wide & 0x7F) << 7
-    bits = tl.where(magnitude == 0x3F80, 0x7E00, magnitude | ((wide & 0x80) << 8))
+    is_nan = magnitude == 0x3F80
+    bits = tl.where(is_nan, 0x7E00, magnitude | ((wide & 0x80) << 8))
     return (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0).to(tl.float32)
 
 
 @triton.jit
 def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    """[n, 2 * m] from bytes [n, m]. Placed in a float16, a code reads as its value / 2**14."""
-    halves = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
-    bits = ((halves & 7) << 9) | ((halves & 8) << 12)
+    """Decode bytes [n, m], each of two fp4 codes, to float32 [n, 2 * m]."""
+    nibbles = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
+    # Placed in a float16, a code reads as its value / 2**14.
+    bits = ((nibbles & 7) << 9) | ((nibbles & 8) << 12)
     return (bits.to(tl.float16, bitcast=True) * 16384.0).to(tl.float32)
 
 
 @triton.jit
 def from_e8m0(codes: tl.tensor) -> tl.tensor:
-    """2 ** (code - 127), which for code 0 is a subnormal float32."""
+    """Decode exponents to 2 ** (code - 127), which for code 0 is a subnormal float32."""
     return tl.maximum(codes.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def quantise(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `fp8.quantise`, for float32 [n, m]: the codes, and scales [n, 1]."""
-    # Magnitudes order as their bits do, and then NaN is the largest rather than ignored.
-    largest = tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)[:, None]
-    scales = tl.div_rn(largest.to(tl.float32, bitcast=True), _LARGEST)
-    scales = tl.where(scales < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
+    """Quantise float32 [n, m] as `fp8.quantise` does. Returns the codes, and scales [n, 1]."""
+    # Magnitudes have the order of their bits. Compared that way, NaN wins instead of being ignored.
+    max_bits = tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)[:, None]
+    scales = tl.div_rn(max_bits.to(tl.float32, bitcast=True), _E4M3_MAX)
+    scales = tl.where(scales < _MIN_SCALE, _MIN_SCALE, scales)
     scaled = tl.div_rn(rows, tl.broadcast_to(scales, rows.shape))
 
-    magnitude = tl.minimum(tl.abs(scaled), _LARGEST)
+    magnitude = tl.minimum(tl.abs(scaled), _E4M3_MAX)
     bits = magnitude.to(tl.int32, bitcast=True)
-    # Drop 20 bits, to nearest even, and move the exponent's bias from 127 to 7.
+    # Drop 20 bits, rounding to nearest even, and move the exponent's bias from 127 to 7.
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    # The last place of 2**14 is 2**-9, the step between subnormals, so the addition rounds.
+    # The last bit of 2**14 is worth 2**-9, the step between subnormals, so this addition rounds.
     subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15
-    codes = tl.where(scaled != scaled, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
+    is_nan = scaled != scaled
+    codes = tl.where(is_nan, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
     sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
     return (codes | sign).to(tl.uint8), scales
 
 
 @triton.jit
-def rank_of(scores: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the order of the scores. Both zeros get the same one."""
+def to_sort_key(scores: tl.tensor) -> tl.tensor:
+    """Map float32 scores to uint32 keys of the same order. Both zeros get the same key."""
     bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
     return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)

@@ -1,4 +1,4 @@
-"""Norm, RoPE and the write to the cache in one launch, which reads each head once."""
+"""QK norm, RoPE and the KV cache write, fused in one launch that reads each head once."""
 
 # Triton unwraps constants in ways that its annotations do not allow.
 # pyright: reportArgumentType=false
@@ -12,111 +12,154 @@ import triton.language as tl
 
 from ..interface import ForwardBatch, PagedCache
 from ..parameters import QKNorms, RopeArgs
-from .device import Device, dense, strided
-from .pages import Cache, write_heads
+from .device import TritonDevice, ceil_div, require_contiguous, with_strides
+from .pages import CacheArgs, store_heads
 from .rowwise import HeadTiles
 
 
 def qk_norm_rope_store(
-    device: Device,
+    device: TritonDevice,
     x: Tensor,
     keys: PagedCache,
     values: PagedCache,
     batch: ForwardBatch,
     norms: QKNorms | None,
-    turn: RopeArgs | None,
+    rope: RopeArgs | None,
 ) -> None:
-    """A program takes some of one token's queries, or of its keys, or of its values."""
-    (tokens, heads, width), kv_heads = x.shape, keys.data.shape[1]
-    tiles = HeadTiles.cover(tokens, kv_heads, width)
-    rows = tiles.constants["TILE"][0]
-    queries = heads - 2 * kv_heads
-    query_tiles = -(-queries // rows) if norms or turn else 0
+    """Launch one program for each tile of a token's query heads, key heads and value heads."""
+    num_tokens, num_heads, head_dim = x.shape
+    num_kv_heads = keys.data.shape[1]
+    num_query_heads = num_heads - 2 * num_kv_heads
+    kv_tiles = HeadTiles.cover(num_tokens, num_kv_heads, head_dim)
+    num_query_tiles = 0
+    if norms or rope:
+        num_query_tiles = ceil_div(num_query_heads, kv_tiles.constants["BLOCK_HEADS"])
+    query_norm = None
+    key_norm = None
+    if norms:
+        query_norm = (require_contiguous(norms.query_gain), float(norms.epsilon))
+        key_norm = (require_contiguous(norms.key_gain), float(norms.epsilon))
     device.launch(
-        _enter_heads,
-        (tokens, query_tiles + 2 * tiles.grid[1]),
-        *(strided(x), Cache.of(keys), Cache.of(values)),
-        norms and (dense(norms.query_gain), float(norms.epsilon)),
-        norms and (dense(norms.key_gain), float(norms.epsilon)),
-        *(turn and strided(turn.cos_sin), dense(batch.positions), dense(batch.token_req_slots)),
-        QUERIES=(queries, query_tiles),
-        TURN=turn and (turn.cos_sin.shape[2], turn.interleaved, turn.rotate_keys),
-        **tiles.constants,
+        _qk_norm_rope_store,
+        (num_tokens, num_query_tiles + 2 * kv_tiles.grid[1]),
+        x=with_strides(x),
+        keys=CacheArgs.of(keys),
+        values=CacheArgs.of(values),
+        query_norm=query_norm,
+        key_norm=key_norm,
+        cos_sin=with_strides(rope.cos_sin) if rope else None,
+        positions=require_contiguous(batch.positions),
+        token_req_slots=require_contiguous(batch.token_req_slots),
+        NUM_QUERY_HEADS=num_query_heads,
+        NUM_QUERY_TILES=num_query_tiles,
+        ROPE_PAIRS=rope.cos_sin.shape[2] if rope else 0,
+        INTERLEAVED=rope.interleaved if rope else False,
+        ROTATE_KEYS=rope.rotate_keys if rope else False,
+        **kv_tiles.constants,
     )
 
 
 @triton.jit
-def _prepared(
-    rows: tl.tensor,
-    exists: tl.tensor,
-    norm: tl.tuple | None,
-    angles: tl.tuple | None,
-    position: tl.tensor,
-    TURN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+def _load_heads(
+    head_ptrs: tl.tensor,
+    head_mask: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    norm: tl.tuple | None = None,
+    cos_sin: tl.tuple | None = None,
+    position: tl.tensor | None = None,
+    ROPE_PAIRS: tl.constexpr = 0,
+    INTERLEAVED: tl.constexpr = False,
 ) -> tl.tensor:
-    """float32 [n, PADDED] from pointers [n, 1]. A value's partner in RoPE is loaded beside it."""
-    columns = tl.arange(0, PADDED)[None, :]
-    values = tl.load(rows + columns, exists & (columns < WIDTH), 0.0).to(tl.float32)
+    """Load float32 [n, BLOCK_DIM] from pointers [n, 1], with the norm and RoPE that are given."""
+    columns = tl.arange(0, BLOCK_DIM)[None, :]
+    values = tl.load(head_ptrs + columns, head_mask & (columns < HEAD_DIM), 0.0).to(tl.float32)
     scale = 1.0
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + norm[1])[:, None]
-        values = values * scale * tl.load(norm[0] + columns, columns < WIDTH, 0.0)
-    if angles is not None:
-        turns = columns < 2 * TURN[0]
-        if TURN[1]:
-            pairs, second, partners = columns // 2, columns % 2 == 1, columns ^ 1
+        scale = tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + norm[1])[:, None]
+        values = values * scale * tl.load(norm[0] + columns, columns < HEAD_DIM, 0.0)
+    if cos_sin is not None and position is not None:
+        # Each value's partner in the rotation is loaded a second time, beside it.
+        is_rotated = columns < 2 * ROPE_PAIRS
+        if INTERLEAVED:
+            pairs = columns // 2
+            is_second = columns % 2 == 1
+            partner_columns = columns ^ 1
         else:
-            pairs, second = columns % TURN[0], columns >= TURN[0]
-            partners = tl.where(second, pairs, pairs + TURN[0])
-        others = tl.load(rows + partners, exists & turns, 0.0).to(tl.float32)
+            pairs = columns % ROPE_PAIRS
+            is_second = columns >= ROPE_PAIRS
+            partner_columns = tl.where(is_second, pairs, pairs + ROPE_PAIRS)
+        partners = tl.load(head_ptrs + partner_columns, head_mask & is_rotated, 0.0).to(tl.float32)
         if norm is not None:
-            others = others * scale * tl.load(norm[0] + partners, turns, 0.0)
-        own = angles[0] + position.to(tl.int64) * angles[1] + pairs
-        cos, sin = tl.load(own, turns, 1.0), tl.load(own + angles[2], turns, 0.0)
-        values = values * cos + others * tl.where(second, sin, -sin)
+            partners = partners * scale * tl.load(norm[0] + partner_columns, is_rotated, 0.0)
+        cos_ptrs = cos_sin[0] + position.to(tl.int64) * cos_sin[1] + pairs
+        cos = tl.load(cos_ptrs, is_rotated, 1.0)
+        sin = tl.load(cos_ptrs + cos_sin[2], is_rotated, 0.0)
+        values = values * cos + partners * tl.where(is_second, sin, -sin)
     return values
 
 
-@triton.jit(do_not_specialize=["positions", "seats"])
-def _enter_heads(
+@triton.jit(do_not_specialize=["positions", "token_req_slots"])
+def _qk_norm_rope_store(
     x: tl.tuple,
-    keys: Cache,
-    values: Cache,
+    keys: CacheArgs,
+    values: CacheArgs,
     query_norm: tl.tuple | None,  # gain and epsilon
     key_norm: tl.tuple | None,
-    angles: tl.tuple | None,
+    cos_sin: tl.tuple | None,
     positions: tl.tensor,
-    seats: tl.tensor,
-    QUERIES: tl.constexpr,  # their heads, and their tiles
-    TURN: tl.constexpr,  # pairs, whether they are interleaved, and whether keys turn
-    SHAPE: tl.constexpr,  # of a token's keys
-    TILE: tl.constexpr,
+    token_req_slots: tl.tensor,
+    NUM_QUERY_HEADS: tl.constexpr,
+    NUM_QUERY_TILES: tl.constexpr,
+    ROPE_PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROTATE_KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,  # KV heads
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1) - QUERIES[1]
-    seat, position = tl.load(seats + token).to(tl.int64), tl.load(positions + token)
-    if seat < 0:
+    token = tl.program_id(0).to(tl.int64)
+    kv_tile = tl.program_id(1) - NUM_QUERY_TILES  # negative for a tile of queries
+    req_slot = tl.load(token_req_slots + token).to(tl.int64)
+    position = tl.load(positions + token)
+    if req_slot < 0:
         return
-    KEY_TILES: tl.constexpr = (SHAPE[0] + TILE[0] - 1) // TILE[0]
-    own, lanes = x[0] + token * x[1], tl.arange(0, TILE[0])[:, None].to(tl.int64)
-    if tile < 0:
-        heads = tl.program_id(1) * TILE[0] + lanes
-        rows, exists = own + heads * x[2], heads < QUERIES[0]
-        result = _prepared(rows, exists, query_norm, angles, position, TURN, SHAPE[1], TILE[1])
-        columns = tl.arange(0, TILE[1])[None, :]
-        tl.debug_barrier()
-        tl.store(rows + columns, result, exists & (columns < SHAPE[1]))
-    elif tile < KEY_TILES:
-        heads = tile * TILE[0] + lanes
-        rows, exists = own + (QUERIES[0] + heads) * x[2], heads < SHAPE[0]
-        if TURN is not None and TURN[2]:
-            result = _prepared(rows, exists, key_norm, angles, position, TURN, SHAPE[1], TILE[1])
+    NUM_KEY_TILES: tl.constexpr = (NUM_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token_ptr = x[0] + token * x[1]
+    tile_heads = tl.arange(0, BLOCK_HEADS)[:, None].to(tl.int64)
+    if kv_tile < 0:
+        heads = tl.program_id(1) * BLOCK_HEADS + tile_heads
+        ptrs = token_ptr + heads * x[2]
+        mask = heads < NUM_QUERY_HEADS
+        result = _load_heads(
+            ptrs, mask, HEAD_DIM, BLOCK_DIM, query_norm, cos_sin, position, ROPE_PAIRS, INTERLEAVED
+        )
+        columns = tl.arange(0, BLOCK_DIM)[None, :]
+        tl.debug_barrier()  # queries are written in place
+        tl.store(ptrs + columns, result, mask & (columns < HEAD_DIM))
+    elif kv_tile < NUM_KEY_TILES:
+        heads = kv_tile * BLOCK_HEADS + tile_heads
+        ptrs = token_ptr + (NUM_QUERY_HEADS + heads) * x[2]
+        mask = heads < NUM_HEADS
+        if ROTATE_KEYS:
+            result = _load_heads(
+                ptrs,
+                mask,
+                HEAD_DIM,
+                BLOCK_DIM,
+                key_norm,
+                cos_sin,
+                position,
+                ROPE_PAIRS,
+                INTERLEAVED,
+            )
         else:
-            result = _prepared(rows, exists, key_norm, None, position, None, SHAPE[1], TILE[1])
-        write_heads(keys, seat, position, heads, result, SHAPE)
+            result = _load_heads(ptrs, mask, HEAD_DIM, BLOCK_DIM, key_norm)
+        store_heads(keys, req_slot, position, heads, result, NUM_HEADS, HEAD_DIM)
     else:
-        heads = (tile - KEY_TILES) * TILE[0] + lanes
-        rows, exists = own + (QUERIES[0] + SHAPE[0] + heads) * x[2], heads < SHAPE[0]
-        result = _prepared(rows, exists, None, None, position, None, SHAPE[1], TILE[1])
-        write_heads(values, seat, position, heads, result, SHAPE)
+        heads = (kv_tile - NUM_KEY_TILES) * BLOCK_HEADS + tile_heads
+        ptrs = token_ptr + (NUM_QUERY_HEADS + NUM_HEADS + heads) * x[2]
+        mask = heads < NUM_HEADS
+        result = _load_heads(ptrs, mask, HEAD_DIM, BLOCK_DIM)
+        store_heads(values, req_slot, position, heads, result, NUM_HEADS, HEAD_DIM)

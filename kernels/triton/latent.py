@@ -1,7 +1,7 @@
-"""Latent attention. A row is read once for a tile of heads, and serves as key and as value.
+"""Multi-head latent attention (MLA). A tile of heads reads a row once, as key and as value.
 
-With a selection each token has rows of its own, so a tile then holds the heads of only one token,
-and walks that token's pools instead of the whole cache.
+In sparse attention, each token has selected its own pools of rows. A tile then holds the heads of
+only one token, and walks that token's pools instead of the whole cache.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -18,214 +18,260 @@ import triton.language as tl
 from ...core.errors import ConfigError
 from ..interface import ForwardBatch, PagedCache
 from ..parameters import SparseSelection
-from .attention import Tile
+from .attention import AttentionTile
 from .batches import (
-    SEQUENCE_ARGUMENTS,
-    decoded_sequence,
+    BATCH_ARGUMENTS,
+    batch_arguments,
+    count_tiles,
+    decode_seq_index,
     find_tile,
-    forms,
-    sequence_arguments,
-    tile_count,
+    variants_to_launch,
 )
-from .device import ALL_REGISTERS, ELEMENTS, Device, padded, strided
-from .pages import Cache, held_before, holds, load_rows, locate, read_rows
+from .device import (
+    MAX_REGISTERS,
+    TRITON_DTYPES,
+    TritonDevice,
+    ceil_div,
+    next_power_of_2,
+    with_strides,
+)
+from .pages import CacheArgs, is_local, load_cache_rows, load_rows, local_seq_len, locate
 from .softmax import (
-    Stretches,
-    begin_softmax,
-    cut,
-    extend_softmax,
-    finish_softmax,
-    leave_stretch,
-    note_count,
+    KVSplits,
+    init_softmax,
+    plan_splits,
+    store_num_splits,
+    store_output,
+    store_split,
+    update_softmax,
 )
 
-_WIDEST = (512, 64)
-# They were chosen to fit the smallest shared memory and not to spill, not by timing.
-_DECODE_TILE, _PREFILL_TILE, _SMALL_TILE = Tile(16, 32, 8), Tile(32, 16, 8), Tile(16, 16, 8)
+_MAX_LATENT_DIM = 512
+_MAX_ROPE_DIM = 64
+# The tiles were chosen to fit the smallest shared memory and not to spill, not by timing.
+_DECODE_TILE = AttentionTile(pairs=16, keys=32, warps=8)
+_PREFILL_TILE = AttentionTile(pairs=32, keys=16, warps=8)
+_SMALL_TILE = AttentionTile(pairs=16, keys=16, warps=8)
 
 
 def attend_latent(
-    device: Device,
+    device: TritonDevice,
     dtype: torch.dtype,
     out: Tensor,
     queries: Tensor,
-    extra: Tensor | None,
+    rope_queries: Tensor | None,
     latents: PagedCache,
     batch: ForwardBatch,
     scale: float,
     selection: SparseSelection | None,
-    totals: Tensor | None,
+    lse: Tensor | None,
 ) -> None:
-    """As `Ops.attend_latent`. The factors of both products are rounded to `dtype`."""
-    _, heads, width = queries.shape
-    widths = width, 0 if extra is None else extra.shape[2]
-    if widths[0] > _WIDEST[0] or widths[1] > _WIDEST[1]:
+    """Launch `Ops.attend_latent`. The operands of both matrix products are rounded to `dtype`."""
+    _, num_heads, latent_dim = queries.shape
+    rope_dim = 0 if rope_queries is None else rope_queries.shape[2]
+    if latent_dim > _MAX_LATENT_DIM or rope_dim > _MAX_ROPE_DIM:
         raise ConfigError(
-            f"latent size: the triton kernels go up to {_WIDEST[0]} + {_WIDEST[1]}, "
-            f"got {widths[0]} + {widths[1]}"
+            f"latent size: the triton kernels go up to {_MAX_LATENT_DIM} + {_MAX_ROPE_DIM}, "
+            f"got {latent_dim} + {rope_dim}"
         )
-    pools = None if selection is None else selection.pools
-    layer = out, queries, extra, latents.data, pools, totals
-    for decode in forms(device, batch, attend_latent, *layer):
+    pools = selection.pools if selection else None
+    layer_key = (attend_latent, out, queries, rope_queries, latents.data, pools, lse)
+    for is_decode in variants_to_launch(device, batch, layer_key):
         if dtype.itemsize != 2 or latents.data.element_size() != 2:
             tile = _SMALL_TILE  # rows pass through registers as float32
+        elif is_decode or (selection and num_heads <= 16):
+            tile = _DECODE_TILE
         else:
-            tile = _DECODE_TILE if decode or (selection and heads <= 16) else _PREFILL_TILE
-        sharing = heads if pools is None else -(-heads // tile.pairs) * tile.pairs
-        count = tile_count(batch, sharing, tile.pairs, decode)
-        stretches = Stretches.of(device, batch, out) if decode else None
+            tile = _PREFILL_TILE
+        pairs_per_token = ceil_div(num_heads, tile.pairs) * tile.pairs if selection else num_heads
+        num_tiles = count_tiles(batch, pairs_per_token, tile.pairs, is_decode)
+        splits = KVSplits.of(device, batch, out) if is_decode else None
         device.launch(
             _attend_latent,
-            (count, 1, stretches.lanes(device, count) if stretches else 1),
-            *(strided(out), totals, strided(queries), None if extra is None else strided(extra)),
-            *(Cache.of(latents), None if pools is None else strided(pools)),
-            *(stretches, *sequence_arguments(batch), float(scale)),
-            WIDTHS=widths,
-            PADDED=(padded(widths[0], 16), padded(widths[1], 16)),
-            POOLS=selection and (selection.pools.shape[1], selection.pool_size),
-            HEADS=heads,
-            SHARING=sharing,
-            ELEMENT=ELEMENTS[dtype],
-            PAIRS=tile.pairs,
-            KEYS=tile.keys,
+            (num_tiles, 1, splits.programs_per_tile(device, num_tiles) if splits else 1),
+            out=with_strides(out),
+            lse=lse,
+            queries=with_strides(queries),
+            rope_queries=None if rope_queries is None else with_strides(rope_queries),
+            latents=CacheArgs.of(latents),
+            pools=None if pools is None else with_strides(pools),
+            splits=splits,
+            **batch_arguments(batch),
+            scale=float(scale),
+            LATENT_DIM=latent_dim,
+            ROPE_DIM=rope_dim,
+            NUM_HEADS=num_heads,
+            PAIRS_PER_TOKEN=pairs_per_token,
+            NUM_POOLS=selection.pools.shape[1] if selection else 0,
+            POOL_SIZE=selection.pool_size if selection else 0,
+            DTYPE=TRITON_DTYPES[dtype],
+            BLOCK_LATENT_DIM=next_power_of_2(latent_dim, minimum=16),
+            BLOCK_ROPE_DIM=next_power_of_2(rope_dim, minimum=16),
+            BLOCK_PAIRS=tile.pairs,
+            BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=1 if dtype == torch.float32 else 3,
-            maxnreg=ALL_REGISTERS,
+            maxnreg=MAX_REGISTERS,
         )
-        if stretches:
-            stretches.merge(device, out, totals, None, batch)
+        if splits:
+            splits.merge(device, out, lse=lse, sinks=None, batch=batch)
 
 
 @triton.jit
-def _selected(
-    latents: Cache, pools: tl.tensor, position: tl.tensor, at: tl.tensor, POOLS: tl.constexpr
+def _find_selected_rows(
+    latents: CacheArgs,
+    token_pools: tl.tensor,
+    position: tl.tensor,
+    key_ids: tl.tensor,
+    NUM_POOLS: tl.constexpr,
+    POOL_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows of a token's `at`-th keys, which begin with its unfinished pool, and which exist."""
-    choice = at // POOLS[1] - 1
-    pool = tl.load(pools + choice, (choice >= 0) & (choice < POOLS[0]), -1)
-    tokens = tl.where(choice < 0, (position + 1) // POOLS[1], pool) * POOLS[1] + at % POOLS[1]
-    held = (tokens >= 0) & (tokens <= position) & holds(latents, tokens)
-    return held_before(latents, tokens), held
+    """Return the cache rows of some keys of the token at `position`, and their mask.
+
+    A token's keys are numbered from its unfinished pool on, which its selected pools follow.
+    """
+    choice = key_ids // POOL_SIZE - 1
+    selected_pool = tl.load(token_pools + choice, (choice >= 0) & (choice < NUM_POOLS), -1)
+    pool = tl.where(choice < 0, (position + 1) // POOL_SIZE, selected_pool)
+    key_positions = pool * POOL_SIZE + key_ids % POOL_SIZE
+    mask = (key_positions >= 0) & (key_positions <= position) & is_local(latents, key_positions)
+    return local_seq_len(latents, key_positions), mask
 
 
 @triton.jit
-def _read_latents(
+def _attend_latent_range(
     query: tl.tensor,
-    extra_query: tl.tensor | None,
-    latents: Cache,
-    own_pools: tl.tensor | None,
-    sight: tl.tuple,  # the seat, the tile's last position, and the row at which each pair stops
+    rope_query: tl.tensor | None,
+    latents: CacheArgs,
+    token_pools: tl.tensor | None,
+    context: tl.tuple,  # the request slot, the tile's last position, and each pair's end row
+    scale: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
-    WIDTHS: tl.constexpr,
-    PADDED: tl.constexpr,
-    POOLS: tl.constexpr,
-    KEYS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    NUM_POOLS: tl.constexpr,
+    POOL_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """The running softmax over keys [begin, end)."""
-    seat, position, stop = sight
-    so_far = begin_softmax(query.shape[0], PADDED[0])
-    for base in range(begin, end, KEYS):
-        at = base + tl.arange(0, KEYS)
-        if own_pools is None:
-            held, seen = at < end, at[None, :] < stop[:, None]
+    """Return the softmax state over keys [begin, end)."""
+    req_slot, position, pair_end = context
+    state = init_softmax(query.shape[0], query.shape[1])
+    for first_key in range(begin, end, BLOCK_KEYS):
+        key_ids = first_key + tl.arange(0, BLOCK_KEYS)
+        if token_pools is None:
+            rows = key_ids
+            mask = rows < end
+            visible = rows[None, :] < pair_end[:, None]
         else:
-            at, held = _selected(latents, own_pools, position, at, POOLS)
-            seen = held[None, :]
-        place = locate(latents, seat, at, held)
-        latent = read_rows(latents, place, 0, held, 0, WIDTHS[0], PADDED[0]).to(query.dtype)
-        products = tl.dot(query, tl.trans(latent), input_precision="ieee")
-        if extra_query is not None:
-            key = read_rows(latents, place, 0, held, WIDTHS[0], WIDTHS[1], PADDED[1])
-            key = tl.trans(key.to(query.dtype))
-            products = tl.dot(extra_query, key, products, input_precision="ieee")
-        so_far = extend_softmax(so_far, products, scale, seen, latent)
-    return so_far
+            rows, mask = _find_selected_rows(
+                latents, token_pools, position, key_ids, NUM_POOLS, POOL_SIZE
+            )
+            visible = mask[None, :]
+        location = locate(latents, req_slot, rows, mask)
+        latent = load_cache_rows(latents, location, 0, mask, LATENT_DIM, query.shape[1])
+        latent = latent.to(query.dtype)
+        qk = tl.dot(query, tl.trans(latent), input_precision="ieee")
+        if rope_query is not None:
+            rope_key = load_cache_rows(
+                latents, location, 0, mask, ROPE_DIM, rope_query.shape[1], FIRST_COLUMN=LATENT_DIM
+            )
+            qk = tl.dot(rope_query, tl.trans(rope_key.to(query.dtype)), qk, input_precision="ieee")
+        state = update_softmax(state, qk, scale, visible, latent)
+    return state
 
 
-@triton.jit(do_not_specialize=SEQUENCE_ARGUMENTS)
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _attend_latent(
     out: tl.tuple,
-    totals: tl.tensor | None,
+    lse: tl.tensor | None,
     queries: tl.tuple,
-    extra: tl.tuple | None,
-    latents: Cache,
+    rope_queries: tl.tuple | None,
+    latents: CacheArgs,
     pools: tl.tuple | None,
-    stretches: Stretches | None,  # in decode
+    splits: KVSplits | None,  # None in the prefill variant
     positions: tl.tensor,
-    starts: tl.tensor,
-    seats: tl.tensor,
-    sequences: tl.tensor,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    num_seqs: tl.tensor,
     scale: tl.tensor,
-    WIDTHS: tl.constexpr,  # of the latent and of the extra key
-    PADDED: tl.constexpr,
-    POOLS: tl.constexpr,  # how many a token chooses, and their size
-    HEADS: tl.constexpr,
-    SHARING: tl.constexpr,  # HEADS, or with pools, rounded up to whole tiles
-    ELEMENT: tl.constexpr,
-    PAIRS: tl.constexpr,
-    KEYS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    PAIRS_PER_TOKEN: tl.constexpr,  # NUM_HEADS, rounded up to whole tiles if there are pools
+    NUM_POOLS: tl.constexpr,  # that each token has selected
+    POOL_SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_LATENT_DIM: tl.constexpr,
+    BLOCK_ROPE_DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    start, length, seat, first_pair, idle = find_tile(
-        starts, seats, sequences, SHARING, PAIRS, stretches is not None
+    query_start, query_len, req_slot, first_pair, is_idle = find_tile(
+        query_start_loc, req_slots, num_seqs, PAIRS_PER_TOKEN, BLOCK_PAIRS, splits is not None
     )
-    if idle:
+    if is_idle:
         return
-    pairs = first_pair + tl.arange(0, PAIRS)
-    steps, heads = pairs // SHARING, (pairs % SHARING).to(tl.int64)
-    tokens, is_pair = start + steps, (steps < length) & (heads < HEADS)
-    query_rows = queries[0] + tokens * queries[1] + heads * queries[2]
-    query = load_rows(query_rows, is_pair, WIDTHS[0], PADDED[0]).to(ELEMENT)
-    extra_query = None
-    if extra is not None:
-        extra_rows = extra[0] + tokens * extra[1] + heads * extra[2]
-        extra_query = load_rows(extra_rows, is_pair, WIDTHS[1], PADDED[1]).to(ELEMENT)
+    pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
+    token_offsets = pairs // PAIRS_PER_TOKEN
+    heads = (pairs % PAIRS_PER_TOKEN).to(tl.int64)
+    tokens = query_start + token_offsets
+    pair_mask = (token_offsets < query_len) & (heads < NUM_HEADS)
+    query_ptrs = queries[0] + tokens * queries[1] + heads * queries[2]
+    query = load_rows(query_ptrs, pair_mask, LATENT_DIM, BLOCK_LATENT_DIM).to(DTYPE)
+    rope_query = None
+    if rope_queries is not None:
+        rope_ptrs = rope_queries[0] + tokens * rope_queries[1] + heads * rope_queries[2]
+        rope_query = load_rows(rope_ptrs, pair_mask, ROPE_DIM, BLOCK_ROPE_DIM).to(DTYPE)
 
-    origin = tl.load(positions + start)
-    last = tl.minimum((first_pair + PAIRS - 1) // SHARING, length - 1)
-    own_pools = None
+    first_position = tl.load(positions + query_start)
+    last_offset = tl.minimum((first_pair + BLOCK_PAIRS - 1) // PAIRS_PER_TOKEN, query_len - 1)
+    token_pools = None
     if pools is None:
-        end = held_before(latents, origin + last + 1)
+        num_keys = local_seq_len(latents, first_position + last_offset + 1)
     else:
-        own_pools = pools[0] + (start + last) * pools[1]
-        end = (tl.minimum((origin + last + 1) // POOLS[1], POOLS[0]) + 1) * POOLS[1]
+        token_pools = pools[0] + (query_start + last_offset) * pools[1]
+        num_selected = tl.minimum((first_position + last_offset + 1) // POOL_SIZE, NUM_POOLS)
+        num_keys = (num_selected + 1) * POOL_SIZE
+    last_position = first_position + last_offset
+    pair_end = local_seq_len(latents, first_position + token_offsets + 1)
+    context = (req_slot, last_position, pair_end)
 
-    sight = seat, origin + last, held_before(latents, origin + steps + 1)
-    if stretches is None:
-        so_far = _read_latents(
+    if splits is None:
+        state = _attend_latent_range(
             query,
-            extra_query,
+            rope_query,
             latents,
-            own_pools,
-            sight,
-            0,
-            end,
+            token_pools,
+            context,
             scale,
-            WIDTHS,
-            PADDED,
-            POOLS,
-            KEYS,
+            begin=0,
+            end=num_keys,
+            LATENT_DIM=LATENT_DIM,
+            ROPE_DIM=ROPE_DIM,
+            NUM_POOLS=NUM_POOLS,
+            POOL_SIZE=POOL_SIZE,
+            BLOCK_KEYS=BLOCK_KEYS,
         )
-        finish_softmax(so_far, out, totals, None, (tokens, heads, is_pair), HEADS, WIDTHS[0])
+        store_output(state, out, lse, None, (tokens, heads, pair_mask), NUM_HEADS, LATENT_DIM)
     else:
-        sequence = decoded_sequence(SHARING, PAIRS)
-        size, count = cut(stretches, end, KEYS)
-        note_count(stretches, sequence, count, first_pair == 0)
-        for stretch in range(tl.program_id(2), count, tl.num_programs(2)):
-            low, high = stretch * size, tl.minimum((stretch + 1) * size, end)
-            so_far = _read_latents(
+        seq = decode_seq_index(PAIRS_PER_TOKEN, BLOCK_PAIRS)
+        split_len, num_splits = plan_splits(splits, num_keys, BLOCK_KEYS)
+        store_num_splits(splits, seq, num_splits, is_first_tile=first_pair == 0)
+        for split in range(tl.program_id(2), num_splits, tl.num_programs(2)):
+            state = _attend_latent_range(
                 query,
-                extra_query,
+                rope_query,
                 latents,
-                own_pools,
-                sight,
-                low,
-                high,
+                token_pools,
+                context,
                 scale,
-                WIDTHS,
-                PADDED,
-                POOLS,
-                KEYS,
+                begin=split * split_len,
+                end=tl.minimum((split + 1) * split_len, num_keys),
+                LATENT_DIM=LATENT_DIM,
+                ROPE_DIM=ROPE_DIM,
+                NUM_POOLS=NUM_POOLS,
+                POOL_SIZE=POOL_SIZE,
+                BLOCK_KEYS=BLOCK_KEYS,
             )
-            leave_stretch(stretches, sequence, stretch, so_far, heads, is_pair)
+            store_split(splits, seq, split, state, heads, pair_mask)

@@ -1,10 +1,12 @@
-"""Matrix products in which a token's sum has one order, whatever the batch.
+"""Batch-invariant matrix products: a token's sum has one order, whatever else is in the batch.
 
-The weights are the left operand and the tokens the right. Tensor cores want 64 rows on the left
+The weights are the left operand and the tokens the right. Tensor cores need 64 rows on the left
 but only a few columns on the right, so one token and thousands get the same kind of instruction.
-It is also the left operand that may come from registers, where a quantised one is widened: to the
-very values that `Quantised.expand` and a cast to the model's dtype would give.
+The left operand may also come from registers, which is where a quantised weight is dequantised, to
+exactly the values that `Quantised.dequantise` and a cast to the model's dtype would give.
 K is never split between programs, and every tile walks it in the same steps.
+
+One kernel serves plain and grouped products. A plain weight is a stack of one expert.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -21,264 +23,356 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from .device import ALL_REGISTERS, ELEMENTS, Device, padded, strided
+from .device import (
+    MAX_REGISTERS,
+    TRITON_DTYPES,
+    TritonDevice,
+    ceil_div,
+    next_power_of_2,
+    with_strides,
+)
 from .formats import from_e2m1, from_e4m3, from_e8m0
-from .weights import Packed, Part
+from .weights import WeightPart, WeightParts
 
-_STEP_BYTES = 128  # of each widened weight row, per step along K
-_BAND = tl.constexpr(8)  # token tiles that sweep the weights together, sharing them in L2
-_SORTED = tl.constexpr(1024)  # choices at a time
+_BLOCK_K_BYTES = 128  # of each dequantised weight row, per step along K
+_BAND_TILES = tl.constexpr(8)  # token tiles that sweep the weights together, to share them in L2
+_BLOCK_IDS = tl.constexpr(1024)  # entries of `topk_ids` that are scanned at a time
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
+    """The part of a product that one program computes, and how it is compiled."""
+
     outputs: int
     tokens: int
     warps: int
-    stages: int  # steps whose loads are in flight, where shared memory allows
+    stages: int  # steps whose loads are in flight, if shared memory allows
 
 
-# Few tokens are bound by reading the weights, so their tiles keep many loads in flight.
-_TENSOR_CORE_TILES = (Tile(64, 16, 4, 8), Tile(64, 64, 4, 6), Tile(128, 128, 8, 4))
-# On GPUs that pass both factors through registers, widening leaves room for fewer sums.
-_WIDENING_TILES = (Tile(64, 16, 4, 8), Tile(64, 32, 4, 6), Tile(128, 64, 8, 4))
-_FLOAT32_TILES = (Tile(32, 16, 4, 4), Tile(64, 32, 8, 3))
+# Each list goes from small to large. With few tokens, reading the weights is the bottleneck, so
+# the small tiles keep many loads in flight.
+_TENSOR_CORE_TILES = (
+    MatmulTile(outputs=64, tokens=16, warps=4, stages=8),
+    MatmulTile(outputs=64, tokens=64, warps=4, stages=6),
+    MatmulTile(outputs=128, tokens=128, warps=8, stages=4),
+)
+# On GPUs that pass both operands through registers, dequantising leaves room for fewer sums.
+_DEQUANTISING_TILES = (
+    MatmulTile(outputs=64, tokens=16, warps=4, stages=8),
+    MatmulTile(outputs=64, tokens=32, warps=4, stages=6),
+    MatmulTile(outputs=128, tokens=64, warps=8, stages=4),
+)
+_FLOAT32_TILES = (
+    MatmulTile(outputs=32, tokens=16, warps=4, stages=4),
+    MatmulTile(outputs=64, tokens=32, warps=8, stages=3),
+)
 
 
-class Matrix(NamedTuple):
-    """A `Part`, as one argument."""
+class WeightArgs(NamedTuple):
+    """A `WeightPart` as one kernel argument."""
 
     codes: Any
     scales: Any
     row_scales: Any
     bias: Any
-    rows: Any
-    code_count: Any  # in a row
-    scale_count: Any
+    num_rows: Any
+    codes_per_row: Any
+    scales_per_row: Any
     FORMAT: Any
-    GROUP: Any  # columns for each scale, or 0 if a row has only one
-    SPAN: Any  # divides both a group and a step
+    GROUP_SIZE: Any  # columns for each scale, or 0 if a row has only one scale
+    RUN_LEN: Any  # divides both GROUP_SIZE and BLOCK_K, so a run of columns has one scale
+
+    @staticmethod
+    def of(part: WeightPart, num_inputs: int, block_k: int) -> WeightArgs:
+        _, num_rows, codes_per_row = part.codes.shape
+        assert num_inputs == (2 * codes_per_row if part.format.endswith("fp4") else codes_per_row)
+        scales_per_row = None if part.scales is None else part.scales.shape[2]
+        group_size = 0 if scales_per_row == 1 else part.group_size
+        return WeightArgs(
+            codes=part.codes,
+            scales=part.scales,
+            row_scales=part.row_scales,
+            bias=part.bias,
+            num_rows=num_rows,
+            codes_per_row=codes_per_row,
+            scales_per_row=scales_per_row,
+            FORMAT=tl.constexpr(part.format),
+            GROUP_SIZE=tl.constexpr(group_size),
+            RUN_LEN=tl.constexpr(math.gcd(group_size, block_k)),
+        )
 
 
-class Work(NamedTuple):
-    """Which tokens each member of a stack multiplies: all of them, unless they are `listed`."""
+class _Assignment(NamedTuple):
+    """Which tokens each expert multiplies: those in its list, or without lists, all of them."""
 
-    tokens: int
-    members: int
-    chosen: int  # by each token
-    listed: tuple[Tensor, Tensor] | None = None  # as `_sort_choices` writes them
+    num_tokens: int
+    num_experts: int
+    top_k: int
+    token_lists: tuple[Tensor, Tensor] | None = None  # counts and lists, from `_list_expert_tokens`
 
-    def tiles(self, tile: Tile) -> int:
-        """The most tiles of tokens that there can be."""
-        every, pairs = self.members * -(-self.tokens // tile.tokens), self.tokens * self.chosen
-        if self.listed is None:
-            return every
-        return min(every, pairs, (pairs + self.members * (tile.tokens - 1)) // tile.tokens)
+    def max_token_tiles(self, tile: MatmulTile) -> int:
+        """Return an upper bound on the tiles of tokens, over all experts."""
+        all_tiles = self.num_experts * ceil_div(self.num_tokens, tile.tokens)
+        if self.token_lists is None:
+            return all_tiles
+        num_pairs = self.num_tokens * self.top_k
+        max_padding = self.num_experts * (tile.tokens - 1)
+        return min(all_tiles, num_pairs, (num_pairs + max_padding) // tile.tokens)
+
+    def count_programs(self, tile: MatmulTile, num_outputs: int) -> int:
+        return self.max_token_tiles(tile) * ceil_div(num_outputs, tile.outputs)
 
 
-def matmul(device: Device, out: Tensor, x: Tensor, weight: Packed, add: bool) -> None:
-    """The product with a stack of one."""
-    _multiply(device, out, x, weight, Work(len(x), 1, 1), add)
+def matmul(device: TritonDevice, out: Tensor, x: Tensor, weight: WeightParts, add: bool) -> None:
+    _multiply(device, out, x, weight, _Assignment(len(x), num_experts=1, top_k=1), add=add)
 
 
 def grouped_matmul(
-    device: Device, out: Tensor, x: Tensor, runs: tuple[Packed, ...], choices: Tensor | None
+    device: TritonDevice,
+    out: Tensor,
+    x: Tensor,
+    runs: tuple[WeightParts, ...],
+    topk_ids: Tensor | None,
 ) -> None:
-    (tokens, chosen, _), first = out.shape, 0
+    """Multiply by a stack, whose `runs` each hold consecutive experts that are stored alike."""
+    num_tokens, top_k, _ = out.shape
+    first_expert = 0
     for run in runs:
-        members = len(run[0].codes)
-        if choices is None:
-            own = slice(first, first + members)
-            _multiply(device, out[:, own], x[:, own], run, Work(tokens, members, members), False)
+        num_experts = len(run[0].codes)
+        if topk_ids is None:
+            experts = slice(first_expert, first_expert + num_experts)
+            assignment = _Assignment(num_tokens, num_experts, top_k=num_experts)
+            _multiply(device, out[:, experts], x[:, experts], run, assignment, add=False)
         else:
-            # A token chooses a member at most once, so no list is longer than `tokens`.
-            counts = device.scratch("counts", torch.int32, members)
-            listed = counts, device.scratch("lists", torch.int32, members, tokens)
-            device.launch(_sort_choices, (members,), *listed, choices, tokens, first, CHOSEN=chosen)
-            _multiply(device, out, x, run, Work(tokens, members, chosen, listed), False)
-        first += members
+            # A token chooses an expert at most once, so no list is longer than `num_tokens`.
+            counts = device.scratch("counts", torch.int32, num_experts)
+            lists = device.scratch("lists", torch.int32, num_experts, num_tokens)
+            device.launch(
+                _list_expert_tokens,
+                (num_experts,),
+                counts=counts,
+                lists=lists,
+                topk_ids=topk_ids,
+                num_tokens=num_tokens,
+                first_expert=first_expert,
+                TOP_K=top_k,
+            )
+            assignment = _Assignment(num_tokens, num_experts, top_k, token_lists=(counts, lists))
+            _multiply(device, out, x, run, assignment, add=False)
+        first_expert += num_experts
 
 
 def _multiply(
-    device: Device, out: Tensor, x: Tensor, weight: Packed, work: Work, add: bool
+    device: TritonDevice,
+    out: Tensor,
+    x: Tensor,
+    weight: WeightParts,
+    assignment: _Assignment,
+    add: bool,
 ) -> None:
-    """out and x are [T, C, ...], or [T, ...] for one member."""
-    counts = [part.codes.shape[1] for part in weight]
-    assert len(x) == len(out) and out.shape[-1] == sum(counts)
-    for part, target in zip(weight, out.split(counts, -1) if weight[1:] else [out], strict=True):
-        step, outputs = _STEP_BYTES // part.dtype.itemsize, target.shape[-1]
-        tiles = _tiles(device, part)
-        chosen = _choose(tiles, work, outputs, device.processors)
-        kinds = part.format, part.group, part.codes.shape, part.bias is None, work.listed is None
-        layouts = x.dtype, x.stride(), out.dtype, out.stride(), target.storage_offset() % 8
-        matrix = _matrix(part, x.shape[-1], step)
-        for tile in tiles if device.first_use(matmul, *kinds, *layouts, add) else (chosen,):
-            stage_bytes = tile.outputs * _STEP_BYTES + tile.tokens * step * x.element_size()
+    """Launch once for each part of `weight`. out and x are [T, C, ...], or [T, ...] if C is 1."""
+    row_counts = [part.codes.shape[1] for part in weight]
+    assert len(x) == len(out) and out.shape[-1] == sum(row_counts)
+    targets = out.split(row_counts, -1) if len(weight) > 1 else [out]
+    is_routed = assignment.token_lists is not None
+    for part, target in zip(weight, targets, strict=True):
+        block_k = _BLOCK_K_BYTES // part.dtype.itemsize
+        num_outputs = target.shape[-1]
+        tiles = _candidate_tiles(device, part)
+        chosen = _choose_tile(tiles, assignment, num_outputs, device.num_sms)
+        weight_args = WeightArgs.of(part, x.shape[-1], block_k)
+        # On first use, the other tiles are compiled too, by launching them with an empty grid.
+        weight_key = (part.format, part.group_size, part.codes.shape, part.bias is None)
+        layout_key = (x.dtype, x.stride(), out.dtype, out.stride(), target.storage_offset() % 8)
+        is_first_use = device.is_first_use(matmul, weight_key, layout_key, is_routed, add)
+        for tile in tiles if is_first_use else (chosen,):
+            stage_bytes = tile.outputs * _BLOCK_K_BYTES + tile.tokens * block_k * x.element_size()
             device.launch(
                 _matmul,
-                (work.tiles(tile) * -(-outputs // tile.outputs) if tile is chosen else 0,),
-                *(strided(target), strided(x), matrix, work.listed),
-                *(work.tokens, work.tiles(tile), x.shape[-1]),
+                (assignment.count_programs(tile, num_outputs) if tile is chosen else 0,),
+                out=with_strides(target),
+                x=with_strides(x),
+                weight=weight_args,
+                token_lists=assignment.token_lists,
+                num_tokens=assignment.num_tokens,
+                num_token_tiles=assignment.max_token_tiles(tile),
+                num_inputs=x.shape[-1],
                 ADD=add,
-                LISTS=work.listed and (work.members, padded(work.members), work.chosen),
-                ELEMENT=ELEMENTS[part.dtype],
-                OUTPUTS=tile.outputs,
-                TOKENS=tile.tokens,
-                STEP=step,
+                NUM_EXPERTS=assignment.num_experts if is_routed else 0,
+                TOP_K=assignment.top_k if is_routed else 0,
+                DTYPE=TRITON_DTYPES[part.dtype],
+                BLOCK_EXPERTS=next_power_of_2(assignment.num_experts) if is_routed else 0,
+                BLOCK_OUTPUTS=tile.outputs,
+                BLOCK_TOKENS=tile.tokens,
+                BLOCK_K=block_k,
                 num_warps=tile.warps,
-                num_stages=min(tile.stages, device.shared_memory // stage_bytes),
-                maxnreg=ALL_REGISTERS,
+                num_stages=min(tile.stages, device.max_shared_memory // stage_bytes),
+                maxnreg=MAX_REGISTERS,
             )
 
 
-def _matrix(part: Part, inputs: int, step: int) -> Matrix:
-    _, rows, codes = part.codes.shape
-    assert inputs == (2 * codes if part.format.endswith("fp4") else codes)
-    scales = None if part.scales is None else part.scales.shape[2]
-    group = 0 if scales == 1 else part.group
-    return Matrix(
-        *(part.codes, part.scales, part.row_scales, part.bias, rows, codes, scales),
-        *map(tl.constexpr, (part.format, group, math.gcd(group, step))),
-    )
-
-
-def _tiles(device: Device, part: Part) -> tuple[Tile, ...]:
+def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile, ...]:
     if part.dtype == torch.float32:
         return _FLOAT32_TILES
-    return _TENSOR_CORE_TILES if device.roomy or part.format == "plain" else _WIDENING_TILES
+    if device.has_large_shared_memory or part.format == "plain":
+        return _TENSOR_CORE_TILES
+    return _DEQUANTISING_TILES
 
 
-def _choose(tiles: tuple[Tile, ...], work: Work, outputs: int, processors: int) -> Tile:
-    """The smallest tile that holds a member's tokens, unless it would leave half the GPU idle."""
-    chosen, tokens = tiles[0], work.tokens * work.chosen / work.members
+def _choose_tile(
+    tiles: tuple[MatmulTile, ...], assignment: _Assignment, num_outputs: int, num_sms: int
+) -> MatmulTile:
+    """Return the smallest tile that holds an expert's tokens, unless it idles half the GPU."""
+    tokens_per_expert = assignment.num_tokens * assignment.top_k / assignment.num_experts
+    chosen = tiles[0]
     for larger in tiles[1:]:
-        programs = work.tiles(larger) * -(-outputs // larger.outputs)
-        if tokens > chosen.tokens and 2 * programs >= processors:
+        num_programs = assignment.count_programs(larger, num_outputs)
+        if tokens_per_expert > chosen.tokens and 2 * num_programs >= num_sms:
             chosen = larger
     return chosen
 
 
-@triton.jit(do_not_specialize=["choices", "tokens", "first"])
-def _sort_choices(
+@triton.jit(do_not_specialize=["topk_ids", "num_tokens", "first_expert"])
+def _list_expert_tokens(
     counts: tl.tensor,
     lists: tl.tensor,
-    choices: tl.tensor,
-    tokens: tl.tensor,
-    first: tl.tensor,
-    CHOSEN: tl.constexpr,
+    topk_ids: tl.tensor,
+    num_tokens: tl.tensor,
+    first_expert: tl.tensor,
+    TOP_K: tl.constexpr,
 ) -> None:
-    """A program lists where in `choices` its member is, so no two programs write to one place."""
-    own, count = lists + tl.program_id(0).to(tl.int64) * tokens, 0
-    for base in range(0, tokens * CHOSEN, _SORTED):
-        pairs = base + tl.arange(0, _SORTED)
-        found = tl.load(choices + pairs, pairs < tokens * CHOSEN, -1) == first + tl.program_id(0)
-        places = count + tl.cumsum(found.to(tl.int32), 0) - 1
-        tl.store(own + places, pairs, found & (places < tokens))
-        count += tl.sum(found.to(tl.int32))
-    tl.store(counts + tl.program_id(0), tl.minimum(count, tokens))
+    """List where an expert occurs in the flattened `topk_ids`. Each expert has its own program."""
+    expert_list = lists + tl.program_id(0).to(tl.int64) * num_tokens
+    count = 0
+    for first_pair in range(0, num_tokens * TOP_K, _BLOCK_IDS):
+        pairs = first_pair + tl.arange(0, _BLOCK_IDS)
+        experts = tl.load(topk_ids + pairs, pairs < num_tokens * TOP_K, -1)
+        is_match = experts == first_expert + tl.program_id(0)
+        offsets = count + tl.cumsum(is_match.to(tl.int32), 0) - 1
+        tl.store(expert_list + offsets, pairs, is_match & (offsets < num_tokens))
+        count += tl.sum(is_match.to(tl.int32))
+    tl.store(counts + tl.program_id(0), tl.minimum(count, num_tokens))
 
 
 @triton.jit
 def _find_tokens(
     tile: tl.tensor,
-    listed: tl.tuple | None,
-    token_count: tl.tensor,
-    LISTS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    token_lists: tl.tuple | None,
+    num_tokens: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A tile's member; its tokens, which of their choices that is, and how many of them exist."""
-    lanes = tl.arange(0, TOKENS)
-    if listed is None:
-        each = tl.cdiv(token_count, TOKENS)
-        member, first = (tile // each).to(tl.int64), tile % each * TOKENS
-        count, tokens, choices = token_count - first, first + lanes, member
+    """Return a token tile's expert, its tokens, their top-k slots, and how many of them exist."""
+    lanes = tl.arange(0, BLOCK_TOKENS)
+    if token_lists is None:
+        tiles_per_expert = tl.cdiv(num_tokens, BLOCK_TOKENS)
+        expert = (tile // tiles_per_expert).to(tl.int64)
+        first = tile % tiles_per_expert * BLOCK_TOKENS
+        num_valid = num_tokens - first
+        tokens = first + lanes
+        slots = expert
     else:
-        members = tl.arange(0, LISTS[1])
-        counts = tl.load(listed[0] + members, members < LISTS[0], 0)
-        tiles = (counts + TOKENS - 1) // TOKENS
-        earlier = tl.cumsum(tiles, 0) <= tile
-        member = tl.sum(earlier.to(tl.int32)).to(tl.int64)
-        first = (tile - tl.sum(tl.where(earlier, tiles, 0))) * TOKENS
-        count = tl.load(listed[0] + member, member < LISTS[0], 0) - first
-        pairs = tl.load(listed[1] + member * token_count + first + lanes, lanes < count, 0)
-        tokens, choices = pairs // LISTS[2], (pairs % LISTS[2]).to(tl.int64)
-    return member, tokens.to(tl.int64), choices, count
+        counts, lists = token_lists
+        experts = tl.arange(0, BLOCK_EXPERTS)
+        token_counts = tl.load(counts + experts, experts < NUM_EXPERTS, 0)
+        tile_counts = (token_counts + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+        is_earlier = tl.cumsum(tile_counts, 0) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32)).to(tl.int64)
+        first = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * BLOCK_TOKENS
+        num_valid = tl.load(counts + expert, expert < NUM_EXPERTS, 0) - first
+        pairs = tl.load(lists + expert * num_tokens + first + lanes, lanes < num_valid, 0)
+        tokens = pairs // TOP_K
+        slots = (pairs % TOP_K).to(tl.int64)
+    return expert, tokens.to(tl.int64), slots, num_valid
 
 
 @triton.jit
-def _token_rows(x: tl.tuple, tokens: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    rows = x[0] + tokens * x[1]
+def _token_ptrs(x: tl.tuple, tokens: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """Return pointers [1, n] to the tokens' rows of x, which is [T, C, ...] or [T, ...]."""
+    ptrs = x[0] + tokens * x[1]
     if len(x) == 3:
-        rows += choices * x[2]
-    return rows[None, :]
+        ptrs += slots * x[2]
+    return ptrs[None, :]
 
 
 @triton.jit
-def _weights(
-    matrix: Matrix, rows: tl.tensor, is_row: tl.tensor, step: tl.tensor, STEP: tl.constexpr
+def _load_weights(
+    weight: WeightArgs, rows: tl.tensor, row_mask: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[n, STEP] of rows [n, 1], and zeros beyond their end."""
-    CODES: tl.constexpr = (
-        STEP // 2 if matrix.FORMAT == "mxfp4" or matrix.FORMAT == "nvfp4" else STEP
-    )
-    columns = step * CODES + tl.arange(0, CODES)[None, :]
-    inside = is_row & (columns < matrix.code_count)
-    values = tl.load(matrix.codes + rows * matrix.code_count + columns, inside, 0)
-    if matrix.FORMAT != "plain":
+    """Load and dequantise [n, BLOCK_K] of rows [n, 1]. Columns beyond their end are zero."""
+    IS_FP4: tl.constexpr = weight.FORMAT == "mxfp4" or weight.FORMAT == "nvfp4"
+    BLOCK_CODES: tl.constexpr = BLOCK_K // 2 if IS_FP4 else BLOCK_K
+    columns = step * BLOCK_CODES + tl.arange(0, BLOCK_CODES)[None, :]
+    mask = row_mask & (columns < weight.codes_per_row)
+    values = tl.load(weight.codes + rows * weight.codes_per_row + columns, mask, 0)
+    if weight.FORMAT != "plain":
         groups = tl.zeros((1, 1), tl.int32)
-        if matrix.GROUP > 0:
-            spans = step * (STEP // matrix.SPAN) + tl.arange(0, STEP // matrix.SPAN)[None, :]
-            groups = spans // (matrix.GROUP // matrix.SPAN)
-        is_group = is_row & (groups < matrix.scale_count)
-        scales = tl.load(matrix.scales + rows * matrix.scale_count + groups, is_group, 0)
-        if matrix.FORMAT == "fp8":
+        if weight.GROUP_SIZE > 0:
+            BLOCK_RUNS: tl.constexpr = BLOCK_K // weight.RUN_LEN
+            runs = step * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[None, :]
+            groups = runs // (weight.GROUP_SIZE // weight.RUN_LEN)
+        group_mask = row_mask & (groups < weight.scales_per_row)
+        scales = tl.load(weight.scales + rows * weight.scales_per_row + groups, group_mask, 0)
+        if weight.FORMAT == "fp8":
             values = from_e4m3(values)
         else:
             values = from_e2m1(values)
-            scales = from_e8m0(scales) if matrix.FORMAT == "mxfp4" else from_e4m3(scales)
-        if matrix.row_scales is not None:
-            scales *= tl.load(matrix.row_scales + rows, is_row, 0.0)
-        spread = tl.broadcast_to(scales[:, :, None], scales.shape[0], scales.shape[1], matrix.SPAN)
-        values *= tl.reshape(spread, values.shape)
+            scales = from_e8m0(scales) if weight.FORMAT == "mxfp4" else from_e4m3(scales)
+        if weight.row_scales is not None:
+            scales *= tl.load(weight.row_scales + rows, row_mask, 0.0)
+        repeated = tl.broadcast_to(
+            scales[:, :, None], scales.shape[0], scales.shape[1], weight.RUN_LEN
+        )
+        values *= tl.reshape(repeated, values.shape)
     return values
 
 
-@triton.jit(do_not_specialize=["token_count", "tile_count"])
+@triton.jit(do_not_specialize=["num_tokens", "num_token_tiles"])
 def _matmul(
     out: tl.tuple,
     x: tl.tuple,
-    matrix: Matrix,
-    listed: tl.tuple | None,
-    token_count: tl.tensor,
-    tile_count: tl.tensor,
-    input_count: tl.tensor,
+    weight: WeightArgs,
+    token_lists: tl.tuple | None,
+    num_tokens: tl.tensor,
+    num_token_tiles: tl.tensor,
+    num_inputs: tl.tensor,
     ADD: tl.constexpr,
-    LISTS: tl.constexpr,  # how many there are, the same padded, and a token's choices
-    ELEMENT: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    STEP: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,  # 0 without `token_lists`, like TOP_K and BLOCK_EXPERTS
+    TOP_K: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    band_tiles = _BAND * tl.cdiv(matrix.rows, OUTPUTS)
-    band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
-    height = tl.minimum(tile_count - band * _BAND, _BAND)
-    tile = band * _BAND + place % height
-    member, tokens, choices, count = _find_tokens(tile, listed, token_count, LISTS, TOKENS)
-    if count <= 0:
+    programs_per_band = _BAND_TILES * tl.cdiv(weight.num_rows, BLOCK_OUTPUTS)
+    band = tl.program_id(0) // programs_per_band
+    index_in_band = tl.program_id(0) % programs_per_band
+    band_tiles = tl.minimum(num_token_tiles - band * _BAND_TILES, _BAND_TILES)
+    token_tile = band * _BAND_TILES + index_in_band % band_tiles
+    expert, tokens, slots, num_valid = _find_tokens(
+        token_tile, token_lists, num_tokens, NUM_EXPERTS, TOP_K, BLOCK_EXPERTS, BLOCK_TOKENS
+    )
+    if num_valid <= 0:
         return
-    outputs = (place // height * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
-    is_token, is_output = tl.arange(0, TOKENS)[None, :] < count, outputs < matrix.rows
+    output_tile = index_in_band // band_tiles
+    outputs = (output_tile * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[:, None]
+    token_mask = tl.arange(0, BLOCK_TOKENS)[None, :] < num_valid
+    output_mask = outputs < weight.num_rows
 
-    rows, right = member * matrix.rows + outputs, _token_rows(x, tokens, choices)
-    sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    for step in range(0, tl.cdiv(input_count, STEP)):
-        inputs = step * STEP + tl.arange(0, STEP)[:, None]
-        weights = _weights(matrix, rows, is_output, step, STEP).to(ELEMENT)
-        values = tl.load(right + inputs, is_token & (inputs < input_count), 0.0)
-        sums = tl.dot(weights, values.to(ELEMENT), sums, input_precision="ieee")
+    rows = expert * weight.num_rows + outputs
+    x_ptrs = _token_ptrs(x, tokens, slots)
+    acc = tl.zeros((BLOCK_OUTPUTS, BLOCK_TOKENS), tl.float32)
+    for step in range(0, tl.cdiv(num_inputs, BLOCK_K)):
+        inputs = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        weights = _load_weights(weight, rows, output_mask, step, BLOCK_K).to(DTYPE)
+        values = tl.load(x_ptrs + inputs, token_mask & (inputs < num_inputs), 0.0)
+        acc = tl.dot(weights, values.to(DTYPE), acc, input_precision="ieee")
 
-    if matrix.bias is not None:
-        sums += tl.load(matrix.bias + rows, is_output, 0.0).to(tl.float32)
-    target = _token_rows(out, tokens, choices) + outputs
+    if weight.bias is not None:
+        acc += tl.load(weight.bias + rows, output_mask, 0.0).to(tl.float32)
+    target = _token_ptrs(out, tokens, slots) + outputs
     if ADD:
-        sums += tl.load(target, is_output & is_token, 0.0).to(tl.float32)
-    tl.store(target, sums, is_output & is_token)
+        acc += tl.load(target, output_mask & token_mask, 0.0).to(tl.float32)
+    tl.store(target, acc, output_mask & token_mask)

@@ -1,4 +1,4 @@
-"""Shares of experts and of residual streams: choosing them, and summing by them."""
+"""MoE routing, hyper-connection weights, and the weighted sum that applies either."""
 
 # Triton unwraps constants in ways that its annotations do not allow.
 # pyright: reportArgumentType=false, reportCallIssue=false, reportGeneralTypeIssues=false
@@ -11,185 +11,234 @@ import triton
 import triton.language as tl
 
 from ..parameters import HyperConnectionArgs, RoutingArgs
-from .device import Device, outer_strides, padded, strided
+from .device import TritonDevice, ceil_div, next_power_of_2, outer_strides, with_strides
 
-_MIX_TILE = 2048  # elements
+_SUM_TILE_ELEMENTS = 2048
 _INFINITY = tl.constexpr(float("inf"))
 
 
 def route(
-    device: Device, choices: Tensor, shares: Tensor, logits: Tensor, routing: RoutingArgs
+    device: TritonDevice,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    logits: Tensor,
+    routing: RoutingArgs,
 ) -> None:
-    groups = routing.num_groups if routing.topk_groups < routing.num_groups else 1
-    size = logits.shape[1] // groups
+    num_groups = routing.num_groups if routing.topk_groups < routing.num_groups else 1
+    group_size = logits.shape[1] // num_groups
+    top_k = topk_ids.shape[1]
     device.launch(
         _route,
         (len(logits),),
-        *(choices, shares, logits, *outer_strides(logits)),
-        *(None if routing.bias is None else routing.bias.contiguous(), float(routing.scale)),
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        logits=logits,
+        logits_stride=outer_strides(logits)[0],
+        bias=None if routing.bias is None else routing.bias.contiguous(),
+        scale=float(routing.scale),
         SCORE=routing.score,
-        NORMALISE=routing.renormalise,
-        SHAPE=(groups, size, choices.shape[1]),
-        TILE=(padded(groups), padded(size), padded(choices.shape[1])),
-        KEPT_GROUPS=routing.topk_groups,
+        RENORMALISE=routing.renormalise,
+        NUM_GROUPS=num_groups,
+        GROUP_SIZE=group_size,
+        TOPK_GROUPS=routing.topk_groups,
+        TOP_K=top_k,
+        BLOCK_GROUPS=next_power_of_2(num_groups),
+        BLOCK_GROUP_SIZE=next_power_of_2(group_size),
+        BLOCK_TOP_K=next_power_of_2(top_k),
         num_warps=1,
     )
 
 
 @triton.jit
-def _ordered(ranks: tl.tensor) -> tl.tensor:
-    """NaN ranks first, so that there is always a best."""
-    return tl.where(ranks != ranks, _INFINITY, ranks)
+def _nan_to_inf(priorities: tl.tensor) -> tl.tensor:
+    """Make NaN rank first, so that there is always a best."""
+    return tl.where(priorities != priorities, _INFINITY, priorities)
 
 
 @triton.jit
-def _group_places(ranks: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    """[groups, 1]: how many groups beat each one, by the sum of their two best ranks."""
-    best = tl.max(ranks, 1)[:, None]
-    tied = tl.sum((ranks == best).to(tl.int32), 1)[:, None] > 1
-    second = tl.where(tied, best, tl.max(tl.where(ranks < best, ranks, -_INFINITY), 1)[:, None])
-    own, groups = _ordered(best + second), tl.arange(0, ranks.shape[0])
-    other, first = tl.trans(own), groups[None, :] < groups[:, None]
-    beats = ((other > own) | ((other == own) & first)) & (groups[None, :] < GROUPS)
-    return tl.sum(beats.to(tl.int32), 1)[:, None]
+def _rank_groups(priorities: tl.tensor, NUM_GROUPS: tl.constexpr) -> tl.tensor:
+    """Return [groups, 1]: how many groups beat each one, by the sum of their two best experts."""
+    best = tl.max(priorities, 1)[:, None]
+    is_tied = tl.sum((priorities == best).to(tl.int32), 1)[:, None] > 1
+    next_lower = tl.max(tl.where(priorities < best, priorities, -_INFINITY), 1)[:, None]
+    second_best = tl.where(is_tied, best, next_lower)
+    score = _nan_to_inf(best + second_best)
+    groups = tl.arange(0, priorities.shape[0])
+    rival_score = tl.trans(score)
+    rival_is_earlier = groups[None, :] < groups[:, None]
+    rival_wins = (rival_score > score) | ((rival_score == score) & rival_is_earlier)
+    return tl.sum((rival_wins & (groups[None, :] < NUM_GROUPS)).to(tl.int32), 1)[:, None]
 
 
 @triton.jit
 def _route(
-    choices: tl.tensor,
-    shares: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     logits: tl.tensor,
-    stride: tl.tensor,
+    logits_stride: tl.tensor,
     bias: tl.tensor | None,
     scale: tl.tensor,
     SCORE: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    SHAPE: tl.constexpr,  # groups, experts in each, and choices
-    TILE: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_GROUP_SIZE: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
 ) -> None:
+    """Route one token. Its experts are chosen by `priorities`, and weighted by `scores`."""
+    NO_EXPERT: tl.constexpr = NUM_GROUPS * GROUP_SIZE
     token = tl.program_id(0).to(tl.int64)
-    groups, members = tl.arange(0, TILE[0])[:, None], tl.arange(0, TILE[1])[None, :]
-    exists = (groups < SHAPE[0]) & (members < SHAPE[1])
-    NOBODY: tl.constexpr = SHAPE[0] * SHAPE[1]
-    experts = groups * SHAPE[1] + members
-    ranks = tl.load(logits + token * stride + experts, exists, -_INFINITY)
+    groups = tl.arange(0, BLOCK_GROUPS)[:, None]
+    members = tl.arange(0, BLOCK_GROUP_SIZE)[None, :]
+    mask = (groups < NUM_GROUPS) & (members < GROUP_SIZE)
+    experts = groups * GROUP_SIZE + members
+    priorities = tl.load(logits + token * logits_stride + experts, mask, -_INFINITY)
     if SCORE == "softmax":
-        scores = tl.exp(ranks - tl.max(ranks))
+        scores = tl.exp(priorities - tl.max(priorities))
         scores /= tl.sum(scores)
     else:
-        scores = tl.sigmoid(ranks)
+        scores = tl.sigmoid(priorities)
     if bias is not None:
-        ranks = scores + tl.load(bias + experts, exists, 0.0)
-    ranks = tl.where(exists, _ordered(ranks), -_INFINITY)
-    if SHAPE[0] > 1:
-        ranks = tl.where(_group_places(ranks, SHAPE[0]) < KEPT_GROUPS, ranks, -_INFINITY)
+        priorities = scores + tl.load(bias + experts, mask, 0.0)
+    priorities = tl.where(mask, _nan_to_inf(priorities), -_INFINITY)
+    if NUM_GROUPS > 1:
+        in_top_group = _rank_groups(priorities, NUM_GROUPS) < TOPK_GROUPS
+        priorities = tl.where(in_top_group, priorities, -_INFINITY)
 
-    free, turns = tl.where(exists, experts, NOBODY), tl.arange(0, TILE[2])
-    chosen, weights = tl.zeros(turns.shape, tl.int32), tl.zeros(turns.shape, tl.float32)
-    for turn in range(SHAPE[2]):
-        winner = tl.min(tl.where(ranks == tl.max(ranks), free, NOBODY))
-        won = free == winner
-        chosen = tl.where(turns == turn, winner, chosen)
-        weights = tl.where(turns == turn, tl.sum(tl.where(won, scores, 0.0)), weights)
-        free, ranks = tl.where(won, NOBODY, free), tl.where(won, -_INFINITY, ranks)
-    if NORMALISE:
+    candidates = tl.where(mask, experts, NO_EXPERT)
+    slots = tl.arange(0, BLOCK_TOP_K)
+    ids = tl.zeros(slots.shape, tl.int32)
+    weights = tl.zeros(slots.shape, tl.float32)
+    for slot in range(TOP_K):
+        winner = tl.min(tl.where(priorities == tl.max(priorities), candidates, NO_EXPERT))
+        is_winner = candidates == winner
+        ids = tl.where(slots == slot, winner, ids)
+        weights = tl.where(slots == slot, tl.sum(tl.where(is_winner, scores, 0.0)), weights)
+        candidates = tl.where(is_winner, NO_EXPERT, candidates)
+        priorities = tl.where(is_winner, -_INFINITY, priorities)
+    if RENORMALISE:
         weights /= tl.sum(weights) + 1e-20
-    tl.store(choices + token * SHAPE[2] + turns, chosen, turns < SHAPE[2])
-    tl.store(shares + token * SHAPE[2] + turns, weights * scale, turns < SHAPE[2])
+    tl.store(topk_ids + token * TOP_K + slots, ids, slots < TOP_K)
+    tl.store(topk_weights + token * TOP_K + slots, weights * scale, slots < TOP_K)
 
 
-def mix(device: Device, out: Tensor, x: Tensor, shares: Tensor, add: bool) -> None:
-    tokens, results, width = out.shape
-    columns = max(16, _MIX_TILE // padded(results, 2))
+def weighted_sum(device: TritonDevice, out: Tensor, x: Tensor, weights: Tensor, add: bool) -> None:
+    num_tokens, num_rows, width = out.shape
+    block_columns = max(16, _SUM_TILE_ELEMENTS // next_power_of_2(num_rows, minimum=2))
     device.launch(
-        _mix,
-        (tokens, -(-width // columns)),
-        *(strided(out), strided(x), shares, shares.stride(), width),
+        _weighted_sum,
+        (num_tokens, ceil_div(width, block_columns)),
+        out=with_strides(out),
+        x=with_strides(x),
+        weights=weights,
+        weight_strides=weights.stride(),
+        width=width,
         ADD=add,
-        SHAPE=tuple(shares.shape[1:]),
-        TILE=(padded(results), columns),
+        NUM_ROWS=weights.shape[1],
+        NUM_TERMS=weights.shape[2],
+        BLOCK_ROWS=next_power_of_2(num_rows),
+        BLOCK_COLUMNS=block_columns,
     )
 
 
 @triton.jit
-def _mix(
+def _weighted_sum(
     out: tl.tuple,
     x: tl.tuple,
-    shares: tl.tensor,
-    share_strides: tl.tuple,
+    weights: tl.tensor,
+    weight_strides: tl.tuple,
     width: tl.tensor,
     ADD: tl.constexpr,
-    SHAPE: tl.constexpr,  # of a token's shares
-    TILE: tl.constexpr,
+    NUM_ROWS: tl.constexpr,  # of one token's output
+    NUM_TERMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    token, rows = tl.program_id(0).to(tl.int64), tl.arange(0, TILE[0])[:, None].to(tl.int64)
-    columns = (tl.program_id(1) * TILE[1] + tl.arange(0, TILE[1]))[None, :]
-    is_row, is_column = rows < SHAPE[0], columns < width
-    share = shares + token * share_strides[0] + rows * share_strides[1]
+    token = tl.program_id(0).to(tl.int64)
+    rows = tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64)
+    columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
+    row_mask = rows < NUM_ROWS
+    column_mask = columns < width
+    weight_ptrs = weights + token * weight_strides[0] + rows * weight_strides[1]
     source = x[0] + token * x[1] + columns
-    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
-    TERMS: tl.constexpr = SHAPE[1]  # Triton 3.7 takes a tuple's item for a plain int
-    for _ in tl.static_range(TERMS):
-        total += tl.load(share, is_row, 0.0) * tl.load(source, is_column, 0.0).to(tl.float32)
-        share += share_strides[2]
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for _ in tl.static_range(NUM_TERMS):
+        weight = tl.load(weight_ptrs, row_mask, 0.0)
+        acc += weight * tl.load(source, column_mask, 0.0).to(tl.float32)
+        weight_ptrs += weight_strides[2]
         source += x[2]
     target = out[0] + token * out[1] + rows * out[2] + columns
     if ADD:
-        total += tl.load(target, is_row & is_column, 0.0).to(tl.float32)
+        acc += tl.load(target, row_mask & column_mask, 0.0).to(tl.float32)
         tl.debug_barrier()
-    tl.store(target, total, is_row & is_column)
+    tl.store(target, acc, row_mask & column_mask)
 
 
-def weigh_streams(
-    device: Device, read: Tensor, carry: Tensor, logits: Tensor, balance: HyperConnectionArgs
+def hyper_connection_weights(
+    device: TritonDevice, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
 ) -> None:
+    num_tokens, num_streams = read.shape
     device.launch(
-        _weigh_streams,
-        (len(read),),
-        *(read, carry, logits, balance.scale.contiguous(), balance.bias.contiguous()),
-        *(*outer_strides(logits), float(balance.epsilon)),
-        ITERATIONS=balance.iterations,
-        STREAMS=read.shape[1],
-        PADDED=padded(read.shape[1]),
+        _hyper_connection_weights,
+        (num_tokens,),
+        read=read,
+        carry=carry,
+        logits=logits,
+        scale=params.scale.contiguous(),
+        bias=params.bias.contiguous(),
+        logits_stride=outer_strides(logits)[0],
+        epsilon=float(params.epsilon),
+        ITERATIONS=params.iterations,
+        NUM_STREAMS=num_streams,
+        BLOCK_STREAMS=next_power_of_2(num_streams),
         num_warps=1,
     )
 
 
 @triton.jit
-def _scaled(sources: tl.tuple, at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _load_affine(sources: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load logits * scale + bias."""
     logits, scale, bias = sources
-    scaled = tl.load(logits + at, wanted, 0.0) * tl.load(scale + at, wanted, 0.0)
-    return scaled + tl.load(bias + at, wanted, 0.0)
+    scaled = tl.load(logits + offsets, mask, 0.0) * tl.load(scale + offsets, mask, 0.0)
+    return scaled + tl.load(bias + offsets, mask, 0.0)
 
 
 @triton.jit
-def _weigh_streams(
+def _hyper_connection_weights(
     read: tl.tensor,
     carry: tl.tensor,
     logits: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
-    stride: tl.tensor,
+    logits_stride: tl.tensor,
     epsilon: tl.tensor,
     ITERATIONS: tl.constexpr,
-    STREAMS: tl.constexpr,
-    PADDED: tl.constexpr,
+    NUM_STREAMS: tl.constexpr,
+    BLOCK_STREAMS: tl.constexpr,
 ) -> None:
-    token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    sources, exists = (logits + token * stride, scale, bias), streams < STREAMS
-    reading = tl.sigmoid(_scaled(sources, streams, exists)) + epsilon
-    tl.store(read + token * STREAMS + streams, reading, exists)
-    carried = carry + (token * STREAMS + streams) * (STREAMS + 1)
-    tl.store(carried + STREAMS, 2 * tl.sigmoid(_scaled(sources, STREAMS + streams, exists)), exists)
+    token = tl.program_id(0).to(tl.int64)
+    streams = tl.arange(0, BLOCK_STREAMS)
+    sources = (logits + token * logits_stride, scale, bias)
+    stream_mask = streams < NUM_STREAMS
+    read_weights = tl.sigmoid(_load_affine(sources, streams, stream_mask)) + epsilon
+    tl.store(read + token * NUM_STREAMS + streams, read_weights, stream_mask)
+    carry_rows = carry + (token * NUM_STREAMS + streams) * (NUM_STREAMS + 1)
+    last_column = carry_rows + NUM_STREAMS
+    write_weights = 2 * tl.sigmoid(_load_affine(sources, NUM_STREAMS + streams, stream_mask))
+    tl.store(last_column, write_weights, stream_mask)
 
-    rows, inside = streams[:, None], exists[:, None] & exists[None, :]
-    square = _scaled(sources, (2 + rows) * STREAMS + streams[None, :], inside)
-    square = tl.where(exists[None, :], square, -_INFINITY)
-    square = tl.exp(square - tl.max(square, 1)[:, None])
-    square = tl.where(inside, square / tl.sum(square, 1)[:, None] + epsilon, 0.0)
-    square = tl.where(inside, square / (tl.sum(square, 0)[None, :] + epsilon), 0.0)
+    # The matrix between streams: a softmax over each row, and then Sinkhorn iterations.
+    rows = streams[:, None]
+    mask = stream_mask[:, None] & stream_mask[None, :]
+    matrix = _load_affine(sources, (2 + rows) * NUM_STREAMS + streams[None, :], mask)
+    matrix = tl.where(stream_mask[None, :], matrix, -_INFINITY)
+    matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+    matrix = tl.where(mask, matrix / tl.sum(matrix, 1)[:, None] + epsilon, 0.0)
+    matrix = tl.where(mask, matrix / (tl.sum(matrix, 0)[None, :] + epsilon), 0.0)
     for _ in range(ITERATIONS - 1):
-        square = tl.where(inside, square / (tl.sum(square, 1)[:, None] + epsilon), 0.0)
-        square = tl.where(inside, square / (tl.sum(square, 0)[None, :] + epsilon), 0.0)
-    tl.store(carried[None, :] + rows, square, inside)
+        matrix = tl.where(mask, matrix / (tl.sum(matrix, 1)[:, None] + epsilon), 0.0)
+        matrix = tl.where(mask, matrix / (tl.sum(matrix, 0)[None, :] + epsilon), 0.0)
+    tl.store(carry_rows[None, :] + rows, matrix, mask)

@@ -1,4 +1,4 @@
-"""The op interface on a CUDA device. Each kernel lies beside the function that launches it."""
+"""`Ops` on a CUDA device. Each method calls a launcher, which lies beside its kernel."""
 
 from __future__ import annotations
 
@@ -41,36 +41,38 @@ from . import (
     recurrence,
     replay,
     rowwise,
+    sample,
     spans,
 )
-from . import sample as draw
 from .device import find_device
 from .matmul import grouped_matmul, matmul
-from .weights import Packed, pack, stack
+from .weights import WeightParts, pack, stack
 
 
 class TritonOps(Ops):
-    """Activations have the model's dtype, and so have the factors of every matrix product.
+    """The Triton back end.
 
-    Recurrences are the exception: they keep nearly float32's precision in any model. An op's
-    first call compiles all that it needs for that layer's shape, whatever later batches hold.
+    Activations and the operands of matrix products have the model's dtype. Recurrences are the
+    exception: they keep nearly float32's precision in any model. An op's first call compiles every
+    variant that the layer's shape needs, so that no later batch waits for the compiler.
     """
 
     name = "triton"
 
     def __init__(self, dtype: torch.dtype, meta: bool = False) -> None:
-        """With `meta` it needs no GPU, and can pack a model's shapes but run nothing."""
+        """With `meta`, no GPU is needed: weights can be packed, as shapes only, but no op runs."""
         self._device = find_device(meta)
-        self._device.check(dtype)
-        self.device = self._device.where
-        self.dtype = self.activation_dtype = dtype
-        self.weight_bytes = 0  # on the device, of all that it has packed
+        self._device.check_dtype(dtype)
+        self.device = self._device.torch_device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+        self.weight_bytes = 0  # of all weights packed so far
 
     def padded_batch_size(self, num_seqs: int) -> int:
-        return replay.bucket(num_seqs)
+        return replay.padded_batch_size(num_seqs)
 
     def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
-        return replay.Replay(self._device, run_ops)
+        return replay.GraphReplay(self._device, run_ops)
 
     def eager(self, code: Callable[[], Any]) -> None:
         self._device.eager(code)
@@ -86,12 +88,12 @@ class TritonOps(Ops):
         return PackedWeight(packed)
 
     def embed(self, out: Tensor, weight: PackedWeight, ids: Tensor, scale: float) -> None:
-        (part,) = cast(Packed, weight)
+        (part,) = cast(WeightParts, weight)
         assert part.format == "plain"
-        rowwise.pick(self._device, out, part.codes[0], ids, float(scale))
+        rowwise.index_select(self._device, out, part.codes[0], ids, scale=float(scale))
 
     def matmul(self, out: Tensor, x: Tensor, weight: PackedWeight, add: bool = False) -> None:
-        matmul(self._device, out, x, cast(Packed, weight), add)
+        matmul(self._device, out, x, cast(WeightParts, weight), add)
 
     def rms_norm(
         self, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool = False
@@ -113,10 +115,10 @@ class TritonOps(Ops):
         slope: float = 1.0,
         shift: float = 0.0,
     ) -> None:
-        rowwise.gate(self._device, out, gate, up, activation, limit, slope, shift)
+        rowwise.act_and_mul(self._device, out, gate, up, activation, limit, slope, shift)
 
     def index_select(self, out: Tensor, x: Tensor, index: Tensor) -> None:
-        rowwise.pick(self._device, out, x, index, None)
+        rowwise.index_select(self._device, out, x, index, scale=None)
 
     def store(self, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
         pages.store(self._device, cache, x, batch)
@@ -144,8 +146,9 @@ class TritonOps(Ops):
         sinks: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> None:
-        arguments = out, queries, keys, values, batch, scale, mask, sinks, lse
-        attention.attend(self._device, self.dtype, *arguments)
+        attention.attend(
+            self._device, self.dtype, out, queries, keys, values, batch, scale, mask, sinks, lse
+        )
 
     def causal_conv1d(
         self,
@@ -170,8 +173,9 @@ class TritonOps(Ops):
         state: PagedCache,
         batch: ForwardBatch,
     ) -> None:
-        inputs = queries, keys, values, forget
-        recurrence.scan(self._device, out, inputs, beta, None, decay, state, batch)
+        recurrence.scan(
+            self._device, out, queries, keys, values, forget, decay, state, batch, beta=beta
+        )
 
     def selective_scan(
         self,
@@ -185,16 +189,17 @@ class TritonOps(Ops):
         state: PagedCache,
         batch: ForwardBatch,
     ) -> None:
-        inputs = queries, keys, values, forget
-        recurrence.scan(self._device, out, inputs, None, skip, decay, state, batch)
+        recurrence.scan(
+            self._device, out, queries, keys, values, forget, decay, state, batch, skip=skip
+        )
 
     def stack(self, weights: Sequence[PackedWeight]) -> WeightStack:
-        return WeightStack(stack(cast(Sequence[Packed], weights)))
+        return WeightStack(stack(cast(Sequence[WeightParts], weights)))
 
     def grouped_matmul(
         self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
     ) -> None:
-        grouped_matmul(self._device, out, x, cast(tuple[Packed, ...], stack), topk_ids)
+        grouped_matmul(self._device, out, x, cast(tuple[WeightParts, ...], stack), topk_ids)
 
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
@@ -202,12 +207,12 @@ class TritonOps(Ops):
         mixing.route(self._device, topk_ids, topk_weights, logits, routing)
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
-        mixing.mix(self._device, out, x, weights, add)
+        mixing.weighted_sum(self._device, out, x, weights, add)
 
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
     ) -> None:
-        mixing.weigh_streams(self._device, read, carry, logits, params)
+        mixing.hyper_connection_weights(self._device, read, carry, logits, params)
 
     def attend_latent(
         self,
@@ -220,8 +225,18 @@ class TritonOps(Ops):
         selection: SparseSelection | None = None,
         lse: Tensor | None = None,
     ) -> None:
-        arguments = out, queries, rope_queries, latents, batch, scale, selection, lse
-        latent.attend_latent(self._device, self.dtype, *arguments)
+        latent.attend_latent(
+            self._device,
+            self.dtype,
+            out,
+            queries,
+            rope_queries,
+            latents,
+            batch,
+            scale,
+            selection,
+            lse,
+        )
 
     def pool_keys(
         self,
@@ -247,13 +262,13 @@ class TritonOps(Ops):
         )
 
     def sample(self, out: Tensor, logits: Tensor, metadata: SamplingMetadata) -> None:
-        draw.draw(self._device, out, logits, metadata)
+        sample.sample(self._device, out, logits, metadata)
 
     def gather(self, staging: Tensor, rows: StagedRows) -> None:
-        spans.visit(self._device, "gather", staging, rows)
+        spans.transfer_rows(self._device, "gather", staging, rows)
 
     def verify(self, num_damaged: Tensor, staging: Tensor, rows: StagedRows) -> None:
-        spans.visit(self._device, "verify", staging, rows, num_damaged)
+        spans.transfer_rows(self._device, "verify", staging, rows, num_damaged)
 
     def scatter(self, staging: Tensor, rows: StagedRows) -> None:
-        spans.visit(self._device, "scatter", staging, rows)
+        spans.transfer_rows(self._device, "scatter", staging, rows)

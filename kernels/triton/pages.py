@@ -1,7 +1,7 @@
-"""A paged cache as kernels see it, and the write that fills it."""
+"""How kernels address a paged cache, and the `store` op that writes to one."""
 
 # Triton unwraps constants in ways that its annotations do not allow.
-# pyright: reportArgumentType=false, reportReturnType=false
+# pyright: reportArgumentType=false, reportReturnType=false, reportGeneralTypeIssues=false
 
 from __future__ import annotations
 
@@ -15,150 +15,164 @@ import triton.language as tl
 
 from ...core.parallel import STRIPE
 from ..interface import ForwardBatch, PagedCache
-from .device import Device, dense, outer_strides
+from .device import TritonDevice, outer_strides, require_contiguous
 from .formats import from_e4m3, quantise
 from .rowwise import HeadTiles, head_tile
 
 _STRIPE = tl.constexpr(STRIPE)
 
 
-class Cache(NamedTuple):
-    """A `Paged`, as one argument. A kernel is compiled for the layout of a page."""
+class CacheArgs(NamedTuple):
+    """A `PagedCache` as one kernel argument. A kernel is compiled for one layout of a page."""
 
-    data: Any  # bytes, if there are scales
+    data: Any  # viewed as bytes, if it is fp8
     scales: Any
-    table: Any
-    table_stride: Any
-    hand: Any
-    HANDS: Any
+    block_table: Any
+    block_table_stride: Any
+    dcp_rank: Any
+    DCP_SIZE: Any
     PAGE_ROWS: Any
     STRIDES: Any  # of a page, a head and a row
     SCALE_STRIDES: Any
 
     @staticmethod
-    def of(paged: PagedCache) -> Cache:
-        data, scales = paged.data, paged.scales
-        return Cache(
-            data if scales is None else data.view(torch.uint8),
-            scales,
-            paged.block_table,
-            outer_strides(paged.block_table)[0],
-            paged.dcp_rank,
-            tl.constexpr(paged.dcp_size),
-            tl.constexpr(data.shape[2]),
-            tuple(map(tl.constexpr, outer_strides(data))),
-            None if scales is None else tuple(map(tl.constexpr, outer_strides(scales))),
+    def of(cache: PagedCache) -> CacheArgs:
+        return CacheArgs(
+            data=cache.data if cache.scales is None else cache.data.view(torch.uint8),
+            scales=cache.scales,
+            block_table=cache.block_table,
+            block_table_stride=outer_strides(cache.block_table)[0],
+            dcp_rank=cache.dcp_rank,
+            DCP_SIZE=tl.constexpr(cache.dcp_size),
+            PAGE_ROWS=tl.constexpr(cache.data.shape[2]),
+            STRIDES=_constant_strides(cache.data),
+            SCALE_STRIDES=None if cache.scales is None else _constant_strides(cache.scales),
         )
 
 
-@triton.jit
-def holds(cache: Cache, position: tl.tensor) -> tl.tensor:
-    return position // _STRIPE % cache.HANDS == cache.hand
+def _constant_strides(tensor: Tensor) -> tuple[tl.constexpr, ...]:
+    return tuple(map(tl.constexpr, outer_strides(tensor)))
 
 
 @triton.jit
-def held_before(cache: Cache, position: tl.tensor) -> tl.tensor:
-    """As `dealt_before` in core/parallel.py: for a token that is held here, its row."""
-    if cache.HANDS > 1:
-        rest = position % (_STRIPE * cache.HANDS) - _STRIPE * cache.hand
-        whole = position // (_STRIPE * cache.HANDS) * _STRIPE
-        position = whole + tl.minimum(tl.maximum(rest, 0), _STRIPE)
+def is_local(cache: CacheArgs, position: tl.tensor) -> tl.tensor:
+    """Return whether this DCP rank holds the token at `position`."""
+    return position // _STRIPE % cache.DCP_SIZE == cache.dcp_rank
+
+
+@triton.jit
+def local_seq_len(cache: CacheArgs, position: tl.tensor) -> tl.tensor:
+    """Count this DCP rank's tokens before `position`. For a local token, that is its cache row."""
+    if cache.DCP_SIZE > 1:
+        in_last_round = position % (_STRIPE * cache.DCP_SIZE) - _STRIPE * cache.dcp_rank
+        in_full_rounds = position // (_STRIPE * cache.DCP_SIZE) * _STRIPE
+        position = in_full_rounds + tl.minimum(tl.maximum(in_last_round, 0), _STRIPE)
     return position
 
 
 @triton.jit
-def locate(cache: Cache, seat: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> tl.tuple:
-    """The page of each of a seat's rows, and its place there. `seat` has 64 bits."""
-    entries = cache.table + seat * cache.table_stride + rows // cache.PAGE_ROWS
-    return tl.load(entries, wanted, 0).to(tl.int64), rows % cache.PAGE_ROWS
+def locate(cache: CacheArgs, req_slot: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Return the location of a request's rows: (page, row in the page). `req_slot` is int64."""
+    entries = cache.block_table + req_slot * cache.block_table_stride + rows // cache.PAGE_ROWS
+    return tl.load(entries, mask, 0).to(tl.int64), rows % cache.PAGE_ROWS
 
 
 @triton.jit
-def offset(STRIDES: tl.tuple, place: tl.tuple, head: tl.tensor) -> tl.tensor:
-    return place[0] * STRIDES[0] + head * STRIDES[1] + place[1] * STRIDES[2]
+def row_offset(STRIDES: tl.tuple, location: tl.tuple, head: tl.tensor) -> tl.tensor:
+    page, row = location
+    return page * STRIDES[0] + head * STRIDES[1] + row * STRIDES[2]
 
 
 @triton.jit
-def state_row(cache: Cache, seat: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """A pointer to a sequence's one row of a recurrent cache."""
-    page = tl.load(cache.table + seat * cache.table_stride).to(tl.int64)
+def state_row(cache: CacheArgs, req_slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Return a pointer to a request's only row in a recurrent cache."""
+    page = tl.load(cache.block_table + req_slot * cache.block_table_stride).to(tl.int64)
     return cache.data + page * cache.STRIDES[0] + head * cache.STRIDES[1]
 
 
 @triton.jit
 def load_rows(
-    rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    row_ptrs: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """[n, PADDED] from n pointers. What is not wanted is never read, and comes back as zero."""
-    columns = tl.arange(0, PADDED)[None, :]
-    return tl.load(rows[:, None] + columns, wanted[:, None] & (columns < WIDTH), 0)
+    """Load [n, BLOCK] from n pointers. Masked rows and padding are never read, and are zero."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    return tl.load(row_ptrs[:, None] + columns, mask[:, None] & (columns < WIDTH), 0)
 
 
 @triton.jit
-def read_rows(
-    cache: Cache,
-    place: tl.tuple,
+def load_cache_rows(
+    cache: CacheArgs,
+    location: tl.tuple,
     head: tl.tensor,
-    wanted: tl.tensor,
-    first: tl.tensor,
+    mask: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr = 0,
 ) -> tl.tensor:
-    """`load_rows` of the columns from `first` on, of rows from `locate`. It widens fp8."""
-    rows = load_rows(cache.data + offset(cache.STRIDES, place, head) + first, wanted, WIDTH, PADDED)
+    """Load WIDTH columns of the rows at `location`, and dequantise them if the cache is fp8."""
+    row_ptrs = cache.data + row_offset(cache.STRIDES, location, head) + FIRST_COLUMN
+    rows = load_rows(row_ptrs, mask, WIDTH, BLOCK)
     if cache.scales is not None:
-        scales = tl.load(cache.scales + offset(cache.SCALE_STRIDES, place, head), wanted, 0.0)
+        scales = tl.load(cache.scales + row_offset(cache.SCALE_STRIDES, location, head), mask, 0.0)
         rows = from_e4m3(rows) * scales[:, None]
     return rows
 
 
 @triton.jit
-def write_heads(
-    cache: Cache,
-    seat: tl.tensor,
+def store_heads(
+    cache: CacheArgs,
+    req_slot: tl.tensor,
     position: tl.tensor,
     heads: tl.tensor,
     values: tl.tensor,
-    SHAPE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Store a token's heads [n, 1] from float32 values, which are zero beyond SHAPE."""
-    if holds(cache, position):
-        place = locate(cache, seat, held_before(cache, position), True)
-        columns, exists = tl.arange(0, values.shape[1])[None, :], heads < SHAPE[0]
-        target = cache.data + offset(cache.STRIDES, place, heads) + columns
+    """Store a token's heads [n, 1] if it is local. `values` is float32, and padded with zeros."""
+    if is_local(cache, position):
+        location = locate(cache, req_slot, local_seq_len(cache, position), mask=True)
+        columns = tl.arange(0, values.shape[1])[None, :]
+        head_mask = heads < NUM_HEADS
+        target = cache.data + row_offset(cache.STRIDES, location, heads) + columns
         if cache.scales is not None:
             codes, scales = quantise(values)
-            tl.store(cache.scales + offset(cache.SCALE_STRIDES, place, heads), scales, exists)
-            tl.store(target, codes, exists & (columns < SHAPE[1]))
+            scale_ptrs = cache.scales + row_offset(cache.SCALE_STRIDES, location, heads)
+            tl.store(scale_ptrs, scales, head_mask)
+            tl.store(target, codes, head_mask & (columns < HEAD_DIM))
         else:
-            tl.store(target, values, exists & (columns < SHAPE[1]))
+            tl.store(target, values, head_mask & (columns < HEAD_DIM))
 
 
-def store(device: Device, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
+def store(device: TritonDevice, cache: PagedCache, x: Tensor, batch: ForwardBatch) -> None:
     tiles = HeadTiles.cover(*x.shape)
     device.launch(
         _store,
         tiles.grid,
-        *(Cache.of(cache), x, outer_strides(x)),
-        *(dense(batch.positions), dense(batch.token_req_slots)),
+        cache=CacheArgs.of(cache),
+        x=x,
+        x_strides=outer_strides(x),
+        positions=require_contiguous(batch.positions),
+        token_req_slots=require_contiguous(batch.token_req_slots),
         **tiles.constants,
     )
 
 
-@triton.jit(do_not_specialize=["positions", "seats"])
+@triton.jit(do_not_specialize=["positions", "token_req_slots"])
 def _store(
-    cache: Cache,
+    cache: CacheArgs,
     x: tl.tensor,
     x_strides: tl.tuple,
     positions: tl.tensor,
-    seats: tl.tensor,
-    SHAPE: tl.constexpr,
-    TILE: tl.constexpr,
+    token_req_slots: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    token, heads, columns, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
-    seat, position = tl.load(seats + token).to(tl.int64), tl.load(positions + token)
-    if seat >= 0:
+    token, heads, columns, mask = head_tile(NUM_HEADS, HEAD_DIM, BLOCK_HEADS, BLOCK_DIM)
+    req_slot = tl.load(token_req_slots + token).to(tl.int64)
+    position = tl.load(positions + token)
+    if req_slot >= 0:
         source = x + token * x_strides[0] + heads * x_strides[1] + columns
-        write_heads(
-            cache, seat, position, heads, tl.load(source, inside, 0.0).to(tl.float32), SHAPE
-        )
+        values = tl.load(source, mask, 0.0).to(tl.float32)
+        store_heads(cache, req_slot, position, heads, values, NUM_HEADS, HEAD_DIM)

@@ -1,16 +1,16 @@
-"""The gated delta rule and Mamba2, which is the same recurrence without the correction `k @ S`.
+"""The gated delta rule, and Mamba2, which is the same recurrence without the correction `k @ S`.
 
-The columns of a state never meet, so a program owns some columns of one head of one sequence, and
-holds them in registers. Decode advances them by one token. Prefill advances them a chunk at a time:
+The columns of a state S are independent, so a program owns some columns of one head of one
+sequence, and holds them in registers. Decode advances them by one token. Prefill advances them a
+chunk at a time:
 
-    U = solve @ (V - (K * since) @ S)       Mamba2: U = strength * V
-    out = (Q * since) @ S + overlap @ U
-    S = S * whole + (K * until).T @ U
+    U = solve @ (V - (K * decay_from_start) @ S)       Mamba2: U = strength * V
+    out = (Q * decay_from_start) @ S + qk @ U
+    S = S * chunk_decay + (K * decay_to_end).T @ U
 
-`since`, `until` and `whole` are the decays from the chunk's start, to its end, and over all of it.
-These and the square matrices `solve` and `overlap` need no state, so `_prepare` makes them for all
-chunks at once. Every decay is the exponential of a sum over just its own stretch of tokens. None is
-a quotient or a difference, so strong decays neither overflow nor swallow weak ones.
+The decays and the square matrices `solve` and `qk` do not depend on S, so `_prepare_chunks` makes
+them for all chunks in parallel. Every decay is the exponential of a sum over just its own range of
+tokens. None is a quotient or a difference, so strong decays neither overflow nor swallow weak ones.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -30,334 +30,334 @@ import triton.language as tl
 from ...core.errors import ConfigError
 from ..interface import ForwardBatch, PagedCache
 from ..parameters import DecayArgs
-from .batches import SEQUENCE_ARGUMENTS, find_tile, forms, sequence_arguments, tile_count
-from .device import ALL_REGISTERS, Device, padded, strided
-from .pages import Cache, state_row
+from .batches import count_tiles, find_tile, variants_to_launch
+from .device import (
+    MAX_REGISTERS,
+    TritonDevice,
+    ceil_div,
+    next_power_of_2,
+    require_contiguous,
+    with_strides,
+)
+from .pages import CacheArgs, state_row
+from .recurrence_inputs import (
+    L2_NORM_EPSILON,
+    ScanInputs,
+    decay_columns,
+    load_log_decay,
+    load_qk,
+    load_qk_columns,
+    load_strength,
+    load_tile,
+    store_tile,
+)
 
-_LEVELS = tl.constexpr(4)
-_CHUNK = tl.constexpr(16)  # 2 ** _LEVELS
-_SLICE = tl.constexpr(16)  # of a key, for one warp
-_EPSILON = tl.constexpr(1e-6)
-_WIDEST_KEY = 256
-_STATE_TILE = 4096  # elements
-
-
-class Layer(NamedTuple):
-    """A call's inputs, as one argument. Activations are `strided`."""
-
-    query: Any
-    key: Any
-    value: Any  # a tuple in a kernel has `values` of its own
-    forget: Any
-    write: Any  # None for Mamba2
-    skip: Any  # None for the delta rule
-    rate: Any
-    bias: Any
-    floor: Any  # or None
-    SHARING: Any  # heads for each key head
-    KEY_SIZE: Any
-    ROWS: Any  # the key size, padded
-    RATES: Any  # how many decays a head has: 1, or KEY_SIZE
-    VALUE_SIZE: Any
-    COLUMNS: Any  # of the state, for one program
+_NUM_LEVELS = tl.constexpr(4)
+_CHUNK = tl.constexpr(16)  # tokens: 2 ** _NUM_LEVELS
+_KEY_SLICE = tl.constexpr(16)  # columns of a key, for one warp
+_MAX_KEY_DIM = 256
+_MAX_STATE_TILE = 4096  # elements
 
 
-class Prepared(NamedTuple):
-    """What a chunk needs that does not depend on the state: a row for each token and head."""
+class ChunkTerms(NamedTuple):
+    """The terms of a chunk that do not depend on the state. Each has a row per token and head."""
 
-    overlap: Any
+    qk: Any
     solve: Any
-    since: Any
-    until: Any
+    decay_from_start: Any
+    decay_to_end: Any
 
 
 def scan(
-    device: Device,
+    device: TritonDevice,
     out: Tensor,
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
-    write: Tensor | None,
-    skip: Tensor | None,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    forget: Tensor,
     decay: DecayArgs,
     state: PagedCache,
     batch: ForwardBatch,
+    beta: Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> None:
-    """`inputs` are queries, keys, values and forget. With `write` it is the delta rule."""
-    (tokens, heads, value_size), (_, key_heads, key_size) = out.shape, inputs[1].shape
-    if key_size > _WIDEST_KEY:
-        raise ConfigError(f"state size: the triton kernels go up to {_WIDEST_KEY}, got {key_size}")
-    rows = padded(key_size, _SLICE.value)
-    columns = min(padded(value_size, 16), _STATE_TILE // rows, 64)
-    rates = decay.bias.shape[1]
-    tensors = (*map(strided, inputs), None if write is None else strided(write[..., None]))
-    vectors = (None if x is None else x.contiguous() for x in (skip, decay.rate, decay.bias))
-    sizes = map(tl.constexpr, (heads // key_heads, key_size, rows, rates, value_size, columns))
-    layer = Layer._make((*tensors, *vectors, float(decay.floor) or None, *sizes))
-    sequences, options = sequence_arguments(batch), {"maxnreg": ALL_REGISTERS, "num_stages": 1}
-    grid = (len(batch.req_slots), heads, -(-value_size // columns))
-    for decode in forms(device, batch, scan, out, *inputs, write, decay.floor, state.data):
-        prepared = None
-        if not decode:
-            widths = (_CHUNK.value, 1 if write is None else _CHUNK.value, rates, rates)
-            scratch = (
-                device.scratch(name, torch.float32, tokens, heads, width)
-                for name, width in zip(Prepared._fields, widths, strict=True)
-            )
-            prepared = Prepared._make(map(strided, scratch))
-            chunks = tile_count(batch, 1, _CHUNK.value, decode)
-            arguments = prepared, layer, *sequences[1:]
-            device.launch(_prepare, (chunks, heads), *arguments, num_warps=1, **options)
-        arguments = strided(out), prepared, layer, Cache.of(state), *sequences[:3]
-        device.launch(_advance, grid, *arguments, DECODE=decode, num_warps=8, **options)
+    """Launch the gated delta rule if there is a `beta`, or else Mamba2, which takes `skip`."""
+    _, num_heads, value_dim = out.shape
+    _, num_key_heads, key_dim = keys.shape
+    if key_dim > _MAX_KEY_DIM:
+        raise ConfigError(f"state size: the triton kernels go up to {_MAX_KEY_DIM}, got {key_dim}")
+    block_key_dim = next_power_of_2(key_dim, minimum=_KEY_SLICE.value)
+    max_block_value_dim = min(_MAX_STATE_TILE // block_key_dim, 64)
+    block_value_dim = min(next_power_of_2(value_dim, minimum=16), max_block_value_dim)
+    inputs = ScanInputs(
+        query=with_strides(queries),
+        key=with_strides(keys),
+        value=with_strides(values),
+        forget=with_strides(forget),
+        beta=None if beta is None else with_strides(beta[..., None]),
+        skip=None if skip is None else skip.contiguous(),
+        rate=decay.rate.contiguous(),
+        bias=decay.bias.contiguous(),
+        floor=float(decay.floor) or None,
+        HEADS_PER_KEY=tl.constexpr(num_heads // num_key_heads),
+        KEY_DIM=tl.constexpr(key_dim),
+        BLOCK_KEY_DIM=tl.constexpr(block_key_dim),
+        NUM_DECAYS=tl.constexpr(decay.bias.shape[1]),
+        VALUE_DIM=tl.constexpr(value_dim),
+        BLOCK_VALUE_DIM=tl.constexpr(block_value_dim),
+    )
+    layer_key = (scan, out, queries, keys, values, forget, beta, decay.floor, state.data)
+    for is_decode in variants_to_launch(device, batch, layer_key):
+        terms = None if is_decode else _compute_chunk_terms(device, inputs, out, batch)
+        device.launch(
+            _advance_state,
+            (len(batch.req_slots), num_heads, ceil_div(value_dim, block_value_dim)),
+            out=with_strides(out),
+            terms=terms,
+            inputs=inputs,
+            cache=CacheArgs.of(state),
+            positions=require_contiguous(batch.positions),
+            query_start_loc=require_contiguous(batch.query_start_loc),
+            req_slots=require_contiguous(batch.req_slots),
+            IS_DECODE=is_decode,
+            num_warps=8,
+            num_stages=1,
+            maxnreg=MAX_REGISTERS,
+        )
+
+
+def _compute_chunk_terms(
+    device: TritonDevice, inputs: ScanInputs, out: Tensor, batch: ForwardBatch
+) -> ChunkTerms:
+    num_tokens, num_heads, _ = out.shape
+
+    def allocate(name: str, width: int) -> tuple[Any, ...]:
+        return with_strides(device.scratch(name, torch.float32, num_tokens, num_heads, width))
+
+    terms = ChunkTerms(
+        qk=allocate("qk", _CHUNK.value),
+        solve=allocate("solve", 1 if inputs.beta is None else _CHUNK.value),
+        decay_from_start=allocate("decay_from_start", inputs.NUM_DECAYS.value),
+        decay_to_end=allocate("decay_to_end", inputs.NUM_DECAYS.value),
+    )
+    device.launch(
+        _prepare_chunks,
+        (count_tiles(batch, 1, _CHUNK.value, is_decode=False), num_heads),
+        terms=terms,
+        inputs=inputs,
+        query_start_loc=batch.query_start_loc,
+        req_slots=batch.req_slots,
+        num_seqs=len(batch.req_slots),
+        num_warps=1,
+        num_stages=1,
+        maxnreg=MAX_REGISTERS,
+    )
+    return terms
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Three TF32 products, whose sum is nearly as exact as float32."""
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Multiply with three TF32 products, whose sum is nearly as exact as float32."""
     return tl.dot(left, right, input_precision="tf32x3")
 
 
 @triton.jit
-def _recall(vectors: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    """vectors @ matrix, a slice of K for each warp. Otherwise every warp would hold all vectors."""
-    SLICES: tl.constexpr = matrix.shape[0] // _SLICE
-    left = tl.permute(tl.reshape(vectors, (_CHUNK, SLICES, _SLICE)), (1, 0, 2))
-    return tl.sum(_product(left, tl.reshape(matrix, (SLICES, _SLICE, matrix.shape[1]))), 0)
+def _dot_state(vectors: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """Return vectors @ state. Each warp takes a slice of K, so that none holds whole vectors."""
+    NUM_SLICES: tl.constexpr = state.shape[0] // _KEY_SLICE
+    left = tl.permute(tl.reshape(vectors, (_CHUNK, NUM_SLICES, _KEY_SLICE)), (1, 0, 2))
+    right = tl.reshape(state, (NUM_SLICES, _KEY_SLICE, state.shape[1]))
+    return tl.sum(_dot(left, right), 0)
 
 
 @triton.jit
-def _read(x: tl.tuple, place: tl.tuple, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """float32 [n, m], for columns [1, m]. Tokens and columns that do not exist are zeros."""
-    tokens, head, present = place
-    rows = x[0] + tokens[:, None] * x[1] + head * x[2]
-    return tl.load(rows + columns, present[:, None] & (columns < WIDTH), 0.0).to(tl.float32)
-
-
-@triton.jit
-def _write(
-    x: tl.tuple, place: tl.tuple, columns: tl.tensor, WIDTH: tl.constexpr, values: tl.tensor
-) -> None:
-    tokens, head, present = place
-    rows = x[0] + tokens[:, None] * x[1] + head * x[2]
-    tl.store(rows + columns, values, present[:, None] & (columns < WIDTH))
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # The quotient undoes the rounding of the sum, which loses most of a small term.
-    total = 1.0 + small
-    return tl.maximum(x, 0.0) + tl.where(total == 1.0, small, tl.log(total) * small / (total - 1.0))
-
-
-@triton.jit
-def _vectors(layer: Layer, x: tl.tuple, place: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    """Some columns of the queries or keys."""
-    return _read(x, (place[0], place[1] // layer.SHARING, place[2]), columns, layer.KEY_SIZE)
-
-
-@triton.jit
-def _normalised(layer: Layer, x: tl.tuple, place: tl.tuple) -> tl.tensor:
-    """Whole queries or keys, as the recurrence uses them."""
-    vectors = _vectors(layer, x, place, tl.arange(0, layer.ROWS)[None, :])
-    if layer.write is not None:
-        vectors *= tl.rsqrt(tl.sum(vectors * vectors, 1) + _EPSILON)[:, None]
-    return vectors
-
-
-@triton.jit
-def _shifted(layer: Layer, place: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    bias = tl.load(layer.bias + place[1] * layer.RATES + columns, columns < layer.RATES, 0.0)
-    return _read(layer.forget, place, columns, layer.RATES) + bias
-
-
-@triton.jit
-def _all_rates(layer: Layer) -> tl.tensor:
-    return tl.arange(0, layer.ROWS if layer.RATES > 1 else 1)[None, :]
-
-
-@triton.jit
-def _log_decay(layer: Layer, place: tl.tuple, columns: tl.tensor) -> tl.tensor:
-    """g, which is 0 for a token that does not exist."""
-    shifted, rate = _shifted(layer, place, columns), tl.load(layer.rate + place[1])
-    if layer.floor is None:
-        g = -rate * _softplus(shifted)
-    else:
-        g = layer.floor * tl.sigmoid(rate * shifted)
-    # exp(-200) is 0 already, and a finite g can be multiplied by a mask.
-    return tl.where(place[2][:, None], tl.where(g < -200.0, -200.0, g), 0.0)
-
-
-@triton.jit
-def _strength(layer: Layer, place: tl.tuple) -> tl.tensor:
-    """[n, 1]: how strongly each token writes."""
-    column = tl.zeros((1, 1), tl.int32)
-    if layer.write is None:
-        strength = _softplus(_shifted(layer, place, column))
-    else:
-        strength = tl.sigmoid(_read(layer.write, place, column, 1))
-    return strength
-
-
-@triton.jit
-def _decays(stretches: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Row i is the decay over the tokens m for which stretches[i, m] is true."""
+def _decay_over(ranges: tl.tensor, g: tl.tensor) -> tl.tensor:
+    """Return, in row i, the decay over the tokens m for which ranges[i, m] is true."""
     if g.shape[1] == 1:
-        sums = tl.sum(tl.where(stretches, tl.trans(g), 0.0), 1)[:, None]
+        sums = tl.sum(tl.where(ranges, tl.trans(g), 0.0), 1)[:, None]
     else:
-        sums = _product(stretches.to(tl.float32), g)
+        sums = _dot(ranges.to(tl.float32), g)
     return tl.exp(sums)
 
 
 @triton.jit
-def _prepare_decays(
-    prepared: Prepared, layer: Layer, place: tl.tuple, columns: tl.tensor
+def _store_decays(
+    terms: ChunkTerms, inputs: ScanInputs, tile: tl.tuple, columns: tl.tensor
 ) -> tl.tensor:
-    """Write those columns of `since` and `until`, and return their g."""
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    g = _log_decay(layer, place, columns)
-    _write(prepared.since, place, columns, layer.RATES, _decays(j <= i, g))
-    _write(prepared.until, place, columns, layer.RATES, _decays(j > i, g))
+    """Write some columns of `decay_from_start` and `decay_to_end`, and return their g."""
+    i = tl.arange(0, _CHUNK)[:, None]
+    j = tl.arange(0, _CHUNK)[None, :]
+    g = load_log_decay(inputs, tile, columns)
+    store_tile(terms.decay_from_start, tile, columns, inputs.NUM_DECAYS, _decay_over(j <= i, g))
+    store_tile(terms.decay_to_end, tile, columns, inputs.NUM_DECAYS, _decay_over(j > i, g))
     return g
 
 
 @triton.jit
-def _joined(i: tl.tensor, j: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Whether tokens i and j lie in the later and the earlier half of one block of that level.
+def _meet_at_level(i: tl.tensor, j: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Return whether tokens i and j lie in the later and the earlier half of a block of `level`.
 
-    Each level joins neighbouring blocks of the last, so every pair i > j has exactly one.
+    Each level merges neighbouring blocks of the level below, so every i > j meet at exactly one.
     """
     return (i > j) & ((i ^ j) >> level == 1)
 
 
 @triton.jit
-def _overlaps(prepared: Prepared, layer: Layer, place: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """q[i] @ k[j] for j <= i, and k[i] @ k[j] for j < i, decayed from token j to token i."""
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    overlap, links = tl.zeros((_CHUNK, _CHUNK), tl.float32), tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    query_squares, key_squares = tl.zeros((_CHUNK,), tl.float32), tl.zeros((_CHUNK,), tl.float32)
-    for first in range(0, layer.KEY_SIZE, _SLICE):
-        columns = first + tl.arange(0, _SLICE)[None, :]
-        queries = _vectors(layer, layer.query, place, columns)
-        keys = _vectors(layer, layer.key, place, columns)
+def _decayed_products(
+    terms: ChunkTerms, inputs: ScanInputs, tile: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return q[i] @ k[j] for j <= i, and k[i] @ k[j] for j < i, decayed from token j to token i.
+
+    This also stores the chunk's decays.
+    """
+    i = tl.arange(0, _CHUNK)[:, None]
+    j = tl.arange(0, _CHUNK)[None, :]
+    qk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
+    kk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
+    query_squares = tl.zeros((_CHUNK,), tl.float32)
+    key_squares = tl.zeros((_CHUNK,), tl.float32)
+    for first_column in range(0, inputs.KEY_DIM, _KEY_SLICE):
+        columns = first_column + tl.arange(0, _KEY_SLICE)[None, :]
+        queries = load_qk_columns(inputs, inputs.query, tile, columns)
+        keys = load_qk_columns(inputs, inputs.key, tile, columns)
         query_squares += tl.sum(queries * queries, 1)
         key_squares += tl.sum(keys * keys, 1)
-        if layer.RATES > 1:
-            g = _prepare_decays(prepared, layer, place, columns)
-            overlap += tl.where(i == j, tl.sum(queries * keys, 1)[:, None], 0.0)
-            for level in range(_LEVELS):
+        if inputs.NUM_DECAYS > 1:
+            g = _store_decays(terms, inputs, tile, columns)
+            qk += tl.where(i == j, tl.sum(queries * keys, 1)[:, None], 0.0)
+            for level in range(_NUM_LEVELS):
                 # The decay from j to i is that from j to the block's middle, times that from there.
-                same_half, is_later = (i ^ j) >> level == 0, (i >> level) % 2 == 1
-                to_middle = _decays(same_half & (is_later == (j <= i)), g)
-                near, joined = keys * to_middle, _joined(i, j, level)
-                overlap += tl.where(joined, _product(queries * to_middle, tl.trans(near)), 0.0)
-                links += tl.where(joined, _product(near, tl.trans(near)), 0.0)
+                same_half = (i ^ j) >> level == 0
+                in_later_half = (i >> level) % 2 == 1
+                to_middle = _decay_over(same_half & (in_later_half == (j <= i)), g)
+                decayed_keys = keys * to_middle
+                meet = _meet_at_level(i, j, level)
+                qk += tl.where(meet, _dot(queries * to_middle, tl.trans(decayed_keys)), 0.0)
+                kk += tl.where(meet, _dot(decayed_keys, tl.trans(decayed_keys)), 0.0)
         else:
-            overlap += _product(queries, tl.trans(keys))
-            links += _product(keys, tl.trans(keys))
-    if layer.RATES == 1:
-        g = _prepare_decays(prepared, layer, place, _all_rates(layer))
-        between = tl.exp(tl.cumsum(tl.where(i > j, g, 0.0), 0))
-        overlap, links = tl.where(i >= j, overlap * between, 0.0), links * between
-    if layer.write is not None:
-        key_scales = tl.rsqrt(key_squares + _EPSILON)
-        overlap *= tl.rsqrt(query_squares + _EPSILON)[:, None] * key_scales[None, :]
-        links *= key_scales[:, None] * key_scales[None, :]
-    return overlap, links
+            qk += _dot(queries, tl.trans(keys))
+            kk += _dot(keys, tl.trans(keys))
+    if inputs.NUM_DECAYS == 1:
+        g = _store_decays(terms, inputs, tile, decay_columns(inputs))
+        decay_between = tl.exp(tl.cumsum(tl.where(i > j, g, 0.0), 0))
+        qk = tl.where(i >= j, qk * decay_between, 0.0)
+        kk = kk * decay_between
+    if inputs.beta is not None:
+        key_scales = tl.rsqrt(key_squares + L2_NORM_EPSILON)
+        qk *= tl.rsqrt(query_squares + L2_NORM_EPSILON)[:, None] * key_scales[None, :]
+        kk *= key_scales[:, None] * key_scales[None, :]
+    return qk, kk
 
 
-@triton.jit(do_not_specialize=SEQUENCE_ARGUMENTS[1:])
-def _prepare(
-    prepared: Prepared, layer: Layer, starts: tl.tensor, seats: tl.tensor, sequences: tl.tensor
+@triton.jit(do_not_specialize=["query_start_loc", "req_slots", "num_seqs"])
+def _prepare_chunks(
+    terms: ChunkTerms,
+    inputs: ScanInputs,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    num_seqs: tl.tensor,
 ) -> None:
-    """solve = inverse(1 + strength * links) * strength.T."""
-    start, length, _, first, idle = find_tile(starts, seats, sequences, 1, _CHUNK, False)
-    if idle:
+    """Write the terms of one chunk and head. `solve` is inverse(1 + strength * kk) * strength.T."""
+    query_start, query_len, _, first_offset, is_idle = find_tile(
+        query_start_loc, req_slots, num_seqs, PAIRS_PER_TOKEN=1, BLOCK_PAIRS=_CHUNK, IS_DECODE=False
+    )
+    if is_idle:
         return
-    head, order = tl.program_id(1).to(tl.int64), tl.arange(0, _CHUNK)
-    tokens, present = start + first + order, first + order < length
-    place, i, j = (tokens, head, present), order[:, None], order[None, :]
-    overlap, links = _overlaps(prepared, layer, place)
-    _write(prepared.overlap, place, j, _CHUNK, overlap)
-    if layer.write is not None:
-        # From the inverses of two blocks comes that of their join. A power series would be
+    head = tl.program_id(1).to(tl.int64)
+    lanes = tl.arange(0, _CHUNK)
+    tokens = query_start + first_offset + lanes
+    tile = (tokens, head, first_offset + lanes < query_len)
+    i = lanes[:, None]
+    j = lanes[None, :]
+    qk, kk = _decayed_products(terms, inputs, tile)
+    store_tile(terms.qk, tile, j, _CHUNK, qk)
+    if inputs.beta is not None:
+        # Each level inverts a block from the inverses of its two halves. A power series would be
         # shorter, but cancels badly when keys repeat.
-        strength, inverse = _strength(layer, place), (i == j).to(tl.float32)
-        for level in range(_LEVELS):
-            corners = tl.where(_joined(i, j, level), strength * links, 0.0)
-            inverse -= _product(_product(inverse, corners), inverse)
-        _write(prepared.solve, place, j, _CHUNK, inverse * tl.trans(strength))
+        strength = load_strength(inputs, tile)
+        inverse = (i == j).to(tl.float32)
+        for level in range(_NUM_LEVELS):
+            corners = tl.where(_meet_at_level(i, j, level), strength * kk, 0.0)
+            inverse -= _dot(_dot(inverse, corners), inverse)
+        store_tile(terms.solve, tile, j, _CHUNK, inverse * tl.trans(strength))
 
 
 @triton.jit
-def _one_token(
-    layer: Layer, place: tl.tuple, matrix: tl.tensor, values: tl.tensor
+def _advance_token(
+    inputs: ScanInputs, tile: tl.tuple, state: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The next state, and the query @ that."""
-    key = tl.trans(_normalised(layer, layer.key, place))
-    matrix *= tl.trans(tl.exp(_log_decay(layer, place, _all_rates(layer))))
-    if layer.write is not None:
-        values -= tl.sum(key * matrix, 0)[None, :]
-    matrix += key * (_strength(layer, place) * values)
-    return matrix, tl.sum(tl.trans(_normalised(layer, layer.query, place)) * matrix, 0)[None, :]
+    """Return the state after one token, and the token's query @ that state."""
+    key = tl.trans(load_qk(inputs, inputs.key, tile))
+    state *= tl.trans(tl.exp(load_log_decay(inputs, tile, decay_columns(inputs))))
+    if inputs.beta is not None:
+        values -= tl.sum(key * state, 0)[None, :]
+    state += key * (load_strength(inputs, tile) * values)
+    query = tl.trans(load_qk(inputs, inputs.query, tile))
+    return state, tl.sum(query * state, 0)[None, :]
 
 
 @triton.jit
-def _one_chunk(
-    layer: Layer, place: tl.tuple, matrix: tl.tensor, values: tl.tensor, prepared: Prepared
+def _advance_chunk(
+    inputs: ScanInputs, tile: tl.tuple, state: tl.tensor, values: tl.tensor, terms: ChunkTerms
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The next state, and each token's query @ the state at that token."""
-    order, rates = tl.arange(0, _CHUNK)[None, :], _all_rates(layer)
-    keys = _normalised(layer, layer.key, place)
-    since = _read(prepared.since, place, rates, layer.RATES)
-    if layer.write is None:
-        updates = _strength(layer, place) * values
+    """Return the state after a chunk, and each token's query @ the state at that token."""
+    token_mask = tile[2]
+    lanes = tl.arange(0, _CHUNK)[None, :]
+    decays = decay_columns(inputs)
+    keys = load_qk(inputs, inputs.key, tile)
+    decay_from_start = load_tile(terms.decay_from_start, tile, decays, inputs.NUM_DECAYS)
+    if inputs.beta is None:
+        updates = load_strength(inputs, tile) * values
     else:
-        solve = _read(prepared.solve, place, order, _CHUNK)
-        updates = _product(solve, values - _recall(keys * since, matrix))
-    result = _recall(_normalised(layer, layer.query, place) * since, matrix)
-    result += _product(_read(prepared.overlap, place, order, _CHUNK), updates)
-    # `since` only falls, so its least is `whole`.
-    matrix *= tl.min(tl.where(place[2][:, None], since, 1.0), 0)[:, None]
-    until = _read(prepared.until, place, rates, layer.RATES)
-    return matrix + _product(tl.trans(keys * until), updates), result
+        solve = load_tile(terms.solve, tile, lanes, _CHUNK)
+        updates = _dot(solve, values - _dot_state(keys * decay_from_start, state))
+    result = _dot_state(load_qk(inputs, inputs.query, tile) * decay_from_start, state)
+    result += _dot(load_tile(terms.qk, tile, lanes, _CHUNK), updates)
+    # `decay_from_start` only falls, so its minimum is the decay over the whole chunk.
+    state *= tl.min(tl.where(token_mask[:, None], decay_from_start, 1.0), 0)[:, None]
+    decay_to_end = load_tile(terms.decay_to_end, tile, decays, inputs.NUM_DECAYS)
+    return state + _dot(tl.trans(keys * decay_to_end), updates), result
 
 
-@triton.jit(do_not_specialize=SEQUENCE_ARGUMENTS[:3])
-def _advance(
+@triton.jit(do_not_specialize=["positions", "query_start_loc", "req_slots"])
+def _advance_state(
     out: tl.tuple,
-    prepared: Prepared,  # None in decode
-    layer: Layer,
-    state: Cache,
+    terms: ChunkTerms,  # None in the decode variant
+    inputs: ScanInputs,
+    cache: CacheArgs,
     positions: tl.tensor,
-    starts: tl.tensor,
-    seats: tl.tensor,
-    DECODE: tl.constexpr,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    IS_DECODE: tl.constexpr,
 ) -> None:
-    start, seat = tl.load(starts + tl.program_id(0)), tl.load(seats + tl.program_id(0))
-    length = tl.load(starts + tl.program_id(0) + 1) - start
-    if (seat < 0) | ((length == 1) != DECODE):
+    query_start = tl.load(query_start_loc + tl.program_id(0))
+    req_slot = tl.load(req_slots + tl.program_id(0))
+    query_len = tl.load(query_start_loc + tl.program_id(0) + 1) - query_start
+    if (req_slot < 0) | ((query_len == 1) != IS_DECODE):
         return
-    head, rows = tl.program_id(1).to(tl.int64), tl.arange(0, layer.ROWS)[:, None]
-    columns = (tl.program_id(2) * layer.COLUMNS + tl.arange(0, layer.COLUMNS))[None, :]
-    is_column = columns < layer.VALUE_SIZE
-    kept = state_row(state, seat.to(tl.int64), head) + rows * layer.VALUE_SIZE + columns
-    resumed_rows = tl.where(tl.load(positions + start) == 0, 0, layer.KEY_SIZE)
-    matrix = tl.load(kept, (rows < resumed_rows) & is_column, 0.0)
+    head = tl.program_id(1).to(tl.int64)
+    rows = tl.arange(0, inputs.BLOCK_KEY_DIM)[:, None]
+    first_column = tl.program_id(2) * inputs.BLOCK_VALUE_DIM
+    columns = (first_column + tl.arange(0, inputs.BLOCK_VALUE_DIM))[None, :]
+    column_mask = columns < inputs.VALUE_DIM
+    state_ptrs = state_row(cache, req_slot.to(tl.int64), head) + rows * inputs.VALUE_DIM + columns
+    # At position 0 the state is stale, and must read as zeros.
+    num_valid_rows = tl.where(tl.load(positions + query_start) == 0, 0, inputs.KEY_DIM)
+    state = tl.load(state_ptrs, (rows < num_valid_rows) & column_mask, 0.0)
 
-    TOKENS: tl.constexpr = 1 if DECODE else _CHUNK
-    for done in range(0, 1 if DECODE else length, TOKENS):
-        steps = done + tl.arange(0, TOKENS)
-        tokens, present = (start + steps).to(tl.int64), steps < length
-        place = (tokens, head, present)
-        values = _read(layer.value, place, columns, layer.VALUE_SIZE)
-        if DECODE:
-            matrix, result = _one_token(layer, place, matrix, values)
+    BLOCK_TOKENS: tl.constexpr = 1 if IS_DECODE else _CHUNK
+    for first_offset in range(0, 1 if IS_DECODE else query_len, BLOCK_TOKENS):
+        offsets = first_offset + tl.arange(0, BLOCK_TOKENS)
+        tile = ((query_start + offsets).to(tl.int64), head, offsets < query_len)
+        values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
+        if IS_DECODE:
+            state, result = _advance_token(inputs, tile, state, values)
         else:
-            matrix, result = _one_chunk(layer, place, matrix, values, prepared)
-        if layer.write is None:
-            result += tl.load(layer.skip + head) * values
+            state, result = _advance_chunk(inputs, tile, state, values, terms)
+        if inputs.beta is None:
+            result += tl.load(inputs.skip + head) * values
         else:
-            result *= layer.KEY_SIZE**-0.5
-        _write(out, place, columns, layer.VALUE_SIZE, result)
-    tl.debug_barrier()  # the compiler may give an element to one thread to load, another to store
-    tl.store(kept, matrix, (rows < layer.KEY_SIZE) & is_column)
+            result *= inputs.KEY_DIM**-0.5
+        store_tile(out, tile, columns, inputs.VALUE_DIM, result)
+    tl.debug_barrier()  # one thread may load an element of the state, and another store it
+    tl.store(state_ptrs, state, (rows < inputs.KEY_DIM) & column_mask)

@@ -1,8 +1,8 @@
-"""`Ops.capture`: a step's launches, written down once and replayed as CUDA graphs.
+"""`Ops.capture`: a step's launches are recorded once, and then replayed as CUDA graphs.
 
-Eager code, which is how ranks talk, stays out of the graphs and runs between them. So a graph holds
-nothing but launches on memory that the recording keeps, and the interpreter, which repeats those
-launches one by one, sees what a GPU would.
+Eager code, such as a collective, stays out of the graphs and runs between them. A graph therefore
+holds only kernel launches, on memory that the recording keeps alive. The interpreter repeats those
+launches one by one, so it sees what a GPU would.
 """
 
 from __future__ import annotations
@@ -12,29 +12,33 @@ from collections.abc import Callable
 from typing import Any
 
 from ..device import capture_graph
-from .device import Device, Launch
+from .device import KernelLaunch, TritonDevice, ceil_div, next_power_of_2
 
 
-def bucket(rows: int) -> int:
-    """1, 2, 4, multiples of 8 up to 64, and from there four sizes to each doubling."""
-    power = 1 << (rows - 1).bit_length()
-    step = power if rows <= 8 else max(8, power // 8)
-    return -(-rows // step) * step
+def padded_batch_size(num_seqs: int) -> int:
+    """Round up to 1, 2, 4, a multiple of 8 up to 64, and then one of four sizes per doubling."""
+    power = next_power_of_2(num_seqs)
+    step = power if num_seqs <= 8 else max(8, power // 8)
+    return ceil_div(num_seqs, step) * step
 
 
-class Replay:
-    """The first call runs `ops`, so that no kernel is compiled or loaded within a capture."""
+class GraphReplay:
+    """A callable with the effect of `run_ops`, which replays graphs from its second call on.
 
-    def __init__(self, device: Device, ops: Callable[[], Any]) -> None:
-        self._device, self._ops = device, ops
-        self._pieces: list[Callable[[], Any]] | None = None
+    The first call runs `run_ops` directly, so that no kernel is compiled or loaded in a capture.
+    """
+
+    def __init__(self, device: TritonDevice, run_ops: Callable[[], Any]) -> None:
+        self._device = device
+        self._run_ops = run_ops
+        self._pieces: list[Callable[[], Any]] | None = None  # graphs and eager code, in order
 
     def __call__(self) -> None:
         self._device.eager(self._run)
 
     def _run(self) -> None:
         if self._pieces is None:
-            self._ops()
+            self._run_ops()
             self._pieces = self._record()
         else:
             for piece in self._pieces:
@@ -42,9 +46,11 @@ class Replay:
 
     def _record(self) -> list[Callable[[], Any]]:
         with self._device.recording() as calls:
-            self._ops()
+            self._run_ops()
         pieces = []
-        for launches, group in itertools.groupby(calls, lambda call: isinstance(call, Launch)):
-            run = list(group)
-            pieces += [capture_graph(run, self._device.where)] if launches else run
+        for is_launch, group in itertools.groupby(calls, lambda c: isinstance(c, KernelLaunch)):
+            if is_launch:
+                pieces.append(capture_graph(list(group), self._device.torch_device))
+            else:
+                pieces.extend(group)
         return pieces

@@ -1,15 +1,15 @@
-"""Ops in which each token stands alone. They compute in float32 and round once, when they store.
+"""Ops that treat each token alone. They compute in float32 and round once, when they store.
 
-An op that may run in place has a barrier between its loads and its stores: the compiler is free
-to give one element to different threads for the two.
+An op that may run in place has a barrier between its loads and its stores, because the compiler
+may have one thread load an element and another thread store it.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
-# pyright: reportArgumentType=false
+# pyright: reportArgumentType=false, reportGeneralTypeIssues=false
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,80 +17,101 @@ import triton
 import triton.language as tl
 
 from ..interface import Activation
-from .device import Device, dense, outer_strides, padded
+from .device import TritonDevice, ceil_div, next_power_of_2, outer_strides, require_contiguous
 
-_SPAN = 1024  # elements for one program, unless it must have a whole row that is longer
+_BLOCK = 1024  # elements for one program, unless it needs a whole row that is longer
 
 
 class HeadTiles(NamedTuple):
     """A launch that gives each program some whole heads of one token. See `head_tile`."""
 
     grid: tuple[int, int]
-    constants: dict[str, Any]
+    constants: dict[str, int]
 
     @staticmethod
-    def cover(tokens: int, heads: int, width: int) -> HeadTiles:
-        columns = padded(width)
-        rows = min(padded(heads), max(1, _SPAN // columns))
-        warps = min(16, max(1, rows * columns // 256))
-        constants = {"SHAPE": (heads, width), "TILE": (rows, columns), "num_warps": warps}
-        return HeadTiles((tokens, -(-heads // rows)), constants)
+    def cover(num_tokens: int, num_heads: int, head_dim: int) -> HeadTiles:
+        block_dim = next_power_of_2(head_dim)
+        block_heads = min(next_power_of_2(num_heads), max(1, _BLOCK // block_dim))
+        constants = {
+            "NUM_HEADS": num_heads,
+            "HEAD_DIM": head_dim,
+            "BLOCK_HEADS": block_heads,
+            "BLOCK_DIM": block_dim,
+            "num_warps": min(16, max(1, block_heads * block_dim // 256)),
+        }
+        return HeadTiles((num_tokens, ceil_div(num_heads, block_heads)), constants)
 
 
 @triton.jit
-def head_tile(SHAPE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's token, heads [n, 1] and columns [1, m], and which of those exist."""
-    heads = (tl.program_id(1) * TILE[0] + tl.arange(0, TILE[0]))[:, None]
-    columns = tl.arange(0, TILE[1])[None, :]
-    inside = (heads < SHAPE[0]) & (columns < SHAPE[1])
-    return tl.program_id(0).to(tl.int64), heads.to(tl.int64), columns, inside
+def head_tile(
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return this program's token, its heads [n, 1] and columns [1, m], and their mask."""
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    columns = tl.arange(0, BLOCK_DIM)[None, :]
+    mask = (heads < NUM_HEADS) & (columns < HEAD_DIM)
+    return tl.program_id(0).to(tl.int64), heads.to(tl.int64), columns, mask
 
 
-def _spans(out: Tensor) -> tuple[int, int]:
-    return len(out), -(-out.shape[1] // _SPAN)
+def _row_grid(out: Tensor) -> tuple[int, int]:
+    return len(out), ceil_div(out.shape[1], _BLOCK)
 
 
 @triton.jit
-def _span(width: tl.tensor, SPAN: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's row and columns in a grid from `_spans`, and which of those exist."""
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+def _row_tile(width: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return this program's row and columns in a `_row_grid`, and the columns' mask."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     return tl.program_id(0).to(tl.int64), columns, columns < width
 
 
-def pick(device: Device, out: Tensor, x: Tensor, index: Tensor, scale: float | None) -> None:
-    """out = x[index], times `scale` if there is one."""
+def index_select(
+    device: TritonDevice, out: Tensor, x: Tensor, index: Tensor, scale: float | None
+) -> None:
+    """Write x[index] to `out`, times `scale` if there is one."""
+    num_rows, width = x.shape
     device.launch(
-        _pick,
-        _spans(out),
-        *(out, x, dense(index), *outer_strides(out), *outer_strides(x), *x.shape, scale),
-        SPAN=_SPAN,
+        _index_select,
+        _row_grid(out),
+        out=out,
+        x=x,
+        index=require_contiguous(index),
+        out_stride=outer_strides(out)[0],
+        x_stride=outer_strides(x)[0],
+        num_rows=num_rows,
+        width=width,
+        scale=scale,
+        BLOCK=_BLOCK,
     )
 
 
-@triton.jit(do_not_specialize=["index", "count"])
-def _pick(
+@triton.jit(do_not_specialize=["index", "num_rows"])
+def _index_select(
     out: tl.tensor,
     x: tl.tensor,
     index: tl.tensor,
     out_stride: tl.tensor,
     x_stride: tl.tensor,
-    count: tl.tensor,
+    num_rows: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor | None,
-    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row, columns, inside = _span(width, SPAN)  # pyright: ignore[reportGeneralTypeIssues]
-    source = tl.load(index + row).to(tl.int64)
-    # A failed draw gives -1, which may be fed back before the host has seen it.
-    exists = (source >= 0) & (source < count)
-    values = tl.load(x + source * x_stride + columns, columns < tl.where(exists, width, 0), 0)
+    row, columns, mask = _row_tile(width, BLOCK)
+    source_row = tl.load(index + row).to(tl.int64)
+    # Failed sampling gives token -1, which may be fed back before the host has seen it.
+    is_valid = (source_row >= 0) & (source_row < num_rows)
+    source = x + source_row * x_stride + columns
+    values = tl.load(source, columns < tl.where(is_valid, width, 0), 0)
     if scale is not None:
         values = values.to(tl.float32) * scale
-    tl.store(out + row * out_stride + columns, values, inside)
+    tl.store(out + row * out_stride + columns, values, mask)
 
 
-def gate(
-    device: Device,
+def act_and_mul(
+    device: TritonDevice,
     out: Tensor,
     gate: Tensor,
     up: Tensor,
@@ -100,17 +121,25 @@ def gate(
     shift: float,
 ) -> None:
     device.launch(
-        _gate,
-        _spans(out),
-        *(out, gate, up, *outer_strides(out), *outer_strides(gate), *outer_strides(up)),
-        *(out.shape[1], float(limit), float(slope), float(shift)),
+        _act_and_mul,
+        _row_grid(out),
+        out=out,
+        gate=gate,
+        up=up,
+        out_stride=outer_strides(out)[0],
+        gate_stride=outer_strides(gate)[0],
+        up_stride=outer_strides(up)[0],
+        width=out.shape[1],
+        limit=float(limit),
+        slope=float(slope),
+        shift=float(shift),
         ACTIVATION=activation,
-        SPAN=_SPAN,
+        BLOCK=_BLOCK,
     )
 
 
 @triton.jit
-def _gate(
+def _act_and_mul(
     out: tl.tensor,
     gate: tl.tensor,
     up: tl.tensor,
@@ -122,36 +151,42 @@ def _gate(
     slope: tl.tensor,
     shift: tl.tensor,
     ACTIVATION: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row, columns, inside = _span(width, SPAN)  # pyright: ignore[reportGeneralTypeIssues]
-    x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
-    factor = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
+    row, columns, mask = _row_tile(width, BLOCK)
+    x = tl.load(gate + row * gate_stride + columns, mask, 0.0).to(tl.float32)
+    factor = tl.load(up + row * up_stride + columns, mask, 0.0).to(tl.float32)
     # tl.minimum and tl.clamp would turn NaN into the limit.
     x = tl.where(x > limit, limit, x)
     factor = tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor)) + shift
     if ACTIVATION == "silu":
-        opened = x * tl.sigmoid(slope * x)
+        activated = x * tl.sigmoid(slope * x)
     elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the factor is 2 * sqrt(2 / pi).
-        opened = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
+        activated = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         tl.static_assert(ACTIVATION == "sigmoid", "unknown activation")
-        opened = tl.sigmoid(x)
+        activated = tl.sigmoid(x)
     tl.debug_barrier()
-    tl.store(out + row * out_stride + columns, opened * factor, inside)
+    tl.store(out + row * out_stride + columns, activated * factor, mask)
 
 
 def rms_norm(
-    device: Device, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool
+    device: TritonDevice, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool
 ) -> None:
     if x.dim() == 2:
-        out, x = out[:, None], x[:, None]
+        out = out[:, None]
+        x = x[:, None]
     tiles = HeadTiles.cover(*x.shape)
     device.launch(
         _rms_norm,
         tiles.grid,
-        *(out, x, gain.contiguous(), outer_strides(out), outer_strides(x), float(epsilon)),
+        out=out,
+        x=x,
+        gain=gain.contiguous(),
+        out_strides=outer_strides(out),
+        x_strides=outer_strides(x),
+        epsilon=float(epsilon),
         ADD=add,
         **tiles.constants,
     )
@@ -166,27 +201,35 @@ def _rms_norm(
     x_strides: tl.tuple,
     epsilon: tl.tensor,
     ADD: tl.constexpr,
-    SHAPE: tl.constexpr,
-    TILE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    token, heads, columns, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
+    token, heads, columns, mask = head_tile(NUM_HEADS, HEAD_DIM, BLOCK_HEADS, BLOCK_DIM)
     source = x + token * x_strides[0] + heads * x_strides[1] + columns
     target = out + token * out_strides[0] + heads * out_strides[1] + columns
-    values = tl.load(source, inside, 0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / SHAPE[1] + epsilon)[:, None]
-    values *= tl.load(gain + columns, columns < SHAPE[1], 0.0)
+    values = tl.load(source, mask, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + epsilon)[:, None]
+    values *= tl.load(gain + columns, columns < HEAD_DIM, 0.0)
     if ADD:
-        values += tl.load(target, inside, 0.0).to(tl.float32)
+        values += tl.load(target, mask, 0.0).to(tl.float32)
     tl.debug_barrier()
-    tl.store(target, values, inside)
+    tl.store(target, values, mask)
 
 
-def rope(device: Device, x: Tensor, angles: Tensor, positions: Tensor, interleaved: bool) -> None:
-    tiles = HeadTiles.cover(len(x), x.shape[1], angles.shape[2])
+def rope(
+    device: TritonDevice, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool
+) -> None:
+    tiles = HeadTiles.cover(num_tokens=len(x), num_heads=x.shape[1], head_dim=cos_sin.shape[2])
     device.launch(
         _rope,
         tiles.grid,
-        *(x, angles, dense(positions), outer_strides(x), outer_strides(angles)),
+        x=x,
+        cos_sin=cos_sin,
+        positions=require_contiguous(positions),
+        x_strides=outer_strides(x),
+        cos_sin_strides=outer_strides(cos_sin),
         INTERLEAVED=interleaved,
         **tiles.constants,
     )
@@ -195,25 +238,29 @@ def rope(device: Device, x: Tensor, angles: Tensor, positions: Tensor, interleav
 @triton.jit(do_not_specialize=["positions"])
 def _rope(
     x: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     x_strides: tl.tuple,
-    angle_strides: tl.tuple,
+    cos_sin_strides: tl.tuple,
     INTERLEAVED: tl.constexpr,
-    SHAPE: tl.constexpr,  # heads, and pairs in each
-    TILE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,  # counts rotated pairs, not values
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    token, heads, pairs, inside = head_tile(SHAPE, TILE)  # pyright: ignore[reportGeneralTypeIssues]
-    angles += tl.load(positions + token).to(tl.int64) * angle_strides[0]
-    cos = tl.load(angles + pairs, pairs < SHAPE[1], 0.0)
-    sin = tl.load(angles + angle_strides[1] + pairs, pairs < SHAPE[1], 0.0)
+    token, heads, pairs, mask = head_tile(NUM_HEADS, HEAD_DIM, BLOCK_HEADS, BLOCK_DIM)
+    cos_sin += tl.load(positions + token).to(tl.int64) * cos_sin_strides[0]
+    cos = tl.load(cos_sin + pairs, pairs < HEAD_DIM, 0.0)
+    sin = tl.load(cos_sin + cos_sin_strides[1] + pairs, pairs < HEAD_DIM, 0.0)
     rows = x + token * x_strides[0] + heads * x_strides[1]
     if INTERLEAVED:
-        first, second = rows + 2 * pairs, rows + 2 * pairs + 1
+        x1_ptrs = rows + 2 * pairs
+        x2_ptrs = rows + 2 * pairs + 1
     else:
-        first, second = rows + pairs, rows + pairs + SHAPE[1]
-    a = tl.load(first, inside, 0.0).to(tl.float32)
-    b = tl.load(second, inside, 0.0).to(tl.float32)
+        x1_ptrs = rows + pairs
+        x2_ptrs = rows + pairs + HEAD_DIM
+    x1 = tl.load(x1_ptrs, mask, 0.0).to(tl.float32)
+    x2 = tl.load(x2_ptrs, mask, 0.0).to(tl.float32)
     tl.debug_barrier()
-    tl.store(first, a * cos - b * sin, inside)
-    tl.store(second, b * cos + a * sin, inside)
+    tl.store(x1_ptrs, x1 * cos - x2 * sin, mask)
+    tl.store(x2_ptrs, x2 * cos + x1 * sin, mask)

@@ -1,9 +1,12 @@
-"""The running softmax of both attentions, and how decode splits a long sequence's keys.
+"""The online softmax that both attention kernels use, and the split of long sequences in decode.
 
-In decode, a sequence's keys are cut into stretches. Each leaves its own running softmax in scratch
-memory, and a second launch merges them in order. The cuts depend only on the sequence's length,
-which is read on the device, so a graph can replay the launch at any length. The batch decides only
-how many programs share a sequence's stretches, which changes no bit of a result.
+Decode cuts a sequence's keys into splits, as FlashDecoding does. Each split leaves its softmax
+state in scratch memory, and a second launch merges those in order. The cuts depend only on the
+sequence's length, which is read on the device, so a graph can replay the launch at any length. The
+batch decides only how many programs share a sequence's splits, which changes no bit of a result.
+
+A softmax state is (max_score, exp_sum, acc): for each row, the highest score so far, and relative
+to that score, the sum of the weights and the weighted sum of the values.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -21,169 +24,189 @@ import triton
 import triton.language as tl
 
 from ..interface import ForwardBatch
-from .device import Device, dense, padded, strided
+from .device import TritonDevice, ceil_div, next_power_of_2, require_contiguous, with_strides
 
-_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept as powers of two
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2
 # None of these was chosen by timing.
-SHORTEST_STRETCH = 256  # keys
-_MOST_STRETCHES = 32
-_SEQUENCE_BYTES = 1 << 20  # of scratch memory, which allows fewer stretches if heads are many
-_WAVES = 8  # programs for each processor, beyond which they take several stretches each
+_MIN_SPLIT_LEN = 256  # keys
+_MAX_SPLITS = 32
+_MAX_SCRATCH_BYTES = 1 << 20  # for one sequence, so a layer with many heads has fewer splits
+_PROGRAMS_PER_SM = 8  # beyond this many, each program takes several splits
 
 
-class Stretches(NamedTuple):
-    """Scratch memory for S sequences of H heads, as one argument."""
+class KVSplits(NamedTuple):
+    """Scratch memory for the splits of S sequences, as one kernel argument."""
 
-    sums: Any  # [S, MOST, H, WIDTH]
-    weights: Any  # [S, MOST, H, 2]: peak and mass
-    counts: Any  # [S]
-    SHORTEST: Any
-    MOST: Any
-    HEADS: Any
-    WIDTH: Any
+    acc: Any  # [S, MAX_SPLITS, NUM_HEADS, VALUE_DIM]
+    stats: Any  # [S, MAX_SPLITS, NUM_HEADS, 2]: max_score and exp_sum
+    num_splits: Any  # [S]
+    MIN_SPLIT_LEN: Any
+    MAX_SPLITS: Any
+    NUM_HEADS: Any
+    VALUE_DIM: Any
 
     @staticmethod
-    def of(device: Device, batch: ForwardBatch, out: Tensor) -> Stretches:
-        sequences, (_, heads, width) = len(batch.req_slots), out.shape
-        most = min(_MOST_STRETCHES, max(1, _SEQUENCE_BYTES // (4 * heads * width)))
-        return Stretches(
-            device.scratch("sums", torch.float32, sequences, most, heads, width),
-            device.scratch("weights", torch.float32, sequences, most, heads, 2),
-            device.scratch("counts", torch.int32, sequences),
-            *map(tl.constexpr, (SHORTEST_STRETCH, most, heads, width)),
+    def of(device: TritonDevice, batch: ForwardBatch, out: Tensor) -> KVSplits:
+        num_seqs = len(batch.req_slots)
+        _, num_heads, value_dim = out.shape
+        split_bytes = 4 * num_heads * value_dim
+        max_splits = min(_MAX_SPLITS, max(1, _MAX_SCRATCH_BYTES // split_bytes))
+        return KVSplits(
+            acc=device.scratch("acc", torch.float32, num_seqs, max_splits, num_heads, value_dim),
+            stats=device.scratch("stats", torch.float32, num_seqs, max_splits, num_heads, 2),
+            num_splits=device.scratch("counts", torch.int32, num_seqs),
+            MIN_SPLIT_LEN=tl.constexpr(_MIN_SPLIT_LEN),
+            MAX_SPLITS=tl.constexpr(max_splits),
+            NUM_HEADS=tl.constexpr(num_heads),
+            VALUE_DIM=tl.constexpr(value_dim),
         )
 
-    def lanes(self, device: Device, programs: int) -> int:
-        """The last dimension of a grid: how many programs share one tile's stretches."""
-        return min(self.MOST.value, -(-_WAVES * device.processors // programs))
+    def programs_per_tile(self, device: TritonDevice, num_tiles: int) -> int:
+        """Return how many programs share one tile's splits, which is a grid's last dimension."""
+        return min(self.MAX_SPLITS.value, ceil_div(_PROGRAMS_PER_SM * device.num_sms, num_tiles))
 
     def merge(
         self,
-        device: Device,
+        device: TritonDevice,
         out: Tensor,
-        totals: Tensor | None,
+        lse: Tensor | None,
         sinks: Tensor | None,
         batch: ForwardBatch,
     ) -> None:
+        """Merge the splits of every decoding sequence into `out`."""
         device.launch(
-            _merge,
+            _merge_splits,
             (len(batch.req_slots), out.shape[1]),
-            *(
-                strided(out),
-                totals,
-                sinks,
-                self,
-                dense(batch.query_start_loc),
-                dense(batch.req_slots),
-            ),
-            TILE=(padded(self.MOST.value), padded(out.shape[2])),
+            out=with_strides(out),
+            lse=lse,
+            sinks=sinks,
+            splits=self,
+            query_start_loc=require_contiguous(batch.query_start_loc),
+            req_slots=require_contiguous(batch.req_slots),
+            BLOCK_SPLITS=next_power_of_2(self.MAX_SPLITS.value),
+            BLOCK_DIM=next_power_of_2(out.shape[2]),
         )
 
 
 @triton.jit
-def begin_softmax(PAIRS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each pair's highest score so far, and relative to that, its mass and its sums of values."""
-    # Finite, or a pair that has seen nothing yet would take -inf from -inf.
-    peak = tl.full((PAIRS,), -1e30, tl.float32)
-    return peak, tl.zeros((PAIRS,), tl.float32), tl.zeros((PAIRS, WIDTH), tl.float32)
+def init_softmax(NUM_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the softmax state of rows that have seen no key."""
+    # With -inf here, a row that sees no key in its first tile would compute -inf - -inf.
+    max_score = tl.full((NUM_ROWS,), -1e30, tl.float32)
+    return max_score, tl.zeros((NUM_ROWS,), tl.float32), tl.zeros((NUM_ROWS, BLOCK_DIM), tl.float32)
 
 
 @triton.jit
-def extend_softmax(
-    so_far: tl.tuple, products: tl.tensor, scale: tl.tensor, seen: tl.tensor, values: tl.tensor
+def update_softmax(
+    state: tl.tuple, qk: tl.tensor, scale: tl.tensor, visible: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    peak, mass, sums = so_far
-    scores = tl.where(seen, products * (scale * _LOG2_E), -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
-    return higher, mass * fade + tl.sum(weights, 1), sums
+    """Return the softmax state after one more tile of keys."""
+    max_score, exp_sum, acc = state
+    scores = tl.where(visible, qk * (scale * _LOG2_E), -float("inf"))
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_max, exp_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
-def finish_softmax(
-    so_far: tl.tuple,
+def store_output(
+    state: tl.tuple,
     out: tl.tuple,
-    totals: tl.tensor | None,
+    lse: tl.tensor | None,
     sinks: tl.tensor | None,
-    pairs: tl.tuple,  # their tokens and heads, and which exist
-    head_count: tl.tensor,
-    WIDTH: tl.constexpr,
+    rows: tl.tuple,  # each row's token and head, and the rows' mask
+    num_heads: tl.tensor,
+    VALUE_DIM: tl.constexpr,
 ) -> None:
-    peak, mass, sums = so_far
-    tokens, heads, is_pair = pairs
+    """Add the sinks to a finished softmax state, normalise it, and write `out` and `lse`."""
+    max_score, exp_sum, acc = state
+    tokens, heads, row_mask = rows
     if sinks is not None:
         sink = tl.load(sinks + heads) * _LOG2_E
-        higher = tl.maximum(peak, sink)
-        fade = tl.exp2(peak - higher)
-        peak, mass, sums = higher, mass * fade + tl.exp2(sink - higher), sums * fade[:, None]
-    if totals is not None:
-        tl.store(totals + tokens * head_count + heads, (peak + tl.log2(mass)) / _LOG2_E, is_pair)
-    columns = tl.arange(0, sums.shape[1])[None, :]
-    rows = out[0] + tokens * out[1] + heads * out[2]
-    result = sums / tl.where(mass == 0.0, 1.0, mass)[:, None]
-    tl.store(rows[:, None] + columns, result, is_pair[:, None] & (columns < WIDTH))
+        new_max = tl.maximum(max_score, sink)
+        rescale = tl.exp2(max_score - new_max)
+        max_score = new_max
+        exp_sum = exp_sum * rescale + tl.exp2(sink - new_max)
+        acc = acc * rescale[:, None]
+    if lse is not None:
+        lse_ptrs = lse + tokens * num_heads + heads
+        tl.store(lse_ptrs, (max_score + tl.log2(exp_sum)) / _LOG2_E, row_mask)
+    columns = tl.arange(0, acc.shape[1])[None, :]
+    row_ptrs = out[0] + tokens * out[1] + heads * out[2]
+    result = acc / tl.where(exp_sum == 0.0, 1.0, exp_sum)[:, None]
+    tl.store(row_ptrs[:, None] + columns, result, row_mask[:, None] & (columns < VALUE_DIM))
 
 
 @triton.jit
-def cut(stretches: Stretches, keys: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The length of a stretch, in whole tiles, and how many stretches hold so many keys."""
-    length = tl.cdiv(tl.maximum(tl.cdiv(keys, stretches.MOST), stretches.SHORTEST), KEYS) * KEYS
-    return length, tl.cdiv(keys, length)
+def plan_splits(
+    splits: KVSplits, num_keys: tl.tensor, BLOCK_KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the length of a split, a multiple of BLOCK_KEYS, and the number of splits."""
+    min_len = tl.maximum(tl.cdiv(num_keys, splits.MAX_SPLITS), splits.MIN_SPLIT_LEN)
+    split_len = tl.cdiv(min_len, BLOCK_KEYS) * BLOCK_KEYS
+    return split_len, tl.cdiv(num_keys, split_len)
 
 
 @triton.jit
-def note_count(
-    stretches: Stretches, sequence: tl.tensor, count: tl.tensor, first: tl.tensor
+def store_num_splits(
+    splits: KVSplits, seq: tl.tensor, num_splits: tl.tensor, is_first_tile: tl.tensor
 ) -> None:
-    """`first`: whether this program has the sequence's first tile."""
-    tl.store(stretches.counts + sequence, count, first & (tl.program_id(1) + tl.program_id(2) == 0))
+    """Tell the merge how many splits a sequence has. Only its very first program writes."""
+    target = splits.num_splits + seq
+    tl.store(target, num_splits, is_first_tile & (tl.program_id(1) + tl.program_id(2) == 0))
 
 
 @triton.jit
-def leave_stretch(
-    stretches: Stretches,
-    sequence: tl.tensor,
-    stretch: tl.tensor,
-    so_far: tl.tuple,
+def store_split(
+    splits: KVSplits,
+    seq: tl.tensor,
+    split: tl.tensor,
+    state: tl.tuple,
     heads: tl.tensor,
-    is_head: tl.tensor,
+    head_mask: tl.tensor,
 ) -> None:
-    peak, mass, sums = so_far
-    rows = (sequence.to(tl.int64) * stretches.MOST + stretch) * stretches.HEADS + heads
-    tl.store(stretches.weights + 2 * rows, peak, is_head)
-    tl.store(stretches.weights + 2 * rows + 1, mass, is_head)
-    columns = tl.arange(0, sums.shape[1])[None, :]
-    inside = is_head[:, None] & (columns < stretches.WIDTH)
-    tl.store(stretches.sums + rows[:, None] * stretches.WIDTH + columns, sums, inside)
+    """Leave one split's softmax state in scratch memory."""
+    max_score, exp_sum, acc = state
+    rows = (seq.to(tl.int64) * splits.MAX_SPLITS + split) * splits.NUM_HEADS + heads
+    tl.store(splits.stats + 2 * rows, max_score, head_mask)
+    tl.store(splits.stats + 2 * rows + 1, exp_sum, head_mask)
+    columns = tl.arange(0, acc.shape[1])[None, :]
+    mask = head_mask[:, None] & (columns < splits.VALUE_DIM)
+    tl.store(splits.acc + rows[:, None] * splits.VALUE_DIM + columns, acc, mask)
 
 
-@triton.jit(do_not_specialize=["sinks", "starts", "seats"])
-def _merge(
+@triton.jit(do_not_specialize=["sinks", "query_start_loc", "req_slots"])
+def _merge_splits(
     out: tl.tuple,
-    totals: tl.tensor | None,
+    lse: tl.tensor | None,
     sinks: tl.tensor | None,
-    stretches: Stretches,
-    starts: tl.tensor,
-    seats: tl.tensor,
-    TILE: tl.constexpr,  # stretches, and their width
+    splits: KVSplits,
+    query_start_loc: tl.tensor,
+    req_slots: tl.tensor,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    token = tl.load(starts + sequence).to(tl.int64)
-    if (tl.load(seats + sequence) < 0) | (tl.load(starts + sequence + 1) - token != 1):
+    seq = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64)
+    token = tl.load(query_start_loc + seq).to(tl.int64)
+    if (tl.load(req_slots + seq) < 0) | (tl.load(query_start_loc + seq + 1) - token != 1):
         return
-    each, columns = tl.arange(0, TILE[0]), tl.arange(0, TILE[1])[None, :]
-    exists = each < tl.load(stretches.counts + sequence)
-    rows = (sequence * stretches.MOST + each) * stretches.HEADS + head
-    peaks = tl.load(stretches.weights + 2 * rows, exists, -1e30)
-    masses = tl.load(stretches.weights + 2 * rows + 1, exists, 0.0)
-    inside = exists[:, None] & (columns < stretches.WIDTH)
-    sums = tl.load(stretches.sums + rows[:, None] * stretches.WIDTH + columns, inside, 0.0)
+    split_ids = tl.arange(0, BLOCK_SPLITS)
+    columns = tl.arange(0, BLOCK_DIM)[None, :]
+    split_mask = split_ids < tl.load(splits.num_splits + seq)
+    rows = (seq * splits.MAX_SPLITS + split_ids) * splits.NUM_HEADS + head
+    max_scores = tl.load(splits.stats + 2 * rows, split_mask, -1e30)
+    exp_sums = tl.load(splits.stats + 2 * rows + 1, split_mask, 0.0)
+    mask = split_mask[:, None] & (columns < splits.VALUE_DIM)
+    accs = tl.load(splits.acc + rows[:, None] * splits.VALUE_DIM + columns, mask, 0.0)
 
-    peak = tl.max(peaks, 0, keep_dims=True)
-    fade = tl.exp2(peaks - peak)
-    mass = tl.sum(masses * fade, 0, keep_dims=True)
-    so_far = peak, mass, tl.sum(sums * fade[:, None], 0, keep_dims=True)
-    one = tl.zeros((1,), tl.int64)
-    pair = token + one, head + one, one == 0
-    finish_softmax(so_far, out, totals, sinks, pair, stretches.HEADS, stretches.WIDTH)
+    max_score = tl.max(max_scores, 0, keep_dims=True)
+    rescale = tl.exp2(max_scores - max_score)
+    exp_sum = tl.sum(exp_sums * rescale, 0, keep_dims=True)
+    acc = tl.sum(accs * rescale[:, None], 0, keep_dims=True)
+    zero = tl.zeros((1,), tl.int64)
+    only_row = (token + zero, head + zero, zero == 0)
+    state = (max_score, exp_sum, acc)
+    store_output(state, out, lse, sinks, only_row, splits.NUM_HEADS, splits.VALUE_DIM)

@@ -1,4 +1,4 @@
-"""Weights on the device. A quantised one keeps the bytes that `Quantised` describes."""
+"""Weights as they are stored on the device. Quantised weights stay in their packed format."""
 
 from __future__ import annotations
 
@@ -11,14 +11,19 @@ from torch import Tensor
 
 from ..quantised import Quantised
 
+WeightFormat = Literal["plain", "fp8", "mxfp4", "nvfp4"]
 
-class Part(NamedTuple):
-    """N consecutive rows in one format, of M matrices: one, unless they are a stack's members."""
 
-    format: Literal["plain", "fp8", "mxfp4", "nvfp4"]
-    dtype: torch.dtype  # the model's, which a value is rounded to
-    group: int
-    codes: Tensor  # [M, N, ...], dense like the rest. In the plain format, the values themselves
+class WeightPart(NamedTuple):
+    """N consecutive rows of a weight that share one format. See `Quantised` for the fields.
+
+    Every tensor is contiguous and begins with [M, N]. M is 1, or the number of matrices in a stack.
+    """
+
+    format: WeightFormat
+    dtype: torch.dtype  # the model's, to which dequantised values are rounded
+    group_size: int
+    codes: Tensor  # in the plain format, the values themselves
     scales: Tensor | None
     row_scales: Tensor | None
     bias: Tensor | None
@@ -28,66 +33,85 @@ class Part(NamedTuple):
         return [field for field in self if isinstance(field, Tensor)]
 
 
-Packed = tuple[Part, ...]
+WeightParts = tuple[WeightPart, ...]  # a whole weight
 
 
 def pack(
-    parts: Sequence[Tensor | Quantised],
+    sources: Sequence[Tensor | Quantised],
     bias: Tensor | None,
     dtype: torch.dtype,
     device: torch.device,
-) -> Packed:
-    """Neighbours in one format become one part, and so one launch."""
-
-    def held(pieces: Sequence[Tensor | None], dtype: torch.dtype | None = None) -> Tensor | None:
-        if not (given := [piece for piece in pieces if piece is not None]):
-            return None
-        counts = [len(piece) for piece in given]
-        shape = (1, sum(counts), *given[0].shape[1:])
-        whole = torch.empty(shape, dtype=dtype or given[0].dtype, device=device)
-        if not whole.is_meta:
-            for rows, piece in zip(whole[0].split(counts), given, strict=True):
-                rows.copy_(piece)
-        return whole
-
-    packed, done = [], 0
-    for (format, group, _), alike in groupby(parts, _kind):
-        columns = list(zip(*map(_fields, alike), strict=True))
-        codes = held(columns[0], dtype if format == "plain" else None)
+) -> WeightParts:
+    """Copy a weight to the device. Neighbours in one format become one part, and so one launch."""
+    parts = []
+    first_row = 0
+    for (format, group_size, _), same_format in groupby(sources, _format_key):
+        all_codes, all_scales, all_row_scales = zip(*map(_source_tensors, same_format), strict=True)
+        codes = _concatenate(all_codes, device, dtype if format == "plain" else None)
         assert codes is not None
-        offsets = None if bias is None else bias[done : done + codes.shape[1]]
-        scales = held(columns[1]), held(columns[2])
-        packed.append(Part(format, dtype, group, codes, *scales, held([offsets], dtype)))
-        done += codes.shape[1]
-    return tuple(packed)
+        end_row = first_row + codes.shape[1]
+        part_bias = None if bias is None else bias[first_row:end_row]
+        part = WeightPart(
+            format=format,
+            dtype=dtype,
+            group_size=group_size,
+            codes=codes,
+            scales=_concatenate(all_scales, device),
+            row_scales=_concatenate(all_row_scales, device),
+            bias=_concatenate([part_bias], device, dtype),
+        )
+        parts.append(part)
+        first_row = end_row
+    return tuple(parts)
 
 
-def stack(weights: Sequence[Packed]) -> tuple[Packed, ...]:
-    """Join each run of members that are stored alike: as a rule, all of them.
+def stack(weights: Sequence[WeightParts]) -> tuple[WeightParts, ...]:
+    """Join each run of weights that are stored alike. Usually all of them are one run.
 
-    This one stack is held twice until the caller drops its members, whose room the next ones take.
+    The stack takes twice its memory until the caller drops `weights`. The next stack's weights
+    then reuse that room.
     """
+    runs = []
+    for _, run in groupby(weights, _storage_key):
+        runs.append(tuple(_stack_parts(parts) for parts in zip(*run, strict=True)))
+    return tuple(runs)
 
-    def joined(fields: tuple) -> object:
-        return torch.cat(fields) if isinstance(fields[0], Tensor) else fields[0]
 
-    return tuple(
-        tuple(Part._make(map(joined, zip(*parts, strict=True))) for parts in zip(*run, strict=True))
-        for _, run in groupby(weights, _layout)
+def _stack_parts(parts: Sequence[WeightPart]) -> WeightPart:
+    return WeightPart._make(
+        torch.cat(values) if isinstance(values[0], Tensor) else values[0]
+        for values in zip(*parts, strict=True)
     )
 
 
-def _kind(part: Tensor | Quantised) -> tuple[Literal["plain", "fp8", "mxfp4", "nvfp4"], int, bool]:
-    if isinstance(part, Tensor):
+def _concatenate(
+    pieces: Sequence[Tensor | None], device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor | None:
+    """Join the pieces' rows as [1, N, ...] on the device. Returns None if every piece is None."""
+    tensors = [piece for piece in pieces if piece is not None]
+    if not tensors:
+        return None
+    row_counts = [len(tensor) for tensor in tensors]
+    shape = (1, sum(row_counts), *tensors[0].shape[1:])
+    joined = torch.empty(shape, dtype=dtype or tensors[0].dtype, device=device)
+    if not joined.is_meta:
+        for rows, tensor in zip(joined[0].split(row_counts), tensors, strict=True):
+            rows.copy_(tensor)
+    return joined
+
+
+def _format_key(source: Tensor | Quantised) -> tuple[WeightFormat, int, bool]:
+    if isinstance(source, Tensor):
         return "plain", 0, False
-    return part.format, part.group_size, part.row_scales is not None
+    return source.format, source.group_size, source.row_scales is not None
 
 
-def _fields(part: Tensor | Quantised) -> tuple[Tensor | None, ...]:
-    if isinstance(part, Tensor):
-        return part, None, None
-    return part.codes, part.scales, part.row_scales
+def _source_tensors(source: Tensor | Quantised) -> tuple[Tensor | None, ...]:
+    if isinstance(source, Tensor):
+        return source, None, None
+    return source.codes, source.scales, source.row_scales
 
 
-def _layout(weight: Packed) -> Hashable:
-    return tuple(x.shape if isinstance(x, Tensor) else x for part in weight for x in part)
+def _storage_key(weight: WeightParts) -> Hashable:
+    fields = [field for part in weight for field in part]
+    return tuple(field.shape if isinstance(field, Tensor) else field for field in fields)

@@ -13,7 +13,6 @@ from kvspan.core.errors import ConfigError
 from kvspan.kernels.interface import AttentionMask, PagedCache, StagedRows
 from kvspan.kernels.reference import TorchOps
 from support import op_checks, zoo
-from support import op_checks as checks
 from support.driver import Driver, largest_error
 from support.op_checks import (
     AttentionShape,
@@ -35,7 +34,7 @@ from support.triton_fixtures import (
     with_dtypes,
 )
 
-SIGHTS = [
+MASKS = [
     AttentionMask(),
     AttentionMask(window=1),
     AttentionMask(window=37),
@@ -48,26 +47,29 @@ pytestmark = quiet_numpy
 def test_matmul(ops):
     for tokens, outputs, inputs in [(1, 1, 1), (16, 201, 133), (17, 64, 64), (131, 130, 70)]:
         for flag in (False, True):
-            checks.check_matmul(ops, tokens, outputs, inputs, bias=flag, add=flag)
-    checks.check_matmul(ops, 1100, 130, 8, add=True, source=torch.bfloat16)
+            op_checks.check_matmul(ops, tokens, outputs, inputs, bias=flag, add=flag)
+    op_checks.check_matmul(ops, 1100, 130, 8, add=True, source=torch.bfloat16)
 
 
 def test_matmul_adds_to_a_float32_residual_without_rounding(ops):
-    matrix, x = noise(40, 70).to(ops.dtype), noise(5, 70, seed=1).to(ops.dtype).float()
-    for given in (ops.dtype, torch.float32):
+    matrix = noise(40, 70).to(ops.dtype)
+    x = noise(5, 70, seed=1).to(ops.dtype).float()
+    for input_dtype in (ops.dtype, torch.float32):
         residual = sliced(ops, noise(5, 40, seed=2), torch.float32)
         expected = host(residual) + x @ matrix.float().T
-        ops.matmul(residual, sliced(ops, x, given), ops.pack(matrix), add=True)
+        ops.matmul(residual, sliced(ops, x, input_dtype), ops.pack(matrix), add=True)
         assert_matches(residual, expected)
 
 
 def test_a_row_of_a_product_has_the_same_bits_in_any_batch(ops):
-    # numpy sums within a tile in an order of its own. With one term in each 32 inputs, which is
-    # the shortest step, only the order of the steps is left to matter.
-    outputs, used = (8192, slice(None)) if ON_GPU else (70, slice(None, None, 32))
+    # In the interpreter, numpy sums a tile in its own order. With one non-zero input in every 32,
+    # the shortest step along K, only the order of the steps matters.
+    outputs = 8192 if ON_GPU else 70
+    used = slice(None) if ON_GPU else slice(None, None, 32)
     x = torch.zeros(300, 256, dtype=ops.dtype)
     x[:, used] = noise(300, 256).half()[:, used]
-    x, weight = x.to(ops.device), ops.pack(noise(outputs, 256, seed=1))
+    x = x.to(ops.device)
+    weight = ops.pack(noise(outputs, 256, seed=1))
 
     def product(x):
         out = torch.empty(len(x), outputs, device=ops.device)
@@ -81,39 +83,44 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(ops):
 
 def test_rowwise_ops(ops):
     for shape, flag in itertools.product([(1, 3), (2, 1152), (2, 9, 141)], [False, True]):
-        checks.check_rms_norm(ops, shape, add=flag, is_recurrent=len(shape) == 3)
+        op_checks.check_rms_norm(ops, shape, add=flag, in_place=len(shape) == 3)
     for (size, pairs), flag in itertools.product([(256, 128), (40, 11)], [False, True]):
-        checks.check_rope(ops, 3, 9, size, pairs, interleaved=flag)
+        op_checks.check_rope(ops, 3, 9, size, pairs, interleaved=flag)
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 1100]):
-        checks.check_act_and_mul(ops, 2, size, activation, is_recurrent=size == 5)
-    checks.check_embed(ops, 11, 1100)
-    checks.check_index_select(ops, 9, 37)
+        op_checks.check_act_and_mul(ops, 2, size, activation, in_place=size == 5)
+    op_checks.check_embed(ops, 11, 1100)
+    op_checks.check_index_select(ops, 9, 37)
 
 
-def test_draw(make_ops):
-    checks.check_sample(make_ops(torch.float32), 64)
+def test_sample(make_ops):
+    op_checks.check_sample(make_ops(torch.float32), 64)
 
 
 def test_a_clamped_gate_keeps_nan(ops):
     inputs = [4 * noise(3, 50, seed=seed) for seed in range(2)]
-    inputs[0][0, 0] = inputs[1][1, 1] = torch.nan
+    inputs[0][0, 0] = torch.nan
+    inputs[1][1, 1] = torch.nan
+    options = {"limit": 3.0, "slope": 1.702, "shift": 1.0}
     gate, up = (sliced(ops, x) for x in inputs)
-    expected, out = torch.empty(3, 50), torch.empty(3, 50, device=ops.device)
-    TorchOps(ops.dtype).act_and_mul(expected, host(gate), host(up), "silu", 3.0, 1.702, 1.0)
-    ops.gate(out, gate, up, "silu", 3.0, 1.702, 1.0)
+    expected = torch.empty(3, 50)
+    out = torch.empty(3, 50, device=ops.device)
+    TorchOps(ops.dtype).act_and_mul(expected, host(gate), host(up), "silu", **options)
+    ops.act_and_mul(out, gate, up, "silu", **options)
     torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
 
 
-def test_a_failed_draw_embeds_without_reading_outside_the_matrix(ops):
+def test_a_failed_sample_embeds_without_reading_outside_the_matrix(ops):
     out = torch.ones(2, 8, device=ops.device)
     ops.embed(out, ops.pack(torch.ones(4, 8)), ints([-1, 2**30], ops.device), 1.0)
     assert not out.any()
 
 
-@pytest.mark.parametrize(("dtype", "sight"), with_dtypes(SIGHTS), ids=str)
-def test_attention_in_a_mixed_batch(make_ops, dtype, sight):
-    ops, steps = make_ops(dtype), [(0, 1), (90, 135), None, (39, 40)]
-    checks.check_attention(ops, AttentionShape(3, 1, 16, 48, ops.dtype, sight), steps)
+@pytest.mark.parametrize(("dtype", "mask"), with_dtypes(MASKS), ids=str)
+def test_attention_in_a_mixed_batch(make_ops, dtype, mask):
+    ops = make_ops(dtype)
+    steps = [(0, 1), (90, 135), None, (39, 40)]
+    layer = AttentionShape(heads=3, kv_heads=1, size=16, block=48, dtype=ops.dtype, mask=mask)
+    op_checks.check_attention(ops, layer, steps)
 
 
 @pytest.mark.parametrize(
@@ -122,35 +129,38 @@ def test_attention_in_a_mixed_batch(make_ops, dtype, sight):
 )
 def test_attention_shapes(ops, heads, kv_heads, size, block):
     layer = AttentionShape(heads, kv_heads, size, block, ops.dtype, AttentionMask(window=20))
-    checks.check_attention(ops, layer, [(30, 37), (49, 50)])
+    op_checks.check_attention(ops, layer, [(30, 37), (49, 50)])
 
 
 def test_attention_over_a_cache_of_another_dtype(ops):
     for dtype in set(DTYPES) - {ops.dtype}:
-        checks.check_attention(ops, AttentionShape(2, 1, dtype=dtype), [(14, 18), (3, 4)])
+        op_checks.check_attention(ops, AttentionShape(2, 1, dtype=dtype), [(14, 18), (3, 4)])
 
 
-def attend(ops, layer, spans, sinks=None, using=None):
-    """Attend for `spans` of two sequences that are always the same."""
-    caches = [checks.on_host(cache) for cache in layer.caches(ops, [range(80)] * 2)]
+def attend(ops, layer, spans, sinks=None, backend=None):
+    """Run attention for `spans` of two fixed sequences, on the back end `backend` or else `ops`."""
+    caches = [op_checks.on_host(cache) for cache in layer.caches(ops, [range(80)] * 2)]
     history = make_batch([(0, 0, 80), (1, 0, 80)])
     for seed, cache in enumerate(caches):
         TorchOps(ops.dtype).store(cache, noise(160, 1, layer.size, seed=seed), history)
-    using = using or ops
-    caches = [PagedCache(c.data.to(using.device), c.block_table.to(using.device)) for c in caches]
-    batch = make_batch(spans, using.device)
-    queries = noise(80, layer.heads, layer.size, seed=2).to(using.device, ops.dtype)
+    backend = backend or ops
+    caches = [
+        PagedCache(c.data.to(backend.device), c.block_table.to(backend.device)) for c in caches
+    ]
+    batch = make_batch(spans, backend.device)
+    queries = noise(80, layer.heads, layer.size, seed=2).to(backend.device, ops.dtype)
     queries = queries[batch.positions]
-    out = sliced(using, torch.zeros(queries.shape))
-    sinks = None if sinks is None else sinks.to(using.device)
-    using.attend(out, queries, *caches, batch, 0.3, layer.sight, sinks)
+    out = sliced(backend, torch.zeros(queries.shape))
+    sinks = None if sinks is None else sinks.to(backend.device)
+    backend.attend(out, queries, *caches, batch, 0.3, layer.mask, sinks)
     return out
 
 
 def test_attention_sinks(ops):
-    layer, spans = AttentionShape(4, 1, dtype=ops.dtype), [(0, 0, 5), (1, 70, 71)]
+    layer = AttentionShape(4, 1, dtype=ops.dtype)
+    spans = [(0, 0, 5), (1, 70, 71)]
     sinks = torch.tensor([-math.inf, 0.5, 4.0, 200.0])
-    expected = attend(ops, layer, spans, sinks, using=TorchOps(ops.dtype))
+    expected = attend(ops, layer, spans, sinks, backend=TorchOps(ops.dtype))
     assert_matches(attend(ops, layer, spans, sinks), expected)
 
 
@@ -166,35 +176,38 @@ def test_attention_has_the_same_bits_whatever_the_neighbours_and_the_pages(ops):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_transfer(make_ops, dtype):
     ops = make_ops(torch.float32)
-    checks.check_transfer(ops, "key", dtype, range(5, 140), heads=1, block=48, width=20)
-    checks.check_transfer(ops, "key", dtype, [1], heads=1, block=1, width=4100)
-    checks.check_transfer(ops, "key", dtype, [40, 3, 2], width=4)
+    op_checks.check_transfer(ops, "key", dtype, range(5, 140), heads=1, block=48, width=20)
+    op_checks.check_transfer(ops, "key", dtype, [1], heads=1, block=1, width=4100)
+    op_checks.check_transfer(ops, "key", dtype, [40, 3, 2], width=4)
 
 
 def test_transfer_of_an_fp8_cache(make_ops):
     ops = make_ops(torch.float32)
-    checks.check_transfer(ops, "key", torch.float8_e4m3fn, [40, 3, 2], heads=1, width=576)
-    checks.check_transfer(ops, "key", torch.float32, range(5, 140), heads=1, width=1)
+    op_checks.check_transfer(ops, "key", torch.float8_e4m3fn, [40, 3, 2], heads=1, width=576)
+    op_checks.check_transfer(ops, "key", torch.float32, range(5, 140), heads=1, width=1)
 
 
 @pytest.fixture
-def vast(tmp_path):
-    """Bytes for more than 2**31 words. On the CPU, only those that are touched take up room."""
+def huge_buffer(tmp_path):
+    """A buffer of more than 2**31 words. On the CPU, it is a sparse file."""
     size = 2**33 + 2**20
     if ON_GPU:
         yield torch.empty(size, dtype=torch.uint8, device="cuda")
     else:
-        yield torch.from_file(str(tmp_path / "vast"), shared=True, size=size, dtype=torch.uint8)
-        (tmp_path / "vast").unlink()
+        yield torch.from_file(
+            str(tmp_path / "huge_buffer"), shared=True, size=size, dtype=torch.uint8
+        )
+        (tmp_path / "huge_buffer").unlink()
 
 
-def test_pages_and_staging_beyond_32_bit_offsets(make_ops, vast):
-    ops, page = make_ops(torch.float16), 2**25 + 1
-    data = vast.view(torch.float16).as_strided((page + 1, 1, 1, 16, 16), (128, 256, 256, 16, 1))
-    cache, batch = (
-        PagedCache(data[:, 0], ints([[page]], ops.device)),
-        make_batch([(0, 0, 1)], ops.device),
+def test_pages_and_staging_beyond_32_bit_offsets(make_ops, huge_buffer):
+    ops = make_ops(torch.float16)
+    page = 2**25 + 1
+    data = huge_buffer.view(torch.float16).as_strided(
+        (page + 1, 1, 1, 16, 16), (128, 256, 256, 16, 1)
     )
+    cache = PagedCache(data[:, 0], ints([[page]], ops.device))
+    batch = make_batch([(0, 0, 1)], ops.device)
     x = noise(1, 1, 16).to(ops.device, torch.float16)
     out = torch.zeros_like(x)
     ops.store(cache, x, batch)
@@ -203,30 +216,35 @@ def test_pages_and_staging_beyond_32_bit_offsets(make_ops, vast):
 
     far = 2**33 + 2**16
     layers = torch.tensor([[far, far + 32, 1]], device=ops.device)
-    rows, damaged = (
-        StagedRows(data, ints([[page, 0, 0]], ops.device), layers),
-        ints([0], ops.device),
+    rows = StagedRows(data, ints([[page, 0, 0]], ops.device), layers)
+    num_damaged = ints([0], ops.device)
+    ops.gather(huge_buffer, rows)
+    ops.verify(
+        num_damaged, huge_buffer, replace(rows, data=data.new_empty(1, 1, 1, 1, 16, device="meta"))
     )
-    ops.gather(vast, rows)
-    ops.verify(damaged, vast, replace(rows, data=data.new_empty(1, 1, 1, 1, 16, device="meta")))
-    ops.scatter(vast, replace(rows, places=ints([[page, 5, 0]], ops.device)))
-    assert torch.equal(vast[far : far + 32].cpu(), bits(x).flatten()) and not damaged.any()
+    ops.scatter(huge_buffer, replace(rows, locations=ints([[page, 5, 0]], ops.device)))
+    assert (
+        torch.equal(huge_buffer[far : far + 32].cpu(), bits(x).flatten()) and not num_damaged.any()
+    )
     assert torch.equal(data[page, 0, :, 5], x[0])
 
 
-def test_activations_beyond_32_bit_offsets(make_ops, vast):
-    ops, x = make_ops(torch.float16), noise(3, 32).half()
-    weight, gain = ops.pack(noise(32, 32)), noise(32).to(ops.device)
-    angles, index = noise(3, 2, 16).to(ops.device), ints([2, 1, 2], ops.device)
+def test_activations_beyond_32_bit_offsets(make_ops, huge_buffer):
+    ops = make_ops(torch.float16)
+    x = noise(3, 32).half()
+    weight = ops.pack(noise(32, 32))
+    gain = noise(32).to(ops.device)
+    cos_sin = noise(3, 2, 16).to(ops.device)
+    index = ints([2, 1, 2], ops.device)
     results = []
     for stride in (64, 2**30 + 64):
-        a, b = vast.view(torch.float16).as_strided((2, 3, 32), (32, stride, 1))
+        a, b = huge_buffer.view(torch.float16).as_strided((2, 3, 32), (32, stride, 1))
         a.copy_(x)
         ops.matmul(b, a, weight)
         ops.rms_norm(b, b, gain, 1e-6)
-        ops.rope(b[:, None], angles, index)
-        ops.gate(b, a, b, "silu")
-        ops.take(a, b, index)
+        ops.rope(b[:, None], cos_sin, index)
+        ops.act_and_mul(b, a, b, "silu")
+        ops.index_select(a, b, index)
         results.append(a.clone())
     assert torch.equal(*results)
 
@@ -245,11 +263,12 @@ def test_a_head_that_is_too_wide_is_refused(make_ops):
 
 @interpreter_only
 def test_these_tests_notice_a_race(make_ops):
-    ops, x = make_ops(torch.float32), noise(2, 4)
-    with pytest.raises(AssertionError, match="_pick race"):
-        ops.take(x, x, ints([1, 1]))
-    with pytest.raises(AssertionError, match="_pick race"):
-        ops.take(torch.empty(4).expand(2, 4), x, ints([0, 1]))
+    ops = make_ops(torch.float32)
+    x = noise(2, 4)
+    with pytest.raises(AssertionError, match="_index_select race"):
+        ops.index_select(x, x, ints([1, 1]))
+    with pytest.raises(AssertionError, match="_index_select race"):
+        ops.index_select(torch.empty(4).expand(2, 4), x, ints([0, 1]))
 
 
 @interpreter_only
@@ -257,7 +276,7 @@ def test_the_interpreter_refuses_bfloat16(make_ops):
     with pytest.raises(ConfigError, match="bfloat16"):
         make_ops(torch.bfloat16)
     with pytest.raises(ConfigError, match="bfloat16"):
-        checks.check_attention(
+        op_checks.check_attention(
             make_ops(torch.float32), AttentionShape(dtype=torch.bfloat16), [(0, 1)]
         )
 

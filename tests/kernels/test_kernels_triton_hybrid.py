@@ -1,16 +1,14 @@
-"""The Triton kernels for recurrent, expert and latent layers, and for split and fp8 caches."""
+"""The Triton kernels for recurrent, expert and latent layers, and for DCP and fp8 caches."""
 
 # ruff: noqa: F401, F811 (imported fixtures)
-
-from dataclasses import replace
 
 import pytest
 import torch
 
 from kvspan.core.errors import ConfigError
+from kvspan.kernels.interface import PagedCache
 from kvspan.kernels.parameters import DecayArgs, RoutingArgs, SparseSelection
 from support import op_checks_hybrid, zoo
-from support import op_checks_hybrid as checks
 from support.driver import Driver, largest_error
 from support.op_checks import assert_matches, ints, noise, sliced
 from support.op_checks_hybrid import FP8, CacheFormat, RecurrenceShape, batch_of, run_both
@@ -18,9 +16,10 @@ from support.triton_fixtures import make_ops, ops, quiet_numpy, with_dtypes
 
 pytestmark = quiet_numpy
 
-# Fresh and resumed, of one token, of less than a tail, and of several chunks; and padding.
+# New and resumed sequences: of one token, shorter than a conv state, and of several chunks.
+# None is padding.
 MIXED = [(0, 1), (5, 40), None, (0, 2), (9, 10), (7, 9)]
-SHARES = [CacheFormat(FP8, 32, 1, 2), CacheFormat(dcp_rank=1, dcp_size=3)]
+DCP_SHARDS = [CacheFormat(FP8, 32, dcp_rank=1, dcp_size=2), CacheFormat(dcp_rank=1, dcp_size=3)]
 RECURRENCES = {
     "by head": RecurrenceShape(heads=2, key_heads=1, key_size=24, size=20),
     "by row": RecurrenceShape(heads=2, key_heads=2, key_size=24, size=16, by_row=True),
@@ -31,27 +30,30 @@ RECURRENCES = {
 }
 
 
-def test_convolve(ops):
-    checks.check_causal_conv1d(ops, MIXED, heads=3, size=100, bias=True, dtype=ops.dtype)
-    checks.check_causal_conv1d(ops, [(0, 3), (4, 5)], taps=2, dtype=torch.float16)
-    checks.check_causal_conv1d(ops, [(3, 43)], taps=19)
+def test_causal_conv1d(ops):
+    op_checks_hybrid.check_causal_conv1d(ops, MIXED, heads=3, size=100, bias=True, dtype=ops.dtype)
+    op_checks_hybrid.check_causal_conv1d(ops, [(0, 3), (4, 5)], taps=2, dtype=torch.float16)
+    op_checks_hybrid.check_causal_conv1d(ops, [(3, 43)], taps=19)
 
 
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrence(make_ops, name):
-    checks.check_recurrence(make_ops(torch.float32), RECURRENCES[name], MIXED)
-    checks.check_recurrence(make_ops(torch.float16), RECURRENCES[name], [(3, 4), (0, 17)])
+    op_checks_hybrid.check_recurrence(make_ops(torch.float32), RECURRENCES[name], MIXED)
+    op_checks_hybrid.check_recurrence(make_ops(torch.float16), RECURRENCES[name], [(3, 4), (0, 17)])
 
 
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_strong_decay_does_not_swallow_weak_ones_nor_do_equal_keys_blow_up(make_ops, by_row):
-    ops, steps = make_ops(torch.float32), [(1, 33)]
+    ops = make_ops(torch.float32)
+    steps = [(1, 33)]
     layer = RecurrenceShape(heads=1, key_heads=1, size=16, by_row=by_row)
-    queries, keys, values, forget, write = layer.inputs(32)
-    keys[:], write[:], forget[:] = keys[0].clone(), 8, -12
+    queries, keys, values, forget, beta = layer.inputs(32)
+    keys[:] = keys[0].clone()
+    beta[:] = 8
+    forget[:] = -12
     forget[[1, 20], 0, 0] = torch.tensor([1e4, 3e38])
-    decay = checks.moved(DecayArgs(torch.tensor([3000.0]), 0 * forget[0]), ops.device)
-    out, *inputs = (sliced(ops, x) for x in (values, queries, keys, values, forget, write))
+    decay = op_checks_hybrid.moved(DecayArgs(torch.tensor([3000.0]), 0 * forget[0]), ops.device)
+    out, *inputs = (sliced(ops, x) for x in (values, queries, keys, values, forget, beta))
     state = layer.state(ops, steps)
     # The reference multiplies g by a mask, so it needs a finite one.
     finite = [*inputs[:3], inputs[3].clamp(max=1e4), inputs[4]]
@@ -59,32 +61,34 @@ def test_a_strong_decay_does_not_swallow_weak_ones_nor_do_equal_keys_blow_up(mak
     state = layer.state(ops, steps)
     ops.gated_delta(out, *inputs, decay, state, batch_of(ops, steps))
     assert_matches(out, expected[0])
-    checks.assert_close(state.data, expected[-2].data)
+    op_checks_hybrid.assert_close(state.data, expected[-2].data)
 
 
 def test_route(make_ops):
-    ops, bias = make_ops(torch.float32), 0.1 * noise(18, seed=1)
+    ops = make_ops(torch.float32)
+    bias = 0.1 * noise(18, seed=1)
     for routing in (
         RoutingArgs("softmax", renormalise=False),
         RoutingArgs("sigmoid", bias, scale=2.5),
         RoutingArgs("sigmoid", bias, num_groups=6, topk_groups=2),
     ):
-        checks.check_route(ops, routing, tokens=4, experts=18)
+        op_checks_hybrid.check_route(ops, routing, tokens=4, experts=18)
 
 
-def test_mix_and_weigh_streams(ops):
-    checks.check_weighted_sum(ops, 2, 1, 8, 1100, add=True)
-    checks.check_weighted_sum(ops, 2, 3, 5, 40)
-    checks.check_hyper_connection_weights(ops, 2, 4, 5)
-    checks.check_hyper_connection_weights(ops, 2, 3, 1)
+def test_weighted_sum_and_hyper_connection_weights(ops):
+    op_checks_hybrid.check_weighted_sum(ops, 2, 1, 8, 1100, add=True)
+    op_checks_hybrid.check_weighted_sum(ops, 2, 3, 5, 40)
+    op_checks_hybrid.check_hyper_connection_weights(ops, 2, 4, 5)
+    op_checks_hybrid.check_hyper_connection_weights(ops, 2, 3, 1)
 
 
 def test_fp8_rows_round_as_the_reference_does(make_ops):
-    checks.check_store_fp8(make_ops(torch.float32), "key", size=250)
+    op_checks_hybrid.check_store_fp8(make_ops(torch.float32), "key", size=250)
 
 
 def test_a_row_with_nan_is_not_stored_as_numbers(make_ops):
-    ops, x = make_ops(torch.float32), noise(1, 1, 16)
+    ops = make_ops(torch.float32)
+    x = noise(1, 1, 16)
     x[..., 3] = torch.nan
     cache = CacheFormat(FP8).empty(ops, "key", 1, 16, [1])
     cache.scales.zero_()
@@ -92,56 +96,70 @@ def test_a_row_with_nan_is_not_stored_as_numbers(make_ops):
     assert int(cache.scales.isnan().sum()) == 1
 
 
-@pytest.mark.parametrize(("dtype", "kind"), with_dtypes(SHARES), ids=str)
-def test_attention_over_a_share_of_the_tokens(make_ops, dtype, kind):
-    """The first tokens see nothing here."""
+@pytest.mark.parametrize(("dtype", "cache_format"), with_dtypes(DCP_SHARDS), ids=str)
+def test_attention_over_a_dcp_shard(make_ops, dtype, cache_format):
+    """On this DCP rank, the first tokens have no key to attend to."""
     ops = make_ops(dtype)
     steps = [(0, 1), (12, 35), None, (69, 70)]
-    checks.check_attend(ops, kind, steps, heads=2, kv_heads=1, size=24, sinks=kind.dtype == FP8)
-    checks.check_attend_latent(ops, kind, steps[1:], heads=3, size=24, extra=8)
+    op_checks_hybrid.check_attend(
+        ops, cache_format, steps, heads=2, kv_heads=1, size=24, sinks=cache_format.dtype == FP8
+    )
+    op_checks_hybrid.check_attend_latent(ops, cache_format, steps[1:], heads=3, size=24, extra=8)
 
 
 def test_latent_attention(ops):
-    checks.check_attend_latent(ops, CacheFormat(ops.dtype), [(17, 19), (3, 4)], 40, 512, 64)
+    op_checks_hybrid.check_attend_latent(
+        ops, CacheFormat(ops.dtype), [(17, 19), (3, 4)], 40, 512, 64
+    )
 
 
-@pytest.mark.parametrize(("dtype", "kind"), with_dtypes([SHARES[0], CacheFormat()]), ids=str)
-def test_latent_attention_with_a_selection(make_ops, dtype, kind):
-    ops, steps = make_ops(dtype), [(1, 4), None, (44, 47), (20, 21)]
-    checks.check_attend_latent(ops, kind, steps, heads=18, extra=0, pools=(3, 11))
+@pytest.mark.parametrize(
+    ("dtype", "cache_format"), with_dtypes([DCP_SHARDS[0], CacheFormat()]), ids=str
+)
+def test_latent_attention_with_a_selection(make_ops, dtype, cache_format):
+    ops = make_ops(dtype)
+    steps = [(1, 4), None, (44, 47), (20, 21)]
+    op_checks_hybrid.check_attend_latent(ops, cache_format, steps, heads=18, extra=0, pools=(3, 11))
 
 
 def test_a_selection_reads_only_its_own_pages(make_ops):
-    """All other table entries are wild, and walking a billion tokens would never end."""
-    ops, position = make_ops(torch.float32), 2**30 + 1
+    """The other block table entries are invalid, and a walk over all tokens would never end."""
+    ops = make_ops(torch.float32)
+    position = 2**30 + 1
     data = noise(2, 1, 2**15, 16).to(ops.device)
-    table = torch.full((1, 2**15 + 1), checks.WILD_PAGE, dtype=torch.int32, device=ops.device)
-    table[0, 0], table[0, -1] = 1, 0
-    out, batch = torch.ones(1, 1, 16, device=ops.device), batch_of(ops, [(position, position + 1)])
+    table = torch.full(
+        (1, 2**15 + 1), op_checks_hybrid.WILD_PAGE, dtype=torch.int32, device=ops.device
+    )
+    table[0, 0] = 1
+    table[0, -1] = 0
+    out = torch.ones(1, 1, 16, device=ops.device)
+    batch = batch_of(ops, [(position, position + 1)])
     selection = SparseSelection(ints([[2]], ops.device), 4)
-    ops.attend_latent(out, 0 * out, None, checks.PagedCache(data, table), batch, 1.0, selection)
-    checks.assert_close(out[0, 0], torch.cat([data[1, 0, 8:12], data[0, 0, :2]]).mean(0))
+    ops.attend_latent(out, 0 * out, None, PagedCache(data, table), batch, 1.0, selection)
+    op_checks_hybrid.assert_close(out[0, 0], torch.cat([data[1, 0, 8:12], data[0, 0, :2]]).mean(0))
 
 
 def test_pool_keys(ops):
-    checks.check_pool_keys(ops, [(0, 1), (14, 21), None, (5, 6)], 3, 20, 2, ops.dtype)
+    op_checks_hybrid.check_pool_keys(ops, [(0, 1), (14, 21), None, (5, 6)], 3, 20, 2, ops.dtype)
 
 
 def test_select_pools(ops):
-    checks.check_select_pools(ops, [(0, 1), (22, 25), None, (4500, 4501)], dtype=ops.dtype)
-    checks.check_select_pools(ops, [(1300, 1301), (9, 10)], 2, 600, heads=1, block=3)
+    op_checks_hybrid.check_select_pools(
+        ops, [(0, 1), (22, 25), None, (4500, 4501)], dtype=ops.dtype
+    )
+    op_checks_hybrid.check_select_pools(ops, [(1300, 1301), (9, 10)], 2, 600, heads=1, block=3)
 
 
 def test_sizes_beyond_the_kernels_are_refused(make_ops):
     ops = make_ops(torch.float32)
     with pytest.raises(ConfigError, match=r"latent size.*512 \+ 64, got 520 \+ 16"):
-        checks.check_attend_latent(ops, CacheFormat(), [(0, 1)], size=520)
+        op_checks_hybrid.check_attend_latent(ops, CacheFormat(), [(0, 1)], size=520)
     with pytest.raises(ConfigError, match=r"state size.*256, got 264"):
-        checks.check_recurrence(ops, RecurrenceShape(key_size=264), [(0, 1)])
+        op_checks_hybrid.check_recurrence(ops, RecurrenceShape(key_size=264), [(0, 1)])
 
 
 def test_glm_equals_transformers(make_ops):
-    """KDA, sparse latent attention, experts and residual streams."""
+    """This model has KDA, sparse latent attention, experts and hyper-connections."""
     folder = zoo.tiny("glm5_next", num_hidden_layers=2)
     driver = Driver(folder, ops=make_ops(torch.float32))
     assert largest_error(driver, folder, schedule=[(19, 0), (1, 2)]) < 1e-4

@@ -9,7 +9,7 @@ import pytest
 
 from support import TESTS
 
-# Compute capability: the most shared memory for one program, in KiB, and the tensor core's
+# Compute capability: the shared memory limit of one program in KiB, and the tensor core's
 # instruction.
 LIMITS = {
     80: (163, "mma.sync"),
@@ -23,15 +23,16 @@ PRODUCTS = ("_matmul", "_attend", "_attend_latent", "_select_pools")
 
 @pytest.fixture(scope="module")
 def compiled():
-    """In another process, since Triton decides on import whether it interprets or compiles.
+    """The description of every compiled kernel.
 
+    They are compiled in another process, since Triton decides on import whether it interprets.
     That process fails if the package has a kernel that no workload reaches.
     """
     command = [sys.executable, TESTS / "triton_targets.py", *map(str, LIMITS)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return [json.loads(line) for line in process.stdout.splitlines()]
 
 
 @pytest.mark.parametrize("arch", LIMITS)

@@ -13,36 +13,45 @@ from support.triton_fixtures import make_ops, ops, quiet_numpy
 
 pytestmark = quiet_numpy
 
-GROUPS = {"fp8": 128, "mxfp4": 32, "nvfp4": 16}
+GROUP_SIZES = {"fp8": 128, "mxfp4": 32, "nvfp4": 16}
 
 
-def matrix(format, rows, inputs, group=None, seed=0):
-    """Random codes, with scales that keep a product with noise near 1."""
+def matrix(format, rows, inputs, group_size=None, seed=0):
+    """Return a random matrix, scaled so that its product with noise is near 1."""
     if format == "plain":
         return noise(rows, inputs, seed=seed) / inputs**0.5
-    group, generator = group or GROUPS[format], torch.Generator().manual_seed(seed)
-    groups = -(-inputs // group)
+    group_size = group_size or GROUP_SIZES[format]
+    generator = torch.Generator().manual_seed(seed)
+    num_groups = -(-inputs // group_size)
 
-    def draw(low, high, columns):
+    def random_bytes(low, high, columns):
         return torch.randint(low, high, (rows, columns), generator=generator, dtype=torch.uint8)
 
     if format == "fp8":
-        scales = noise(rows, groups, seed=seed).sigmoid() / 1000
-        return Quantised(format, draw(0, 127, inputs) | draw(0, 2, inputs) << 7, scales, group)
-    codes = draw(0, 256, inputs // 2)
+        scales = noise(rows, num_groups, seed=seed).sigmoid() / 1000
+        return Quantised(
+            format,
+            random_bytes(0, 127, inputs) | random_bytes(0, 2, inputs) << 7,
+            scales,
+            group_size,
+        )
+    codes = random_bytes(0, 256, inputs // 2)
     if format == "mxfp4":
-        return Quantised(format, codes, draw(119, 123, groups), group)
-    return Quantised(format, codes, draw(0, 127, groups), group, noise(rows, seed=seed) / 3000)
+        return Quantised(format, codes, random_bytes(119, 123, num_groups), group_size)
+    return Quantised(
+        format, codes, random_bytes(0, 127, num_groups), group_size, noise(rows, seed=seed) / 3000
+    )
 
 
 def held_bytes(value):
-    """Of every allocation that a weight or a stack keeps alive."""
+    """Sum the bytes of every allocation that a weight or a stack keeps alive."""
     if isinstance(value, torch.Tensor):
         return value.untyped_storage().nbytes()
     return sum(map(held_bytes, value)) if isinstance(value, tuple) else 0
 
 
-def widened(ops, part, inputs):
+def dequantise_by_matmul(ops, part, inputs):
+    """Read back the values that the kernel uses, by multiplying with the identity."""
     out = torch.empty(inputs, part.shape[0], device=ops.device)
     identity = torch.eye(inputs, dtype=ops.dtype, device=ops.device)
     ops.matmul(out, identity, ops.pack_quantised([part], None))
@@ -50,7 +59,7 @@ def widened(ops, part, inputs):
 
 
 @pytest.mark.parametrize(
-    ("format", "inputs", "group"),
+    ("format", "inputs", "group_size"),
     [
         ("fp8", 144, 128),
         ("fp8", 100, 48),
@@ -59,13 +68,16 @@ def widened(ops, part, inputs):
         ("nvfp4", 80, None),
     ],
 )
-def test_a_weight_widens_to_exactly_the_expanded_values(ops, format, inputs, group):
-    part = matrix(format, 33, inputs, group)
-    assert torch.equal(widened(ops, part, inputs), part.dequantise().to(ops.dtype).float())
+def test_a_weight_dequantises_to_exactly_the_reference_values(ops, format, inputs, group_size):
+    part = matrix(format, 33, inputs, group_size)
+    assert torch.equal(
+        dequantise_by_matmul(ops, part, inputs), part.dequantise().to(ops.dtype).float()
+    )
 
 
-def test_every_code_and_every_scale_widens_exactly(make_ops):
-    ops, every = make_ops(torch.float32), torch.arange(256, dtype=torch.uint8)[:, None]
+def test_every_code_and_every_scale_dequantises_exactly(make_ops):
+    ops = make_ops(torch.float32)
+    every = torch.arange(256, dtype=torch.uint8)[:, None]
     small = torch.full((256, 1), 0x21, dtype=torch.uint8)
     for part in (
         Quantised("fp8", every.repeat(1, 2), torch.ones(256, 1), 2),
@@ -73,41 +85,44 @@ def test_every_code_and_every_scale_widens_exactly(make_ops):
         Quantised("mxfp4", small[:255], every[:255], 32),
         Quantised("nvfp4", small, every, 16, torch.ones(256)),
     ):
-        found = widened(ops, part, 2)
-        torch.testing.assert_close(found, part.dequantise(), atol=0, rtol=0, equal_nan=True)
+        actual = dequantise_by_matmul(ops, part, 2)
+        torch.testing.assert_close(actual, part.dequantise(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_the_parts_of_a_weight_may_differ_in_format(ops):
     formats = ["fp8", "fp8", "plain", "nvfp4", "nvfp4", "mxfp4", "plain"]
     parts = [matrix(format, 5 + seed, 160, seed=seed) for seed, format in enumerate(formats)]
-    x, out, bias = sliced(ops, noise(3, 160)), sliced(ops, noise(3, 56, seed=1)), noise(56)
-    reference, expected = TorchOps(ops.dtype), host(out)
+    x = sliced(ops, noise(3, 160))
+    out = sliced(ops, noise(3, 56, seed=1))
+    bias = noise(56)
+    reference = TorchOps(ops.dtype)
+    expected = host(out)
     reference.matmul(expected, host(x), reference.pack_quantised(parts, bias), add=True)
     ops.matmul(out, x, ops.pack_quantised(parts, bias), add=True)
     assert_matches(out, expected)
 
 
-def test_matmul_stack(ops):
+def test_grouped_matmul(ops):
     check_grouped_matmul(ops, 1, 70, 40, members=9, chosen=3, bias=True, shared=True)
     check_grouped_matmul(ops, 21, 10, 70, bias=True)
     check_grouped_matmul(ops, 530, 5, 8, members=3)
     check_grouped_matmul(ops, 18, 10, 24, members=3, chosen=None)
 
 
-@pytest.mark.parametrize("choices", [[[3, 0], [1, 2], [0, 1]], None])
-def test_a_stack_of_quantised_members_that_are_not_all_alike(ops, choices):
+@pytest.mark.parametrize("topk_ids", [[[3, 0], [1, 2], [0, 1]], None])
+def test_a_stack_of_quantised_experts_that_are_not_all_alike(ops, topk_ids):
     members = [["nvfp4", "fp8"], ["nvfp4", "fp8"], ["mxfp4", "mxfp4"], ["plain", "plain"]]
-    count = 2 if choices else 4
-    x, out = sliced(ops, noise(3, count, 160)), sliced(ops, torch.zeros(3, count, 12))
+    count = 2 if topk_ids else 4
+    x = sliced(ops, noise(3, count, 160))
+    out = sliced(ops, torch.zeros(3, count, 12))
     expected = host(out)
-    for each, into, given in ((TorchOps(ops.dtype), expected, host(x)), (ops, out, x)):
+    for backend, target, source in ((TorchOps(ops.dtype), expected, host(x)), (ops, out, x)):
         weights = [
-            each.pack_quantised([matrix(f, 6, 160, seed=n) for f in formats], noise(12, seed=n))
+            backend.pack_quantised([matrix(f, 6, 160, seed=n) for f in formats], noise(12, seed=n))
             for n, formats in enumerate(members)
         ]
-        each.grouped_matmul(
-            into, given, each.stack(weights), choices and ints(choices, each.device)
-        )
+        ids = ints(topk_ids, backend.device) if topk_ids else None
+        backend.grouped_matmul(target, source, backend.stack(weights), ids)
     assert_matches(out, expected)
 
 
