@@ -1,4 +1,4 @@
-"""`make gpu-check`: is the CUDA path right on this GPU, and how near to its limits?
+"""`make gpu-check`: checks the CUDA back end's results on this GPU, and times its kernels.
 
 It needs neither Ray, NIXL nor a download.
 """
@@ -14,48 +14,52 @@ import torch
 
 from ...core.errors import ConfigError
 from ...kernels.interface import Ops
-from .cases import Cases, Sizes
-from .engine import Trial, try_engine
-from .kernels import Limits, Verdict, try_kernel
+from .cases import CaseSizes, KernelCases
+from .engine import EngineCase, check_engine
+from .kernels import Roofline, ToleranceCheck, check_kernel
 
-_TRIALS = (
-    Trial("gemma3_text", "float32"),
-    Trial("gemma3_text", "bfloat16"),
-    Trial("qwen3_5_text", "float32"),
-    Trial("qwen3_5_text", "bfloat16", cache_size="auto"),  # last, since it takes the whole GPU
+_ENGINE_CASES = (
+    EngineCase("gemma3_text", "float32"),
+    EngineCase("gemma3_text", "bfloat16"),
+    EngineCase("qwen3_5_text", "float32"),
+    EngineCase("qwen3_5_text", "bfloat16", cache_size="auto"),  # last, since it takes the whole GPU
 )
 
 
 def check(
     make_ops: Callable[[torch.dtype], Ops],
     dtype: torch.dtype,
-    sizes: Sizes,
-    trials: Iterable[Trial],
+    sizes: CaseSizes,
+    engine_cases: Iterable[EngineCase],
     repeats: int,
 ) -> bool:
-    """Print every verdict as it comes, then the timings. Returns whether all passed."""
-    ops, verdicts, timings = make_ops(dtype), [], []
+    """Print every result as it comes, and then the timings. Returns whether all checks passed."""
+    ops = make_ops(dtype)
+    passed = []
+    timings = []
 
-    def tell(verdict: Verdict) -> None:
-        verdicts.append(verdict.passed)
-        word = "ok" if verdict.passed else "FAILED"
-        print(f"{verdict.name:<56}{verdict.error:9.1e}{verdict.allowed:9.1e}  {word}", flush=True)
+    def report(result: ToleranceCheck) -> None:
+        passed.append(result.passed)
+        status = "ok" if result.passed else "FAILED"
+        print(f"{result.name:<56}{result.error:9.1e}{result.tolerance:9.1e}  {status}", flush=True)
 
-    limits = Limits.measure(ops, sizes, repeats)
+    roofline = Roofline.measure(ops, sizes, repeats)
     print(f"{'Against the reference':<56}{'error':>9}{'allowed':>9}")
-    for case in Cases(sizes, dtype):
-        verdict, seconds = try_kernel(ops, case, repeats)
-        tell(verdict)
-        share, limit = limits.share(case, seconds)
-        timings.append(f"{verdict.name:<40}{seconds * 1e6:12,.1f} us{share:7.0%} of {limit}")
-    for trial in trials:
-        for verdict in asyncio.run(try_engine(trial, make_ops)):
-            tell(verdict)
+    for case in KernelCases(sizes, dtype):
+        result, seconds = check_kernel(ops, case, repeats)
+        report(result)
+        fraction, limit = roofline.utilisation(case, seconds)
+        timings.append(f"{result.name:<40}{seconds * 1e6:12,.1f} us{fraction:7.0%} of {limit}")
+    for case in engine_cases:
+        for result in asyncio.run(check_engine(case, make_ops)):
+            report(result)
 
-    bandwidth, rate = limits.bytes_per_second / 1e9, limits.flops_per_second / 1e12
-    print(f"\ntorch copies at {bandwidth:,.0f} GB/s, and multiplies at {rate:,.1f} TFLOPS.")
-    print(*timings, f"\n{sum(verdicts)} of {len(verdicts)} checks passed.", sep="\n")
-    return all(verdicts)
+    bandwidth = roofline.bytes_per_second / 1e9
+    matmul_rate = roofline.flops_per_second / 1e12
+    print(f"\ntorch copies at {bandwidth:,.0f} GB/s, and multiplies at {matmul_rate:,.1f} TFLOPS.")
+    print(*timings, sep="\n")
+    print(f"\n{sum(passed)} of {len(passed)} checks passed.")
+    return all(passed)
 
 
 def main() -> None:
@@ -70,9 +74,10 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print("Each trial of the engine sends one damaged span on purpose, and warns of it.\n")
     try:
-        sys.exit(not check(TritonOps, torch.bfloat16, Sizes(), _TRIALS, repeats=20))
+        passed = check(TritonOps, torch.bfloat16, CaseSizes(), _ENGINE_CASES, repeats=20)
     except ConfigError as error:
         sys.exit(f"gpu-check: {error}")
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Two workers of a seeded model on one device, and a span between them, against transformers."""
+"""Checks two workers on one device, and a KV transfer between them, against transformers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import random
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +32,9 @@ from ...transfer.span.span import Span
 from ...transfer.span.work import RankChunk
 from ...transfer.staging.allocator import StagingBuffer
 from ...transfer.staging.commands import CopyIn, Gather, TransferExecutor
-from .kernels import Verdict
+from .kernels import ToleranceCheck
 
-_VOCABULARY = 512
+_VOCAB_SIZE = 512
 _FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 300},
     "qwen3_5_text": {
@@ -48,74 +48,96 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Trial:
-    """By default, prompts span several steps, and decode splits their keys."""
+class EngineCase:
+    """A seeded model to serve.
+
+    With the defaults, a prompt takes several steps, and decode attention splits its keys.
+    """
 
     family: str
     dtype: str
     cache_size: str = "64MiB"  # of the receiver
-    prompt: int = 50 * UNIT + 1  # so that all but its last token end on a checkpoint
-    answer: int = 24
-    hidden: int = 256
+    prompt_len: int = 50 * UNIT + 1  # so that a state is saved just before its last token
+    max_tokens: int = 24
+    hidden_size: int = 256
 
 
-async def try_engine(trial: Trial, make_ops: Callable[[torch.dtype], Ops]) -> list[Verdict]:
-    """Three answers together, which pads their steps; then one from a span, damaged and sound."""
-    rng, ops = random.Random(0), make_ops(getattr(torch, trial.dtype))
-    prompts = [rng.choices(range(_VOCABULARY), k=n) for n in (trial.prompt, 2, trial.prompt // 3)]
+async def check_engine(
+    case: EngineCase, make_ops: Callable[[torch.dtype], Ops]
+) -> list[ToleranceCheck]:
+    """Check a batch of three requests, which pads its steps, and then a KV transfer.
+
+    The second worker is offered a damaged span first, and then a sound one.
+    """
+    rng = random.Random(0)
+    ops = make_ops(getattr(torch, case.dtype))
+    prompt_lens = (case.prompt_len, 2, case.prompt_len // 3)
+    prompts = [rng.choices(range(_VOCAB_SIZE), k=length) for length in prompt_lens]
     with tempfile.TemporaryDirectory() as folder:
-        judge = _Judge(trial, folder)
-        source = open_model(folder, trial.dtype)
+        reference = _ReferenceModel(case, folder)
+        source = open_model(folder, case.dtype)
         async with (
-            _worker(source, ops, trial, 16, "64MiB") as sender,
-            _worker(source, make_ops(ops.dtype), trial, 48, trial.cache_size) as receiver,
+            _run_worker(source, ops, case, block_size=16, cache_size="64MiB") as sender,
+            _run_worker(
+                source, make_ops(ops.dtype), case, block_size=48, cache_size=case.cache_size
+            ) as receiver,
         ):
-            answers = await asyncio.gather(*(_answer(sender, p, trial.answer) for p in prompts))
-            relays = [_Relay(sender, receiver, trial.prompt - 1, bad) for bad in (True, False)]
-            resumed = await _answer(receiver, prompts[0], trial.answer, relays)
-    name, counters = f"{trial.family}, {trial.dtype}", receiver.counters
-    surprises = abs(counters.transfers - 1) + abs(counters.transfer_failures - 1)
+            requests = [_generate(sender, prompt, case.max_tokens) for prompt in prompts]
+            outputs = await asyncio.gather(*requests)
+            relays = [
+                _HostRelay(sender, receiver, limit=case.prompt_len - 1, corrupts=corrupts)
+                for corrupts in (True, False)
+            ]
+            resumed = await _generate(receiver, prompts[0], case.max_tokens, relays)
+    name = f"{case.family}, {case.dtype}"
+    counters = receiver.counters
+    miscount = abs(counters.transfers - 1) + abs(counters.transfer_failures - 1)
     return [
-        judge(f"{name}: answers", prompts, list(answers)),
-        Verdict(f"{name}: only the sound span is taken", surprises, 0),
-        judge(f"{name}: the answer from it", prompts[:1], [resumed]),
+        reference.compare(f"{name}: answers", prompts, outputs),
+        ToleranceCheck(f"{name}: only the sound span is taken", error=miscount, tolerance=0),
+        reference.compare(f"{name}: the answer from it", prompts[:1], [resumed]),
     ]
 
 
-class _Judge:
-    """Writes the model. Logprobs may stray thrice as far as transformers' own in that dtype."""
+class _ReferenceModel:
+    """A seeded transformers model, which is saved to `folder` for the workers to load."""
 
-    def __init__(self, trial: Trial, folder: str) -> None:
+    def __init__(self, case: EngineCase, folder: str) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM
 
         config = AutoConfig.for_model(
-            trial.family,
-            vocab_size=_VOCABULARY,
-            hidden_size=trial.hidden,
-            intermediate_size=2 * trial.hidden,
+            case.family,
+            vocab_size=_VOCAB_SIZE,
+            hidden_size=case.hidden_size,
+            intermediate_size=2 * case.hidden_size,
             num_hidden_layers=2,
             num_attention_heads=2,
             num_key_value_heads=1,
-            head_dim=trial.hidden // 2,
-            initializer_range=trial.hidden**-0.5,  # or the cache would hardly matter
-            **_FAMILIES[trial.family],
+            head_dim=case.hidden_size // 2,
+            initializer_range=case.hidden_size**-0.5,  # large, so that the cache matters
+            **_FAMILIES[case.family],
         )
         torch.manual_seed(0)
-        dtype = getattr(torch, trial.dtype)
+        dtype = getattr(torch, case.dtype)
         AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
-        self._models: list[Any] = [
-            AutoModelForCausalLM.from_pretrained(folder, dtype=d) for d in (torch.float32, dtype)
-        ]
+        self._exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self._rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
-    def __call__(self, name: str, prompts: list[list[int]], answers: list[list[Token]]) -> Verdict:
-        errors, theirs = [], []
-        for prompt, answer in zip(prompts, answers, strict=True):
-            tokens = [message.token for message in answer]
-            exact, rounded = (self._logprobs(model, prompt, tokens) for model in self._models)
-            found = torch.tensor([message.logprob for message in answer])
-            errors.append((found - exact[range(len(tokens)), tokens]).abs().max())
-            theirs.append((rounded - exact).abs().max())
-        return Verdict(name, float(torch.stack(errors).max()), 1e-3 + 3 * float(max(theirs)))
+    def compare(
+        self, name: str, prompts: list[list[int]], outputs: list[list[Token]]
+    ) -> ToleranceCheck:
+        """Compare logprobs with float32's. They may be off three times as far as transformers'."""
+        errors = []
+        reference_errors = []
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tokens = [message.token for message in output]
+            exact = self._logprobs(self._exact, prompt, tokens)
+            rounded = self._logprobs(self._rounded, prompt, tokens)
+            actual = torch.tensor([message.logprob for message in output])
+            errors.append((actual - exact[range(len(tokens)), tokens]).abs().max())
+            reference_errors.append((rounded - exact).abs().max())
+        tolerance = 1e-3 + 3 * float(max(reference_errors))
+        return ToleranceCheck(name, float(torch.stack(errors).max()), tolerance)
 
     @staticmethod
     @torch.inference_mode()
@@ -125,74 +147,75 @@ class _Judge:
 
 
 @contextlib.asynccontextmanager
-async def _worker(
-    source: ModelSource, ops: Ops, trial: Trial, block_size: int, cache_size: str
+async def _run_worker(
+    source: ModelSource, ops: Ops, case: EngineCase, block_size: int, cache_size: str
 ) -> AsyncIterator[Worker]:
-    values = {
+    settings = {
         "model": source.name,
-        "max_model_len": trial.prompt + trial.answer,
+        "max_model_len": case.prompt_len + case.max_tokens,
         "prefill": {"replicas": 0},
         "decode": {"block_size": block_size, "cache_size": cache_size},
         "transfer": {"staging_size": "1MiB"},
     }
-    gpus = int(ops.device.type == "cuda")
-    config = build_worker_configs(parse_settings(values), source, gpus)["decode"]
+    num_gpus = 1 if ops.device.type == "cuda" else 0
+    config = build_worker_configs(parse_settings(settings), source, num_gpus)["decode"]
     worker = Worker(config, Executor(Rank(config, ops)))
-    running = asyncio.create_task(worker.run())
+    task = asyncio.create_task(worker.run())
     try:
         yield worker
     finally:
-        running.cancel()
-        await asyncio.wait([running])
+        task.cancel()
+        await asyncio.wait([task])
         worker.executor.rank.close()
 
 
-async def _answer(
-    worker: Worker, prompt: list[int], length: int, origins: list[_Relay] | None = None
+async def _generate(
+    worker: Worker, prompt: list[int], max_tokens: int, kv_sources: Sequence[_HostRelay] = ()
 ) -> list[Token]:
     messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
-    sampling = SamplingParams(length, temperature=1.0, top_p=0.9, logprobs=0)
-    submit(worker, Submit(0, prompt, sampling), messages.put_nowait, origins or ())
-    answer = []
-    for _ in range(length):
-        if isinstance(message := await messages.get(), Failure):
+    sampling = SamplingParams(max_tokens, temperature=1.0, top_p=0.9, logprobs=0)
+    submit(worker, Submit(0, prompt, sampling), messages.put_nowait, kv_sources)
+    output = []
+    for _ in range(max_tokens):
+        message = await messages.get()
+        if isinstance(message, Failure):
             raise RuntimeError(message.message)
-        answer.append(message)
-    return answer
+        output.append(message)
+    return output
 
 
 @dataclass
-class _Relay:
-    """An origin and its feed. The bytes pass through the host, in place of a transport."""
+class _HostRelay:
+    """A `KVSource` and its `ChunkReader`. Bytes pass through the host, in place of a transport."""
 
     sender: Worker
     receiver: Worker
     limit: int
-    damages: bool
+    corrupts: bool  # flips one bit of every chunk
     trusted: bool = True
     peer: str = "relay"
 
-    async def fill(self, sequence: Request, span: Span) -> Trace:
-        sender, receiver = self.sender, self.receiver
-        chain = TokenChain(sender.config.identity, "", sequence.tokens[: span.stop])
-        loan = CachedExport.of(sender, chain, 1.0)
-        assert loan, "the sender has not kept its prompt"
-        layout, chunk_bytes = receiver.config.parallel, receiver.staging_allocator.chunk_bytes
-        self._offering = ExportPlan(sender.describe_span(chain, span.stop), layout, chunk_bytes)
-        self._holding = loan.req_blocks
+    async def fill(self, request: Request, span: Span) -> Trace:
+        sender = self.sender
+        receiver = self.receiver
+        allocator = receiver.staging_allocator
+        chain = TokenChain(sender.config.identity, "", request.tokens[: span.stop])
+        export = CachedExport.of(sender, chain, 1.0)
+        assert export, "the sender has not kept its prompt"
+        sender_span = sender.describe_span(chain, span.stop)
+        self._plan = ExportPlan(sender_span, receiver.config.parallel, allocator.chunk_bytes)
+        self._sender_blocks = export.req_blocks
         try:
-            sizes = await receive_span(
-                self, span, sequence.req_blocks, receiver.staging_allocator, receiver
-            )
+            sizes = await receive_span(self, span, request.req_blocks, allocator, receiver)
         finally:
-            loan.release()
+            export.release()
         return Trace(0.0, 0.0, 0.0, self.peer, sizes)
 
     async def offer(self) -> tuple[Manifest, int]:
-        return self._offering.manifest, 1
+        return self._plan.manifest, 1
 
     async def wait_for_chunk(self, chunk: int) -> None:
-        """Every chunk is at hand."""
+        """Return at once, since the sender has every chunk already."""
 
     async def fetch(
         self,
@@ -201,24 +224,22 @@ class _Relay:
         buffer: StagingBuffer,
         executor: TransferExecutor,
     ) -> None:
-        sender, (sent,), (load,) = (
-            self.sender,
-            self._offering.rank_chunks(chunk, self._holding),
-            rank_chunks,
-        )
-        staged = await sender.staging_allocator.acquire(
-            self._offering.buffer_sizes[chunk], self.peer
-        )
+        sender = self.sender
+        (sent,) = self._plan.rank_chunks(chunk, self._sender_blocks)
+        (received,) = rank_chunks
+        staged = await sender.staging_allocator.acquire(self._plan.buffer_sizes[chunk], self.peer)
         try:
             staged.attach_job(sender.execute_transfer([Gather(sent, staged.offset)]))
             await staged.wait_for_job()
             memory = sender.executor.rank.staging.memory[staged.offset :]
-            segments = [
-                memory[p.remote_offset :][: p.size].to("cpu", copy=True) for p in load.segments
+            copies = [
+                memory[segment.remote_offset :][: segment.size].to("cpu", copy=True)
+                for segment in received.segments
             ]
         finally:
             sender.staging_allocator.release(staged)
-        segments[0][0] ^= int(self.damages)
-        order = CopyIn(load, buffer.offset, [parcel.numpy().tobytes() for parcel in segments])
-        buffer.attach_job(executor.execute_transfer([order]))
+        if self.corrupts:
+            copies[0][0] ^= 1
+        command = CopyIn(received, buffer.offset, [copy.numpy().tobytes() for copy in copies])
+        buffer.attach_job(executor.execute_transfer([command]))
         await buffer.wait_for_job()

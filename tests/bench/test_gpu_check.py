@@ -9,58 +9,63 @@ import sys
 import pytest
 import torch
 
-from kvspan.bench.gpu.cases import Cases, Sizes
+from kvspan.bench.gpu.cases import CaseSizes, KernelCases
 from kvspan.bench.gpu.check import check
-from kvspan.bench.gpu.engine import Trial, try_engine
+from kvspan.bench.gpu.engine import EngineCase, check_engine
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
 from support.triton_fixtures import interpreter_only, make_ops, quiet_numpy
 
 pytestmark = quiet_numpy
 
-TINY = Sizes(
-    tokens=16,
-    prompt=3,
-    batch=2,
-    context=16,
-    hidden=64,
-    wide=64,
-    heads=2,
-    kv_heads=1,
-    head=16,
-    latent=16,
-    experts=2,
-    vocabulary=100,
+TINY = CaseSizes(
+    num_tokens=16,
+    prompt_len=3,
+    batch_size=2,
+    context_len=16,
+    hidden_size=64,
+    matmul_outputs=64,
+    num_heads=2,
+    num_kv_heads=1,
+    head_dim=16,
+    latent_dim=16,
+    num_experts=2,
+    vocab_size=100,
 )
-SHORT = {"prompt": 17, "answer": 4, "hidden": 64}
+SHORT = {"prompt_len": 17, "max_tokens": 4, "hidden_size": 64}
 
 
 def test_it_passes_on_the_triton_kernels(make_ops, capsys):
     """The engine's steps are padded and replayed here, as on a GPU."""
-    trial = Trial("qwen3_5_text", "float32", **SHORT)
-    passed, cases = check(make_ops, torch.float16, TINY, [trial], 1), list(Cases(TINY, torch.half))
+    engine_case = EngineCase("qwen3_5_text", "float32", **SHORT)
+    passed = check(make_ops, torch.float16, TINY, [engine_case], repeats=1)
+    cases = list(KernelCases(TINY, torch.half))
     printed = capsys.readouterr().out
     assert passed, printed
     assert f"{len(cases) + 3} of {len(cases) + 3} checks passed" in printed
     assert printed.count("% of ") == len(cases)
-    # `take` is `embed`'s kernel.
-    assert Ops.__abstractmethods__ - {case.op for case in cases} == {"pack", "stack", "take"}
+    # `index_select` has the same kernel as `embed`.
+    assert Ops.__abstractmethods__ - {case.op for case in cases} == {
+        "pack",
+        "stack",
+        "index_select",
+    }
 
 
 def test_it_names_a_wrong_kernel(capsys):
     class Wrong(TorchOps):
-        def mix(self, out, x, shares, add=False):
-            super().weighted_sum(out, x, 1.01 * shares, add)
+        def weighted_sum(self, out, x, weights, add=False):
+            super().weighted_sum(out, x, 1.01 * weights, add)
 
         def rms_norm(self, out, *_):
             out.fill_(torch.nan)
 
-    assert not check(Wrong, torch.float16, TINY, [], 1)
+    assert not check(Wrong, torch.float16, TINY, [], repeats=1)
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "FAILED" in line] == [
         "rms_norm",
-        "enter_heads",
-        "mix",
+        "qk_norm_rope_store",
+        "weighted_sum",
     ]
 
 
@@ -77,8 +82,8 @@ def test_it_notices_a_wrong_round_trip(fault, passed):
             if fault != "verify":
                 super().verify(*arguments)
 
-    verdicts = asyncio.run(try_engine(Trial("gemma3_text", "float16", **SHORT), Wrong))
-    assert [verdict.passed for verdict in verdicts][: len(passed)] == passed, verdicts
+    results = asyncio.run(check_engine(EngineCase("gemma3_text", "float16", **SHORT), Wrong))
+    assert [result.passed for result in results][: len(passed)] == passed, results
 
 
 @interpreter_only
@@ -87,5 +92,7 @@ def test_it_needs_a_gpu_but_neither_ray_nor_nixl():
         "import runpy, sys; sys.modules.update(ray=None, nixl=None, nixl_cu13=None);"
         "runpy.run_module('kvspan.bench.gpu.check', run_name='__main__')"
     )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 1 and done.stderr.endswith("finds no CUDA device\n"), done.stderr
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode == 1 and process.stderr.endswith("finds no CUDA device\n"), (
+        process.stderr
+    )
