@@ -29,6 +29,7 @@ from .messages import Role
 
 MiB = 1 << 20
 GiB = 1 << 30
+DEFAULT_MAX_RUNNING = 256
 MAX_CACHE_SIZE = 512 * GiB
 _ALIASES = {
     "bf16": "bfloat16",
@@ -129,6 +130,8 @@ class RoleSettings(_Section):
     host_cache_size: Size = Field(default=0, ge=0, le=MAX_CACHE_SIZE)
     host_watermark: Number = Field(default=0.9, ge=0, le=1)
     node_labels: dict[str, str] = {}
+    max_batch_tokens: Integer | None = Field(default=None, gt=0)  # None means the top-level key
+    max_running: Integer | None = Field(default=None, gt=0)
 
 
 class TransferSettings(_Section):
@@ -210,6 +213,15 @@ class Settings(_Section):
             return {"prefill": self.prefill, "decode": self.decode}
         return {"decode": self.decode}
 
+    def max_batch_tokens_of(self, role: Role) -> int:
+        """Return the most tokens that one step of a role's worker computes."""
+        return getattr(self, role).max_batch_tokens or self.max_batch_tokens
+
+    def max_running_of(self, role: Role) -> int:
+        """Return the most requests that a role's worker runs at once."""
+        default = min(DEFAULT_MAX_RUNNING, self.max_batch_tokens_of(role))
+        return getattr(self, role).max_running or default
+
 
 def parse_settings(values: Mapping[str, Any], origin: str = "settings") -> Settings:
     """Validate nested values. `origin` tells where they came from, in error messages."""
@@ -246,6 +258,15 @@ def _merge_and_validate(layers: list[_Layer]) -> Settings:
     if settings.decode.replicas == 0:
         origin = _find_origin(layers, ("decode", "replicas"))
         raise ConfigError(f"{origin}: decode.replicas: at least one is needed")
+    for role in settings.roles:
+        max_running = settings.max_running_of(role)
+        max_batch_tokens = settings.max_batch_tokens_of(role)
+        if max_running > max_batch_tokens:
+            raise ConfigError(
+                f"{_find_origin(layers, (role, 'max_running'))}: {role}.max_running: {max_running} "
+                f"requests need a token each in every step, but max_batch_tokens is "
+                f"{max_batch_tokens}; raise {role}.max_batch_tokens"
+            )
     return settings
 
 

@@ -8,6 +8,7 @@ from ..core.messages import Failure, Submit, Token
 from ..engine.imports.importer import KVSource, SpanImport
 from ..engine.scheduler.request import OutputState, PrefixState, Request
 from ..engine.worker import Worker
+from .policy import DecodePolicy
 
 
 def submit(
@@ -28,6 +29,7 @@ def submit(
         id=message.id,
         tokens=message.prompt + message.output_tokens,
         sampling=message.sampling,
+        policy=DecodePolicy(worker.config.options.prompt_seconds),
         emit=emit,
         prefix=PrefixState(message.salt, message.hints, enabled=trusted),
         output=OutputState(

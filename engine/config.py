@@ -21,7 +21,6 @@ from ..transfer.staging.allocator import check_staging_size
 
 log = logging.getLogger(__name__)
 
-MAX_RUNNING = 256
 CPU_CACHE_SIZE = GiB  # What `cache_size: auto` means without a GPU.
 
 
@@ -48,6 +47,7 @@ class WorkerConfig:
     settings: RoleSettings
     max_model_len: int
     max_batch_tokens: int
+    max_running: int
     staging_size: int
     options: EngineOptions = field(default_factory=EngineOptions)
     draft: ModelSource | None = None
@@ -84,11 +84,6 @@ class WorkerConfig:
             num_draft_layers=num_draft_layers,
         )
 
-    @property
-    def max_running(self) -> int:
-        """The number of requests that can run at once."""
-        return min(MAX_RUNNING, self.max_batch_tokens)
-
 
 def build_worker_configs(
     settings: Settings, source: ModelSource, gpus: int = 0
@@ -115,7 +110,8 @@ def build_worker_configs(
             source=source,
             settings=role_settings,
             max_model_len=max_model_len,
-            max_batch_tokens=settings.max_batch_tokens,
+            max_batch_tokens=settings.max_batch_tokens_of(role),
+            max_running=settings.max_running_of(role),
             staging_size=settings.transfer.staging_size,
             options=options,
             draft=draft,

@@ -17,7 +17,7 @@ def compile_grammar(compiler: GrammarCompiler, request: Request) -> tuple[Constr
     This is slow, so call it on a thread.
     """
     sampling = request.sampling
-    assert sampling and sampling.grammar
+    assert sampling.grammar
     constraint = compiler.start(sampling.grammar, sampling.stop_token_ids)
     for token in request.tokens[request.prompt_length :]:
         constraint.accept(token)
@@ -52,7 +52,7 @@ def append_token(request: Request, output: SamplerOutput, row: int) -> Token:
         state.mask = state.constraint.allowed_mask()
     logprob = None
     top = None
-    if request.sampling and request.sampling.logprobs is not None:
+    if request.sampling.logprobs is not None:
         assert output.logprobs
         logprob, top = _read_logprobs(request, output.logprobs, row)
     if not is_first:
@@ -67,7 +67,7 @@ def _read_logprobs(
     request: Request, logprobs: Logprobs, row: int
 ) -> tuple[float, list[tuple[int, float]]]:
     """Return one row's logprob, and as many alternatives as the request asked for."""
-    num_top = request.sampling.logprobs if request.sampling else 0
+    num_top = request.sampling.logprobs
     if not num_top:
         return logprobs.logprobs[row], []
     top = zip(logprobs.top_tokens[row], logprobs.top_logprobs[row], strict=True)

@@ -78,7 +78,7 @@ class Worker:
         self.wake()
         if self.stop_reason:
             self.fail(request, self.stop_reason)
-        elif request.sampling and request.sampling.grammar:
+        elif request.sampling.grammar:
             loop = asyncio.get_running_loop()
             job = loop.run_in_executor(None, outputs.compile_grammar, self._grammars, request)
             job.add_done_callback(partial(self._on_grammar_compiled, request))
@@ -188,11 +188,7 @@ class Worker:
 
     def _schedule_step(self) -> bool:
         """Schedule and queue one step. Return whether any request has made progress."""
-        prompt_budget = None
-        seconds = self.config.options.prompt_seconds
-        if seconds is not None:
-            prompt_budget = max(UNIT, int(seconds * (self.prompt_rate.per_second or 0)))
-        batch = self.scheduler.schedule(prompt_budget)
+        batch = self.scheduler.schedule(self.prompt_rate.per_second)
         self.flush_copies()
         if batch.proposal:
             self._queue_step(batch.proposal)

@@ -9,19 +9,15 @@ from collections.abc import Sequence
 from ..cache.keys import KeyChain, TokenChain
 from ..cache.prefix import CacheHandle
 from ..cache.request_blocks import RequestBlocks
-from ..core.messages import Failure, Token
-from ..core.parallel import STRIPE
+from ..core.messages import Failure, SamplingParams, Token
 from ..engine.imports.importer import SpanImport
 from ..engine.imports.peers import Peers
 from ..engine.scheduler.request import PrefixState, Request, RequestStatus
 from ..engine.worker import Worker
 from ..transfer.protocol import Pull, Refusal, TransferStream
 from ..transfer.span.manifest import SpanError
+from .policy import PrefillPolicy
 from .sender import Sender
-
-# Only what the last step computes has to wait for the end of a prompt. So a long prompt ends with a
-# short step, and its span's chunks get smaller: they end this many tokens before the prompt does.
-_TAPER = (96, 384, 960)
 
 
 class Exporter:
@@ -128,19 +124,16 @@ class PrefillExport:
         self._worker = peers.worker
         self._progress = asyncio.Event()
         self._failure = "the request was dropped"
-        prefix = PrefixState(pull.salt, pull.hints)
-        self.breaks: Sequence[int] = ()
-        end = len(pull.tokens) // STRIPE * STRIPE
-        if end - pull.starts[0] >= 2 * _TAPER[-1]:
-            self.breaks = [end - num_tokens for num_tokens in _TAPER]
-            prefix.cut = self.breaks[0]
+        policy = PrefillPolicy(start=pull.starts[0], stop=len(pull.tokens))
+        self.breaks: Sequence[int] = policy.chunk_ends
         self._request = Request(
             id=0,
             tokens=pull.tokens,
-            sampling=None,
+            sampling=SamplingParams(max_tokens=0),
+            policy=policy,
             emit=self._on_failure,
             on_progress=self._on_progress,
-            prefix=prefix,
+            prefix=PrefixState(pull.salt, pull.hints),
         )
         sources = peers.cached_sources(pull.hints, len(pull.tokens))
         self._import = SpanImport(self._worker, self._request, sources, self._progress.set)

@@ -1,4 +1,4 @@
-"""A worker behind its private gRPC service (core/wire.py). Nothing here needs Ray."""
+"""A worker's private gRPC server, which the router and other workers call (see core/wire.py)."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from ..prefill.exporter import Exporter
 from ..transfer.protocol import Deadlines, ReceiverMessage
 from .snapshots import SnapshotManager
 
+_NO_LENGTH_LIMIT = 2**31
+
 
 class WorkerService:
-    """Every worker offers both roles; the router decides which it is asked to play.
+    """Runs a worker's step loop, and serves the worker over gRPC.
 
-    Without a transport, a worker can only compute prompts itself.
+    Every worker can do both prefill and decode, and the router decides which to ask of it. A worker
+    without a transport cannot transfer KV, so it computes every prompt itself.
     """
 
     def __init__(
@@ -32,20 +35,24 @@ class WorkerService:
         secret: str,
         deadlines: Deadlines | None = None,
     ) -> None:
-        self.name, self.worker = name, worker
+        self.name = name
+        self.worker = worker
         self.peers = Peers(worker, name, secret, deadlines or Deadlines())
         self.transport = self.peers.transport
         self.snapshots = SnapshotManager(name, worker)
         self._secret = secret
         config = worker.config
-        size, step = worker.executor.rank.cache_size, config.max_batch_tokens
-        self._cache_tokens = max_sequence_length(config.groups, size, step, 2**31)
+        cache_size = worker.executor.rank.cache_size
+        self._cache_tokens = max_sequence_length(
+            config.groups, cache_size, config.max_batch_tokens, _NO_LENGTH_LIMIT
+        )
         self._server = grpc.aio.server(options=wire.OPTIONS)
         self.run_task: asyncio.Task[None]  # ends only if the worker fails or is stopped
 
     async def start(self, host: str) -> str:
-        """Returns the address that it listens on."""
-        stream, unary = grpc.stream_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+        """Start the worker and listen on a free port. Returns the HOST:PORT."""
+        stream = grpc.stream_stream_rpc_method_handler
+        unary = grpc.unary_unary_rpc_method_handler
         methods = {
             "Exchange": stream(self._exchange, wire.decoder(wire.Commands), wire.encode),
             "Export": stream(self._export, wire.decoder(ReceiverMessage), wire.encode),
@@ -61,20 +68,27 @@ class WorkerService:
         return self.peers.address
 
     async def warm_up(self) -> None:
-        """Answer one request, so that kernels are compiled, or found wanting, before real ones.
+        """Run one dummy request, and then restore the cache snapshot if there is one.
 
-        Then restore the cache, if one was saved.
+        The request makes kernels compile, or fail to, before any real request arrives.
         """
-        worker, answered = self.worker, asyncio.Event()
+        worker = self.worker
+        answered = asyncio.Event()
         prompt = [0] * min(2, worker.config.max_model_len - 1)
-        sampling, reuse = SamplingParams(max_tokens=1), PrefixState(enabled=False)
-        worker.add(Request(0, prompt, sampling, lambda _: answered.set(), prefix=reuse))
+        request = Request(
+            id=0,
+            tokens=prompt,
+            sampling=SamplingParams(max_tokens=1),
+            emit=lambda _: answered.set(),
+            prefix=PrefixState(enabled=False),
+        )
+        worker.add(request)
         await answered.wait()
         worker.counters.prefill_tokens = 0
         if not worker.stop_reason:
             await self.snapshots.restore()
         if worker.stop_reason:
-            await self.run_task
+            await self.run_task  # raises the error that stopped the worker
 
     async def stop(self) -> None:
         await self.snapshots.close()
@@ -85,10 +99,16 @@ class WorkerService:
         self.worker.executor.close()
 
     def report(self) -> Report:
+        """Return the worker's current state, for the router's status page and metrics."""
         worker = self.worker
-        pool, ops = worker.pool, worker.executor.rank.ops
-        places, host = worker.config.parallel.rank_infos(), worker.cache.host
-        worker.counters.offloaded_bytes = host.offloaded_bytes if host else 0
+        pool = worker.pool
+        ops = worker.executor.rank.ops
+        host_tier = worker.cache.host
+        worker.counters.offloaded_bytes = host_tier.offloaded_bytes if host_tier else 0
+        bytes_per_token = [
+            sum(group.bytes_per_token(rank_info) for group in pool.groups)
+            for rank_info in worker.config.parallel.rank_infos()
+        ]
         return Report(
             pids=worker.executor.pids,
             device=str(ops.device),
@@ -98,41 +118,41 @@ class WorkerService:
             waiting=len(worker.scheduler.waiting),
             pages_in_use=sum(pool.num_in_use) + worker.staging_allocator.num_buffers,
             cache_usage=pool.usage,
-            bytes_per_token=[
-                sum(g.bytes_per_token(place) for g in pool.groups) for place in places
-            ],
-            groups=[self._group_report(g) for g in range(len(pool.groups))],
+            bytes_per_token=bytes_per_token,
+            groups=[self._group_report(group_id) for group_id in range(len(pool.groups))],
             counters=worker.counters,
             identity=worker.config.identity,
             fabric=self.transport.fabric if self.transport else None,
             cache_tokens=self._cache_tokens,
             cache_bytes=pool.num_slabs * pool.slab_bytes,
-            host_usage=host.tree.pool.occupancy if host else 0.0,
+            host_usage=host_tier.tree.pool.occupancy if host_tier else 0.0,
         )
 
-    def _group_report(self, g: int) -> GroupReport:
-        pool, host = self.worker.pool, self.worker.cache.host
-        group = pool.groups[g]
-        geometry, size = group.spec, len(group.layers) * group.spec.row_bytes
+    def _group_report(self, group_id: int) -> GroupReport:
+        pool = self.worker.pool
+        host_tier = self.worker.cache.host
+        group = pool.groups[group_id]
+        row_bytes = len(group.layers) * group.spec.row_bytes  # over all of the group's layers
         return GroupReport(
-            group.name,
-            len(group.layers),
-            group.block_size,
-            group.page_bytes,
-            pages_in_use=pool.num_in_use[g],
-            reach=geometry.reach,
-            extent=geometry.extent,
-            span_bytes_per_token=0 if group.is_recurrent else size // geometry.stride,
-            span_fixed_bytes=size if group.is_recurrent else 0,
-            pages_cached=pool.num_allocated[g] - pool.num_in_use[g],
-            host_pages=host.tree.pool.num_allocated[g] if host else 0,
+            name=group.name,
+            layers=len(group.layers),
+            block_size=group.block_size,
+            page_bytes=group.page_bytes,
+            pages_in_use=pool.num_in_use[group_id],
+            reach=group.spec.reach,
+            extent=group.spec.extent,
+            span_bytes_per_token=0 if group.is_recurrent else row_bytes // group.spec.stride,
+            span_fixed_bytes=row_bytes if group.is_recurrent else 0,
+            pages_cached=pool.num_allocated[group_id] - pool.num_in_use[group_id],
+            host_pages=host_tier.tree.pool.num_allocated[group_id] if host_tier else 0,
         )
 
     async def _run(self) -> None:
         try:
             await self.worker.run()
         except Exception:
-            await self._server.stop(grace=0.2)  # the router and the peers see their calls end
+            # End all open calls, so that the router and other workers notice the failure.
+            await self._server.stop(grace=0.2)
             raise
 
     async def _report(self, _: None, context: Any) -> Report:

@@ -47,8 +47,7 @@ class SpanImport:
         self._sources = sources
         self._on_imported = on_imported
         self._task: asyncio.Task[None] | None = None
-        # A span carries no logits, so the last token before a sample is computed here.
-        self._max_length = len(request.tokens) - (request.sampling is not None)
+        self._max_length = request.reusable_length
         # An upper bound on the cache hit to report. After a preemption, a source finds cached what
         # it computed for this very request, and that is no hit.
         self._num_cached = len(request.tokens)

@@ -36,7 +36,7 @@ class PrefixCachePolicy:
         )
         # A prefill-only request holds the prompt without its last token, so add one to get the
         # client's prompt length.
-        length = request.prompt_length + (request.sampling is None)
+        length = request.prompt_length if request.policy.samples else request.prompt_length + 1
         prefix.save_points = StateSavePoints.for_prompt(length, self.cache.unit, self._interval)
         self._save_at_fork(request, prefix.hints.fork)
 
@@ -44,15 +44,14 @@ class PrefixCachePolicy:
         """Find the longest prefix from which the request can resume."""
         if not _reads_cache(request):
             return CacheMatch()
-        limit = len(request.tokens) - (request.sampling is not None)
-        return self.cache.match(request.prefix.cache_handle.chain, limit)
+        return self.cache.match(request.prefix.cache_handle.chain, request.reusable_length)
 
     def should_wait(self, request: Request, match: CacheMatch, running: Iterable[Request]) -> bool:
         """Return whether a running request is about to cache much more of this one's prompt."""
         if not _reads_cache(request):
             return False
         chain = request.prefix.cache_handle.chain
-        limit = len(request.tokens) - (request.sampling is not None)
+        limit = request.reusable_length
         min_length = match.position + _MIN_TOKENS_TO_WAIT_FOR
         for other in running:
             if other.prefix.stored_until >= other.prompt_length - 1 or not other.prefix.enabled:
@@ -85,8 +84,6 @@ class PrefixCachePolicy:
 
     def limit_chunk(self, request: Request, num_tokens: int) -> int:
         """Shorten a request's next chunk, so that it ends where recurrent state is to be saved."""
-        if request.num_scheduled < request.prefix.cut:
-            num_tokens = min(num_tokens, request.prefix.cut - request.num_scheduled)
         if not (self.recurrent and request.prefix.enabled):
             return num_tokens
         save_point = request.prefix.save_points.next_after(request.num_scheduled)

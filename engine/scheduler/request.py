@@ -23,6 +23,7 @@ from ...core.messages import (
 
 if TYPE_CHECKING:
     from ...core.grammar import Constraint
+    from .role_policy import RolePolicy
 
 
 class RequestStatus(enum.Enum):
@@ -52,7 +53,6 @@ class PrefixState:
     enabled: bool = True  # Whether the request reads and writes the prefix cache.
     cache_handle: CacheHandle = field(init=False)
     save_points: StateSavePoints = field(init=False)
-    cut: int = 0  # No step may reach across this position.
     stored_until: int = 0  # The save points up to this position have been stored.
     # During a KV import: the first position missing from the full-attention groups, and the first
     # missing from the window and recurrent groups.
@@ -103,7 +103,8 @@ class Request:
 
     id: int
     tokens: list[int]
-    sampling: SamplingParams | None  # None: compute the tokens, and hold their cache until removed.
+    sampling: SamplingParams  # A prefill-only request has a `max_tokens` of 0.
+    policy: RolePolicy
     emit: Callable[[Token | Failure], None]
     # Called when the status changes, and when a prompt chunk has been queued.
     on_progress: Callable[[], None] | None = None
@@ -139,15 +140,17 @@ class Request:
         if self.num_pending_tokens and self.output.constraint:
             return 0  # The next grammar mask depends on the pending token.
         length = len(self.tokens) + self.num_pending_tokens
-        if self.sampling and length - self.prompt_length >= self.sampling.max_tokens:
+        if self.num_pending_tokens and length - self.prompt_length >= self.sampling.max_tokens:
             return 0
         return length - self.num_scheduled
 
     @property
-    def admissible(self) -> bool:
-        """Whether a waiting request may start: its grammar is compiled and no token is pending."""
-        compiling = self.sampling and self.sampling.grammar and not self.output.constraint
-        return not (compiling or self.num_pending_tokens or self.output.on_close)
+    def reusable_length(self) -> int:
+        """The number of leading tokens that may come from a cache or a span.
+
+        Neither holds logits, so the token before a sample must be computed here.
+        """
+        return len(self.tokens) - 1 if self.policy.samples else len(self.tokens)
 
     @property
     def cached_tokens(self) -> int:
@@ -161,7 +164,7 @@ class Request:
     def finish_reason(self) -> FinishReason | None:
         """The reason why the last confirmed token ends the answer, if it does."""
         num_generated = len(self.tokens) - self.prompt_length
-        if not self.sampling or not num_generated:
+        if not num_generated:
             return None
         if self.tokens[-1] in self.sampling.stop_token_ids:
             return "stop"

@@ -75,16 +75,12 @@ class Scheduler:
         else:
             self.counters.device_hit_tokens += match.position
 
-    def schedule(self, prompt_budget: int | None = None) -> ScheduledBatch:
-        """Plan one step. While any answer streams, prompts get at most `prompt_budget` tokens."""
+    def schedule(self, prompt_tokens_per_second: float | None = None) -> ScheduledBatch:
+        """Plan one step. The argument is the worker's measured speed, for the roles' policies."""
         ready = self._find_ready()
         batch = ScheduledBatch(num_ready=len(ready))
         num_preemptions = self.counters.preemptions
-        # Each request gets one token, so a long prompt stalls no stream. Chunks share the rest.
-        token_budget = self.max_batch_tokens - len(ready)
-        streaming = any(len(request.tokens) > request.prompt_length for request in self.running)
-        if prompt_budget is not None and streaming:
-            token_budget = min(token_budget, prompt_budget)
+        token_budget = self._count_spare_tokens(len(ready), prompt_tokens_per_second)
         out_of_pages = False
         for request in ready:
             if request.num_scheduled < request.fast_until:
@@ -93,7 +89,7 @@ class Scheduler:
             # This is 0 if an older request has just preempted this one.
             num_tokens = min(request.num_unscheduled, 1 + token_budget)
             if num_tokens:
-                num_tokens = self.prefix_policy.limit_chunk(request, num_tokens)
+                num_tokens = self._limit_chunk(request, num_tokens)
             if not num_tokens:
                 continue
             if not self._allocate_or_preempt(request, num_tokens, batch):
@@ -152,6 +148,22 @@ class Scheduler:
         deferred = set(decoding[micro_batch_size:])
         return [request for request in ready if request not in deferred]
 
+    def _count_spare_tokens(self, num_ready: int, prompt_tokens_per_second: float | None) -> int:
+        """Count the tokens that prompt chunks and drafts share in this step.
+
+        Each ready request gets one token besides, so a long prompt stalls no stream.
+        """
+        num_spare = self.max_batch_tokens - num_ready
+        for request in self.running:
+            if len(request.tokens) > request.prompt_length:  # The oldest stream sets the limit.
+                limit = request.policy.prompt_budget(prompt_tokens_per_second)
+                return num_spare if limit is None else min(num_spare, limit)
+        return num_spare
+
+    def _limit_chunk(self, request: Request, num_tokens: int) -> int:
+        num_tokens = request.policy.limit_chunk(request.num_scheduled, num_tokens)
+        return self.prefix_policy.limit_chunk(request, num_tokens)
+
     def _allocate_or_preempt(
         self, request: Request, num_tokens: int, batch: ScheduledBatch
     ) -> bool:
@@ -182,9 +194,8 @@ class Scheduler:
         while num_skipped < min(len(self.waiting), _MAX_SKIPPED) and self._free_req_slots:
             request = self.waiting[num_skipped]
             match = self.prefix_policy.match(request)
-            if not request.admissible or self.prefix_policy.should_wait(
-                request, match, self.running
-            ):
+            admitted = request.policy.admits(request)
+            if not admitted or self.prefix_policy.should_wait(request, match, self.running):
                 num_skipped += 1
                 continue
             start = max(match.position, request.import_length)
@@ -202,7 +213,7 @@ class Scheduler:
             del self.waiting[num_skipped]
             self._start(request, match, importing)
             if num_tokens:
-                num_tokens = self.prefix_policy.limit_chunk(request, num_tokens)
+                num_tokens = self._limit_chunk(request, num_tokens)
                 self._add_to_batch(request, num_tokens, [], batch)
                 token_budget -= num_tokens
             else:
@@ -218,9 +229,9 @@ class Scheduler:
             self.count_hit(match)
 
     def _has_room(self, request: Request, match: CacheMatch, start: int) -> bool:
-        """Check for room for all of a request's tokens, and for a new page for each answer."""
+        """Check for room for all of a request's tokens, beside what the running ones reserve."""
         length = len(request.tokens)
-        num_reserved = sum(other.sampling is not None for other in self.running)
+        num_reserved = sum(other.policy.reserved_blocks for other in self.running)
         num_shared_tokens = self.prefix_policy.cache.count_shared_tokens(match)
         needed = []
         for group in self.pool.groups:
@@ -247,7 +258,7 @@ class Scheduler:
         batch.add(request, num_tokens)
         request.num_scheduled += num_tokens + len(drafts)
 
-        if not request.sampling or request.num_scheduled < len(request.tokens):
+        if not request.policy.samples or request.num_scheduled < len(request.tokens):
             batch.progressed.append(request)
             return
         if request.req_slot not in self._sampler_req_slots:

@@ -151,18 +151,17 @@ class Speculator:
         spec.needs_recompute = False
 
     def _count_possible_drafts(self, request: Request, num_tokens: int, token_budget: int) -> int:
-        sampling = request.sampling
         num_generated = len(request.tokens) - request.prompt_length
         reaches_end = num_tokens == request.num_unscheduled
         decoding = reaches_end and (num_tokens == 1 or request.spec.needs_recompute)
-        if not (sampling and decoding and num_generated):
+        if not (decoding and num_generated):
             return 0
         # Each rejection lengthens what is computed again, until a step without drafts ends that.
         if num_tokens > self.max_drafts + 2:
             return 0
         if request.output.on_close or request.status is not RequestStatus.RUNNING:
             return 0
-        num_remaining = sampling.max_tokens - num_generated - request.num_pending_tokens
+        num_remaining = request.sampling.max_tokens - num_generated - request.num_pending_tokens
         num_drafts = min(token_budget, self.max_drafts, num_remaining - 1)
         return self._prefix_policy.limit_chunk(request, num_tokens + num_drafts) - num_tokens
 
@@ -186,7 +185,6 @@ class Speculator:
 
     def _keep_valid_drafts(self, request: Request, proposed: list[int]) -> list[int]:
         """Cut the drafts at the first stop token or breach of the grammar, and note their masks."""
-        assert request.sampling
         stop_token_ids = request.sampling.stop_token_ids
         drafts = list(itertools.takewhile(lambda token: token not in stop_token_ids, proposed))
         mask = request.output.mask
