@@ -10,35 +10,38 @@ from pathlib import Path
 
 
 def publish_token(host: str, port: int, token: str) -> Path:
-    """`host` is the address that the router is bound to. Raises OSError."""
-    file = _file(host, port)
+    """Write the token of the router bound to this address, for its user only. Raises OSError."""
+    file = _token_path(host, port)
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=file.parent)  # with mode 0600
+    descriptor, temporary = tempfile.mkstemp(dir=file.parent)  # with mode 0600
     with os.fdopen(descriptor, "w") as stream:
         stream.write(token)
-    os.replace(draft, file)
+    os.replace(temporary, file)
     return file
 
 
 def find_token(address: str) -> str | None:
-    """The token of this user's router at HOST:PORT of this machine. No other host is sent it."""
+    """Return the token of this user's router at HOST:PORT, if that is on this machine.
+
+    The address of any other machine gives None, so the token is never sent there.
+    """
     host, _, port = address.rpartition(":")
     try:
-        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        resolved = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
     except (OSError, ValueError, OverflowError):
         return None
-    hosts = [str(entry[4][0]) for entry in found]
+    hosts = [str(entry[4][0]) for entry in resolved]
     if all(ipaddress.ip_address(host).is_loopback for host in hosts):
-        hosts += ["0.0.0.0", "::"]
+        hosts += ["0.0.0.0", "::"]  # the router may be bound to all interfaces
     for host in hosts:
         try:
-            return _file(host, int(port)).read_text()
+            return _token_path(host, int(port)).read_text()
         except OSError:
             continue
     return None
 
 
-def _file(host: str, port: int) -> Path:
-    """Names the machine too, since the nodes of a cluster often share home folders."""
+def _token_path(host: str, port: int) -> Path:
+    """The file name includes the host name, since a cluster's nodes often share home folders."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache, "kvspan", "admin", f"{socket.gethostname()}-{host}-{port}")

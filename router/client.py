@@ -17,16 +17,17 @@ from ..proto import router_pb2 as pb
 from ..proto.router_pb2_grpc import RouterStub
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
-# Tokens that wait for a slow reader come as one message, which logprobs can make large.
+# A slow reader gets its backlog of tokens as one message, which logprobs can make large.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
-Tls = bool | str | Path  # True trusts the public authorities, and a PEM file only those in it
+# True trusts the public certificate authorities. A PEM file's path trusts only those in the file.
+Tls = bool | str | Path
 
 
 def open_channel(address: str, tls: Tls = False, api: Any = grpc) -> Any:
-    """`api` is `grpc` or `grpc.aio`."""
+    """Open a channel to a router. `api` is `grpc` or `grpc.aio`."""
     if tls is False:
         return api.insecure_channel(address, options=_OPTIONS)
     roots = None if tls is True else Path(tls).expanduser().read_bytes()
@@ -34,7 +35,7 @@ def open_channel(address: str, tls: Tls = False, api: Any = grpc) -> Any:
 
 
 def bearer_metadata(key: str | None) -> tuple[tuple[str, str], ...]:
-    """The metadata that presents a key."""
+    """Return the call metadata that presents an API key or an admin token."""
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
@@ -77,7 +78,10 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> pb.GenerateReply:
-        if self._closed or (reply := await self._call.read()) is grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
+        if self._closed:
+            raise StopAsyncIteration
+        reply = await self._call.read()
+        if reply is grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
             raise StopAsyncIteration
         return reply
 
@@ -93,6 +97,8 @@ class AsyncStream:
 
 
 class Client:
+    """A blocking client of the service kvspan.v1.Router."""
+
     def __init__(
         self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
     ) -> None:
@@ -108,15 +114,13 @@ class Client:
         timeout: float | None = None,
         **options: Any,
     ) -> Stream:
-        """Answer a text, token ids or chat `messages`.
+        """Start a request for a text, token ids or chat `messages`, and return its stream.
 
         `options` are `request_id`, `cache_salt` and the fields of SamplingOptions.
         """
-        request = _request(prompt, messages, **options)
-        return Stream(
-            request.request_id,
-            self._stub.Generate(request, timeout=timeout, metadata=self._metadata),
-        )
+        request = _build_request(prompt, messages, **options)
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        return Stream(request.request_id, call)
 
     def place(
         self,
@@ -126,15 +130,14 @@ class Client:
         timeout: float | None = None,
         **options: Any,
     ) -> pb.PlaceReply:
-        """Where `generate` would send the same request now."""
-        request = _request(prompt, messages, **options)
+        """Report where `generate` would send the same request now."""
+        request = _build_request(prompt, messages, **options)
         return self._stub.Place(request, timeout=timeout, metadata=self._metadata)
 
     def abort(self, request_id: str, timeout: float | None = None) -> bool:
-        """Whether such a request was running."""
-        return self._stub.Abort(
-            pb.AbortRequest(request_id=request_id), timeout=timeout, metadata=self._metadata
-        ).found
+        """Abort a request. Returns whether it was running."""
+        request = pb.AbortRequest(request_id=request_id)
+        return self._stub.Abort(request, timeout=timeout, metadata=self._metadata).found
 
     def status(self, timeout: float | None = None) -> pb.StatusReply:
         return self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)
@@ -167,11 +170,9 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Any,
     ) -> AsyncStream:
-        request = _request(prompt, messages, **options)
-        return AsyncStream(
-            request.request_id,
-            self._stub.Generate(request, timeout=timeout, metadata=self._metadata),
-        )
+        request = _build_request(prompt, messages, **options)
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        return AsyncStream(request.request_id, call)
 
     async def place(
         self,
@@ -181,13 +182,12 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Any,
     ) -> pb.PlaceReply:
-        request = _request(prompt, messages, **options)
+        request = _build_request(prompt, messages, **options)
         return await self._stub.Place(request, timeout=timeout, metadata=self._metadata)
 
     async def abort(self, request_id: str, timeout: float | None = None) -> bool:
-        reply = await self._stub.Abort(
-            pb.AbortRequest(request_id=request_id), timeout=timeout, metadata=self._metadata
-        )
+        request = pb.AbortRequest(request_id=request_id)
+        reply = await self._stub.Abort(request, timeout=timeout, metadata=self._metadata)
         return reply.found
 
     async def status(self, timeout: float | None = None) -> pb.StatusReply:
@@ -203,7 +203,7 @@ class AsyncClient:
         await self.close()
 
 
-def _request(
+def _build_request(
     prompt: Prompt | None,
     messages: Messages | None,
     request_id: str | None = None,
@@ -211,22 +211,14 @@ def _request(
     stop: str | Sequence[str] | None = None,
     **sampling: Any,
 ) -> pb.GenerateRequest:
-    # protobuf would keep the last of them, and say nothing
-    constraints = pb.SamplingOptions.DESCRIPTOR.oneofs_by_name["constraint"].fields
-    if len(given := [f.name for f in constraints if sampling.get(f.name) is not None]) > 1:
-        raise TypeError(f"give only one of {' and '.join(given)}")
-    if isinstance(schema := sampling.get("json_schema"), Mapping):
-        sampling["json_schema"] = json.dumps(schema)
-    if isinstance(texts := sampling.get("choice"), list | tuple):
-        sampling["choice"] = pb.Choices(texts=texts)
     request = pb.GenerateRequest(
         request_id=request_id or uuid.uuid4().hex,
         cache_salt=cache_salt,
-        # protobuf would take a lone string for a list of its characters
-        sampling=pb.SamplingOptions(stop=[stop] if isinstance(stop, str) else stop, **sampling),
+        sampling=_build_sampling(stop, sampling),
     )
     if messages is not None and prompt is None:
-        request.chat.CopyFrom(pb.Chat(messages=[pb.ChatMessage(**m) for m in messages]))
+        chat_messages = [pb.ChatMessage(**message) for message in messages]
+        request.chat.CopyFrom(pb.Chat(messages=chat_messages))
     elif prompt is None or messages is not None:
         raise TypeError("give either a prompt or messages")
     elif isinstance(prompt, str):
@@ -234,3 +226,19 @@ def _request(
     else:
         request.token_ids.CopyFrom(pb.TokenIds(ids=prompt))
     return request
+
+
+def _build_sampling(
+    stop: str | Sequence[str] | None, options: dict[str, Any]
+) -> pb.SamplingOptions:
+    constraints = pb.SamplingOptions.DESCRIPTOR.oneofs_by_name["constraint"].fields
+    given = [field.name for field in constraints if options.get(field.name) is not None]
+    if len(given) > 1:  # protobuf would silently keep the last
+        raise TypeError(f"give only one of {' and '.join(given)}")
+    if isinstance(options.get("json_schema"), Mapping):
+        options["json_schema"] = json.dumps(options["json_schema"])
+    if isinstance(options.get("choice"), list | tuple):
+        options["choice"] = pb.Choices(texts=options["choice"])
+    if isinstance(stop, str):  # protobuf would take it for a list of characters
+        stop = [stop]
+    return pb.SamplingOptions(stop=stop, **options)

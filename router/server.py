@@ -1,4 +1,4 @@
-"""The router's two servers, from binding their ports to closing them."""
+"""The router's HTTP and gRPC servers, from binding their ports to closing them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, so the
 
 
 class RouterServer:
-    """Call the methods on one event loop, in any thread. No signal handler is installed."""
+    """The whole router: its two servers, and the calls by which a supervisor gives it workers.
+
+    Call all methods on one event loop, which may run in any thread. No signal handler is installed.
+    """
 
     def __init__(
         self,
@@ -72,29 +75,31 @@ class RouterServer:
         """Bind and serve, unhealthy until `attach`. Returns the HTTP port and the gRPC port."""
         settings = self._settings
         credentials = load_tls_credentials(settings)
-        given = settings.admin_token
-        token = given.get_secret_value() if given else secrets.token_urlsafe(32)
-        listener = _listen(settings.host, settings.http_port)
+        if settings.admin_token:
+            admin_token = settings.admin_token.get_secret_value()
+        else:
+            admin_token = secrets.token_urlsafe(32)
+        listener = _bind_http(settings.host, settings.http_port)
         address, http_port = listener.getsockname()[:2]
-        grpc_server = self._grpc_server(token)
+        grpc_server = self._build_grpc_server(admin_token)
         try:
-            grpc_port = _bind(grpc_server, address, settings.grpc_port, credentials)
+            grpc_port = _bind_grpc(grpc_server, address, settings.grpc_port, credentials)
         except ConfigError:
             listener.close()
             raise
-        if not given:
-            self._publish_token(address, grpc_port, token)
+        if not settings.admin_token:
+            self._publish_token(address, grpc_port, admin_token)
         await self._publish_health()
         await grpc_server.start()
-        http_server = self._http_server()
+        http_server = self._build_http_server()
         await http_server.startup([listener])
-        self._servers = http_server, grpc_server
+        self._servers = (http_server, grpc_server)
         return http_port, grpc_port
 
     async def attach(self, peers: list[Peer]) -> None:
-        """Connect to workers. Each replaces any other of its name.
+        """Connect to workers. Each replaces any attached worker of the same name.
 
-        Raises ConnectionError, naming one that does not answer, and having attached none.
+        If one does not answer, this raises a ConnectionError that names it, and attaches none.
         """
         await self._dispatcher.registry.attach(peers, self._secret)
 
@@ -110,7 +115,7 @@ class RouterServer:
         return await self._dispatcher.drain(name, seconds)
 
     def unresponsive(self) -> dict[str, float]:
-        """The workers that are lost, with the seconds since each was heard from."""
+        """Return the names of the lost workers, with the seconds since each was heard from."""
         return self._dispatcher.registry.unresponsive()
 
     async def finish(self, seconds: float) -> None:
@@ -118,7 +123,7 @@ class RouterServer:
         await self._dispatcher.finish(seconds)
 
     async def save(self) -> dict[str, SaveResult]:
-        """Have every worker write its cache checkpoint."""
+        """Have every worker write its cache snapshot. Returns the results by worker name."""
         return await self._dispatcher.registry.save()
 
     async def stop(self) -> None:
@@ -128,12 +133,13 @@ class RouterServer:
             self._token_file.unlink(missing_ok=True)
             self._token_file = None
         if self._servers:
-            (http_server, grpc_server), self._servers = self._servers, None
-            await asyncio.gather(_shut_down(http_server), grpc_server.stop(_GRACE_SECONDS))
+            http_server, grpc_server = self._servers
+            self._servers = None
+            await asyncio.gather(_shut_down_http(http_server), grpc_server.stop(_GRACE_SECONDS))
         self._service.close()
 
     @property
-    def _key(self) -> str | None:
+    def _api_key(self) -> str | None:
         return self._settings.api_key.get_secret_value() if self._settings.api_key else None
 
     def _publish_token(self, address: str, port: int, token: str) -> None:
@@ -143,26 +149,31 @@ class RouterServer:
             log.warning("admin commands need router.admin_token, since none can be kept: %s", error)
 
     async def _publish_health(self) -> None:
-        states = health_pb2.HealthCheckResponse
+        response = health_pb2.HealthCheckResponse
         for name in ("", *self._client_services):
-            state = states.NOT_SERVING if self._dispatcher.problem else states.SERVING
-            await self._health.set(name, state)
+            status = response.NOT_SERVING if self._dispatcher.problem else response.SERVING
+            await self._health.set(name, status)
 
-    def _grpc_server(self, admin_token: str) -> grpc.aio.Server:
-        guard = GrpcAuthInterceptor(self._key, admin_token)
-        server = grpc.aio.server(interceptors=[guard], options=_GRPC_OPTIONS)
+    def _build_grpc_server(self, admin_token: str) -> grpc.aio.Server:
+        auth = GrpcAuthInterceptor(self._api_key, admin_token)
+        server = grpc.aio.server(interceptors=[auth], options=_GRPC_OPTIONS)
         self._client_services = add_client_services(server, self._service)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        others = [ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(self._client_services + others, server)
+        other_services = [ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(self._client_services + other_services, server)
         return server
 
-    def _http_server(self) -> uvicorn.Server:
-        """Set up as `Server.serve` would, which also takes signals and wakes ten times a second."""
+    def _build_http_server(self) -> uvicorn.Server:
+        """Build the HTTP server by hand.
+
+        `Server.serve` would also install signal handlers, and wake up ten times a second.
+        """
         app = build_app(self._service)
+        if self._api_key:
+            app = HttpAuthMiddleware(app, self._api_key, ("/health", *PAGE_PATHS))
         config = uvicorn.Config(
-            HttpAuthMiddleware(app, self._key, ("/health", *PAGE_PATHS)) if self._key else app,
+            app,
             ssl_certfile=self._settings.tls_certificate,
             ssl_keyfile=self._settings.tls_key,
             # httptools takes headers of any length, and drops the body after `Upgrade: h2c`.
@@ -176,28 +187,29 @@ class RouterServer:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=3 * _GRACE_SECONDS,
         )
-        logging.getLogger("uvicorn.error").addFilter(_not_about_upgrades)
+        logging.getLogger("uvicorn.error").addFilter(_is_not_upgrade_warning)
         config.load()
         server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         return server
 
 
-def _not_about_upgrades(record: logging.LogRecord) -> bool:
-    """uvicorn warns twice of each request that offers HTTP/2, and then serves it."""
+def _is_not_upgrade_warning(record: logging.LogRecord) -> bool:
+    """Drop the two warnings that uvicorn logs before it serves a request that offers HTTP/2."""
     return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
-async def _shut_down(server: uvicorn.Server) -> None:
+async def _shut_down_http(server: uvicorn.Server) -> None:
     closing = asyncio.create_task(server.shutdown())
     await asyncio.wait([closing], timeout=_GRACE_SECONDS)
-    # Those left have stalled. uvicorn would log a traceback for each and leave it open.
+    # The remaining connections have stalled. uvicorn would log a traceback for each, and
+    # leave it open.
     for connection in list(server.server_state.connections):
         connection.transport.abort()
     await closing
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _bind_http(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -209,7 +221,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _bind(
+def _bind_grpc(
     server: grpc.aio.Server, address: str, port: int, credentials: grpc.ServerCredentials | None
 ) -> int:
     target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

@@ -1,4 +1,4 @@
-"""All that a front needs of the router."""
+"""The parts of the router that the HTTP and gRPC handlers share."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from ..core.messages import AllBlocksCleared, CacheEvent, Peer
 from ..core.settings import RouterSettings
+from .dispatch.connection import WorkerConnection
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.metrics import RequestMetrics
 from .intake.defaults import ServedModel
@@ -22,67 +23,88 @@ from .placement.policy import PlacementPolicy
 
 
 class RouterService:
+    """Builds and connects the input processor, the dispatcher and the metrics."""
+
     def __init__(
         self,
         model: ServedModel,
         settings: RouterSettings,
         on_health_change: Callable[[], Awaitable[None]],
     ) -> None:
-        self._registry = CollectorRegistry()
+        self._prometheus = CollectorRegistry()
         self.model = model
         self.processor = InputProcessor(model)
         self.tokenizer = self.processor.tokenizer
-        self.metrics = RequestMetrics(self._registry, model.name)
+        self.metrics = RequestMetrics(self._prometheus, model.name)
         self.dispatcher = Dispatcher(
-            PlacementPolicy(settings), self.tokenizer, self.metrics, on_health_change, settings
+            placement=PlacementPolicy(settings),
+            tokenizer=self.tokenizer,
+            metrics=self.metrics,
+            on_health_change=on_health_change,
+            settings=settings,
         )
-        self._state = StateCollector(model.name, self.dispatcher, self.metrics.activity)
-        self._registry.register(self._state)
+        self._collector = StateCollector(model.name, self.dispatcher, self.metrics.activity)
+        self._prometheus.register(self._collector)
         self._publisher = None
-        if endpoint := settings.cache_events:
-            self._publisher = KVEventPublisher(endpoint, model.name, settings.allow_no_key)
-        self.dispatcher.registry.on_events.append(self._observe)
+        if settings.cache_events:
+            self._publisher = KVEventPublisher(
+                settings.cache_events, model.name, allow_no_key=settings.allow_no_key
+            )
+        self.dispatcher.registry.event_listeners.append(self._on_cache_events)
 
     async def status(self) -> dict[str, Any]:
-        await self.refresh()
-        links = sorted(
-            self.dispatcher.connections.items(),
-            key=lambda item: (item[0].role != "prefill", item[0].replica),
-        )
-        activity, problem = self.metrics.activity, self.dispatcher.problem
-        running, waiting = activity.load()
+        """Return the body of /status, from fresh worker reports."""
+        await self.refresh_reports()
+        connections = sorted(self.dispatcher.connections.values(), key=_prefill_first)
+        activity = self.metrics.activity
+        problem = self.dispatcher.problem
+        running, waiting = activity.count_running_and_waiting()
         return {
             "model": self.model.name,
             "max_model_len": self.model.max_model_len,
             "healthy": problem is None,
             "problem": problem,
             "uptime_seconds": time.monotonic() - activity.started_at,
-            "workers": [
-                {"name": peer.name, "role": peer.role, "replica": peer.replica, "state": link.state}
-                | msgspec.to_builtins(link.report)
-                for peer, link in links
-            ],
+            "workers": [_describe_worker(connection) for connection in connections],
             "totals": {**activity.totals, "running": running, "waiting": waiting},
             "rates": activity.rates(),
             "history": activity.history(),
-            "requests": activity.requests(),
+            "requests": activity.recent_requests(),
         }
 
     async def render_metrics(self) -> bytes:
-        await self.refresh()
-        return generate_latest(self._registry)
+        """Return the body of /metrics, from fresh worker reports."""
+        await self.refresh_reports()
+        return generate_latest(self._prometheus)
 
-    async def refresh(self) -> None:
+    async def refresh_reports(self) -> None:
         """Ask every worker for a new report."""
-        await asyncio.gather(*(link.refresh() for link in self.dispatcher.connections.values()))
+        connections = self.dispatcher.connections.values()
+        await asyncio.gather(*(connection.refresh_report() for connection in connections))
 
     def close(self) -> None:
         if self._publisher:
             self._publisher.close()
 
-    def _observe(self, peer: Peer, events: list[CacheEvent]) -> None:
-        link = self.dispatcher.connections[peer]
-        if isinstance(events[0], AllBlocksCleared):  # as when it goes, maybe before the next scrape
-            self._state.ledger.note([link])
+    def _on_cache_events(self, peer: Peer, events: list[CacheEvent]) -> None:
+        connection = self.dispatcher.connections[peer]
+        if isinstance(events[0], AllBlocksCleared):
+            # The worker may be leaving, so take its counters now and not at the next scrape.
+            self._collector.counter_totals.update([connection])
         if self._publisher:
-            self._publisher.publish(peer, link.report.groups, events)
+            self._publisher.publish(peer, connection.report.groups, events)
+
+
+def _prefill_first(connection: WorkerConnection) -> tuple[bool, int]:
+    return connection.peer.role != "prefill", connection.peer.replica
+
+
+def _describe_worker(connection: WorkerConnection) -> dict[str, Any]:
+    peer = connection.peer
+    fields = {
+        "name": peer.name,
+        "role": peer.role,
+        "replica": peer.replica,
+        "state": connection.state,
+    }
+    return fields | msgspec.to_builtins(connection.report)

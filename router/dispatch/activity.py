@@ -1,4 +1,4 @@
-"""What the router has been doing lately, for people to look at. It keeps no prompt or answer."""
+"""The router's recent activity, for /status. No prompt or answer outlives its request here."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ RATE_SECONDS = 10
 
 
 class Activity:
+    """Token and byte counts, in total and by the second, and a log of the latest requests."""
+
     def __init__(self) -> None:
         self.started_at = time.monotonic()
         self.totals: dict[str, int] = dict.fromkeys(QUANTITIES, 0)
-        self.live: dict[ActiveGeneration, None] = {}  # oldest first
+        self.live: dict[ActiveGeneration, None] = {}  # the requests in flight, oldest first
         self._ended: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
-        self._seconds: deque[tuple[int, Counter[str]]] = deque(maxlen=HISTORY_SECONDS + 1)
+        # (second, its counts), for the seconds in which something was counted
+        self._buckets: deque[tuple[int, Counter[str]]] = deque(maxlen=HISTORY_SECONDS + 1)
 
     def count(self, quantity: str, amount: int, now: float) -> None:
-        if not self._seconds or self._seconds[-1][0] != int(now):
-            self._seconds.append((int(now), Counter()))
-        self._seconds[-1][1][quantity] += amount
+        if not self._buckets or self._buckets[-1][0] != int(now):
+            self._buckets.append((int(now), Counter()))
+        self._buckets[-1][1][quantity] += amount
         self.totals[quantity] += amount
 
     def begin(self, generation: ActiveGeneration) -> None:
@@ -36,14 +39,19 @@ class Activity:
         del self.live[generation]
         self._ended.append(_describe(generation, outcome))
 
-    def load(self) -> tuple[int, int]:
-        """How many unfinished answers have their first token, and how many await it."""
-        choices = (choice for generation in self.live for choice in generation.choices)
-        running = sum(bool(choice.token_ids) and not choice.finish_reason for choice in choices)
-        return running, sum(generation.num_unfinished for generation in self.live) - running
+    def count_running_and_waiting(self) -> tuple[int, int]:
+        """Count the unfinished choices that have their first token, and those that await it."""
+        num_unfinished = 0
+        num_running = 0
+        for generation in self.live:
+            num_unfinished += generation.num_unfinished
+            for choice in generation.choices:
+                if choice.token_ids and not choice.finish_reason:
+                    num_running += 1
+        return num_running, num_unfinished - num_running
 
-    def requests(self) -> list[dict[str, Any]]:
-        """The latest, newest first."""
+    def recent_requests(self) -> list[dict[str, Any]]:
+        """Describe the latest requests, newest first."""
         live = [
             _describe(generation, "running" if generation.completion_tokens else "waiting")
             for generation in itertools.islice(reversed(self.live), RECENT_REQUESTS)
@@ -52,26 +60,31 @@ class Activity:
         return latest[:RECENT_REQUESTS]
 
     def history(self) -> dict[str, list[int]]:
-        """Each quantity in each of the last whole seconds, oldest first."""
-        now, counted = int(time.monotonic()), dict(self._seconds)
-        seconds = [counted.get(at, Counter()) for at in range(now - HISTORY_SECONDS, now)]
-        return {quantity: [second[quantity] for second in seconds] for quantity in QUANTITIES}
+        """Return each quantity's amount in each of the last whole seconds, oldest first."""
+        now = int(time.monotonic())
+        by_second = dict(self._buckets)
+        buckets = [by_second.get(second, Counter()) for second in range(now - HISTORY_SECONDS, now)]
+        return {quantity: [bucket[quantity] for bucket in buckets] for quantity in QUANTITIES}
 
     def rates(self) -> dict[str, float]:
-        history = self.history().items()
-        return {name: sum(amounts[-RATE_SECONDS:]) / RATE_SECONDS for name, amounts in history}
+        """Return each quantity's mean per second, over the last `RATE_SECONDS`."""
+        return {
+            quantity: sum(amounts[-RATE_SECONDS:]) / RATE_SECONDS
+            for quantity, amounts in self.history().items()
+        }
 
 
 def trace_fields(choice: Choice) -> dict[str, Any]:
-    """The fields of the message Trace."""
-    placed = {
+    """Return a choice's `trace`, with the fields of the protobuf message Trace."""
+    placement = {
         "decode_worker": choice.worker_name,
         "reason": choice.placement_reason,
         "moves": choice.num_moves,
     }
-    if (trace := choice.trace) is None:
-        return placed
-    return placed | {
+    trace = choice.trace
+    if trace is None:
+        return placement
+    return placement | {
         "prefill_worker": trace.prefill,
         "transport": trace.transport,
         "group_bytes": trace.group_bytes,
@@ -84,18 +97,20 @@ def trace_fields(choice: Choice) -> dict[str, Any]:
 
 def _describe(generation: ActiveGeneration, state: str) -> dict[str, Any]:
     seconds = time.monotonic() - generation.started_at
-    first = generation.choices[0] if generation.choices else None
-    wait = first.first_token_at - generation.started_at if first and first.token_ids else None
+    first_choice = generation.choices[0] if generation.choices else None
+    first_token_seconds = None
+    if first_choice and first_choice.token_ids:
+        first_token_seconds = first_choice.first_token_at - generation.started_at
     return {
         "id": generation.job.id,
         "state": state,
         "started": time.time() - seconds,
         "seconds": seconds,
-        "first_token_seconds": wait,
+        "first_token_seconds": first_token_seconds,
         "usage": {
             "prompt_tokens": generation.prompt_tokens,
             "cached_tokens": generation.cached_tokens,
             "completion_tokens": generation.completion_tokens,
         },
-        "trace": trace_fields(first) if first else {},
+        "trace": trace_fields(first_choice) if first_choice else {},
     }

@@ -1,4 +1,4 @@
-"""The request path that both APIs share: admit a job, follow its tokens, and end it."""
+"""The request path that the HTTP and gRPC APIs share: admit a request, stream it, and end it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 
-from ...core.errors import RequestError
+from ...core.errors import RequestError, Unavailable
 from ...core.messages import Peer, Token, Update
 from ...core.settings import RouterSettings
 from ..intake.processor import ProcessedRequest
@@ -15,16 +15,23 @@ from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from .connection import WorkerConnection
 from .failover import Assignments
-from .generation import ActiveGeneration, Choice, Overloaded, Unavailable
+from .generation import ActiveGeneration, Choice, Overloaded
 from .metrics import RequestMetrics
-from .registry import WorkerRegistry, notify
+from .registry import WorkerRegistry
 
+_STARTING = "the workers are still starting"
 _STOPPING = "the server is shutting down"
 _NO_WORKER = "no worker is available"
 _POLL_SECONDS = 0.05
 
 
 class Dispatcher:
+    """Owns every request in flight, from its admission to its end.
+
+    `WorkerRegistry` keeps the connections to the workers, and `Assignments` tracks which worker
+    runs which choice. If no worker is available, requests wait for up to `failover_seconds`.
+    """
+
     def __init__(
         self,
         placement: PlacementPolicy,
@@ -33,17 +40,24 @@ class Dispatcher:
         on_health_change: Callable[[], Awaitable[None]],
         settings: RouterSettings,
     ) -> None:
-        self.registry = WorkerRegistry(placement, self._deliver, self._lose, self._roster_changed)
-        self.num_queued = 0  # answers that have no token yet
-        self.on_end: list[Callable[[ActiveGeneration, str], None]] = []  # told the outcome too
-        self._assignments = Assignments(placement, self.registry, self._add, self._choice_failed)
+        self.registry = WorkerRegistry(
+            placement,
+            on_update=self._on_update,
+            on_loss=self._on_worker_lost,
+            on_change=self._on_workers_changed,
+        )
+        self.num_queued = 0  # choices that have no token yet
+        self._assignments = Assignments(
+            placement, self.registry, on_token=self._on_token, on_failure=self._on_choice_failed
+        )
         self._placement = placement
         self._tokenizer = tokenizer
         self._metrics = metrics
         self._on_health_change = on_health_change
         self._settings = settings
-        self._generations: dict[str, ActiveGeneration] = {}
-        self._outage: asyncio.TimerHandle | None = None  # while requests wait for any worker
+        self._generations: dict[str, ActiveGeneration] = {}  # by request id
+        # Runs while no worker is available and requests may still wait for one.
+        self._outage_timer: asyncio.TimerHandle | None = None
         self._stopping = False
 
     @property
@@ -52,62 +66,66 @@ class Dispatcher:
 
     @property
     def recoveries(self) -> dict[str, int]:
-        return self.registry.counts | self._assignments.counts
+        """How often each kind of recovery has happened."""
+        return self.registry.recoveries | self._assignments.recoveries
 
     @property
     def closed_reason(self) -> str | None:
-        """Why the deployment is not in service yet, or any more."""
+        """Why the deployment is not in service yet, or any more. None while it is."""
         if self._stopping:
             return _STOPPING
-        return None if self.registry.started else "the workers are still starting"
+        return None if self.registry.started else _STARTING
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served now. None if one can."""
-        return self.closed_reason or (None if self._placement.can_place else _NO_WORKER)
+        if self.closed_reason:
+            return self.closed_reason
+        return None if self._placement.can_place else _NO_WORKER
 
     def preview(self, prompt: list[int], salt: str = "", prompt_logprobs: bool = False) -> Route:
-        """Where a prompt would go now. Raises Unavailable."""
-        if problem := self.problem:
-            raise Unavailable(problem)
-        return self._placement.preview(self._assignments.chain(prompt, salt), prompt_logprobs)
+        """Return the route that a prompt would get now. Raises Unavailable."""
+        if self.problem:
+            raise Unavailable(self.problem)
+        chain = self._assignments.build_chain(prompt, salt)
+        return self._placement.preview(chain, prompt_logprobs)
 
     @contextlib.contextmanager
-    def run(self, job: ProcessedRequest) -> Iterator[ActiveGeneration]:
-        """Start a job. Leaving the block aborts what is left of it."""
-        generation = self._admit(job)
+    def run(self, request: ProcessedRequest) -> Iterator[ActiveGeneration]:
+        """Start a request. Leaving the block aborts whatever has not finished."""
+        generation = self._admit(request)
         try:
-            for first in range(0, len(generation.choices), job.n):
-                self._assignments.start(generation.choices[first : first + job.n])
+            for start in range(0, len(generation.choices), request.n):
+                self._assignments.start(generation.choices[start : start + request.n])
             yield generation
         finally:
-            if self._generations.get(job.id) is generation:
-                self.abort(job.id)
+            if self._generations.get(request.id) is generation:
+                self.abort(request.id)
 
     def abort(self, request_id: str) -> bool:
-        """Whether such a request was running."""
+        """Abort a request. Returns whether it was running."""
         generation = self._generations.get(request_id)
         if generation is None:
             return False
         for choice in generation.choices:
             if choice.finish_reason is None:
-                choice.end("abort")
-                self._release(choice, tell_worker=True)
+                choice.finish("abort")
+                self._release(choice, abort_on_worker=True)
         self._end(generation, "aborted")
         return True
 
     async def drain(self, name: str, seconds: float) -> int:
-        """Take a worker out of rotation, and move its answers. Returns how many it had."""
-        link = self.registry.get(name)
-        await self.registry.retire(link)
-        moved = await self._assignments.evacuate(link, seconds)
-        self._give_up_if_overdue()
-        if link.admin_state == "draining":
-            link.admin_state = "drained"
-        return moved
+        """Take a worker out of rotation and move its choices. Returns how many it had."""
+        connection = self.registry.get(name)
+        await self.registry.retire(connection)
+        num_moved = await self._assignments.evacuate(connection, seconds)
+        self._fail_waiting_if_overdue()
+        if connection.admin_state == "draining":
+            connection.admin_state = "drained"
+        return num_moved
 
     async def finish(self, seconds: float) -> None:
-        """Take no more requests. Those that have not ended in time get an error."""
+        """Refuse new requests, and wait for the running ones. Any that take longer fail."""
         self._stopping = True
         await self._on_health_change()
         with contextlib.suppress(TimeoutError):
@@ -120,94 +138,100 @@ class Dispatcher:
     async def stop(self) -> None:
         await self.finish(0)
         await self.registry.close()
-        self._end_outage()
+        self._cancel_outage_timer()
 
-    def _admit(self, job: ProcessedRequest) -> ActiveGeneration:
-        if (problem := self.problem) and (self.closed_reason or not self._outage):
-            raise Unavailable(problem)
-        if job.id in self._generations:
+    def _admit(self, request: ProcessedRequest) -> ActiveGeneration:
+        may_wait = self._outage_timer is not None and not self.closed_reason
+        if self.problem and not may_wait:
+            raise Unavailable(self.problem)
+        if request.id in self._generations:
             raise RequestError("request_id", "a running request has this id already")
-        generation, limit = ActiveGeneration(job), self._settings.max_queue
-        # An empty queue takes any job, or one that is larger than the limit could never run.
-        if self.num_queued and self.num_queued + generation.num_unfinished > limit:
+
+        generation = ActiveGeneration(request)
+        max_queue = self._settings.max_queue
+        # An empty queue takes any request, or one with more choices than the limit could never run.
+        if self.num_queued and self.num_queued + generation.num_unfinished > max_queue:
             self._metrics.request_refused()
             raise Overloaded(
-                f"the queue is full: {self.num_queued} answers wait, of at most {limit}"
+                f"the queue is full: {self.num_queued} answers wait, of at most {max_queue}"
             )
-        for question in job.prompts:
-            for _ in range(job.n):
-                text = IncrementalDetokenizer(
-                    self._tokenizer, job.stop, question.starts_text, question.shown_special_ids
+
+        for prompt in request.prompts:
+            for _ in range(request.n):
+                detokenizer = IncrementalDetokenizer(
+                    self._tokenizer, request.stop, prompt.starts_text, prompt.shown_special_ids
                 )
-                choice = Choice(len(generation.choices), generation, question, text)
+                choice = Choice(len(generation.choices), generation, prompt, detokenizer)
                 generation.choices.append(choice)
         self.num_queued += generation.num_unfinished
-        self._generations[job.id] = generation
+        self._generations[request.id] = generation
         self._metrics.request_started(generation)
         return generation
 
-    def _deliver(self, update: Update) -> None:
-        self._assignments.deliver(update)
+    def _on_update(self, update: Update) -> None:
+        self._assignments.apply_update(update)
         if update.paused:
-            self._give_up_if_overdue()
+            self._fail_waiting_if_overdue()
 
-    def _lose(self, link: WorkerConnection, failed: bool) -> None:
-        self._assignments.lose(link, failed)
+    def _on_worker_lost(self, connection: WorkerConnection, failed: bool) -> None:
+        self._assignments.requeue_lost(connection, failed)
 
-    async def _roster_changed(self) -> None:
+    async def _on_workers_changed(self) -> None:
         if self._placement.can_place:
-            self._end_outage()
+            self._cancel_outage_timer()
             self._assignments.place_soon()
-        elif not self._outage:
+        elif not self._outage_timer:
             loop = asyncio.get_running_loop()
-            self._outage = loop.call_later(self._settings.failover_seconds, self._give_up_waiting)
+            timeout = self._settings.failover_seconds
+            self._outage_timer = loop.call_later(timeout, self._fail_waiting)
         await self._on_health_change()
 
-    def _give_up_waiting(self) -> None:
-        self._outage = None
+    def _fail_waiting(self) -> None:
+        """Fail every request that has a choice waiting for a worker."""
+        self._outage_timer = None
         for choice in self._assignments.waiting:
             if choice.generation.failure is None:
                 self._fail(choice.generation, _NO_WORKER)
 
-    def _give_up_if_overdue(self) -> None:
-        """A draining worker may give an answer back after an outage's time has run out."""
-        if not (self._placement.can_place or self._outage):
-            self._give_up_waiting()
+    def _fail_waiting_if_overdue(self) -> None:
+        """Fail the choices that a draining worker gave back after the outage timer had fired."""
+        if not self._placement.can_place and not self._outage_timer:
+            self._fail_waiting()
 
-    def _end_outage(self) -> None:
-        if self._outage:
-            self._outage.cancel()
-            self._outage = None
+    def _cancel_outage_timer(self) -> None:
+        if self._outage_timer:
+            self._outage_timer.cancel()
+            self._outage_timer = None
 
-    def _add(self, choice: Choice, token: Token, now: float) -> None:
+    def _on_token(self, choice: Choice, token: Token, now: float) -> None:
         gap = now - choice.last_token_at
-        choice.add(token, now)
+        choice.add_token(token, now)
         self._metrics.token_added(choice, gap)
         if len(choice.token_ids) == 1:
             self.num_queued -= 1
         if choice.finish_reason:
-            self._release(choice, tell_worker=token.finish is None)
+            # Only the router sees stop strings, so after one the worker is still generating.
+            self._release(choice, abort_on_worker=token.finish is None)
             if not choice.generation.num_unfinished:
                 self._end(choice.generation, "completed")
 
-    def _choice_failed(self, choice: Choice, failure: str) -> None:
+    def _on_choice_failed(self, choice: Choice, failure: str) -> None:
         self._fail(choice.generation, failure)
 
     def _fail(self, generation: ActiveGeneration, failure: str) -> None:
         for choice in generation.choices:
             if choice.finish_reason is None:
-                self._release(choice, tell_worker=True)
+                self._release(choice, abort_on_worker=True)
         self._end(generation, "failed", failure)
 
-    def _release(self, choice: Choice, tell_worker: bool) -> None:
+    def _release(self, choice: Choice, abort_on_worker: bool) -> None:
         if not choice.token_ids:
             self.num_queued -= 1
             choice.cached_tokens = 0
-        self._assignments.release(choice, tell_worker)
+        self._assignments.release(choice, abort_on_worker)
         self._metrics.choice_ended(choice)
 
     def _end(self, generation: ActiveGeneration, outcome: str, failure: str | None = None) -> None:
         del self._generations[generation.job.id]
         self._metrics.request_ended(generation, outcome)
         generation.end(failure)
-        notify(self.on_end, generation, outcome)

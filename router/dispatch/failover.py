@@ -1,4 +1,4 @@
-"""Which worker has which answer, and moving answers from workers that are lost or drained."""
+"""Tracks which worker runs which choice, and moves choices off lost or draining workers."""
 
 from __future__ import annotations
 
@@ -23,199 +23,262 @@ _POLL_SECONDS = 0.05
 
 @dataclass(slots=True, eq=False)
 class _Attempt:
-    """One Submit. A move makes a new one, so a token that comes late has an unknown id."""
+    """One Submit of a choice to a worker.
+
+    Moving a choice starts a new attempt with a new id, so late tokens of the old one are ignored.
+    """
 
     id: int
     choice: Choice
     route: Route
-    prefill: Peer | None  # these two only until the first token
-    source: Peer | None
-    follows_pause: bool
-    begun_at: float
-    answering: bool = False
+    prefill: Peer | None  # computes the prompt; None after the first token
+    source: Peer | None  # has a prefix to be pulled; None after the first token
+    resumes_paused: bool  # `source` is a draining worker that keeps this choice's KV cache
+    started_at: float
+    has_token: bool = False
 
-    def needs(self, peer: Peer) -> bool:
-        """A prefix that it merely hopes to find there does not count."""
-        paused_at = self.source if self.follows_pause else None
-        return peer in (self.route.decode, self.prefill, paused_at)
+    def depends_on(self, peer: Peer) -> bool:
+        """Whether a drain of `peer` must wait for this attempt. A mere prefix hint is no reason."""
+        paused_on = self.source if self.resumes_paused else None
+        return peer in (self.route.decode, self.prefill, paused_on)
 
 
 class Assignments:
-    """Each choice that is given to `start` either waits or is at one worker, until `release`."""
+    """The worker of every unfinished choice.
+
+    From `start` until `release`, a choice either waits for a worker or has one attempt running.
+    """
 
     def __init__(
         self,
         placement: PlacementPolicy,
-        roster: WorkerRegistry,
+        registry: WorkerRegistry,
         on_token: Callable[[Choice, Token, float], None],
         on_failure: Callable[[Choice, str], None],
     ) -> None:
-        self.counts = {"answer_resumed": 0, "answer_drained": 0, "request_given_up": 0}
-        self._placement, self._roster = placement, roster
-        self._on_token, self._on_failure = on_token, on_failure
-        self._ids = itertools.count(1)
+        self.recoveries = {"answer_resumed": 0, "answer_drained": 0, "request_given_up": 0}
+        self._placement = placement
+        self._registry = registry
+        self._on_token = on_token
+        self._on_failure = on_failure
+        self._attempt_ids = itertools.count(1)
         self._by_id: dict[int, _Attempt] = {}
         self._by_choice: dict[Choice, _Attempt] = {}
-        self._waiting: dict[Choice, PrefixSource | None] = {}  # with where it was paused
-        self._trials: dict[Peer, Choice] = {}  # the one suspect that each worker may have
+        # Each waiting choice, with the location of its KV cache if it was paused.
+        self._waiting: dict[Choice, PrefixSource | None] = {}
+        self._suspects: dict[Peer, Choice] = {}  # at most one on each worker: see poison.py
 
     @property
     def waiting(self) -> list[Choice]:
         return list(self._waiting)
 
-    def chain(self, tokens: list[int], salt: str) -> TokenChain:
-        link = next(iter(self._roster.connections.values()), None)
-        return TokenChain(link.report.identity if link else "", salt, tokens)
+    def build_chain(self, tokens: list[int], salt: str) -> TokenChain:
+        """Build a prompt's cache keys, under the model identity that the workers report."""
+        connection = next(iter(self._registry.connections.values()), None)
+        identity = connection.report.identity if connection else ""
+        return TokenChain(identity, salt, tokens)
 
     def start(self, choices: list[Choice]) -> None:
-        """The choices of one question, which is hashed once for all of them."""
-        chain = self.chain(choices[0].prompt.token_ids, choices[0].generation.job.cache_salt)
+        """Place the choices of one prompt, which is hashed once for all of them."""
+        chain = self.build_chain(choices[0].prompt.token_ids, choices[0].generation.job.cache_salt)
         for choice in choices:
             if self._placement.can_place:
-                self._submit(choice, self._placement.place(chain, (), _scored(choice)))
+                route = self._placement.place(chain, prompt_logprobs=_needs_prompt_logprobs(choice))
+                self._submit(choice, route)
             else:
                 self._waiting[choice] = None
 
-    def release(self, choice: Choice, tell_worker: bool) -> None:
+    def release(self, choice: Choice, abort_on_worker: bool) -> None:
+        """Forget a choice that has ended."""
         self._waiting.pop(choice, None)
-        if attempt := self._by_choice.get(choice):
-            self._withdraw(attempt, tell_worker)
+        attempt = self._by_choice.get(choice)
+        if attempt:
+            self._end_attempt(attempt, abort_on_worker)
 
-    def place_waiting(self) -> None:
-        if not self._waiting or not self._placement.can_place:
-            return
-        ready = self._roster.ready
-        answerers = {peer for peer in ready if peer.role == "decode"} or set(ready)
-        for choice in list(self._waiting):
-            avoid = set(self._trials) if choice.suspicion.suspect else set()
-            if answerers <= avoid:
-                continue
-            tokens = choice.prompt.token_ids + choice.token_ids
-            chain = self.chain(tokens, choice.generation.job.cache_salt)
-            route = self._placement.place(chain, avoid, _scored(choice))
-            self._submit(choice, route, self._waiting.pop(choice))
+    def place_soon(self) -> None:
+        """Place the waiting choices after a pause, in which a lost node's other workers go too."""
+        asyncio.get_running_loop().call_later(_POLL_SECONDS, self._place_waiting)
 
-    def deliver(self, update: Update) -> None:
+    def apply_update(self, update: Update) -> None:
+        """Pass on a worker's tokens and failures, and move the choices that it has paused."""
         now = time.monotonic()
         for token in update.tokens:
-            if attempt := self._by_id.get(token.id):
-                choice = attempt.choice
-                if not attempt.answering:
-                    attempt.answering, attempt.prefill, attempt.source = True, None, None
-                    self._placement.mark_prefilled(attempt.route)
-                self._on_token(choice, token, now)
-                if choice.suspicion.losses and choice.suspicion.clear(len(choice.token_ids)):
-                    self._end_trial(attempt)
-        for failure in update.failures:
-            if attempt := self._by_id.get(failure.id):
-                self._on_failure(attempt.choice, f"{attempt.choice.worker_name}: {failure.message}")
-        if update.paused:
-            for paused in update.paused:
-                if attempt := self._by_id.get(paused):
-                    self._requeue(attempt, "answer_drained", self._left_behind(attempt))
-            self.place_waiting()
+            attempt = self._by_id.get(token.id)
+            if attempt is None:
+                continue
+            if not attempt.has_token:
+                attempt.has_token = True
+                attempt.prefill = None
+                attempt.source = None
+                self._placement.mark_prefilled(attempt.route)
+            choice = attempt.choice
+            self._on_token(choice, token, now)
+            suspicion = choice.suspicion
+            if suspicion.num_losses and suspicion.clear_on_progress(len(choice.token_ids)):
+                self._release_suspect(attempt)
 
-    def lose(self, link: WorkerConnection, failed: bool) -> None:
-        """Take back all that depends on a worker. It waits for `place_waiting`."""
-        peer = link.peer
-        for choice, source in self._waiting.items():
-            if source and source.peer == peer:
+        for failure in update.failures:
+            attempt = self._by_id.get(failure.id)
+            if attempt:
+                self._on_failure(attempt.choice, f"{attempt.choice.worker_name}: {failure.message}")
+
+        if update.paused:
+            for attempt_id in update.paused:
+                attempt = self._by_id.get(attempt_id)
+                if attempt:
+                    self._requeue_paused(attempt)
+            self._place_waiting()
+
+    def requeue_lost(self, connection: WorkerConnection, failed: bool) -> None:
+        """Requeue every choice that depends on a lost worker. `place_soon` places them again.
+
+        If the worker `failed`, rather than being detached, the choices on it come under suspicion.
+        """
+        peer = connection.peer
+        for choice, paused_kv in self._waiting.items():
+            if paused_kv and paused_kv.peer == peer:
                 self._waiting[choice] = None
+
         for attempt in list(self._by_id.values()):
-            computes = peer in (attempt.route.decode, attempt.prefill)
-            if attempt.id not in self._by_id or not (computes or peer == attempt.source):
+            if attempt.id not in self._by_id:  # it ended when a sibling choice failed
+                continue
+            ran_there = peer in (attempt.route.decode, attempt.prefill)
+            if not ran_there and peer != attempt.source:
                 continue
             choice = attempt.choice
-            if failed and computes and link.outlived(attempt.begun_at):
-                choice.suspicion.lose(len(choice.token_ids))
-                if choice.suspicion.strikes and _strikes(choice) >= MAX_STRIKES:
-                    self.counts["request_given_up"] += 1
-                    failure = f"lost worker {link.peer.name}: workers keep failing on this request"
+            if failed and ran_there and connection.may_have_been_alive_at(attempt.started_at):
+                choice.suspicion.record_loss(len(choice.token_ids))
+                if choice.suspicion.num_strikes and _count_request_strikes(choice) >= MAX_STRIKES:
+                    self.recoveries["request_given_up"] += 1
+                    failure = f"lost worker {peer.name}: workers keep failing on this request"
                     self._on_failure(choice, failure)
                     continue
-            self._requeue(attempt, "answer_resumed")
+            self._requeue(attempt)
 
-    async def evacuate(self, link: WorkerConnection, seconds: float) -> int:
-        """Wait until no answer needs a retired worker. Returns how many it was asked to give up."""
-        peer, deadline = link.peer, time.monotonic() + seconds
+    async def evacuate(self, connection: WorkerConnection, seconds: float) -> int:
+        """Pause a draining worker's choices, and wait until no attempt depends on the worker.
+
+        Whatever still does after `seconds` is recomputed elsewhere. Returns how many choices the
+        worker was asked to pause.
+        """
+        peer = connection.peer
+        deadline = time.monotonic() + seconds
         running = [attempt for attempt in self._by_id.values() if attempt.route.decode == peer]
         for attempt in running:
-            link.send(Pause(attempt.id))
-        while link.state == "draining":
-            left = [attempt for attempt in self._by_id.values() if attempt.needs(peer)]
-            if not left:
+            connection.send(Pause(attempt.id))
+        while connection.state == "draining":
+            remaining = [attempt for attempt in self._by_id.values() if attempt.depends_on(peer)]
+            if not remaining:
                 break
             if time.monotonic() >= deadline:
-                for attempt in left:
-                    self._requeue(attempt, "answer_resumed")
-                self.place_waiting()
+                for attempt in remaining:
+                    self._requeue(attempt)
+                self._place_waiting()
                 break
             await asyncio.sleep(_POLL_SECONDS)
         return len(running)
 
-    def _submit(self, choice: Choice, route: Route, paused: PrefixSource | None = None) -> None:
-        job, question = choice.generation.job, choice.prompt
-        if paused and not self._can_pull(paused.peer, route.decode):
-            paused = None
-        prefill, spares, source = route.prefill, route.spares, paused or route.hints.source
-        if choice.suspicion.suspect:
-            self._trials[route.decode] = choice
-        if choice.suspicion.suspect or paused:
-            prefill, spares = None, ()
+    def _place_waiting(self) -> None:
+        if not self._waiting or not self._placement.can_place:
+            return
+        ready = self._registry.ready
+        candidates = {peer for peer in ready if peer.role == "decode"} or set(ready)
+        for choice in list(self._waiting):
+            avoid = set(self._suspects) if choice.suspicion.is_suspect else set()
+            if candidates <= avoid:
+                continue
+            tokens = choice.prompt.token_ids + choice.token_ids
+            chain = self.build_chain(tokens, choice.generation.job.cache_salt)
+            route = self._placement.place(chain, avoid, _needs_prompt_logprobs(choice))
+            self._submit(choice, route, paused_kv=self._waiting.pop(choice))
+
+    def _submit(self, choice: Choice, route: Route, paused_kv: PrefixSource | None = None) -> None:
+        """Start an attempt. `paused_kv` is the KV cache that a draining worker keeps for it."""
+        if paused_kv and not self._can_transfer(paused_kv.peer, route.decode):
+            paused_kv = None
+        source = paused_kv or route.hints.source
+        if choice.suspicion.is_suspect:
+            self._suspects[route.decode] = choice
+        # A suspect must endanger only one worker, and a paused choice has nothing to prefill.
+        use_prefill = not choice.suspicion.is_suspect and not paused_kv
+
         if choice.route:
             choice.num_moves += 1
         else:
             choice.cached_tokens = route.cached_tokens
         choice.route = route
+
         attempt = _Attempt(
-            next(self._ids), choice, route, prefill, source and source.peer,
-            follows_pause=paused is not None, begun_at=time.monotonic(),
-        )  # fmt: skip
-        self._by_id[attempt.id] = self._by_choice[choice] = attempt
-        number, hints = choice.index % job.n, replace(route.hints, source=source)
-        sampling = replace(question.sampling, choice=number, prompt_logprobs=_scored(choice))
+            id=next(self._attempt_ids),
+            choice=choice,
+            route=route,
+            prefill=route.prefill if use_prefill else None,
+            source=source.peer if source else None,
+            resumes_paused=paused_kv is not None,
+            started_at=time.monotonic(),
+        )
+        self._by_id[attempt.id] = attempt
+        self._by_choice[choice] = attempt
+
+        request = choice.generation.job
+        sampling = replace(
+            choice.prompt.sampling,
+            choice=choice.index % request.n,
+            prompt_logprobs=_needs_prompt_logprobs(choice),
+        )
         submit = Submit(
-            attempt.id, question.token_ids, sampling, prefill, spares, job.cache_salt, hints,
+            id=attempt.id,
+            prompt=choice.prompt.token_ids,
+            sampling=sampling,
+            prefill=attempt.prefill,
+            fallback_prefills=route.fallback_prefills if use_prefill else (),
+            salt=request.cache_salt,
+            hints=replace(route.hints, source=source),
             output_tokens=list(choice.token_ids),
-        )  # fmt: skip
-        self._roster.connections[route.decode].send(submit)
+        )
+        self._registry.connections[route.decode].send(submit)
 
-    def _can_pull(self, *peers: Peer) -> bool:
-        links = [self._roster.connections.get(peer) for peer in peers]
-        return all(link and link.report.transport for link in links)
+    def _can_transfer(self, *peers: Peer) -> bool:
+        """Whether all these workers are attached and have a KV transport."""
+        connections = [self._registry.connections.get(peer) for peer in peers]
+        return all(connection and connection.report.transport for connection in connections)
 
-    def _left_behind(self, attempt: _Attempt) -> PrefixSource | None:
-        length = len(attempt.choice.prompt.token_ids) + len(attempt.choice.token_ids)
-        return PrefixSource(attempt.route.decode, length - 1) if attempt.answering else None
+    def _requeue(self, attempt: _Attempt) -> None:
+        """Abort an attempt, and queue its choice to be recomputed."""
+        self.recoveries["answer_resumed"] += 1
+        self._end_attempt(attempt, abort_on_worker=True)
+        self._waiting[attempt.choice] = None
 
-    def _requeue(self, attempt: _Attempt, cause: str, paused: PrefixSource | None = None) -> None:
-        self.counts[cause] += 1
-        self._withdraw(attempt, tell_worker=cause != "answer_drained")
-        self._waiting[attempt.choice] = paused
+    def _requeue_paused(self, attempt: _Attempt) -> None:
+        """Queue a paused choice. Its worker keeps the KV cache of all its tokens but the last."""
+        choice = attempt.choice
+        paused_kv = None
+        if attempt.has_token:
+            num_tokens = len(choice.prompt.token_ids) + len(choice.token_ids)
+            paused_kv = PrefixSource(attempt.route.decode, num_tokens - 1)
+        self.recoveries["answer_drained"] += 1
+        self._end_attempt(attempt, abort_on_worker=False)
+        self._waiting[choice] = paused_kv
 
-    def _withdraw(self, attempt: _Attempt, tell_worker: bool) -> None:
-        del self._by_id[attempt.id], self._by_choice[attempt.choice]
-        if not attempt.answering:
-            self._placement.mark_prefilled(attempt.route)
+    def _end_attempt(self, attempt: _Attempt, abort_on_worker: bool) -> None:
+        del self._by_id[attempt.id]
+        del self._by_choice[attempt.choice]
         self._placement.mark_finished(attempt.route)
-        if tell_worker:
-            self._roster.connections[attempt.route.decode].send(Abort(attempt.id))
-        self._end_trial(attempt)
+        if abort_on_worker:
+            self._registry.connections[attempt.route.decode].send(Abort(attempt.id))
+        self._release_suspect(attempt)
 
-    def _end_trial(self, attempt: _Attempt) -> None:
-        if self._trials.get(attempt.route.decode) is attempt.choice:
-            del self._trials[attempt.route.decode]
+    def _release_suspect(self, attempt: _Attempt) -> None:
+        """If this attempt was its worker's one suspect, let the next waiting suspect run there."""
+        if self._suspects.get(attempt.route.decode) is attempt.choice:
+            del self._suspects[attempt.route.decode]
             self.place_soon()
 
-    def place_soon(self) -> None:
-        """After a moment, in which other workers of a lost node are found dead too."""
-        asyncio.get_running_loop().call_later(_POLL_SECONDS, self.place_waiting)
 
-
-def _scored(choice: Choice) -> bool:
-    """A prompt's scores come with the first token, and are not needed again."""
+def _needs_prompt_logprobs(choice: Choice) -> bool:
+    """Prompt logprobs come with the first token, so a later attempt does not need them again."""
     return choice.prompt.sampling.prompt_logprobs and not choice.token_ids
 
 
-def _strikes(choice: Choice) -> int:
-    return sum(sibling.suspicion.strikes for sibling in choice.generation.choices)
+def _count_request_strikes(choice: Choice) -> int:
+    return sum(sibling.suspicion.num_strikes for sibling in choice.generation.choices)

@@ -1,4 +1,4 @@
-"""A request in flight: what its choices have received, and how a front waits for more."""
+"""A request in flight: the tokens of its choices, and how an API handler waits for more."""
 
 from __future__ import annotations
 
@@ -24,33 +24,32 @@ class Overloaded(Unavailable):
 
 @dataclass(slots=True)
 class ChoiceDelta:
-    """What one choice has gained since a front last looked."""
+    """The output that one choice has gained since the API handler last read it."""
 
     choice: Choice
     is_first: bool
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
-    text_offsets: list[int] = field(
-        default_factory=list
-    )  # of each token in the choice's whole text
+    # Where each token starts in the choice's whole text.
+    text_offsets: list[int] = field(default_factory=list)
     finish_reason: AnswerFinish | None = None
 
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """One answer: all that it takes to go on with it at any worker."""
+    """One of a prompt's n answers, with everything needed to resume it on any worker."""
 
     index: int  # among all the request's choices
     generation: ActiveGeneration
     prompt: TokenizedPrompt
     detokenizer: IncrementalDetokenizer
-    route: Route | None = None  # the latest; None only while no worker has been up
+    route: Route | None = None  # the latest; None until the choice is first placed
     num_moves: int = 0  # from one route to another
     suspicion: Suspicion = field(default_factory=Suspicion)
-    token_ids: list[int] = field(default_factory=list)
-    trace: Trace | None = None  # of the first token
+    token_ids: list[int] = field(default_factory=list)  # generated so far
+    trace: Trace | None = None  # arrives with the first token
     prompt_logprobs: list[PromptLogprob] | None = None
-    cached_tokens: int = 0  # of the prompt, that no worker computed for this answer
+    cached_tokens: int = 0  # prompt tokens that no worker computed for this choice
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     finish_reason: AnswerFinish | None = None
@@ -67,12 +66,13 @@ class Choice:
     def decode_seconds(self) -> float:
         return self.last_token_at - self.first_token_at
 
-    def add(self, token: Token, now: float) -> None:
-        if token.token < 0:  # it would be sent on to the next worker
+    def add_token(self, token: Token, now: float) -> None:
+        """Append and detokenize a token. The choice finishes on its last token or a stop string."""
+        if token.token < 0:  # after a move, it would be sent to the next worker
             raise ValueError("a negative token id")
-        delta = self.generation.news_of(self)
+        delta = self.generation.unread_delta(self)
         if not self.token_ids:
-            self._begin(token, now)
+            self._record_first_token(token, now)
         self.last_token_at = now
         self.token_ids.append(token.token)
         delta.tokens.append(token)
@@ -80,24 +80,36 @@ class Choice:
         if token.finish != "stop":
             may_stop = len(self.token_ids) > self.prompt.sampling.min_tokens
             delta.text += self.detokenizer.add(token.token, may_stop)
-        if reason := "stop" if self.detokenizer.stopped else token.finish:
-            self.end(reason)
+        if self.detokenizer.stopped:
+            self.finish("stop")
+        elif token.finish:
+            self.finish(token.finish)
 
-    def end(self, reason: AnswerFinish) -> None:
-        delta = self.generation.news_of(self)
+    def finish(self, reason: AnswerFinish) -> None:
+        delta = self.generation.unread_delta(self)
         delta.text += self.detokenizer.flush()
-        self.finish_reason = delta.finish_reason = reason
+        delta.finish_reason = reason
+        self.finish_reason = reason
         self.generation.num_unfinished -= 1
 
-    def _begin(self, token: Token, now: float) -> None:
-        self.trace, self.prompt_logprobs, self.first_token_at = token.trace, token.prompt, now
-        found = token.trace.cached_tokens if token.trace else 0
-        # After a move it may have found its own work. The first route's estimate excludes that.
-        self.cached_tokens = min(found, self.cached_tokens) if self.num_moves else found
+    def _record_first_token(self, token: Token, now: float) -> None:
+        self.trace = token.trace
+        self.prompt_logprobs = token.prompt
+        self.first_token_at = now
+        num_cached = token.trace.cached_tokens if token.trace else 0
+        if self.num_moves:
+            # The worker may have hit what an earlier attempt computed for this same choice.
+            # The first route's estimate does not include that.
+            num_cached = min(num_cached, self.cached_tokens)
+        self.cached_tokens = num_cached
 
 
 class ActiveGeneration:
-    """Workers' tokens are added as they come, however slowly the one reader takes them."""
+    """A running request and its choices.
+
+    Tokens are added as the workers send them. They collect in one delta per choice until the one
+    reader takes them, so a slow client never holds up a worker.
+    """
 
     def __init__(self, job: ProcessedRequest) -> None:
         self.job = job
@@ -105,52 +117,55 @@ class ActiveGeneration:
         self.num_unfinished = len(job.prompts) * job.n
         self.failure: str | None = None
         self.started_at = time.monotonic()
-        self._news: dict[int, ChoiceDelta] = {}
+        self._unread: dict[int, ChoiceDelta] = {}  # by choice index
         self._changed = asyncio.Event()
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(question.token_ids) for question in self.job.prompts)
+        return sum(len(prompt.token_ids) for prompt in self.job.prompts)
 
     @property
     def cached_tokens(self) -> int:
-        """A prompt counts once, as in `prompt_tokens`. What any choice computed is no hit."""
-        cached, n = [choice.cached_tokens for choice in self.choices], self.job.n
-        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
+        """The prompt tokens that no choice computed. Each prompt counts once, whatever n is."""
+        cached = [choice.cached_tokens for choice in self.choices]
+        n = self.job.n
+        return sum(min(cached[start : start + n]) for start in range(0, len(cached), n))
 
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self.choices)
 
-    def news_of(self, choice: Choice) -> ChoiceDelta:
-        """The choice's unread delta, to add to."""
-        delta = self._news.get(choice.index)
+    def unread_delta(self, choice: Choice) -> ChoiceDelta:
+        """Return the delta that collects a choice's new output. A new one wakes the reader."""
+        delta = self._unread.get(choice.index)
         if delta is None:
-            delta = self._news[choice.index] = ChoiceDelta(choice, is_first=not choice.token_ids)
+            delta = ChoiceDelta(choice, is_first=not choice.token_ids)
+            self._unread[choice.index] = delta
             self._changed.set()
         return delta
 
     def end(self, failure: str | None) -> None:
-        """Every choice has finished, or none ever will."""
+        """Wake the reader, because every choice has finished or the request has failed."""
         self.failure = failure
         self._changed.set()
 
     async def deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
-        """Everything that is waiting, each time. Raises Unavailable after the last good token."""
-        while self.num_unfinished or self._news:
-            if self._news:
-                news, self._news = self._news, {}
-                yield list(news.values())
+        """Yield all unread output as it comes. After the last, a failure raises Unavailable."""
+        while self.num_unfinished or self._unread:
+            if self._unread:
+                deltas = list(self._unread.values())
+                self._unread = {}
+                yield deltas
             else:
-                await self._wait()
+                await self._wait_for_change()
 
     async def wait_finished(self) -> list[ChoiceDelta]:
-        """One delta per choice, once all have finished. Raises Unavailable."""
+        """Return one delta per choice, once all have finished. Raises Unavailable."""
         while self.num_unfinished:
-            await self._wait()
-        return [self._news[choice.index] for choice in self.choices]
+            await self._wait_for_change()
+        return [self._unread[choice.index] for choice in self.choices]
 
-    async def _wait(self) -> None:
+    async def _wait_for_change(self) -> None:
         if self.failure is not None:
             raise Unavailable(self.failure)
         self._changed.clear()

@@ -1,4 +1,4 @@
-"""Prometheus metrics of requests, recorded as things happen. What vLLM has too has vLLM's name."""
+"""Prometheus metrics that are recorded as requests run. Those that vLLM has keep its names."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ from ...core.messages import Trace
 from .activity import Activity
 from .generation import ActiveGeneration, Choice
 
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
-_TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+_SECONDS_BUCKETS = [
+    round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)
+]
+_TOKEN_BUCKETS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+_REQUEST_OUTCOMES = ("completed", "aborted", "failed", "refused")
+_FINISH_REASONS = ("stop", "length", "abort", "error")
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From submission to an answer's first token",
     "inter_token_latency_seconds": "Between two tokens of an answer",
@@ -27,38 +31,40 @@ _HISTOGRAMS = {
 
 
 def vllm_labels(model: str) -> dict[str, str]:
-    """To a gateway, the whole deployment is one engine."""
+    """Return the labels of every `vllm:` metric. To a gateway, the deployment is one engine."""
     return {"model_name": model, "engine": "0"}
 
 
 class RequestMetrics:
+    """Records the dispatcher's events in Prometheus metrics and in the status page's `Activity`."""
+
     def __init__(self, registry: CollectorRegistry, model: str) -> None:
         labels = vllm_labels(model)
         self.activity = Activity()
         self._histograms = {
             name: Histogram(
                 f"vllm:{name}",
-                text,
+                description,
                 labels,
-                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+                buckets=_SECONDS_BUCKETS if name.endswith("seconds") else _TOKEN_BUCKETS,
                 registry=registry,
             ).labels(**labels)
-            for name, text in _HISTOGRAMS.items()
+            for name, description in _HISTOGRAMS.items()
         }
-        self._transfer = Histogram(
+        self._transfer_seconds = Histogram(
             "kvspan_transfer_seconds",
             "From the end of prefill until the last chunk is verified",
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
-        ended = Counter("kvspan_requests", "Requests ended", ["outcome"], registry=registry)
-        outcomes = ("completed", "aborted", "failed", "refused")
-        self._requests = {outcome: ended.labels(outcome) for outcome in outcomes}
-        ended = Counter(
+        requests = Counter("kvspan_requests", "Requests ended", ["outcome"], registry=registry)
+        self._requests = {outcome: requests.labels(outcome) for outcome in _REQUEST_OUTCOMES}
+        choices = Counter(
             "vllm:request_success", "Answers ended", [*labels, "finished_reason"], registry=registry
         )
-        reasons = ("stop", "length", "abort", "error")
-        self._answers = {reason: ended.labels(*labels.values(), reason) for reason in reasons}
+        self._choices = {
+            reason: choices.labels(**labels, finished_reason=reason) for reason in _FINISH_REASONS
+        }
 
     def request_refused(self) -> None:
         self._requests["refused"].inc()
@@ -71,7 +77,7 @@ class RequestMetrics:
         self.activity.end(generation, outcome)
 
     def token_added(self, choice: Choice, gap: float) -> None:
-        """`gap` is the time since its previous token, if it had one."""
+        """Record a choice's newest token. `gap` is the time since its previous one, if any."""
         now = choice.last_token_at
         self.activity.count("completion_tokens", 1, now)
         if len(choice.token_ids) > 1:
@@ -81,29 +87,30 @@ class RequestMetrics:
         self.activity.count("prompt_tokens", len(choice.prompt.token_ids), now)
         self.activity.count("cached_tokens", choice.cached_tokens, now)
         if choice.trace:
-            self._prompt_ready(choice.trace, now)
+            self._record_trace(choice.trace, now)
 
     def choice_ended(self, choice: Choice) -> None:
-        self._answers[choice.finish_reason or "error"].inc()
-        if choice.finish_reason not in ("stop", "length"):  # it would flatter the latencies
-            return
-        count, seconds = len(choice.token_ids), time.monotonic() - choice.generation.started_at
-        queued = choice.trace.queue_seconds if choice.trace else 0
+        self._choices[choice.finish_reason or "error"].inc()
+        if choice.finish_reason not in ("stop", "length"):
+            return  # a choice that was cut short would flatter the latencies
+        num_tokens = len(choice.token_ids)
+        seconds = time.monotonic() - choice.generation.started_at
+        queue_seconds = choice.trace.queue_seconds if choice.trace else 0
         self._observe("e2e_request_latency_seconds", seconds)
-        self._observe("request_inference_time_seconds", max(0, seconds - queued))
+        self._observe("request_inference_time_seconds", max(0, seconds - queue_seconds))
         self._observe("request_decode_time_seconds", choice.decode_seconds)
         self._observe("request_prompt_tokens", len(choice.prompt.token_ids))
-        self._observe("request_generation_tokens", count)
-        if count > 1:
-            mean_gap = choice.decode_seconds / (count - 1)
+        self._observe("request_generation_tokens", num_tokens)
+        if num_tokens > 1:
+            mean_gap = choice.decode_seconds / (num_tokens - 1)
             self._observe("request_time_per_output_token_seconds", mean_gap)
 
-    def _prompt_ready(self, trace: Trace, now: float) -> None:
+    def _record_trace(self, trace: Trace, now: float) -> None:
         self.activity.count("transfer_bytes", sum(trace.group_bytes.values()), now)
         self._observe("request_queue_time_seconds", trace.queue_seconds)
         self._observe("request_prefill_time_seconds", trace.prefill_seconds)
         if trace.transport:
-            self._transfer.observe(trace.transfer_seconds)
+            self._transfer_seconds.observe(trace.transfer_seconds)
 
     def _observe(self, name: str, value: float) -> None:
         self._histograms[name].observe(value)

@@ -1,43 +1,46 @@
-"""Telling a request that kills workers from those that were merely on them.
+"""Tells a poison request, which kills workers, from the requests that were merely beside it.
 
-Every answer on a lost worker is moved at once. One that is lost twice without getting on is a
-suspect: it runs on a worker with no other suspect, until it gets on. Only losses there count
-against it, so one bad request cannot make another fail.
+Every choice on a lost worker is moved at once. If a choice's worker dies twice before the choice
+generates a few more tokens, the choice may be the cause, and becomes a suspect. Each worker runs at
+most one suspect, until that suspect makes progress. Only a loss as a suspect is a strike, so one
+poison request cannot make another request fail.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-MAX_STRIKES = 2  # over all of a request's answers
+MAX_STRIKES = 2  # summed over a request's choices; the request then fails
 
-_FREE_LOSSES = 2
-_FIRST_PROOF_TOKENS = 4
+_LOSSES_UNTIL_SUSPECT = 2
+_INITIAL_PROGRESS_TOKENS = 4
 
 
 @dataclass(slots=True)
 class Suspicion:
-    losses: int = 0  # since the answer last got on
-    _cleared_at: int = 0  # the length at which it has
-    _proof_tokens: int = _FIRST_PROOF_TOKENS
+    """One choice's record of lost workers."""
+
+    num_losses: int = 0  # since the choice last made progress
+    _clear_at_length: int = 0  # the output length that counts as progress
+    _progress_tokens: int = _INITIAL_PROGRESS_TOKENS
 
     @property
-    def suspect(self) -> bool:
-        return self.losses >= _FREE_LOSSES
+    def is_suspect(self) -> bool:
+        return self.num_losses >= _LOSSES_UNTIL_SUSPECT
 
     @property
-    def strikes(self) -> int:
-        return max(0, self.losses - _FREE_LOSSES)
+    def num_strikes(self) -> int:
+        return max(0, self.num_losses - _LOSSES_UNTIL_SUSPECT)
 
-    def clear(self, length: int) -> bool:
-        """Forget the losses, if an answer of this length has got far enough since the last."""
-        cleared = length >= self._cleared_at
+    def clear_on_progress(self, output_length: int) -> bool:
+        """Forget the losses if the output has grown enough since the last. Returns whether so."""
+        cleared = output_length >= self._clear_at_length
         if cleared:
-            self.losses = 0
+            self.num_losses = 0
         return cleared
 
-    def lose(self, length: int) -> None:
-        """The proof doubles, or an answer that kills a worker every few tokens would never fail."""
-        self.losses += 1
-        self._cleared_at = length + self._proof_tokens
-        self._proof_tokens *= 2
+    def record_loss(self, output_length: int) -> None:
+        self.num_losses += 1
+        self._clear_at_length = output_length + self._progress_tokens
+        # Without the doubling, a choice that kills a worker every few tokens would never fail.
+        self._progress_tokens *= 2

@@ -1,4 +1,4 @@
-"""The workers: which are in rotation, and what they have cached."""
+"""The router's set of workers: attaching them, following their updates, and noticing their loss."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
 
 from ...core.errors import ConfigError
 from ...core.messages import AllBlocksCleared, CacheEvent, Peer, Resync, SaveResult, Update
@@ -17,6 +16,12 @@ log = logging.getLogger(__name__)
 
 
 class WorkerRegistry:
+    """Holds a connection to each worker, and keeps the placement policy informed of them.
+
+    `on_loss` is told whether the worker failed, rather than being detached. `on_change` is awaited
+    whenever the workers in rotation may have changed.
+    """
+
     def __init__(
         self,
         placement: PlacementPolicy,
@@ -24,175 +29,208 @@ class WorkerRegistry:
         on_loss: Callable[[WorkerConnection, bool], None],
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
-        """`on_loss` is told whether the worker failed, as opposed to being detached."""
         self.connections: dict[Peer, WorkerConnection] = {}
-        self.started = False
-        self.counts = {"worker_lost": 0, "worker_reconnected": 0, "cache_resync": 0}
-        # Each worker's events come without a gap, and end in Cleared when it goes.
-        self.on_events: list[Callable[[Peer, list[CacheEvent]], None]] = []
+        self.started = False  # whether workers have ever been attached
+        self.recoveries = {"worker_lost": 0, "worker_reconnected": 0, "cache_resync": 0}
+        # Listeners get each worker's cache events without gaps, and AllBlocksCleared when it goes.
+        self.event_listeners: list[Callable[[Peer, list[CacheEvent]], None]] = []
         self._placement = placement
-        self._on_update, self._on_loss, self._on_change = on_update, on_loss, on_change
-        self._followers: dict[Peer, asyncio.Task[None]] = {}
+        self._on_update = on_update
+        self._on_loss = on_loss
+        self._on_change = on_change
+        self._tasks: dict[Peer, asyncio.Task[None]] = {}  # each runs `_follow`
 
     @property
     def ready(self) -> list[Peer]:
-        return [peer for peer, link in self.connections.items() if link.state == "ready"]
+        """The workers in rotation."""
+        return [
+            peer for peer, connection in self.connections.items() if connection.state == "ready"
+        ]
 
     def get(self, name: str) -> WorkerConnection:
-        if link := self._find(name):
-            return link
-        known = ", ".join(peer.name for peer in self.connections) or "none yet"
-        raise ConfigError(f"no worker is named {name[:64]!r}; there are {known}")
+        """Return the worker with this name. Raises ConfigError if there is none."""
+        connection = self._find(name)
+        if connection is None:
+            known = ", ".join(peer.name for peer in self.connections) or "none yet"
+            raise ConfigError(f"no worker is named {name[:64]!r}; there are {known}")
+        return connection
 
     def unresponsive(self) -> dict[str, float]:
+        """Return the names of the lost workers, with the seconds since each was heard from."""
         now = time.monotonic()
         return {
-            peer.name: now - link.heard_at for peer, link in self.connections.items() if link.fault
+            peer.name: now - connection.heard_at
+            for peer, connection in self.connections.items()
+            if connection.fault
         }
 
     async def attach(self, peers: list[Peer], secret: str) -> None:
-        """Raises ConnectionError, having attached none of them."""
+        """Connect to all these workers, or raise ConnectionError and attach none.
+
+        Each replaces any attached worker of the same name.
+        """
         connecting = (WorkerConnection.connect(peer, secret) for peer in peers)
         results = await asyncio.gather(*connecting, return_exceptions=True)
-        links = [result for result in results if isinstance(result, WorkerConnection)]
+        connections = [result for result in results if isinstance(result, WorkerConnection)]
         for result in results:
             if isinstance(result, BaseException):
-                await _close(links)
+                await _close_all(connections)
                 raise result
+
         replaced = []
-        for link in links:
-            if old := self._find(link.peer.name):
-                self._drop(old)
-                replaced.append(old)
-            self.connections[link.peer] = link
-            self._placement.add(link.peer, link.report)
-            self._followers[link.peer] = asyncio.create_task(self._follow(link))
+        for connection in connections:
+            peer = connection.peer
+            previous = self._find(peer.name)
+            if previous:
+                self._remove(previous)
+                replaced.append(previous)
+            self.connections[peer] = connection
+            self._placement.add(peer, connection.report)
+            self._tasks[peer] = asyncio.create_task(self._follow(connection))
         self.started = True
         await self._on_change()
-        await _close(replaced)
+        await _close_all(replaced)
 
     async def detach(self, name: str) -> None:
-        if link := self._find(name):
-            await link.refresh()  # its last counts
-            if self.connections.get(link.peer) is link:
-                self._drop(link)
-                await self._on_change()
-                await link.close()
+        """Forget a worker, if it is known."""
+        connection = self._find(name)
+        if connection is None:
+            return
+        await connection.refresh_report()  # so that its final counters reach the metrics
+        if self.connections.get(connection.peer) is connection:
+            self._remove(connection)
+            await self._on_change()
+            await connection.close()
 
-    async def retire(self, link: WorkerConnection) -> None:
-        """Give it no new work."""
-        if self.ready == [link.peer]:
-            raise ConfigError(f"{link.peer.name} is the last worker in rotation")
-        if link.state == "ready":
-            self._placement.retire(link.peer)
-        link.admin_state = "draining"
+    async def retire(self, connection: WorkerConnection) -> None:
+        """Take a worker out of rotation, so that it gets no new work."""
+        if self.ready == [connection.peer]:
+            raise ConfigError(f"{connection.peer.name} is the last worker in rotation")
+        if connection.state == "ready":
+            self._placement.retire(connection.peer)
+        connection.admin_state = "draining"
         await self._on_change()
 
-    async def restore(self, link: WorkerConnection) -> None:
-        if link.admin_state != "ready" and not link.fault:
-            self._placement.restore(link.peer)
-        link.admin_state = "ready"
+    async def restore(self, connection: WorkerConnection) -> None:
+        """Put a draining or drained worker back in rotation."""
+        if connection.admin_state != "ready" and not connection.fault:
+            self._placement.restore(connection.peer)
+        connection.admin_state = "ready"
         await self._on_change()
 
     async def save(self) -> dict[str, SaveResult]:
-        links = list(self.connections.values())
-        results = await asyncio.gather(*(link.save() for link in links))
-        return {link.peer.name: saved for link, saved in zip(links, results, strict=True)}
+        """Have every worker write a cache snapshot. Returns the results by worker name."""
+        connections = list(self.connections.values())
+        results = await asyncio.gather(*(connection.save() for connection in connections))
+        names = [connection.peer.name for connection in connections]
+        return dict(zip(names, results, strict=True))
 
     async def close(self) -> None:
-        for follower in self._followers.values():
-            follower.cancel()
-        await asyncio.gather(*self._followers.values(), return_exceptions=True)
-        await _close(self.connections.values())
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await _close_all(self.connections.values())
 
     def _find(self, name: str) -> WorkerConnection | None:
-        return next((link for peer, link in self.connections.items() if peer.name == name), None)
+        for peer, connection in self.connections.items():
+            if peer.name == name:
+                return connection
+        return None
 
-    def _drop(self, link: WorkerConnection) -> None:
-        self._followers.pop(link.peer).cancel()
-        if not link.fault:
-            link.fault = "dead"
-            self._leave(link, failed=False)
-        del self.connections[link.peer]
+    def _remove(self, connection: WorkerConnection) -> None:
+        self._tasks.pop(connection.peer).cancel()
+        if not connection.fault:
+            connection.fault = "dead"
+            self._handle_loss(connection, failed=False)
+        del self.connections[connection.peer]
 
-    def _leave(self, link: WorkerConnection, failed: bool) -> None:
-        self._on_loss(link, failed)
-        self._placement.remove(link.peer)
-        notify(self.on_events, link.peer, [AllBlocksCleared()])
+    def _handle_loss(self, connection: WorkerConnection, failed: bool) -> None:
+        self._on_loss(connection, failed)
+        self._placement.remove(connection.peer)
+        self._notify_listeners(connection.peer, [AllBlocksCleared()])
 
-    async def _follow(self, link: WorkerConnection) -> None:
+    async def _follow(self, connection: WorkerConnection) -> None:
+        """Apply a worker's updates until cancelled, and reconnect whenever its stream ends."""
+        peer = connection.peer
         while True:
-            cause = await self._listen(link)
-            log.warning("lost worker %s: %s", link.peer.name, cause)
-            self.counts["worker_lost"] += 1
-            self._leave(link, failed=True)
-            await self._on_change()
-            await link.reconnect()
-            log.info("%s is back", link.peer.name)
-            self.counts["worker_reconnected"] += 1
-            self._placement.add(link.peer, link.report)
-            if link.admin_state != "ready":
-                self._placement.retire(link.peer)
+            cause = await self._apply_updates(connection)
+            log.warning("lost worker %s: %s", peer.name, cause)
+            self.recoveries["worker_lost"] += 1
+            self._handle_loss(connection, failed=True)
             await self._on_change()
 
-    async def _listen(self, link: WorkerConnection) -> str:
-        """Apply the updates of one Exchange, and return why it ended."""
-        feed = _Feed(link, self.counts)
+            await connection.reconnect()
+            log.info("%s is back", peer.name)
+            self.recoveries["worker_reconnected"] += 1
+            self._placement.add(peer, connection.report)
+            if connection.admin_state != "ready":
+                self._placement.retire(peer)
+            await self._on_change()
+
+    async def _apply_updates(self, connection: WorkerConnection) -> str:
+        """Apply the updates of one Exchange stream, and return why it ended."""
+        peer = connection.peer
+        sequencer = _EventSequencer(connection, self.recoveries)
 
         def apply(update: Update) -> None:
-            # Events first: a reply that ends here is followed by a turn that must find its prefix.
-            if events := feed.accept(update):
-                self._placement.apply_events(link.peer, events)
-                notify(self.on_events, link.peer, events)
+            # Events go before tokens. If this update ends a reply, the conversation's next turn
+            # must find the reply's prefix in the index.
+            events = sequencer.accept(update)
+            if events:
+                self._placement.apply_events(peer, events)
+                self._notify_listeners(peer, events)
             if update.rates:
-                self._placement.set_rates(link.peer, update.rates)
+                self._placement.set_rates(peer, update.rates)
             self._on_update(update)
 
         try:
-            return await link.exchange(apply)
+            return await connection.exchange(apply)
         except Exception as error:  # no request may be left waiting, whatever went wrong
-            log.exception("cannot follow %s", link.peer.name)
+            log.exception("cannot follow %s", peer.name)
             return f"its update could not be applied ({type(error).__name__})"
 
+    def _notify_listeners(self, peer: Peer, events: list[CacheEvent]) -> None:
+        for listener in self.event_listeners:
+            try:
+                listener(peer, events)
+            except Exception:  # a listener's fault must cost neither a request nor a worker
+                log.exception("an observer failed")
 
-class _Feed:
-    """The cache events of one Exchange. After a gap, none counts until the worker starts afresh."""
 
-    def __init__(self, link: WorkerConnection, counts: dict[str, int]) -> None:
-        self._link, self._counts = link, counts
-        self._carried = 0
-        self._whole = True
+class _EventSequencer:
+    """Checks the cache events of one Exchange stream for gaps.
+
+    After a gap it asks for a Resync, and drops all events until the next AllBlocksCleared.
+    """
+
+    def __init__(self, connection: WorkerConnection, recoveries: dict[str, int]) -> None:
+        self._connection = connection
+        self._recoveries = recoveries
+        self._num_events = 0
+        self._in_sync = True
 
     def accept(self, update: Update) -> list[CacheEvent]:
+        """Return the events to apply for this update."""
         events = update.events
         if not events and not update.num_earlier_events:
             return []
-        gap = update.num_earlier_events != self._carried
-        self._carried = update.num_earlier_events + len(events)
-        if self._whole and not gap:
+        has_gap = update.num_earlier_events != self._num_events
+        self._num_events = update.num_earlier_events + len(events)
+        if self._in_sync and not has_gap:
             return events
-        fresh = next(
-            (at for at, event in enumerate(events) if isinstance(event, AllBlocksCleared)), None
-        )
-        self._whole = fresh is not None
-        if fresh is not None:
-            return events[fresh:]
-        if not gap:
+
+        for index, event in enumerate(events):
+            if isinstance(event, AllBlocksCleared):
+                self._in_sync = True
+                return events[index:]
+        self._in_sync = False
+        if not has_gap:  # a Resync is already under way
             return []
-        log.warning("missed cache events of %s; asking for all of them", self._link.peer.name)
-        self._counts["cache_resync"] += 1
-        self._link.send(Resync())
+        log.warning("missed cache events of %s; asking for all of them", self._connection.peer.name)
+        self._recoveries["cache_resync"] += 1
+        self._connection.send(Resync())
         return [AllBlocksCleared()]
 
 
-def notify(observers: Iterable[Callable[..., None]], *news: Any) -> None:
-    """An observer's fault must cost neither a request nor a worker."""
-    for observer in observers:
-        try:
-            observer(*news)
-        except Exception:
-            log.exception("an observer failed")
-
-
-async def _close(links: Iterable[WorkerConnection]) -> None:
-    await asyncio.gather(*(link.close() for link in links))
+async def _close_all(connections: Iterable[WorkerConnection]) -> None:
+    await asyncio.gather(*(connection.close() for connection in connections))

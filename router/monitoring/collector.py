@@ -1,4 +1,4 @@
-"""Prometheus metrics that are read off the router and its workers' reports at each scrape."""
+"""Prometheus metrics that each scrape reads from the router's state and its workers' reports."""
 
 from __future__ import annotations
 
@@ -47,81 +47,91 @@ _GROUP_GAUGES = {
 
 
 class CounterTotals:
-    """Totals over every worker there has been, so that a restart takes nothing back."""
+    """Each role's counters, summed over all past and present workers so that none decreases."""
 
     def __init__(self) -> None:
         self._totals: dict[Role, Counter[str]] = {role: Counter() for role in _ROLES}
-        self._last: dict[str, tuple[object, Counter[str]]] = {}  # by name: whose counts, and those
+        # By worker name: the instance last seen under that name, and what was counted of it.
+        self._last_seen: dict[str, tuple[object, Counter[str]]] = {}
 
-    def note(self, links: Iterable[WorkerConnection]) -> None:
-        for link in links:
-            # A worker that is only reconnected keeps its address, its processes and its counts.
-            peer, worker = link.peer, (link.peer.address, link.report.pids)
-            known, seen = self._last.get(peer.name, (None, Counter[str]()))
-            seen = seen if known == worker else Counter[str]()
-            gained = Counter(asdict(link.report.counters)) - seen
-            self._totals[peer.role] += gained
-            self._last[peer.name] = worker, seen + gained
+    def update(self, connections: Iterable[WorkerConnection]) -> None:
+        """Add what these workers have counted since the last call."""
+        for connection in connections:
+            peer = connection.peer
+            # Unlike a restarted worker, a reconnected one keeps its address, pids and counters.
+            instance = (peer.address, connection.report.pids)
+            last_instance, counted = self._last_seen.get(peer.name, (None, Counter[str]()))
+            if last_instance != instance:
+                counted = Counter[str]()
+            increase = Counter(asdict(connection.report.counters)) - counted
+            self._totals[peer.role] += increase
+            self._last_seen[peer.name] = (instance, counted + increase)
 
     def totals(self, *roles: Role) -> Counter[str]:
         return sum((self._totals[role] for role in roles), Counter())
 
 
-def answering(dispatcher: Dispatcher) -> list[Report]:
-    """Of the workers that new requests are decoded on."""
-    ready = [link for link in dispatcher.connections.values() if link.state == "ready"]
-    return [link.report for link in [k for k in ready if k.peer.role == "decode"] or ready]
+def decode_reports(dispatcher: Dispatcher) -> list[Report]:
+    """Return the reports of the ready decode workers, or of all ready workers if there are none."""
+    connections = dispatcher.connections.values()
+    ready = [connection for connection in connections if connection.state == "ready"]
+    decodes = [connection for connection in ready if connection.peer.role == "decode"]
+    return [connection.report for connection in decodes or ready]
 
 
-def cache_usage(reports: Sequence[Report]) -> float:
+def mean_cache_usage(reports: Sequence[Report]) -> float:
     return sum(report.cache_usage for report in reports) / len(reports) if reports else 0.0
 
 
 class StateCollector(Collector):
+    """The Prometheus collector of gauges and of the workers' counters."""
+
     def __init__(self, model: str, dispatcher: Dispatcher, activity: Activity) -> None:
         self._labels = vllm_labels(model)
         self._dispatcher = dispatcher
         self._activity = activity
-        self.ledger = CounterTotals()
+        self.counter_totals = CounterTotals()
 
     def collect(self) -> Iterator[Metric]:
-        self.ledger.note(self._dispatcher.connections.values())
-        yield from self._as_vllm()
-        yield from self._of_router()
-        yield from self._by_role()
-        yield from self._by_worker()
+        self.counter_totals.update(self._dispatcher.connections.values())
+        yield from self._collect_vllm()
+        yield from self._collect_router()
+        yield from self._collect_roles()
+        yield from self._collect_workers()
 
-    def _as_vllm(self) -> Iterator[Metric]:
-        tokens, workers = self._activity.totals, self.ledger.totals(*_ROLES)
-        running, waiting = self._activity.load()
-        reports = answering(self._dispatcher)
+    def _collect_vllm(self) -> Iterator[Metric]:
+        tokens = self._activity.totals
+        workers = self.counter_totals.totals(*_ROLES)
+        running, waiting = self._activity.count_running_and_waiting()
+        reports = decode_reports(self._dispatcher)
         gauges = [
             ("num_requests_running", "Answers that have their first token", running),
             ("num_requests_waiting", "Answers that await their first token", waiting),
-            ("kv_cache_usage_perc", "Share of decode's caches held", cache_usage(reports)),
+            ("kv_cache_usage_perc", "Share of decode caches in use", mean_cache_usage(reports)),
         ]
         counters = [
             ("prompt_tokens", "Prompt tokens of begun answers", tokens["prompt_tokens"]),
-            ("prompt_tokens_cached", "Those that no worker computed", tokens["cached_tokens"]),
+            ("prompt_tokens_cached", "Prompt tokens not computed", tokens["cached_tokens"]),
             ("prefix_cache_queries", "Prompt tokens looked up", tokens["prompt_tokens"]),
             ("prefix_cache_hits", "Prompt tokens found", tokens["cached_tokens"]),
             ("generation_tokens", "Tokens of answers", tokens["completion_tokens"]),
             ("num_preemptions", _COUNTERS["preemptions"], workers["preemptions"]),
             ("spec_decode_num_draft_tokens", "Tokens proposed", workers["draft_tokens"]),
-            ("spec_decode_num_accepted_tokens", "Those kept", workers["accepted_tokens"]),
+            ("spec_decode_num_accepted_tokens", "Tokens accepted", workers["accepted_tokens"]),
         ]
-        for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, text, value in rows:
-                family = kind(f"vllm:{name}", text, labels=list(self._labels))
+        for family_type, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, description, value in rows:
+                family = family_type(f"vllm:{name}", description, labels=list(self._labels))
                 family.add_metric(list(self._labels.values()), value)
                 yield family
-        blocks = sum(report.cache_tokens // UNIT for report in reports)
-        config = {"engine": "0", "block_size": str(UNIT), "num_gpu_blocks": str(blocks)}
+
+        num_blocks = sum(report.cache_tokens // UNIT for report in reports)
+        config = {"engine": "0", "block_size": str(UNIT), "num_gpu_blocks": str(num_blocks)}
         family = GaugeMetricFamily("vllm:cache_config_info", "Decode's caches", labels=list(config))
         family.add_metric(list(config.values()), 1)
         yield family
 
-    def _of_router(self) -> Iterator[Metric]:
+    def _collect_router(self) -> Iterator[Metric]:
         in_flight = len(self._activity.live)
         yield GaugeMetricFamily("kvspan_requests_in_flight", "Requests now", in_flight)
         family = CounterMetricFamily("kvspan_recoveries", "Recoveries", labels=["kind"])
@@ -129,43 +139,46 @@ class StateCollector(Collector):
             family.add_metric([kind], count)
         yield family
 
-    def _by_role(self) -> Iterator[Metric]:
+    def _collect_roles(self) -> Iterator[Metric]:
         """Every role has a sample, even one with no workers."""
-        states = Counter(
-            (link.peer.role, link.state) for link in self._dispatcher.connections.values()
-        )
+        connections = self._dispatcher.connections.values()
+        states = Counter((connection.peer.role, connection.state) for connection in connections)
         workers = GaugeMetricFamily("kvspan_workers", "Workers", labels=["role", "state"])
         for role in _ROLES:
             for state in STATES:
                 workers.add_metric([role, state], states[role, state])
         yield workers
-        totals = {role: self.ledger.totals(role) for role in _ROLES}
+        totals = {role: self.counter_totals.totals(role) for role in _ROLES}
         for name in Counters.__struct_fields__:
-            text = _COUNTERS.get(name, name)
-            family = CounterMetricFamily(f"kvspan_{name}", text, labels=["role"])
+            description = _COUNTERS.get(name, name)
+            family = CounterMetricFamily(f"kvspan_{name}", description, labels=["role"])
             for role in _ROLES:
                 family.add_metric([role], totals[role][name])
             yield family
 
-    def _by_worker(self) -> Iterator[Metric]:
+    def _collect_workers(self) -> Iterator[Metric]:
         labels = ["role", "replica"]
-        links = self._dispatcher.connections.items()
-        reports = [([peer.role, str(peer.replica)], link.report) for peer, link in links]
-        for name, text in _GAUGES.items():
-            family = GaugeMetricFamily(f"kvspan_{name}", text, labels=labels)
-            for worker, report in reports:
-                family.add_metric(worker, getattr(report, name))
+        reports = [
+            ([peer.role, str(peer.replica)], connection.report)
+            for peer, connection in self._dispatcher.connections.items()
+        ]
+        for name, description in _GAUGES.items():
+            family = GaugeMetricFamily(f"kvspan_{name}", description, labels=labels)
+            for worker_labels, report in reports:
+                family.add_metric(worker_labels, getattr(report, name))
             yield family
-        for name, text in _GROUP_GAUGES.items():
-            family = GaugeMetricFamily(f"kvspan_group_{name}", text, labels=[*labels, "group"])
-            for worker, report in reports:
+        for name, description in _GROUP_GAUGES.items():
+            family = GaugeMetricFamily(
+                f"kvspan_group_{name}", description, labels=[*labels, "group"]
+            )
+            for worker_labels, report in reports:
                 for group in report.groups:
-                    family.add_metric([*worker, group.name], getattr(group, name))
+                    family.add_metric([*worker_labels, group.name], getattr(group, name))
             yield family
         family = GaugeMetricFamily(
             "kvspan_bytes_per_token", "Growth of a rank's cache", labels=[*labels, "rank"]
         )
-        for worker, report in reports:
+        for worker_labels, report in reports:
             for rank, size in enumerate(report.bytes_per_token):
-                family.add_metric([*worker, str(rank)], size)
+                family.add_metric([*worker_labels, str(rank)], size)
         yield family

@@ -23,9 +23,9 @@ from ...core.messages import (
     Peer,
 )
 
-_BACKLOG = 10_000  # batches for each subscriber; one that falls further behind loses some
+_MAX_BACKLOG = 10_000  # in batches. A subscriber that falls further behind loses some
 _MEDIA = {"device": "GPU", "host": "CPU"}
-_KINDS = {
+_SPEC_KINDS = {
     "full": "full_attention",
     "sliding": "sliding_window",
     "chunked": "chunked_local_attention",
@@ -35,12 +35,12 @@ _Event = dict[str, Any]
 
 
 class KVEventPublisher:
-    """One socket and one sequence of numbers for all workers. Publishing never waits."""
+    """Publishes all workers' events on one socket, in one numbered sequence. It never blocks."""
 
     def __init__(self, endpoint: str, model: str, allow_no_key: bool) -> None:
         self._model = model
-        self._numbers = itertools.count()
-        self._ranks: dict[str, int] = {}
+        self._sequence_numbers = itertools.count()
+        self._ranks: dict[str, int] = {}  # vLLM's data_parallel_rank, by worker name
         if not endpoint.startswith(("tcp://", "ipc://")):
             raise ConfigError("router.cache_events: expected tcp://HOST:PORT or ipc://PATH")
         if not (allow_no_key or _is_local(endpoint)):
@@ -50,7 +50,7 @@ class KVEventPublisher:
                 "or set router.allow_no_key"
             )
         self._socket = zmq.Context.instance().socket(zmq.PUB)
-        self._socket.setsockopt(zmq.SNDHWM, _BACKLOG)
+        self._socket.setsockopt(zmq.SNDHWM, _MAX_BACKLOG)
         self._socket.setsockopt(zmq.IPV6, "[" in endpoint)
         try:
             self._socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
@@ -62,12 +62,16 @@ class KVEventPublisher:
     def publish(
         self, peer: Peer, groups: Sequence[GroupReport], events: Sequence[CacheEvent]
     ) -> None:
-        batch = [translated for event in events for translated in _translate(event, groups)]
-        if batch:
-            rank = self._ranks.setdefault(peer.name, len(self._ranks))
-            topic = f"kv@{peer.name}@{self._model}".encode()
-            payload = msgspec.msgpack.encode([time.time(), batch, rank])
-            self._socket.send_multipart([topic, next(self._numbers).to_bytes(8, "big"), payload])
+        batch: list[_Event] = []
+        for event in events:
+            batch.extend(_to_vllm_events(event, groups))
+        if not batch:
+            return
+        rank = self._ranks.setdefault(peer.name, len(self._ranks))
+        topic = f"kv@{peer.name}@{self._model}".encode()
+        payload = msgspec.msgpack.encode([time.time(), batch, rank])
+        sequence_number = next(self._sequence_numbers).to_bytes(8, "big")
+        self._socket.send_multipart([topic, sequence_number, payload])
 
     def close(self) -> None:
         self._socket.close(linger=0)
@@ -82,47 +86,56 @@ def _is_local(endpoint: str) -> bool:
         return False
 
 
-def _translate(event: CacheEvent, groups: Sequence[GroupReport]) -> Iterator[_Event]:
+def _to_vllm_events(event: CacheEvent, groups: Sequence[GroupReport]) -> Iterator[_Event]:
+    """Translate an event. In vLLM's format each group has events of its own."""
     match event:
         case AllBlocksCleared():
             yield {"type": "AllBlocksCleared"}
         case BlockRemoved():
-            blocks = {"block_hashes": [_hash(key) for key in event.keys]}
+            hashes = [_block_hash(key) for key in event.keys]
             for index in event.groups:
-                yield {"type": "BlockRemoved", **blocks, **_place(event, index)}
+                yield {"type": "BlockRemoved", "block_hashes": hashes, **_location(event, index)}
         case BlockStored():
-            for blocks, index in itertools.product(_runs(event), event.groups):
-                yield (
-                    {"type": "BlockStored", **blocks, "lora_id": None, "lora_name": None}
-                    | _place(event, index)
-                    | _kind(groups[index])
-                )
+            for blocks in _split_by_block_size(event):
+                for index in event.groups:
+                    yield {
+                        "type": "BlockStored",
+                        **blocks,
+                        "lora_id": None,
+                        "lora_name": None,
+                        **_location(event, index),
+                        **_spec_fields(groups[index]),
+                    }
 
 
-def _runs(event: BlockStored) -> Iterator[_Event]:
-    """vLLM's events have one block size each, so a short last unit goes by itself."""
-    length, count = event.stop - event.start, len(event.keys)
-    regular = count if length == count * UNIT else count - 1
-    chain = [_hash(event.parent) if event.start else None, *map(_hash, event.keys)]
-    for first, last, size in ((0, regular, UNIT), (regular, count, length - regular * UNIT)):
-        if first < last:
+def _split_by_block_size(event: BlockStored) -> Iterator[_Event]:
+    """Yield the whole units, and then any short last unit. A vLLM event has one block size."""
+    num_tokens = event.stop - event.start
+    num_blocks = len(event.keys)
+    num_whole = num_blocks if num_tokens == num_blocks * UNIT else num_blocks - 1
+    hashes = [_block_hash(key) for key in event.keys]
+    parent_hashes = [_block_hash(event.parent) if event.start else None, *hashes]
+    runs = [(0, num_whole, UNIT), (num_whole, num_blocks, num_tokens - num_whole * UNIT)]
+    for start, stop, block_size in runs:
+        if start < stop:
+            first_token = start * UNIT
             yield {
-                "block_hashes": chain[first + 1 : last + 1],
-                "parent_block_hash": chain[first],
-                "token_ids": event.tokens[first * UNIT : first * UNIT + (last - first) * size],
-                "block_size": size,
+                "block_hashes": hashes[start:stop],
+                "parent_block_hash": parent_hashes[start],
+                "token_ids": event.tokens[first_token : first_token + (stop - start) * block_size],
+                "block_size": block_size,
             }
 
 
-def _place(event: BlockStored | BlockRemoved, index: int) -> _Event:
-    return {"medium": _MEDIA[event.tier], "group_idx": index}
+def _location(event: BlockStored | BlockRemoved, group_index: int) -> _Event:
+    return {"medium": _MEDIA[event.tier], "group_idx": group_index}
 
 
-def _kind(group: GroupReport) -> _Event:
-    kind = "mla_attention" if group.name.startswith("latent") else _KINDS[group.reach]
+def _spec_fields(group: GroupReport) -> _Event:
+    kind = "mla_attention" if group.name.startswith("latent") else _SPEC_KINDS[group.reach]
     window = group.extent if group.reach == "sliding" else None
     return {"kv_cache_spec_kind": kind, "kv_cache_spec_sliding_window": window}
 
 
-def _hash(key: Key) -> int:
+def _block_hash(key: Key) -> int:
     return int.from_bytes(key[-8:], "big")

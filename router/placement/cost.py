@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...core.messages import PrefixSource
@@ -9,94 +11,138 @@ from ...core.settings import RouterSettings
 from .load import Column, LoadTable, cheapest
 from .prefix_index import IndexMatch
 
-# Each weight is how many tokens of waiting one token of its kind is as bad as.
-_COMPUTED = 32.0  # work delays the requests behind it too, and pushes other prefixes out
-_COPIED = 0.5  # however quick a pull is, its copy pushes other prefixes out
-_RECENT = 0.25  # new prefixes go where the cache has been stirred least
-_EXCESS = 8.0  # keeps a hot prefix from drawing all traffic to one worker, even one that keeps up
-_FAIR_SHARE = 1.25  # of the mean recent work, above which it is in excess
-ANSWER_TOKENS = 256  # what one answer counts as
-_LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts between its answers' steps
-_IDLE_BUDGETS = 8  # while it has no answers. Beyond that, a hand-over adds little to the wait
-_PULL_SECONDS = 0.005  # what the smallest pull takes
+# Each weight says how many queued prompt tokens are as bad as one token of its kind.
+_COMPUTED_WEIGHT = 32.0  # computing also delays later requests, and evicts other prefixes
+_COPIED_WEIGHT = 0.5  # however fast a pull is, the copy evicts other prefixes
+# Send new prefixes to the worker that has cached the fewest new tokens lately, so that all caches
+# evict at the same rate.
+_RECENT_WEIGHT = 0.25
+# Penalise a worker that is far above the mean, even if it keeps up, so that one popular prefix
+# cannot attract all the traffic.
+_EXCESS_WEIGHT = 8.0
+_FAIR_SHARE = 1.25  # recent tokens beyond this multiple of the mean are excess
+TOKENS_PER_ANSWER = 256  # the load of one running answer
+
+_LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts only between its decode steps
+# An idle decode worker may compute for this many times `local_prefill_ms`. For a longer prompt, a
+# KV transfer adds little to the wait.
+_IDLE_BUDGET_FACTOR = 8
+_MIN_PULL_SECONDS = 0.005
 _HOST_BYTES_PER_SECOND = 10e9
 
 
+class PendingPrefix(NamedTuple):
+    """A prefix that a worker will have cached once it has computed its queue."""
+
+    slot: int
+    length: int
+
+
 class CostEstimate:
-    """It is good until the fleet next changes."""
+    """The cost of one prompt on every worker. It is valid until the load table next changes.
+
+    Three columns give a prefix length for each slot, and each is at least the one before:
+
+    - `cached`: what the worker can resume from now;
+    - `local_hit`: what it can resume from when the prompt's turn comes;
+    - `compute_start`: where it would start to compute, after a pull from `source` if that pays.
+    """
 
     def __init__(
         self,
-        fleet: LoadTable,
+        load: LoadTable,
         settings: RouterSettings,
-        length: int,
+        prompt_length: int,
         match: IndexMatch,
-        promise: tuple[int, int] | None,
+        pending: PendingPrefix | None,
     ) -> None:
-        """A `promise` is a slot, and where it will be able to resume once its queue is done."""
-        self._fleet, self._settings = fleet, settings
-        self.tokens = tokens = length - 1  # that a hand-over covers
-        self.held = held = fleet.spread(match.resumable)
-        speed, bandwidth = fleet.speeds
-        load = 0.0
-        if match.on_device is not match.resumable:
-            load = fleet.span_bytes(fleet.spread(match.on_device), held) / _HOST_BYTES_PER_SECOND
-        self._receive = load + fleet.span_bytes(held, tokens) / bandwidth
-        self._wait = fleet.queued / speed
-
-        self.own = own = held.copy()  # where each can resume by itself, when the turn comes
-        if promise:
-            own[promise[0]] = max(own[promise[0]], promise[1])
-        self.start = own  # where each would begin to compute, having pulled if that pays
-        self._compute = load + (tokens - own) / speed
+        self._load = load
+        self._settings = settings
+        self.num_tokens = prompt_length - 1  # a KV transfer covers all but the last token
+        self.cached = load.to_column(match.resumable)
+        self.local_hit = self.cached.copy()
+        if pending:
+            self.local_hit[pending.slot] = max(self.local_hit[pending.slot], pending.length)
+        self.compute_start = self.local_hit
         self.source: PrefixSource | None = None
-        offered = held * fleet.linked
-        if position := int(offered[offered.argmax()]):
-            slot = cheapest(fleet.queued + fleet.running, offered == position)
-            self.source = PrefixSource(fleet.peers[slot], position)
-            pulled = load + _PULL_SECONDS + fleet.span_bytes(own, position) / bandwidth
-            pulled += (tokens - position) / speed
-            pays = pulled < self._compute
-            if settings.disaggregate == "always":
-                pays |= fleet.open["prefill"]
-            pays &= fleet.linked & (own < position)
-            self.start = np.where(pays, position, own)
-            self._compute = np.where(pays, pulled, self._compute)
 
-    def prices(self, hot: int) -> tuple[Column, Column]:
-        """Of having each worker compute the prompt, and of having it only answer.
+        host_seconds = 0.0  # to load the cached prefix from the host tier
+        if match.on_device is not match.resumable:
+            on_device = load.to_column(match.on_device)
+            host_seconds = load.span_bytes(on_device, self.cached) / _HOST_BYTES_PER_SECOND
+        speed, bandwidth = load.rates
+        missing_bytes = load.span_bytes(self.cached, self.num_tokens)
+        self._queue_seconds = load.queued_tokens / speed
+        self._receive_seconds = host_seconds + missing_bytes / bandwidth
+        self._compute_seconds = host_seconds + (self.num_tokens - self.local_hit) / speed
+        self._consider_pull(host_seconds, speed, bandwidth)
 
-        Another copy of a `hot` prefix will serve many prompts, so it costs only its time.
+    def total_costs(self, hot_length: int) -> tuple[Column, Column]:
+        """Return each worker's cost of computing the prompt, and of receiving its KV cache.
+
+        The first `hot_length` tokens carry no penalty, since another copy of a hot prefix will
+        serve many prompts.
         """
-        fleet, policy = self._fleet, self._settings.policy
-        ties = 1e-6 / (1 + fleet.idle)  # go to whoever was chosen longest ago
+        load = self._load
+        policy = self._settings.policy
+        tie_break = 1e-6 / (1 + load.last_chosen_age)  # favours the least recently chosen
         if policy == "round_robin":
-            return ties, ties
+            return tie_break, tie_break
+        load_tokens = load.queued_tokens + TOKENS_PER_ANSWER * load.num_running + tie_break
         if policy == "least_loaded":
-            return fleet.queued + ANSWER_TOKENS * fleet.running + ties, fleet.running + ties
-        # One long conversation is not a herd, so its own length does not count against it.
-        excess = fleet.recent - _FAIR_SHARE * fleet.mean_recent() - 2 * self.tokens
-        load = fleet.queued + ANSWER_TOKENS * fleet.running + ties
-        load += _RECENT * fleet.recent + _EXCESS * np.maximum(excess, 0)
-        own, start, held = (np.maximum(at, hot) for at in (self.own, self.start, self.held))
-        computed, pulled = self.tokens - start, start - own
-        speed = fleet.speeds[0]
+            return load_tokens, load.num_running + tie_break
+
+        # The allowance for the prompt's own length lets one long conversation stay on its worker.
+        excess = load.recent_tokens - _FAIR_SHARE * load.mean_recent_tokens() - 2 * self.num_tokens
+        load_tokens += _RECENT_WEIGHT * load.recent_tokens + _EXCESS_WEIGHT * np.maximum(excess, 0)
+
+        compute_start = np.maximum(self.compute_start, hot_length)
+        computed = self.num_tokens - compute_start
+        pulled = compute_start - np.maximum(self.local_hit, hot_length)
+        received = self.num_tokens - np.maximum(self.cached, hot_length)
+        compute_penalty = load_tokens + _COMPUTED_WEIGHT * computed + _COPIED_WEIGHT * pulled
+        receive_penalty = load_tokens + _COPIED_WEIGHT * received
+        speed = load.prefill_speeds
         return (
-            self._compute + (load + _COMPUTED * computed + _COPIED * pulled) / speed,
-            self._receive + (load + _COPIED * (self.tokens - held)) / speed,
+            self._compute_seconds + compute_penalty / speed,
+            self._receive_seconds + receive_penalty / speed,
         )
 
-    def why_local(self, decode: int, prefill: int) -> str | None:
-        """Why a decode worker should compute the prompt in a prefill worker's stead, if so."""
-        wait, compute = self._wait, self._compute
-        rest = (self.tokens - self.start[decode]) / self._fleet.speeds[0, decode]
+    def local_prefill_reason(self, decode: int, prefill: int) -> str | None:
+        """Return why slot `decode` should compute the prompt in place of `prefill`, or None."""
+        queue = self._queue_seconds
+        compute = self._compute_seconds
         budget = self._settings.local_prefill_ms / 1000
-        if wait[decode] + rest <= budget:
+        num_uncached = self.num_tokens - self.compute_start[decode]
+        if queue[decode] + num_uncached / self._load.prefill_speeds[decode] <= budget:
             return "the rest is short"
-        split = wait[prefill] + compute[prefill] + self._receive[decode]
-        idle = not self._fleet.running[decode]
-        if idle and compute[decode] <= min(_IDLE_BUDGETS * budget, split + budget):
+
+        disaggregated = queue[prefill] + compute[prefill] + self._receive_seconds[decode]
+        is_idle = not self._load.num_running[decode]
+        if is_idle and compute[decode] <= min(_IDLE_BUDGET_FACTOR * budget, disaggregated + budget):
             return "the rest is short, and would delay no answer"
-        if _LOCAL_SLOWDOWN * (wait[decode] + compute[decode]) < split:
-            return "prefill is the bottleneck" if wait[prefill] else "a hand-over is slower"
+        if _LOCAL_SLOWDOWN * (queue[decode] + compute[decode]) < disaggregated:
+            return "prefill is the bottleneck" if queue[prefill] else "a hand-over is slower"
         return None
+
+    def _consider_pull(
+        self, host_seconds: Column | float, speed: Column, bandwidth: Column
+    ) -> None:
+        """Find the longest prefix that a peer can send, and use it wherever a pull pays."""
+        load = self._load
+        exportable = self.cached * load.has_transport
+        length = int(exportable[exportable.argmax()])
+        if not length:
+            return
+        slot = cheapest(load.queued_tokens + load.num_running, exportable == length)
+        self.source = PrefixSource(load.peers[slot], length)
+
+        transfer_seconds = load.span_bytes(self.local_hit, length) / bandwidth
+        seconds_with_pull = host_seconds + _MIN_PULL_SECONDS + transfer_seconds
+        seconds_with_pull += (self.num_tokens - length) / speed
+        pulls = seconds_with_pull < self._compute_seconds
+        if self._settings.disaggregate == "always":
+            pulls |= load.in_rotation["prefill"]
+        pulls &= load.has_transport & (self.local_hit < length)
+        self.compute_start = np.where(pulls, length, self.local_hit)
+        self._compute_seconds = np.where(pulls, seconds_with_pull, self._compute_seconds)

@@ -1,4 +1,4 @@
-"""Each worker's load and speed, in arrays, so that a thousand are priced at once."""
+"""Each worker's load and speed, in arrays, so that a thousand workers are costed at once."""
 
 from __future__ import annotations
 
@@ -9,128 +9,164 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.messages import GroupReport, Peer, Report, Role, WorkerRates
-from .prefix_index import Levels
+from .prefix_index import Hits
 
 Column = NDArray[np.float64]  # a number for each slot
-Flags = NDArray[np.bool_]
+Mask = NDArray[np.bool_]  # a flag for each slot
 
-# Prompt tokens and bytes a second, assumed until some worker has measured its own.
-_ASSUMED_SPEEDS = (2000.0, 1e9)
-_ASSUMED_CAPACITY = 1 << 16  # in tokens, of a cache that is not filled token by token
+# Prompt tokens and transferred bytes a second, until some worker has measured its own.
+_DEFAULT_RATES = (2000.0, 1e9)
+_DEFAULT_CAPACITY = 1 << 16  # in tokens, for a cache that does not grow with each token
 
 
 class ClusterTotals(NamedTuple):
-    """Of the workers that take work."""
+    """Totals over the workers in rotation."""
 
-    breadth: int  # how many share the prompts
-    capacity: float
+    num_prompt_workers: int  # the prefill workers, or the decode workers if there are none
+    capacity: float  # in tokens
 
 
 class LoadTable:
-    """A worker has a slot, which is its place in every column and its bit in the index."""
+    """A table with one column per quantity and one slot per worker.
+
+    A worker's slot is its index in every column, and its bit in the prefix index's masks.
+    """
 
     def __init__(self) -> None:
         self.slots: dict[Peer, int] = {}
         self.peers: dict[int, Peer] = {}
-        self.groups: list[GroupReport] = []  # the model's, as the last worker to join has them
-        self.open: dict[Role, Flags] = {role: np.zeros(0, bool) for role in ("prefill", "decode")}
-        self.linked = np.zeros(0, bool)  # whether it can move spans
-        self.capacity = np.zeros(0)  # in tokens
-        self.queued = np.zeros(0)  # prompt tokens that it has yet to compute
-        self.running = np.zeros(0)  # answers that it owes
-        self.recent = np.zeros(0)  # tokens that it was sent to cache, fading as others are sent
-        self.idle = np.zeros(0)  # the requests that have been placed since it was last chosen
-        self.whole = ClusterTotals(0, 0)
-        self._shares = np.zeros((2, 0))  # by role: 1 / n for each of its n open workers
-        self._measured = np.zeros((2, 0))  # 0 where it has not
-        self._speeds: Column | None = None
+        self.groups: list[GroupReport] = []  # the model's, as the newest worker reports them
+        self.in_rotation: dict[Role, Mask] = {
+            "prefill": np.zeros(0, bool),
+            "decode": np.zeros(0, bool),
+        }
+        self.has_transport = np.zeros(0, bool)
+        self.capacity = np.zeros(0)  # of the cache, in tokens; 0 marks a free slot
+        self.queued_tokens = np.zeros(0)  # prompt tokens that the worker has yet to compute
+        self.num_running = np.zeros(0)  # answers that it has yet to finish
+        self.recent_tokens = np.zeros(0)  # new tokens that it was sent; decays with each placement
+        self.last_chosen_age = np.zeros(0)  # placements since it was last chosen
+        self.totals = ClusterTotals(0, 0)
+        self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
+        self._measured_rates = np.zeros((2, 0))  # like `rates`, but 0 where unmeasured
+        self._rates: Column | None = None  # caches `rates`
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.capacity)
 
     def add(self, peer: Peer, report: Report) -> int:
-        if len(self.slots) == len(self.capacity):
-            self._widen()
-        slot = self.slots[peer] = int(self.capacity.argmin())
-        self.peers[slot], self.groups = peer, report.groups
-        grows = any(group.reach == "full" for group in report.groups)
-        self.capacity[slot] = (grows and report.cache_tokens) or _ASSUMED_CAPACITY
-        self.linked[slot] = report.transport is not None
-        self.offer_work(peer, True)
+        """Put a worker in rotation, in the first free slot. Returns the slot."""
+        if len(self.slots) == self.num_slots:
+            self._append_slot()
+        slot = int(self.capacity.argmin())
+        self.slots[peer] = slot
+        self.peers[slot] = peer
+        self.groups = report.groups
+        has_full_group = any(group.reach == "full" for group in report.groups)
+        if has_full_group and report.cache_tokens:
+            self.capacity[slot] = report.cache_tokens
+        else:
+            self.capacity[slot] = _DEFAULT_CAPACITY
+        self.has_transport[slot] = report.transport is not None
+        self.set_in_rotation(peer, True)
         return slot
 
-    def offer_work(self, peer: Peer, offered: bool) -> None:
-        if (slot := self.slots.get(peer)) is not None:
-            flags = self.open[peer.role]
-            # It starts level with the others, or it would be sent everything until it caught up.
-            self.recent[slot] = self.recent[flags].min() if flags.any() else 0
-            flags[slot] = offered
-            roles = np.array([*self.open.values()])
-            sizes = roles.sum(1, keepdims=True)
-            self._shares = roles / np.maximum(sizes, 1)
-            # Each role keeps its own copy of a prompt, so the larger one sets how long it lasts.
-            self.whole = ClusterTotals(
-                int(sizes[0, 0] or sizes[1, 0]), float(max(roles @ self.capacity))
-            )
+    def set_in_rotation(self, peer: Peer, in_rotation: bool) -> None:
+        slot = self.slots.get(peer)
+        if slot is None:
+            return
+        role_mask = self.in_rotation[peer.role]
+        # A worker starts level with its role, or it would be sent everything until it caught up.
+        self.recent_tokens[slot] = self.recent_tokens[role_mask].min() if role_mask.any() else 0
+        role_mask[slot] = in_rotation
+
+        masks = np.array([self.in_rotation["prefill"], self.in_rotation["decode"]])
+        counts = masks.sum(axis=1)
+        self._mean_weights = masks / np.maximum(counts, 1)[:, None]
+        num_prefill, num_decode = counts
+        self.totals = ClusterTotals(
+            num_prompt_workers=int(num_prefill or num_decode),
+            # Each role keeps its own copy of a prompt, so the larger role sets how long it lasts.
+            capacity=float(max(masks @ self.capacity)),
+        )
 
     def remove(self, peer: Peer) -> int:
-        self.offer_work(peer, False)
-        self.pace(peer, WorkerRates())
+        """Free a worker's slot, and return it."""
+        self.set_in_rotation(peer, False)
+        self.set_rates(peer, WorkerRates())
         slot = self.slots.pop(peer)
         del self.peers[slot]
-        for column in (self.linked, self.capacity, self.queued, self.running, self.idle):
+        self.has_transport[slot] = False
+        for column in (self.capacity, self.queued_tokens, self.num_running, self.last_chosen_age):
             column[slot] = 0
         return slot
 
-    def pace(self, peer: Peer, pace: WorkerRates) -> None:
-        speeds = pace.prompt_tokens_per_second, pace.bytes_per_second
-        self._measured[:, self.slots[peer]] = [s if s and 0 < s < math.inf else 0 for s in speeds]
-        self._speeds = None
+    def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
+        slot = self.slots[peer]
+        for row, rate in enumerate((rates.prompt_tokens_per_second, rates.bytes_per_second)):
+            is_valid = rate is not None and 0 < rate < math.inf
+            self._measured_rates[row, slot] = rate if is_valid else 0
+        self._rates = None
 
     @property
-    def speeds(self) -> Column:
-        """Two rows: prompt tokens and bytes a second. Unmeasured workers count as typical."""
-        if self._speeds is None:
-            self._speeds = self._measured.copy()
-            for row, assumed in zip(self._speeds, _ASSUMED_SPEEDS, strict=True):
-                row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else assumed
-        return self._speeds
+    def rates(self) -> Column:
+        """Two rows: prompt tokens and transferred bytes a second.
 
-    def mean_recent(self) -> Column:
-        """For each worker, over those of its role."""
-        prefill, decode = self._shares @ self.recent
-        return np.where(self.open["prefill"], prefill, decode)
+        A worker that has not measured a rate gets the mean of those that have.
+        """
+        if self._rates is None:
+            self._rates = self._measured_rates.copy()
+            for row, default in zip(self._rates, _DEFAULT_RATES, strict=True):
+                row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else default
+        return self._rates
+
+    @property
+    def prefill_speeds(self) -> Column:
+        return self.rates[0]
+
+    def mean_recent_tokens(self) -> Column:
+        """Return, for each worker, the mean of `recent_tokens` over its role."""
+        prefill_mean, decode_mean = self._mean_weights @ self.recent_tokens
+        return np.where(self.in_rotation["prefill"], prefill_mean, decode_mean)
 
     def span_bytes(self, start: Column, stop: Column | int) -> Column:
-        """What a worker that can resume at `start` lacks of `stop`."""
-        growth, bounded = 0, 0
+        """Return the bytes to transfer so that a worker with `start` tokens cached has `stop`."""
+        full_bytes_per_token = 0
+        state_bytes = 0
         for group in self.groups:
-            bounded += group.span_fixed_bytes
+            state_bytes += group.span_fixed_bytes
             if group.reach == "full":
-                growth += group.span_bytes_per_token
+                full_bytes_per_token += group.span_bytes_per_token
             elif group.extent:
-                bounded += np.minimum(stop, group.extent) * group.span_bytes_per_token
-        return ((stop - start) * growth + bounded) * (start < stop)
+                state_bytes += np.minimum(stop, group.extent) * group.span_bytes_per_token
+        return ((stop - start) * full_bytes_per_token + state_bytes) * (start < stop)
 
-    def spread(self, levels: Levels) -> Column:
-        """Each slot's position."""
-        width = len(self.capacity)
-        positions = np.zeros(width)
-        for position, workers in levels:
+    def to_column(self, hits: Hits) -> Column:
+        """Return the length of each slot's cache hit."""
+        num_slots = self.num_slots
+        lengths = np.zeros(num_slots)
+        for length, workers in hits:
             if workers.bit_count() == 1:
-                positions[workers.bit_length() - 1] = position
+                lengths[workers.bit_length() - 1] = length
             else:
-                packed = np.frombuffer(workers.to_bytes(width // 8 + 1, "little"), np.uint8)
-                flags = np.unpackbits(packed, count=width, bitorder="little")
-                positions[flags.view(bool)] = position
-        return positions
+                packed = np.frombuffer(workers.to_bytes(num_slots // 8 + 1, "little"), np.uint8)
+                bits = np.unpackbits(packed, count=num_slots, bitorder="little")
+                lengths[bits.view(bool)] = length
+        return lengths
 
-    def _widen(self) -> None:
-        self.open = {role: np.append(flags, False) for role, flags in self.open.items()}
-        self.linked = np.append(self.linked, False)
-        self.capacity, self.queued, self.running, self.recent, self.idle = (
-            np.append(column, 0)
-            for column in (self.capacity, self.queued, self.running, self.recent, self.idle)
-        )
-        self._measured, self._speeds = np.pad(self._measured, ((0, 0), (0, 1))), None
+    def _append_slot(self) -> None:
+        self.in_rotation = {role: np.append(mask, False) for role, mask in self.in_rotation.items()}
+        self.has_transport = np.append(self.has_transport, False)
+        self.capacity = np.append(self.capacity, 0)
+        self.queued_tokens = np.append(self.queued_tokens, 0)
+        self.num_running = np.append(self.num_running, 0)
+        self.recent_tokens = np.append(self.recent_tokens, 0)
+        self.last_chosen_age = np.append(self.last_chosen_age, 0)
+        self._measured_rates = np.pad(self._measured_rates, ((0, 0), (0, 1)))
+        self._rates = None
 
 
-def cheapest(prices: Column, allowed: Flags) -> int:
-    return int(np.where(allowed, prices, math.inf).argmin())
+def cheapest(costs: Column, allowed: Mask) -> int:
+    """Return the allowed slot with the lowest cost."""
+    return int(np.where(allowed, costs, math.inf).argmin())

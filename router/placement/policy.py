@@ -1,4 +1,4 @@
-"""Which workers get a request, and what they are told of it. Plain bookkeeping, with no I/O."""
+"""Chooses the workers for each request, and the hints that they get. It does no I/O."""
 
 from __future__ import annotations
 
@@ -14,207 +14,282 @@ import numpy as np
 from ...cache.keys import UNIT, KeyChain
 from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerRates
 from ...core.settings import RouterSettings
-from .cost import ANSWER_TOKENS, CostEstimate
+from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
 from .load import LoadTable, cheapest
 from .prefix_index import PrefixIndex
 from .reuse_predictor import ReusePrediction, ReusePredictor
 
-_RECENT_TURNOVERS = 1.0  # of all caches, over which a worker's recent work fades
-_SPARES = 2
+# The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
+_RECENT_TURNOVERS = 1.0
+_MAX_FALLBACK_PREFILLS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """The workers that were chosen for one choice of a request."""
+
     decode: Peer
-    prefill: Peer | None  # None if decode computes the prompt itself
-    spares: tuple[Peer, ...] = ()
+    prefill: Peer | None  # None if the decode worker computes the prompt itself
+    fallback_prefills: tuple[Peer, ...] = ()
     hints: RoutingHints = field(default_factory=RoutingHints)
-    cached_tokens: int = 0  # as expected
+    cached_tokens: int = 0  # the expected cache hit
     reason: str = ""  # one sentence, for people
-    ticket: int = field(default=0, compare=False)  # names the load that is booked for it
+    id: int = field(default=0, compare=False)  # identifies the route's load; 0 in a preview
 
 
-class _Prompt(NamedTuple):
-    """One that a worker has yet to compute."""
+class _QueuedPrompt(NamedTuple):
+    """A prompt that a worker has yet to compute."""
 
     slot: int
-    work: int  # in tokens
+    num_uncached: int
     chain: KeyChain
-    length: int  # the chain may grow
+    length: int  # at the time of placement, since the chain may grow
 
 
-class _Team(NamedTuple):
+class _Selection(NamedTuple):
+    """The slots of the chosen workers."""
+
     decode: int
-    computer: int  # of the prompt
-    prefills: list[int]  # the first choice, and the spares
-    why_local: str | None = None
+    compute: int  # the worker that computes the prompt
+    prefills: list[int]  # the chosen prefill worker, then the fallbacks
+    local_reason: str | None = None  # why no prefill worker is used
+
+    @classmethod
+    def local(cls, slot: int, reason: str | None = None) -> _Selection:
+        """Select one worker that both computes the prompt and decodes."""
+        return cls(slot, slot, [], reason)
 
 
 class PlacementPolicy:
-    """Call `prefilled` and `finished` for every route that `place` gives.
+    """Routes prompts by cost, from what each worker has cached and the load placed on it.
 
-    Repeated calls are ignored, and so is all that is said of a worker that is not known.
+    Call `mark_prefilled` and `mark_finished` for every route that `place` returns. Repeated calls
+    are ignored, and so is any call about an unknown worker.
     """
 
     def __init__(self, settings: RouterSettings, unit: int = UNIT) -> None:
         self._settings = settings
-        self._fleet = LoadTable()
+        self._load = LoadTable()
         self._index = PrefixIndex(unit)
-        self._demand = ReusePredictor()
-        self._tickets = itertools.count(1)
-        self._queued: dict[int, _Prompt] = {}  # by ticket
-        self._running: dict[int, int] = {}  # by ticket: the slot that answers
+        self._predictor = ReusePredictor()
+        self._route_ids = itertools.count(1)
+        self._queued: dict[int, _QueuedPrompt] = {}  # by route id
+        self._decode_slots: dict[int, int] = {}  # by route id
 
     @property
     def can_place(self) -> bool:
-        return self._fleet.whole.breadth > 0
+        return self._load.totals.num_prompt_workers > 0
 
     @property
     def num_index_entries(self) -> int:
         return len(self._index)
 
     def add(self, peer: Peer, report: Report) -> None:
-        """It starts with an empty cache and no load, even if it was known before."""
+        """Add a worker with an empty cache and no load, even if it was known before."""
         self.remove(peer)
-        self._index.add(self._fleet.add(peer, report), report.groups)
+        slot = self._load.add(peer, report)
+        self._index.add(slot, report.groups)
 
     def retire(self, peer: Peer) -> None:
-        """It gets no new work, but others may still pull from it."""
-        self._fleet.offer_work(peer, False)
+        """Give a worker no new work. Others may still pull prefixes from it."""
+        self._load.set_in_rotation(peer, False)
 
     def restore(self, peer: Peer) -> None:
-        self._fleet.offer_work(peer, True)
+        """Undo `retire`."""
+        self._load.set_in_rotation(peer, True)
 
     def remove(self, peer: Peer) -> None:
-        if peer in self._fleet.slots:
-            slot = self._fleet.remove(peer)
-            self._index.remove(slot)
-            self._queued = {t: prompt for t, prompt in self._queued.items() if prompt.slot != slot}
-            self._running = {t: other for t, other in self._running.items() if other != slot}
+        """Forget a worker, with its cache and its load."""
+        if peer not in self._load.slots:
+            return
+        slot = self._load.remove(peer)
+        self._index.remove(slot)
+        self._queued = {
+            route_id: prompt for route_id, prompt in self._queued.items() if prompt.slot != slot
+        }
+        self._decode_slots = {
+            route_id: other for route_id, other in self._decode_slots.items() if other != slot
+        }
 
     def apply_events(self, peer: Peer, events: Iterable[CacheEvent]) -> None:
-        """Take all the events of one Update. After a gap, pass Cleared and ask for a Resync."""
-        if (slot := self._fleet.slots.get(peer)) is not None:
+        """Apply all the cache events of one Update.
+
+        After a gap in the events, pass AllBlocksCleared and ask the worker for a Resync.
+        """
+        slot = self._load.slots.get(peer)
+        if slot is not None:
             for event in events:
                 self._index.apply(slot, event)
 
-    def set_rates(self, peer: Peer, pace: WorkerRates) -> None:
-        if peer in self._fleet.slots:
-            self._fleet.pace(peer, pace)
+    def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
+        if peer in self._load.slots:
+            self._load.set_rates(peer, rates)
 
     def preview(self, chain: KeyChain, prompt_logprobs: bool = False) -> Route:
-        """What `place` would answer now. Nothing is booked or remembered."""
-        return self._decide(chain, (), prompt_logprobs, 0)[0]
+        """Return the route that `place` would choose now, and record nothing."""
+        route, *_ = self._decide(chain, avoid=(), prompt_logprobs=prompt_logprobs, route_id=0)
+        return route
 
     def place(
         self, chain: KeyChain, avoid: Collection[Peer] = (), prompt_logprobs: bool = False
     ) -> Route:
-        """Needs `can_place`. A worker to `avoid` is used only if there is no other.
+        """Choose a route, and count its load against its workers. Requires `can_place`.
 
-        With no decode worker, a prefill worker answers. A `scored` prompt is computed whole by the
-        worker that answers, whatever is cached.
+        A worker in `avoid` is used only if there is no other. With no decode worker, a prefill
+        worker decodes. With `prompt_logprobs`, the decoding worker computes the whole prompt,
+        whatever is cached.
         """
-        fleet, length, ticket = self._fleet, len(chain), next(self._tickets)
-        route, team, quote, past = self._decide(chain, avoid, prompt_logprobs, ticket)
-        work = length - route.cached_tokens
-        self._queued[ticket] = _Prompt(team.computer, work, chain, length)
-        self._running[ticket] = team.decode
-        fleet.queued[team.computer] += work
-        fleet.running[team.decode] += 1
-        fleet.idle += 1
-        for slot in (team.decode, *team.prefills[:1]):
-            fleet.idle[slot] = 0
-        for slot in {team.computer, team.decode}:
-            fleet.recent[slot] += length - quote.own[slot]
-        fleet.recent[team.decode] += ANSWER_TOKENS
-        turnovers = work / fleet.whole.capacity
-        fleet.recent *= math.exp(-turnovers / _RECENT_TURNOVERS)
-        self._demand.note(chain, past.kind, ticket, turnovers)
+        load = self._load
+        length = len(chain)
+        route_id = next(self._route_ids)
+        route, selection, cost, prediction = self._decide(chain, avoid, prompt_logprobs, route_id)
+
+        num_uncached = length - route.cached_tokens
+        self._queued[route_id] = _QueuedPrompt(selection.compute, num_uncached, chain, length)
+        self._decode_slots[route_id] = selection.decode
+        load.queued_tokens[selection.compute] += num_uncached
+        load.num_running[selection.decode] += 1
+
+        load.last_chosen_age += 1
+        load.last_chosen_age[selection.decode] = 0
+        if selection.prefills:
+            load.last_chosen_age[selection.prefills[0]] = 0
+
+        for slot in {selection.compute, selection.decode}:
+            load.recent_tokens[slot] += length - cost.local_hit[slot]
+        load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
+        turnovers = num_uncached / load.totals.capacity
+        load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
+
+        self._predictor.record(chain, prediction.prompt_class, route_id, turnovers)
         return route
 
     def mark_prefilled(self, route: Route) -> None:
-        """The first token has come back, or never will."""
-        if prompt := self._queued.pop(route.ticket, None):
-            self._fleet.queued[prompt.slot] -= prompt.work
+        """Release a route's prefill load, because its first token has come or never will."""
+        prompt = self._queued.pop(route.id, None)
+        if prompt:
+            self._load.queued_tokens[prompt.slot] -= prompt.num_uncached
 
     def mark_finished(self, route: Route) -> None:
+        """Release all of a route's load."""
         self.mark_prefilled(route)
-        if (slot := self._running.pop(route.ticket, None)) is not None:
-            self._fleet.running[slot] -= 1
+        slot = self._decode_slots.pop(route.id, None)
+        if slot is not None:
+            self._load.num_running[slot] -= 1
 
     def _decide(
-        self, chain: KeyChain, avoid: Collection[Peer], scored: bool, ticket: int
-    ) -> tuple[Route, _Team, CostEstimate, ReusePrediction]:
+        self, chain: KeyChain, avoid: Collection[Peer], prompt_logprobs: bool, route_id: int
+    ) -> tuple[Route, _Selection, CostEstimate, ReusePrediction]:
         assert self.can_place
-        fleet = self._fleet
-        avoided = list({fleet.slots[peer] for peer in avoid if peer in fleet.slots})
-        usable = 0 if scored else (1 << len(fleet.capacity)) - 1 - sum(1 << s for s in avoided)
-        match = self._index.match(chain, usable)
-        past = self._demand.recall(chain, match.shared, fleet.whole.breadth)
-        shared, promise = match.shared, None
-        if (ahead := self._queued.get(past.ticket)) and usable >> ahead.slot & 1:
-            promise = ahead.slot, _overlap(chain, ahead)
-            shared = max(shared, promise[1] - promise[1] % chain.unit)
-        quote = CostEstimate(fleet, self._settings, len(chain), match, promise)
-        team = self._choose(quote, avoided, scored, past.hot)
-        cached = int(quote.start[team.computer])
-        source = quote.source if cached > quote.own[team.computer] else None
-        hints = RoutingHints(source, shared if shared > cached else 0, past.retention_priority)
-        prefill, *spares = [fleet.peers[slot] for slot in team.prefills] or [None]
-        reason = self._explain(quote, team, hints)
-        decode = fleet.peers[team.decode]
-        route = Route(decode, prefill, tuple(filter(None, spares)), hints, cached, reason, ticket)
-        return route, team, quote, past
+        load = self._load
+        avoided = {load.slots[peer] for peer in avoid if peer in load.slots}
+        usable_caches = 0  # a bit mask of slots
+        if not prompt_logprobs:
+            all_slots = (1 << load.num_slots) - 1
+            usable_caches = all_slots - sum(1 << slot for slot in avoided)
+        match = self._index.match(chain, usable_caches)
+        prediction = self._predictor.predict(
+            chain, match.num_shared, load.totals.num_prompt_workers
+        )
 
-    def _choose(self, quote: CostEstimate, avoided: list[int], scored: bool, hot: int) -> _Team:
-        fleet, mode = self._fleet, self._settings.disaggregate
-        decoders, prefillers = fleet.open["decode"].copy(), fleet.open["prefill"].copy()
+        # A similar prompt that is still being computed will soon be a cache hit on its worker.
+        num_shared = match.num_shared
+        pending = None
+        earlier = self._queued.get(prediction.last_route_id)
+        if earlier and usable_caches & (1 << earlier.slot):
+            pending = PendingPrefix(earlier.slot, _pending_hit_length(chain, earlier))
+            num_shared = max(num_shared, pending.length - pending.length % chain.unit)
+
+        cost = CostEstimate(load, self._settings, len(chain), match, pending)
+        selection = self._select(cost, avoided, prompt_logprobs, prediction.hot_length)
+
+        num_cached = int(cost.compute_start[selection.compute])
+        pulls = num_cached > cost.local_hit[selection.compute]
+        hints = RoutingHints(
+            source=cost.source if pulls else None,
+            fork=num_shared if num_shared > num_cached else 0,
+            retention_priority=prediction.retention_priority,
+        )
+        prefills = [load.peers[slot] for slot in selection.prefills]
+        route = Route(
+            decode=load.peers[selection.decode],
+            prefill=prefills[0] if prefills else None,
+            fallback_prefills=tuple(prefills[1:]),
+            hints=hints,
+            cached_tokens=num_cached,
+            reason=self._explain(cost, selection, hints),
+            id=route_id,
+        )
+        return route, selection, cost, prediction
+
+    def _select(
+        self, cost: CostEstimate, avoided: set[int], prompt_logprobs: bool, hot_length: int
+    ) -> _Selection:
+        in_rotation = self._load.in_rotation
+        mode = self._settings.disaggregate
+        decode_mask = in_rotation["decode"].copy()
+        prefill_mask = in_rotation["prefill"].copy()
         for slot in avoided:
-            decoders[slot] = prefillers[slot] = False
-        available = np.count_nonzero(prefillers)
-        computing, receiving = quote.prices(hot)
-        if not np.count_nonzero(decoders):
-            anyone = prefillers if available else fleet.open["decode"] | fleet.open["prefill"]
-            slot = cheapest(computing, anyone)
-            return _Team(slot, slot, [], "no other decode worker is available")
-        local = cheapest(computing, decoders)
-        if mode == "never" or not available:
-            return _Team(local, local, [])
-        if scored:
-            return _Team(local, local, [], "its logprobs are wanted")
-        prefills = [cheapest(computing, prefillers)]
-        if mode == "auto" and (why := quote.why_local(local, prefills[0])):
-            return _Team(local, local, [], why)
-        for _ in range(min(_SPARES, available - 1)):
-            prefillers[prefills[-1]] = False
-            prefills.append(cheapest(computing, prefillers))
-        decode = cheapest(receiving, decoders)
-        return _Team(decode, prefills[0] if quote.held[decode] < quote.tokens else decode, prefills)
+            decode_mask[slot] = False
+            prefill_mask[slot] = False
+        num_prefills = np.count_nonzero(prefill_mask)
+        compute_costs, receive_costs = cost.total_costs(hot_length)
 
-    def _explain(self, quote: CostEstimate, team: _Team, hints: RoutingHints) -> str:
-        fleet, slot, best = self._fleet, team.computer, int(quote.held.argmax())
-        own = int(quote.own[slot])
-        verb = "will have" if own > quote.held[slot] else "has"
-        text = f"{fleet.peers[slot].name} {verb} {own:,} of {quote.tokens + 1:,} tokens cached"
-        if source := hints.source:
-            text += f", pulls {source.position - own:,} more from {source.peer.name},"
-        elif quote.held[best] > own:
-            text += f", where {fleet.peers[best].name} has {int(quote.held[best]):,},"
-        text += f" and has {int(fleet.queued[slot]):,} queued"
-        if team.why_local:
-            text += f"; it computes the prompt itself because {team.why_local}"
-        elif slot != team.decode:
-            text += f"; {fleet.peers[team.decode].name} has {int(quote.held[team.decode]):,} cached"
-            text += f" and {int(fleet.running[team.decode]):,} running"
-        elif team.prefills:
-            text += f"; it lacks nothing that {fleet.peers[team.prefills[0]].name} could hand over"
+        if not np.count_nonzero(decode_mask):
+            mask = prefill_mask if num_prefills else in_rotation["decode"] | in_rotation["prefill"]
+            slot = cheapest(compute_costs, mask)
+            return _Selection.local(slot, "no other decode worker is available")
+        local = cheapest(compute_costs, decode_mask)
+        if mode == "never" or not num_prefills:
+            return _Selection.local(local)
+        if prompt_logprobs:
+            return _Selection.local(local, "its logprobs are wanted")
+
+        prefills = [cheapest(compute_costs, prefill_mask)]
+        if mode == "auto":
+            reason = cost.local_prefill_reason(local, prefills[0])
+            if reason:
+                return _Selection.local(local, reason)
+        for _ in range(min(_MAX_FALLBACK_PREFILLS, num_prefills - 1)):
+            prefill_mask[prefills[-1]] = False
+            prefills.append(cheapest(compute_costs, prefill_mask))
+        decode = cheapest(receive_costs, decode_mask)
+        needs_transfer = cost.cached[decode] < cost.num_tokens
+        return _Selection(decode, prefills[0] if needs_transfer else decode, prefills)
+
+    def _explain(self, cost: CostEstimate, selection: _Selection, hints: RoutingHints) -> str:
+        """Put a decision into one sentence."""
+        load = self._load
+        slot = selection.compute
+        best = int(cost.cached.argmax())
+        hit = int(cost.local_hit[slot])
+        verb = "will have" if hit > cost.cached[slot] else "has"
+        text = f"{load.peers[slot].name} {verb} {hit:,} of {cost.num_tokens + 1:,} tokens cached"
+        if hints.source:
+            text += f", pulls {hints.source.position - hit:,} more from {hints.source.peer.name},"
+        elif cost.cached[best] > hit:
+            text += f", where {load.peers[best].name} has {int(cost.cached[best]):,},"
+        text += f" and has {int(load.queued_tokens[slot]):,} queued"
+
+        decode = selection.decode
+        if selection.local_reason:
+            text += f"; it computes the prompt itself because {selection.local_reason}"
+        elif slot != decode:
+            text += f"; {load.peers[decode].name} has {int(cost.cached[decode]):,} cached"
+            text += f" and {int(load.num_running[decode]):,} running"
+        elif selection.prefills:
+            prefill = load.peers[selection.prefills[0]]
+            text += f"; it lacks nothing that {prefill.name} could hand over"
         return f"{text} (policy {self._settings.policy})."
 
 
-def _overlap(chain: KeyChain, ahead: _Prompt) -> int:
-    """How much of a prompt the worker will have from one ahead of it, which it waits for."""
-    mine, theirs, end = chain.keys, ahead.chain.keys, ahead.length - 1
-    if end < len(chain) and chain.key(end) == ahead.chain.key(end):
+def _pending_hit_length(chain: KeyChain, earlier: _QueuedPrompt) -> int:
+    """Return how many of a prompt's tokens a worker will have cached once `earlier` is computed."""
+    keys = chain.keys
+    earlier_keys = earlier.chain.keys
+    end = earlier.length - 1
+    if end < len(chain) and chain.key(end) == earlier.chain.key(end):
         return end
     depths = range(1, min(len(chain) - 1, end) // chain.unit + 1)
-    return chain.unit * bisect.bisect(depths, False, key=lambda i: mine[i] != theirs[i])
+    num_common = bisect.bisect(depths, False, key=lambda depth: keys[depth] != earlier_keys[depth])
+    return num_common * chain.unit

@@ -1,7 +1,8 @@
-"""Which workers can resume which prefixes, as told by their cache events.
+"""The router's index of which workers can resume which prefixes, built from their cache events.
 
-Workers are numbered, and a set of them is the bits of an int. Whoever has a key has every unit
-before it, so the sets only shrink along a prompt, and a binary search finds where.
+Prefixes are keyed in units of a fixed number of tokens. A prefix's depth is its number of units.
+Workers are numbered, and a set of workers is a bit mask in an int. A worker that has a key also has
+every unit before it. So the sets only shrink along a prompt, and a binary search finds where.
 """
 
 from __future__ import annotations
@@ -15,168 +16,215 @@ from itertools import compress
 from ...cache.keys import KeyChain
 from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport, Key, Tier
 
-# A lookup ends after so many units at which someone may resume. Whoever has less has nothing.
-_MOST_STOPS = 10
+# A lookup visits at most this many depths. A worker with a shorter hit counts as having none.
+_MAX_LOOKUP_DEPTHS = 10
 
-_Lookup = Callable[[Key], int]
-Levels = list[tuple[int, int]]  # (position, the workers that get exactly so far), longest first
+_HolderLookup = Callable[[Key], int]  # returns the mask of the workers that have a key
+# (length, the mask of the workers whose cache hit has exactly that length), longest first
+Hits = list[tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True)
 class IndexMatch:
-    resumable: Levels
-    on_device: Levels  # what is resumable without the host tier
-    shared: int  # the longest prefix of which anyone has the growing groups, resumable or not
+    """The cache hits of one prompt on all workers."""
+
+    resumable: Hits
+    on_device: Hits  # the hits without the host tier
+    # The longest prefix whose full groups some worker has, even with no saved state to resume from.
+    num_shared: int
 
 
-class _Holders:
-    """Sets of workers by key, in each tier."""
+class _KeyHolders:
+    """The workers that hold each key, in each tier."""
 
     def __init__(self) -> None:
-        self._tiers: dict[Tier, dict[Key, int]] = {"device": {}, "host": {}}
-        # Not sets, which the garbage collector would walk through, key by key.
-        self._held: defaultdict[tuple[int, Tier], dict[Key, None]] = defaultdict(dict)
+        self._masks: dict[Tier, dict[Key, int]] = {"device": {}, "host": {}}
+        # By worker and tier. The values are dicts because the garbage collector would walk through
+        # sets key by key.
+        self._keys: defaultdict[tuple[int, Tier], dict[Key, None]] = defaultdict(dict)
 
     def __len__(self) -> int:
-        return sum(map(len, self._held.values()))
+        return sum(map(len, self._keys.values()))
 
     @property
     def uses_host(self) -> bool:
-        return bool(self._tiers["host"])
+        return bool(self._masks["host"])
 
     def on_device(self, key: Key) -> int:
-        return self._tiers["device"].get(key, 0)
+        return self._masks["device"].get(key, 0)
 
-    def anywhere(self, key: Key) -> int:
-        return self._tiers["device"].get(key, 0) | self._tiers["host"].get(key, 0)
+    def in_any_tier(self, key: Key) -> int:
+        return self._masks["device"].get(key, 0) | self._masks["host"].get(key, 0)
 
-    def held(self, worker: int, tier: Tier) -> list[Key]:
-        return list(self._held[worker, tier])
+    def keys_of(self, worker: int, tier: Tier) -> list[Key]:
+        return list(self._keys[worker, tier])
 
     def add(self, worker: int, tier: Tier, keys: Sequence[Key]) -> None:
-        holders, bit = self._tiers[tier], 1 << worker
-        self._held[worker, tier].update(dict.fromkeys(keys))
+        masks = self._masks[tier]
+        bit = 1 << worker
+        self._keys[worker, tier].update(dict.fromkeys(keys))
         for key in keys:
-            # Most keys have one holder. They share one int, which is 160 bytes for worker 1,000.
-            holders[key] = holders[key] | bit if key in holders else bit
+            # Most keys have one holder. They share one int object: 160 bytes for worker 1,000.
+            masks[key] = masks[key] | bit if key in masks else bit
 
     def remove(self, worker: int, tier: Tier, keys: Iterable[Key]) -> None:
-        holders, held, bit = self._tiers[tier], self._held[worker, tier], 1 << worker
+        masks = self._masks[tier]
+        held = self._keys[worker, tier]
+        bit = 1 << worker
         for key in held.keys() & keys:
             del held[key]
-            if holders[key] == bit:
-                del holders[key]
+            if masks[key] == bit:
+                del masks[key]
             else:
-                holders[key] ^= bit
+                masks[key] ^= bit
 
 
 class PrefixIndex:
-    """Holds one entry for each key that a worker has now, so the caches bound its size."""
+    """Maps cache keys to workers. It holds only keys that are cached now, which bounds its size.
+
+    A worker with only full groups can resume after any whole unit. Every other resume point is
+    indexed as an "end": a saved state or, with only full groups, a short last unit. An end is
+    found through its anchor, which is the last whole unit at or before it.
+    """
 
     def __init__(self, unit: int) -> None:
         self._unit = unit
-        self._units = _Holders()  # whole units of the groups that grow
-        # An end is a place to resume that units do not imply: a checkpoint or, where every group
-        # grows, a short last unit. It is found by way of the whole unit that it hangs from.
-        self._ends = _Holders()
-        self._places: dict[Key, tuple[Key, int]] = {}  # by end: that unit, and its own position
-        self._positions: dict[Key, Counter[int]] = {}  # by unit: where its ends are
-        self._checkpointed: dict[int, frozenset[int]] = {}  # by worker: groups that do not grow
-        self._dense = 0  # the workers that have no such groups
+        self._units = _KeyHolders()  # whole units of the full groups
+        self._ends = _KeyHolders()
+        self._anchors: dict[Key, tuple[Key, int]] = {}  # by end: its anchor and its own position
+        self._end_positions: dict[Key, Counter[int]] = {}  # by anchor
+        self._stateful_groups: dict[int, frozenset[int]] = {}  # by worker
+        self._stateless_workers = 0  # the mask of the workers that have only full groups
 
     def __len__(self) -> int:
         return len(self._units) + len(self._ends)
 
     def add(self, worker: int, groups: Sequence[GroupReport]) -> None:
-        bounded = frozenset(place for place, group in enumerate(groups) if group.reach != "full")
-        self._checkpointed[worker] = bounded
-        if not bounded:
-            self._dense |= 1 << worker
+        stateful = frozenset(index for index, group in enumerate(groups) if group.reach != "full")
+        self._stateful_groups[worker] = stateful
+        if not stateful:
+            self._stateless_workers |= 1 << worker
 
     def remove(self, worker: int) -> None:
         self._clear(worker)
-        del self._checkpointed[worker]
-        self._dense &= ~(1 << worker)
+        del self._stateful_groups[worker]
+        self._stateless_workers &= ~(1 << worker)
 
     def apply(self, worker: int, event: CacheEvent) -> None:
         if isinstance(event, BlockStored):
-            self._store(worker, event)
+            self._apply_stored(worker, event)
         elif isinstance(event, BlockRemoved):
-            checkpoint = self._is_checkpoint(worker, event)
-            if not checkpoint:
-                self._units.remove(worker, event.tier, event.keys)
-            if checkpoint or not self._checkpointed[worker]:
-                self._remove_ends(worker, event.tier, event.keys)
+            self._apply_removed(worker, event)
         else:
             self._clear(worker)
 
-    def match(self, chain: KeyChain, among: int) -> IndexMatch:
-        """How far each of some workers can resume a prompt, short of its last token."""
-        units, ends = self._units, self._ends
-        near, shared = self._levels(chain, among, units.on_device, ends.on_device)
-        if not (units.uses_host or ends.uses_host):
-            return IndexMatch(near, near, shared)
-        resumable, shared = self._levels(chain, among, units.anywhere, ends.anywhere)
-        return IndexMatch(resumable, near, shared)
+    def match(self, chain: KeyChain, workers: int) -> IndexMatch:
+        """Find a prompt's cache hit on each worker in a mask. No hit includes the last token."""
+        units = self._units
+        ends = self._ends
+        on_device, num_shared = self._find_hits(chain, workers, units.on_device, ends.on_device)
+        resumable = on_device
+        if units.uses_host or ends.uses_host:
+            resumable, num_shared = self._find_hits(
+                chain, workers, units.in_any_tier, ends.in_any_tier
+            )
+        return IndexMatch(resumable, on_device, num_shared)
 
-    def _levels(
-        self, chain: KeyChain, left: int, units: _Lookup, ends: _Lookup
-    ) -> tuple[Levels, int]:
-        """Walks down from the deepest unit that anyone has, and settles workers on the way."""
-        keys, length, unit = chain.keys, len(chain), self._unit
-        levels: Levels = []
-        depth, shared = (length - 1) // unit, 0
-        for _ in range(_MOST_STOPS):
-            depth = _deepest(keys, depth, units, left)
-            holders, shared = units(keys[depth]) if depth else left, shared or depth * unit
-            positions = sorted(self._positions.get(keys[depth], ()), reverse=True)
-            found = [(end, ends(chain.key(end))) for end in positions if end < length]
-            for position, workers in (*found, (depth * unit, self._dense)):
-                if position and (workers := workers & holders & left):
-                    levels.append((position, workers))
-                    left ^= workers
-            if not (left and depth):
+    def _find_hits(
+        self, chain: KeyChain, workers: int, unit_holders: _HolderLookup, end_holders: _HolderLookup
+    ) -> tuple[Hits, int]:
+        """Return the hits and the longest shared prefix.
+
+        This walks back from the deepest unit that any worker has. Each worker gets the first resume
+        point that it holds.
+        """
+        keys = chain.keys
+        length = len(chain)
+        hits: Hits = []
+        num_shared = 0
+        unmatched = workers
+        depth = (length - 1) // self._unit
+        for _ in range(_MAX_LOOKUP_DEPTHS):
+            depth = _find_deepest(keys, depth, unit_holders, unmatched)
+            holders = unit_holders(keys[depth]) if depth else unmatched
+            if not num_shared:
+                num_shared = depth * self._unit
+
+            positions = sorted(self._end_positions.get(keys[depth], ()), reverse=True)
+            resume_points = [
+                (end, end_holders(chain.key(end))) for end in positions if end < length
+            ]
+            resume_points.append((depth * self._unit, self._stateless_workers))
+            for position, can_resume in resume_points:
+                matched = can_resume & holders & unmatched
+                if position and matched:
+                    hits.append((position, matched))
+                    unmatched ^= matched
+
+            if not unmatched or not depth:
                 break
             depth -= 1
-            if holders & left:  # some have this unit but no checkpoint: try the next that has any
-                down = range(depth, _deepest(keys, depth, units, left & self._dense), -1)
-                marked = map(self._positions.__contains__, map(keys.__getitem__, down))
-                depth = next(compress(down, marked), down.stop)
-        return levels, shared
+            if holders & unmatched:
+                # Some workers have this unit but no saved state. Skip back to the next anchor, but
+                # not past the hit of a worker that needs no saved state.
+                stateless = unmatched & self._stateless_workers
+                min_depth = _find_deepest(keys, depth, unit_holders, stateless)
+                depth = self._find_anchor(keys, depth, min_depth)
+        return hits, num_shared
 
-    def _is_checkpoint(self, worker: int, event: BlockStored | BlockRemoved) -> bool:
-        return not self._checkpointed[worker].isdisjoint(event.groups)
+    def _find_anchor(self, keys: Sequence[Key], max_depth: int, min_depth: int) -> int:
+        """Return the greatest depth in a range whose unit anchors an end, or else `min_depth`."""
+        depths = range(max_depth, min_depth, -1)
+        # map() and compress() keep this scan of a long prompt out of the interpreter.
+        is_anchor = map(self._end_positions.__contains__, map(keys.__getitem__, depths))
+        return next(compress(depths, is_anchor), min_depth)
 
-    def _store(self, worker: int, event: BlockStored) -> None:
-        checkpoint, short = self._is_checkpoint(worker, event), event.stop % self._unit
-        if not checkpoint:
-            self._units.add(worker, event.tier, event.keys[:-1] if short else event.keys)
-        if checkpoint or (short and not self._checkpointed[worker]):
-            *_, before, end = event.parent, *event.keys
+    def _is_saved_state(self, worker: int, event: BlockStored | BlockRemoved) -> bool:
+        return not self._stateful_groups[worker].isdisjoint(event.groups)
+
+    def _apply_stored(self, worker: int, event: BlockStored) -> None:
+        is_saved_state = self._is_saved_state(worker, event)
+        last_is_short = event.stop % self._unit != 0
+        if not is_saved_state:
+            self._units.add(worker, event.tier, event.keys[:-1] if last_is_short else event.keys)
+        if is_saved_state or (last_is_short and not self._stateful_groups[worker]):
+            *_, previous, end = event.parent, *event.keys
             self._ends.add(worker, event.tier, [end])
-            if end not in self._places:
-                unit = before if short else end
-                self._places[end] = unit, event.stop
-                self._positions.setdefault(unit, Counter())[event.stop] += 1
+            if end not in self._anchors:
+                anchor = previous if last_is_short else end
+                self._anchors[end] = (anchor, event.stop)
+                self._end_positions.setdefault(anchor, Counter())[event.stop] += 1
+
+    def _apply_removed(self, worker: int, event: BlockRemoved) -> None:
+        is_saved_state = self._is_saved_state(worker, event)
+        if not is_saved_state:
+            self._units.remove(worker, event.tier, event.keys)
+        if is_saved_state or not self._stateful_groups[worker]:
+            self._remove_ends(worker, event.tier, event.keys)
 
     def _remove_ends(self, worker: int, tier: Tier, keys: list[Key]) -> None:
-        ends = self._places.keys() & keys
+        ends = self._anchors.keys() & keys
         self._ends.remove(worker, tier, ends)
         for end in ends:
-            if not self._ends.anywhere(end):
-                unit, position = self._places.pop(end)
-                self._positions[unit] -= Counter([position])
-                if not self._positions[unit]:
-                    del self._positions[unit]
+            if not self._ends.in_any_tier(end):
+                anchor, position = self._anchors.pop(end)
+                self._end_positions[anchor] -= Counter([position])
+                if not self._end_positions[anchor]:
+                    del self._end_positions[anchor]
 
     def _clear(self, worker: int) -> None:
         for tier in ("device", "host"):
-            self._units.remove(worker, tier, self._units.held(worker, tier))
-            self._remove_ends(worker, tier, self._ends.held(worker, tier))
+            self._units.remove(worker, tier, self._units.keys_of(worker, tier))
+            self._remove_ends(worker, tier, self._ends.keys_of(worker, tier))
 
 
-def _deepest(keys: Sequence[Key], limit: int, holders: _Lookup, workers: int) -> int:
-    """The most units, up to a limit, that one of these workers has."""
-    if not workers or holders(keys[limit]) & workers:
-        return limit if workers else 0
-    return bisect.bisect(keys, False, 1, max(limit, 1), key=lambda k: not holders(k) & workers) - 1
+def _find_deepest(keys: Sequence[Key], max_depth: int, holders: _HolderLookup, workers: int) -> int:
+    """Return the greatest depth, up to `max_depth`, that any of these workers has cached."""
+    if not workers:
+        return 0
+    if holders(keys[max_depth]) & workers:
+        return max_depth
+    first_miss = bisect.bisect(
+        keys, False, lo=1, hi=max(max_depth, 1), key=lambda key: not holders(key) & workers
+    )
+    return first_miss - 1

@@ -1,8 +1,10 @@
-"""Learns which kinds of prompt are asked for again, so that caches can keep those longer.
+"""Learns which classes of prompt are reused, so that the caches can keep those longer.
 
-A prompt's kind is how often its longest known prefix has been asked for, and how much it adds.
-Nothing is assumed of any kind: until their records differ, all are worth 0, which is plain LRU.
-Time is counted in turnovers: in one, as many new tokens arrive as all the caches hold.
+A prompt's class is set by how often its longest known prefix has been requested, and by how many
+tokens it adds. No class is favoured in advance: until their records differ, all have a retention
+priority of 0, which is plain LRU.
+
+Time is counted in turnovers. In one turnover, as many new tokens arrive as all the caches hold.
 """
 
 from __future__ import annotations
@@ -19,148 +21,212 @@ from ...cache.keys import KeyChain
 from ...core.messages import Key
 from .load import Column
 
-_MEMORY = 3.0  # turnovers, after which a prefix counts as never asked for again
-_PERIOD = 0.125  # in turnovers. What returns sooner is found anyway, and teaches nothing
-_FADING = 0.98  # of old evidence, with each period
-_PRIOR = 8.0  # every kind starts with so many returns, at the average rate
-# The units whose keys are remembered: each of the first sixteen, then eight per doubling.
+_HORIZON = 3.0  # in turnovers. A prefix that is not reused by then counts as never reused
+_PERIOD = 0.125  # in turnovers. A sooner reuse hits under any policy, so it teaches nothing
+_DECAY = 0.98  # of old evidence, in each period
+_PRIOR_REUSES = 8.0  # every class starts with this many reuses, at the average rate
+_AGE_CORRECTION = 1.5  # reuses beyond the horizon are not seen, so the measured mean age is too low
+_MIN_HOT_REQUESTS = 16  # with fewer, a prefix's share of the requests means little
+
+# The depths, in units, at which a prompt's keys are sampled: 1 to 16, then eight per doubling.
 _DEPTHS = [*range(1, 8), *(eighths << power for power in range(24) for eighths in range(8, 16))]
-_HOT_COUNT = 16  # before which a share of the requests means little
-_COUNTS = (2, 5, 32)  # where one kind ends and the next begins
-_SIZES = (1024, 4096, 16384)
-_KINDS = (len(_COUNTS) + 1) * (len(_SIZES) + 1)
-_BOLDNESS = 1.5  # returns that come after `_MEMORY` are not seen, so their mean age is too low
+
+# The boundaries between classes.
+_REQUEST_COUNT_BOUNDS = (2, 5, 32)
+_NEW_TOKEN_BOUNDS = (1024, 4096, 16384)
+_NUM_SIZE_BINS = len(_NEW_TOKEN_BOUNDS) + 1
+_NUM_CLASSES = (len(_REQUEST_COUNT_BOUNDS) + 1) * _NUM_SIZE_BINS
+
+
+def _zeros_by_class() -> Column:
+    return np.zeros(_NUM_CLASSES)
 
 
 @dataclass(slots=True)
 class _Cohort:
-    """The prompts of one period, by kind. One whose tokens half came back counts as a half."""
+    """The prompts of one period, counted by class. Reuse of half a prompt counts as a half."""
 
-    began: float
-    away: Column = field(default_factory=lambda: np.zeros(_KINDS))
-    returned: Column = field(default_factory=lambda: np.zeros(_KINDS))  # in the current period
+    started_at: float
+    not_reused: Column = field(default_factory=_zeros_by_class)
+    reused: Column = field(default_factory=_zeros_by_class)  # in the current period
 
 
-class _Visit(NamedTuple):
-    """One prompt. The lists have an item for each of the first `_DEPTHS`."""
+class _PromptRecord(NamedTuple):
+    """One placed prompt. Each list has an item for each of the `_DEPTHS` that it reaches."""
 
-    ticket: int
+    route_id: int
     time: float
-    kind: int
+    prompt_class: int
     cohort: _Cohort
     keys: list[Key]
-    counts: list[int]  # how often each has been asked for
-    firsts: list[int]  # the ticket of the first time
+    request_counts: list[int]  # how often each key has been requested
+    first_route_ids: list[int]  # the first request for each key
 
 
 class ReusePrediction(NamedTuple):
-    """What is remembered of a prompt."""
+    """What earlier prompts suggest about a new one."""
 
-    retention_priority: float  # see Ranking.use
-    kind: int
-    hot: int  # the longest prefix that is asked for too often for one worker to keep it alone
-    ticket: int  # of the last request that shared the longest known prefix, or 0
+    retention_priority: float  # see EvictionQueue.use
+    prompt_class: int
+    hot_length: int  # the longest prefix that gets more than one worker's share of all requests
+    last_route_id: int  # of the latest request with the longest known prefix, or 0
 
 
 class ReusePredictor:
-    """Remembers a few keys of each prompt for `_MEMORY` turnovers, so the caches bound its size."""
+    """Predicts reuse from a sample of each recent prompt's keys.
+
+    A prompt is forgotten after `_HORIZON` turnovers, so the caches' size bounds the memory used.
+    """
 
     def __init__(self) -> None:
         self._now = 0.0
-        self._seen: dict[Key, _Visit] = {}  # the last
-        self._visits: OrderedDict[int, _Visit] = OrderedDict()  # by ticket: those in `_seen`
-        self._ticket = 0
+        self._latest: dict[Key, _PromptRecord] = {}  # the latest prompt with each key
+        self._records: OrderedDict[int, _PromptRecord] = OrderedDict()  # the same, by route id
+        self._last_route_id = 0
         self._cohorts = deque([_Cohort(0.0)])
-        # Returns by kind: those that came, and those that would have at the rate of their cohort.
-        self._observed, self._expected, self._worth = np.zeros((3, _KINDS))
-        self._ages = 0.0  # summed over all returns
-        self._claimed = self._proved = 0.0  # how bold past forecasts were, and how right
+        self._priorities = _zeros_by_class()
+        # The sums below decay with each period.
+        self._observed = _zeros_by_class()  # reuses
+        self._expected = _zeros_by_class()  # reuses, had each class had its cohort's rate
+        self._total_age = 0.0  # of all reuses
+        # The two sums of a least-squares fit of outcomes to past forecasts.
+        self._forecast_variance = 0.0
+        self._forecast_covariance = 0.0
 
     def __len__(self) -> int:
-        return len(self._seen)
+        return len(self._latest)
 
-    def recall(self, chain: KeyChain, shared: int, workers: int) -> ReusePrediction:
-        """`shared` is how many of its tokens some cache has."""
-        count, ticket, known, hot = 0, 0, 0, 0
-        for i, visit in enumerate(self._earlier(_sample(chain))):
-            count, ticket, known = visit.counts[i], visit.ticket, _DEPTHS[i] * chain.unit
-            if count >= _HOT_COUNT and count * workers > self._ticket - visit.firsts[i]:
-                hot = known
-        if hot and hot == known:  # and so is the rest, up to the next key that would be remembered
-            hot = max(hot, shared)
-        size = bisect.bisect(_SIZES, len(chain) - max(known, shared))
-        kind = bisect.bisect(_COUNTS, count) * (len(_SIZES) + 1) + size
-        return ReusePrediction(float(self._worth[kind]), kind, hot, ticket)
+    def predict(self, chain: KeyChain, num_shared: int, num_workers: int) -> ReusePrediction:
+        """Classify a prompt, of which some cache has the first `num_shared` tokens."""
+        num_requests = 0
+        last_route_id = 0
+        known_length = 0
+        hot_length = 0
+        for index, record in enumerate(self._find_records(_sample_keys(chain))):
+            num_requests = record.request_counts[index]
+            last_route_id = record.route_id
+            known_length = _DEPTHS[index] * chain.unit
+            if num_requests >= _MIN_HOT_REQUESTS:
+                num_placed_since = self._last_route_id - record.first_route_ids[index]
+                if num_requests * num_workers > num_placed_since:
+                    hot_length = known_length
+        if hot_length and hot_length == known_length:
+            # The cached tokens between this sampled key and the next are hot too.
+            hot_length = max(hot_length, num_shared)
 
-    def note(self, chain: KeyChain, kind: int, ticket: int, turnovers: float) -> None:
-        """Remember a prompt, whose new tokens amount to so many turnovers."""
-        keys, cohort = _sample(chain), self._cohorts[-1]
-        counts, firsts, known = [1] * len(keys), [ticket] * len(keys), 0
-        for _, run in itertools.groupby(self._earlier(keys), id):
-            before, *rest = run
-            start, known = known, known + 1 + len(rest)
-            counts[start:known] = [count + 1 for count in before.counts[start:known]]
-            firsts[start:known] = before.firsts[start:known]
-            units = _DEPTHS[known - 1] - (_DEPTHS[start - 1] if start else 0)
-            share = units / _DEPTHS[len(before.keys) - 1]
-            before.cohort.away[before.kind] -= share
-            before.cohort.returned[before.kind] += share
-            if known == len(before.keys):
-                del self._visits[before.ticket]
+        num_new_tokens = len(chain) - max(known_length, num_shared)
+        size_bin = bisect.bisect(_NEW_TOKEN_BOUNDS, num_new_tokens)
+        count_bin = bisect.bisect(_REQUEST_COUNT_BOUNDS, num_requests)
+        prompt_class = count_bin * _NUM_SIZE_BINS + size_bin
+        priority = float(self._priorities[prompt_class])
+        return ReusePrediction(priority, prompt_class, hot_length, last_route_id)
+
+    def record(self, chain: KeyChain, prompt_class: int, route_id: int, turnovers: float) -> None:
+        """Remember a placed prompt, and advance time by the `turnovers` of its new tokens."""
+        keys = _sample_keys(chain)
+        cohort = self._cohorts[-1]
         if keys:
-            cohort.away[kind] += 1
-            self._visits[ticket] = _Visit(ticket, self._now, kind, cohort, keys, counts, firsts)
-            self._seen.update(dict.fromkeys(keys, self._visits[ticket]))
-        self._ticket, self._now = ticket, self._now + turnovers
-        self._forget()
-        if self._now - cohort.began >= _PERIOD:
-            self._learn()
+            record = _PromptRecord(
+                route_id=route_id,
+                time=self._now,
+                prompt_class=prompt_class,
+                cohort=cohort,
+                keys=keys,
+                request_counts=[1] * len(keys),
+                first_route_ids=[route_id] * len(keys),
+            )
+            self._count_reuse(record)
+            cohort.not_reused[prompt_class] += 1
+            self._records[route_id] = record
+            self._latest.update(dict.fromkeys(keys, record))
+        self._last_route_id = route_id
+        self._now += turnovers
+        self._forget_old_records()
+        if self._now - cohort.started_at >= _PERIOD:
+            self._update_priorities(*self._end_period())
 
-    def _earlier(self, keys: list[Key]) -> list[_Visit]:
-        """The last visit to each key, as far as there is one."""
-        return list(filter(None, map(self._seen.get, keys)))
+    def _find_records(self, keys: list[Key]) -> list[_PromptRecord]:
+        """Return the latest record of each key, for as many leading keys as have one."""
+        return list(filter(None, map(self._latest.get, keys)))
 
-    def _forget(self) -> None:
-        while self._visits and next(iter(self._visits.values())).time < self._now - _MEMORY:
-            _, visit = self._visits.popitem(last=False)
-            for key in visit.keys:
-                if self._seen[key] is visit:
-                    del self._seen[key]
+    def _count_reuse(self, record: _PromptRecord) -> None:
+        """Credit the earlier prompts that a new one reuses, and carry their counts over to it."""
+        start = 0
+        for _, run in itertools.groupby(self._find_records(record.keys), id):
+            earlier, *others = run  # consecutive keys with the same latest prompt
+            stop = start + 1 + len(others)
+            counts = earlier.request_counts[start:stop]
+            record.request_counts[start:stop] = [count + 1 for count in counts]
+            record.first_route_ids[start:stop] = earlier.first_route_ids[start:stop]
 
-    def _learn(self) -> None:
-        """Compare each kind's rate of return with that of other prompts of the same age.
+            start_depth = _DEPTHS[start - 1] if start else 0
+            reused_share = (_DEPTHS[stop - 1] - start_depth) / _DEPTHS[len(earlier.keys) - 1]
+            earlier.cohort.not_reused[earlier.prompt_class] -= reused_share
+            earlier.cohort.reused[earlier.prompt_class] += reused_share
+            if stop == len(earlier.keys):  # the new record takes over all its keys
+                del self._records[earlier.route_id]
+            start = stop
 
-        If returns die away with a mean age of t, a kind with e times the rate is as promising as
-        the average when it is t older. So worth is t times the log of the ratio, scaled down by
-        as much as earlier ratios have proved too bold.
+    def _forget_old_records(self) -> None:
+        cutoff = self._now - _HORIZON
+        while self._records and next(iter(self._records.values())).time < cutoff:
+            _, record = self._records.popitem(last=False)
+            for key in record.keys:
+                if self._latest[key] is record:
+                    del self._latest[key]
+
+    def _end_period(self) -> tuple[Column, Column, float]:
+        """Start a new cohort, and return the evidence of the period that has ended.
+
+        That is each class's reuses, the reuses expected of it at the rate of all prompts of the
+        same age, and the sum of the reuses' ages.
         """
-        cohorts, (observed, expected), ages = self._cohorts, np.zeros((2, _KINDS)), 0.0
+        cohorts = self._cohorts
+        observed = _zeros_by_class()
+        expected = _zeros_by_class()
+        total_age = 0.0
         for cohort in cohorts:
-            age = cohorts[-1].began - cohort.began
-            if (returns := cohort.returned.sum()) and age:
-                exposed = cohort.away + cohort.returned
-                observed += cohort.returned
-                expected += exposed * returns / exposed.sum()
-                ages += returns * age
-            cohort.returned[:] = 0
+            age = cohorts[-1].started_at - cohort.started_at
+            num_reuses = cohort.reused.sum()
+            if num_reuses and age:
+                candidates = cohort.not_reused + cohort.reused
+                observed += cohort.reused
+                expected += candidates * num_reuses / candidates.sum()
+                total_age += num_reuses * age
+            cohort.reused[:] = 0
         cohorts.append(_Cohort(self._now))
-        while cohorts[0].began < self._now - _MEMORY:
+        while cohorts[0].started_at < self._now - _HORIZON:
             cohorts.popleft()
+        return observed, expected, total_age
 
-        forecast = self._ratios() - 1
-        self._claimed = _FADING * self._claimed + forecast**2 @ expected
-        self._proved = _FADING * self._proved + forecast @ (observed - expected)
-        self._observed = _FADING * self._observed + observed
-        self._expected = _FADING * self._expected + expected
-        self._ages = _FADING * self._ages + ages
-        trust = np.clip((self._proved + _PRIOR) / (self._claimed + _PRIOR), 0, 1)
-        age = self._ages / (self._observed.sum() + _PRIOR)
-        self._worth = np.clip(_BOLDNESS * trust * age * np.log(self._ratios()), -1, _MEMORY)
+    def _update_priorities(self, observed: Column, expected: Column, total_age: float) -> None:
+        """Add one period's evidence, and recompute each class's retention priority.
 
-    def _ratios(self) -> Column:
-        return (self._observed + _PRIOR) / (self._expected + _PRIOR)
+        If reuse dies away exponentially with a mean age of t, a class with e times the average rate
+        is as likely to be reused as an average prompt that is t younger. So the priority is t times
+        the log of the rate ratio, scaled down by as much as earlier ratios have overshot.
+        """
+        forecast = self._rate_ratios() - 1
+        surplus = observed - expected
+        self._forecast_variance = _DECAY * self._forecast_variance + forecast**2 @ expected
+        self._forecast_covariance = _DECAY * self._forecast_covariance + forecast @ surplus
+        self._observed = _DECAY * self._observed + observed
+        self._expected = _DECAY * self._expected + expected
+        self._total_age = _DECAY * self._total_age + total_age
+
+        covariance = self._forecast_covariance + _PRIOR_REUSES
+        variance = self._forecast_variance + _PRIOR_REUSES
+        trust = np.clip(covariance / variance, 0, 1)
+        mean_age = self._total_age / (self._observed.sum() + _PRIOR_REUSES)
+        priorities = _AGE_CORRECTION * trust * mean_age * np.log(self._rate_ratios())
+        self._priorities = np.clip(priorities, -1, _HORIZON)
+
+    def _rate_ratios(self) -> Column:
+        """Return each class's rate of reuse over the average rate."""
+        return (self._observed + _PRIOR_REUSES) / (self._expected + _PRIOR_REUSES)
 
 
-def _sample(chain: KeyChain) -> list[Key]:
+def _sample_keys(chain: KeyChain) -> list[Key]:
     keys = chain.keys
-    return [keys[depth] for depth in _DEPTHS[: bisect.bisect_left(_DEPTHS, len(keys))]]
+    num_depths = bisect.bisect_left(_DEPTHS, len(keys))
+    return [keys[depth] for depth in _DEPTHS[:num_depths]]

@@ -28,7 +28,7 @@ _Reply = TypeVar("_Reply")
 
 
 class ClusterAdmin(Protocol):
-    """Whoever starts and stops workers. It gets one call at a time.
+    """The supervisor's side of the Admin service: it starts and stops workers, one call at a time.
 
     Each call drains, detaches and attaches workers through the RouterServer, and returns when it
     is done. It raises ConfigError if it refuses, and DeploymentError if it fails.
@@ -37,19 +37,22 @@ class ClusterAdmin(Protocol):
     async def scale(self, role: Role, replicas: int) -> None: ...
 
     async def switch(self, name: str, role: Role) -> str:
-        """Returns the worker's new name."""
+        """Give a worker another role, and return its new name."""
         ...
 
     async def stop_worker(self, name: str) -> None:
-        """For good: it is not started again."""
+        """Stop a worker for good, so that it is not restarted."""
         ...
 
 
 class AdminRpc(AdminServicer):
+    """Implements kvspan.v1.Admin, which proto/admin.proto defines."""
+
     def __init__(self, dispatcher: Dispatcher, cluster: ClusterAdmin | None) -> None:
-        self._dispatcher, self._roster = dispatcher, dispatcher.registry
-        self._given_cluster = cluster
-        self._one_at_a_time = asyncio.Lock()
+        self._dispatcher = dispatcher
+        self._registry = dispatcher.registry
+        self._optional_cluster = cluster
+        self._lock = asyncio.Lock()
         self._operations: set[asyncio.Task[object]] = set()
 
     async def Drain(self, request: pb.DrainRequest, context: _Context) -> pb.DrainReply:
@@ -59,99 +62,108 @@ class AdminRpc(AdminServicer):
                 raise ConfigError(f"seconds: must be from 0 to {_MAX_DRAIN_SECONDS}")
             cluster = self._cluster if request.stop else None
             if cluster:
-                self._keep_a_decode_worker(self._roster.get(request.worker).peer)
-            answers = await self._dispatcher.drain(request.worker, seconds)
+                self._check_not_last_decode(self._registry.get(request.worker).peer)
+            num_answers = await self._dispatcher.drain(request.worker, seconds)
             log.info("Drained %s", request.worker)
             if cluster:
                 await cluster.stop_worker(request.worker)
-            return pb.DrainReply(answers=answers)
+            return pb.DrainReply(answers=num_answers)
 
-        return await self._operate(drain, context)
+        return await self._run_operation(drain, context)
 
     async def Restore(self, request: pb.RestoreRequest, context: _Context) -> pb.RestoreReply:
         async def restore() -> pb.RestoreReply:
-            await self._roster.restore(self._roster.get(request.worker))
+            await self._registry.restore(self._registry.get(request.worker))
             return pb.RestoreReply()
 
-        return await self._operate(restore, context)
+        return await self._run_operation(restore, context)
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleReply:
         async def scale() -> pb.ScaleReply:
-            role = _role(request.role)
-            least = 1 if role == "decode" else 0
-            if not request.HasField("replicas") or not least <= request.replicas <= _MAX_REPLICAS:
-                raise ConfigError(f"replicas: {role} takes from {least} to {_MAX_REPLICAS}")
-            # The cluster cannot tell which workers are out of rotation. Those go first.
-            own = [link for peer, link in self._roster.connections.items() if peer.role == role]
-            idle = [link.peer.name for link in own if link.state != "ready"]
-            for name in idle[: max(0, len(own) - request.replicas)]:
-                await self._cluster.stop_worker(name)
+            role = _parse_role(request.role)
+            min_replicas = 1 if role == "decode" else 0
+            in_range = min_replicas <= request.replicas <= _MAX_REPLICAS
+            if not request.HasField("replicas") or not in_range:
+                raise ConfigError(f"replicas: {role} takes from {min_replicas} to {_MAX_REPLICAS}")
+            # When scaling down, first stop the workers that are out of rotation. The cluster cannot
+            # tell which those are.
+            peers = [peer for peer in self._registry.connections if peer.role == role]
+            ready = self._registry.ready
+            out_of_rotation = [peer for peer in peers if peer not in ready]
+            num_surplus = max(0, len(peers) - request.replicas)
+            for peer in out_of_rotation[:num_surplus]:
+                await self._cluster.stop_worker(peer.name)
             await self._cluster.scale(role, request.replicas)
-            peers = sorted(self._roster.connections, key=lambda peer: peer.replica)
+            peers = sorted(self._registry.connections, key=lambda peer: peer.replica)
             return pb.ScaleReply(workers=[peer.name for peer in peers if peer.role == role])
 
-        return await self._operate(scale, context)
+        return await self._run_operation(scale, context)
 
     async def Switch(self, request: pb.SwitchRequest, context: _Context) -> pb.SwitchReply:
         async def switch() -> pb.SwitchReply:
-            peer = self._roster.get(request.worker).peer
-            role = _role(request.role or ("prefill" if peer.role == "decode" else "decode"))
+            peer = self._registry.get(request.worker).peer
+            other_role = "prefill" if peer.role == "decode" else "decode"
+            role = _parse_role(request.role or other_role)
             if role == peer.role:
                 return pb.SwitchReply(worker=peer.name)
-            self._keep_a_decode_worker(peer)
+            self._check_not_last_decode(peer)
             return pb.SwitchReply(worker=await self._cluster.switch(peer.name, role))
 
-        return await self._operate(switch, context)
+        return await self._run_operation(switch, context)
 
     async def Checkpoint(
         self, request: pb.CheckpointRequest, context: _Context
     ) -> pb.CheckpointReply:
         async def checkpoint() -> pb.CheckpointReply:
             reply = pb.CheckpointReply()
-            for name, saved in (await self._roster.save()).items():
+            for name, result in (await self._registry.save()).items():
                 reply.workers.add(
                     worker=name,
-                    files=saved.files,
-                    tokens=saved.tokens,
-                    bytes=saved.bytes,
-                    problem=saved.problem,
+                    files=result.files,
+                    tokens=result.tokens,
+                    bytes=result.bytes,
+                    problem=result.problem,
                 )
             return reply
 
-        return await self._operate(checkpoint, context)
+        return await self._run_operation(checkpoint, context)
 
     @property
     def _cluster(self) -> ClusterAdmin:
-        if self._given_cluster is None:
+        if self._optional_cluster is None:
             raise ConfigError("this router runs without a cluster, so it starts and stops nothing")
-        return self._given_cluster
+        return self._optional_cluster
 
-    def _keep_a_decode_worker(self, leaving: Peer) -> None:
-        if [peer for peer in self._roster.connections if peer.role == "decode"] == [leaving]:
+    def _check_not_last_decode(self, leaving: Peer) -> None:
+        if [peer for peer in self._registry.connections if peer.role == "decode"] == [leaving]:
             raise ConfigError(f"{leaving.name} is the last decode worker")
 
-    async def _operate(self, work: Callable[[], Awaitable[_Reply]], context: _Context) -> _Reply:
-        """A caller that hangs up must not leave an operation half done."""
+    async def _run_operation(
+        self, work: Callable[[], Awaitable[_Reply]], context: _Context
+    ) -> _Reply:
+        """Run one operation at a time, and finish it even if its caller hangs up."""
 
-        async def in_turn() -> _Reply:
-            async with self._one_at_a_time:
-                if problem := self._dispatcher.closed_reason:
-                    raise DeploymentError(problem)
+        async def run_locked() -> _Reply:
+            async with self._lock:
+                if self._dispatcher.closed_reason:
+                    raise DeploymentError(self._dispatcher.closed_reason)
                 return await work()
 
-        operation = asyncio.create_task(in_turn())
+        operation = asyncio.create_task(run_locked())
         self._operations.add(operation)
         operation.add_done_callback(self._operations.discard)
         try:
             return await asyncio.shield(operation)
         except ConfigError as error:
-            code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+            code = grpc.StatusCode.FAILED_PRECONDITION
+            details = str(error)
         except DeploymentError as error:
-            code, details = grpc.StatusCode.ABORTED, str(error)
+            code = grpc.StatusCode.ABORTED
+            details = str(error)
         await context.abort(code, details[:_MAX_DETAILS_LENGTH])
 
 
-def _role(name: str) -> Role:
+def _parse_role(name: str) -> Role:
     for role in get_args(Role):
         if name == role:
             return role

@@ -1,4 +1,4 @@
-"""What both gRPC services do with a request."""
+"""Request parsing and error handling that both client services share."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from ...core.errors import RequestError
+from ...core.errors import RequestError, Unavailable
 from ...core.options import StructuredOutput
-from ..dispatch.generation import Overloaded, Unavailable
+from ..dispatch.generation import Overloaded
 from ..service import RouterService
 
 _MAX_ID_LENGTH = 256
@@ -23,10 +23,10 @@ _MAX_DETAILS_LENGTH = 500
 
 
 @contextlib.asynccontextmanager
-async def refusals(
+async def abort_on_error(
     service: RouterService, context: grpc.aio.ServicerContext
 ) -> AsyncIterator[None]:
-    """Ends the call with the status that fits the router's error."""
+    """End the call with the matching gRPC status if the block raises a router error."""
     try:
         yield
     except (RequestError, Unavailable) as error:
@@ -39,19 +39,22 @@ async def refusals(
         await context.abort(code, str(error)[:_MAX_DETAILS_LENGTH])
 
 
-def read_id(request_id: str) -> str:
+def read_request_id(request_id: str) -> str:
+    """Check a client's request id, or make one up if it is empty."""
     if len(request_id) > _MAX_ID_LENGTH:
         raise RequestError("request_id", f"must have at most {_MAX_ID_LENGTH} characters")
     return request_id or uuid.uuid4().hex
 
 
-def read_shape(sampling: Any) -> StructuredOutput | None:
-    """From the oneof `constraint` of either service's sampling message."""
-    match field := sampling.WhichOneof("constraint"):
+def read_structured_output(sampling: Any) -> StructuredOutput | None:
+    """Read the oneof `constraint` of either service's sampling message."""
+    field = sampling.WhichOneof("constraint")
+    match field:
         case "json_schema" | "regex" | "grammar":
             return StructuredOutput(field, getattr(sampling, field), field)
         case "choice":
             refuse_unknown_fields(field, sampling.choice)
+            # The message's one repeated field has a different name in each service.
             texts = [text for _, values in sampling.choice.ListFields() for text in values]
             return StructuredOutput("choice", json.dumps(texts), field)
         case "json_object" if sampling.json_object:
@@ -60,6 +63,7 @@ def read_shape(sampling: Any) -> StructuredOutput | None:
 
 
 def refuse_unknown_fields(name: str, message: Message) -> None:
-    """They come from a newer client, which would take silence for support."""
-    if unknown := UnknownFieldSet(message):
+    """Refuse the fields of a newer client, which would otherwise assume that they were applied."""
+    unknown = UnknownFieldSet(message)
+    if unknown:
         raise RequestError(name, f"field number {unknown[0].field_number} is not supported")

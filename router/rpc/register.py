@@ -1,4 +1,4 @@
-"""The gRPC services that clients call."""
+"""Registers the gRPC services that clients call."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from .vllm import VllmEngineRpc
 
 
 def add_client_services(server: grpc.aio.Server, service: RouterService) -> list[str]:
-    """Returns their full names, for health and reflection."""
+    """Add both client services. Returns their full names, for health checks and reflection."""
     router_pb2_grpc.add_RouterServicer_to_server(RouterRpc(service), server)
     vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngineRpc(service), server)
-    files = router_pb2.DESCRIPTOR, vllm_engine_pb2.DESCRIPTOR
-    return [served.full_name for file in files for served in file.services_by_name.values()]
+    names = []
+    for file in (router_pb2.DESCRIPTOR, vllm_engine_pb2.DESCRIPTOR):
+        names += [descriptor.full_name for descriptor in file.services_by_name.values()]
+    return names

@@ -15,10 +15,12 @@ from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ChoiceDelta
 from ..intake.processor import Conversation, GenerationRequest, InputPrompt
 from ..service import RouterService
-from .common import read_id, read_shape, refusals, refuse_unknown_fields
+from .common import abort_on_error, read_request_id, read_structured_output, refuse_unknown_fields
 
 
 class RouterRpc(RouterServicer):
+    """Implements kvspan.v1.Router, which proto/router.proto defines."""
+
     def __init__(self, service: RouterService) -> None:
         self._service = service
 
@@ -26,12 +28,12 @@ class RouterRpc(RouterServicer):
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
         # When the client hangs up, gRPC cancels this task, which leaves the `with` block.
-        async with refusals(self._service, context):
-            job = await self._service.processor.process(_read_request(request))
-            with self._service.dispatcher.run(job) as generation:
+        async with abort_on_error(self._service, context):
+            processed = await self._service.processor.process(_read_request(request))
+            with self._service.dispatcher.run(processed) as generation:
                 async for deltas in generation.deltas():
                     for delta in deltas:
-                        await context.write(self._reply(job.id, delta))
+                        await context.write(self._build_reply(processed.id, delta))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortReply:
         return pb.AbortReply(found=self._service.dispatcher.abort(request.request_id))
@@ -39,15 +41,18 @@ class RouterRpc(RouterServicer):
     async def Place(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> pb.PlaceReply:
-        async with refusals(self._service, context):
-            job = await self._service.processor.process(_read_request(request))
-            prompt, scored = job.prompts[0].token_ids, job.prompts[0].sampling.prompt_logprobs
-            route = self._service.dispatcher.preview(prompt, job.cache_salt, scored)
+        async with abort_on_error(self._service, context):
+            processed = await self._service.processor.process(_read_request(request))
+            prompt = processed.prompts[0]
+            route = self._service.dispatcher.preview(
+                prompt.token_ids, processed.cache_salt, prompt.sampling.prompt_logprobs
+            )
+        source = route.hints.source
         return pb.PlaceReply(
-            prefill_worker=route.prefill and route.prefill.name,
+            prefill_worker=route.prefill.name if route.prefill else None,
             decode_worker=route.decode.name,
-            source_worker=route.hints.source and route.hints.source.peer.name,
-            prompt_tokens=len(prompt),
+            source_worker=source.peer.name if source else None,
+            prompt_tokens=len(prompt.token_ids),
             cached_tokens=route.cached_tokens,
             reason=route.reason,
         )
@@ -55,8 +60,9 @@ class RouterRpc(RouterServicer):
     async def Status(self, request: pb.StatusRequest, context: object) -> pb.StatusReply:
         return ParseDict(await self._service.status(), pb.StatusReply(), ignore_unknown_fields=True)
 
-    def _reply(self, request_id: str, delta: ChoiceDelta) -> pb.GenerateReply:
-        choice, prompt = delta.choice, delta.choice.prompt.token_ids
+    def _build_reply(self, request_id: str, delta: ChoiceDelta) -> pb.GenerateReply:
+        choice = delta.choice
+        prompt = choice.prompt.token_ids
         reply = pb.GenerateReply(
             request_id=request_id,
             choice=choice.index,
@@ -64,10 +70,13 @@ class RouterRpc(RouterServicer):
             token_ids=[token.token for token in delta.tokens],
         )
         if choice.prompt.sampling.logprobs is not None:
-            reply.logprobs.extend(self._logprob(t.token, t.logprob, t.top) for t in delta.tokens)
+            for token in delta.tokens:
+                reply.logprobs.append(self._build_logprob(token.token, token.logprob, token.top))
         if delta.is_first and choice.prompt_logprobs:
-            for token, score in zip(prompt[1:], choice.prompt_logprobs, strict=True):
-                reply.prompt_logprobs.append(self._logprob(token, score.logprob, score.top))
+            for token_id, entry in zip(prompt[1:], choice.prompt_logprobs, strict=True):
+                reply.prompt_logprobs.append(
+                    self._build_logprob(token_id, entry.logprob, entry.top)
+                )
         if delta.finish_reason:
             reply.finish_reason = delta.finish_reason
             reply.usage.prompt_tokens = len(prompt)
@@ -76,14 +85,14 @@ class RouterRpc(RouterServicer):
             reply.trace.CopyFrom(pb.Trace(**trace_fields(choice)))
         return reply
 
-    def _logprob(
+    def _build_logprob(
         self, token: int, logprob: float | None, top: Sequence[tuple[int, float]] | None = None
     ) -> pb.Logprob:
         return pb.Logprob(
             token_id=token,
             logprob=logprob,
             token_bytes=self._service.tokenizer.token_bytes(token),
-            top=[self._logprob(*pair) for pair in top or ()],
+            top=[self._build_logprob(*pair) for pair in top or ()],
         )
 
 
@@ -91,15 +100,24 @@ def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
     sampling = request.sampling
     refuse_unknown_fields("request", request)
     refuse_unknown_fields("sampling", sampling)
-    given = {f.name: value for f, value in sampling.ListFields() if hasattr(RequestOptions, f.name)}
-    given["stop"] = tuple(sampling.stop)
-    given["stop_token_ids"] = tuple(sampling.stop_token_ids)
-    given["logit_bias"] = tuple(sorted(sampling.logit_bias.items()))
+    values = {
+        field.name: value
+        for field, value in sampling.ListFields()
+        if hasattr(RequestOptions, field.name)
+    }
+    values["stop"] = tuple(sampling.stop)
+    values["stop_token_ids"] = tuple(sampling.stop_token_ids)
+    values["logit_bias"] = tuple(sorted(sampling.logit_bias.items()))
     options = RequestOptions(
-        **given, cache_salt=request.cache_salt, structured_output=read_shape(sampling)
+        **values, cache_salt=request.cache_salt, structured_output=read_structured_output(sampling)
     )
-    prompts = [_read_prompt(request)]
-    return GenerationRequest(read_id(request.request_id), prompts, options, request.ByteSize())
+    prompt = _read_prompt(request)
+    return GenerationRequest(
+        id=read_request_id(request.request_id),
+        prompts=[prompt],
+        options=options,
+        num_bytes=request.ByteSize(),
+    )
 
 
 def _read_prompt(request: pb.GenerateRequest) -> InputPrompt:
@@ -116,5 +134,7 @@ def _read_prompt(request: pb.GenerateRequest) -> InputPrompt:
 
 def _read_message(message: pb.ChatMessage) -> dict[str, str]:
     refuse_unknown_fields("messages", message)
-    name = {"name": message.name} if message.name else {}
-    return {"role": message.role, "content": message.content} | name
+    fields = {"role": message.role, "content": message.content}
+    if message.name:
+        fields["name"] = message.name
+    return fields

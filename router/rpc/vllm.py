@@ -1,4 +1,4 @@
-"""The service vllm.grpc.engine.VllmEngine, which gateways speak. It deals in token ids."""
+"""The service vllm.grpc.engine.VllmEngine, for gateways. Its replies hold token ids, not text."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ from ...core.options import RequestOptions
 from ..dispatch.generation import Choice
 from ..intake.defaults import read_generation_defaults
 from ..intake.processor import GenerationRequest
-from ..monitoring.collector import answering, cache_usage
+from ..monitoring.collector import decode_reports, mean_cache_usage
 from ..service import RouterService
-from .common import read_id, read_shape, refusals, refuse_unknown_fields
+from .common import abort_on_error, read_request_id, read_structured_output, refuse_unknown_fields
 
 _TOKENIZER_FILES = ("tokenizer*", "*.jinja", "*_tokens*.json", "config.json", "generation_*.json")
 _CHUNK_BYTES = 1 << 20
+_MAX_INT32 = 2**31 - 1
 _UNSUPPORTED = {
     "mm_inputs": "only text is served",
     "extra_mm_inputs": "only text is served",
@@ -46,6 +47,8 @@ _UNSUPPORTED = {
 
 
 class VllmEngineRpc(VllmEngineServicer):
+    """Presents the whole deployment as one vLLM engine."""
+
     def __init__(self, service: RouterService) -> None:
         self._service = service
         self._defaults = read_generation_defaults(service.model, service.tokenizer.eos_token_id)
@@ -53,17 +56,17 @@ class VllmEngineRpc(VllmEngineServicer):
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
-        async with refusals(self._service, context):
-            job = await self._service.processor.process(_read_request(request))
-            replies = _Replies(request)
-            with self._service.dispatcher.run(job) as generation:
+        async with abort_on_error(self._service, context):
+            processed = await self._service.processor.process(_read_request(request))
+            replies = _ReplyBuilder(request)
+            with self._service.dispatcher.run(processed) as generation:
                 async for deltas in generation.deltas():
                     for delta in deltas:
                         replies.tokens[delta.choice.index] += delta.tokens
                         if request.stream and delta.tokens:
-                            await context.write(replies.chunk(delta.choice, delta.tokens))
+                            await context.write(replies.build_chunk(delta.choice, delta.tokens))
                         if delta.finish_reason:
-                            await context.write(replies.complete(delta.choice))
+                            await context.write(replies.build_complete(delta.choice))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortResponse:
         for request_id in request.request_ids:
@@ -75,10 +78,16 @@ class VllmEngineRpc(VllmEngineServicer):
         return pb.HealthCheckResponse(healthy=problem is None, message=problem or "healthy")
 
     async def GetModelInfo(self, request: object, context: object) -> pb.GetModelInfoResponse:
-        model, defaults = self._service.model, self._defaults
+        model = self._service.model
+        defaults = self._defaults
         config = json.loads((model.folder / "config.json").read_bytes())
         text_config = config | (config.get("text_config") or {})
-        sampling = ("temperature", "top_p", "top_k", "repetition_penalty")
+        default_sampling = {
+            "temperature": defaults.temperature,
+            "top_p": defaults.top_p,
+            "top_k": defaults.top_k,
+            "repetition_penalty": defaults.repetition_penalty,
+        }
         return pb.GetModelInfoResponse(
             model_path=model.name,
             served_model_name=model.name,
@@ -92,7 +101,7 @@ class VllmEngineRpc(VllmEngineServicer):
             eos_token_ids=sorted(defaults.eos_token_ids),
             pad_token_id=text_config.get("pad_token_id"),
             bos_token_id=text_config.get("bos_token_id"),
-            default_sampling_params_json=json.dumps({k: getattr(defaults, k) for k in sampling}),
+            default_sampling_params_json=json.dumps(default_sampling),
         )
 
     async def GetServerInfo(self, request: object, context: object) -> pb.GetServerInfoResponse:
@@ -107,11 +116,13 @@ class VllmEngineRpc(VllmEngineServicer):
         )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: object) -> pb.GetLoadsResponse:
-        await self._service.refresh()
-        activity, reports = self._service.metrics.activity, answering(self._service.dispatcher)
-        running, waiting = activity.load()
-        usage, totals = cache_usage(reports), activity.totals
-        capacity = min(sum(report.cache_tokens for report in reports), 2**31 - 1)
+        await self._service.refresh_reports()
+        activity = self._service.metrics.activity
+        totals = activity.totals
+        running, waiting = activity.count_running_and_waiting()
+        reports = decode_reports(self._service.dispatcher)
+        usage = mean_cache_usage(reports)
+        capacity = min(sum(report.cache_tokens for report in reports), _MAX_INT32)
         load = pb.SchedulerLoad(
             num_running_reqs=running,
             num_waiting_reqs=waiting,
@@ -137,73 +148,90 @@ class VllmEngineRpc(VllmEngineServicer):
             digest = hashlib.sha256(data).hexdigest() if end >= len(data) else ""
             await context.write(common_pb2.GetTokenizerChunk(data=data[start:end], sha256=digest))
 
-    async def _unserved(self, request: object, context: grpc.aio.ServicerContext) -> None:
-        """The inherited methods would log a traceback for each call."""
+    async def _unimplemented(self, request: object, context: grpc.aio.ServicerContext) -> None:
+        """Refuse a call quietly. The inherited methods would log a traceback each time."""
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "kvspan does not serve this call")
 
-    Embed = FlushCache = StartProfile = StopProfile = SubscribeKvEvents = _unserved  # pyright: ignore[reportAssignmentType]
+    Embed = FlushCache = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented  # pyright: ignore[reportAssignmentType]
 
 
-class _Replies:
+class _ReplyBuilder:
+    """Builds the responses to one Generate call."""
+
     def __init__(self, request: pb.GenerateRequest) -> None:
-        self._asked = request.sampling_params
+        self._params = request.sampling_params
         self.tokens: defaultdict[int, list[Token]] = defaultdict(list)  # so far, by choice
 
-    def chunk(self, choice: Choice, tokens: list[Token]) -> pb.GenerateResponse:
-        first = len(tokens) == len(self.tokens[choice.index])
-        ids, shared = [token.token for token in tokens], self._shared(choice, tokens, first)
-        return pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=ids, **shared))
+    def build_chunk(self, choice: Choice, tokens: list[Token]) -> pb.GenerateResponse:
+        is_first = len(tokens) == len(self.tokens[choice.index])
+        chunk = pb.GenerateStreamChunk(
+            token_ids=[token.token for token in tokens],
+            **self._common_fields(choice, tokens, with_prompt=is_first),
+        )
+        return pb.GenerateResponse(chunk=chunk)
 
-    def complete(self, choice: Choice) -> pb.GenerateResponse:
+    def build_complete(self, choice: Choice) -> pb.GenerateResponse:
         tokens = self.tokens.pop(choice.index)
         reply = pb.GenerateComplete(
             output_ids=choice.token_ids,
             finish_reason=choice.finish_reason,
-            **self._shared(choice, tokens, with_prompt=True),
+            **self._common_fields(choice, tokens, with_prompt=True),
         )
         if choice.detokenizer.matched_stop is not None:
             reply.matched_stop_str = choice.detokenizer.matched_stop
-        elif choice.finish_reason == "stop" and choice.token_ids[-1] in self._asked.stop_token_ids:
+        elif choice.finish_reason == "stop" and choice.token_ids[-1] in self._params.stop_token_ids:
             reply.matched_token_id = choice.token_ids[-1]
         return pb.GenerateResponse(complete=reply)
 
-    def _shared(self, choice: Choice, tokens: list[Token], with_prompt: bool) -> dict[str, Any]:
-        asked, prompt = self._asked, choice.prompt.token_ids
+    def _common_fields(
+        self, choice: Choice, tokens: list[Token], with_prompt: bool
+    ) -> dict[str, Any]:
+        """Return the fields that a chunk and a complete response both have."""
+        params = self._params
+        prompt = choice.prompt.token_ids
         fields: dict[str, Any] = {
             "index": choice.index,
             "prompt_tokens": len(prompt),
             "completion_tokens": len(tokens),
             "cached_tokens": choice.cached_tokens,
         }
-        if asked.HasField("logprobs"):
+        if params.HasField("logprobs"):
+            tops = (token.top or [] for token in tokens)
             fields["output_logprobs"] = pb.OutputLogProbs(
                 token_ids=[token.token for token in tokens],
                 token_logprobs=[token.logprob or 0 for token in tokens],
-                top_logprobs=_tops((token.top or [] for token in tokens), asked.logprobs),
+                top_logprobs=_build_top_logprobs(tops, params.logprobs),
             )
-        if with_prompt and (scores := choice.prompt_logprobs) is not None:
-            values = [None, *(score.logprob for score in scores)]
+        if with_prompt and choice.prompt_logprobs is not None:
+            # The first prompt token has no logprob.
+            values = [None, *(entry.logprob for entry in choice.prompt_logprobs)]
+            tops = [[], *(entry.top for entry in choice.prompt_logprobs)]
             fields["input_logprobs"] = pb.InputLogProbs(
                 token_ids=prompt,
                 token_logprobs=[pb.InputTokenLogProb(value=value) for value in values],
-                top_logprobs=_tops([[], *(score.top for score in scores)], asked.prompt_logprobs),
+                top_logprobs=_build_top_logprobs(tops, params.prompt_logprobs),
             )
         return fields
 
 
-def _tops(tops: Iterable[Sequence[tuple[int, float]]], count: int) -> list[pb.TopLogProbs]:
+def _build_top_logprobs(
+    tops: Iterable[Sequence[tuple[int, float]]], count: int
+) -> list[pb.TopLogProbs]:
+    """Keep the first `count` alternatives at each position."""
+    if not count:
+        return []
     return [
         pb.TopLogProbs(
             token_ids=[token for token, _ in top[:count]],
             values=[logprob for _, logprob in top[:count]],
         )
-        for top in (tops if count else ())
+        for top in tops
     ]
 
 
 def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
-    asked = request.sampling_params
-    for name, message in (("request", request), ("sampling_params", asked)):
+    params = request.sampling_params
+    for name, message in (("request", request), ("sampling_params", params)):
         refuse_unknown_fields(name, message)
         for field, value in message.ListFields():
             if field.name in _UNSUPPORTED and value:
@@ -211,41 +239,50 @@ def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
     if request.WhichOneof("input") is None:
         raise RequestError("input", "is required: set tokenized or text")
     prompt = request.text if request.HasField("text") else list(request.tokenized.input_ids)
-    # Like vLLM's engine, end an answer with the context rather than refuse a generous limit.
-    limit = asked.max_tokens if asked.HasField("max_tokens") else None
-    generous = limit is not None and limit >= max(1, asked.min_tokens)
-    options = _read_options(asked, None if generous else limit)
+    # Like vLLM, end an answer at the end of the context rather than refuse a large max_tokens. So
+    # a valid limit is passed as the default, which is clamped, and only an invalid one is checked.
+    max_tokens = params.max_tokens if params.HasField("max_tokens") else None
+    is_valid = max_tokens is not None and max_tokens >= max(1, params.min_tokens)
+    options = _read_options(params, max_tokens=None if is_valid else max_tokens)
     return GenerationRequest(
-        read_id(request.request_id), [prompt], options, request.ByteSize(), limit
+        id=read_request_id(request.request_id),
+        prompts=[prompt],
+        options=options,
+        num_bytes=request.ByteSize(),
+        default_max_tokens=max_tokens,
     )
 
 
-def _read_options(asked: pb.SamplingParams, max_tokens: int | None) -> RequestOptions:
-    """The gateway has applied the model's defaults, so an unset field is neutral."""
-    counts = {f: getattr(asked, f) for f in ("logprobs", "prompt_logprobs") if asked.HasField(f)}
-    for field, count in counts.items():
+def _read_options(params: pb.SamplingParams, max_tokens: int | None) -> RequestOptions:
+    """Read the options. An unset one is neutral, as the gateway applied the model's defaults."""
+    logprob_counts = {
+        field: getattr(params, field)
+        for field in ("logprobs", "prompt_logprobs")
+        if params.HasField(field)
+    }
+    for field, count in logprob_counts.items():
         if count < 0:
             raise RequestError(field, "cannot be had for the whole vocabulary")
     return RequestOptions(
         max_tokens=max_tokens,
-        min_tokens=asked.min_tokens,
-        temperature=asked.temperature if asked.HasField("temperature") else 1.0,
-        top_p=asked.top_p or 1.0,
-        top_k=asked.top_k,
-        min_p=asked.min_p,
-        seed=asked.seed if asked.HasField("seed") else None,
-        presence_penalty=asked.presence_penalty,
-        frequency_penalty=asked.frequency_penalty,
-        repetition_penalty=asked.repetition_penalty or 1.0,
-        n=asked.n or 1,
-        stop=tuple(asked.stop),
-        stop_token_ids=tuple(asked.stop_token_ids),
-        ignore_eos=asked.ignore_eos,
-        logprobs=max(counts.values(), default=None),
-        prompt_logprobs="prompt_logprobs" in counts,
-        logit_bias=tuple(sorted(asked.logit_bias.items())),
-        skip_special_tokens=asked.skip_special_tokens,
-        structured_output=read_shape(asked),
+        min_tokens=params.min_tokens,
+        temperature=params.temperature if params.HasField("temperature") else 1.0,
+        top_p=params.top_p or 1.0,
+        top_k=params.top_k,
+        min_p=params.min_p,
+        seed=params.seed if params.HasField("seed") else None,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        n=params.n or 1,
+        stop=tuple(params.stop),
+        stop_token_ids=tuple(params.stop_token_ids),
+        ignore_eos=params.ignore_eos,
+        logprobs=max(logprob_counts.values(), default=None),
+        prompt_logprobs="prompt_logprobs" in logprob_counts,
+        logit_bias=tuple(sorted(params.logit_bias.items())),
+        skip_special_tokens=params.skip_special_tokens,
+        structured_output=read_structured_output(params),
     )
 
 
