@@ -21,13 +21,14 @@ from kvspan.cache.keys import TokenChain
 from kvspan.core.messages import BlockStored, Failure, SamplingParams, Update
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient, open_channel
-from support import openai_fixture as asking
+from support import openai_fixture
 from support.openai_fixture import HELLO, TEXT
 from support.scripted import EOS, MAX_MODEL_LEN, MODEL, VOCAB_SIZE, deploy, ids, logprob, wait_until
 
 NAN = float("nan")
 
-deployment, served = asking.deployment, asking.served
+deployment = openai_fixture.deployment
+served = openai_fixture.served
 
 
 @pytest.fixture
@@ -60,11 +61,16 @@ def test_grpc_generate_tells_what_happened(served):
     assert last.usage.completion_tokens == len(script)
     assert last.trace.decode_seconds > 0 and "decode-0" in last.trace.reason
     assert last.trace == router_pb2.Trace(
-        prefill_worker="prefill-0", decode_worker="decode-0", transport="nixl",
-        group_bytes={"full": 4096}, queue_seconds=0.25, prefill_seconds=0.5,
-        transfer_seconds=0.125, decode_seconds=last.trace.decode_seconds,
+        prefill_worker="prefill-0",
+        decode_worker="decode-0",
+        transport="nixl",
+        group_bytes={"full": 4096},
+        queue_seconds=0.25,
+        prefill_seconds=0.5,
+        transfer_seconds=0.125,
+        decode_seconds=last.trace.decode_seconds,
         reason=last.trace.reason,
-    )  # fmt: skip
+    )
 
 
 def test_the_async_client(served):
@@ -136,7 +142,7 @@ def test_a_client_with_no_stubs_works_by_reflection(served):
         assert "".join(part.text for part in call(request(text="Hi"))) == TEXT
 
 
-def test_salts_biases_and_scores(served):
+def test_salts_biases_and_prompt_logprobs(served):
     served.decode.cached_tokens = 2
     options = {"min_p": 0.25, "logit_bias": {9: -3, 4: 1}, "prompt_logprobs": True, "logprobs": 1}
     replies = list(served.client.generate([5, 6, 7], cache_salt="tenant", **options))
@@ -149,7 +155,7 @@ def test_salts_biases_and_scores(served):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("router_options", "vllm_options"),
     [
         ({"json_schema": {"const": "kiwi"}}, {"json_schema": '{"const": "kiwi"}'}),
         ({"json_schema": {"type": "object"}}, {"json_object": True}),
@@ -158,12 +164,12 @@ def test_salts_biases_and_scores(served):
         ({"grammar": 'start: "kiwi"'}, {"grammar": 'start: "kiwi"'}),
     ],
 )
-def test_both_services_constrain_alike(served, engine, ours, theirs):
-    list(served.client.generate("Hi", **ours))
-    list(engine.Generate(ask(**theirs)))
+def test_both_services_constrain_alike(served, engine, router_options, vllm_options):
+    list(served.client.generate("Hi", **router_options))
+    list(engine.Generate(vllm_request(**vllm_options)))
     first, second = (served.decode.submitted().sampling.grammar for _ in range(2))
     assert first == second
-    assert ("object" if "json_object" in theirs else "kiwi") in first
+    assert ("object" if "json_object" in vllm_options else "kiwi") in first
 
 
 def test_the_client_refuses_two_constraints(served):
@@ -176,7 +182,10 @@ def test_place_says_where_generate_goes_and_starts_nothing():
     with deploy(prefill=0, decode=2) as served:
         holder = served.decodes[1]
         keys = TokenChain("", "mine", prompt).keys
-        served.tell(holder, Update(events=[BlockStored(keys[0], 0, 64, keys[1:], (0,), "device")]))
+        stored = BlockStored(
+            parent=keys[0], start=0, stop=64, keys=keys[1:], groups=(0,), tier="device"
+        )
+        served.tell(holder, Update(events=[stored]))
         wait_until(lambda: served.client.place(prompt, cache_salt="mine").cached_tokens == 64)
         assert served.client.place(prompt).cached_tokens == 0
         placed = served.client.place(prompt, cache_salt="mine")
@@ -192,20 +201,20 @@ def test_calls_that_cannot_be_served_now():
         engine = VllmEngineStub(channel)
         assert not engine.HealthCheck(vllm.HealthCheckRequest()).healthy
         assert engine.GetLoads(vllm.GetLoadsRequest()).loads[0].token_usage == 0
-        assert refusal(engine.Generate(ask()))[0] == "UNAVAILABLE"
+        assert refusal(engine.Generate(vllm_request()))[0] == "UNAVAILABLE"
         with pytest.raises(grpc.RpcError, match="still starting"):
             served.client.place("Hi")
         served.attach()
         with served.client.generate("Hi"):
             served.decode.submitted()
             assert refusal(served.client.generate("Hi"))[0] == "RESOURCE_EXHAUSTED"
-            assert refusal(engine.Generate(ask()))[0] == "RESOURCE_EXHAUSTED"
+            assert refusal(engine.Generate(vllm_request()))[0] == "RESOURCE_EXHAUSTED"
 
 
 # vllm.grpc.engine.VllmEngine
 
 
-def ask(prompt=(5, 6, 7), stream=False, request_id="", **sampling):
+def vllm_request(prompt=(5, 6, 7), stream=False, request_id="", **sampling):
     return vllm.GenerateRequest(
         request_id=request_id,
         tokenized={"input_ids": prompt},
@@ -215,10 +224,11 @@ def ask(prompt=(5, 6, 7), stream=False, request_id="", **sampling):
 
 
 def test_a_stream_adds_up_to_the_whole_answer(served, engine):
-    script, served.decode.cached_tokens = served.decode.script, 2
+    script = served.decode.script
+    served.decode.cached_tokens = 2
     options = {"n": 2, "logprobs": 2, "prompt_logprobs": 1}
-    wholes = [reply.complete for reply in engine.Generate(ask(**options))]
-    streamed = list(engine.Generate(ask(stream=True, **options)))
+    wholes = [reply.complete for reply in engine.Generate(vllm_request(**options))]
+    streamed = list(engine.Generate(vllm_request(stream=True, **options)))
     assert [reply.complete for reply in streamed if reply.HasField("complete")] == wholes
     for index, whole in enumerate(wholes):
         assert (whole.index, whole.output_ids, whole.finish_reason) == (index, script, "stop")
@@ -249,29 +259,37 @@ def test_unset_fields_are_neutral_and_set_ones_reach_the_worker(served, engine):
     )
 
     options = {
-        "max_tokens": 3, "min_tokens": 2, "temperature": 0, "top_p": 0.5, "top_k": 7, "min_p": 0.25,
-        "seed": -4, "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5,
-    }  # fmt: skip
-    (reply,) = engine.Generate(ask(logit_bias={9: 2}, ignore_eos=True, **options))
+        "max_tokens": 3,
+        "min_tokens": 2,
+        "temperature": 0,
+        "top_p": 0.5,
+        "top_k": 7,
+        "min_p": 0.25,
+        "seed": -4,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "repetition_penalty": 1.5,
+    }
+    (reply,) = engine.Generate(vllm_request(logit_bias={9: 2}, ignore_eos=True, **options))
     assert served.decode.submitted().sampling == SamplingParams(logit_bias=((9, 2),), **options)
     assert reply.complete.finish_reason == "length"
 
-    list(engine.Generate(ask(max_tokens=2**32 - 1)))
+    list(engine.Generate(vllm_request(max_tokens=2**32 - 1)))
     assert served.decode.submitted().sampling.max_tokens == MAX_MODEL_LEN - 3
 
 
 def test_the_stop_that_matched_is_named(served, engine):
-    (reply,) = engine.Generate(ask(stop=["never", "va"]))
+    (reply,) = engine.Generate(vllm_request(stop=["never", "va"]))
     assert reply.complete.matched_stop_str == "va"
-    (reply,) = engine.Generate(ask(stop_token_ids=served.decode.script[1:2]))
+    (reply,) = engine.Generate(vllm_request(stop_token_ids=served.decode.script[1:2]))
     assert reply.complete.matched_token_id == served.decode.script[1]
-    (reply,) = engine.Generate(ask())
+    (reply,) = engine.Generate(vllm_request())
     assert reply.complete.WhichOneof("matched_stop") is None
 
 
 def test_loads_aborts_and_failures(served, engine):
     served.decode.script = [7]
-    aborted, failed = (engine.Generate(ask(stream=True, request_id=name)) for name in "ab")
+    aborted, failed = (engine.Generate(vllm_request(stream=True, request_id=name)) for name in "ab")
     assert next(aborted).chunk.token_ids == next(failed).chunk.token_ids == [7]
     (load,) = engine.GetLoads(vllm.GetLoadsRequest()).loads
     assert (load.num_running_reqs, load.num_waiting_reqs, load.token_usage) == (2, 0, 0.25)
@@ -303,16 +321,16 @@ def test_what_a_gateway_asks_at_registration(engine):
 
 
 def test_what_would_change_the_answer_is_refused_and_never_ignored(served, engine):
-    newer = ask()
+    newer = vllm_request()
     newer.sampling_params.MergeFromString(b"\xf8\x07\x01")  # field 127
     for field, request in [
         ("input", vllm.GenerateRequest()),
-        ("prompt", ask([2**32 - 1])),
-        ("max_tokens", ask(max_tokens=0)),
-        ("min_tokens", ask(max_tokens=1, min_tokens=2)),
-        ("logprobs", ask(logprobs=-1, prompt_logprobs=1)),
-        ("structural_tag", ask(structural_tag="{}")),
-        ("truncate_prompt_tokens", ask(truncate_prompt_tokens=2)),
+        ("prompt", vllm_request([2**32 - 1])),
+        ("max_tokens", vllm_request(max_tokens=0)),
+        ("min_tokens", vllm_request(max_tokens=1, min_tokens=2)),
+        ("logprobs", vllm_request(logprobs=-1, prompt_logprobs=1)),
+        ("structural_tag", vllm_request(structural_tag="{}")),
+        ("truncate_prompt_tokens", vllm_request(truncate_prompt_tokens=2)),
         ("sampling_params", newer),
         ("mm_inputs", vllm.GenerateRequest(text="Hi", mm_inputs={"mm_hashes": ["a"]})),
         ("kv_transfer_params_json", vllm.GenerateRequest(text="Hi", kv_transfer_params_json="{}")),

@@ -1,6 +1,7 @@
 """What dashboards and gateways read: /metrics, /status and the cache events."""
 
 import contextlib
+import functools
 import time
 
 import msgspec
@@ -38,7 +39,8 @@ def test_totals_are_there_from_the_start_and_current_when_a_reply_ends():
     with deploy(attach=False) as served:
         before = scrape(served)
         served.attach()
-        served.decode.script, served.decode.cached_tokens = [7, 8, EOS], 16
+        served.decode.script = [7, 8, EOS]
+        served.decode.cached_tokens = 16
         served.decode.counters = Counters(draft_tokens=9, accepted_tokens=4, host_hit_tokens=16)
         list(served.client.generate([5] * 40))
         list(served.client.generate([5] * 20, max_tokens=2))
@@ -105,7 +107,9 @@ def test_no_total_steps_back_or_counts_twice_when_workers_change():
         second.counters.transfer_bytes = 3  # which no scrape sees before it goes
         served.run(served.router.detach("decode-1"))
         assert moved() == 123
-        assert len(served.router._service._state.ledger._last) == 3, "one for each name"
+        assert len(served.router._service._collector.counter_totals._last_seen) == 3, (
+            "one for each name"
+        )
 
 
 def test_status_lists_the_latest_requests_and_none_of_their_text():
@@ -127,11 +131,8 @@ def test_history_is_by_whole_seconds(monkeypatch):
     for now in (100.5, 990.2, 990.9, 999.0, 1000.1):
         activity.count("completion_tokens", 10, now)
     monkeypatch.setattr(time, "monotonic", lambda: 1000.5)
-    assert activity.history()["completion_tokens"] == [0] * (HISTORY_SECONDS - 10) + [
-        20,
-        *[0] * 8,
-        10,
-    ]
+    last_ten = [20, *[0] * 8, 10]
+    assert activity.history()["completion_tokens"] == [0] * (HISTORY_SECONDS - 10) + last_ten
     assert activity.rates()["completion_tokens"] == 3
     assert activity.totals["completion_tokens"] == 50
 
@@ -169,40 +170,67 @@ def test_a_workers_events_reach_a_subscriber(tmp_path_factory):
             served.tell(served.decode, Update(events=list(events)))
 
         with subscriber(endpoint, lambda: tell(AllBlocksCleared())) as receive:
-            tell(BlockStored(CHAIN.keys[0], 0, 37, KEYS, (0,), "device", TOKENS))
+            stored = BlockStored(
+                parent=CHAIN.keys[0],
+                start=0,
+                stop=37,
+                keys=KEYS,
+                groups=(0,),
+                tier="device",
+                tokens=TOKENS,
+            )
+            tell(stored)
             topic, number, rank, (whole, rest) = receive()
             assert topic == f"kv@decode-0@{MODEL}"
             assert whole == {
-                "type": "BlockStored", "block_hashes": HASHES[:2], "parent_block_hash": None,
-                "token_ids": TOKENS[:32], "block_size": 16, "lora_id": None, "lora_name": None,
-                "medium": "GPU", "group_idx": 0, "kv_cache_spec_kind": "full_attention",
+                "type": "BlockStored",
+                "block_hashes": HASHES[:2],
+                "parent_block_hash": None,
+                "token_ids": TOKENS[:32],
+                "block_size": 16,
+                "lora_id": None,
+                "lora_name": None,
+                "medium": "GPU",
+                "group_idx": 0,
+                "kv_cache_spec_kind": "full_attention",
                 "kv_cache_spec_sliding_window": None,
-            }  # fmt: skip
+            }
             assert rest == whole | {
-                "block_hashes": HASHES[2:], "parent_block_hash": HASHES[1],
-                "token_ids": TOKENS[32:], "block_size": 5,
-            }  # fmt: skip
+                "block_hashes": HASHES[2:],
+                "parent_block_hash": HASHES[1],
+                "token_ids": TOKENS[32:],
+                "block_size": 5,
+            }
             tell(BlockRemoved(KEYS[2:], (0,), "device"))
             removed = {"block_hashes": HASHES[2:], "medium": "GPU", "group_idx": 0}
             assert receive() == (topic, number + 1, rank, [{"type": "BlockRemoved", **removed}])
             served.kill(served.decode)
-            assert receive(True) == (topic, number + 2, rank, [{"type": "AllBlocksCleared"}])
+            assert receive(cleared=True) == (
+                topic,
+                number + 2,
+                rank,
+                [{"type": "AllBlocksCleared"}],
+            )
 
 
-def test_each_group_of_a_checkpoint_is_named(tmp_path_factory):
+def test_each_group_of_a_saved_state_is_named(tmp_path_factory):
     endpoint = f"ipc://{tmp_path_factory.mktemp('zmq')}/events"
+    group = functools.partial(GroupReport, layers=1, block_size=16, page_bytes=1, pages_in_use=0)
     groups = [
-        GroupReport("latent", 1, 16, 1, 0),
-        GroupReport("sliding", 1, 16, 1, 0, "sliding", 128),
-        GroupReport("gated-delta", 1, 16, 1, 0, "recurrent"),
+        group("latent"),
+        group("sliding", reach="sliding", extent=128),
+        group("gated-delta", reach="recurrent"),
     ]
-    with contextlib.closing(KVEventPublisher(endpoint, MODEL, False)) as publisher:
+    with contextlib.closing(KVEventPublisher(endpoint, MODEL, allow_no_key=False)) as publisher:
 
         def tell(*events):
             publisher.publish(Peer("decode", 0, ""), groups, events)
 
         with subscriber(endpoint, lambda: tell(AllBlocksCleared())) as receive:
-            tell(*(BlockStored(KEYS[1], 32, 37, KEYS[2:], g, "host") for g in [(0,), (1, 2)]))
+            stored = functools.partial(
+                BlockStored, parent=KEYS[1], start=32, stop=37, keys=KEYS[2:], tier="host"
+            )
+            tell(stored(groups=(0,)), stored(groups=(1, 2)))
             fields = "medium", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"
             assert [tuple(map(event.get, fields)) for event in receive()[-1]] == [
                 ("CPU", 0, "mla_attention", None),
@@ -217,4 +245,4 @@ def test_each_group_of_a_checkpoint_is_named(tmp_path_factory):
 )
 def test_bad_endpoints(endpoint, cause):
     with pytest.raises(ConfigError, match=f"router.cache_events: .*{cause}"):
-        KVEventPublisher(endpoint, MODEL, False)
+        KVEventPublisher(endpoint, MODEL, allow_no_key=False)

@@ -1,5 +1,6 @@
 """The index against real caches, and the choices that are made from it."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -20,7 +21,8 @@ from kvspan.router.placement.prefix_index import PrefixIndex
 from kvspan.router.placement.reuse_predictor import ReusePredictor
 
 ROW = (TensorSpec("kv", 1, ("d",), (64,), "float32"),)
-FULL, WINDOW = KVCacheSpec("full", ROW), KVCacheSpec("sliding", ROW, "sliding", 40)
+FULL = KVCacheSpec("full", ROW)
+WINDOW = KVCacheSpec("sliding", ROW, "sliding", 40)
 STATE = KVCacheSpec("state", (TensorSpec("s", 1, ("d",), (1024,), "float32"),), "recurrent")
 MODELS = {"dense": [FULL], "window": [WINDOW], "hybrid": [FULL, WINDOW, STATE]}
 P0, P1, P2 = (Peer("prefill", n, "") for n in range(3))
@@ -35,36 +37,47 @@ def chain(tokens, salt=""):
     return TokenChain("model", salt, tokens)
 
 
-def machine(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
-    groups = build_groups(tuple((geometry,) for geometry in MODELS[model]), block_size)
-    return SimulatedWorkerConfig(groups, UNIT, cache_size, host_size, 0, 1000, 1e9)
+def worker_config(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
+    return SimulatedWorkerConfig(
+        groups=build_groups(tuple((spec,) for spec in MODELS[model]), block_size),
+        unit=UNIT,
+        cache_size=cache_size,
+        host_size=host_size,
+        checkpoint_interval=0,
+        tokens_per_second=1000,
+        bytes_per_second=1e9,
+    )
 
 
 def compute(worker, tokens, fork=0):
     def process():
-        claim, _ = yield from worker.take(
-            chain(tokens), RoutingHints(fork=fork), None, 0, len(tokens)
+        cache_handle, _ = yield from worker.process_prompt(
+            chain(tokens), RoutingHints(fork=fork), source=None, offered=0, stop=len(tokens)
         )
-        worker.release(claim)
+        worker.release(cache_handle)
 
     for _ in process():
         pass
 
 
+def hit_length(hits, slot):
+    return sum(length for length, workers in hits if workers & (1 << slot))
+
+
 class Cluster:
-    """A placement that hears from real caches."""
+    """A placement policy that gets its events from real caches."""
 
     def __init__(self, *peers, model="dense", linked=True, host_size=0, **settings):
-        self.placement, self.workers = PlacementPolicy(RouterSettings(**settings)), {}
-        self.place, kind = self.placement.place, machine(model, host_size=host_size)
-        self.report = build_report(kind, 1 << 16, linked)
+        self.placement = PlacementPolicy(RouterSettings(**settings))
+        self.place = self.placement.place
+        self.workers = {}
+        config = worker_config(model, host_size=host_size)
+        self.report = build_report(config, cache_tokens=1 << 16, linked=linked)
         for peer in peers:
-            self.workers[peer] = SimulatedWorker(kind, Timeline(), self._listener(peer))
+            listener = functools.partial(self.placement.apply_events, peer)
+            self.workers[peer] = SimulatedWorker(config, Timeline(), listener)
             self.placement.add(peer, self.report)
             self.placement.set_rates(peer, WorkerRates(1000, 1e9))
-
-    def _listener(self, peer):
-        return lambda events: self.placement.apply_events(peer, events)
 
     def cache(self, peer, tokens, fork=0):
         compute(self.workers[peer], tokens, fork)
@@ -82,47 +95,52 @@ class Cluster:
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("host_size", "block_size"), [(0, 16), (1 << 19, 32)])
 def test_the_index_says_what_each_cache_would(model, host_size, block_size):
-    dice, index, kind = (
-        random.Random(1),
-        PrefixIndex(UNIT),
-        machine(model, 1 << 18, host_size, block_size),
-    )
-    workers, texts, hits = [], [text(50)], Counter()
+    rng = random.Random(1)
+    index = PrefixIndex(UNIT)
+    config = worker_config(model, 1 << 18, host_size, block_size)
+
+    def apply_events(slot, events):
+        for event in events:
+            index.apply(slot, event)
+
+    workers = []
     for slot in range(3):
-        index.add(slot, build_report(kind, 0, True).groups)
-        workers.append(
-            SimulatedWorker(kind, Timeline(), lambda es, s=slot: [index.apply(s, e) for e in es])
-        )
+        index.add(slot, build_report(config, cache_tokens=0, linked=True).groups)
+        workers.append(SimulatedWorker(config, Timeline(), functools.partial(apply_events, slot)))
+
+    texts = [text(50)]
+    hit_kinds = Counter()
     for step in range(250):
-        old = dice.choice(texts[-25:])
-        tokens = old[: dice.choice([len(old), len(old), dice.randrange(len(old))])][:200]
-        tokens += text(dice.choice([0, 1, 16, 45]) if tokens else 30, step)
+        old = rng.choice(texts[-25:])
+        tokens = old[: rng.choice([len(old), len(old), rng.randrange(len(old))])][:200]
+        tokens += text(rng.choice([0, 1, 16, 45]) if tokens else 30, step)
         texts.append(tokens)
-        match, limit = index.match(chain(tokens), 0b111), len(tokens) - 1
+        prompt = chain(tokens)
+        limit = len(tokens) - 1
+        match = index.match(prompt, 0b111)
         for slot, worker in enumerate(workers):
-            cache, device = worker.cache, worker.cache.device
-            near = device.resumable(chain(tokens), device.deepest(chain(tokens), limit), limit)
-            truth = cache.match(chain(tokens), limit)
-            for levels, position in (
-                (match.resumable, truth.position),
-                (match.on_device, near.stop if near else 0),
-            ):
-                assert sum(at for at, holders in levels if holders >> slot & 1) == position
-            hits[truth.position > 0, truth.position % UNIT > 0, truth.on_host] += 1
-        compute(dice.choice(workers), tokens, match.shared)
+            device = worker.cache.device
+            node = device.find_resume_node(prompt, device.find_deepest(prompt, limit), limit)
+            truth = worker.cache.match(prompt, limit)
+            assert hit_length(match.resumable, slot) == truth.position
+            assert hit_length(match.on_device, slot) == (node.stop if node else 0)
+            hit_kinds[truth.position > 0, truth.position % UNIT > 0, truth.on_host] += 1
+        compute(rng.choice(workers), tokens, match.num_shared)
         if step % 50 == 0:  # a resynchronisation changes nothing
-            for event in workers[0].cache.resync_events():
-                index.apply(0, event)
-        nodes = [n for w in workers for tree in w.cache.trees for n in tree.nodes.values()]
-        assert len(index) <= len(nodes) + sum(node.checkpoint is not None for node in nodes)
-    assert len(hits) == (5 if host_size else 3), hits
+            apply_events(0, workers[0].cache.resync_events())
+        trees = [tree for worker in workers for tree in worker.cache.trees]
+        nodes = [node for tree in trees for node in tree.nodes.values()]
+        assert len(index) <= len(nodes) + sum(node.saved_state is not None for node in nodes)
+    assert len(hit_kinds) == (5 if host_size else 3), hit_kinds
+
     for slot in range(3):
         index.remove(slot)
-    assert not (len(index) or index._places or index._positions or index._units.uses_host)
+    assert not (len(index) or index._anchors or index._end_positions or index._units.uses_host)
 
 
 def test_a_hybrid_goes_where_it_can_resume_and_is_told_of_the_fork():
-    cluster, document = Cluster(D0, D1, model="hybrid", linked=False), text(1000)
+    cluster = Cluster(D0, D1, model="hybrid", linked=False)
+    document = text(1000)
     cluster.cache(D0, document + text(100, 1))
     cluster.cache(D1, document[:600])
     route = cluster.serve(document + text(100, 2))
@@ -137,19 +155,20 @@ def test_a_hybrid_goes_where_it_can_resume_and_is_told_of_the_fork():
 @pytest.mark.parametrize("length", [511, 512, 513])
 def test_a_repeated_prompt_lacks_only_its_last_token(model, length):
     cluster = Cluster(D0, D1, model=model)
-    first, second = cluster.serve(text(length)), cluster.serve(text(length))
+    first = cluster.serve(text(length))
+    second = cluster.serve(text(length))
     assert (second.decode, second.cached_tokens) == (first.decode, length - 1)
 
 
 def test_the_device_is_preferred_to_the_host():
-    for near, far in ((D0, D1), (D1, D0)):
+    for on_device, on_host in ((D0, D1), (D1, D0)):
         cluster = Cluster(D0, D1, host_size=1 << 24)
         for peer in (D0, D1):
             cluster.cache(peer, text(1000))
-        cluster.workers[far].cache.clear()
-        cluster.cache(far, [7])
-        assert cluster.preview(text(1200)).decode == near
-        cluster.placement.remove(near)
+        cluster.workers[on_host].cache.clear()
+        cluster.cache(on_host, [7])
+        assert cluster.preview(text(1200)).decode == on_device
+        cluster.placement.remove(on_device)
         assert cluster.preview(text(1200)).cached_tokens == 1000
 
 
@@ -160,7 +179,7 @@ def test_always_pulls_the_previous_turn_however_slow_the_link():
     cluster.cache(P1, text(200))
     cluster.cache(D1, text(237))
     route = cluster.preview(text(260))
-    assert (route.prefill, route.decode, set(route.spares)) == (P1, D1, {P0, P2})
+    assert (route.prefill, route.decode, set(route.fallback_prefills)) == (P1, D1, {P0, P2})
     assert (route.hints.source, route.cached_tokens) == (PrefixSource(D1, 237), 237)
     assert "pulls 37 more from decode-1" in route.reason
 
@@ -241,7 +260,8 @@ def test_round_robin_ignores_load_and_caches_but_still_pulls():
 
 def test_workers_come_and_go():
     cluster = Cluster(P0, D0, D1, disaggregate="always")
-    placement, prompt = cluster.placement, chain(text(500))
+    placement = cluster.placement
+    prompt = chain(text(500))
     cluster.cache(D0, text(500))
     preview = placement.preview(prompt)
     assert preview == placement.preview(prompt)
@@ -266,41 +286,43 @@ def test_workers_come_and_go():
     cluster.cache(D1, text(500))  # a late event
     for peer in (D0, D1):
         placement.add(peer, cluster.report)
-    placement.mark_finished(old)  # its load went with the worker's last life
+    placement.mark_finished(old)  # its load was dropped when the worker was added again
     assert placement.num_index_entries == 0
-    assert not placement._fleet.running.any() and not placement._fleet.queued.any()
+    assert not placement._load.num_running.any() and not placement._load.queued_tokens.any()
 
 
 @pytest.mark.parametrize("returning", [300, 5000])
-def test_worth_is_learnt_from_whichever_kind_returns(returning):
-    demand, dice, sizes = ReusePredictor(), random.Random(0), (300, 5000)
-
-    tickets = itertools.count(1)
+def test_retention_priority_is_learnt_from_whichever_class_returns(returning):
+    predictor = ReusePredictor()
+    rng = random.Random(0)
+    sizes = (300, 5000)
+    route_ids = itertools.count(1)
 
     def ask(seed, length):
         prompt = chain([seed] + [0] * (length - 1))
-        past = demand.recall(prompt, 0, 1)
-        demand.note(prompt, past.kind, next(tickets), 0.01)
-        return past.retention_priority
+        prediction = predictor.predict(prompt, num_shared=0, num_workers=1)
+        predictor.record(prompt, prediction.prompt_class, next(route_ids), turnovers=0.01)
+        return prediction.retention_priority
 
     assert [ask(10**6 + length, length) for length in sizes] == [0, 0]
     for step in range(100, 500):
         for length in sizes:
             ask(2 * step + (length == returning), length)
-        ask(2 * (step - dice.randrange(10, 40)) + 1, returning)
-        assert len(demand) < 301 * 50
-    retention_priority = {length: ask(10**7 + length, length) for length in sizes}
-    assert retention_priority.pop(returning) > 0.3 and retention_priority.popitem()[1] < -0.3
+        ask(2 * (step - rng.randrange(10, 40)) + 1, returning)
+        assert len(predictor) < 301 * 50
+    priorities = {length: ask(10**7 + length, length) for length in sizes}
+    assert priorities.pop(returning) > 0.3 and priorities.popitem()[1] < -0.3
 
 
-def test_a_ranking_is_lru_until_worth_says_otherwise():
-    device, host = EvictionQueue(), EvictionQueue()
+def test_eviction_is_lru_until_a_priority_says_otherwise():
+    device = EvictionQueue()
+    host = EvictionQueue()
     for entries in ("ba", "dc", "ea"):
         device.use(entries, 0)
     assert "".join(device.most_valuable_first()) == "aecdb"
     device.use("gf", 1)
     device.use("ih", 0)
-    device.use("ja", -1)  # a is no less valuable for it
+    device.use("ja", -1)  # a lower priority does not demote a
     assert "".join(device.most_valuable_first()) == "fghiaecdbj"
     host.use("z", 0)
     for entry in "fba":
@@ -308,19 +330,21 @@ def test_a_ranking_is_lru_until_worth_says_otherwise():
     assert "".join(host.most_valuable_first()) == "fzab"
 
 
-def test_a_ranking_never_gives_up_a_parent_first():
-    dice, ranking, held = random.Random(0), EvictionQueue(), set()
+def test_eviction_never_takes_a_parent_first():
+    rng = random.Random(0)
+    queue = EvictionQueue()
+    held = set()
     for _ in range(3000):
-        path = tuple(dice.choices(range(3), k=dice.randint(1, 6)))
-        ranking.use(
-            path_to_root := [path[:n] for n in range(len(path), 0, -1)], dice.uniform(-1, 3)
-        )
+        path = tuple(rng.choices(range(3), k=rng.randint(1, 6)))
+        path_to_root = [path[:n] for n in range(len(path), 0, -1)]
+        queue.use(path_to_root, rng.uniform(-1, 3))
         held.update(path_to_root)
-        while len(ranking) > 40:
-            ranking.discard(first := ranking.next_victim())
-            held.remove(first)
-            assert not any(entry[:-1] == first for entry in held)
-    assert set(ranking.most_valuable_first()) == held and len(ranking._heap) < 200
+        while len(queue) > 40:
+            victim = queue.next_victim()
+            queue.discard(victim)
+            held.remove(victim)
+            assert not any(entry[:-1] == victim for entry in held)
+    assert set(queue.most_valuable_first()) == held and len(queue._heap) < 200
 
 
 def test_the_benchmark_runs_and_its_index_stays_within_the_caches():

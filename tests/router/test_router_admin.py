@@ -31,11 +31,12 @@ def kvspan(served, *arguments):
     return result.output.strip()
 
 
-class Cluster:
-    """Renames and forgets workers. It can be held up."""
+class FakeCluster:
+    """A ClusterAdmin that only renames and detaches workers. `scale` waits for `proceed`."""
 
     def __init__(self):
-        self.calls, self.proceed = [], threading.Event()
+        self.calls = []
+        self.proceed = threading.Event()
         self.proceed.set()
 
     async def scale(self, role, replicas):
@@ -43,8 +44,8 @@ class Cluster:
         await asyncio.to_thread(self.proceed.wait, WAIT)
         if replicas > 2:
             raise DeploymentError("there is no GPU left")
-        own = [peer for peer in self.served.dispatcher.links if peer.role == role]
-        for peer in own[replicas:]:
+        peers = [peer for peer in self.served.dispatcher.connections if peer.role == role]
+        for peer in peers[replicas:]:
             await self.served.router.detach(peer.name)
 
     async def switch(self, name, role):
@@ -67,7 +68,7 @@ def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
         wait_until(lambda: not served.dispatcher.num_queued)
         draining = asyncio.run_coroutine_threadsafe(served.router.drain("decode-0"), served.loop)
         moved = second.submitted()
-        assert (moved.answered, moved.prefill) == (LONG[:3], None)
+        assert (moved.output_tokens, moved.prefill) == (LONG[:3], None)
         assert moved.hints.source == PrefixSource(first.peer, len(PROMPT) + 3 - 1)
         assert served.states()["decode-0"] == "draining" and not draining.done()
         served.tell(second, Update([Token(moved.id, LONG[3], finish="length")]))
@@ -75,15 +76,16 @@ def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
         assert [token for reply in stream for token in reply.token_ids] == LONG[:4]
         assert first.aborts.empty() and served.dispatcher.recoveries["answer_drained"] == 1
 
-        first.script = second.script = LONG
+        first.script = LONG
+        second.script = LONG
 
-        def used():
+        def workers_used():
             replies = [list(served.client.generate([n], max_tokens=1))[-1] for n in range(4)]
             return {reply.trace.decode_worker for reply in replies}
 
-        assert used() == {"decode-1"}
+        assert workers_used() == {"decode-1"}
         assert kvspan(served, "restore", "decode-0") == "decode-0 is restored"
-        assert "decode-0" in used()
+        assert "decode-0" in workers_used()
 
 
 def test_a_drain_that_runs_out_of_time_recomputes():
@@ -118,7 +120,7 @@ def test_an_answer_that_is_drained_late_into_an_outage_does_not_wait_for_ever(pa
 
 
 def test_scaling_down_keeps_the_workers_that_are_in_rotation():
-    cluster = Cluster()
+    cluster = FakeCluster()
     with deploy(prefill=0, decode=4, cluster=cluster) as cluster.served:
         served = cluster.served
         kvspan(served, "drain", "decode-0")
@@ -128,7 +130,7 @@ def test_scaling_down_keeps_the_workers_that_are_in_rotation():
 
 
 def test_scale_switch_and_stop_reach_the_cluster():
-    cluster = Cluster()
+    cluster = FakeCluster()
     with deploy(prefill=2, decode=2, cluster=cluster) as cluster.served:
         served = cluster.served
         assert kvspan(served, "scale", "prefill", "1") == "prefill workers: prefill-0"
@@ -152,27 +154,26 @@ def test_scale_switch_and_stop_reach_the_cluster():
 
 
 def test_operations_take_turns_and_outlive_their_callers():
-    cluster = Cluster()
+    cluster = FakeCluster()
     cluster.proceed.clear()
     with (
         deploy(prefill=2, cluster=cluster) as cluster.served,
         grpc.insecure_channel(cluster.served.address) as channel,
     ):
-        stub, token = (
-            admin_pb2_grpc.AdminStub(channel),
-            bearer_metadata(find_token(cluster.served.address)),
-        )
-        one, none = (admin_pb2.ScaleRequest(role="prefill", replicas=n) for n in (1, 0))
-        abandoned = stub.Scale.future(one, metadata=token)
+        stub = admin_pb2_grpc.AdminStub(channel)
+        token = bearer_metadata(find_token(cluster.served.address))
+        to_one = admin_pb2.ScaleRequest(role="prefill", replicas=1)
+        to_zero = admin_pb2.ScaleRequest(role="prefill", replicas=0)
+        abandoned = stub.Scale.future(to_one, metadata=token)
         wait_until(lambda: cluster.calls)
-        second = stub.Scale.future(none, metadata=token)
+        second = stub.Scale.future(to_zero, metadata=token)
         abandoned.cancel()
         assert len(cluster.served.states()) == 3 and cluster.calls == [("prefill", 1)]
         cluster.proceed.set()
         assert second.result(WAIT).workers == []
 
 
-def test_a_checkpoint_names_each_worker_that_could_not_save():
+def test_a_snapshot_names_each_worker_that_could_not_save():
     with deploy(prefill=2) as served:
         assert kvspan(served, "checkpoint").count("32 tokens") == 3
         served.decode.saved = SaveResult([], 0, 0, "the disk is full")

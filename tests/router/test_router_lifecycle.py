@@ -73,10 +73,15 @@ def test_status_and_metrics_are_current():
         with served.client.generate("Hi") as stream:
             next(stream)
             worker = served.call("/status")[1]["workers"][-1]
-            expected = dict(
-                role="decode", replica=0, state="ready", pids=[100], running=1, pages_in_use=3,
-                bytes_per_token=[256],
-            )  # fmt: skip
+            expected = {
+                "role": "decode",
+                "replica": 0,
+                "state": "ready",
+                "pids": [100],
+                "running": 1,
+                "pages_in_use": 3,
+                "bytes_per_token": [256],
+            }
             assert worker.items() >= expected.items()
             assert served.client.status().workers[-1].groups[0].pages_in_use == 3
             assert served.metric("kvspan_pages_in_use", role="decode", replica="0") == 3
@@ -98,7 +103,7 @@ def test_status_and_metrics_are_current():
         assert served.metric("kvspan_prefill_tokens_total", role="prefill") == 21
 
 
-def test_load_follows_requests_and_a_large_job_arrives_whole():
+def test_load_follows_requests_and_a_large_request_arrives_whole():
     with deploy(prefill=2, decode=1, policy="least_loaded") as served:
         with served.client.generate([5] * 100):
             busy = served.decode.submitted().prefill
@@ -152,12 +157,15 @@ def test_cache_events_steer_requests_and_a_gap_is_repaired():
 
     def stored(salt):
         keys = TokenChain("", salt, prompt).keys
-        return BlockStored(keys[0], 0, len(prompt), keys[1:], (0,), "device")
+        return BlockStored(
+            parent=keys[0], start=0, stop=len(prompt), keys=keys[1:], groups=(0,), tier="device"
+        )
 
     with deploy(prefill=0, decode=3) as served:
-        holder, seen = served.decodes[1], []
-        served.dispatcher.registry.on_events.append(lambda peer, events: seen.append(events))
-        served.dispatcher.registry.on_events.append(lambda *_: 1 / 0)  # costs nothing
+        holder = served.decodes[1]
+        seen = []
+        served.dispatcher.registry.event_listeners.append(lambda peer, events: seen.append(events))
+        served.dispatcher.registry.event_listeners.append(lambda *_: 1 / 0)  # must do no harm
 
         def cached(salt):
             async def preview():

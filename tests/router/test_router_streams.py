@@ -9,11 +9,12 @@ import pytest
 
 from kvspan.core.messages import Failure, Token, Update
 from kvspan.router.client import AsyncClient
-from support import openai_fixture as asking
+from support import openai_fixture
 from support.openai_fixture import complete
 from support.scripted import ids, read
 
-deployment, served = asking.deployment, asking.served
+deployment = openai_fixture.deployment
+served = openai_fixture.served
 
 
 def test_a_stop_string_is_held_back_and_aborts_at_the_worker(served):
@@ -68,7 +69,8 @@ def test_a_hang_up_aborts_every_choice(served, how, queued):
             assert {await asyncio.to_thread(served.decode.aborted) for _ in running} == running
 
     if how == "async grpc":
-        return asyncio.run(hang_up())
+        asyncio.run(hang_up())
+        return
     if how == "grpc":
         connection = served.client.generate("Hi", n=2)
     else:

@@ -42,7 +42,8 @@ def test_the_page_follows_a_deployment(browser):
         assert browser.texts(".ranks")[2] == "rank 0 · pid 101 · 256 B/token"
 
         for worker in served.decodes:
-            worker.script, worker.cached_tokens = [7, 8, EOS], 10
+            worker.script = [7, 8, EOS]
+            worker.cached_tokens = 10
         ask(served, [5] * 40, request_id=MARKUP)
         wait_until(lambda: browser.texts("#requests .completed"))
         row = browser.texts("#requests td")
@@ -56,7 +57,8 @@ def test_the_page_follows_a_deployment(browser):
         assert list(widths) == ["queue", "prefill", "transfer", "decode"]
         assert widths["prefill"] / widths["transfer"] == pytest.approx(4, rel=1e-3)
 
-        served.decodes[0].script = served.decodes[1].script = [7]
+        for worker in served.decodes:
+            worker.script = [7]
         with served.client.generate([5]) as stream:
             next(stream)
             served.kill(served.prefills[0])
@@ -68,7 +70,7 @@ def test_the_page_follows_a_deployment(browser):
         assert browser.evaluate("document.querySelectorAll('img, b').length") == 0
         fetched = browser.evaluate("performance.getEntriesByType('resource').map(e => e.name)")
         assert set(fetched) == {origin + name for name in ("status", "status.css", "status.js")}
-        assert browser.complaints() == []
+        assert browser.console_messages() == []
     wait_until(lambda: browser.texts("#health") == ["out of reach"])
 
 
@@ -98,7 +100,8 @@ def test_status_in_a_terminal():
         assert early.exit_code == 1 and "still starting" in early.output
 
         served.attach()
-        served.decode.script, served.decode.cached_tokens = [7, EOS], 10
+        served.decode.script = [7, EOS]
+        served.decode.cached_tokens = 10
         ask(served, [5] * 40, key=KEY, request_id="[red]\x1b[2J")
         shown = run(status, served, env={"KVSPAN_API_KEY": KEY})
         assert shown.exit_code == 0
@@ -122,29 +125,29 @@ def test_chat_keeps_the_conversation_until_new():
 
 
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on():
-    ours, theirs = pty.openpty()
+    master, terminal = pty.openpty()
     shown = bytearray()
 
     def expect(text):
         while text not in shown:
-            assert select.select([ours], [], [], WAIT)[0], shown
-            shown.extend(os.read(ours, 4096))
+            assert select.select([master], [], [], WAIT)[0], shown
+            shown.extend(os.read(master, 4096))
 
     with deploy() as served:
         served.decode.script = ids("on\x1b and on")
         command = [sys.executable, "-m", "kvspan", "chat", "--address", served.address]
-        process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
+        process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
         try:
             expect(b"> ")
-            os.write(ours, b"Go\n")
+            os.write(master, b"Go\n")
             expect("on\ufffd and on".encode())
             shown.clear()
             process.send_signal(signal.SIGINT)
             assert served.decode.aborted() == served.decode.submitted().id
             expect(b"> ")
-            os.write(ours, b"\x04")
+            os.write(master, b"\x04")
             assert process.wait(WAIT) == 0
         finally:
             process.kill()
-            os.close(ours)
-            os.close(theirs)
+            os.close(master)
+            os.close(terminal)

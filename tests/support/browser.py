@@ -27,12 +27,15 @@ FLAGS = [
 
 class Browser:
     def __init__(self, port, binary):
-        self._port, self._session = port, "/session"
-        wanted = {
+        self._port = port
+        self._session = "/session"
+        capabilities = {
             "goog:chromeOptions": {"binary": binary, "args": FLAGS},
             "goog:loggingPrefs": {"browser": "ALL"},
         }
-        self._session += "/" + self.call("", capabilities={"alwaysMatch": wanted})["sessionId"]
+        self._session += (
+            "/" + self.call("", capabilities={"alwaysMatch": capabilities})["sessionId"]
+        )
 
     def call(self, path, method="POST", **body):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)
@@ -51,15 +54,15 @@ class Browser:
         return self.call("/execute/sync", script=f"return {expression}", args=[])
 
     def texts(self, selector):
-        """Of the elements that are shown."""
-        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
-        return self.evaluate(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent)")
+        """Return the text of each visible element that matches."""
+        matches = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.evaluate(f"{matches}.filter(e => e.checkVisibility()).map(e => e.textContent)")
 
     def submit(self, selector, text):
         (element,) = self.call("/element", using="css selector", value=selector).values()
         self.call(f"/element/{element}/value", text=text + "\ue007")  # the Enter key
 
-    def complaints(self):
+    def console_messages(self):
         return [entry["message"] for entry in self.call("/se/log", type="browser")]
 
     def screenshot(self):
