@@ -396,7 +396,7 @@ def find_unreached(launched):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("targets", nargs="+", type=int, topk_ids=TARGETS)
+    parser.add_argument("targets", nargs="+", type=int, choices=TARGETS)
     parser.add_argument("--wide", action="store_true")
     arguments = parser.parse_args()
     for arch in arguments.targets:
