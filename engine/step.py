@@ -8,6 +8,8 @@ from ..cache.request_blocks import PageCopy
 from ..core.messages import SamplingParams
 
 MAX_DRAFTS_PER_STEP = 128  # Over all the requests of one step.
+# In `token_ids`: a token that an earlier step samples, and that the rank fills in by itself.
+PENDING_TOKEN = -1
 
 
 class NewRequestData(Struct, frozen=True):
@@ -27,7 +29,6 @@ class SchedulerOutput(Struct, tag=True):
     num_scheduled: list[int] = []  # Drafts included.
 
     token_ids: list[int] = []  # Request after request.
-    from_last_sample: list[int] = []  # The requests whose one token is their slot's last sample.
     sampling_indices: list[int] = []  # The requests that sample after their last token.
     num_drafts: list[int] = []  # For each of those. It also samples before each draft.
     # New entries of the block tables, as (group, request slot, block, page).

@@ -1,7 +1,4 @@
-"""Executes steps. It decides nothing, and never waits for the device.
-
-Shapes: T tokens, S sequences, D of them that draw.
-"""
+"""Runs steps on one rank. The runner decides nothing, and never waits for the device."""
 
 from __future__ import annotations
 
@@ -14,29 +11,34 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...cache.groups import round_up
 from ...cache.storage import KVStorage
 from ...kernels.device import download, upload
 from ...kernels.interface import ForwardBatch
 from ...models.decoder import Decoder
 from ...models.drafters import Drafter
-from ..step import SchedulerOutput
+from ..step import PENDING_TOKEN, SchedulerOutput
+from .inputs import NO_REQ_SLOT, StepShape, list_sample_rows, locate_inputs, pack_inputs
 from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
 
-_ALIGNMENT = 4  # elements, so that every input starts on a 16-byte boundary
-_SMALL_TRIAL = 24  # tokens. Steps with drafts take many shapes, and only small ones are captured
+# Steps with drafts take many shapes, so only those of up to this many tokens are captured.
+_MAX_CAPTURED_DRAFT_TOKENS = 24
 
 
 @dataclass(frozen=True)
 class _Program:
-    """The model, bound to the input views for one shape of step."""
+    """The model, bound to views of the input buffer for one shape of step."""
 
-    ids: Tensor
+    token_ids: Tensor
     batch: ForwardBatch
     run: Callable[[], object]
 
 
 class ModelRunner:
+    """Runs the model, the drafter and the sampler of one rank.
+
+    Only the last pipeline stage samples. Its TP ranks all sample the same tokens.
+    """
+
     def __init__(
         self,
         model: Decoder,
@@ -45,209 +47,177 @@ class ModelRunner:
         drafter: Drafter | None = None,
         max_drafts: int = 0,
     ) -> None:
-        ops, seats, vocabulary = model.ops, len(storage.block_tables[0]), model.spec.vocab_size
-        self._model, self._drafter, self._ops, self._storage = model, drafter, ops, storage
-        self._draws = storage.rank_info.stage == storage.rank_info.parallel.pp - 1
+        self._model = model
+        self._drafter = drafter
+        self._ops = model.ops
+        self._storage = storage
+        self._is_last_stage = storage.rank_info.stage == storage.rank_info.parallel.pp - 1
         self._recurrent = any(group.is_recurrent for group in storage.groups)
-        draws = min(seats + max_drafts, max_tokens)
-        sizes = seats * self._draws, vocabulary, draws * self._draws
-        self._sampler = Sampler(ops, *sizes, mark_stops=self._recurrent)
-        self._logits = torch.empty(draws * self._draws, vocabulary, device=ops.device)
-        shape = (seats, drafter.vocab_size) if drafter else (0, 0)
-        self._draft_logits = torch.empty(shape, device=ops.device)
-        size = _bounds(max_tokens, seats, draws)[-1].stop
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
-        self._captured: dict[tuple[int, ...], _Program] = {}  # shapes that recur
+        self._max_running = len(storage.block_tables[0])
+        self._programs: dict[StepShape, _Program] = {}  # The captured ones.
+
+        device = self._ops.device
+        max_logits = min(self._max_running + max_drafts, max_tokens) if self._is_last_stage else 0
+        self._sampler = Sampler(
+            self._ops,
+            max_running=self._max_running if self._is_last_stage else 0,
+            vocab_size=model.spec.vocab_size,
+            max_rows=max_logits,
+            mark_stops=self._recurrent,
+        )
+        self._logits = torch.empty(max_logits, model.spec.vocab_size, device=device)
+        draft_shape = (self._max_running, drafter.vocab_size) if drafter else (0, 0)
+        self._draft_logits = torch.empty(draft_shape, device=device)
+        largest = locate_inputs(max_tokens, self._max_running, max_logits)
+        self._inputs = torch.zeros(largest.logits_indices.stop, dtype=torch.int32, device=device)
+
+    @property
+    def captured_shapes(self) -> list[StepShape]:
+        return list(self._programs)
 
     def run(self, step: SchedulerOutput) -> DeviceOutput | None:
-        """Only the last pipeline stage draws. Its TP ranks all draw the same tokens."""
-        if not self._draws:
+        if not self._is_last_stage:
             step = replace(
                 step, sampling_indices=[], num_drafts=[], new_requests=[], prompt_targets=[]
             )
-        self._update_tables(step)
+        self._update_block_tables(step)
         if step.num_proposals:
-            return self._propose(step) if self._draws else None
-        for seating in step.new_requests:
-            self._sampler.add_request(seating)
-        rows, places = _draws(step)
-        program = self._load(step, places)
-        if step.from_last_sample:
-            self._feed(program, step)
+            return self._propose(step) if self._is_last_stage else None
+        for request in step.new_requests:
+            self._sampler.add_request(request)
+        rows, logits_indices = list_sample_rows(step)
+        program = self._prepare(step, logits_indices)
+        if PENDING_TOKEN in step.token_ids:
+            self._fill_pending_tokens(program)
         program.run()
-        results = (
-            self._sampler.sample(self._logits[: len(rows)], rows, step.grammar_masks)
-            if rows
-            else None
-        )
+        output = None
+        if rows:
+            output = self._sampler.sample(self._logits[: len(rows)], rows, step.grammar_masks)
         if step.prompt_targets:
-            results = (results or DeviceOutput())._replace(prompt_logprobs=self._score(step))
-        return results
+            prompt_logprobs = self._compute_prompt_logprobs(step)
+            output = (output or DeviceOutput())._replace(prompt_logprobs=prompt_logprobs)
+        return output
 
     def _propose(self, step: SchedulerOutput) -> DeviceOutput:
-        """One pass of the drafter for each token, which feeds the next on the device."""
-        found: list[Tensor] = []
-        going: list[int] = []  # the sequences of the pass before that are in this one
-        while count := len(step.req_slots):
-            program = self._load(
-                step, [end - 1 for end in itertools.accumulate(step.num_scheduled)]
-            )
-            if found:
-                program.ids[:count] = found[-1][upload(np.array(going), self._ops.device)]
+        """Run the drafter once for each draft. A pass's tokens feed the next on the device."""
+        passes: list[Tensor] = []
+        continuing: list[int] = []  # The requests of the previous pass that want another draft.
+        while step.req_slots:
+            num_seqs = len(step.req_slots)
+            last_tokens = [end - 1 for end in itertools.accumulate(step.num_scheduled)]
+            program = self._prepare(step, last_tokens)
+            if passes:
+                program.token_ids[:num_seqs] = passes[-1][self._upload(continuing)]
             program.run()
-            ends = [
-                first + own
-                for first, own in zip(step.num_computed, step.num_scheduled, strict=True)
-            ]
-            rows = list(map(SampleRow, step.req_slots, ends))
-            found.append(self._sampler.sample_drafts(self._draft_logits[:count], rows))
-            going = [
-                index for index, wanted in enumerate(step.num_proposals) if wanted > len(found)
-            ]
-            seats, firsts, wishes = (
-                [values[index] for index in going]
-                for values in (step.req_slots, ends, step.num_proposals)
-            )
+            lengths = np.add(step.num_computed, step.num_scheduled).tolist()
+            rows = list(map(SampleRow, step.req_slots, lengths))
+            passes.append(self._sampler.sample_drafts(self._draft_logits[:num_seqs], rows))
+            continuing = [i for i, count in enumerate(step.num_proposals) if count > len(passes)]
             step = SchedulerOutput(
-                seats, firsts, [1] * len(going), [0] * len(going), num_proposals=wishes
+                req_slots=[step.req_slots[i] for i in continuing],
+                num_computed=[lengths[i] for i in continuing],
+                num_scheduled=[1] * len(continuing),
+                token_ids=[0] * len(continuing),
+                num_proposals=[step.num_proposals[i] for i in continuing],
             )
-        return DeviceOutput(download(torch.cat(found)))
+        return DeviceOutput(download(torch.cat(passes)))
 
-    def _feed(self, program: _Program, step: SchedulerOutput) -> None:
-        """A sequence that has drawn a stop token becomes padding, since state cannot rewind."""
+    def _fill_pending_tokens(self, program: _Program) -> None:
+        """Replace each PENDING_TOKEN with its request's last sample, on the device."""
+        token_ids = program.token_ids
         batch = program.batch
-        tokens = sequences = slice(len(step.from_last_sample))
-        if len(step.from_last_sample) < len(step.token_ids):
-            sequences = upload(np.array(step.from_last_sample), self._ops.device)
-            tokens = batch.query_start_loc[sequences]
-        seats = batch.req_slots[sequences]
-        latest = self._sampler.last_sampled.index_select(0, seats)
+        last_sampled = self._sampler.last_sampled[batch.token_req_slots]
+        torch.where(token_ids == PENDING_TOKEN, last_sampled, token_ids, out=token_ids)
         if self._recurrent:
-            batch.req_slots[sequences] = batch.token_req_slots[tokens] = seats.masked_fill(
-                latest < 0, -1
-            )
-            latest = latest.clamp(min=0)
-        program.ids[tokens] = latest
+            # State cannot rewind, so a request that has sampled a stop token becomes padding.
+            batch.token_req_slots.masked_fill_(token_ids < 0, NO_REQ_SLOT)
+            batch.req_slots.copy_(batch.token_req_slots[batch.query_start_loc[:-1]])
+            token_ids.clamp_(min=0)
 
-    def _score(self, step: SchedulerOutput) -> list[Tensor]:
-        starts, device = np.cumsum([0, *step.num_scheduled]), self._ops.device
-        rows = [starts[index] + i for index, own in step.prompt_targets for i in range(len(own))]
-        targets = [token for _, own in step.prompt_targets for token in own]
-        parts, most = [], len(self._logits)
-        for first in range(0, len(rows), most):
-            index = upload(np.array(rows[first : first + most], np.int32), device)
-            logits = self._logits[: len(index)]
-            self._model.logits(logits, index)
-            tokens = upload(np.array(targets[first : first + most]), device)
-            parts.append(gather_logprobs(logits.log_softmax(-1), tokens, with_top=True))
-        return [download(torch.cat(pieces)) for pieces in zip(*parts, strict=True)]
+    def _compute_prompt_logprobs(self, step: SchedulerOutput) -> list[Tensor]:
+        query_starts = [0, *itertools.accumulate(step.num_scheduled)]
+        token_indices: list[int] = []
+        targets: list[int] = []
+        for index, request_targets in step.prompt_targets:
+            start = query_starts[index]
+            token_indices += range(start, start + len(request_targets))
+            targets += request_targets
+        chunks = []
+        chunk_size = len(self._logits)
+        for start in range(0, len(targets), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            logits = self._logits[: len(targets[chunk])]
+            self._model.logits(logits, self._upload(token_indices[chunk]))
+            logprobs = logits.log_softmax(-1)
+            chunks.append(gather_logprobs(logprobs, self._upload(targets[chunk]), with_top=True))
+        return [download(torch.cat(field)) for field in zip(*chunks, strict=True)]
 
-    def _update_tables(self, step: SchedulerOutput) -> None:
-        for group, table in enumerate(self._storage.block_tables if step.table_updates else ()):
-            if entries := [entry[1:] for entry in step.table_updates if entry[0] == group]:
-                seats, blocks, pages = upload(np.array(entries, np.int32), table.device).unbind(1)
-                table[seats, blocks] = pages
+    def _update_block_tables(self, step: SchedulerOutput) -> None:
+        for group, table in enumerate(self._storage.block_tables):
+            updates = [update[1:] for update in step.table_updates if update[0] == group]
+            if updates:
+                req_slots, blocks, pages = self._upload(updates).unbind(1)
+                table[req_slots, blocks] = pages
 
-    def _load(self, step: SchedulerOutput, places: list[int]) -> _Program:
-        """Upload a step's inputs. Logits are wanted after the tokens at `places`."""
-        if len(step.token_ids) == len(
-            step.req_slots
-        ):  # every stage pads alike, whichever of them draws
-            rows = min(
-                self._ops.padded_batch_size(len(step.req_slots)), len(self._storage.block_tables[0])
-            )
-            step, places = _padded(step, places, rows)
-        inputs = _pack(step, places)
+    def _prepare(self, step: SchedulerOutput, logits_indices: list[int]) -> _Program:
+        """Upload a step's inputs, and return the program that computes it."""
+        shape = self._choose_shape(step, len(logits_indices))
+        inputs = pack_inputs(step, logits_indices, shape)
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
-        tokens, sequences, draws = len(step.token_ids), len(step.req_slots), len(places)
-        cache_only = not (draws or step.prompt_targets or self._drafter)
-        shape = (
-            tokens,
-            sequences,
-            draws,
-            max(step.num_scheduled),
-            bool(step.num_proposals),
-            cache_only,
-        )
-        if shape in self._captured:
-            return self._captured[shape]
-        program = self._bind(*shape)
-        decoding = tokens == sequences and draws in (0, tokens)
-        if decoding or (tokens <= _SMALL_TRIAL and (step.num_proposals or any(step.num_drafts))):
-            run = self._ops.capture(program.run)
-            program = self._captured[shape] = _Program(program.ids, program.batch, run)
+        if shape in self._programs:
+            return self._programs[shape]
+        program = self._bind(shape)
+        is_decode = shape.max_query_len == 1 and shape.num_logits in (0, shape.num_tokens)
+        has_drafts = bool(step.num_proposals) or any(step.num_drafts)
+        if is_decode or (has_drafts and shape.num_tokens <= _MAX_CAPTURED_DRAFT_TOKENS):
+            program = _Program(program.token_ids, program.batch, self._ops.capture(program.run))
+            self._programs[shape] = program
         return program
 
-    def _bind(
-        self, tokens: int, sequences: int, draws: int, longest: int, alone: bool, cache_only: bool
-    ) -> _Program:
-        """`alone`: the drafter runs without the target."""
-        views = (self._inputs[part] for part in _bounds(tokens, sequences, draws))
-        ids, positions, token_req_slots, starts, seats, places = views
-        batch = ForwardBatch(positions, token_req_slots, starts, seats, longest)
-        model, drafter = self._model, self._drafter
-        logits = (self._draft_logits if alone else self._logits)[:draws]
+    def _choose_shape(self, step: SchedulerOutput, num_logits: int) -> StepShape:
+        """Pad a step of one token for each request to a size that the back end captures.
 
-        def run() -> None:
-            if drafter and alone:
-                return drafter.propose(logits, ids, batch, places)
-            model.forward(ids, batch, cache_only)
-            if draws:
-                model.logits(logits, places)
-            if drafter:
-                drafter.extend(ids, batch)
+        The padding of tokens does not depend on sampling, so every pipeline stage pads alike.
+        """
+        num_seqs = len(step.req_slots)
+        max_query_len = max(step.num_scheduled)
+        num_padding = 0
+        if max_query_len == 1:
+            num_padding = min(self._ops.padded_batch_size(num_seqs), self._max_running) - num_seqs
+        return StepShape(
+            num_tokens=len(step.token_ids) + num_padding,
+            num_seqs=num_seqs + num_padding,
+            num_logits=num_logits + num_padding if num_logits == num_seqs else num_logits,
+            max_query_len=max_query_len,
+            drafter_only=bool(step.num_proposals),
+            cache_only=not (num_logits or step.prompt_targets or self._drafter),
+        )
 
-        return _Program(ids, batch, run)
+    def _bind(self, shape: StepShape) -> _Program:
+        where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
+        token_ids = self._inputs[where.token_ids]
+        logits_indices = self._inputs[where.logits_indices]
+        batch = ForwardBatch(
+            positions=self._inputs[where.positions],
+            token_req_slots=self._inputs[where.token_req_slots],
+            query_start_loc=self._inputs[where.query_start_loc],
+            req_slots=self._inputs[where.req_slots],
+            max_query_len=shape.max_query_len,
+        )
 
+        def run_drafter() -> None:
+            assert self._drafter
+            logits = self._draft_logits[: shape.num_logits]
+            self._drafter.propose(logits, token_ids, batch, logits_indices)
 
-def _draws(step: SchedulerOutput) -> tuple[list[SampleRow], list[int]]:
-    """Each draw, and the place in `step.ids` of the token that it follows."""
-    if len(step.sampling_indices) == len(step.token_ids):  # nothing but one token for each answer
-        positions = [first + 1 for first in step.num_computed]
-        return list(map(SampleRow, step.req_slots, positions)), step.sampling_indices
-    rows, places, ends = [], [], list(itertools.accumulate(step.num_scheduled))
-    for index, drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
-        seat, place = step.req_slots[index], ends[index] - drafts
-        position = step.num_computed[index] + step.num_scheduled[index] - drafts
-        for taken in range(drafts + 1):
-            rows.append(SampleRow(seat, position + taken, step.token_ids[place : place + taken]))
-            places.append(place + taken - 1)
-    return rows, places
+        def run_model() -> None:
+            self._model.forward(token_ids, batch, shape.cache_only)
+            if shape.num_logits:
+                self._model.logits(self._logits[: shape.num_logits], logits_indices)
+            if self._drafter:
+                self._drafter.extend(token_ids, batch)
 
+        return _Program(token_ids, batch, run_drafter if shape.drafter_only else run_model)
 
-def _padded(
-    step: SchedulerOutput, places: list[int], rows: int
-) -> tuple[SchedulerOutput, list[int]]:
-    """A step of one token for each sequence, with more of them, which have no seat."""
-    if not (extra := rows - len(step.req_slots)):
-        return step, places
-    zeros = [0] * extra
-    padded = SchedulerOutput(
-        step.req_slots + [-1] * extra, step.num_computed + zeros, [1] * rows, step.token_ids + zeros
-    )
-    all_draw = len(places) == len(step.req_slots)
-    return replace(padded, num_proposals=step.num_proposals), places + zeros * all_draw
-
-
-def _bounds(tokens: int, sequences: int, draws: int) -> list[slice]:
-    """Where each input lies in the one buffer that carries them all."""
-    parts, start = [], 0
-    for size in (tokens, tokens, tokens, sequences + 1, sequences, draws):
-        parts.append(slice(start, start + size))
-        start += round_up(size, _ALIGNMENT)
-    return parts
-
-
-def _pack(step: SchedulerOutput, places: list[int]) -> np.ndarray:
-    starts = [0, *itertools.accumulate(step.num_scheduled)]
-    positions, token_req_slots = step.num_computed, step.req_slots
-    if len(step.token_ids) > len(step.req_slots):
-        shifts = np.subtract(step.num_computed, starts[:-1])
-        positions = np.arange(len(step.token_ids)) + np.repeat(shifts, step.num_scheduled)
-        token_req_slots = np.repeat(step.req_slots, step.num_scheduled)
-    inputs = (step.token_ids, positions, token_req_slots, starts, step.req_slots, places)
-    bounds = _bounds(len(step.token_ids), len(step.req_slots), len(places))
-    packed = np.zeros(bounds[-1].stop, np.int32)
-    for part, values in zip(bounds, inputs, strict=True):
-        packed[part] = values
-    return packed
+    def _upload(self, values: object) -> Tensor:
+        return upload(np.array(values, np.int32), self._ops.device)

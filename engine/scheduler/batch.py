@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..step import SchedulerOutput
+from ..step import PENDING_TOKEN, SchedulerOutput
 from .request import Request
 
 
@@ -28,8 +28,7 @@ class ScheduledBatch:
         if start < len(request.tokens):
             step.token_ids += request.tokens[start : start + num_tokens]
         else:
-            step.from_last_sample.append(len(step.req_slots))
-            step.token_ids.append(0)
+            step.token_ids.append(PENDING_TOKEN)
         for group, block, page in request.req_blocks.take_table_updates():
             step.table_updates.append((group, request.req_slot, block, page))
         step.req_slots.append(request.req_slot)
@@ -49,38 +48,19 @@ class ScheduledBatch:
         step.token_ids += drafts
         step.num_scheduled[-1] += len(drafts)
 
-    def add_decode(self, request: Request) -> None:
-        """Add one decode token. This is the fast path for `add` and `add_sampling`."""
-        step = self.step
-        index = len(self.requests)
-        if request.num_pending_tokens:
-            step.from_last_sample.append(index)
-        step.token_ids.append(0 if request.num_pending_tokens else request.tokens[-1])
-        step.req_slots.append(request.req_slot)
-        step.num_computed.append(request.num_scheduled)
-        step.num_scheduled.append(1)
-        step.sampling_indices.append(index)
-        step.num_drafts.append(0)
-        self.requests.append(request)
-        request.num_scheduled += 1
-        request.num_pending_tokens += 1
-
     def accepted_rows(self, sampled: list[int]) -> Iterator[tuple[Request, Sequence[int], int]]:
         """Yield each sampling request, its valid rows of `sampled`, and its number of drafts."""
         step = self.step
-        if not any(step.num_drafts):
-            for row, index in enumerate(step.sampling_indices):
-                yield self.requests[index], (row,), 0
-            return
         ends = list(itertools.accumulate(step.num_scheduled))
         row = 0
         for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
-            last_valid = row
-            for draft in step.token_ids[ends[index] - num_drafts : ends[index]]:
-                if sampled[last_valid] != draft:
+            first_draft = ends[index] - num_drafts
+            num_accepted = 0
+            while num_accepted < num_drafts:
+                if sampled[row + num_accepted] != step.token_ids[first_draft + num_accepted]:
                     break
-                last_valid += 1
-            yield self.requests[index], range(row, last_valid + 1), num_drafts
+                num_accepted += 1
+            yield self.requests[index], range(row, row + num_accepted + 1), num_drafts
             row += num_drafts + 1
 
     def split_proposals(self, tokens: list[int]) -> list[list[int]]:

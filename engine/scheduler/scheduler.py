@@ -40,7 +40,6 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first. It includes the importing requests.
-        self._has_windows = any(group.spec.extent for group in self.pool.groups)
         self._free_req_slots = list(reversed(range(max_running)))
         self._sampler_req_slots: set[int] = set()  # Their requests are known to the sampler.
 
@@ -83,9 +82,6 @@ class Scheduler:
         token_budget = self._count_spare_tokens(len(ready), prompt_tokens_per_second)
         out_of_pages = False
         for request in ready:
-            if request.num_scheduled < request.fast_until:
-                batch.add_decode(request)
-                continue
             # This is 0 if an older request has just preempted this one.
             num_tokens = min(request.num_unscheduled, 1 + token_budget)
             if num_tokens:
@@ -113,10 +109,7 @@ class Scheduler:
         This cannot happen sooner, since within a step no request may reuse another's page.
         """
         for request in batch.requests:
-            if request.num_scheduled <= request.fast_until:
-                if self._has_windows:
-                    _trim_windows(request)
-            elif request.spec.base is None:
+            if request.spec.base is None:
                 self._store_and_trim(request)
 
     def verified(self, request: Request, num_drafts: int, num_accepted: int) -> None:
@@ -130,10 +123,8 @@ class Scheduler:
 
     def _store_and_trim(self, request: Request) -> None:
         self.prefix_policy.on_queued(request)
-        _trim_windows(request)
-        if request.num_pending_tokens and not (self.speculator or request.output.constraint):
-            save_point = request.prefix.save_points.next_after(request.prefix.stored_until)
-            request.fast_until = min(save_point - 1, request.req_blocks.allocated_until)
+        # The window before a pending token stays: it is stored if that is a stop token.
+        request.req_blocks.trim_windows(min(request.num_scheduled, len(request.tokens)))
 
     def _find_ready(self) -> list[Request]:
         """List the requests that can be in this step, oldest first."""
@@ -284,9 +275,3 @@ class Scheduler:
         self.prefix_policy.on_release(request)
         request.req_blocks.release()
         request.num_scheduled = 0
-        request.fast_until = 0
-
-
-def _trim_windows(request: Request) -> None:
-    """Keep the window before a pending token: it is stored if that turns out to be a stop token."""
-    request.req_blocks.trim_windows(min(request.num_scheduled, len(request.tokens)))

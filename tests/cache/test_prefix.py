@@ -10,7 +10,9 @@ from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import max_sequence_length
 from kvspan.core.messages import RoutingHints, SamplingParams
+from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.request import PrefixState, Request, RequestStatus
+from kvspan.engine.step import PENDING_TOKEN
 from support.fake_rank import STOP, Bench, believe, scheduler_for, successor
 from support.spans import attention, models, recurrent
 
@@ -30,7 +32,9 @@ def random_tokens(length, seed=0):
 
 def make_request(prompt, max_tokens=1, stop_ids=(), **prefix_state):
     sampling = SamplingParams(max_tokens, stop_token_ids=stop_ids)
-    return Request(0, list(prompt), sampling, print, prefix=PrefixState(**prefix_state))
+    return Request(
+        0, list(prompt), sampling, DecodePolicy(), print, prefix=PrefixState(**prefix_state)
+    )
 
 
 def bench_for(kind, block_size=16, size=1 << 20, token_budget=64, **options):
@@ -105,7 +109,7 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
         if len(bench.flight) <= num_stages:
             step = bench.advance().step
             assert sum(step.num_scheduled) == len(step.token_ids) <= token_budget
-            assert num_stages == 1 or not step.from_last_sample
+            assert num_stages == 1 or PENDING_TOKEN not in step.token_ids
         if rng.random() < 0.7:
             bench.apply()
         state_pages = [
@@ -116,7 +120,7 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
             break
 
     for request in set(requests) - aborted:
-        assert request.finish
+        assert request.finish_reason
         for position in range(request.prompt_length, len(request.tokens)):
             assert request.tokens[position] == successor(request.tokens[:position])
     bench.finish()
@@ -150,7 +154,7 @@ def test_the_next_turn_resumes_at_the_end_of_the_reply(kind):
         reply = bench.finish(make_request(history, 25, (STOP,)))
         assert reply.cached_tokens == (len(history) - 11 - 1 if turn else 0)
         history = reply.tokens + random_tokens(11, turn)
-        endings.add(reply.finish)
+        endings.add(reply.finish_reason)
     assert endings == {"stop", "length"}
 
 

@@ -12,6 +12,7 @@ from kvspan.cache.pool import PagePool
 from kvspan.cache.request_blocks import RequestBlocks
 from kvspan.core.messages import SamplingParams
 from kvspan.core.parallel import ParallelConfig
+from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.request import Request
 from kvspan.transfer.span.manifest import SpanError
 from kvspan.transfer.staging.allocator import StagingAllocator
@@ -25,7 +26,7 @@ def hybrid_scheduler(seats=4, budget=8, stages=1):
 
 
 def add(scheduler, length, max_tokens=50):
-    sequence = Request(length, [length] * length, SamplingParams(max_tokens), print)
+    sequence = Request(length, [length] * length, SamplingParams(max_tokens), DecodePolicy(), print)
     scheduler.add(sequence)
     return sequence
 

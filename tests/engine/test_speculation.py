@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.messages import PrefixSource, RoutingHints
+from kvspan.core.messages import PrefixSource, RoutingHints, SamplingParams
+from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler import speculator
 from kvspan.engine.scheduler.proposers import NgramProposer
 from kvspan.engine.scheduler.request import Request
@@ -248,7 +249,7 @@ async def test_it_backs_off_when_drafts_fail_or_the_batch_is_large():
 
 def test_lookup_prefers_the_longest_match_and_the_latest():
     def look(tokens):
-        sequence = Request(0, tokens, None, print)
+        sequence = Request(0, tokens, SamplingParams(9), DecodePolicy(), print)
         return NgramProposer().grade(sequence), NgramProposer().propose(sequence, 3)
 
     assert look([1, 2, 3, 4, 5]) == (0, [])

@@ -11,6 +11,7 @@ from kvspan.core.messages import AllBlocksCleared, BlockStored
 from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
 from kvspan.engine.scheduler.request import RequestStatus
 from kvspan.engine.scheduler.scheduler import Scheduler
+from kvspan.engine.step import PENDING_TOKEN
 
 STOP = 9
 
@@ -84,7 +85,7 @@ class FakeRank:
             req_slot = step.req_slots[index]
             start = step.num_computed[index]
             new_tokens = [next(token_ids) for _ in range(step.num_scheduled[index])]
-            pending = index in step.from_last_sample
+            pending = new_tokens == [PENDING_TOKEN]
             tokens = self._sampled[req_slot] if pending else request.tokens[:start] + new_tokens
             chunks.append(_Chunk(req_slot, start, request.prefix.salt, tokens))
             if not (pending and tokens[-1] == STOP):

@@ -1,0 +1,85 @@
+"""Packs a step's inputs into one buffer, so that they reach the device in a single upload."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from ...cache.groups import round_up
+from ..step import SchedulerOutput
+from .sampler import SampleRow
+
+_ALIGNMENT = 4  # In elements, so that every input starts on a 16-byte boundary.
+NO_REQ_SLOT = -1  # Kernels skip the tokens of a sequence without a request slot.
+
+
+class StepShape(NamedTuple):
+    """All that decides which kernels a step launches. Its sizes include any padding."""
+
+    num_tokens: int
+    num_seqs: int
+    num_logits: int
+    max_query_len: int
+    drafter_only: bool
+    cache_only: bool  # No hidden state is read, so the last feed-forward can be left out.
+
+
+class InputSlices(NamedTuple):
+    """Where each input lies in the buffer."""
+
+    token_ids: slice
+    positions: slice
+    token_req_slots: slice
+    query_start_loc: slice
+    req_slots: slice
+    logits_indices: slice
+
+
+def locate_inputs(num_tokens: int, num_seqs: int, num_logits: int) -> InputSlices:
+    slices = []
+    start = 0
+    for size in (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_logits):
+        slices.append(slice(start, start + size))
+        start += round_up(size, _ALIGNMENT)
+    return InputSlices(*slices)
+
+
+def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepShape) -> np.ndarray:
+    """Build the buffer's contents. Padding is sequences of one token, with no request slot."""
+    num_padding = shape.num_seqs - len(step.req_slots)
+    req_slots = np.array(step.req_slots + [NO_REQ_SLOT] * num_padding)
+    query_lens = np.array(step.num_scheduled + [1] * num_padding)
+    first_positions = np.array(step.num_computed + [0] * num_padding)
+    query_ends = query_lens.cumsum()
+    position_shifts = first_positions - query_ends + query_lens
+
+    where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
+    packed = np.zeros(where.logits_indices.stop, np.int32)
+    packed[where.token_ids][: len(step.token_ids)] = step.token_ids
+    packed[where.positions] = np.arange(shape.num_tokens) + position_shifts.repeat(query_lens)
+    packed[where.token_req_slots] = req_slots.repeat(query_lens)
+    packed[where.query_start_loc][1:] = query_ends
+    packed[where.req_slots] = req_slots
+    packed[where.logits_indices][: len(logits_indices)] = logits_indices
+    return packed
+
+
+def list_sample_rows(step: SchedulerOutput) -> tuple[list[SampleRow], list[int]]:
+    """List the rows to sample and, for each, the index of the token whose logits it needs."""
+    rows = []
+    logits_indices = []
+    query_ends = list(itertools.accumulate(step.num_scheduled))
+    for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
+        req_slot = step.req_slots[index]
+        first_draft = query_ends[index] - num_drafts
+        position = step.num_computed[index] + step.num_scheduled[index] - num_drafts
+        rows.append(SampleRow(req_slot, position))
+        logits_indices.append(first_draft - 1)
+        if num_drafts:
+            drafts = step.token_ids[first_draft : query_ends[index]]
+            for count in range(1, num_drafts + 1):
+                rows.append(SampleRow(req_slot, position + count, drafts[:count]))
+                logits_indices.append(first_draft + count - 1)
+    return rows, logits_indices
