@@ -1,1 +1,1 @@
-"""Ray actors, and starting and stopping them."""
+"""The parts that need Ray or start processes: the supervisor, its actors and the launchers."""

@@ -1,6 +1,7 @@
-"""What runs inside Ray's actors. Ray starts and stops them; no request or token goes through it.
+"""The Ray actors: a worker's rank, the router, and the owner of a node's MPS daemon.
 
-Each imports its heavy modules itself, so that the process which starts them needs none.
+Ray only starts and stops them. No request or token goes through Ray. Each actor imports its heavy
+modules itself, so that the supervisor's process does not have to.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -34,12 +36,15 @@ from .runtime.offline import restore_home
 
 if TYPE_CHECKING:
     from ..engine.worker import Worker
+    from ..kernels.interface import Ops
     from ..router.server import RouterServer
 
-MEETING = "connecting its ranks"
+CONNECTING_PHASE = "connecting its ranks"
 
 
 class Actor:
+    """The base class of every actor, which sets up the actor's process."""
+
     def __init__(self) -> None:
         restore_home()
         start_logging()
@@ -47,7 +52,7 @@ class Actor:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """One worker's part in a deployment."""
+    """The launch data that all ranks of one worker share."""
 
     name: str
     config: WorkerConfig
@@ -57,155 +62,196 @@ class WorkerSpec:
 
 @dataclass(frozen=True)
 class RankPlacement:
-    """Where one rank finds itself."""
+    """The launch data of one rank, which describes where it runs."""
 
     rank: int
-    host: str  # its node's address
-    neighbours: int  # ranks on that node, this one included
-    elsewhere: bool  # whether that is another node than the one which checked the model
+    host: str  # the address of the rank's node
+    num_ranks_on_node: int  # of the whole deployment, including this rank
+    on_remote_node: bool  # whether this is not the supervisor's node, which checked the model
     mps_folder: str | None
-    cores: str | None = None  # the board on which its node's ranks share them
+    core_board: str | None = None  # through which the node's ranks share cores (core/cores.py)
 
 
 class RankActor(Actor):
-    _running: Future[None]
+    """One rank of a worker. Rank 0 also runs the worker's scheduler and gRPC server."""
+
+    _run_future: Future[None]
 
     def __init__(self) -> None:
         super().__init__()
         self._loop = LoopThread("kvspan-loop")
-        self._doing = "starting"
+        self._phase = "starting"
 
-    def convene(self, host: str | None) -> Rendezvous:
+    def open_rendezvous(self, host: str | None) -> Rendezvous:
         return Rendezvous.open(host)
 
     def start(
-        self, job: WorkerSpec, post: RankPlacement, meeting: Rendezvous
+        self, spec: WorkerSpec, placement: RankPlacement, rendezvous: Rendezvous
     ) -> tuple[str, Report] | None:
-        """Load this rank's share of the model. Rank 0 then listens, and returns its address."""
-        if post.mps_folder:
-            os.environ[mps.PIPE_VARIABLE] = post.mps_folder  # before CUDA starts
-        import torch
+        """Load this rank's share of the model.
 
+        Rank 0 then starts the worker, and returns its address and first report. Other ranks
+        return None.
+        """
+        if placement.mps_folder:
+            os.environ[mps.PIPE_VARIABLE] = placement.mps_folder  # must precede CUDA's start
         from ..engine.executor.rank import Rank
-        from ..kernels.select import select_ops
         from ..transfer.transport.select import select_transport
         from ..worker.bootstrap import start_driver, start_follower
 
-        config = job.config
-        if post.elsewhere:
-            self._doing = "fetching the model"
-            config = with_local_models(config, post.host)
-        self._doing = "preparing its kernels"
-        ops = select_ops(config.source.dtype)
-        ops.num_threads = threads = max(1, count_usable_cores() // post.neighbours)
-        if post.cores and ops.name == "c":
-            with contextlib.suppress(OSError):  # in another container, it keeps its even share
-                ops.cores = CoreSharing(post.cores, count_usable_cores())
-        # Beside our own kernels torch has only small jobs, and its idle threads spin.
-        torch.set_num_threads(threads if ops.name == "torch" else 1)
-        connect = select_transport(job.transfer, ops.device, post.host)
-        inner = post.host if meeting.host else LOOPBACK  # where the worker's ranks reach this one
-        self._doing = MEETING if config.parallel.world_size > 1 else "loading"
-        store = meeting.join(post.rank)
-        rank = Rank(config, ops, connect, post.rank, store, inner, self._loaded)
+        config = spec.config
+        if placement.on_remote_node:
+            self._phase = "fetching the model"
+            config = with_local_models(config, placement.host)
+        self._phase = "preparing its kernels"
+        ops = _set_up_kernels(config, placement)
+        transport_factory = select_transport(spec.transfer, ops.device, placement.host)
+        # The address at which the worker's other ranks reach this one.
+        rank_host = placement.host if rendezvous.host else LOOPBACK
+
+        self._phase = CONNECTING_PHASE if config.parallel.world_size > 1 else "loading"
+        store = rendezvous.join(placement.rank)
+        rank = Rank(
+            config,
+            ops,
+            transport_factory=transport_factory,
+            index=placement.rank,
+            store=store,
+            host=rank_host,
+            progress=self._on_load_progress,
+        )
         freeze_gc_heap()
-        if post.rank:
-            self._running = self._loop.start(start_follower(rank, store, job.secret))
+        if placement.rank != 0:
+            self._run_future = self._loop.start(start_follower(rank, store, spec.secret))
             return None
-        worker = self._loop.run(start_driver(config, rank, store, job.secret, inner))
-        self._doing = "warming up"
-        return self._loop.run(self._serve(job, worker, post.host))
+        worker = self._loop.run(start_driver(config, rank, store, spec.secret, host=rank_host))
+        self._phase = "warming up"
+        return self._loop.run(self._start_service(spec, worker, placement.host))
 
-    def doing(self) -> str:
-        return self._doing
+    def startup_phase(self) -> str:
+        """Return what `start` is doing now, in words for the log."""
+        return self._phase
 
-    def wait(self) -> None:
-        """Ends only when the rank can no longer work."""
-        self._running.result()
+    def wait_until_stopped(self) -> None:
+        """Block until the rank can no longer work."""
+        self._run_future.result()
 
-    def _loaded(self, share: float) -> None:
-        self._doing = f"loading, {share:.0%} of its layers"
+    def _on_load_progress(self, fraction: float) -> None:
+        self._phase = f"loading, {fraction:.0%} of its layers"
 
-    async def _serve(self, job: WorkerSpec, worker: Worker, host: str) -> tuple[str, Report]:
+    async def _start_service(
+        self, spec: WorkerSpec, worker: Worker, host: str
+    ) -> tuple[str, Report]:
         from ..worker.server import WorkerService
 
-        service = WorkerService(job.name, worker, job.secret)
+        service = WorkerService(spec.name, worker, spec.secret)
         address = await service.start(f"[{host}]" if ":" in host else host)
         await service.warm_up()
-        self._running = self._loop.start(asyncio.wait_for(service.run_task, None))
+        self._run_future = self._loop.start(asyncio.wait_for(service.run_task, timeout=None))
         return address, service.report()
 
 
+def _set_up_kernels(config: WorkerConfig, placement: RankPlacement) -> Ops:
+    """Select the kernel back end, and give it this rank's share of the node's cores."""
+    import torch
+
+    from ..kernels.select import select_ops
+
+    ops = select_ops(config.source.dtype)
+    num_threads = max(1, count_usable_cores() // placement.num_ranks_on_node)
+    ops.num_threads = num_threads
+    if placement.core_board and ops.name == "c":
+        # A rank in another container cannot open the board, and keeps its even share.
+        with contextlib.suppress(OSError):
+            ops.cores = CoreSharing(placement.core_board, count_usable_cores())
+    # With any other back end torch runs only small jobs, and its idle threads would spin.
+    torch.set_num_threads(num_threads if ops.name == "torch" else 1)
+    return ops
+
+
 def with_local_models(config: WorkerConfig, host: str) -> WorkerConfig:
-    """The blueprint with this node's own copy of each model, which must be the same model."""
-    found = {}
+    """Return the config with each of its models pointing at this node's own copy."""
+    local_sources = {}
     for field in dataclasses.fields(config):
-        if isinstance(source := getattr(config, field.name), ModelSource):
-            name = str(source.folder) if os.path.isdir(source.folder) else source.name
-            try:
-                own = open_model(name, source.dtype)
-            except ConfigError as error:
-                raise ConfigError(f"on {host}: {error}") from None
-            if own.fingerprint != source.fingerprint:
-                raise ConfigError(
-                    f"on {host}: {own.folder} holds other weights or another config than "
-                    f"{source.folder} does where kvspan was started"
-                )
-            found[field.name] = dataclasses.replace(source, folder=own.folder, sharded=own.sharded)
-    return dataclasses.replace(config, **found)
+        source = getattr(config, field.name)
+        if isinstance(source, ModelSource):
+            local_sources[field.name] = _find_local_copy(source, host)
+    return dataclasses.replace(config, **local_sources)
+
+
+def _find_local_copy(source: ModelSource, host: str) -> ModelSource:
+    """Open the model on this node, and check that it is the one that the supervisor opened."""
+    name = str(source.folder) if os.path.isdir(source.folder) else source.name
+    try:
+        local = open_model(name, source.dtype)
+    except ConfigError as error:
+        raise ConfigError(f"on {host}: {error}") from None
+    if local.fingerprint != source.fingerprint:
+        raise ConfigError(
+            f"on {host}: {local.folder} holds other weights or another config than "
+            f"{source.folder} does where kvspan was started"
+        )
+    return dataclasses.replace(source, folder=local.folder, sharded=local.sharded)
 
 
 class RouterActor(Actor):
-    """The router has a loop of its own, so Ray's only passes calls on."""
+    """The router's process. The router has its own event loop, and Ray's only forwards calls."""
 
     _server: RouterServer
 
     def __init__(self) -> None:
         super().__init__()
         self._loop = LoopThread("kvspan-loop")
-        self._desk = AdminQueue()
+        self._admin_queue = AdminQueue()
 
     async def start(
         self, model: ServedModel, settings: RouterSettings, secret: str
     ) -> tuple[int, int]:
-        """Listen, not yet healthy. Returns the HTTP port and the gRPC port."""
+        """Start listening, and return the HTTP and gRPC ports. The router is not yet healthy."""
         block_torch_import()
         from ..router.server import RouterServer
 
         async def listen() -> tuple[int, int]:
-            self._server = RouterServer(model, settings, secret, self._desk)
+            self._server = RouterServer(model, settings, secret, self._admin_queue)
             freeze_gc_heap()
             return await self._server.start()
 
-        return await self._pass_on(listen())
+        return await self._run_on_router_loop(listen())
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """One of RouterServer's methods."""
-        return await self._pass_on(getattr(self._server, method)(*arguments))
+        """Call one of `RouterServer`'s async methods."""
+        return await self._run_on_router_loop(getattr(self._server, method)(*arguments))
 
-    async def news(self, seconds: float) -> tuple[AdminCall | None, dict[str, float]]:
-        """An operator's order, if one comes in time, and which workers are silent for how long."""
+    async def poll(self, timeout: float) -> tuple[AdminCall | None, dict[str, float]]:
+        """Wait for the next admin call.
 
-        async def gather() -> tuple[AdminCall | None, dict[str, float]]:
-            return await self._desk.next(seconds), self._server.unresponsive()
+        Returns the call, or None after the timeout, and for each unresponsive worker the seconds
+        for which it has been silent.
+        """
 
-        return await self._pass_on(gather())
+        async def collect() -> tuple[AdminCall | None, dict[str, float]]:
+            admin_call = await self._admin_queue.next_call(timeout)
+            return admin_call, self._server.unresponsive()
 
-    async def answer(self, number: int, outcome: Any) -> None:
-        await self._pass_on(self._desk.answer(number, outcome))
+        return await self._run_on_router_loop(collect())
 
-    async def _pass_on(self, coroutine: Any) -> Any:
+    async def complete_admin_call(self, call_id: int, result: Any) -> None:
+        await self._run_on_router_loop(self._admin_queue.complete(call_id, result))
+
+    async def _run_on_router_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return await asyncio.wrap_future(self._loop.start(coroutine))
 
 
 class MpsActor(Actor):
-    """Owns its node's daemon."""
+    """The owner of one node's MPS daemon."""
 
     _daemon: mps.MpsDaemon | None = None
 
-    def ensure(self) -> str:
-        self._daemon = self._daemon or mps.MpsDaemon()
-        return self._daemon.ensure()
+    def ensure_running(self) -> str:
+        """Start the daemon if it is not running, and return its pipe directory."""
+        if self._daemon is None:
+            self._daemon = mps.MpsDaemon()
+        return self._daemon.ensure_running()
 
     def close(self) -> None:
         if self._daemon:

@@ -1,4 +1,8 @@
-"""How an operator's orders get from the router to the supervisor, which comes to fetch them."""
+"""Carries admin calls from the router to the supervisor.
+
+The supervisor is not an actor, so the router cannot call it. The supervisor polls this queue
+instead, and sends back each call's result.
+"""
 
 from __future__ import annotations
 
@@ -10,44 +14,49 @@ from ..core.messages import Role
 
 
 class AdminCall(NamedTuple):
-    number: int
-    method: str  # of ClusterAdmin
+    """A call to one of the `ClusterAdmin` methods, which the supervisor implements."""
+
+    id: int
+    method: str
     arguments: tuple[Any, ...]
 
 
 class AdminQueue:
-    """The router's ClusterAdmin. Use it on one event loop."""
+    """The `ClusterAdmin` that the router calls. Use it from a single event loop."""
 
     def __init__(self) -> None:
-        self._orders: asyncio.Queue[AdminCall] = asyncio.Queue()
-        self._outcomes: dict[int, asyncio.Future[Any]] = {}
-        self._numbers = itertools.count()
+        self._calls: asyncio.Queue[AdminCall] = asyncio.Queue()
+        self._results: dict[int, asyncio.Future[Any]] = {}
+        self._call_ids = itertools.count()
 
     async def scale(self, role: Role, replicas: int) -> None:
-        await self._order("scale", role, replicas)
+        await self._call("scale", role, replicas)
 
     async def switch(self, name: str, role: Role) -> str:
-        return await self._order("switch", name, role)
+        return await self._call("switch", name, role)
 
     async def stop_worker(self, name: str) -> None:
-        await self._order("stop_worker", name)
+        await self._call("stop_worker", name)
 
-    async def next(self, seconds: float) -> AdminCall | None:
+    async def next_call(self, timeout: float) -> AdminCall | None:
         try:
-            async with asyncio.timeout(seconds):
-                return await self._orders.get()
+            async with asyncio.timeout(timeout):
+                return await self._calls.get()
         except TimeoutError:
             return None
 
-    async def answer(self, number: int, outcome: Any) -> None:
-        """`outcome` is what the order returns, or the exception that it raises."""
-        if not (future := self._outcomes.pop(number)).done():
-            future.set_result(outcome)
+    async def complete(self, call_id: int, result: Any) -> None:
+        """Finish a call. If `result` is an exception, the call raises it."""
+        future = self._results.pop(call_id)
+        if not future.done():
+            future.set_result(result)
 
-    async def _order(self, method: str, *arguments: Any) -> Any:
-        order = AdminCall(next(self._numbers), method, arguments)
-        self._outcomes[order.number] = future = asyncio.get_running_loop().create_future()
-        self._orders.put_nowait(order)
-        if isinstance(outcome := await future, Exception):
-            raise outcome
-        return outcome
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        call = AdminCall(next(self._call_ids), method, arguments)
+        future = asyncio.get_running_loop().create_future()
+        self._results[call.id] = future
+        self._calls.put_nowait(call)
+        result = await future
+        if isinstance(result, Exception):
+            raise result
+        return result

@@ -1,4 +1,4 @@
-"""A whole deployment, for the length of a block."""
+"""Runs a whole deployment, the router and all workers, as a context manager."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..core.messages import Role
 from ..core.process import LoopThread
 from ..core.settings import Settings
-from ..engine.config import build_worker_configs
+from ..engine.config import WorkerConfig, build_worker_configs
 from ..models.loading.source import open_model
 from ..router.auth import check_security_settings
 from .runtime.connection import connect
@@ -21,35 +22,41 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Deployment:
+    """A running deployment."""
+
     http_address: str
     grpc_address: str
-    watch: Callable[[], None]  # until interrupted
+    watch: Callable[[], None]  # blocks until interrupted, or raises if the supervisor fails
 
 
 @contextlib.contextmanager
 def deploy(settings: Settings) -> Iterator[Deployment]:
-    """What can be checked is checked before Ray starts."""
+    """Start a deployment, yield it once it serves, and stop it when the block ends."""
+    # Check the settings and the model before Ray starts, so that a mistake is reported quickly.
     check_security_settings(settings.router)
-    source, maybe_gpus = open_model(settings.model, settings.dtype), kernels_use_gpus()
-    configs = build_worker_configs(settings, source, int(maybe_gpus))
-
-    async def appoint() -> Supervisor:
-        from .supervisor import Supervisor  # imports Ray
-
-        return Supervisor(settings, configs)
+    source = open_model(settings.model, settings.dtype)
+    may_use_gpus = kernels_use_gpus()
+    configs = build_worker_configs(settings, source, 1 if may_use_gpus else 0)
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:
-        if maybe_gpus:  # how many, only the cluster knows
+        if may_use_gpus:  # the real number of GPUs is known only now
             configs = build_worker_configs(settings, source, count_usable_gpus())
-        supervisor = loop.run(appoint())
+        supervisor = loop.run(_create_supervisor(settings, configs))
         try:
             loop.run(supervisor.start())
-            router = supervisor.front.settings
+            router = supervisor.router.settings
             host = f"[{router.host}]" if ":" in router.host else router.host
             yield Deployment(
-                f"{host}:{router.http_port}",
-                f"{host}:{router.grpc_port}",
-                lambda: loop.run(supervisor.watch()),
+                http_address=f"{host}:{router.http_port}",
+                grpc_address=f"{host}:{router.grpc_port}",
+                watch=lambda: loop.run(supervisor.watch()),
             )
         finally:
             loop.run(supervisor.stop())
+
+
+async def _create_supervisor(settings: Settings, configs: dict[Role, WorkerConfig]) -> Supervisor:
+    """Create the supervisor on the event loop that will run it."""
+    from .supervisor import Supervisor  # imports Ray, which must happen after `connect`
+
+    return Supervisor(settings, configs)

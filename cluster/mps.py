@@ -1,7 +1,8 @@
-"""A CUDA MPS daemon of our own, through which several workers run on one GPU at the same time.
+"""A private CUDA MPS daemon, which lets several workers run on one GPU at the same time.
 
-A daemon is known by its pipe directory, and ours is new and private. It is asked whether it lives,
-and told to quit, through that directory alone: no process is looked for, and none is signalled.
+An MPS daemon is identified by its pipe directory, and ours is new and private. We check on the
+daemon and stop it only through that directory. No process is ever searched for or signalled, so
+another job's daemon is safe.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ log = logging.getLogger(__name__)
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
-_ANSWER_SECONDS = 10
-# Waits for its input to end, which it does however its owner ends. It is forked once more, since
-# Ray kills an actor's own children along with it.
-_UNDERTAKER = f"""
+_CONTROL_TIMEOUT_SECONDS = 10
+# This script stops the daemon when its standard input closes, which happens however its owner
+# exits. It forks into the background, because Ray kills an actor's direct children with the actor.
+_CLEANUP_SCRIPT = f"""
 exec 3<&0
 (trap '' HUP INT TERM; read _ <&3; echo quit | {CONTROL}; rm -rf "${PIPE_VARIABLE}") &
 """
 
 
 class MpsDaemon:
-    """One node's. It quits at `close`, or when this process ends, even by SIGKILL."""
+    """One node's MPS daemon. It quits on `close`, or when this process ends, even by SIGKILL."""
 
     def __init__(self) -> None:
         if not shutil.which(CONTROL):
@@ -38,46 +39,54 @@ class MpsDaemon:
         self._environment = dict(os.environ) | folders
         # With this set, the daemon would renumber the GPUs that Ray gives to the ranks.
         self._environment.pop("CUDA_VISIBLE_DEVICES", None)
-        self._undertaker = subprocess.Popen(
-            ["sh", "-c", _UNDERTAKER],
+        self._cleanup = subprocess.Popen(
+            ["sh", "-c", _CLEANUP_SCRIPT],
             env=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._undertaker.wait()
+        self._cleanup.wait()
 
-    def ensure(self) -> str:
-        """Start it unless it answers. Returns the pipe directory, for the ranks."""
-        if self._control("get_server_list\n") is not None:
-            problem = self._control("", "-d") or self._control("get_server_list\n")
-            if problem:
-                raise DeploymentError(f"the MPS daemon in {self.folder} did not start: {problem}")
-            log.info("Started an MPS daemon in %s", self.folder)
+    def ensure_running(self) -> str:
+        """Start the daemon unless it answers already, and return its pipe directory."""
+        if self._ping() is None:
+            return self.folder
+        problem = self._run_control("-d") or self._ping()
+        if problem:
+            raise DeploymentError(f"the MPS daemon in {self.folder} did not start: {problem}")
+        log.info("Started an MPS daemon in %s", self.folder)
         return self.folder
 
     def close(self) -> None:
-        """Returns when the daemon has gone, which it does once its clients have."""
-        assert self._undertaker.stdin and self._undertaker.stdout
-        self._undertaker.stdin.close()
-        self._undertaker.stdout.read()
+        """Tell the daemon to quit, and wait for it. It quits once all its clients have exited."""
+        assert self._cleanup.stdin and self._cleanup.stdout
+        self._cleanup.stdin.close()
+        self._cleanup.stdout.read()
 
-    def _control(self, command: str, *flags: str) -> str | None:
-        """What went wrong, if anything."""
-        with tempfile.TemporaryFile() as output:  # a daemon would hold a pipe open
+    def _ping(self) -> str | None:
+        """Return None if the daemon answers, and otherwise an error message."""
+        return self._run_control(command="get_server_list\n")
+
+    def _run_control(self, *flags: str, command: str = "") -> str | None:
+        """Run the control program. Returns None on success, and otherwise an error message."""
+        # Collect the output in a file, because a new daemon would keep a pipe open.
+        with tempfile.TemporaryFile() as output:
             try:
-                status = subprocess.run(
+                process = subprocess.run(
                     [CONTROL, *flags],
                     input=command.encode(),
                     env=self._environment,
                     stdout=output,
                     stderr=output,
-                    timeout=_ANSWER_SECONDS,
+                    timeout=_CONTROL_TIMEOUT_SECONDS,
                     start_new_session=True,
-                ).returncode
+                )
             except subprocess.TimeoutExpired:
-                return f"no answer within {_ANSWER_SECONDS} s"
+                return f"no answer within {_CONTROL_TIMEOUT_SECONDS} s"
+            if process.returncode == 0:
+                return None
             output.seek(0)
-            said = output.read().decode(errors="replace").strip()
-            return (said or f"exit status {status}") if status else None
+            message = output.read().decode(errors="replace").strip()
+            return message or f"exit status {process.returncode}"

@@ -1,4 +1,4 @@
-"""One worker as the supervisor sees it: a set of rank actors that live and die together."""
+"""The supervisor's handle on one worker, whose rank actors start and stop together."""
 
 from __future__ import annotations
 
@@ -8,165 +8,154 @@ import time
 from typing import Any, NoReturn
 
 from ..core.aio import all_of, first_of
-from ..core.cores import create_core_board
 from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
-from ..core.settings import Settings
 from ..engine.config import WorkerConfig
-from .actors import MEETING, MpsActor, RankActor, RankPlacement, WorkerSpec
-from .runtime.nodes import (
-    await_actor,
-    kernels_use_gpus,
-    kill_actor,
-    list_nodes,
-    start_actor_on_node,
-)
-from .runtime.placement import ClusterNode
-from .runtime.reservations import Reservations, ReservedDevice
+from ..worker.rendezvous import Rendezvous
+from .actors import CONNECTING_PHASE, RankActor, RankPlacement, WorkerSpec
+from .context import DeploymentContext
+from .runtime.nodes import await_actor, kill_actor
+from .runtime.reservations import ReservedDevice
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS, _REMINDER_SECONDS = 2, 20
-_MEETING_SECONDS = 300
-_LOADING_SILENCE_SECONDS = 120  # an import or a compiler may hold Python's lock for long
-_MPS_SECONDS = 60
-_MPS_QUIT_SECONDS = 5
-
-
-class DeploymentContext:
-    """What a deployment's workers share: settings, devices, and an MPS daemon on each node."""
-
-    def __init__(self, settings: Settings, secret: str) -> None:
-        self.settings, self.secret = settings, secret
-        self.home = list_nodes()[0]
-        self.reservations = Reservations(settings.cluster, kernels_use_gpus())
-        self.cores = create_core_board()  # for the ranks on this node
-        self._daemons: dict[str, Any] = {}  # by node
-
-    async def mps_folder(self, node: ClusterNode) -> str | None:
-        if not self.settings.cluster.mps:
-            return None
-        if node.id not in self._daemons:
-            self._daemons[node.id] = start_actor_on_node(node.id, MpsActor, calls=1)
-        actor = self._daemons[node.id]
-        try:
-            return await await_actor(actor.ensure.remote(), f"MPS on {node.name}", _MPS_SECONDS)
-        except DeploymentError:
-            if self._daemons.get(node.id) is actor:
-                kill_actor(self._daemons.pop(node.id))
-            raise
-
-    async def close(self) -> None:
-        """A daemon that takes longer to quit does so without being waited for."""
-        calls = [
-            await_actor(a.close.remote(), "MPS", _MPS_QUIT_SECONDS) for a in self._daemons.values()
-        ]
-        await asyncio.gather(*calls, return_exceptions=True)
-        while self._daemons:
-            kill_actor(self._daemons.popitem()[1])
+_PROGRESS_POLL_SECONDS = 2
+_PROGRESS_REPEAT_SECONDS = 20  # how often a start-up phase that has not changed is logged again
+_CONNECT_TIMEOUT_SECONDS = 300
+_LOADING_SILENCE_SECONDS = 120  # an import or a compiler may hold the GIL for a long time
 
 
 class Replica:
-    """`reserve`, `start` and `end`, any number of times."""
+    """One worker of a role. Call `reserve`, `start` and `kill`, and repeat to restart it."""
 
     def __init__(
-        self, site: DeploymentContext, role: Role, number: int, config: WorkerConfig
+        self, context: DeploymentContext, role: Role, index: int, config: WorkerConfig
     ) -> None:
-        self.peer = Peer(role, number, address="")
-        self.name, self.config = self.peer.name, config
+        self.peer = Peer(role, index, address="")
+        self.name = self.peer.name
+        self.config = config
         self.serving = False
-        self._site, self._started = site, 0.0
+        self._context = context
+        self._serving_since = 0.0
         self._devices: list[ReservedDevice] = []
-        self._actors: dict[str, Any] = {}  # in the ranks' order, by what to call them
-        self._verdict: asyncio.Future[str] = asyncio.Future()
+        self._actors: list[Any] = []  # by rank
+        self._failure_reason: asyncio.Future[str] = asyncio.Future()
 
     async def reserve(self) -> None:
-        self._devices = await self._site.reservations.take(self.name, self.config.settings)
+        self._devices = await self._context.reservations.acquire(self.name, self.config.settings)
 
     async def start(self) -> None:
-        """Returns when the worker listens at `peer`."""
-        nodes = ", ".join(dict.fromkeys(device.node.name for device in self._devices))
-        log.info("%s: starting on %s", self.name, nodes)
-        self._verdict = asyncio.Future()
-        self._actors = {
-            f"{self.name} rank {rank}": device.start(RankActor)
-            for rank, device in enumerate(self._devices)
-        }
-        address, report = await first_of([self._load(), self._show_progress()])
-        self.peer, self.serving = Peer(self.peer.role, self.peer.replica, address), True
-        self._started = time.monotonic()
-        device = report.device
-        if any(own.ranks > 1 for own in self._devices):
-            device += f" (shared {'through' if self._site.settings.cluster.mps else 'without'} MPS)"
-        spans = " over ".join(filter(None, [report.transport, report.fabric]))
-        log.info(
-            "%s: ready, %s kernels on %s, spans by %s", self.name, report.kernels, device, spans
-        )
+        """Start the ranks on the reserved devices, and wait until the worker listens at `peer`."""
+        node_names = dict.fromkeys(device.node.name for device in self._devices)
+        log.info("%s: starting on %s", self.name, ", ".join(node_names))
+        self._failure_reason = asyncio.Future()
+        self._actors = [device.start_actor(RankActor) for device in self._devices]
+        address, report = await first_of([self._start_ranks(), self._monitor_startup()])
+        self.peer = Peer(self.peer.role, self.peer.replica, address)
+        self.serving = True
+        self._serving_since = time.monotonic()
+        self._log_ready(report)
 
     async def watch(self) -> NoReturn:
-        """Raises as soon as a rank fails, or `condemn` is called."""
+        """Raise a DeploymentError as soon as a rank stops or `mark_failed` is called."""
 
-        async def rank_ends(name: str, actor: Any) -> str:
-            await await_actor(actor.wait.remote(), name)
-            return f"{name} has lost rank 0"
+        async def wait_for_rank(rank: int, actor: Any) -> str:
+            await await_actor(actor.wait_until_stopped.remote(), self._rank_name(rank))
+            # A rank stops without an error only when its connection to rank 0 closes.
+            return f"{self._rank_name(rank)} has lost rank 0"
 
-        ends = [rank_ends(name, actor) for name, actor in self._actors.items()]
-        raise DeploymentError(await first_of([*ends, self._verdict]))
+        ranks = [wait_for_rank(rank, actor) for rank, actor in enumerate(self._actors)]
+        raise DeploymentError(await first_of([*ranks, self._failure_reason]))
 
-    def silent_for(self, seconds: float) -> None:
-        """What the router says of this name, which may still be about an earlier start."""
-        seconds = min(seconds, time.monotonic() - self._started)
-        if seconds >= self._site.settings.cluster.restart_seconds:
-            self.condemn(f"{self.name} has been silent for {seconds:.0f} s")
+    def report_silence(self, seconds: float) -> None:
+        """Fail the worker if the router has not heard from it for `cluster.restart_seconds`."""
+        # The router's figure may include silence from before the latest restart.
+        seconds = min(seconds, time.monotonic() - self._serving_since)
+        if seconds >= self._context.settings.cluster.restart_seconds:
+            self.mark_failed(f"{self.name} has been silent for {seconds:.0f} s")
 
-    def condemn(self, why: str) -> None:
-        if self.serving and not self._verdict.done():
-            self._verdict.set_result(why)
+    def mark_failed(self, reason: str) -> None:
+        """Make `watch` raise, so that the supervisor restarts the worker."""
+        if self.serving and not self._failure_reason.done():
+            self._failure_reason.set_result(reason)
 
-    def end(self) -> None:
-        for actor in self._actors.values():
+    def kill(self) -> None:
+        """Kill the ranks and release their devices."""
+        for actor in self._actors:
             kill_actor(actor)
-        self._site.reservations.give_back(self._devices)
-        self._actors, self._devices, self.serving = {}, [], False
+        self._context.reservations.release(self._devices)
+        self._actors = []
+        self._devices = []
+        self.serving = False
 
-    async def _load(self) -> tuple[str, Report]:
-        site, nodes = self._site, [device.node for device in self._devices]
-        job = WorkerSpec(self.name, self.config, site.settings.transfer, site.secret)
-        host = nodes[0].address if len({node.id for node in nodes}) > 1 else None
-        name, leader = next(iter(self._actors.items()))
-        meeting = await await_actor(leader.convene.remote(host), name)
+    def _rank_name(self, rank: int) -> str:
+        return f"{self.name} rank {rank}"
 
-        async def load(rank: int, name: str, actor: Any) -> Any:
-            node = nodes[rank]
-            neighbours, elsewhere = site.reservations.ranks_on(node), node.id != site.home.id
-            post = RankPlacement(
-                rank,
-                node.address,
-                neighbours,
-                elsewhere,
-                await site.mps_folder(node),
-                None if elsewhere else site.cores,
-            )
-            return await await_actor(actor.start.remote(job, post, meeting), name)
+    async def _start_ranks(self) -> tuple[str, Report]:
+        """Start every rank, and return the worker's address and first report."""
+        nodes = [device.node for device in self._devices]
+        multi_node = len({node.id for node in nodes}) > 1
+        call = self._actors[0].open_rendezvous.remote(nodes[0].address if multi_node else None)
+        rendezvous = await await_actor(call, self._rank_name(0))
+        results = await all_of(self._start_rank(rank, rendezvous) for rank in range(len(nodes)))
+        return results[0]
 
-        return (await all_of(load(n, *item) for n, item in enumerate(self._actors.items())))[0]
+    async def _start_rank(self, rank: int, rendezvous: Rendezvous) -> Any:
+        context = self._context
+        actor = self._actors[rank]
+        node = self._devices[rank].node
+        on_remote_node = node.id != context.local_node.id
+        spec = WorkerSpec(
+            name=self.name,
+            config=self.config,
+            transfer=context.settings.transfer,
+            secret=context.secret,
+        )
+        placement = RankPlacement(
+            rank=rank,
+            host=node.address,
+            num_ranks_on_node=context.reservations.count_ranks_on(node),
+            on_remote_node=on_remote_node,
+            mps_folder=await context.ensure_mps(node),
+            core_board=None if on_remote_node else context.core_board,
+        )
+        call = actor.start.remote(spec, placement, rendezvous)
+        return await await_actor(call, self._rank_name(rank))
 
-    async def _show_progress(self) -> NoReturn:
-        """Also notices a rank that freezes, and ranks that cannot reach one another."""
-        shown, unchanged = "starting", 0
+    async def _monitor_startup(self) -> NoReturn:
+        """Log the start-up's progress. Raises if a rank freezes or the ranks cannot connect."""
+        last_phase = "starting"
+        seconds_in_phase = 0
         while True:
-            await asyncio.sleep(_PROGRESS_SECONDS)
-            each = await all_of(
-                await_actor(actor.doing.remote(), name, _LOADING_SILENCE_SECONDS)
-                for name, actor in self._actors.items()
-            )
-            doing = next((doing for doing in each if doing != MEETING), MEETING)
-            unchanged = unchanged + _PROGRESS_SECONDS if doing == shown else 0
-            if doing == MEETING and unchanged >= _MEETING_SECONDS:
+            await asyncio.sleep(_PROGRESS_POLL_SECONDS)
+            phase = await self._startup_phase()
+            unchanged = phase == last_phase
+            seconds_in_phase = seconds_in_phase + _PROGRESS_POLL_SECONDS if unchanged else 0
+            if phase == CONNECTING_PHASE and seconds_in_phase >= _CONNECT_TIMEOUT_SECONDS:
                 raise DeploymentError(
-                    f"the ranks of {self.name} have not met in {unchanged} s. "
+                    f"the ranks of {self.name} have not connected in {seconds_in_phase} s. "
                     "Can their nodes reach one another, on any port?"
                 )
-            if unchanged % _REMINDER_SECONDS == 0:
-                log.info("%s: %s%s", self.name, "still " * (doing == shown), doing)
-            shown = doing
+            if seconds_in_phase % _PROGRESS_REPEAT_SECONDS == 0:
+                log.info("%s: %s", self.name, f"still {phase}" if unchanged else phase)
+            last_phase = phase
+
+    async def _startup_phase(self) -> str:
+        """Return the phase of the first rank that is not just waiting for the others."""
+        phases = await all_of(
+            await_actor(
+                actor.startup_phase.remote(), self._rank_name(rank), _LOADING_SILENCE_SECONDS
+            )
+            for rank, actor in enumerate(self._actors)
+        )
+        return next((phase for phase in phases if phase != CONNECTING_PHASE), CONNECTING_PHASE)
+
+    def _log_ready(self, report: Report) -> None:
+        where = report.device
+        if any(device.num_ranks > 1 for device in self._devices):
+            mps = self._context.settings.cluster.mps
+            where += " (shared through MPS)" if mps else " (shared without MPS)"
+        transport = " over ".join(filter(None, [report.transport, report.fabric]))
+        log.info(
+            "%s: ready, %s kernels on %s, spans by %s", self.name, report.kernels, where, transport
+        )

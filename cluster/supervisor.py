@@ -1,6 +1,6 @@
-"""Start the router and the workers, start again whatever fails, and carry out operators' orders.
+"""Starts the router and the workers, restarts whatever fails, and carries out admin calls.
 
-It holds no state of any request. If it ends, however it does, Ray ends all of its actors.
+The supervisor holds no request state. However its process ends, Ray kills all of its actors.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import logging
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from ..core.aio import Backoff, all_of, cancel_and_wait
@@ -20,136 +20,158 @@ from ..core.settings import Settings
 from ..engine.config import WorkerConfig, build_worker_configs
 from ..router.intake.defaults import ServedModel
 from .admin_queue import AdminCall
-from .replica import DeploymentContext, Replica
+from .context import DeploymentContext
+from .replica import Replica
 from .router_handle import RouterHandle
-from .runtime.connection import stop_limit
+from .runtime.connection import stop_grace_seconds
 from .runtime.nodes import count_usable_gpus
 
 log = logging.getLogger(__name__)
 
-_FAILURES = (ConfigError, DeploymentError)
+_EXPECTED_ERRORS = (ConfigError, DeploymentError)  # any other exception is a bug in kvspan
 _CLOSE_SECONDS = 10
 _SAVE_SECONDS = 600
-_LAST_SECONDS = 2  # of a limit that is set from outside, kept for ending the requests cleanly
+_ABORT_SECONDS = 2  # the part of a Ray job's grace period that is kept for ending requests cleanly
 
 
 class Supervisor:
-    """Create and use it on one event loop."""
+    """The owner of a deployment's router and workers. Create and use it on one event loop.
+
+    `scale`, `switch` and `stop_worker` implement the router's `ClusterAdmin`.
+    """
 
     def __init__(self, settings: Settings, configs: dict[Role, WorkerConfig]) -> None:
-        self._settings, self._blueprints = settings, dict(configs)
-        self._site = DeploymentContext(settings, secrets.token_hex(32))
-        source, length = configs["decode"].source, configs["decode"].max_model_len
-        model = ServedModel(source.name, source.folder, source.spec.vocab_size, length)
-        self.front = RouterHandle(self._site, model)
+        self._settings = settings
+        self._configs = dict(configs)
+        self._context = DeploymentContext(settings, secret=secrets.token_hex(32))
+        source = configs["decode"].source
+        model = ServedModel(
+            name=source.name,
+            folder=source.folder,
+            vocab_size=source.spec.vocab_size,
+            max_model_len=configs["decode"].max_model_len,
+        )
+        self.router = RouterHandle(self._context, model)
         self._replicas: dict[str, Replica] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}  # one for each worker that has started
+        self._restart_tasks: dict[str, asyncio.Task[None]] = {}  # for each worker that has started
         self._tasks: set[asyncio.Task[None]] = set()
-        self._one_order = asyncio.Lock()
-        self._broken: asyncio.Future[None] = asyncio.Future()  # by a fault of our own
+        self._admin_lock = asyncio.Lock()
+        self._fatal_error: asyncio.Future[None] = asyncio.Future()  # set when any task raises
         self._serving = False
 
     async def start(self) -> None:
-        """Any failure here is final: settings that have never worked are not tried again."""
-        self._spawn(self._start())
+        """Start everything. A failure here is final, since these settings have never worked."""
+        self._spawn(self._start_all())
         await asyncio.wait([*self._tasks])
-        if self._broken.done():
-            await self._broken
+        if self._fatal_error.done():
+            await self._fatal_error
 
     async def watch(self) -> None:
-        await asyncio.shield(self._broken)
+        """Wait until the supervisor itself fails, and raise that error."""
+        await asyncio.shield(self._fatal_error)
 
     async def stop(self) -> None:
-        """Let the requests in flight finish or end them with an error, save, and end the actors."""
+        """Finish or abort the requests in flight, save cache snapshots, and kill the actors."""
         await cancel_and_wait(self._tasks)
         try:
             if self._serving:
-                await self._close_router()
+                await self._shut_down_router()
         finally:
-            self.front.end()
+            self.router.kill()
             for replica in self._replicas.values():
-                replica.end()
-            await self._site.close()
+                replica.kill()
+            await self._context.close()
 
     async def scale(self, role: Role, replicas: int) -> None:
-        if replicas < (least := int(role == "decode")):
-            raise ConfigError(f"{role} needs at least {least} replicas, not {replicas}")
-        own = self._of(role)
-        own.sort(key=lambda replica: (replica.serving, -replica.peer.replica))
-        for replica in own[: max(0, len(own) - replicas)]:
+        min_replicas = 1 if role == "decode" else 0
+        if replicas < min_replicas:
+            raise ConfigError(f"{role} needs at least {min_replicas} replicas, not {replicas}")
+        current = self._replicas_of(role)
+        if replicas > len(current):
+            await self._add_replicas({role: replicas - len(current)})
+            return
+        # Stop workers that are down first, and then those with the highest numbers.
+        current.sort(key=lambda replica: (replica.serving, -replica.peer.replica))
+        for replica in current[: len(current) - replicas]:
             await self.stop_worker(replica.name)
-        if replicas > len(own):
-            await self._add({role: replicas - len(own)})
 
     async def switch(self, name: str, role: Role) -> str:
-        """The roles may differ in layout, so its ranks are started anew."""
-        before = self._find(name).peer.role
-        if before == role:
+        """Give a worker another role, and return its new name.
+
+        Its ranks are restarted, because the roles may have different parallel layouts.
+        """
+        old_role = self._get_replica(name).peer.role
+        if old_role == role:
             return name
-        await self._blueprint(role)
+        await self._get_config(role)  # fail now if the new role cannot work
         await self.stop_worker(name)
         try:
-            return (await self._add({role: 1}))[0].name
-        except _FAILURES as error:
-            (back,) = await self._enrol({before: 1})
-            self._keepers[back.name] = self._spawn(self._keep(back))
-            raise type(error)(f"{error}; it is starting again as {back.name}") from None
+            (replica,) = await self._add_replicas({role: 1})
+        except _EXPECTED_ERRORS as error:
+            (fallback,) = await self._create_replicas({old_role: 1})
+            self._restart_tasks[fallback.name] = self._spawn(self._keep_running(fallback))
+            raise type(error)(f"{error}; it is starting again as {fallback.name}") from None
+        return replica.name
 
     async def stop_worker(self, name: str) -> None:
-        replica = self._find(name)
-        if self._of("decode") == [replica]:
+        replica = self._get_replica(name)
+        if self._replicas_of("decode") == [replica]:
             raise ConfigError(f"{name} is the last decode worker; add another first")
         if replica.serving:
-            await self.front.call("drain", name)
-        await self._remove([replica])
+            await self.router.call("drain", name)
+        await self._remove_replicas([replica])
         log.info("%s has been stopped", name)
 
-    async def _start(self) -> None:
-        counts: dict[Role, int] = {r: own.replicas for r, own in self._settings.roles.items()}
-        await all_of([self.front.start(), self._add(counts)])
+    async def _start_all(self) -> None:
+        counts: dict[Role, int] = {
+            role: role_settings.replicas for role, role_settings in self._settings.roles.items()
+        }
+        await all_of([self.router.start(), self._add_replicas(counts)])
         self._serving = True
-        self._spawn(self._keep_router())
+        self._spawn(self._keep_router_running())
 
-    async def _add(self, counts: dict[Role, int]) -> list[Replica]:
-        """All of them or none."""
-        new = await self._enrol(counts)
+    async def _add_replicas(self, counts: dict[Role, int]) -> list[Replica]:
+        """Start new workers and attach them to the router. If one fails, all are removed."""
+        replicas = await self._create_replicas(counts)
         try:
-            # Those with the least choice of nodes go first.
-            for replica in sorted(new, key=_choice):
+            for replica in sorted(replicas, key=_placement_order):
                 await replica.reserve()
-            await all_of(replica.start() for replica in new)
-            await self._attach(new)
-        except _FAILURES:
-            await self._remove(new)
+            await all_of(replica.start() for replica in replicas)
+            await self._attach(replicas)
+        except _EXPECTED_ERRORS:
+            await self._remove_replicas(replicas)
             raise
-        for replica in new:
-            self._keepers[replica.name] = self._spawn(self._keep(replica))
-        return new
-
-    async def _enrol(self, counts: dict[Role, int]) -> list[Replica]:
-        new = []
-        for role, count in counts.items():
-            config, taken = await self._blueprint(role), {r.peer.replica for r in self._of(role)}
-            numbers = itertools.islice((n for n in itertools.count() if n not in taken), count)
-            new += [Replica(self._site, role, number, config) for number in numbers]
-        self._replicas |= {replica.name: replica for replica in new}
-        return new
-
-    async def _remove(self, replicas: list[Replica]) -> None:
         for replica in replicas:
-            replica.serving = False  # so that a new router is not told of it
-            await cancel_and_wait(
-                [self._keepers.pop(replica.name)] if replica.name in self._keepers else []
-            )
+            self._restart_tasks[replica.name] = self._spawn(self._keep_running(replica))
+        return replicas
+
+    async def _create_replicas(self, counts: dict[Role, int]) -> list[Replica]:
+        """Register new workers under their role's lowest free numbers, without starting them."""
+        replicas = []
+        for role, count in counts.items():
+            config = await self._get_config(role)
+            used_indices = {replica.peer.replica for replica in self._replicas_of(role)}
+            free_indices = (index for index in itertools.count() if index not in used_indices)
+            for index in itertools.islice(free_indices, count):
+                replicas.append(Replica(self._context, role, index, config))
+        self._replicas |= {replica.name: replica for replica in replicas}
+        return replicas
+
+    async def _remove_replicas(self, replicas: list[Replica]) -> None:
+        for replica in replicas:
+            replica.serving = False  # so that it is not attached to a restarted router
+            if replica.name in self._restart_tasks:
+                await cancel_and_wait([self._restart_tasks.pop(replica.name)])
             with contextlib.suppress(DeploymentError):
-                await self.front.call("detach", replica.name, seconds=_CLOSE_SECONDS)
-            self._replicas.pop(replica.name).end()
+                await self.router.call("detach", replica.name, timeout=_CLOSE_SECONDS)
+            self._replicas.pop(replica.name).kill()
 
     async def _attach(self, replicas: list[Replica]) -> None:
-        await self.front.listening.wait()
-        await self.front.call("attach", [replica.peer for replica in replicas])
+        await self.router.listening.wait()
+        await self.router.call("attach", [replica.peer for replica in replicas])
 
-    async def _keep(self, replica: Replica) -> NoReturn:
+    async def _keep_running(self, replica: Replica) -> NoReturn:
+        """Restart a worker whenever it fails."""
         backoff = Backoff()
         while True:
             try:
@@ -159,108 +181,123 @@ class Supervisor:
                     await self._attach([replica])
                 backoff.record_serving()
                 await replica.watch()
-            except _FAILURES as error:
-                replica.end()
-                seconds = backoff.record_failure()
-                log.error("%s. Starting %s again in %g s", error, replica.name, seconds)
-                await asyncio.sleep(seconds)
+            except _EXPECTED_ERRORS as error:
+                replica.kill()
+                delay = backoff.record_failure()
+                log.error("%s. Starting %s again in %g s", error, replica.name, delay)
+                await asyncio.sleep(delay)
 
-    async def _keep_router(self) -> NoReturn:
+    async def _keep_router_running(self) -> NoReturn:
+        """Poll the router, and restart it whenever it fails."""
         backoff = Backoff()
         while True:
             try:
-                if not self.front.listening.is_set():
-                    await self.front.start()
+                if not self.router.listening.is_set():
+                    await self.router.start()
                     log.info("The router listens again")
-                    for name in self._keepers:
-                        self._spawn(self._introduce(self._replicas[name]))
+                    # One task for each worker, so that an unreachable one delays no other.
+                    for name in self._restart_tasks:
+                        self._spawn(self._reattach(self._replicas[name]))
                 backoff.record_serving()
-                await self._hear_router()
-            except _FAILURES as error:
-                self.front.end()
-                seconds = backoff.record_failure()
-                log.error("%s. Starting the router again in %g s", error, seconds)
-                await asyncio.sleep(seconds)
+                await self._poll_router()
+            except _EXPECTED_ERRORS as error:
+                self.router.kill()
+                delay = backoff.record_failure()
+                log.error("%s. Starting the router again in %g s", error, delay)
+                await asyncio.sleep(delay)
 
-    async def _hear_router(self) -> NoReturn:
+    async def _poll_router(self) -> NoReturn:
         while True:
-            order, silent = await self.front.news()
-            if order:
-                self._spawn(self._obey(order, self.front.answerer(order)))
-            for name, seconds in silent.items():
+            admin_call, silent_workers = await self.router.poll()
+            if admin_call:
+                reply = self.router.make_reply_callback(admin_call)
+                self._spawn(self._run_admin_call(admin_call, reply))
+            for name, seconds in silent_workers.items():
                 if name in self._replicas:
-                    self._replicas[name].silent_for(seconds)
+                    self._replicas[name].report_silence(seconds)
 
-    async def _introduce(self, replica: Replica) -> None:
-        """To a new router. Each worker by itself, so that one which is cut off delays no other."""
+    async def _reattach(self, replica: Replica) -> None:
+        """Attach a worker to a restarted router, and restart the worker if that fails."""
         peer = replica.peer
         try:
             if replica.serving:
-                await self.front.call("attach", [peer])
+                await self.router.call("attach", [peer])
         except DeploymentError as error:
-            if self.front.listening.is_set() and replica.peer == peer:
-                replica.condemn(str(error))
+            # The worker is not to blame if the router failed, or if it has restarted meanwhile.
+            if self.router.listening.is_set() and replica.peer == peer:
+                replica.mark_failed(str(error))
 
-    async def _obey(self, order: AdminCall, answer: Any) -> None:
-        async with self._one_order:
+    async def _run_admin_call(self, call: AdminCall, reply: Callable[[Any], object]) -> None:
+        async with self._admin_lock:
             try:
-                answer(await getattr(self, order.method)(*order.arguments))
-            except _FAILURES as error:
-                answer(error)
+                result = await getattr(self, call.method)(*call.arguments)
+            except _EXPECTED_ERRORS as error:
+                result = error
+            reply(result)
 
-    async def _close_router(self) -> None:
+    async def _shut_down_router(self) -> None:
         seconds = self._settings.cluster.stop_seconds
-        if (limit := stop_limit()) is not None:
-            seconds = min(seconds, max(0, limit - _LAST_SECONDS))
+        grace_seconds = stop_grace_seconds()
+        if grace_seconds is not None:
+            seconds = min(seconds, max(0, grace_seconds - _ABORT_SECONDS))
         log.info("Stopping: requests in flight get %g s to finish", seconds)
         try:
-            await self.front.call("finish", seconds, seconds=seconds + _CLOSE_SECONDS)
+            await self.router.call("finish", seconds, timeout=seconds + _CLOSE_SECONDS)
             if self._settings.checkpoint_dir:
-                _log_saved(await self.front.call("save", seconds=_SAVE_SECONDS))
-            await self.front.call("stop", seconds=_CLOSE_SECONDS)
+                _log_save_results(await self.router.call("save", timeout=_SAVE_SECONDS))
+            await self.router.call("stop", timeout=_CLOSE_SECONDS)
         except DeploymentError as error:
             log.error("The stop was not a clean one: %s", error)
 
-    async def _blueprint(self, role: Role) -> WorkerConfig:
-        """A deployment that began without prefill workers has none for them yet."""
-        if role not in self._blueprints:
-            settings, decode = self._settings, self._blueprints["decode"]
-            if settings.router.disaggregate == "never":
+    async def _get_config(self, role: Role) -> WorkerConfig:
+        """Return a role's config. If there were no prefill workers at the start, build theirs."""
+        if role not in self._configs:
+            if self._settings.router.disaggregate == "never":
                 raise ConfigError("router.disaggregate is never, so prefill workers would be idle")
-            prefill = settings.prefill.model_copy(update={"replicas": 1})
-            wanted = {"prefill": prefill, "max_model_len": decode.max_model_len}
-            settings = settings.model_copy(update=wanted)
-            gpus = await asyncio.to_thread(count_usable_gpus)
-            drawn = await asyncio.to_thread(build_worker_configs, settings, decode.source, gpus)
-            self._blueprints[role] = drawn[role]
-        return self._blueprints[role]
+            decode = self._configs["decode"]
+            prefill = self._settings.prefill.model_copy(update={"replicas": 1})
+            settings = self._settings.model_copy(
+                update={"prefill": prefill, "max_model_len": decode.max_model_len}
+            )
+            num_gpus = await asyncio.to_thread(count_usable_gpus)
+            configs = await asyncio.to_thread(
+                build_worker_configs, settings, decode.source, num_gpus
+            )
+            self._configs[role] = configs[role]
+        return self._configs[role]
 
-    def _of(self, role: Role) -> list[Replica]:
+    def _replicas_of(self, role: Role) -> list[Replica]:
         return [replica for replica in self._replicas.values() if replica.peer.role == role]
 
-    def _find(self, name: str) -> Replica:
+    def _get_replica(self, name: str) -> Replica:
         if name not in self._replicas:
             raise ConfigError(f"no worker is named {name}; there are {', '.join(self._replicas)}")
         return self._replicas[name]
 
-    def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def ended(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) and not self._broken.done():
-                self._broken.set_exception(error)
-
-        self._tasks.add(task := asyncio.create_task(job))
-        task.add_done_callback(ended)
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run a background task. An exception that escapes from it ends the deployment."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
         return task
 
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if task.cancelled():
+            return
+        error = task.exception()
+        if error and not self._fatal_error.done():
+            self._fatal_error.set_exception(error)
 
-def _choice(replica: Replica) -> tuple[bool, int]:
+
+def _placement_order(replica: Replica) -> tuple[bool, int]:
+    """Sort first the workers with the least choice of nodes: labelled ones, then large ones."""
     return not replica.config.settings.node_labels, -replica.config.parallel.world_size
 
 
-def _log_saved(outcomes: dict[str, SaveResult]) -> None:
-    for name, saved in outcomes.items():
-        if saved.problem:
-            log.error("%s: its cache was not saved: %s", name, saved.problem)
+def _log_save_results(results: dict[str, SaveResult]) -> None:
+    for name, result in results.items():
+        if result.problem:
+            log.error("%s: its cache was not saved: %s", name, result.problem)
         else:
-            log.info("%s: saved %d tokens in %s bytes", name, saved.tokens, f"{saved.bytes:,}")
+            log.info("%s: saved %d tokens in %s bytes", name, result.tokens, f"{result.bytes:,}")

@@ -1,4 +1,4 @@
-"""Waiting: for several jobs, and before starting a process again."""
+"""Helpers for waiting on several asyncio jobs, and the back-off between restarts."""
 
 from __future__ import annotations
 
@@ -10,29 +10,38 @@ from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
-_FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 60.0
-_SETTLED_SECONDS = 60  # a process that has served this long starts afresh
+_MIN_DELAY_SECONDS = 0.5
+_MAX_DELAY_SECONDS = 60.0
+_RESET_AFTER_SECONDS = 60
 
 
 class Backoff:
+    """The delay before restarting a process, which doubles with each failure.
+
+    The delay goes back to its minimum once the process has served for a minute.
+    """
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._next = clock, _FIRST_SECONDS
+        self._clock = clock
+        self._next_delay = _MIN_DELAY_SECONDS
         self._serving_since: float | None = None
 
     def record_serving(self) -> None:
         self._serving_since = self._clock()
 
     def record_failure(self) -> float:
-        """The seconds to wait now."""
-        since, self._serving_since = self._serving_since, None
-        if since is not None and self._clock() - since >= _SETTLED_SECONDS:
-            self._next = _FIRST_SECONDS
-        seconds, self._next = self._next, min(2 * self._next, _LONGEST_SECONDS)
-        return seconds
+        """Return how many seconds to wait before the restart."""
+        serving_since = self._serving_since
+        self._serving_since = None
+        if serving_since is not None and self._clock() - serving_since >= _RESET_AFTER_SECONDS:
+            self._next_delay = _MIN_DELAY_SECONDS
+        delay = self._next_delay
+        self._next_delay = min(2 * delay, _MAX_DELAY_SECONDS)
+        return delay
 
 
 async def first_of(jobs: Iterable[Awaitable[Value]]) -> Value:
-    """The outcome of whichever ends first. The others are cancelled."""
+    """Return the result of the first job to end, or raise its error. The others are cancelled."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -42,7 +51,7 @@ async def first_of(jobs: Iterable[Awaitable[Value]]) -> Value:
 
 
 async def all_of(jobs: Iterable[Awaitable[Value]]) -> list[Value]:
-    """Every result. The first failure is raised at once, and the other jobs are cancelled."""
+    """Return every job's result. The first error is raised at once, and cancels the other jobs."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
@@ -51,6 +60,7 @@ async def all_of(jobs: Iterable[Awaitable[Value]]) -> list[Value]:
 
 
 async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks and wait until they have ended, ignoring their errors."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()
@@ -58,7 +68,11 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 
 def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[None]:
-    """Ends with the first error, if any, but only when no job can touch its buffer any more."""
+    """Return a future that ends once every job has ended, with the first error if there is one.
+
+    Unlike `all_of`, it waits out the other jobs after an error, since they may still be using a
+    buffer that the caller will free.
+    """
 
     async def wait() -> None:
         for result in await asyncio.gather(*jobs, return_exceptions=True):
@@ -70,7 +84,7 @@ def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[None]:
 
 @contextlib.asynccontextmanager
 async def together() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first error as it is."""
+    """Open a task group that raises its first error directly, not in an ExceptionGroup."""
     try:
         async with asyncio.TaskGroup() as tasks:
             yield tasks

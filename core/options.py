@@ -1,4 +1,7 @@
-"""Sampling options as a client gives them, and their limits. Workers check nothing again."""
+"""A request's options as a client gives them, and their limits.
+
+Workers do not check options again, so every way in must call `check_options`.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ from .messages import MAX_TOP_LOGPROBS
 MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
-MAX_STOP_IDS = 256  # a worker goes through them for every token of every answer
-MAX_BIASES = 1024  # likewise
+MAX_STOP_IDS = 256  # a worker scans the stop ids for every token that it generates
+MAX_BIASES = 1024  # a worker applies the biases for every token that it generates
 MAX_SALT_LENGTH = 1024
 MAX_STRUCTURED_OUTPUT_LENGTH = 1 << 20
 
 _INT32_MAX = 2**31 - 1
-# Samplers work in float32. Within these bounds nothing overflows there or rounds to zero.
+# Samplers work in float32. Within these bounds, no value overflows or rounds to zero.
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (1, _INT32_MAX),
     "min_tokens": (0, _INT32_MAX),
@@ -33,21 +36,21 @@ _RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (0.001, 1000),
     "n": (1, MAX_N),
 }
-_LOWEST_TEMPERATURE = 1e-20
+_MIN_TEMPERATURE = 1e-20
 _MAX_BIAS = 100
 
 
 class StructuredOutput(Struct, frozen=True):
-    """What an answer's text must match."""
+    """A structured-output constraint, which the generated text must match."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
-    text: str  # a choice is a JSON list of strings; a grammar is in Lark or GBNF
-    field: str = "response_format"  # to blame if it is wrong
-    lenient: bool = False  # whether to pass over a schema's keywords that cannot be enforced
+    text: str  # for a choice, a JSON list of strings; for a grammar, Lark or GBNF
+    field: str = "response_format"  # the request field to name in an error
+    lenient: bool = False  # whether to ignore schema keywords that cannot be enforced
 
 
 class RequestOptions(Struct, frozen=True):
-    """None means that the client left it open."""
+    """The sampling and output options of one request. None means that the client set no value."""
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -64,7 +67,7 @@ class RequestOptions(Struct, frozen=True):
     ignore_eos: bool = False
     logprobs: int | None = None
     min_p: float | None = None
-    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, addend)
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias)
     prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
     cache_salt: str = ""
     structured_output: StructuredOutput | None = None
@@ -72,13 +75,14 @@ class RequestOptions(Struct, frozen=True):
 
 
 def check_options(options: RequestOptions, vocab_size: int) -> None:
+    """Raise a RequestError for the first option that is outside its limits."""
     ranges = _RANGES | {"logprobs": (0, min(MAX_TOP_LOGPROBS, vocab_size))}
     for field, (low, high) in ranges.items():
         value = getattr(options, field)
         if value is not None and not low <= value <= high:  # NaN fails both comparisons
             raise RequestError(field, f"must be from {low} to {high}, got {value}")
-    if options.temperature and options.temperature < _LOWEST_TEMPERATURE:
-        raise RequestError("temperature", f"must be 0 or at least {_LOWEST_TEMPERATURE}")
+    if options.temperature and options.temperature < _MIN_TEMPERATURE:
+        raise RequestError("temperature", f"must be 0 or at least {_MIN_TEMPERATURE}")
     if len(options.stop) > MAX_STOP_STRINGS:
         raise RequestError("stop", f"takes at most {MAX_STOP_STRINGS} strings")
     for string in options.stop:
@@ -92,9 +96,10 @@ def check_options(options: RequestOptions, vocab_size: int) -> None:
     if len(options.cache_salt) > MAX_SALT_LENGTH:
         raise RequestError("cache_salt", f"must have at most {MAX_SALT_LENGTH} characters")
     check_text("cache_salt", options.cache_salt)
-    if (shape := options.structured_output) and len(shape.text) > MAX_STRUCTURED_OUTPUT_LENGTH:
+    constraint = options.structured_output
+    if constraint and len(constraint.text) > MAX_STRUCTURED_OUTPUT_LENGTH:
         raise RequestError(
-            shape.field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
+            constraint.field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
         )
 
 
@@ -106,7 +111,7 @@ def _check_biases(biases: tuple[tuple[int, float], ...], vocab_size: int) -> Non
     if len(set(tokens)) < len(tokens):
         raise RequestError("logit_bias", "names a token twice")
     for _, bias in biases:
-        if not abs(bias) <= _MAX_BIAS:
+        if not abs(bias) <= _MAX_BIAS:  # written this way to refuse NaN too
             raise RequestError(
                 "logit_bias", f"must be from -{_MAX_BIAS} to {_MAX_BIAS}, got {bias}"
             )
@@ -119,6 +124,7 @@ def check_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
 
 
 def check_text(field: str, text: str) -> None:
+    """Raise a RequestError if the text cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""A worker inside the caller's process. It needs neither Ray nor NIXL, nor a tokenizer."""
+"""`kvspan.Engine`, a worker inside the caller's process. It needs no Ray, NIXL or tokenizer."""
 
 from __future__ import annotations
 
@@ -29,13 +29,18 @@ from ..models.loading.source import open_model
 
 @dataclass(frozen=True)
 class Answer:
+    """The tokens that an `Engine` generated for one prompt."""
+
     token_ids: list[int]
     logprobs: list[float]
-    imported_bytes: dict[str, int]  # by group; empty if the whole prompt was computed here
+    imported_bytes: dict[str, int]  # by cache group; empty if nothing was imported
 
 
 class Engine:
-    """Continues token ids. Calls from several threads are batched together."""
+    """An in-process engine that takes and returns token ids.
+
+    Calls from several threads are batched together.
+    """
 
     def __init__(
         self,
@@ -58,17 +63,21 @@ class Engine:
         source = open_model(settings.model, settings.dtype)
         ops = select_ops(source.dtype)
         ops.num_threads = torch.get_num_threads()
-        config = build_worker_configs(settings, source, int(ops.device.type == "cuda"))["decode"]
+        num_gpus = 1 if ops.device.type == "cuda" else 0
+        config = build_worker_configs(settings, source, num_gpus)["decode"]
         self._worker = Worker(config, Executor(Rank(config, ops)))
         self._loop = LoopThread("kvspan-loop")
-        self._running = self._loop.run(self._start())
+        self._run_task = self._loop.run(self._start())
 
     def generate(self, prompt: Sequence[int], **options: Any) -> Answer:
-        """Options: max_tokens (16), temperature (0), top_p, top_k, seed, stop_token_ids."""
-        return self._answer(list(prompt), None, **options)
+        """Generate a continuation of the prompt.
+
+        The options are max_tokens (16), temperature (0), top_p, top_k, seed and stop_token_ids.
+        """
+        return self._generate(list(prompt), None, **options)
 
     def close(self) -> None:
-        if not self._running.cancelled():
+        if not self._run_task.cancelled():
             self._loop.run(self._stop())
             self._worker.executor.rank.close()
             self._loop.close()
@@ -79,10 +88,10 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(
+    def _generate(
         self,
         prompt: list[int],
-        origin: KVSource | None,
+        kv_source: KVSource | None,
         *,
         max_tokens: int = 16,
         temperature: float = 0.0,
@@ -92,8 +101,8 @@ class Engine:
         stop_token_ids: Sequence[int] = (),
     ) -> Answer:
         config = self._worker.config
-        # Types are checked too: a step that meets a wrong one fails for every request.
-        given = {
+        vocab_size = config.source.spec.vocab_size
+        options = {
             "max_tokens": max_tokens,
             "temperature": temperature,
             "top_p": top_p,
@@ -101,62 +110,66 @@ class Engine:
             "seed": seed,
             "stop_token_ids": stop_token_ids,
         }
-        sampling = _typed("options", given | {"logprobs": 0}, SamplingParams)
-        check_options(_typed("options", given, RequestOptions), config.source.spec.vocab_size)
-        check_token_ids(
-            "prompt", _typed("prompt", prompt, list[int]), config.source.spec.vocab_size
-        )
-        room = config.max_model_len - max_tokens
-        if not 0 < len(prompt) <= room:
-            raise RequestError("prompt", f"has {len(prompt)} tokens, expected 1 to {room}")
+        # Check types as well as ranges: a wrong type would fail the step for every request in it.
+        sampling = _convert("options", options | {"logprobs": 0}, SamplingParams)
+        check_options(_convert("options", options, RequestOptions), vocab_size)
+        check_token_ids("prompt", _convert("prompt", prompt, list[int]), vocab_size)
+        max_length = config.max_model_len - max_tokens
+        if not 0 < len(prompt) <= max_length:
+            raise RequestError("prompt", f"has {len(prompt)} tokens, expected 1 to {max_length}")
         sampling = msgspec.structs.replace(sampling, top_k=max(top_k, 0))
-        return self._loop.run(self._collect(prompt, sampling, origin))
+        return self._loop.run(self._run_request(prompt, sampling, kv_source))
 
-    async def _collect(
-        self, prompt: list[int], sampling: SamplingParams, origin: KVSource | None
+    async def _run_request(
+        self, prompt: list[int], sampling: SamplingParams, kv_source: KVSource | None
     ) -> Answer:
-        messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
-        request = Submit(0, prompt, sampling)
-        sequence = submit(self._worker, request, messages.put_nowait, [origin] if origin else [])
-        answer = Answer([], [], {})
+        outputs: asyncio.Queue[Token | Failure] = asyncio.Queue()
+        kv_sources = [kv_source] if kv_source else []
+        request = submit(self._worker, Submit(0, prompt, sampling), outputs.put_nowait, kv_sources)
+        answer = Answer(token_ids=[], logprobs=[], imported_bytes={})
         try:
-            while isinstance(message := await messages.get(), Token):
-                assert message.logprob is not None
-                answer.token_ids.append(message.token)
-                answer.logprobs.append(message.logprob)
-                if message.trace:
-                    answer.imported_bytes.update(message.trace.group_bytes)
-                if message.finish:
+            while True:
+                output = await outputs.get()
+                if isinstance(output, Failure):
+                    raise RuntimeError(output.message)
+                assert output.logprob is not None
+                answer.token_ids.append(output.token)
+                answer.logprobs.append(output.logprob)
+                if output.trace:
+                    answer.imported_bytes.update(output.trace.group_bytes)
+                if output.finish:
                     return answer
-            raise RuntimeError(message.message)
         finally:
-            self._worker.remove(sequence)
+            self._worker.remove(request)
 
     async def _start(self) -> asyncio.Task[None]:
         return asyncio.create_task(self._worker.run())
 
     async def _stop(self) -> None:
-        self._running.cancel()
-        await asyncio.wait([self._running])
+        self._run_task.cancel()
+        await asyncio.wait([self._run_task])
 
 
 def import_dense(engine: Engine, prompt: Sequence[int], kv: Tensor, **options: Any) -> Answer:
-    """Continue a prompt from a cache that another program computed.
+    """Continue a prompt from a KV cache that another program computed.
 
-    `kv` is [layers, 2, KV heads, tokens, head size]: for each layer in the model's order, keys
-    (after RoPE) and values of the prompt's first tokens. Sliding layers are given in full; only
-    their window is kept. Any tokens that it lacks, and always the prompt's last, are computed.
+    `kv` has the shape [layers, 2, KV heads, tokens, head size]. For each layer, in the model's
+    order, it holds the keys (after RoPE) and the values of the prompt's first tokens. Give
+    sliding-window layers in full; only their window is kept. The engine computes any tokens that
+    `kv` lacks, and always the prompt's last token. `options` are those of `Engine.generate`.
 
-    A tensor that cannot be this model's cache raises SpanError before any page changes. That it
-    was computed from these tokens, by these weights, is the caller's word.
+    A tensor that cannot be this model's cache raises SpanError before any page changes. Nothing
+    checks that it was computed from these tokens with these weights.
     """
     worker = engine._worker
     check_dense(kv, worker.config.groups, len(prompt))
-    return engine._answer(list(prompt), DenseSource(worker, kv.detach(), kv.shape[3]), **options)
+    kv_source = DenseSource(worker, kv.detach(), kv.shape[3])
+    return engine._generate(list(prompt), kv_source, **options)
 
 
-def _typed(field: str, value: Any, kind: Any) -> Any:
+def _convert(field: str, value: Any, target_type: Any) -> Any:
+    """Return `value` as `target_type`, or raise a RequestError that names `field`."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, target_type)
     except msgspec.ValidationError as error:
         raise RequestError(field, str(error)) from None

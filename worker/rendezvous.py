@@ -1,4 +1,7 @@
-"""Where a worker's ranks tell one another their addresses. Importing this does not import torch."""
+"""The store through which a worker's ranks exchange their addresses.
+
+Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -13,29 +16,33 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 LOOPBACK = "127.0.0.1"
-_PATIENCE = timedelta(hours=1)  # a rank that is dead or frozen is the supervisor's to notice
+_STORE_TIMEOUT = timedelta(hours=1)  # long, because the supervisor notices dead or frozen ranks
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Rank 0 opens it, and it lasts as long as that process. A file, unless it has a host."""
+    """The location of a store that rank 0 opens, and that lasts as long as rank 0's process.
 
-    pid: int
-    descriptor: int
+    Ranks on one node share a file. Ranks on several nodes use a TCP store at `host` and `port`.
+    """
+
+    pid: int  # of rank 0
+    descriptor: int  # of the file or the listening socket, in rank 0's process
     host: str | None = None
     port: int = 0
 
     @classmethod
     def open(cls, host: str | None) -> Rendezvous:
-        """`host` is rank 0's address, if the ranks are on several nodes."""
+        """Open the store on rank 0. `host` is its address, or None if all ranks share its node."""
         if host is None:
-            with tempfile.TemporaryFile() as file:  # nameless, so that SIGKILL leaves nothing
-                return cls(os.getpid(), os.dup(file.fileno()))
-        # Left to itself, the store would listen on every interface.
+            # The file has no name, so nothing is left behind after a SIGKILL.
+            with tempfile.TemporaryFile() as file:
+                return cls(pid=os.getpid(), descriptor=os.dup(file.fileno()))
+        # Bind the socket here, because TCPStore would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
         port = listener.getsockname()[1]
-        return cls(os.getpid(), listener.detach(), host, port)
+        return cls(pid=os.getpid(), descriptor=listener.detach(), host=host, port=port)
 
     def join(self, rank: int) -> Store:
         from torch import distributed
@@ -46,7 +53,7 @@ class Rendezvous:
             self.host,
             self.port,
             is_master=rank == 0,
-            timeout=_PATIENCE,
+            timeout=_STORE_TIMEOUT,
             wait_for_workers=False,
-            master_listen_fd=None if rank else self.descriptor,
+            master_listen_fd=self.descriptor if rank == 0 else None,
         )

@@ -10,6 +10,7 @@ import grpc
 from ..cache.pool import max_sequence_length
 from ..core import wire
 from ..core.messages import GroupReport, Report, SamplingParams, SaveResult
+from ..decode.policy import DecodePolicy
 from ..decode.router_stream import RouterStream
 from ..engine.imports.peers import Peers
 from ..engine.scheduler.request import PrefixState, Request
@@ -79,6 +80,7 @@ class WorkerService:
             id=0,
             tokens=prompt,
             sampling=SamplingParams(max_tokens=1),
+            policy=DecodePolicy(),
             emit=lambda _: answered.set(),
             prefix=PrefixState(enabled=False),
         )

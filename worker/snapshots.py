@@ -1,4 +1,4 @@
-"""A worker's cache checkpoints on disk. Whatever goes wrong with them, the worker goes on."""
+"""Saves a worker's prefix cache to disk as a snapshot, and restores it at start-up."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import logging
 import time
 from pathlib import Path
 
+from ..core.aio import cancel_and_wait
 from ..core.messages import SaveResult
 from ..engine.worker import Worker
 from ..transfer.snapshot.directory import WorkerName, find_snapshots, next_generation
@@ -18,60 +19,80 @@ log = logging.getLogger(__name__)
 
 
 class SnapshotManager:
+    """One worker's cache snapshots. A failed save or restore is logged, and the worker goes on."""
+
     def __init__(self, name: str, worker: Worker) -> None:
-        self._name, self._worker, config = name, worker, worker.config
-        self._policy, computed = config.options, config.source.dtype
-        # Of all roles, since rows pass between them.
-        used = {config.settings.kv_dtype, *self._policy.kv_dtypes}
-        roundings = tuple(sorted(used - {"auto", "float32", computed}))
-        parts = worker.cache, worker.staging_allocator, worker, config.identity
-        self._site = SnapshotContext(*parts, roundings, worker.wake)
-        self._turn = asyncio.Lock()
-        self._saves: set[asyncio.Task[SaveResult]] = set()
+        config = worker.config
+        self._name = name
+        self._worker = worker
+        self._options = config.options
+        # Count the KV dtypes of every role, because cached rows move between the roles.
+        kv_dtypes = {config.settings.kv_dtype, *config.options.kv_dtypes}
+        lossy_dtypes = kv_dtypes - {"auto", "float32", config.source.dtype}
+        self._context = SnapshotContext(
+            cache=worker.cache,
+            staging_allocator=worker.staging_allocator,
+            executor=worker,
+            model=config.identity,
+            roundings=tuple(sorted(lossy_dtypes)),
+            on_release=worker.wake,
+        )
+        self._save_lock = asyncio.Lock()
+        self._save_tasks: set[asyncio.Task[SaveResult]] = set()
 
     async def restore(self) -> None:
-        if not (folder := self._policy.snapshot_dir):
+        """Load the snapshots that are assigned to this worker into its prefix cache."""
+        folder = self._options.snapshot_dir
+        if not folder:
             return
-        began, worker = time.monotonic(), self._worker
-        name, workers = (
-            WorkerName.parse(self._name),
-            set(map(WorkerName.parse, self._policy.worker_names)),
-        )
+        start_time = time.monotonic()
+        name = WorkerName.parse(self._name)
+        all_names = {WorkerName.parse(other) for other in self._options.worker_names}
         try:
-            found = await asyncio.to_thread(find_snapshots, folder, self._site.model, name, workers)
-            tokens = await restore_snapshots(self._site, found, worker.config.max_model_len)
+            snapshots = await asyncio.to_thread(
+                find_snapshots, folder, self._context.model, name, all_names
+            )
+            max_model_len = self._worker.config.max_model_len
+            num_tokens = await restore_snapshots(self._context, snapshots, max_model_len)
         except Exception as error:
-            unforeseen = not isinstance(error, SpanError)
-            log.warning("%s: not restored: %s", self._name, error, exc_info=unforeseen)
+            unexpected = not isinstance(error, SpanError)
+            log.warning("%s: not restored: %s", self._name, error, exc_info=unexpected)
             return
-        if announcing := worker.flush_copies():
-            await announcing
-        if tokens:
-            seconds = time.monotonic() - began
-            log.info("%s: restored %d tokens in %.1f s", self._name, tokens, seconds)
+        pending_copies = self._worker.flush_copies()
+        if pending_copies:
+            await pending_copies
+        if num_tokens:
+            seconds = time.monotonic() - start_time
+            log.info("%s: restored %d tokens in %.1f s", self._name, num_tokens, seconds)
 
     async def save(self) -> SaveResult:
-        """Saves take turns. Each goes on to its end, even if its caller goes away."""
-        if not (folder := self._policy.snapshot_dir):
-            return SaveResult([], 0, 0, "no checkpoint_dir is set")
-        self._saves.add(task := asyncio.create_task(self._save(folder)))
-        task.add_done_callback(self._saves.discard)
+        """Write a snapshot. Saves run one at a time, and finish even if the caller is cancelled."""
+        folder = self._options.snapshot_dir
+        if not folder:
+            return _failed_save("no checkpoint_dir is set")
+        task = asyncio.create_task(self._save(folder))
+        self._save_tasks.add(task)
+        task.add_done_callback(self._save_tasks.discard)
         return await asyncio.shield(task)
 
     async def close(self) -> None:
-        """Give up the saves that are under way."""
-        for task in self._saves:
-            task.cancel()
-        await asyncio.gather(*self._saves, return_exceptions=True)
+        """Cancel the saves that are in progress."""
+        await cancel_and_wait(self._save_tasks)
 
     async def _save(self, folder: Path) -> SaveResult:
-        name, layout = WorkerName.parse(self._name), self._worker.config.parallel
-        async with self._turn:
+        name = WorkerName.parse(self._name)
+        parallel = self._worker.config.parallel
+        async with self._save_lock:
             try:
                 generation = await asyncio.to_thread(next_generation, folder, name)
-                paths = [folder / file for file in name.file_names(layout, generation)]
-                return await SnapshotWriter(self._site, paths, self._policy.snapshot_size).save()
+                paths = [folder / file for file in name.file_names(parallel, generation)]
+                writer = SnapshotWriter(self._context, paths, self._options.snapshot_size)
+                return await writer.save()
             except Exception as error:
-                unforeseen = not isinstance(error, SpanError)
-                log.warning("%s: not saved: %s", self._name, error, exc_info=unforeseen)
-                return SaveResult([], 0, 0, str(error))
+                unexpected = not isinstance(error, SpanError)
+                log.warning("%s: not saved: %s", self._name, error, exc_info=unexpected)
+                return _failed_save(str(error))
+
+
+def _failed_save(problem: str) -> SaveResult:
+    return SaveResult(files=[], tokens=0, bytes=0, problem=problem)

@@ -1,4 +1,4 @@
-"""What `kvspan doctor` checks on one node. Nothing here needs Ray or torch."""
+"""The checks that `kvspan doctor` runs on one node. They need neither Ray nor torch."""
 
 from __future__ import annotations
 
@@ -20,39 +20,45 @@ _PACKAGES = "kvspan", "torch", "ray", "transformers", "nixl", "ucxx-cu12", "ucxx
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, which is one line of the doctor's output."""
+
     level: Level
     topic: str
     text: str
 
 
 def installed_versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    versions = {"python": platform.python_version()}
     for package in _PACKAGES:
-        if distribution := next(iter(metadata.distributions(name=package)), None):
-            found[package] = distribution.version
-    return found
+        distribution = next(iter(metadata.distributions(name=package)), None)
+        if distribution:
+            versions[package] = distribution.version
+    return versions
 
 
-def compare_versions(own: dict[str, str], first: dict[str, str], first_node: str) -> Finding:
-    differences = [
-        f"{name} {own.get(name, 'none')} here, {first.get(name, 'none')} on {first_node}"
-        for name in own | first
-        if own.get(name) != first.get(name)
-    ]
+def compare_versions(
+    versions: dict[str, str], reference: dict[str, str], reference_node: str
+) -> Finding:
+    """Compare two nodes' versions. A different kvspan fails, and any other difference warns."""
+    differences = []
+    for name in versions | reference:
+        here = versions.get(name, "none")
+        there = reference.get(name, "none")
+        if here != there:
+            differences.append(f"{name} {here} here, {there} on {reference_node}")
     if differences:
-        level = "warn" if own.get("kvspan") == first.get("kvspan") else "fail"
+        level = "warn" if versions.get("kvspan") == reference.get("kvspan") else "fail"
         return Finding(level, "versions", "; ".join(differences))
-    return Finding("ok", "versions", ", ".join(f"{name} {own[name]}" for name in own))
+    return Finding("ok", "versions", ", ".join(f"{name} {versions[name]}" for name in versions))
 
 
 def check_nics(
     settings: TransferSettings, single_node: bool, sysfs: Path = SYSFS
 ) -> Iterator[Finding]:
-    """`alone`: there is no other node, so RDMA would gain nothing."""
+    """Report the RDMA ports and which GPU uses which. A single node gains nothing from RDMA."""
     ports = rdma_ports(sysfs)
-    active = [port for port in ports if port.active]
-    if not active:
-        state = f"every RDMA port is down ({_names(ports)})" if ports else "no RDMA device"
+    if not any(port.active for port in ports):
+        state = f"every RDMA port is down ({_port_names(ports)})" if ports else "no RDMA device"
         if settings.require_rdma:
             yield Finding("fail", "NICs", f"{state}, and transfer.require_rdma is set")
         elif single_node:
@@ -64,10 +70,11 @@ def check_nics(
         state = f"{port.link_layer}, {port.gigabits:g} Gb/s" if port.active else "down, not used"
         yield Finding("ok", "NICs", f"{port.name}: {state}")
     for gpu in gpu_addresses(sysfs):
-        yield Finding("ok", "NICs", f"GPU {gpu} uses {_names(nearest_ports(gpu, sysfs))}")
+        yield Finding("ok", "NICs", f"GPU {gpu} uses {_port_names(nearest_ports(gpu, sysfs))}")
 
 
 def check_memlock(settings: TransferSettings, sysfs: Path = SYSFS) -> Finding:
+    """Check the limit on locked memory, which matters only with RDMA."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         return Finding("ok", "memlock", "unlimited")
@@ -82,14 +89,14 @@ def check_memlock(settings: TransferSettings, sysfs: Path = SYSFS) -> Finding:
 
 
 def check_ports(settings: RouterSettings) -> Iterator[Finding]:
-    """Whether the router could listen on this node."""
+    """Check that the router could listen on its ports on this node."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    if settings.http_port == settings.grpc_port != 0:
+    if settings.http_port != 0 and settings.http_port == settings.grpc_port:
         yield Finding("fail", "ports", "router.http_port and router.grpc_port are the same")
     for key, port in (("http_port", settings.http_port), ("grpc_port", settings.grpc_port)):
         where = f"router.{key} {settings.host}:{port}"
         try:
-            with socket.socket(family) as probe:  # bound for a moment, and never listening
+            with socket.socket(family) as probe:  # binds for a moment, but never listens
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind((settings.host, port))
         except OSError as error:
@@ -98,5 +105,5 @@ def check_ports(settings: RouterSettings) -> Iterator[Finding]:
             yield Finding("ok", "ports", f"{where} is free")
 
 
-def _names(ports: list[RdmaPort]) -> str:
+def _port_names(ports: list[RdmaPort]) -> str:
     return ", ".join(port.name for port in ports)

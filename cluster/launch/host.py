@@ -1,8 +1,8 @@
-"""What a launcher runs on each host: a Ray node and, on the first, `kvspan serve`.
+"""The agent that a launcher runs on each host. It runs a Ray node and, on the head, `kvspan serve`.
 
-The launcher writes lines of JSON to standard input, which keeps secrets off command lines: first
-variables for the environment, later a `Service` for the head. When the input ends, for whatever
-reason, everything that was started here is stopped.
+The launcher writes lines of JSON to the agent's standard input, which keeps secrets off command
+lines. The first line holds environment variables. The head later gets a `ServeRequest`. When the
+input closes, for whatever reason, the agent stops everything that it started.
 """
 
 from __future__ import annotations
@@ -27,103 +27,136 @@ import psutil
 
 from ...core.errors import ConfigError, DeploymentError
 from ...core.process import count_usable_cores
-from ..runtime.connection import OBJECT_STORE_BYTES, end_processes
+from ..runtime.connection import OBJECT_STORE_BYTES, kill_processes
 from ..runtime.offline import stand_in_home
 
-READY = "This node has joined the Ray cluster at"
+READY = "This node has joined the Ray cluster at"  # the launcher waits for this line
+_END_OF_INPUT = b""
+_RAY_OUTPUT_FILE = "start.txt"
 _POLL_SECONDS = 0.2
 _START_SECONDS = 180
 _STOP_SECONDS = 15
 
 
 class ServeRequest(msgspec.Struct):
-    settings: bytes  # the YAML file
-    assignments: list[str]
+    """The launcher's message that tells the head to run `kvspan serve`."""
+
+    settings: bytes  # the contents of the YAML file
+    assignments: list[str]  # the values of --set
 
 
 @dataclass(frozen=True)
 class HostConfig:
+    """One host's part in a launch."""
+
     name: str
-    number: int  # in the list; 0 is the head
-    head: str  # the head's ADDRESS:PORT; for the head itself, just the port
+    number: int  # the position in the list of hosts; 0 is the head
+    head: str  # the head's ADDRESS:PORT, or on the head itself just the port
     interface: str | None = None
-    dashboard_port: int | None = None
+    dashboard_port: int | None = None  # None turns off Ray's dashboard, and with it job submission
 
 
 def resolve_host_address(name: str, interface: str | None) -> str:
-    own = {
-        device: [entry.address for entry in entries if entry.family == socket.AF_INET]
-        for device, entries in psutil.net_if_addrs().items()
-    }
-    choices = ", ".join(f"{device} ({found[0]})" for device, found in own.items() if found)
+    """Return this host's IPv4 address: that of `interface` if given, and else that of `name`."""
+    interfaces = _ipv4_addresses_by_interface()
+    choices = ", ".join(f"{device} ({addresses[0]})" for device, addresses in interfaces.items())
     if interface:
-        if not own.get(interface):
+        if interface not in interfaces:
             raise ConfigError(f"--interface: {name} has no {interface} with an address: {choices}")
-        return own[interface][0]
+        return interfaces[interface][0]
+
+    advice = f"give its address, or --interface, of {choices}"
     try:
         address = socket.gethostbyname(name)
     except OSError as error:
         problem = f"cannot be looked up on that host ({error.strerror})"
-    else:
-        if name == "localhost" or name == address or not ipaddress.ip_address(address).is_loopback:
-            if any(address in found for found in own.values()):
-                return address
-            problem = f"is {address}, which is not an address of that host"
-        else:
-            problem = f"is {address} on that host, which no other can reach"
-    raise ConfigError(f"{name} {problem}; give its address, or --interface, of {choices}")
+        raise ConfigError(f"{name} {problem}; {advice}") from None
+    # Loopback is fine if the user asked for it, but not if /etc/hosts maps the host's name to it.
+    if name not in ("localhost", address) and ipaddress.ip_address(address).is_loopback:
+        raise ConfigError(f"{name} is {address} on that host, which no other can reach; {advice}")
+    if not any(address in addresses for addresses in interfaces.values()):
+        raise ConfigError(f"{name} is {address}, which is not an address of that host; {advice}")
+    return address
+
+
+def _ipv4_addresses_by_interface() -> dict[str, list[str]]:
+    interfaces = {}
+    for device, entries in psutil.net_if_addrs().items():
+        addresses = [entry.address for entry in entries if entry.family == socket.AF_INET]
+        if addresses:
+            interfaces[device] = addresses
+    return interfaces
 
 
 def run_host(host: HostConfig) -> int:
-    """Returns the exit status."""
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty one is the end
-    threading.Thread(target=_read, args=[lines], daemon=True).start()
-    if not (first := lines.get()):
+    """Run until standard input closes or `kvspan serve` exits, and return the exit status."""
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_stdin, args=[lines], daemon=True).start()
+    line = lines.get()
+    if line == _END_OF_INPUT:
         return 0
-    os.environ.update(msgspec.json.decode(first, type=dict[str, str]))
+    os.environ.update(msgspec.json.decode(line, type=dict[str, str]))
     address = resolve_host_address(host.name, host.interface)
-    with _ray_node(host, address) as (node, folder), contextlib.ExitStack() as stack:
-        serve, joined, deadline = None, None, time.monotonic() + _START_SECONDS
-        while not serve or serve.poll() is None:
-            if node.poll() is not None or (not joined and time.monotonic() > deadline):
-                said = "".join((folder / "start.txt").read_text().splitlines(True)[-3:])
-                raise DeploymentError(f"Ray has failed; its logs are in {folder}\n{said}")
-            if not joined and (joined := _joined(folder)):
-                print(READY, joined, flush=True)
-            with contextlib.suppress(queue.Empty):
-                if not (line := lines.get(timeout=_POLL_SECONDS)):
-                    return 0
-                service = msgspec.json.decode(line, type=ServeRequest)
-                serve = stack.enter_context(_serving(service, str(joined)))
-        return serve.returncode
+
+    with _run_ray_node(host, address) as (ray_process, folder), contextlib.ExitStack() as stack:
+        serve_process = None
+        cluster_address = None
+        deadline = time.monotonic() + _START_SECONDS
+        while serve_process is None or serve_process.poll() is None:
+            timed_out = not cluster_address and time.monotonic() > deadline
+            if ray_process.poll() is not None or timed_out:
+                output = (folder / _RAY_OUTPUT_FILE).read_text().splitlines(keepends=True)
+                last_lines = "".join(output[-3:])
+                raise DeploymentError(f"Ray has failed; its logs are in {folder}\n{last_lines}")
+            if not cluster_address:
+                cluster_address = _read_cluster_address(folder)
+                if cluster_address:
+                    print(READY, cluster_address, flush=True)
+            try:
+                line = lines.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if line == _END_OF_INPUT:
+                return 0
+            request = msgspec.json.decode(line, type=ServeRequest)
+            serve_process = stack.enter_context(_run_serve(request, str(cluster_address)))
+        return serve_process.returncode
 
 
-def _read(lines: queue.SimpleQueue[bytes]) -> None:
-    # Unbuffered, or this thread would hold a lock that the interpreter wants at exit.
+def _read_stdin(lines: queue.SimpleQueue[bytes]) -> None:
+    # Read unbuffered. Otherwise this thread would hold a lock that the interpreter needs at exit.
     with contextlib.suppress(OSError), open(0, "rb", buffering=0, closefd=False) as stream:
         for line in stream:
             lines.put(line)
-    lines.put(b"")
+    lines.put(_END_OF_INPUT)
 
 
-def _joined(folder: Path) -> str | None:
-    """The last thing that `ray start` does is to note the cluster's address."""
-    with contextlib.suppress(FileNotFoundError):
+def _read_cluster_address(folder: Path) -> str | None:
+    """Return the cluster's address once this node has joined. `ray start` writes it last."""
+    try:
         return (folder / "ray_current_cluster").read_text().strip()
+    except FileNotFoundError:
+        return None
 
 
-def _options(host: HostConfig, folder: Path) -> list[str]:
-    """No fixed port but the head's, and a folder of its own: other clusters may share the host."""
-    label = host.name[:63].strip("-._")
+def _ray_start_options(host: HostConfig, folder: Path) -> list[str]:
+    """Return the options for `ray start`.
+
+    Other clusters may share the host, so the node has its own folder and only the head's ports are
+    fixed.
+    """
+    label = host.name[:63].strip("-._")  # Ray's rules for a label's value
     options = [
         f"--temp-dir={folder}",
         f"--node-name={host.name}",
         f"--labels=kvspan/node={host.number},kvspan/host={label}",
         f"--num-cpus={count_usable_cores()}",
         f"--object-store-memory={OBJECT_STORE_BYTES}",
-        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--dashboard-agent-listen-port=0",
     ]
-    if host.number:
+    if host.number != 0:
         return [*options, f"--address={host.head}"]
     options += ["--head", f"--port={host.head}", "--no-monitor"]
     if host.dashboard_port is None:
@@ -132,49 +165,54 @@ def _options(host: HostConfig, folder: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def _ray_node(host: HostConfig, address: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    # Ray's sockets are deep inside, and a socket's path may have 107 bytes.
+def _run_ray_node(host: HostConfig, address: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Run a Ray node, and yield its process and its folder. The folder is kept if Ray fails."""
+    # Keep the path short: Ray puts sockets deep inside, and a socket's path is at most 107 bytes.
     folder = Path(tempfile.mkdtemp(prefix="kvspan-", dir="/tmp"))
-    command = [sys.executable, "-m", f"{__package__}.ray_start", address, *_options(host, folder)]
+    options = _ray_start_options(host, folder)
+    command = [sys.executable, "-m", f"{__package__}.ray_start", address, *options]
     environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-    with stand_in_home() as home, (folder / "start.txt").open("w") as output:
-        node = subprocess.Popen(
+    with stand_in_home() as home_variables, (folder / _RAY_OUTPUT_FILE).open("w") as output:
+        process = subprocess.Popen(
             command,
-            env=environment | home,
+            env=environment | home_variables,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             start_new_session=True,
         )
         try:
-            yield node, folder
+            yield process, folder
         finally:
-            failed = node.poll() is not None or isinstance(sys.exception(), DeploymentError)
-            _stop(node)
+            failed = process.poll() is not None or isinstance(sys.exception(), DeploymentError)
+            _stop_ray_node(process)
             if not failed:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _stop(node: subprocess.Popen[bytes]) -> None:
-    """Ray is asked first. What it leaves is known by descent, never by name."""
+def _stop_ray_node(process: subprocess.Popen[bytes]) -> None:
+    """Ask the node to stop, and then kill its remaining descendants. Nothing is killed by name."""
+    if process.poll() is not None:
+        return
     with contextlib.suppress(psutil.NoSuchProcess):
-        if node.poll() is None:
-            family = [own := psutil.Process(node.pid), *own.children(recursive=True)]
-            node.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                node.wait(_STOP_SECONDS)
-            end_processes(family)
+        root = psutil.Process(process.pid)
+        process_tree = [root, *root.children(recursive=True)]
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        kill_processes(process_tree)
 
 
 @contextlib.contextmanager
-def _serving(service: ServeRequest, address: str) -> Iterator[subprocess.Popen[bytes]]:
+def _run_serve(request: ServeRequest, address: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `kvspan serve`. When the block ends, send it SIGTERM and wait for it to exit."""
     with tempfile.NamedTemporaryFile(prefix="kvspan-", suffix=".yaml") as file:
-        file.write(service.settings)
+        file.write(request.settings)
         file.flush()
         command = [sys.executable, "-m", "kvspan", "serve", file.name, f"--address={address}"]
-        command += [f"--set={assignment}" for assignment in service.assignments]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as serve:
+        command += [f"--set={assignment}" for assignment in request.assignments]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
             try:
-                yield serve
+                yield process
             finally:
-                serve.terminate()
+                process.terminate()

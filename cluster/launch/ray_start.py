@@ -1,8 +1,10 @@
-"""`ray start` for one node of several: python -m kvspan.cluster.launch.ray_start ADDRESS OPTION...
+"""Runs `ray start` for one node of a multi-node cluster.
 
-The guard against Ray's route look-up (offline.py) also makes this command refuse to join a cluster.
-Here it is lifted for this process alone, and the look-up is answered with the node's address.
-The node ends when standard input does, so it cannot outlive whoever started it.
+    python -m kvspan.cluster.launch.ray_start ADDRESS OPTION...
+
+The guard against Ray's route look-up (cluster/runtime/offline.py) also makes `ray start` refuse to
+join a cluster. This module lifts that refusal for its own process only, and answers the look-up
+with ADDRESS. The node stops when standard input closes, so it cannot outlive its parent.
 """
 
 from __future__ import annotations
@@ -20,22 +22,24 @@ def main(address: str, *options: str) -> None:
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
-    _replace(services, "node_ip_address_from_perspective", lambda _=None: address)
-    _replace(ray_constants, "ENABLE_RAY_CLUSTER", True)
-    _replace(ray_constants, "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 0)  # we have drained already
-    # The only way to do without Ray Client, which would listen on a fixed port.
-    _replace(scripts, "get_ray_client_dependency_error", ImportError)
-    threading.Thread(target=_end_with_input, daemon=True).start()
+    _patch(services, "node_ip_address_from_perspective", lambda _=None: address)
+    _patch(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    # kvspan has drained its own requests before a node is stopped.
+    _patch(ray_constants, "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 0)
+    # This is the only way to turn off Ray Client, which would listen on a fixed port.
+    _patch(scripts, "get_ray_client_dependency_error", ImportError)
+    threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     scripts.start(["--block", f"--node-ip-address={address}", *options])
 
 
-def _replace(module: object, name: str, value: object) -> None:
+def _patch(module: object, name: str, value: object) -> None:
+    """Replace one of Ray's private names, or exit if this version of Ray lacks it."""
     if not hasattr(module, name):
         sys.exit(f"This version of Ray has no {name}. Start it yourself, and use `ray job submit`.")
     setattr(module, name, value)
 
 
-def _end_with_input() -> None:
+def _stop_when_stdin_closes() -> None:
     while os.read(0, 1024):
         pass
     os.kill(os.getpid(), signal.SIGTERM)

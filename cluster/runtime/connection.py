@@ -1,9 +1,8 @@
-"""Join a Ray cluster, or start a private one that stays on loopback and leaves nothing behind."""
+"""Joins a Ray cluster, or starts a private one that stays on loopback and leaves no process."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import os
 import secrets
@@ -22,18 +21,21 @@ from .offline import confine_ray, stand_in_home
 
 log = logging.getLogger(__name__)
 
-OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes; nothing of ours is stored there
+OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; kvspan stores nothing there
 _EXIT_SECONDS = 5
 _JOB_STOP_SECONDS = 3  # Ray's default
 
 
 def ray_address(settings: ClusterSettings) -> str | None:
-    """None for a private cluster. Outside a job, a stray RAY_ADDRESS does not count."""
+    """Return the address of the cluster to join, or None to start a private one.
+
+    RAY_ADDRESS counts only inside a Ray job.
+    """
     return os.environ["RAY_ADDRESS"] if _in_job() else settings.address
 
 
-def stop_limit() -> float | None:
-    """How many seconds this process has between SIGTERM and SIGKILL, if that is known."""
+def stop_grace_seconds() -> float | None:
+    """Return how long this process has between SIGTERM and SIGKILL, or None if that is unknown."""
     if not _in_job():
         return None
     return float(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", _JOB_STOP_SECONDS))
@@ -41,10 +43,11 @@ def stop_limit() -> float | None:
 
 @contextlib.contextmanager
 def connect(settings: ClusterSettings) -> Iterator[None]:
-    """Ray can be used for the length of the block. It must not have been imported yet."""
+    """Connect to Ray for the duration of the block. Ray must not have been imported yet."""
     confine_ray()
     address = ray_address(settings)
-    with _joined(address, settings.start_seconds) if address else _embedded():
+    cluster = _join_cluster(address, settings.start_seconds) if address else _private_cluster()
+    with cluster:
         yield
 
 
@@ -53,17 +56,17 @@ def _in_job() -> bool:
 
 
 @contextlib.contextmanager
-def _joined(address: str, seconds: float) -> Iterator[None]:
+def _join_cluster(address: str, timeout: float) -> Iterator[None]:
     if address != "auto":
-        _await_head(address, seconds)
-    os.environ["RAY_ADDRESS"] = address  # or Ray would prefer what that says to "auto"
+        _wait_for_head(address, timeout)
+    os.environ["RAY_ADDRESS"] = address  # Ray would prefer an inherited value to "auto"
     import ray
 
     try:
         try:
-            with _own_sigterm():
+            with _keep_sigterm_handler():
                 ray.init(address=address, logging_level=logging.WARNING)
-        except Exception as error:  # Ray has no one kind for these
+        except Exception as error:  # Ray raises several unrelated types here
             raise DeploymentError(
                 f"cannot join the Ray cluster at {address}: {error}\n"
                 "kvspan must run on one of the cluster's nodes, with the cluster's token."
@@ -73,8 +76,8 @@ def _joined(address: str, seconds: float) -> Iterator[None]:
         ray.shutdown()
 
 
-def _await_head(address: str, seconds: float) -> None:
-    """Ray itself would keep trying for many minutes."""
+def _wait_for_head(address: str, timeout: float) -> None:
+    """Wait until the head accepts a connection. `ray.init` would retry for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if parts.path or not parts.hostname or not parts.port:
@@ -83,43 +86,46 @@ def _await_head(address: str, seconds: float) -> None:
         raise ConfigError(
             f"cluster.address: expected auto, or the head's HOST:PORT, got {address!r}"
         ) from None
-    deadline = time.monotonic() + seconds
-    for attempt in itertools.count():
+    deadline = time.monotonic() + timeout
+    logged = False
+    while True:
         try:
-            return socket.create_connection((parts.hostname, parts.port), min(seconds, 5)).close()
+            socket.create_connection((parts.hostname, parts.port), min(timeout, 5)).close()
+            return
         except OSError as error:
             if time.monotonic() > deadline:
                 raise DeploymentError(f"no Ray head answers at {address}: {error}") from None
-            if not attempt:
-                log.info("Waiting up to %g s for a Ray head at %s", seconds, address)
+            if not logged:
+                log.info("Waiting up to %g s for a Ray head at %s", timeout, address)
+                logged = True
             time.sleep(0.5)
 
 
 @contextlib.contextmanager
-def _embedded() -> Iterator[None]:
+def _private_cluster() -> Iterator[None]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
-    others = set(psutil.Process().children(recursive=True))
-    with stand_in_home() as home:
+    earlier_children = set(psutil.Process().children(recursive=True))
+    with stand_in_home() as home_variables:
         try:
-            with _environment(**home), _own_sigterm():
+            with _set_environment(**home_variables), _keep_sigterm_handler():
                 ray.init(
                     address="local",
-                    num_cpus=0,  # actors ask for none, and Ray would start a spare process for each
+                    num_cpus=0,  # actors need none, and Ray would start an idle process for each
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.WARNING,
                 )
             yield
         finally:
-            ours = set(psutil.Process().children(recursive=True)) - others
+            ray_processes = set(psutil.Process().children(recursive=True)) - earlier_children
             ray.shutdown()
-            end_processes(list(ours))
+            kill_processes(list(ray_processes))
 
 
-def end_processes(processes: list[psutil.Process]) -> None:
-    """These have been told to go, or have lost their parent. Make sure of it."""
+def kill_processes(processes: list[psutil.Process]) -> None:
+    """Kill those of the processes that survived a shutdown, and wait for them to exit."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -127,13 +133,13 @@ def end_processes(processes: list[psutil.Process]) -> None:
 
 
 @contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {key: os.environ.get(key) for key in values}
+def _set_environment(**values: str) -> Iterator[None]:
+    previous = {key: os.environ.get(key) for key in values}
     os.environ.update(values)
     try:
         yield
     finally:
-        for key, value in before.items():
+        for key, value in previous.items():
             if value is None:
                 del os.environ[key]
             else:
@@ -141,15 +147,15 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_sigterm() -> Iterator[None]:
-    """Undo the handler that Ray installs, which would kill the actors in mid-answer."""
+def _keep_sigterm_handler() -> Iterator[None]:
+    """Restore our SIGTERM handler after `ray.init`. Ray's would kill the actors mid-request."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
-    except SystemExit:  # Ray's handler has taken the signal: pass it on to ours
+    except SystemExit:  # Ray's handler got the signal during the block, so forward it to ours
         if callable(handler):
             handler(signal.SIGTERM, None)
         raise

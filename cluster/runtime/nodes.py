@@ -1,4 +1,8 @@
-"""The cluster's nodes, and actors on them. Use these within `connection.connect`."""
+"""Lists a Ray cluster's nodes, and starts and calls actors on them.
+
+Use these functions inside `connection.connect`. They import Ray only when called, because Ray must
+not be imported before then.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +17,18 @@ from ...core.errors import ConfigError, DeploymentError
 from .placement import ClusterNode
 
 NODE_ID_LABEL = "ray.io/node-id"
-_CALLS_AT_ONCE = 4
+_DEFAULT_MAX_CONCURRENCY = 4
 _CONNECT_SECONDS = 2
+_POLL_SECONDS = 0.5
 
 
 def list_nodes() -> list[ClusterNode]:
-    """The living nodes, this process's own first."""
+    """Return the live nodes. The first is the one that this process runs on."""
     import ray
     from ray._private.state import available_resources_per_node
 
-    free, own = available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    available = available_resources_per_node()
+    local_id = ray.get_runtime_context().get_node_id()
     nodes = [
         ClusterNode(
             id=node["NodeID"],
@@ -31,22 +37,22 @@ def list_nodes() -> list[ClusterNode]:
             labels=node["Labels"],
             cpus=int(node["Resources"].get("CPU", 0)),
             gpus=int(node["Resources"].get("GPU", 0)),
-            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            free_gpus=int(available.get(node["NodeID"], {}).get("GPU", 0)),
             port=node["NodeManagerPort"],
         )
         for node in ray.nodes()
         if node["Alive"]
     ]
-    return sorted(nodes, key=lambda node: (node.id != own, node.name))
+    return sorted(nodes, key=lambda node: (node.id != local_id, node.name))
 
 
 async def split_by_reachability(
     nodes: list[ClusterNode],
 ) -> tuple[list[ClusterNode], list[ClusterNode]]:
-    """Those of `survey` that take a connection, and those that do not."""
+    """Split the result of `list_nodes` into the nodes that accept a connection and the rest."""
 
-    async def answers(node: ClusterNode) -> bool:
-        if node is nodes[0]:
+    async def is_reachable(node: ClusterNode) -> bool:
+        if node is nodes[0]:  # the local node
             return True
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_CONNECT_SECONDS):
@@ -55,12 +61,17 @@ async def split_by_reachability(
             return True
         return False
 
-    heard = dict(zip(nodes, await asyncio.gather(*map(answers, nodes)), strict=True))
-    return [node for node in nodes if heard[node]], [node for node in nodes if not heard[node]]
+    results = await asyncio.gather(*map(is_reachable, nodes))
+    reachable = [node for node, result in zip(nodes, results, strict=True) if result]
+    unreachable = [node for node in nodes if node not in reachable]
+    return reachable, unreachable
 
 
 def kernels_use_gpus() -> bool:
-    """Ray counts a node's GPUs even if they do not. Every node has the same packages."""
+    """Return whether the ranks' kernels can run on a GPU. Ray counts a node's GPUs either way.
+
+    This process can answer for the whole cluster, because every node has the same packages.
+    """
     return os.environ.get("KVSPAN_KERNELS") not in ("c", "torch") and "+cpu" not in version("torch")
 
 
@@ -68,55 +79,85 @@ def count_usable_gpus() -> int:
     return sum(node.gpus for node in list_nodes()) if kernels_use_gpus() else 0
 
 
-def start_actor_on_node(node: str, kind: type, gpus: float = 0, **options: Any) -> Any:
-    """An actor on the node with this id. It ends with this process at the latest."""
+def start_actor_on_node(
+    node_id: str,
+    actor_class: type,
+    num_gpus: float = 0,
+    max_concurrency: int = _DEFAULT_MAX_CONCURRENCY,
+) -> Any:
+    """Start an actor on the given node."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    return start_actor(kind, NodeAffinitySchedulingStrategy(node, soft=False), gpus, **options)
+    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return start_actor(actor_class, strategy, num_gpus, max_concurrency)
 
 
-def start_actor(kind: type, strategy: Any, gpus: float, calls: int = _CALLS_AT_ONCE) -> Any:
+def start_actor(
+    actor_class: type,
+    strategy: Any,
+    num_gpus: float,
+    max_concurrency: int = _DEFAULT_MAX_CONCURRENCY,
+) -> Any:
+    """Start an actor with a Ray scheduling strategy. Ray kills it when this process ends."""
     import ray
 
-    options = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": calls}
-    return ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
+    options: dict[str, Any] = {
+        "scheduling_strategy": strategy,
+        "num_cpus": 0,
+        "num_gpus": num_gpus,
+        "max_concurrency": max_concurrency,
+    }
+    return ray.remote(actor_class).options(**options).remote()
 
 
 def kill_actor(actor: Any) -> None:
-    """Ray sends SIGKILL to one that does not answer."""
+    """Kill an actor. If it does not respond, Ray sends it SIGKILL."""
     import ray
 
     ray.kill(actor)
 
 
 @contextlib.contextmanager
-def ray_errors(what: str) -> Iterator[None]:
-    """A call's failure as one of our errors. `what` names the actor."""
+def translate_ray_errors(actor_name: str) -> Iterator[None]:
+    """Raise the failure of an actor call as a ConfigError or a DeploymentError."""
     from ray.exceptions import ActorDiedError, RayError
 
     try:
         yield
     except RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), ConfigError | DeploymentError):
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, ConfigError | DeploymentError):
             raise cause from None
         if isinstance(cause, ConnectionError):
-            raise DeploymentError(f"{what}: {cause}") from None
+            raise DeploymentError(f"{actor_name}: {cause}") from None
         if isinstance(error, ActorDiedError) and not error.actor_init_failed:
-            # Ray says why if it knows, and then goes on to list every cause that there could be.
-            why = str(error).rpartition("Worker exit detail:")[2].strip().splitlines()[-1]
-            raise DeploymentError(f"{what} died ({why.partition('. ')[0].rstrip('.')})") from None
-        raise DeploymentError(f"{what} failed: {error}") from None
+            raise DeploymentError(f"{actor_name} died ({_cause_of_death(error)})") from None
+        raise DeploymentError(f"{actor_name} failed: {error}") from None
 
 
-async def await_actor(call: Any, what: str, seconds: float | None = None) -> Any:
-    """What a call returns. Time for which this process was itself stopped does not count."""
+def _cause_of_death(error: Exception) -> str:
+    """Return the first sentence of Ray's explanation. The rest only lists possible causes."""
+    detail = str(error).rpartition("Worker exit detail:")[2]
+    last_line = detail.strip().splitlines()[-1]
+    return last_line.partition(". ")[0].rstrip(".")
+
+
+async def await_actor(call: Any, actor_name: str, timeout: float | None = None) -> Any:
+    """Return the result of an actor call, or raise a ConfigError or a DeploymentError.
+
+    The timeout is counted in polls, so time for which this process was suspended does not count.
+    """
     future = asyncio.ensure_future(call)
     try:
-        with ray_errors(what):
-            waited = 0
-            while seconds is not None and not (await asyncio.wait([future], timeout=0.5))[0]:
-                if (waited := waited + 0.5) >= seconds:
-                    raise DeploymentError(f"{what} has not answered for {seconds:g} s")
+        with translate_ray_errors(actor_name):
+            waited = 0.0
+            while timeout is not None:
+                done, _ = await asyncio.wait([future], timeout=_POLL_SECONDS)
+                if done:
+                    break
+                waited += _POLL_SECONDS
+                if waited >= timeout:
+                    raise DeploymentError(f"{actor_name} has not answered for {timeout:g} s")
             return await future
     finally:
         future.cancel()

@@ -1,9 +1,9 @@
-"""Which node each rank of a worker goes to. Pure arithmetic: nothing here needs Ray."""
+"""Chooses a node for each rank of a worker. These are pure functions that do not need Ray."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...core.settings import RoleSettings
@@ -11,93 +11,127 @@ from ...core.settings import RoleSettings
 
 @dataclass(frozen=True)
 class ClusterNode:
+    """One node of the Ray cluster, with its resources at the time that it was listed."""
+
     id: str
     name: str
     address: str
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     cpus: int = 0
     gpus: int = 0
-    free_gpus: int = 0  # that no job has taken, ours included
+    free_gpus: int = 0  # not reserved by any job, including this one
     port: int = 0  # of Ray's node manager
 
 
-def matches_labels(node: ClusterNode, wanted: Mapping[str, str]) -> bool:
-    """By Ray's selectors: `value`, `!value`, `in(a,b)` and `!in(a,b)`."""
-    for key, selector in wanted.items():
-        positive = selector.removeprefix("!")
-        listed = re.fullmatch(r"in\((.*)\)", positive)
-        values = [value.strip() for value in listed[1].split(",")] if listed else [positive]
-        if (node.labels.get(key) in values) != (positive == selector):
+# For each node, how many of this deployment's ranks run on each GPU. It lists only the GPUs that
+# the deployment has reserved or that are free.
+GpuLoads = Mapping[ClusterNode, Sequence[int]]
+
+
+def matches_labels(node: ClusterNode, selectors: Mapping[str, str]) -> bool:
+    """Return whether a node meets every Ray selector: `value`, `!value`, `in(a,b)`, `!in(a,b)`."""
+    for key, selector in selectors.items():
+        negated = selector.startswith("!")
+        expression = selector.removeprefix("!")
+        in_list = re.fullmatch(r"in\((.*)\)", expression)
+        values = [value.strip() for value in in_list[1].split(",")] if in_list else [expression]
+        has_value = node.labels.get(key) in values
+        if has_value == negated:
             return False
     return True
 
 
-def fit_ranks(room: Mapping[ClusterNode, int], tp: int, pp: int) -> list[ClusterNode] | None:
-    """A node for each rank, given how many each node can take, or None if that is too few.
+def fit_ranks(capacity: Mapping[ClusterNode, int], tp: int, pp: int) -> list[ClusterNode] | None:
+    """Return a node for each rank, or None if the nodes' capacities (in ranks) are too small.
 
-    The worker goes to the first node that holds it all. Failing that, each TP group goes to one
-    node where it can, since those ranks talk in every layer, and else to as few as possible.
+    The worker goes to the first node that holds all of it. Failing that, each TP group goes to one
+    node if it can, because its ranks communicate in every layer, and otherwise to as few nodes as
+    possible.
     """
-    if whole := next((node for node in room if room[node] >= tp * pp), None):
-        return [whole] * (tp * pp)
-    if sum(room.values()) < tp * pp:
+    world_size = tp * pp
+    for node in capacity:
+        if capacity[node] >= world_size:
+            return [node] * world_size
+    if sum(capacity.values()) < world_size:
         return None
-    left = dict(sorted(room.items(), key=lambda item: -item[1]))
-    chosen: list[ClusterNode] = []
+
+    remaining = dict(sorted(capacity.items(), key=lambda item: -item[1]))
+    rank_nodes: list[ClusterNode] = []
     for _ in range(pp):
-        home = next((node for node in left if left[node] >= tp), None)
-        missing = tp
-        for node in [home] if home else sorted(left, key=lambda node: -left[node]):
-            taken = min(left[node], missing)
-            chosen += [node] * taken
-            left[node] -= taken
-            missing -= taken
-    return chosen
+        large_enough = [node for node in remaining if remaining[node] >= tp]
+        candidates = large_enough[:1] or sorted(remaining, key=lambda node: -remaining[node])
+        num_unplaced = tp
+        for node in candidates:
+            num_ranks = min(remaining[node], num_unplaced)
+            rank_nodes += [node] * num_ranks
+            remaining[node] -= num_ranks
+            num_unplaced -= num_ranks
+    return rank_nodes
 
 
-def place_on_cpus(load: Mapping[ClusterNode, int], own: RoleSettings) -> list[ClusterNode] | None:
-    """`load` counts our ranks on each node. More ranks than cores is slow, but works."""
-    nodes = sorted(load, key=lambda node: (load[node] + 1) / max(node.cpus, 1))
-    room = {node: node.cpus for node in nodes}
-    return fit_ranks(room, own.tp, own.pp) or nodes[:1] * (own.tp * own.pp) or None
-
-
-def place_on_gpus(
-    tenants: Mapping[ClusterNode, Sequence[int]], own: RoleSettings, share: bool
+def place_on_cpus(
+    ranks_per_node: Mapping[ClusterNode, int], role: RoleSettings
 ) -> list[ClusterNode] | None:
-    """`tenants` counts our ranks on each GPU that is ours or free.
+    """Return a node for each rank, preferring the least loaded, or None if there are no nodes.
 
-    GPUs are shared as little as possible, and never within a worker, which NCCL refuses. Of nodes
-    that will do, the fullest is taken, which keeps whole ones for larger workers.
+    `ranks_per_node` counts the ranks that the deployment already runs.
     """
-    levels = sorted({count for counts in tenants.values() for count in counts}) if share else [0]
-    for level in levels:
-        room = {node: sum(count <= level for count in counts) for node, counts in tenants.items()}
-        if chosen := fit_ranks(
-            dict(sorted(room.items(), key=lambda item: item[1])), own.tp, own.pp
-        ):
-            return chosen
+    if not ranks_per_node:
+        return None
+    nodes = sorted(ranks_per_node, key=lambda node: (ranks_per_node[node] + 1) / max(node.cpus, 1))
+    rank_nodes = fit_ranks({node: node.cpus for node in nodes}, role.tp, role.pp)
+    if rank_nodes is None:
+        # Running more ranks than cores is slow, but it works.
+        return [nodes[0]] * (role.tp * role.pp)
+    return rank_nodes
+
+
+def place_on_gpus(gpu_loads: GpuLoads, role: RoleSettings, share: bool) -> list[ClusterNode] | None:
+    """Return a node for each rank, or None if there are too few GPUs.
+
+    With `share`, ranks may use GPUs that other workers use, starting with the least loaded. Two
+    ranks of one worker never share a GPU, because NCCL refuses that. The fullest node that fits is
+    chosen, which keeps empty nodes for larger workers.
+    """
+    load_limits = [0]
+    if share:
+        load_limits = sorted({load for loads in gpu_loads.values() for load in loads})
+    for max_load in load_limits:
+        capacity = {}
+        for node, loads in gpu_loads.items():
+            capacity[node] = len([load for load in loads if load <= max_load])
+        fullest_first = dict(sorted(capacity.items(), key=lambda item: item[1]))
+        rank_nodes = fit_ranks(fullest_first, role.tp, role.pp)
+        if rank_nodes:
+            return rank_nodes
     return None
 
 
-def explain_shortage(tenants: Mapping[ClusterNode, Sequence[int]], own: RoleSettings) -> str:
-    """Why a worker fits on none of the cluster's nodes, as the rest of a sentence about it."""
-    labels = ", ".join(f"{key}={value}" for key, value in own.node_labels.items())
-    nodes = [node for node in tenants if matches_labels(node, own.node_labels)]
+def explain_shortage(gpu_loads: GpuLoads, role: RoleSettings) -> str:
+    """Say why a worker does not fit. The result follows the worker's name in a sentence."""
+    labels = ", ".join(f"{key}={value}" for key, value in role.node_labels.items())
+    nodes = [node for node in gpu_loads if matches_labels(node, role.node_labels)]
     if not nodes:
-        found = "; ".join(f"{node.name} has {_labels(node, own.node_labels)}" for node in tenants)
-        return f"needs a node labelled {labels}, and there is none: {found}"
-    ranks, where = own.tp * own.pp, f" on nodes labelled {labels}" if labels else ""
-    free = {node: list(tenants[node]).count(0) for node in nodes}
-    found = ", ".join(f"{node.name} {free[node]} of {node.gpus}" for node in nodes)
+        actual_labels = "; ".join(
+            f"{node.name} has {_format_labels(node, role.node_labels)}" for node in gpu_loads
+        )
+        return f"needs a node labelled {labels}, and there is none: {actual_labels}"
+
+    world_size = role.tp * role.pp
+    gpus = "GPUs" if world_size > 1 else "GPU"
+    where = f" on nodes labelled {labels}" if labels else ""
+    num_free = {node: gpu_loads[node].count(0) for node in nodes}
+    free_by_node = ", ".join(f"{node.name} {num_free[node]} of {node.gpus}" for node in nodes)
     problem = (
-        f"needs {ranks} GPU{'s' * (ranks > 1)} (tp {own.tp} x pp {own.pp}){where}, "
-        f"and lacks {ranks - sum(free.values())}. Free: {found}"
+        f"needs {world_size} {gpus} (tp {role.tp} x pp {role.pp}){where}, "
+        f"and lacks {world_size - sum(num_free.values())}. Free: {free_by_node}"
     )
-    if sum(len(tenants[node]) for node in nodes) >= ranks:
+    if sum(len(gpu_loads[node]) for node in nodes) >= world_size:
         problem += ". With `cluster.mps: true` it would share those of the other workers"
     return problem
 
 
-def _labels(node: ClusterNode, keys: Mapping[str, str]) -> str:
-    return ", ".join(f"{k}={node.labels[k]}" if k in node.labels else f"no {k}" for k in keys)
+def _format_labels(node: ClusterNode, keys: Iterable[str]) -> str:
+    return ", ".join(
+        f"{key}={node.labels[key]}" if key in node.labels else f"no {key}" for key in keys
+    )

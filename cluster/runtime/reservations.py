@@ -1,8 +1,9 @@
-"""Hold devices in Ray's placement groups, and deal them out to ranks.
+"""Reserves devices in Ray placement groups, and assigns them to ranks.
 
-A worker gets a group on each of its nodes, with a bundle for each device that we did not hold yet.
-A bundle is a whole GPU, so no other job lands on it; workers that share it put their ranks in the
-same bundle. One group over several nodes would be lost to all its tenants with any of them.
+A worker gets one placement group on each of its nodes, with a bundle for each device that the
+deployment had not reserved yet. A bundle is a whole GPU, so no other job can land on it. Workers
+that share a GPU put their ranks in the same bundle. Groups never span nodes, because losing one
+node would take the whole group away from every worker that uses it.
 """
 
 from __future__ import annotations
@@ -24,109 +25,139 @@ from .placement import ClusterNode, explain_shortage, matches_labels, place_on_c
 
 log = logging.getLogger(__name__)
 
-_GPU_BUNDLE, _RANK_SHARE = {"GPU": 1.0}, 0.01
+_GPU_BUNDLE = {"GPU": 1.0}
 _CPU_BUNDLE = {"memory": float(1 << 20)}  # cores are not reserved, but a bundle cannot be empty
-_GRANT_SECONDS = 15  # another job may have been quicker
-_RELEASE_SECONDS = 5  # until Ray counts a removed group's GPUs as free
+_GPU_FRACTION_PER_RANK = 0.01  # small, so that several ranks fit in one bundle
+_GRANT_SECONDS = 15  # a group is never granted if another job took its GPUs first
+_RELEASE_SECONDS = 5  # how long Ray may take to count a removed group's GPUs as free
 
 
 @dataclass(eq=False)
 class ReservedDevice:
-    """A GPU, or without GPUs one rank's place on a node."""
+    """A GPU, or on a cluster without GPUs, one rank's place on a node."""
 
     node: ClusterNode
-    gpu: bool
-    group: Any = None
-    bundle: int = 0
-    ranks: int = 0
+    is_gpu: bool
+    group: Any = None  # the placement group, or None until the device is reserved
+    bundle_index: int = 0
+    num_ranks: int = 0
 
-    def start(self, kind: type) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
-        return start_actor(kind, strategy, _RANK_SHARE if self.gpu else 0)
+    def start_actor(self, actor_class: type) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle_index)
+        num_gpus = _GPU_FRACTION_PER_RANK if self.is_gpu else 0
+        return start_actor(actor_class, strategy, num_gpus)
 
 
 class Reservations:
-    def __init__(self, settings: ClusterSettings, gpus: bool) -> None:
-        """With `gpus`, ranks go to GPUs as soon as the cluster has any."""
-        self._settings, self._may_use_gpus, self._on_gpus = settings, gpus, False
-        self._embedded = ray_address(settings) is None
-        self._held: list[ReservedDevice] = []
+    """The devices that one deployment has reserved.
 
-    async def take(self, name: str, own: RoleSettings) -> list[ReservedDevice]:
-        """A device for each of a worker's ranks. If what is lacking does not come, says what."""
-        seconds = _RELEASE_SECONDS if self._embedded else self._settings.start_seconds
-        deadline, told = time.monotonic() + seconds, None
+    With `allow_gpus`, ranks go only to GPUs from the moment that the cluster has any.
+    """
+
+    def __init__(self, settings: ClusterSettings, allow_gpus: bool) -> None:
+        self._settings = settings
+        self._allow_gpus = allow_gpus
+        self._use_gpus = False
+        self._private_cluster = ray_address(settings) is None
+        self._reserved: list[ReservedDevice] = []
+
+    async def acquire(self, worker_name: str, role: RoleSettings) -> list[ReservedDevice]:
+        """Return a device for each of a worker's ranks.
+
+        If the worker does not fit, wait for resources, and then raise an error that says what is
+        missing.
+        """
+        timeout = _RELEASE_SECONDS if self._private_cluster else self._settings.start_seconds
+        deadline = time.monotonic() + timeout
+        logged_problem = None
         while True:
-            # Ray takes a minute to give up a node that is cut off. A group that was asked of it
-            # would hold up all others until then.
-            nodes, lost = await split_by_reachability(await asyncio.to_thread(list_nodes))
-            self._on_gpus |= self._may_use_gpus and any(node.gpus for node in nodes + lost)
+            # Ray takes a minute to give up on a node that is cut off. Until then, a placement group
+            # requested on that node would block all other groups.
+            nodes, unreachable = await split_by_reachability(await asyncio.to_thread(list_nodes))
+            if self._allow_gpus and any(node.gpus for node in nodes + unreachable):
+                self._use_gpus = True
             try:
-                return await self._hold(self._choose(nodes, own))
+                devices = self._choose_devices(nodes, role)
+                await self._reserve(devices)
+                return devices
             except (ConfigError, DeploymentError) as error:
-                problem = f"{name} {error}" + "".join(f". {n.name} is out of reach" for n in lost)
+                problem = f"{worker_name} {error}"
+                for node in unreachable:
+                    problem += f". {node.name} is out of reach"
                 if time.monotonic() > deadline:
                     raise type(error)(problem) from None
-                if not self._embedded and told != (told := problem):
+                if not self._private_cluster and problem != logged_problem:
                     log.info("Waiting up to %.0f s: %s", deadline - time.monotonic(), problem)
+                    logged_problem = problem
             await asyncio.sleep(0.5)
 
-    def give_back(self, devices: list[ReservedDevice]) -> None:
+    def release(self, devices: list[ReservedDevice]) -> None:
+        """Take one rank off each device, and remove the placement groups that are now unused."""
         for device in devices:
-            device.ranks -= 1
-        used = {device.group for device in self._held if device.ranks}
-        for group in {device.group for device in self._held} - used:
+            device.num_ranks -= 1
+        all_groups = {device.group for device in self._reserved}
+        used_groups = {device.group for device in self._reserved if device.num_ranks}
+        for group in all_groups - used_groups:
             remove_placement_group(group)
-        self._held = [device for device in self._held if device.group in used]
+        self._reserved = [device for device in self._reserved if device.group in used_groups]
 
-    def ranks_on(self, node: ClusterNode) -> int:
-        return sum(device.ranks for device in self._held if device.node.id == node.id)
+    def count_ranks_on(self, node: ClusterNode) -> int:
+        return sum(device.num_ranks for device in self._reserved if device.node.id == node.id)
 
-    def _choose(self, nodes: list[ClusterNode], own: RoleSettings) -> list[ReservedDevice]:
-        gpus = {node: self._gpus(node) for node in nodes}
-        tenants = {node: [device.ranks for device in gpus[node]] for node in nodes}
-        allowed = [node for node in nodes if matches_labels(node, own.node_labels)]
-        # No GPU can join a private cluster, and sharing without MPS is merely slow for one rank.
-        share = self._settings.mps or (self._embedded and own.tp * own.pp == 1)
-        if allowed and not self._on_gpus:
-            # A head that offers no CPUs must not get the ranks while the other nodes are starting.
-            load = {node: self.ranks_on(node) for node in allowed if node.cpus or self._embedded}
-            if not (chosen := place_on_cpus(load, own)):
-                names = ", ".join(node.name for node in allowed)
-                raise ConfigError(f"needs a node with CPUs or GPUs, and Ray has none on {names}")
-            return [ReservedDevice(node, gpu=False) for node in chosen]
-        if chosen := place_on_gpus({node: tenants[node] for node in allowed}, own, share):
-            return [gpus[node].pop(0) for node in chosen]
-        raise ConfigError(explain_shortage(tenants, own))
+    def _choose_devices(self, nodes: list[ClusterNode], role: RoleSettings) -> list[ReservedDevice]:
+        allowed = [node for node in nodes if matches_labels(node, role.node_labels)]
+        if allowed and not self._use_gpus:
+            return self._choose_cpus(allowed, role)
 
-    def _gpus(self, node: ClusterNode) -> list[ReservedDevice]:
-        """Those that we hold or could, the least used first."""
-        held = [device for device in self._held if device.gpu and device.node.id == node.id]
-        free = min(node.free_gpus, node.gpus - len(held))  # Ray's count lags behind
-        return sorted(
-            held + [ReservedDevice(node, gpu=True) for _ in range(free)], key=lambda d: d.ranks
-        )
+        gpus = {node: self._candidate_gpus(node) for node in nodes}
+        gpu_loads = {node: [device.num_ranks for device in gpus[node]] for node in nodes}
+        # A private cluster can never gain GPUs. So let single-rank workers share one even without
+        # MPS, which for them is merely slow.
+        share = self._settings.mps or (self._private_cluster and role.tp * role.pp == 1)
+        rank_nodes = place_on_gpus({node: gpu_loads[node] for node in allowed}, role, share)
+        if not rank_nodes:
+            raise ConfigError(explain_shortage(gpu_loads, role))
+        return [gpus[node].pop(0) for node in rank_nodes]
 
-    async def _hold(self, devices: list[ReservedDevice]) -> list[ReservedDevice]:
-        new = [device for device in devices if device.group is None]
-        for node in {device.node.id for device in new}:
-            own = [device for device in new if device.node.id == node]
+    def _choose_cpus(self, nodes: list[ClusterNode], role: RoleSettings) -> list[ReservedDevice]:
+        # A head that offers no CPUs must not get the ranks while the other nodes are starting.
+        usable = [node for node in nodes if node.cpus or self._private_cluster]
+        rank_nodes = place_on_cpus({node: self.count_ranks_on(node) for node in usable}, role)
+        if not rank_nodes:
+            names = ", ".join(node.name for node in nodes)
+            raise ConfigError(f"needs a node with CPUs or GPUs, and Ray has none on {names}")
+        return [ReservedDevice(node, is_gpu=False) for node in rank_nodes]
+
+    def _candidate_gpus(self, node: ClusterNode) -> list[ReservedDevice]:
+        """Return the node's GPUs that we have reserved or that are free, the least loaded first."""
+        reserved = [
+            device for device in self._reserved if device.is_gpu and device.node.id == node.id
+        ]
+        num_free = min(node.free_gpus, node.gpus - len(reserved))  # Ray's count lags behind ours
+        free = [ReservedDevice(node, is_gpu=True) for _ in range(num_free)]
+        return sorted(reserved + free, key=lambda device: device.num_ranks)
+
+    async def _reserve(self, devices: list[ReservedDevice]) -> None:
+        """Put one rank on each device, and wait until Ray has granted their placement groups."""
+        new_devices = [device for device in devices if device.group is None]
+        for node_id in {device.node.id for device in new_devices}:
+            on_node = [device for device in new_devices if device.node.id == node_id]
             group = placement_group(
-                [_GPU_BUNDLE if device.gpu else _CPU_BUNDLE for device in own],
-                "STRICT_PACK",
-                bundle_label_selector=[{NODE_ID_LABEL: node} for _ in own],
+                bundles=[_GPU_BUNDLE if device.is_gpu else _CPU_BUNDLE for device in on_node],
+                strategy="STRICT_PACK",
+                bundle_label_selector=[{NODE_ID_LABEL: node_id} for _ in on_node],
             )
-            for bundle, device in enumerate(own):
-                device.group, device.bundle = group, bundle
-        self._held += new
+            for bundle_index, device in enumerate(on_node):
+                device.group = group
+                device.bundle_index = bundle_index
+        self._reserved += new_devices
         for device in devices:
-            device.ranks += 1
+            device.num_ranks += 1
+
+        group_nodes = {device.group: device.node for device in devices}
         try:
-            for group, device in {device.group: device for device in devices}.items():
-                await await_actor(
-                    group.ready(), f"cannot be placed: {device.node.name}", _GRANT_SECONDS
-                )
+            for group, node in group_nodes.items():
+                await await_actor(group.ready(), f"cannot be placed: {node.name}", _GRANT_SECONDS)
         except BaseException:
-            self.give_back(devices)
+            self.release(devices)
             raise
-        return devices
