@@ -1,4 +1,4 @@
-"""`kvspan bench`: this machine's figures. `kvspan bench serve`: any OpenAI endpoint's."""
+"""`kvspan bench`, which measures this machine, and `kvspan bench serve`, a load generator."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
 from typer import Option
 
 from ..bench.micro.suite import BENCHMARKS, run_suite
 from ..core.errors import ConfigError
+from .output import plain_console, plain_table, print_json, progress_bar
 from .remote import ApiKey
 
 if TYPE_CHECKING:
     from ..bench.load.report import LoadSummary
+
+_DEFAULT_REQUESTS = 32
+_DEFAULT_CLIENTS = 8
 
 bench = typer.Typer(invoke_without_command=True)
 
@@ -28,85 +28,119 @@ bench = typer.Typer(invoke_without_command=True)
 @bench.callback()
 def suite(
     context: typer.Context,
-    only: Annotated[list[str] | None, Option(help=f"{', '.join(BENCHMARKS)}. Repeatable.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help=f"Run only one of {', '.join(BENCHMARKS)}. Repeatable.")
+    ] = None,
     questions: Annotated[
-        Path | None, Option(help="MT-bench's JSON lines, as the chat turns of `speculation`.")
+        Path | None, Option(help="MT-bench questions (JSON lines) for the speculation benchmark.")
     ] = None,
 ) -> None:
-    """Measure this machine's CPU path, each figure beside its baseline from the same run."""
+    """Benchmark the CPU path on this machine, with a baseline from the same run for each figure."""
     if context.invoked_subcommand is None:
         run_suite(only or [], questions)
 
 
 @bench.command()
 def serve(
-    url: Annotated[str, typer.Argument(help="The endpoint.")] = "http://127.0.0.1:8000",
-    model: Annotated[str | None, Option(help="By default, the first that it lists.")] = None,
-    requests: Annotated[int | None, Option(min=1, help="32, or all of a trace.")] = None,
-    concurrency: Annotated[
-        int | None, Option(min=1, help="Clients in a closed loop (8), or else the most at once.")
+    url: Annotated[str, typer.Argument(help="The endpoint's URL.")] = "http://127.0.0.1:8000",
+    model: Annotated[
+        str | None, Option(help="The model to request. Default: the first that the endpoint lists.")
     ] = None,
-    rate: Annotated[float | None, Option(help="Poisson arrivals a second.")] = None,
-    trace: Annotated[Path | None, Option(help="Arrivals and prompts, as `replay` takes.")] = None,
-    speed: Annotated[float, Option(help="How much faster than recorded a trace runs.")] = 1,
-    prompt_tokens: Annotated[int, Option(min=1)] = 256,
-    output_tokens: Annotated[int, Option(min=1)] = 64,
-    first_token_ms: Annotated[float | None, Option(help="An objective, for goodput.")] = None,
-    per_token_ms: Annotated[float | None, Option(help="Another: a request's mean.")] = None,
-    seed: Annotated[int | None, Option(help="Of the prompts. Repeating one hits caches.")] = None,
+    requests: Annotated[
+        int | None, Option(min=1, help="The number of requests. Default: 32, or the whole trace.")
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The maximum number of requests in flight. "
+            "Default: 8, or no limit with --rate or --trace.",
+        ),
+    ] = None,
+    rate: Annotated[float | None, Option(help="Requests per second, as a Poisson process.")] = None,
+    trace: Annotated[
+        Path | None, Option(help="A trace of arrivals and prompts, as for `kvspan replay`.")
+    ] = None,
+    speed: Annotated[float, Option(help="Play the trace this many times faster.")] = 1,
+    prompt_tokens: Annotated[int, Option(min=1, help="The prompt length, without a trace.")] = 256,
+    output_tokens: Annotated[int, Option(min=1, help="The output length, without a trace.")] = 64,
+    first_token_ms: Annotated[
+        float | None, Option(help="The goodput objective for the time to first token.")
+    ] = None,
+    per_token_ms: Annotated[
+        float | None, Option(help="The goodput objective for a request's mean time per token.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="The seed of the prompts. Reusing a seed hits the server's cache.")
+    ] = None,
     api_key: ApiKey = None,
-    plot: Annotated[Path | None, Option(help="Draw to this .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Put an OpenAI endpoint under load: latency percentiles, throughput and goodput."""
-    from ..bench.load import generator as load
-    from ..bench.load import report as load_report
-    from ..bench.replay import plot as replay_plot
+    """Put an OpenAI endpoint under load, and report latency, throughput and goodput."""
+    from ..bench.load import generator, report
+    from ..bench.replay.plot import check_plot_path
     from ..bench.replay.trace import read_trace
 
-    numbers = {"rate": rate, "speed": speed}
-    numbers |= {"first-token-ms": first_token_ms, "per-token-ms": per_token_ms}
-    for name, value in numbers.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ConfigError(f"--{name}: expected a number above 0, got {value:g}")
+    _check_positive("--rate", rate)
+    _check_positive("--speed", speed)
+    _check_positive("--first-token-ms", first_token_ms)
+    _check_positive("--per-token-ms", per_token_ms)
     if rate and trace:
         raise ConfigError("give --rate or --trace, not both")
     if not url.startswith(("http://", "https://")):
         raise ConfigError(f"expected a URL such as http://127.0.0.1:8000, got {url!r}")
     if plot:
-        replay_plot.check_plot_path(plot := plot.expanduser())
-    seed = secrets.randbits(32) if seed is None else seed
+        plot = plot.expanduser()
+        check_plot_path(plot)
+    if seed is None:
+        seed = secrets.randbits(32)
+    if concurrency is None and not (rate or trace):
+        concurrency = _DEFAULT_CLIENTS
+
     if trace:
-        shots = load.requests_from_trace(read_trace(trace), requests, speed, seed)
-    else:
-        shots = load.synthetic_requests(requests or 32, prompt_tokens, output_tokens, rate, seed)
-    clients, errors = concurrency or (None if rate or trace else 8), Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task, endpoint = progress.add_task("Requests", total=len(shots)), (url, model, api_key)
-        run = load.run_load(
-            load.OpenAIEndpoint(*endpoint), shots, clients, lambda: progress.advance(task)
+        workload = generator.requests_from_trace(
+            read_trace(trace), max_requests=requests, speed=speed, seed=seed
         )
-        outcomes = asyncio.run(run)
-    summary = load_report.summarise(outcomes, load_report.Objectives(first_token_ms, per_token_ms))
-    if as_json:
-        print(msgspec.json.format(msgspec.json.encode(summary)).decode())
     else:
-        _show(summary)
+        workload = generator.synthetic_requests(
+            num_requests=requests or _DEFAULT_REQUESTS,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            rate=rate,
+            seed=seed,
+        )
+    endpoint = generator.OpenAIEndpoint(url, model, api_key)
+    with progress_bar("Requests", total=len(workload)) as advance:
+        results = asyncio.run(generator.run_load(endpoint, workload, concurrency, advance))
+
+    summary = report.summarise(results, report.Objectives(first_token_ms, per_token_ms))
+    if as_json:
+        print_json(summary)
+    else:
+        _print_summary(summary)
     if plot:
-        load_report.plot_load(plot, summary, outcomes)
+        report.plot_load(plot, summary, results)
     if summary.errors:
         raise typer.Exit(1)
 
 
-def _show(summary: LoadSummary) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    table = Table("ms", *summary.first_token_ms, box=None, pad_edge=False)
-    for name, values in (
-        ("first token", summary.first_token_ms),
-        ("between tokens", summary.inter_token_ms),
-        ("per token", summary.per_token_ms),
-    ):
-        table.add_row(name, *(f"{value:,.1f}" for value in values.values()))
+def _check_positive(option: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ConfigError(f"{option}: expected a number above 0, got {value:g}")
+
+
+def _print_summary(summary: LoadSummary) -> None:
+    console = plain_console()
+    latencies = {
+        "first token": summary.first_token_ms,
+        "between tokens": summary.inter_token_ms,
+        "per token": summary.per_token_ms,
+    }
+    table = plain_table("ms", *summary.first_token_ms.keys())
+    for name, statistics in latencies.items():
+        cells = [f"{value:,.1f}" for value in statistics.values()]
+        table.add_row(name, *cells)
     console.print(table)
     console.print(
         f"\n{summary.requests:,} requests in {summary.seconds:,.1f} s: "
@@ -116,6 +150,9 @@ def _show(summary: LoadSummary) -> None:
         "succeeded within the objectives"
     )
     if summary.tokens_per_piece > 1.05:
-        console.print(f"{summary.tokens_per_piece:.1f} tokens came in a piece: go by `per token`")
+        console.print(
+            f"The server sent {summary.tokens_per_piece:.1f} tokens per chunk, so compare "
+            "`per token` rather than `between tokens`"
+        )
     for error, count in summary.errors.items():
         console.print(f"{count:,} failed: {error}")

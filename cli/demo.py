@@ -1,4 +1,4 @@
-"""`kvspan demo`: one request's whole way, through a real deployment."""
+"""`kvspan demo`, which sends one request through a real deployment and shows each stage."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..core.errors import DeploymentError
 from ..core.settings import parse_settings
 from ..proto.router_pb2 import GenerateReply, StatusReply
 from ..router.client import Client
+from .output import plain_table
 
 _MAX_TOKENS = 96
 
@@ -22,28 +23,27 @@ def run_demo(model: str, prompt: str) -> None:
     with deploy(settings) as deployment, Client(deployment.grpc_address) as client:
         console.print(f"\n> {prompt}\n", style="bold")
         messages = [{"role": "user", "content": prompt}]
-        last = GenerateReply()
+        reply = GenerateReply()
         try:
-            for last in client.generate(messages=messages, temperature=0, max_tokens=_MAX_TOKENS):
-                print(last.text, end="", flush=True)
+            for reply in client.generate(messages=messages, temperature=0, max_tokens=_MAX_TOKENS):
+                print(reply.text, end="", flush=True)
         except grpc.RpcError as error:
             raise DeploymentError(f"the request failed: {error.details()}") from None
         print("\n")
-        if not last.trace.transport:
+        if not reply.trace.transport:
             raise DeploymentError("no cache crossed between the workers; see the warnings above")
-        console.print(_summary(last, client.status()))
+        console.print(_stages_table(reply, client.status()))
 
 
-def _summary(last: GenerateReply, status: StatusReply) -> Table:
-    trace, usage = last.trace, last.usage
+def _stages_table(last_reply: GenerateReply, status: StatusReply) -> Table:
+    trace = last_reply.trace
+    usage = last_reply.usage
     workers = {
         worker.name: f"{worker.name} (pid {worker.pids[0]}, {worker.kernels} on {worker.device})"
         for worker in status.workers
     }
     groups = ", ".join(f"{name} {size:,} bytes" for name, size in sorted(trace.group_bytes.items()))
-    table = Table("stage", "time", "what happened", box=None, pad_edge=False)
-    table.columns[1].justify = "right"
-    for stage, seconds, what in [
+    stages = [
         ("queue", trace.queue_seconds, "waiting for pages and for a turn"),
         (
             "prefill",
@@ -56,6 +56,9 @@ def _summary(last: GenerateReply, status: StatusReply) -> Table:
             trace.decode_seconds,
             f"{usage.completion_tokens} tokens on {workers[trace.decode_worker]}",
         ),
-    ]:
-        table.add_row(stage, f"{seconds * 1000:,.1f} ms", what)
+    ]
+    table = plain_table("stage", "time", "what happened")
+    table.columns[1].justify = "right"
+    for stage, seconds, description in stages:
+        table.add_row(stage, f"{seconds * 1000:,.1f} ms", description)
     return table

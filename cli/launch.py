@@ -1,4 +1,4 @@
-"""`kvspan launch`: start Ray on several hosts, and serve on them."""
+"""`kvspan launch`, which starts Ray on several hosts and serves on them."""
 
 from __future__ import annotations
 
@@ -7,72 +7,89 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 from ..core.errors import ConfigError, DeploymentError
 from .serve import Assignments
+
+if TYPE_CHECKING:
+    from ..core.settings import Settings
 
 launch = typer.Typer(help="Start Ray on several hosts, and serve on them.", no_args_is_help=True)
 
 _FILE_HELP = "A YAML file of settings."
 Interface = Annotated[
-    str | None, typer.Option(help="The network to use on every host, if not that of its name.")
+    str | None,
+    Option(help="The network interface on every host. Default: the one that its name resolves to."),
 ]
-Port = Annotated[int, typer.Option(min=1, max=65535, help="The Ray head's port.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the settings, and only show.")]
+Port = Annotated[int, Option(min=1, max=65535, help="The Ray head's port.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Check the settings and print what would run, then exit.")
+]
 
 
 @launch.command()
 def hosts(
     hosts: Annotated[
-        str, typer.Option(help="Names with commas between, or @FILE. The first is the head.")
+        str, Option(help="Comma-separated host names, or @FILE. The first host is the head.")
     ],
     file: Annotated[
-        Path | None, typer.Argument(help=f"{_FILE_HELP} Without one, Ray waits for jobs.")
+        Path | None, Argument(help=f"{_FILE_HELP} Without one, Ray waits for jobs.")
     ] = None,
     assignments: Assignments = None,
     interface: Interface = None,
     port: Port = 6379,
-    dashboard_port: Annotated[int, typer.Option(min=1, max=65535, help="For jobs.")] = 8265,
+    dashboard_port: Annotated[
+        int, Option(min=1, max=65535, help="The port on which Ray accepts jobs.")
+    ] = 8265,
     shell: Annotated[
-        str | None, typer.Option(help="What runs a command on {host}, instead of ssh.")
+        str | None, Option(help="A command that runs a command line on {host}. Default: ssh.")
     ] = None,
     python: Annotated[
-        str | None, typer.Option(help="The hosts' Python, if its path is not this one's.")
+        str | None, Option(help="The path of Python on the hosts. Default: the same as here.")
     ] = None,
     dry_run: DryRun = False,
 ) -> None:
     """Serve on a list of hosts, over ssh, until SIGTERM or Ctrl-C."""
     from ..cluster.launch.host import ServeRequest
-    from ..cluster.launch.launcher import SSH, LaunchConfig, run
+    from ..cluster.launch.launcher import SSH, LaunchConfig, run_launch
     from ..core.process import run_until_signalled
 
-    service = None
+    assignments = assignments or []
+    serve_request = None
     if file:
-        _check(file, assignments or [])
-        service = ServeRequest(file.expanduser().read_bytes(), assignments or [])
+        _load_checked_settings(file, assignments)
+        serve_request = ServeRequest(file.expanduser().read_bytes(), assignments)
     elif assignments:
         raise ConfigError("--set: needs a YAML file to change")
-    python = python or sys.executable
-    plan = LaunchConfig(
-        _names(hosts), service, shell or SSH, python, interface, port, dashboard_port
+    config = LaunchConfig(
+        hosts=_parse_hosts(hosts),
+        serve_request=serve_request,
+        shell=shell or SSH,
+        python=python or sys.executable,
+        interface=interface,
+        port=port,
+        dashboard_port=dashboard_port,
     )
     if dry_run:
-        print(plan.describe())
+        print(config.describe())
     else:
-        run_until_signalled(run(plan))
+        run_until_signalled(run_launch(config))
 
 
 @launch.command()
 def slurm(
-    file: Annotated[Path, typer.Argument(help=_FILE_HELP)],
-    nodes: Annotated[int, typer.Option(min=1, help="How many.")],
+    file: Annotated[Path, Argument(help=_FILE_HELP)],
+    nodes: Annotated[int, Option(min=1, help="The number of nodes to request.")],
     options: Annotated[
-        list[str] | None, typer.Argument(help="For sbatch, after --.", metavar="[-- OPTION...]")
+        list[str] | None, Argument(help="Options for sbatch, after --.", metavar="[-- OPTION...]")
     ] = None,
-    gpus_per_node: Annotated[int | None, typer.Option(min=1, help="To ask Slurm for.")] = None,
+    gpus_per_node: Annotated[
+        int | None, Option(min=1, help="The number of GPUs to request on each node.")
+    ] = None,
     assignments: Assignments = None,
     interface: Interface = None,
     port: Port = 6379,
@@ -81,11 +98,13 @@ def slurm(
     """Submit a Slurm job that serves on its nodes."""
     from ..cluster.launch.launcher import slurm_script
 
-    seconds = _check(file, assignments or [])
+    assignments = assignments or []
+    settings = _load_checked_settings(file, assignments)
     arguments = [str(file.expanduser().absolute()), f"--port={port}"]
-    arguments += [f"--set={assignment}" for assignment in assignments or []]
-    arguments += [f"--interface={interface}"] if interface else []
-    script = slurm_script(arguments, nodes, gpus_per_node, seconds)
+    arguments += [f"--set={assignment}" for assignment in assignments]
+    if interface:
+        arguments.append(f"--interface={interface}")
+    script = slurm_script(arguments, nodes, gpus_per_node, settings.cluster.stop_seconds)
     command = ["sbatch", *(options or [])]
     if dry_run:
         print(f"{script}# To be given to: {shlex.join(command)}")
@@ -100,20 +119,23 @@ def slurm(
 @launch.command(hidden=True)
 def host(
     name: str,
-    number: Annotated[int, typer.Option()],
-    head: Annotated[str, typer.Option()],
+    number: Annotated[int, Option()],
+    head: Annotated[str, Option()],
     interface: str | None = None,
     dashboard_port: int | None = None,
 ) -> None:
-    """What `hosts` runs on each of them."""
+    """Run one host's agent. `kvspan launch hosts` runs this command on each host."""
     from ..cluster.launch.host import HostConfig, run_host
 
+    config = HostConfig(
+        name=name, number=number, head=head, interface=interface, dashboard_port=dashboard_port
+    )
     with contextlib.suppress(KeyboardInterrupt):
-        raise typer.Exit(run_host(HostConfig(name, number, head, interface, dashboard_port)))
+        raise typer.Exit(run_host(config))
 
 
-def _check(file: Path, assignments: list[str]) -> float:
-    """Refuse here what the head would. Returns how long the deployment takes to stop."""
+def _load_checked_settings(file: Path, assignments: list[str]) -> Settings:
+    """Load the settings, and refuse now what the head would refuse after the hosts have started."""
     from ..core.settings import load_settings
     from ..router.auth import check_security_settings
 
@@ -121,14 +143,16 @@ def _check(file: Path, assignments: list[str]) -> float:
     check_security_settings(settings.router)
     if settings.cluster.address:
         raise ConfigError("cluster.address: a launcher starts its own cluster; leave it out")
-    return settings.cluster.stop_seconds
+    return settings
 
 
-def _names(hosts: str) -> list[str]:
+def _parse_hosts(hosts: str) -> list[str]:
+    """Parse --hosts, which is a list or @FILE. In a file, # starts a comment."""
     if hosts.startswith("@"):
+        path = hosts.removeprefix("@")
         try:
-            lines = Path(hosts[1:]).expanduser().read_text("utf-8-sig", "replace").splitlines()
+            text = Path(path).expanduser().read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
-            raise ConfigError(f"--hosts: {hosts[1:]}: {error.strerror}") from None
-        hosts = " ".join(line.partition("#")[0] for line in lines)
+            raise ConfigError(f"--hosts: {path}: {error.strerror}") from None
+        hosts = " ".join(line.partition("#")[0] for line in text.splitlines())
     return hosts.replace(",", " ").split()

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The `kvspan` command. Subcommands import heavy modules only when run, so `--help` is quick."""
 
 from __future__ import annotations
 
@@ -28,8 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
-
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a model folder.")]
 
 app.command()(serve)
 
@@ -37,7 +36,7 @@ app.command()(serve)
 @app.command()
 def demo(
     model: Model = SMALL_MODEL,
-    prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
+    prompt: Annotated[str, typer.Option(help="The question to ask.")] = "Why is the sky blue?",
 ) -> None:
     """Start a prefill and a decode worker, stream one answer, and show what happened."""
     block_torch_import()
@@ -54,16 +53,16 @@ app.add_typer(bench, name="bench")
 
 def main() -> None:
     start_logging()
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, _interrupt)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, _raise_interrupt)
     try:
         app()
     except (ConfigError, DeploymentError) as error:
         sys.exit(f"kvspan: {error}")
 
 
-def _interrupt(*_: object) -> None:
-    """Unwind, unless that is under way: a second signal must not cut the clean-up short."""
+def _raise_interrupt(*_: object) -> None:
+    """Raise KeyboardInterrupt, unless one is being handled: that would cut the clean-up short."""
     error = sys.exception()
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__

@@ -1,117 +1,132 @@
-"""`kvspan plan`: a model's cache and transfer sizes, from its config alone."""
+"""`kvspan plan`, which works out a model's cache and transfer sizes from its config alone."""
 
 from __future__ import annotations
 
 import re
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
-from rich.console import Console
 from rich.table import Table
 from typer import Option
 
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
 from ..core.settings import parse_settings
+from .output import format_size, key_value_table, plain_console, plain_table, print_json
 
 if TYPE_CHECKING:
     from ..engine.sizing import SizingPlan
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A config.json, a folder or a hub name.")],
-    prompt_tokens: Annotated[int, Option(min=1, max=1 << 30, help="A prompt's length.")] = 4096,
-    link: Annotated[str, Option(help="In bits (100Gb/s) or bytes (12.5GB/s).")] = "100Gb/s",
-    cache_size: Annotated[str, Option(help="Each rank's cache.")] = "1GiB",
-    dtype: Annotated[str, Option(help="float32, bfloat16, float16 or auto.")] = "bfloat16",
-    kv_dtype: Annotated[str, Option(help="The same, or fp8.")] = "auto",
-    block_size: Annotated[int, Option(help="Tokens per page.")] = 16,
-    tp: Annotated[int, Option(help="Tensor-parallel ranks.")] = 1,
-    pp: Annotated[int, Option(help="Pipeline stages.")] = 1,
-    dcp: Annotated[int, Option(help="TP ranks that share out the tokens.")] = 1,
+    model: Annotated[str, typer.Argument(help="A config.json, a model folder or a hub name.")],
+    prompt_tokens: Annotated[int, Option(min=1, max=1 << 30, help="The prompt length.")] = 4096,
+    link: Annotated[
+        str, Option(help="The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).")
+    ] = "100Gb/s",
+    cache_size: Annotated[str, Option(help="The cache size of each rank.")] = "1GiB",
+    dtype: Annotated[
+        str, Option(help="The model's dtype: float32, bfloat16, float16 or auto.")
+    ] = "bfloat16",
+    kv_dtype: Annotated[
+        str, Option(help="The KV cache's dtype: any value of --dtype, or fp8.")
+    ] = "auto",
+    block_size: Annotated[int, Option(help="The number of tokens in a cache block.")] = 16,
+    tp: Annotated[int, Option(help="The tensor-parallel size.")] = 1,
+    pp: Annotated[int, Option(help="The pipeline-parallel size.")] = 1,
+    dcp: Annotated[int, Option(help="The decode-context-parallel size.")] = 1,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with exact sizes.")] = False,
 ) -> None:
-    """Show what a model caches, what a hand-over moves, and how many requests fit."""
+    """Show what a model caches, how much a KV transfer moves, and how many requests fit."""
     block_torch_import()
     from ..engine.sizing import make_plan, parse_link
 
-    role = {"cache_size": cache_size, "kv_dtype": kv_dtype, "block_size": block_size}
-    role |= {"tp": tp, "pp": pp, "dcp": dcp}
+    role = {
+        "cache_size": cache_size,
+        "kv_dtype": kv_dtype,
+        "block_size": block_size,
+        "tp": tp,
+        "pp": pp,
+        "dcp": dcp,
+    }
     try:
         settings = parse_settings({"model": model, "dtype": dtype, "decode": role}, "options")
     except ConfigError as error:
-        raise ConfigError(_with_option_names(str(error))) from None
-    result = make_plan(settings, prompt_tokens, parse_link(link))
+        raise ConfigError(_keys_to_flags(str(error))) from None
+    sizing = make_plan(settings, prompt_tokens, parse_link(link))
     if as_json:
-        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+        print_json(sizing)
         return
-    console = Console(highlight=False, markup=False, emoji=False)
-    for part in (_model(result), "", _groups(result), "", _totals(result)):
-        console.print(part)
-    for note in result.notes:
+    console = plain_console()
+    console.print(_model_table(sizing))
+    console.print()
+    console.print(_groups_table(sizing))
+    console.print()
+    console.print(_totals_table(sizing))
+    for note in sizing.notes:
         console.print(f"\n{note}")
 
 
-def _with_option_names(problems: str) -> str:
-    def option(key: re.Match[str]) -> str:
-        return "--" + key[1].removeprefix("decode.").replace("_", "-")
+def _keys_to_flags(message: str) -> str:
+    """Replace the settings keys in an error, such as decode.block_size, by this command's flags."""
 
-    return re.sub(r"\boptions: (decode\.\w+|dtype)(?=: )", option, problems)
+    def to_flag(match: re.Match[str]) -> str:
+        return "--" + match[1].removeprefix("decode.").replace("_", "-")
 
-
-def _model(plan: SizingPlan) -> Table:
-    return facts_table(
-        ("model", f"{plan.model} ({plan.model_type})"),
-        ("servable", "yes" if plan.servable else f"no: {plan.reason}"),
-        ("dtype", f"{plan.dtype}, with keys and values in {plan.kv_dtype}"),
-        ("layout", f"tp {plan.tp}, pp {plan.pp}, dcp {plan.dcp}"),
-    )
+    return re.sub(r"\boptions: (decode\.\w+|dtype)(?=: )", to_flag, message)
 
 
-def _groups(plan: SizingPlan) -> Table:
-    table = Table("group", box=None, pad_edge=False)
+def _model_table(sizing: SizingPlan) -> Table:
+    rows = [
+        ("model", f"{sizing.model} ({sizing.model_type})"),
+        ("servable", "yes" if sizing.servable else f"no: {sizing.reason}"),
+        ("dtype", f"{sizing.dtype}, with keys and values in {sizing.kv_dtype}"),
+        ("layout", f"tp {sizing.tp}, pp {sizing.pp}, dcp {sizing.dcp}"),
+    ]
+    return key_value_table(rows)
+
+
+def _groups_table(sizing: SizingPlan) -> Table:
+    table = plain_table("group")
     for title in ("layers", "block", "page", "per token", "fixed", "span"):
         table.add_column(title, justify="right", overflow="fold")
-    for group in plan.groups:
-        sizes = group.page_bytes, group.bytes_per_token, group.fixed_bytes, group.span_bytes
-        block = str(group.block_size or "slot")
-        table.add_row(group.name, str(len(group.layers)), block, *map(size_text, sizes))
+    for group in sizing.groups:
+        table.add_row(
+            group.name,
+            str(len(group.layers)),
+            str(group.block_size or "slot"),
+            format_size(group.page_bytes),
+            format_size(group.bytes_per_token),
+            format_size(group.fixed_bytes),
+            format_size(group.span_bytes),
+        )
     return table
 
 
-def _totals(plan: SizingPlan) -> Table:
-    def growth(per_token: int, fixed: int) -> str:
-        return f"{size_text(per_token)} per token + {size_text(fixed)} per request"
-
-    rows = [("cache", growth(plan.kv_bytes_per_token, plan.fixed_bytes_per_request))]
-    if plan.index_bytes_per_token:
-        index = growth(plan.index_bytes_per_token, plan.index_fixed_bytes_per_request)
+def _totals_table(sizing: SizingPlan) -> Table:
+    rows = [("cache", _format_growth(sizing.kv_bytes_per_token, sizing.fixed_bytes_per_request))]
+    if sizing.index_bytes_per_token:
+        index = _format_growth(sizing.index_bytes_per_token, sizing.index_fixed_bytes_per_request)
         rows.append(("index", f"{index}, on top of that"))
-    if len(ranks := plan.rank_bytes_per_token) > 1:
-        rows.append(("ranks", f"{len(ranks)}, the fullest with {size_text(max(ranks))} per token"))
-    gigabytes, milliseconds = plan.link_bytes_per_second / 1e9, plan.min_transfer_seconds * 1e3
-    link = f"{8 * gigabytes:g} Gb/s = {gigabytes:g} GB/s"
-    time = f"{milliseconds:,.0f}" if milliseconds >= 100 else f"{milliseconds:.3g}"
-    requests = f"{plan.requests_that_fit:,} such request{'s' * (plan.requests_that_fit != 1)}"
-    return facts_table(
-        *rows,
-        ("span", f"{size_text(plan.span_bytes)} for a {plan.prompt_tokens:,}-token prompt"),
-        ("transfer", f"{time} ms at {link} (the link's arithmetic limit)"),
-        ("capacity", f"{requests} in a cache of {size_text(plan.cache_size)} per rank"),
-        ("longest", f"{plan.max_model_len:,} tokens in one request"),
-    )
+    num_ranks = len(sizing.rank_bytes_per_token)
+    if num_ranks > 1:
+        fullest = format_size(max(sizing.rank_bytes_per_token))
+        rows.append(("ranks", f"{num_ranks}, the fullest with {fullest} per token"))
+
+    gigabytes_per_second = sizing.link_bytes_per_second / 1e9
+    bandwidth = f"{8 * gigabytes_per_second:g} Gb/s = {gigabytes_per_second:g} GB/s"
+    milliseconds = sizing.min_transfer_seconds * 1e3
+    transfer_ms = f"{milliseconds:,.0f}" if milliseconds >= 100 else f"{milliseconds:.3g}"
+    noun = "request" if sizing.requests_that_fit == 1 else "requests"
+    capacity = f"{sizing.requests_that_fit:,} such {noun}"
+    rows += [
+        ("span", f"{format_size(sizing.span_bytes)} for a {sizing.prompt_tokens:,}-token prompt"),
+        ("transfer", f"{transfer_ms} ms at {bandwidth} (the link's arithmetic limit)"),
+        ("capacity", f"{capacity} in a cache of {format_size(sizing.cache_size)} per rank"),
+        ("longest", f"{sizing.max_model_len:,} tokens in one request"),
+    ]
+    return key_value_table(rows)
 
 
-def facts_table(*rows: tuple[str, str]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def size_text(size: int) -> str:
-    power = min(4, max(0, size.bit_length() - 1) // 10)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+def _format_growth(bytes_per_token: int, fixed_bytes: int) -> str:
+    return f"{format_size(bytes_per_token)} per token + {format_size(fixed_bytes)} per request"

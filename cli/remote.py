@@ -1,9 +1,8 @@
-"""What the commands that call a running router have in common."""
+"""Options and error handling that the commands which call a running router share."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,17 +10,20 @@ from typing import Annotated
 import typer
 
 from ..core.errors import DeploymentError
+from .output import replace_control_characters
 
-LOCAL = "127.0.0.1:50051"
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-def _checked_address(address: str) -> str:
+def _validate_address(address: str) -> str:
     if address.lower().startswith(("http://", "https://")):
-        raise typer.BadParameter(f"expected the HOST:PORT of gRPC, such as {LOCAL}, not a URL")
+        raise typer.BadParameter(
+            f"expected the HOST:PORT of gRPC, such as {DEFAULT_ADDRESS}, not a URL"
+        )
     return address
 
 
-def _checked_key(key: str | None) -> str | None:
+def _validate_api_key(key: str | None) -> str | None:
     if key and not (key.isascii() and key.isprintable()):
         raise typer.BadParameter("must be printable ASCII")
     return key
@@ -30,14 +32,18 @@ def _checked_key(key: str | None) -> str | None:
 Address = Annotated[
     str,
     typer.Option(
-        envvar="KVSPAN_ADDRESS", help="The router's gRPC HOST:PORT.", callback=_checked_address
+        envvar="KVSPAN_ADDRESS", help="The router's gRPC HOST:PORT.", callback=_validate_address
     ),
 ]
 ApiKey = Annotated[
     str | None,
-    typer.Option(envvar="KVSPAN_API_KEY", help="If the router has one.", callback=_checked_key),
+    typer.Option(
+        envvar="KVSPAN_API_KEY",
+        help="The API key, if the server requires one.",
+        callback=_validate_api_key,
+    ),
 ]
-Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the public authorities.")]
+Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the public CAs.")]
 Ca = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, help="Use TLS, trusting this PEM certificate."),
@@ -45,23 +51,14 @@ Ca = Annotated[
 
 
 @contextlib.contextmanager
-def rpc_errors(address: str) -> Iterator[None]:
-    """Turns a failed call into an error of one line."""
+def translate_rpc_errors(address: str) -> Iterator[None]:
+    """Raise a failed gRPC call as a DeploymentError with a one-line message."""
     import grpc
 
     try:
         yield
     except grpc.RpcError as error:
-        problem = printable(error.details() or error.code().name)
+        problem = replace_control_characters(error.details() or error.code().name)
         if problem.startswith("wrong or missing API key"):
             problem = "wrong or missing API key: give --api-key, or set KVSPAN_API_KEY"
         raise DeploymentError(f"{address}: {problem}") from None
-
-
-def printable(text: str) -> str:
-    """Without the control characters by which others' text could command a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

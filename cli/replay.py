@@ -1,4 +1,4 @@
-"""`kvspan replay`: what placement and the caches would make of a trace."""
+"""`kvspan replay`, which simulates request placement and prefix caching on a trace."""
 
 from __future__ import annotations
 
@@ -6,57 +6,78 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import msgspec
 import typer
-from rich.console import Console
-from rich.progress import Progress
 from typer import Option
 
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
 from ..core.settings import GiB, parse_size
-from .plan import facts_table, size_text
+from .output import format_size, key_value_table, plain_console, print_json, progress_bar
 
 if TYPE_CHECKING:
     from ..bench.replay.simulator import ReplaySummary
 
-_MOST_WORKERS = 1000
-_WITH_MODEL = "With a model"
+_MAX_WORKERS = 1000
 
 
-def _with_model(help: str, **limits: Any) -> Any:
-    return Option(help=help, rich_help_panel=_WITH_MODEL, **limits)
+def _model_option(help: str, **limits: Any) -> Any:
+    """Return an option that --help lists among those that go with --model."""
+    return Option(help=help, rich_help_panel="With a model", **limits)
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="Mooncake's JSON lines, or Azure's CSV.")],
-    workers: Annotated[int, Option(min=1, max=_MOST_WORKERS, help="Workers that answer.")] = 16,
+    trace: Annotated[Path, typer.Argument(help="A trace: Mooncake's JSON lines, or Azure's CSV.")],
+    workers: Annotated[
+        int, Option(min=1, max=_MAX_WORKERS, help="The number of decode workers.")
+    ] = 16,
     cache_tokens: Annotated[
-        int | None, Option(min=1, max=1 << 28, help="Each one's cache.", show_default="320000")
+        int | None,
+        Option(min=1, max=1 << 28, help="Each worker's cache, in tokens.", show_default="320000"),
     ] = None,
     policy: Annotated[
         Literal["prefix", "least_loaded", "round_robin", "attention_only"],
-        Option(help="attention_only is prefix, blind to checkpoints."),
+        Option(help="The placement policy. attention_only is prefix, but ignores saved states."),
     ] = "prefix",
-    prompt_speed: Annotated[float, Option(help="A worker's prompt tokens a second.")] = 10_000,
+    prompt_speed: Annotated[
+        float, Option(help="Each worker's prefill speed, in tokens per second.")
+    ] = 10_000,
     block_tokens: Annotated[
-        int | None, Option(min=1, max=1 << 20, help="Tokens per hash id, if it cannot be told.")
+        int | None,
+        Option(min=1, max=1 << 20, help="Tokens per hash id in the trace. Default: inferred."),
     ] = None,
-    plot: Annotated[Path | None, Option(help="Draw to this .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    model: Annotated[str | None, _with_model("A config.json, a folder or a hub name.")] = None,
-    cache_size: Annotated[str | None, _with_model("In bytes, not --cache-tokens.")] = None,
-    host_cache_size: Annotated[str | None, _with_model("Each worker's host tier.")] = None,
-    prefill_workers: Annotated[int, _with_model("On top of --workers.", min=0, max=1000)] = 0,
-    disaggregate: Annotated[Literal["auto", "always"], _with_model("As the router's.")] = "auto",
-    checkpoint_interval: Annotated[int, _with_model("In tokens; 0 for none.", min=0)] = 4096,
-    link: Annotated[str, _with_model("In bits (100Gb/s) or bytes (12.5GB/s).")] = "100Gb/s",
-    pulls: Annotated[bool, _with_model("Whether workers pull each other's prefixes.")] = True,
-    answer_speed: Annotated[float, _with_model("An answer's tokens a second.")] = 50,
+    model: Annotated[
+        str | None, _model_option("A config.json, a model folder or a hub name.")
+    ] = None,
+    cache_size: Annotated[
+        str | None, _model_option("Each worker's cache, in bytes, instead of --cache-tokens.")
+    ] = None,
+    host_cache_size: Annotated[
+        str | None, _model_option("Each worker's cache in host memory, in bytes.")
+    ] = None,
+    prefill_workers: Annotated[
+        int, _model_option("Prefill workers, in addition to --workers.", min=0, max=_MAX_WORKERS)
+    ] = 0,
+    disaggregate: Annotated[
+        Literal["auto", "always"], _model_option("The value of router.disaggregate.")
+    ] = "auto",
+    checkpoint_interval: Annotated[
+        int, _model_option("Tokens between saved states, or 0 for no periodic ones.", min=0)
+    ] = 4096,
+    link: Annotated[
+        str, _model_option("The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).")
+    ] = "100Gb/s",
+    pulls: Annotated[
+        bool, _model_option("Whether workers pull cached prefixes from each other.")
+    ] = True,
+    answer_speed: Annotated[
+        float, _model_option("Each request's decode speed, in tokens per second.")
+    ] = 50,
 ) -> None:
     """Simulate a trace on the real placement and cache code: hit rate, imbalance and latency."""
     block_torch_import()
-    from ..bench.replay import plot as replay_plot
+    from ..bench.replay.plot import check_plot_path, plot_replay
     from ..bench.replay.simulator import ReplaySimulator, Scenario
     from ..bench.replay.trace import read_trace
     from ..engine.sizing import parse_link
@@ -67,51 +88,52 @@ def replay(
     if not model and (cache_size or host_cache_size or prefill_workers):
         raise ConfigError("--cache-size, --host-cache-size and --prefill-workers need a --model")
     if plot:
-        replay_plot.check_plot_path(plot := plot.expanduser())
+        plot = plot.expanduser()
+        check_plot_path(plot)
     scenario = Scenario(
         workers=workers,
         cache_tokens=cache_tokens or Scenario.cache_tokens,
-        cache_size=_bytes("--cache-size", cache_size) if cache_size else None,
-        host_cache_size=_bytes("--host-cache-size", host_cache_size or "0"),
+        cache_size=_parse_size_option("--cache-size", cache_size) if cache_size else None,
+        host_cache_size=_parse_size_option("--host-cache-size", host_cache_size or "0"),
         caches=survey_model(model).caches if model else None,
         policy=policy,
         prefill_workers=prefill_workers,
         disaggregate=disaggregate,
         pulls=pulls,
         checkpoint_interval=checkpoint_interval,
-        prompt_speed=_speed("--prompt-speed", prompt_speed),
-        answer_speed=_speed("--answer-speed", answer_speed),
+        prompt_speed=_validate_speed("--prompt-speed", prompt_speed),
+        answer_speed=_validate_speed("--answer-speed", answer_speed),
         link=parse_link(link),
     )
-    requests = read_trace(trace, block_tokens)
-    simulation, errors = ReplaySimulator(requests, scenario), Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task = progress.add_task("Replaying", total=len(requests.requests))
-        summary = simulation.run(lambda: progress.advance(task))
+    workload = read_trace(trace, block_tokens)
+    simulator = ReplaySimulator(workload, scenario)
+    with progress_bar("Replaying", total=len(workload.requests)) as advance:
+        summary = simulator.run(on_finish=advance)
     if as_json:
-        print(msgspec.json.format(msgspec.json.encode(summary)).decode())
+        print_json(summary)
     else:
-        _show(summary)
+        _print_summary(summary)
     if plot:
-        replay_plot.plot_replay(plot, summary, simulation.outcomes)
+        plot_replay(plot, summary, simulator.outcomes)
 
 
-def _bytes(option: str, text: str) -> int:
+def _parse_size_option(option: str, text: str) -> int:
     try:
-        if (size := parse_size(text)) > 4096 * GiB:
-            raise ValueError("expected at most 4TiB")
+        size = parse_size(text)
     except ValueError as error:
         raise ConfigError(f"{option}: {error}, got {text!r}") from None
+    if size > 4096 * GiB:
+        raise ConfigError(f"{option}: expected at most 4TiB, got {text!r}")
     return size
 
 
-def _speed(option: str, value: float) -> float:
+def _validate_speed(option: str, value: float) -> float:
     if not 1e-3 <= value < math.inf:
         raise ConfigError(f"{option}: expected at least 0.001 tokens a second, got {value:g}")
     return value
 
 
-def _show(summary: ReplaySummary) -> None:
+def _print_summary(summary: ReplaySummary) -> None:
     workers = f"{summary.workers:,}"
     if summary.prefill_workers:
         workers = f"{summary.prefill_workers:,} prefill and {workers} decode"
@@ -120,16 +142,18 @@ def _show(summary: ReplaySummary) -> None:
     bounds = f"an infinite cache gets {summary.infinite_hit_rate:.4f}"
     if summary.pooled_lru_hit_rate is not None:
         bounds = f"one pooled LRU gets {summary.pooled_lru_hit_rate:.4f}, and {bounds}"
-    waits = ", ".join(f"{name} {s:,.3f} s" for name, s in summary.first_token_seconds.items())
-    facts = facts_table(
+    latencies = ", ".join(
+        f"{name} {seconds:,.3f} s" for name, seconds in summary.first_token_seconds.items()
+    )
+    rows = [
         ("simulated", f"{summary.requests:,} requests in {summary.seconds:,.0f} s; no model ran"),
         ("workers", f"{workers}; policy {summary.policy}"),
         ("hit rate", f"{summary.hit_rate:.4f} of {summary.prompt_tokens:,} tokens ({bounds})"),
         ("imbalance", f"{summary.imbalance:.3f} (the busiest one's computed tokens over the mean)"),
-        ("first token", f"{waits} (modelled)"),
-        ("moved", size_text(summary.transfer_bytes)),
-    )
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.print(facts)
+        ("first token", f"{latencies} (modelled)"),
+        ("moved", format_size(summary.transfer_bytes)),
+    ]
+    console = plain_console()
+    console.print(key_value_table(rows))
     for note in summary.notes:
         console.print(f"\n{note}")

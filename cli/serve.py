@@ -1,4 +1,4 @@
-"""`kvspan serve`."""
+"""`kvspan serve`, which runs a deployment in the foreground."""
 
 from __future__ import annotations
 
@@ -16,23 +16,25 @@ log = logging.getLogger(__name__)
 
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Such as decode.tp=2. Repeatable."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a setting, such as decode.tp=2. Repeatable."
+    ),
 ]
 
 
 def serve(
     file: Annotated[Path | None, typer.Argument(help="A YAML file of settings.")] = None,
-    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a model folder.")] = None,
     assignments: Assignments = None,
     address: Annotated[
-        str | None, typer.Option(help="A running Ray cluster: its head's HOST:PORT, or auto.")
+        str | None, typer.Option(help="Join a running Ray cluster: the head's HOST:PORT, or auto.")
     ] = None,
     allow_no_key: Annotated[
         bool, typer.Option("--allow-no-key", help="Listen beyond loopback without an API key.")
     ] = False,
 ) -> None:
     """Serve a model until SIGTERM or Ctrl-C."""
-    began = time.monotonic()
+    start_time = time.monotonic()
     block_torch_import()
     from ..cluster.runtime.offline import restore_home
     from ..core.settings import load_settings
@@ -40,12 +42,14 @@ def serve(
     restore_home()
     if file is None and model is None and not assignments:
         raise ConfigError("give a YAML file, or --model NAME")
-    flags: dict[str, Any] = {} if model is None else {"model": model}
+    overrides: dict[str, Any] = {}
+    if model is not None:
+        overrides["model"] = model
     if address is not None:
-        flags["cluster"] = {"address": address}
+        overrides["cluster"] = {"address": address}
     if allow_no_key:
-        flags["router"] = {"allow_no_key": True}
-    settings = load_settings(file, flags, assignments or ())
+        overrides["router"] = {"allow_no_key": True}
+    settings = load_settings(file, overrides, assignments or ())
     try:
         from ..cluster.deployment import deploy
 
@@ -53,7 +57,7 @@ def serve(
             log.info(
                 "Serving %s after %.0f s: OpenAI API at %s://%s/v1, gRPC at %s",
                 settings.model,
-                time.monotonic() - began,
+                time.monotonic() - start_time,
                 "https" if settings.router.tls_certificate else "http",
                 deployment.http_address,
                 deployment.grpc_address,

@@ -1,4 +1,4 @@
-"""`kvspan shard`."""
+"""`kvspan shard`, which splits a model's weights into one file for each rank."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from ..core.settings import load_settings, parse_settings
 
 def shard(
     model: Annotated[str, typer.Argument(help="A hub name, a folder, or a YAML file of settings.")],
-    folder: Annotated[Path, typer.Argument(help="Where to write. It can hold several layouts.")],
-    tp: Annotated[int | None, typer.Option(min=1, help="Tensor-parallel ranks.")] = None,
-    pp: Annotated[int | None, typer.Option(min=1, help="Pipeline stages.")] = None,
+    folder: Annotated[
+        Path, typer.Argument(help="The output folder. It can hold several parallel layouts.")
+    ],
+    tp: Annotated[int | None, typer.Option(min=1, help="The tensor-parallel size.")] = None,
+    pp: Annotated[int | None, typer.Option(min=1, help="The pipeline-parallel size.")] = None,
 ) -> None:
     """Split a model's weights into one file for each rank, to be served as `model: FOLDER`."""
     if model.endswith((".yaml", ".yml")) or Path(model).is_file():
@@ -34,13 +36,14 @@ def shard(
     from ..models.loading.source import open_model
 
     source = open_model(settings.model, settings.dtype)
-    layers = len(source.spec.layers)
-    layouts = [
-        ParallelConfig(layers, role.tp, role.pp, role.dcp) for role in settings.roles.values()
+    num_layers = len(source.spec.layers)
+    parallel_configs = [
+        ParallelConfig(num_layers, tp=role.tp, pp=role.pp, dcp=role.dcp)
+        for role in settings.roles.values()
     ]
 
-    def written(file: Path) -> None:
+    def print_file(file: Path) -> None:
         typer.echo(f"{file.name}  {decimal(file.stat().st_size)}")
 
-    write_shards(source, layouts, folder.expanduser(), written)
+    write_shards(source, parallel_configs, folder.expanduser(), on_written=print_file)
     typer.echo(f"Done. Serve it with `model: {folder}`.")

@@ -1,4 +1,4 @@
-"""`kvspan status`: the status page, in a terminal."""
+"""`kvspan status`, which shows the router's status page in a terminal."""
 
 from __future__ import annotations
 
@@ -7,34 +7,47 @@ import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console, Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .remote import LOCAL, Address, ApiKey, Ca, Tls, duration, printable, rpc_errors
+from .output import (
+    format_duration,
+    plain_console,
+    plain_table,
+    replace_control_characters,
+    scale_bytes,
+)
+from .remote import DEFAULT_ADDRESS, Address, ApiKey, Ca, Tls, translate_rpc_errors
 
 if TYPE_CHECKING:
     from ..proto.router_pb2 import RequestStatus, StatusReply, WorkerStatus
 
 _TIMEOUT_SECONDS = 10
-_REQUESTS = 10
+_MAX_REQUESTS = 10
+_REQUEST_ID_WIDTH = 13
 _TIMELINE_WIDTH = 20
-_STAGES = {"queue": "bright_black", "prefill": "yellow", "transfer": "magenta", "decode": "blue"}
+_STAGE_COLOURS = {
+    "queue": "bright_black",
+    "prefill": "yellow",
+    "transfer": "magenta",
+    "decode": "blue",
+}
 
 
 def status(
-    address: Address = LOCAL,
+    address: Address = DEFAULT_ADDRESS,
     api_key: ApiKey = None,
     tls: Tls = False,
     ca: Ca = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Redraw every second.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
 ) -> None:
     """Show a running deployment's workers and requests. Exits with 1 if it cannot serve."""
     from ..router.client import Client
 
-    console = Console(highlight=False, markup=False, emoji=False)
-    with rpc_errors(address), Client(address, api_key=api_key, tls=ca or tls) as client:
+    console = plain_console()
+    with translate_rpc_errors(address), Client(address, api_key=api_key, tls=ca or tls) as client:
         reply = client.status(_TIMEOUT_SECONDS)
         if not watch:
             console.print(_render(reply))
@@ -47,78 +60,87 @@ def status(
 
 
 def _render(reply: StatusReply) -> Group:
-    totals, rates = reply.totals, reply.rates
+    totals = reply.totals
+    rates = reply.rates
+    model = replace_control_characters(reply.model)
     health = ("serving", "green") if reply.healthy else (reply.problem, "red")
     hit_rate = totals["cached_tokens"] / max(1, totals["prompt_tokens"])
-    lines = [
-        Text.assemble((printable(reply.model), "bold"), "  ", health),
+    transferred = _format_bytes(totals["transfer_bytes"])
+    transfer_rate = _format_bytes(rates["transfer_bytes"])
+    parts: list[RenderableType] = [
+        Text.assemble((model, "bold"), "  ", health),
         f"{totals['running']} running, {totals['waiting']} waiting, "
         f"{rates['completion_tokens']:,.0f} tokens/s",
         f"hit rate {hit_rate:.0%} of {totals['prompt_tokens']:,} prompt tokens; "
-        f"handed over {_size(totals['transfer_bytes'])}, now {_size(rates['transfer_bytes'])}/s",
+        f"handed over {transferred}, now {transfer_rate}/s",
+        "",
+        _workers_table(list(reply.workers)),
     ]
-    requests = ["", _requests(list(reply.requests[:_REQUESTS]))] if reply.requests else []
-    return Group(*lines, "", _workers(list(reply.workers)), *requests)
+    if reply.requests:
+        parts += ["", _requests_table(list(reply.requests[:_MAX_REQUESTS]))]
+    return Group(*parts)
 
 
-def _table(*headers: str) -> Table:
-    return Table(*headers, box=None, pad_edge=False)
-
-
-def _workers(workers: list[WorkerStatus]) -> Table:
-    table = _table("worker", "state", "pids", "link", "run/wait", "cache: in use + cached")
+def _workers_table(workers: list[WorkerStatus]) -> Table:
+    table = plain_table("worker", "state", "pids", "link", "run/wait", "cache: in use + cached")
     for worker in workers:
-        groups = (
-            f"{group.name} {_size(group.pages_in_use * group.page_bytes)}"
-            f" + {_size(group.pages_cached * group.page_bytes)}"
-            for group in worker.groups
-        )
+        cache_lines = []
+        for group in worker.groups:
+            in_use = _format_bytes(group.pages_in_use * group.page_bytes)
+            cached = _format_bytes(group.pages_cached * group.page_bytes)
+            cache_lines.append(f"{group.name} {in_use} + {cached}")
         table.add_row(
             worker.name,
             Text(worker.state, "green" if worker.state == "ready" else "red"),
             "\n".join(map(str, worker.pids)),
             ", ".join(filter(None, [worker.transport, worker.fabric])),
             f"{worker.running}/{worker.waiting}",
-            "\n".join(groups),
+            "\n".join(cache_lines),
         )
     return table
 
 
-def _requests(requests: list[RequestStatus]) -> Table:
-    table = _table("request", "state", "prompt", "cached", "answer", "time", "timeline")
+def _requests_table(requests: list[RequestStatus]) -> Table:
+    table = plain_table("request", "state", "prompt", "cached", "answer", "time", "timeline")
     for column in table.columns[2:6]:
         column.justify = "right"
-    table.caption = Text("  ").join(Text(f"{s[0]} {s}", style) for s, style in _STAGES.items())
+    legend = [Text(f"{stage[0]} {stage}", colour) for stage, colour in _STAGE_COLOURS.items()]
+    table.caption = Text("  ").join(legend)
     table.caption_justify = "right"
-    longest = max(request.seconds for request in requests)
+    max_seconds = max(request.seconds for request in requests)
     for request in requests:
-        usage = request.usage
+        request_id = replace_control_characters(request.id).replace("\n", " ")
         table.add_row(
-            printable(request.id).replace("\n", " ")[:13],
+            request_id[:_REQUEST_ID_WIDTH],
             request.state,
-            *(
-                f"{n:,}"
-                for n in (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
-            ),
-            duration(request.seconds),
-            _timeline(request, longest),
+            f"{request.usage.prompt_tokens:,}",
+            f"{request.usage.cached_tokens:,}",
+            f"{request.usage.completion_tokens:,}",
+            format_duration(request.seconds),
+            _render_timeline(request, max_seconds),
         )
     return table
 
 
-def _timeline(request: RequestStatus, longest: float) -> Text:
-    """In letters, so that it reads without colour too. No stage that happened is left out."""
-    times = {stage: getattr(request.trace, f"{stage}_seconds") for stage in _STAGES}
-    if not request.first_token_seconds:
+def _render_timeline(request: RequestStatus, max_seconds: float) -> Text:
+    """Draw a request's stages as a bar of their initials, so that it is readable without colour.
+
+    Every stage that took any time gets at least one cell.
+    """
+    if request.first_token_seconds:
+        times = {stage: getattr(request.trace, f"{stage}_seconds") for stage in _STAGE_COLOURS}
+    else:
         times = {"queue": request.seconds}
-    line = Text()
+    width = _TIMELINE_WIDTH - len(times)  # leave room for each stage to round up
+    timeline = Text()
     for stage, seconds in times.items():
         if seconds:
-            cells = max(1, round(seconds / max(longest, seconds) * (_TIMELINE_WIDTH - len(times))))
-            line.append(stage[0] * cells, _STAGES[stage])
-    return line
+            fraction = seconds / max(max_seconds, seconds)
+            num_cells = max(1, round(fraction * width))
+            timeline.append(stage[0] * num_cells, _STAGE_COLOURS[stage])
+    return timeline
 
 
-def _size(size: float) -> str:
-    power = min(4, max(0, int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size:.0f} B"
+def _format_bytes(num_bytes: float) -> str:
+    value, unit = scale_bytes(num_bytes)
+    return f"{value:.0f} B" if unit == "B" else f"{value:.1f} {unit}"

@@ -1,5 +1,5 @@
 # One DGX with eight 80 GB GPUs: kvspan serve examples/dgx.yaml
-# This has not been run on one.
+# This example has not been run on a DGX.
 model: Qwen/Qwen3.5-35B-A3B
 max_model_len: 131072
 max_batch_tokens: 4096
@@ -10,7 +10,7 @@ prefill:
   host_cache_size: 64GiB
 decode:
   tp: 4
-  dcp: 2  # the model has two KV heads, so four ranks would otherwise hold each one twice
+  dcp: 2  # the model has two KV heads, so without DCP four ranks would cache each head twice
   cache_size: 48GiB
 transfer:
   staging_size: 2GiB

@@ -2,7 +2,7 @@
 
     python examples/import_from_transformers.py [GEMMA_3_MODEL]
 
-With no model given, it makes a small Gemma 3 with random weights.
+If no model is given, the script makes a small Gemma 3 with random weights.
 """
 
 import subprocess
@@ -15,24 +15,28 @@ from safetensors.torch import load_file, save_file
 
 PROMPT = list(range(10, 210))
 NEW_TOKENS = 12
+LOGPROB_TOLERANCE = 2e-3
 
 
 def produce(model_name: str, file: str) -> None:
-    """The producer knows nothing of kvspan. It saves its cache, and its own answer to compare."""
+    """Save the prompt's KV cache, and a greedy answer to compare with. This uses no kvspan."""
     from transformers import AutoModelForCausalLM, DynamicCache
 
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     with torch.no_grad():
-        cache = DynamicCache()  # given no config, it keeps all tokens of the sliding layers too
+        # Without a config, the cache keeps every token even for sliding-window layers.
+        cache = DynamicCache()
         logits = model(torch.tensor([PROMPT]), cache=cache).logits
         # [layers, key or value, KV heads, tokens, head size]
         kv = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
-        best = []
+        tokens = []
+        logprobs = []
         for _ in range(NEW_TOKENS):
-            best.append(logits[0, -1].log_softmax(-1).max(-1))
-            logits = model(best[-1].indices.view(1, 1), cache=cache).logits
-    logprobs, tokens = (torch.stack(column) for column in zip(*best, strict=True))
-    save_file({"kv": kv, "tokens": tokens, "logprobs": logprobs}, file)
+            logprob, token = logits[0, -1].log_softmax(-1).max(-1)
+            tokens.append(token)
+            logprobs.append(logprob)
+            logits = model(token.view(1, 1), cache=cache).logits
+    save_file({"kv": kv, "tokens": torch.stack(tokens), "logprobs": torch.stack(logprobs)}, file)
 
 
 def make_model(folder: Path) -> str:
@@ -57,7 +61,7 @@ def main() -> None:
     import kvspan
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = sys.argv[1] if sys.argv[1:] else make_model(Path(scratch, "model"))
+        model = sys.argv[1] if len(sys.argv) > 1 else make_model(Path(scratch, "model"))
         file = f"{scratch}/cache.safetensors"
         subprocess.run([sys.executable, __file__, "--produce", model, file], check=True)
         produced = load_file(file)
@@ -70,8 +74,12 @@ def main() -> None:
     print("kvspan:        ", answer.token_ids)
     print("transformers:  ", produced["tokens"].tolist())
     print(f"largest difference in logprob: {error:.1e}")
-    sys.exit(answer.token_ids != produced["tokens"].tolist() or bool(error > 2e-3))
+    if answer.token_ids != produced["tokens"].tolist() or error > LOGPROB_TOLERANCE:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    produce(*sys.argv[2:]) if sys.argv[1:2] == ["--produce"] else main()
+    if sys.argv[1:2] == ["--produce"]:
+        produce(model_name=sys.argv[2], file=sys.argv[3])
+    else:
+        main()

@@ -1,5 +1,6 @@
 # For KubeRay 1.5.1 or later: kubectl apply -f examples/rayjob.yaml
-# Put in an image that has kvspan, and a key of your own. This has not been run on Kubernetes.
+# Replace YOUR_IMAGE with an image that has kvspan, and set your own API key.
+# This example has not been run on Kubernetes.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -15,7 +16,7 @@ stringData:
     cluster: {start_seconds: 900}
     router:
       host: 0.0.0.0
-      api_key: REPLACE WITH A KEY  # refused as it stands
+      api_key: REPLACE WITH A KEY  # kvspan refuses this placeholder
 ---
 apiVersion: ray.io/v1
 kind: RayJob

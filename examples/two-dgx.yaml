@@ -1,7 +1,7 @@
 # Two DGX nodes with eight 80 GB GPUs each, one for prefill and one for decode:
 #   kvspan launch hosts examples/two-dgx.yaml --hosts dgx1,dgx2
 #   kvspan launch slurm examples/two-dgx.yaml --nodes 2 --gpus-per-node 8
-# This has not been run on them.
+# This example has not been run on DGX nodes.
 model: Qwen/Qwen3-Next-80B-A3B-Thinking
 max_model_len: 131072
 max_batch_tokens: 8192
