@@ -2,8 +2,8 @@
 
     python tests/chaos.py [--requests 2000] [--seed 0]
 
-It fails unless every answer is whole and transformers agrees with it, no page stays in use, and
-the processes that lived throughout have not grown. It takes minutes, so pytest does not run it.
+The run fails unless every answer is complete and agrees with transformers, no page stays in use,
+and no surviving process has grown. It takes minutes, so pytest does not run it.
 """
 
 import argparse
@@ -27,14 +27,16 @@ import psutil
 
 import kvspan
 from support import zoo
-from support.deployed import DIRECT, Server, wait_until
+from support.deployed import NO_PROXY_OPENER, Server, wait_until
 
 CLIENTS = 12
-HANG_UP_SHARE = 0.05
-MAX_GROWTH_MIB, MAX_NEW_FILES = 48, 8
+DISCONNECT_FRACTION = 0.05
+MAX_GROWTH_MIB = 48
+MAX_NEW_FILES = 8
 ROLE = {"replicas": 2, "cache_size": "16MiB"}
 
-# Loaded by every process of the deployment, so that the product needs no hook for this.
+# Flips a bit in 2% of the transferred chunks, just before they are verified. Every process of the
+# deployment loads this as sitecustomize.py, so that kvspan needs no hook for it.
 DAMAGE = """
 import importlib.machinery, random, sys
 
@@ -49,11 +51,13 @@ class Damage:
             load(module)
             verify = module.Staging._verify
 
-            def damaged(self, order):
-                if order.load.parcels and random.random() < 0.02:
-                    parcel = random.choice(order.load.parcels)
-                    self.memory[order.offset + parcel.local + random.randrange(parcel.size)] ^= 0x40
-                return verify(self, order)
+            def damaged(self, command):
+                segments = command.rank_chunk.segments
+                if segments and random.random() < 0.02:
+                    segment = random.choice(segments)
+                    start = command.offset + segment.local_offset
+                    self.memory[start + random.randrange(segment.size)] ^= 0x40
+                return verify(self, command)
 
             module.Staging._verify = damaged
 
@@ -65,73 +69,90 @@ sys.meta_path.insert(0, Damage())
 
 
 class Traffic:
-    """Fresh prompts, shared system prompts and later turns, so that caches are hit and evicted."""
+    """Sends new prompts, shared system prompts and follow-up turns, to hit and evict the caches."""
 
     def __init__(self, server, seed):
-        self.client, self.seed = kvspan.Client(server.grpc_address), seed
-        self.answers, self.lost, self.hang_ups = [], [], []
+        self.client = kvspan.Client(server.grpc_address)
+        self.seed = seed
+        self.answers = []  # (prompt, tokens, logprobs)
+        self.lost = []
+        self.disconnects = []
 
-    def run(self, numbers):
+    def run(self, request_numbers):
         with ThreadPoolExecutor(CLIENTS) as pool:
-            list(pool.map(self._ask, numbers))
+            list(pool.map(self._send_request, request_numbers))
 
-    def _prompt(self, rng):
-        system = random.Random(rng.randrange(4)).choices(range(3, 500), k=100)
-        earlier = rng.choice(self.answers[-20:] or [([], [], [])])
-        opening = rng.choice([[], system, (earlier[0] + earlier[1])[:400]])
-        return opening + rng.choices(range(3, 500), k=rng.randint(1, 200))
+    def _make_prompt(self, rng):
+        system_prompt = random.Random(rng.randrange(4)).choices(range(3, 500), k=100)
+        earlier_prompt, earlier_tokens, _ = rng.choice(self.answers[-20:] or [([], [], [])])
+        history = (earlier_prompt + earlier_tokens)[:400]
+        prefix = rng.choice([[], system_prompt, history])
+        return prefix + rng.choices(range(3, 500), k=rng.randint(1, 200))
 
-    def _ask(self, number):
+    def _send_request(self, number):
         rng = random.Random(f"{self.seed} {number}")
-        prompt, count = self._prompt(rng), rng.randint(1, 200)
-        patience = rng.randrange(count) if rng.random() < HANG_UP_SHARE else None
-        options = dict(max_tokens=count, temperature=0, logprobs=0, ignore_eos=True, timeout=300)
-        tokens, logprobs = [], []
+        prompt = self._make_prompt(rng)
+        max_tokens = rng.randint(1, 200)
+        disconnect_after = None
+        if rng.random() < DISCONNECT_FRACTION:
+            disconnect_after = rng.randrange(max_tokens)
+            self.disconnects.append(number)
+        options = dict(temperature=0, logprobs=0, ignore_eos=True, timeout=300)
+        tokens = []
+        logprobs = []
         try:
-            with self.client.generate(prompt, **options) as stream:
-                while patience is None or len(tokens) < patience:
-                    if (reply := next(stream, None)) is None:
+            with self.client.generate(prompt, max_tokens=max_tokens, **options) as stream:
+                while disconnect_after is None or len(tokens) < disconnect_after:
+                    reply = next(stream, None)
+                    if reply is None:
                         break
                     tokens += reply.token_ids
                     logprobs += [entry.logprob for entry in reply.logprobs]
-            assert patience is not None or len(tokens) == count, f"{len(tokens)} of {count} tokens"
+            if disconnect_after is None:
+                assert len(tokens) == max_tokens, f"{len(tokens)} of {max_tokens} tokens"
         except Exception as error:
             self.lost.append(f"request {number}: {error}")
-        if patience is not None:
-            self.hang_ups.append(number)
         if tokens:
             self.answers.append((prompt, tokens, logprobs))
         if number % 100 == 0:
             print(f"{time.strftime('%X')} request {number}, {len(self.lost)} lost", flush=True)
 
 
-class Faults:
-    """Replica 0 of each role is never killed, so that a leak in it has time to show."""
+class FaultInjector:
+    """Kills, freezes and drains workers in turn.
+
+    Replica 0 of each role is never killed, so that a leak in it has time to show.
+    """
 
     def __init__(self, server, seed):
-        self.server, self.rng, self.counts = server, random.Random(seed), Counter()
-        self._calm = threading.Event()
+        self.server = server
+        self.rng = random.Random(seed)
+        self.counts = Counter()
+        self._stop = threading.Event()
         self._faults = itertools.cycle([self.kill, self.freeze, self.drain])
 
     @contextlib.contextmanager
-    def raging(self):
-        self._calm.clear()
+    def injecting(self):
+        self._stop.clear()
         with ThreadPoolExecutor(1) as pool:
-            raging = pool.submit(self._rage)
+            future = pool.submit(self._inject_until_stopped)
             try:
                 yield
             finally:
-                self._calm.set()
-            raging.result()
+                self._stop.set()
+            future.result()
 
-    def _rage(self):
-        while not self._calm.wait(self.rng.uniform(0.5, 3)):
-            ready = {name: w for name, w in self.server.workers().items() if w["state"] == "ready"}
+    def _inject_until_stopped(self):
+        while not self._stop.wait(self.rng.uniform(0.5, 3)):
+            workers = self.server.workers()
+            ready = [name for name, worker in workers.items() if worker["state"] == "ready"]
             fault = next(self._faults)
-            names = [name for name in ready if fault != self.kill or ready[name]["replica"]]
-            if names and len(ready) > 1:
-                name = self.rng.choice(names)
-                fault(name, self.rng.choice(ready[name]["pids"]))
+            targets = ready
+            if fault == self.kill:
+                targets = [name for name in ready if workers[name]["replica"] != 0]
+            if targets and len(ready) > 1:
+                name = self.rng.choice(targets)
+                fault(name, self.rng.choice(workers[name]["pids"]))
                 self.counts[fault.__name__] += 1
 
     def kill(self, name, pid):
@@ -140,7 +161,8 @@ class Faults:
     def freeze(self, name, pid):
         os.kill(pid, signal.SIGSTOP)
         try:
-            self._calm.wait(self.rng.choice([2, 9]))  # unnoticed, or taken out of rotation
+            # 2 s goes unnoticed, and 9 s takes the worker out of rotation.
+            self._stop.wait(self.rng.choice([2, 9]))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
@@ -151,46 +173,64 @@ class Faults:
             subprocess.run([sys.executable, "-m", "kvspan", *arguments], check=True)
 
 
-def settle(server):
-    """Wait until all four workers are ready and hold nothing. Returns each process's size."""
+def wait_until_idle(server):
+    """Wait until all four workers are ready, and have no requests and no pages in use."""
 
-    def idle():
-        held = ("pages_in_use", "running", "waiting")
-        workers = server.workers().values()
-        return [w["state"] for w in workers if not any(map(w.get, held))] == ["ready"] * 4
+    def is_idle(worker):
+        busy = worker["pages_in_use"] or worker["running"] or worker["waiting"]
+        return worker["state"] == "ready" and not busy
 
     try:
-        wait_until(idle)
+        wait_until(lambda: len(list(filter(is_idle, server.workers().values()))) == 4)
     except AssertionError:
         raise AssertionError(f"the workers do not settle: {server.workers()}") from None
+
+
+def measure_processes(server):
+    """Return the MiB of memory and the number of open files of each process, by (name, pid)."""
     names = {pid: name for name, worker in server.workers().items() for pid in worker["pids"]}
     names[server.process.pid] = "supervisor"
     port = int(server.grpc_address.rpartition(":")[2])
-    for process in server.family():
-        if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections()):
-            names[process.pid] = "router"
-    processes = {(name, pid): psutil.Process(pid) for pid, name in names.items()}
-    return {key: (p.memory_info().rss >> 20, p.num_fds()) for key, p in processes.items()}
+    for process in server.descendants():
+        for connection in process.net_connections():
+            if connection.status == "LISTEN" and connection.laddr.port == port:
+                names[process.pid] = "router"
+    usage = {}
+    for pid, name in names.items():
+        process = psutil.Process(pid)
+        usage[name, pid] = (process.memory_info().rss >> 20, process.num_fds())
+    return usage
 
 
-def storm(server, requests, seed):
-    """The answers, and what went wrong apart from them."""
-    traffic, faults, sizes = Traffic(server, seed), Faults(server, seed), []
-    for numbers in (range(requests // 4), range(requests // 4, requests)):
-        with faults.raging():
-            traffic.run(numbers)
-        sizes.append(settle(server))
+def run_chaos(server, num_requests, seed):
+    """Return the answers, not yet checked, and a list of lost requests and leaks."""
+    traffic = Traffic(server, seed)
+    faults = FaultInjector(server, seed)
+
+    def run_phase(request_numbers):
+        with faults.injecting():
+            traffic.run(request_numbers)
+        wait_until_idle(server)
+        return measure_processes(server)
+
+    early_usage = run_phase(range(num_requests // 4))
+    final_usage = run_phase(range(num_requests // 4, num_requests))
     traffic.client.close()
-    print(f"{requests} requests, {len(traffic.hang_ups)} hang-ups, faults: {dict(faults.counts)}")
-    with DIRECT.open(f"{server.url}/metrics") as reply:
-        wanted = r"^kvspan_(?:recover\w*|transfers|transfer_failures)_total.*"
-        print(*re.findall(wanted, reply.read().decode(), re.M), sep="\n")
+    print(
+        f"{num_requests} requests, {len(traffic.disconnects)} disconnects, "
+        f"faults: {dict(faults.counts)}"
+    )
+    with NO_PROXY_OPENER.open(f"{server.url}/metrics") as reply:
+        pattern = r"^kvspan_(?:recover\w*|transfers|transfer_failures)_total.*"
+        print(*re.findall(pattern, reply.read().decode(), re.M), sep="\n")
+
     problems = traffic.lost
-    for key in sorted(sizes[0].keys() & sizes[1].keys()):
-        (memory, files), (later_memory, later_files) = sizes[0][key], sizes[1][key]
-        line = f"{key[0]}: {memory} to {later_memory} MiB, {files} to {later_files} files"
+    for name, pid in sorted(early_usage.keys() & final_usage.keys()):
+        memory, files = early_usage[name, pid]
+        final_memory, final_files = final_usage[name, pid]
+        line = f"{name}: {memory} to {final_memory} MiB, {files} to {final_files} files"
         print(line)
-        if later_memory - memory > MAX_GROWTH_MIB or later_files - files > MAX_NEW_FILES:
+        if final_memory - memory > MAX_GROWTH_MIB or final_files - files > MAX_NEW_FILES:
             problems.append(f"grew: {line}")
     return traffic.answers, problems
 
@@ -208,7 +248,7 @@ def main():
         settings = dict(dtype="float32", max_batch_tokens=128, prefill=ROLE, decode=ROLE)
         with Server(folder, model, {"disaggregate": "always"}, **settings) as server:
             try:
-                answers, problems = storm(server.ready(), options.requests, options.seed)
+                answers, problems = run_chaos(server.ready(), options.requests, options.seed)
                 server.process.terminate()
                 assert server.finish() == 0
             except BaseException:
@@ -220,7 +260,7 @@ def main():
         except AssertionError as error:
             problems.append(f"wrong: {error}")
     print(f"{len(answers)} answers judged, {len(problems)} problems", *problems, sep="\n")
-    sys.exit(bool(problems))
+    sys.exit(1 if problems else 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `reuse` benchmark with prefill and decode in two network namespaces, on a slow link.
+"""Run the `reuse` benchmark with prefill and decode in two network namespaces, on a slow link.
 
     python tests/shaped_link.py [--rate 1gbit]
 
@@ -23,15 +23,18 @@ from support.namespaces import two_hosts
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rate", default="1gbit")
-    rate, model = parser.parse_args().rate, open_model(SMALL_MODEL).folder
-    os.environ["UCX_TLS"] = "tcp"  # or UCX would copy from one process to the other
+    rate = parser.parse_args().rate
+    model = open_model(SMALL_MODEL).folder
+    os.environ["UCX_TLS"] = "tcp"  # otherwise UCX would bypass the network
     del os.environ["UCX_NET_DEVICES"]
     with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as (a, b):
         for host in (a, b):
             host.run(f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 50ms")
         command = ("launch", "hosts", "--hosts=a,b", f"--shell={folder}/bin/enter {{host}}")
-        roles = {"prefill": b, "decode": a}
-        roles = {role: {"node_labels": {"kvspan/host": host.name}} for role, host in roles.items()}
+        roles = {
+            "prefill": {"node_labels": {"kvspan/host": b.name}},
+            "decode": {"node_labels": {"kvspan/host": a.name}},
+        }
         with Server(folder, model, command=command, max_model_len=8192, **roles) as server:
             with kvspan.Client(server.ready().grpc_address) as client:
                 for figure in measure_on(client):

@@ -1,4 +1,4 @@
-"""`kvspan doctor`, and the transport settings, in commands on a real Ray."""
+"""`kvspan doctor` and the transport settings, tested through the command on a real Ray."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from support.workers import tokens
 
 
 @pytest.mark.skipif(bool(nearest_ports(None)), reason="an RDMA port is active")
-def test_on_one_node_it_names_each_fault_and_fails(tmp_path):
+def test_on_one_node_the_doctor_names_each_fault_and_fails(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = f"router.http_port={taken.getsockname()[1]}", "router.grpc_port=0"
         options = [f"--set={setting}" for setting in (*settings, "transfer.require_rdma=true")]
@@ -26,22 +26,22 @@ def test_on_one_node_it_names_each_fault_and_fails(tmp_path):
     assert "transfer.require_rdma: this node has no active RDMA port" in doctor.output
 
 
-def test_it_times_a_transfer_each_way_between_two_nodes(tmp_path, monkeypatch):
+def test_the_doctor_times_a_transfer_each_way_between_two_nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.setenv("UCX_TLS", "tcp")  # or UCX would copy past the network
+    monkeypatch.setenv("UCX_TLS", "tcp")  # otherwise UCX would bypass the network
     monkeypatch.delenv("UCX_NET_DEVICES")
     (tmp_path / "doctor").mkdir()
     with (
         two_hosts(tmp_path) as (a, b),
         Command(tmp_path, "launch", "hosts", "--hosts=a,b", "--shell=enter {host}") as launcher,
     ):
-        launcher.says("Ray takes jobs")
+        launcher.wait_for_output("Ray takes jobs")
         options = "--address=10.0.0.1:6379", "--set=transfer.staging_size=8MiB", "--json"
         with Command(tmp_path / "doctor", "doctor", *options) as doctor:
             assert doctor.finish() == 0, doctor.output
         assert min(a.received_bytes(), b.received_bytes()) > 5 * 4 << 20
-        assert a.unroutable() == b.unroutable() == 0
+        assert a.count_no_route_errors() == b.count_no_route_errors() == 0
         launcher.process.terminate()
         launcher.finish()
     rows = json.loads(re.search(r"^\[$.*^\]$", doctor.output, re.S | re.M)[0])
@@ -53,9 +53,10 @@ def test_it_times_a_transfer_each_way_between_two_nodes(tmp_path, monkeypatch):
     assert all("GB/s by nixl over tcp" in text for text in transfers.values())
 
 
-def test_a_deployment_on_ucx_answers_rightly_and_names_its_fabric(tmp_path):
+def test_a_deployment_on_ucx_answers_correctly_and_names_its_fabric(tmp_path):
     pytest.importorskip("libucxx")
-    model, small = zoo.tiny("qwen3_5_text", tokenizer=True), {"cache_size": "64MiB"}
+    model = zoo.tiny("qwen3_5_text", tokenizer=True)
+    small = {"cache_size": "64MiB"}
     with Server(
         tmp_path, model, transfer={"backend": "ucx"}, prefill=small, decode=small
     ) as server:

@@ -12,14 +12,14 @@ from typer.testing import CliRunner
 from kvspan.cli.main import app
 from kvspan.cluster.doctor.doctor import _worker_nodes
 from kvspan.cluster.launch.host import resolve_host_address
-from kvspan.cluster.runtime.connection import _await_head, ray_address, stop_limit
+from kvspan.cluster.runtime.connection import _wait_for_head, ray_address, stop_grace_seconds
 from kvspan.cluster.runtime.placement import ClusterNode
 from kvspan.core.errors import ConfigError, DeploymentError
 from kvspan.core.settings import ClusterSettings, load_settings, parse_settings
 from kvspan.router.auth import check_security_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TWO = str(EXAMPLES / "two-dgx.yaml")
+TWO_DGX = str(EXAMPLES / "two-dgx.yaml")
 
 
 def launch(*arguments):
@@ -31,16 +31,16 @@ def launch(*arguments):
 )
 def test_an_example_loads_and_fills_its_machines(name, ranks):
     settings = load_settings(EXAMPLES / f"{name}.yaml")
-    assert sum(own.replicas * own.tp * own.pp for own in settings.roles.values()) == ranks
+    assert sum(role.replicas * role.tp * role.pp for role in settings.roles.values()) == ranks
 
 
 def test_the_ray_job_asks_for_what_its_settings_need_and_for_a_real_key():
     secret, job, _ = yaml.safe_load_all((EXAMPLES / "rayjob.yaml").read_text())
     settings = parse_settings(yaml.safe_load(secret["stringData"]["cluster.yaml"]))
     groups = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
-    for own, group in zip(settings.roles.values(), groups, strict=True):
+    for role, group in zip(settings.roles.values(), groups, strict=True):
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
-        assert (own.node_labels, own.tp) == (group["labels"], int(limits["nvidia.com/gpu"]))
+        assert (role.node_labels, role.tp) == (group["labels"], int(limits["nvidia.com/gpu"]))
     with pytest.raises(ConfigError, match="api_key"):
         check_security_settings(settings.router)
 
@@ -49,33 +49,33 @@ def test_a_dry_run_shows_each_hosts_command_and_no_secret(tmp_path, monkeypatch)
     monkeypatch.setenv("RAY_AUTH_TOKEN", "a-secret")
     (tmp_path / "hosts").write_text("me@one  # the head\r\n\r\ntwo\r\n")
     options = ["--interface=ib0", "--python=/my env/python", "--set=router.api_key=a-secret"]
-    shown = launch("hosts", TWO, f"--hosts=@{tmp_path / 'hosts'}", *options, "--dry-run")
+    shown = launch("hosts", TWO_DGX, f"--hosts=@{tmp_path / 'hosts'}", *options, "--dry-run")
     head, other = (shlex.split(line) for line in shown.splitlines()[:2])
     assert (head[0], head[-2], other[-2]) == ("ssh", "me@one", "two")
-    assert shlex.split(head[-1].partition("; exec ")[2]) == [
-        *("/my env/python", "-m", "kvspan", "launch", "host", "one"),
-        *("--number=0", "--head=6379", "--interface=ib0"),
-    ]
+    python, *arguments = shlex.split(head[-1].partition("; exec ")[2])
+    assert python == "/my env/python"
+    assert arguments[:5] == ["-m", "kvspan", "launch", "host", "one"]
+    assert arguments[5:] == ["--number=0", "--head=6379", "--interface=ib0"]
     assert "--number=1 --head=HEAD_ADDRESS:6379" in other[-1] and "a-secret" not in shown
 
 
 def test_a_quoted_home_folder_is_expanded(monkeypatch):
     monkeypatch.setenv("HOME", str(EXAMPLES))
     assert "ssh" in launch("hosts", "~/two-dgx.yaml", "--hosts=a", "--dry-run")
-    assert shlex.quote(TWO) in launch("slurm", "~/two-dgx.yaml", "--nodes=2", "--dry-run")
+    assert shlex.quote(TWO_DGX) in launch("slurm", "~/two-dgx.yaml", "--nodes=2", "--dry-run")
 
 
 def test_the_doctor_examines_the_nodes_that_a_selector_names():
     nodes = [ClusterNode(name, name, name, {"rack": name}) for name in "abcd"]
     selectors = {"prefill": "in(a,b)", "decode": "!in(a,b,c)"}
-    roles = {role: {"node_labels": {"rack": own}} for role, own in selectors.items()}
+    roles = {role: {"node_labels": {"rack": selector}} for role, selector in selectors.items()}
     examined = _worker_nodes(nodes, parse_settings({"model": "m"} | roles))
     assert [node.name for node in examined] == ["a", "b", "d"]
 
 
 def test_a_slurm_dry_run_is_a_batch_script():
     options = ["--nodes=2", "--gpus-per-node=8", "--set=cluster.stop_seconds=80", "--dry-run"]
-    script = launch("slurm", TWO, *options, "--", "--time=60")
+    script = launch("slurm", TWO_DGX, *options, "--", "--time=60")
     for directive in ("--nodes=2", "--gpus-per-node=8", "--signal=B:TERM@120"):
         assert f"\n#SBATCH {directive}\n" in script
     assert script.endswith("sbatch --time=60\n")
@@ -85,14 +85,14 @@ def test_a_slurm_dry_run_is_a_batch_script():
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        ([TWO, "--hosts=,"], "names no host"),
-        ([TWO, "--hosts=a,b,a"], "a is given twice"),
-        ([TWO, "--hosts=-oOption"], "expected .USER@.NAME"),
-        ([TWO, "--hosts=@/no/such/file"], "No such file"),
-        ([TWO, "--hosts=a", "--shell=ssh"], "has no {host}"),
-        ([TWO, "--hosts=a", "--set=decode.pt=2"], "unknown key"),
-        ([TWO, "--hosts=a", "--set=router.host=0.0.0.0"], "api_key"),
-        ([TWO, "--hosts=a", "--set=cluster.address=auto"], "its own cluster"),
+        ([TWO_DGX, "--hosts=,"], "names no host"),
+        ([TWO_DGX, "--hosts=a,b,a"], "a is given twice"),
+        ([TWO_DGX, "--hosts=-oOption"], "expected .USER@.NAME"),
+        ([TWO_DGX, "--hosts=@/no/such/file"], "No such file"),
+        ([TWO_DGX, "--hosts=a", "--shell=ssh"], "has no {host}"),
+        ([TWO_DGX, "--hosts=a", "--set=decode.pt=2"], "unknown key"),
+        ([TWO_DGX, "--hosts=a", "--set=router.host=0.0.0.0"], "api_key"),
+        ([TWO_DGX, "--hosts=a", "--set=cluster.address=auto"], "its own cluster"),
         (["--hosts=a", "--set=decode.tp=2"], "needs a YAML file"),
     ],
 )
@@ -103,13 +103,12 @@ def test_a_launch_that_cannot_work_is_refused(arguments, problem):
 
 def test_a_host_that_cannot_be_started_is_named():
     with pytest.raises(DeploymentError, match=r"(one) did not start \(status 1\)"):
-        launch("hosts", TWO, "--hosts=one,two", "--shell=false {host}")
+        launch("hosts", TWO_DGX, "--hosts=one,two", "--shell=false {host}")
 
 
 def test_a_host_checks_its_own_address():
-    assert (
-        resolve_host_address("localhost", None) == resolve_host_address("any", "lo") == "127.0.0.1"
-    )
+    assert resolve_host_address("localhost", None) == "127.0.0.1"
+    assert resolve_host_address("any", "lo") == "127.0.0.1"
     with pytest.raises(ConfigError, match=r"has no none0 with an address: .*lo \(127.0.0.1\)"):
         resolve_host_address("any", "none0")
     with pytest.raises(ConfigError, match="not an address of that host"):
@@ -118,16 +117,17 @@ def test_a_host_checks_its_own_address():
 
 def test_only_a_job_takes_its_cluster_from_the_environment(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
-    assert ray_address(ClusterSettings()) is stop_limit() is None
+    assert ray_address(ClusterSettings()) is None
+    assert stop_grace_seconds() is None
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
-    assert (ray_address(ClusterSettings()), stop_limit()) == ("127.0.0.1:1", 3)
+    assert (ray_address(ClusterSettings()), stop_grace_seconds()) == ("127.0.0.1:1", 3)
 
 
 def test_a_cluster_that_is_not_there_is_an_error_and_not_a_hang():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(DeploymentError, match=r"no Ray head answers at 127.0.0.1"):
-            _await_head(f"127.0.0.1:{closed.getsockname()[1]}", 0.01)
+            _wait_for_head(f"127.0.0.1:{closed.getsockname()[1]}", 0.01)
     for address in ("localhost", "http://localhost:8265", "localhost:port"):
         with pytest.raises(ConfigError, match="HOST:PORT"):
-            _await_head(address, 0.01)
+            _wait_for_head(address, 0.01)

@@ -1,4 +1,4 @@
-"""The MPS daemon's life, against a stand-in for NVIDIA's control program."""
+"""Starting and stopping the MPS daemon, tested against a stand-in for NVIDIA's control program."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ def daemon_in(folder):
     return psutil.Process(int(control(folder).stdout))
 
 
-def gone(process):
+def has_exited(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
@@ -35,39 +35,46 @@ def gone(process):
 
 @pytest.fixture(autouse=True)
 def another_job(tmp_path_factory, monkeypatch):
-    """Its daemon is the one that our environment names, and it must outlive every test."""
+    """Run another job's daemon, which the environment points at. No test may disturb it."""
     folder = tmp_path_factory.mktemp("mps")
     program = SUPPORT / "mps_stand_in.py"
     write_program(folder, CONTROL, f'exec {sys.executable} -S {program} "$@"')
     monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv(PIPE_VARIABLE, str(folder))
     control(folder, "-d")
-    theirs = daemon_in(folder)
+    other_daemon = daemon_in(folder)
     yield folder
-    assert daemon_in(folder) == theirs
+    assert daemon_in(folder) == other_daemon
     control(folder, command="quit")
 
 
 def test_a_daemon_is_private_and_is_started_again_only_if_it_does_not_answer():
     daemon = MpsDaemon()
-    first = daemon_in(folder := daemon.ensure())
+    folder = daemon.ensure_running()
+    first = daemon_in(folder)
     assert Path(folder).stat().st_mode & 0o777 == 0o700
-    assert daemon_in(daemon.ensure()) == first
+    assert daemon_in(daemon.ensure_running()) == first
     first.kill()
-    wait_until(lambda: gone(first))
-    second = daemon_in(daemon.ensure())
+    wait_until(lambda: has_exited(first))
+    second = daemon_in(daemon.ensure_running())
     daemon.close()
-    wait_until(lambda: gone(second))
+    wait_until(lambda: has_exited(second))
     assert second != first and not os.path.exists(folder)
 
 
 def test_a_daemon_quits_when_its_owner_is_killed():
-    script = "from kvspan.cluster.mps import Daemon; d = Daemon(); print(d.ensure()); input()"
+    script = (
+        "from kvspan.cluster.mps import MpsDaemon\n"
+        "daemon = MpsDaemon()\n"
+        "print(daemon.ensure_running())\n"
+        "input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", script], text=True, **pipes) as owner:
-        ours = daemon_in(folder := owner.stdout.readline().strip())
+        folder = owner.stdout.readline().strip()
+        daemon_process = daemon_in(folder)
         owner.kill()
-        wait_until(lambda: gone(ours) and not os.path.exists(folder))
+        wait_until(lambda: has_exited(daemon_process) and not os.path.exists(folder))
 
 
 def test_a_program_that_is_missing_or_fails_is_named(tmp_path, monkeypatch):
@@ -81,21 +88,27 @@ def test_a_program_that_is_missing_or_fails_is_named(tmp_path, monkeypatch):
             contextlib.closing(MpsDaemon()) as daemon,
             pytest.raises(DeploymentError, match="driver"),
         ):
-            daemon.ensure()
+            daemon.ensure_running()
 
 
 def test_a_deployment_asks_for_no_outside_address_and_sigkill_leaves_nothing(tmp_path, another_job):
     model = zoo.tiny("gemma3_text", tokenizer=True)
     settings = {"prefill": {"replicas": 0}, "cluster": {"mps": True}}
     with (
-        contextlib.closing(Namespace("localhost")) as alone,
-        alone.visited(),
+        contextlib.closing(Namespace("localhost")) as namespace,
+        namespace.use_network(),
         Server(tmp_path, model, **settings) as server,
     ):
         server.ready().check(tokens(20))
-        (folder,) = server.says(r"MPS daemon in (\S+)").groups()
-        ours = daemon_in(folder)
-        assert alone.unroutable() == 0
-        server.family()
+        (folder,) = server.wait_for_output(r"MPS daemon in (\S+)").groups()
+        daemon_process = daemon_in(folder)
+        assert namespace.count_no_route_errors() == 0
+        server.descendants()
         server.process.kill()
-        wait_until(lambda: gone(ours) and not os.path.exists(folder) and not server.family())
+        wait_until(
+            lambda: (
+                has_exited(daemon_process)
+                and not os.path.exists(folder)
+                and not server.descendants()
+            )
+        )

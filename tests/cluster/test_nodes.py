@@ -33,48 +33,53 @@ def node(name, gpus=0, cpus=0, **labels):
 
 
 def names(nodes):
-    return nodes and "".join(node.name for node in nodes)
+    if nodes is None:
+        return None
+    return "".join(node.name for node in nodes)
 
 
-def on(tenants, share=False, **layout):
-    """`tenants` has a digit for each GPU."""
-    nodes = {node(name, len(gpus)): list(map(int, gpus)) for name, gpus in tenants.items()}
-    return names(place_on_gpus(nodes, RoleSettings(**layout), share))
+def place(loads, share=False, **parallel):
+    """Place one worker. For each node, `loads` has one digit per GPU: the ranks already on it."""
+    gpu_loads = {node(name, len(digits)): list(map(int, digits)) for name, digits in loads.items()}
+    return names(place_on_gpus(gpu_loads, RoleSettings(**parallel), share))
 
 
 def test_a_worker_stays_on_the_fullest_node_that_holds_it():
-    assert on({"a": "00000000", "b": "11110000", "c": "11111100"}, tp=4) == "bbbb"
+    assert place({"a": "00000000", "b": "11110000", "c": "11111100"}, tp=4) == "bbbb"
 
 
 def test_a_worker_spans_nodes_where_it_must_and_its_tp_groups_do_not():
-    assert on({"a": "0", "b": "0", "c": "0", "d": "0"}, tp=4) == "abcd"
-    assert on({"a": "000000", "b": "000000"}, tp=4, pp=2) == "aaaabbbb"
-    assert on({"a": "0", "b": "000", "c": "00"}, tp=4) == "bbbc"
+    assert place({"a": "0", "b": "0", "c": "0", "d": "0"}, tp=4) == "abcd"
+    assert place({"a": "000000", "b": "000000"}, tp=4, pp=2) == "aaaabbbb"
+    assert place({"a": "0", "b": "000", "c": "00"}, tp=4) == "bbbc"
 
 
 def test_gpus_are_shared_last_and_least_and_never_within_a_worker():
     sparks = dict.fromkeys("abcd", "1")
-    assert on(sparks, tp=4) is None
-    assert on(sparks, share=True, tp=4) == "abcd"
-    assert on({"a": "21", "b": "0"}, share=True) == "b"
-    assert on({"a": "22", "b": "21"}, share=True) == "b"
-    assert on({"a": "0"}, share=True, tp=2) is None
+    assert place(sparks, tp=4) is None
+    assert place(sparks, share=True, tp=4) == "abcd"
+    assert place({"a": "21", "b": "0"}, share=True) == "b"
+    assert place({"a": "22", "b": "21"}, share=True) == "b"
+    assert place({"a": "0"}, share=True, tp=2) is None
 
 
 @given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 8), st.integers(1, 4))
-def test_whatever_has_room_is_placed_within_it(sizes, tp, pp):
-    room = {node(str(number)): size for number, size in enumerate(sizes)}
-    chosen = fit_ranks(room, tp, pp)
+def test_a_worker_that_fits_is_placed_within_each_nodes_capacity(sizes, tp, pp):
+    capacity = {node(str(number)): size for number, size in enumerate(sizes)}
+    chosen = fit_ranks(capacity, tp, pp)
     assert (chosen is None) == (sum(sizes) < tp * pp)
     if chosen:
         assert len(chosen) == tp * pp
-        assert all(count <= room[own] for own, count in Counter(chosen).items())
-        whole = sum(len(set(chosen[first : first + tp])) == 1 for first in range(0, tp * pp, tp))
-        assert whole == min(pp, sum(size // tp for size in sizes))
+        assert all(count <= capacity[used] for used, count in Counter(chosen).items())
+        tp_groups = [chosen[start : start + tp] for start in range(0, tp * pp, tp)]
+        on_one_node = [group for group in tp_groups if len(set(group)) == 1]
+        assert len(on_one_node) == min(pp, sum(size // tp for size in sizes))
 
 
 def test_on_cpus_workers_spread_and_more_ranks_than_cores_still_start():
-    head, a, b = node("h"), node("a", cpus=2), node("b", cpus=2)
+    head = node("h")
+    a = node("a", cpus=2)
+    b = node("b", cpus=2)
     assert names(place_on_cpus({a: 1, b: 0}, RoleSettings(tp=2))) == "bb"
     assert names(place_on_cpus({a: 0, b: 0}, RoleSettings(tp=3))) == "aab"
     assert names(place_on_cpus({a: 0, b: 0}, RoleSettings(tp=5))) == "aaaaa"
@@ -87,18 +92,19 @@ def test_on_cpus_workers_spread_and_more_ranks_than_cores_still_start():
 )
 def test_labels_select_as_rays_do(selector, matching):
     nodes = [node("a", rack="x"), node("b", rack="y"), node("c")]
-    assert names([own for own in nodes if matches_labels(own, {"rack": selector})]) == matching
+    selected = [candidate for candidate in nodes if matches_labels(candidate, {"rack": selector})]
+    assert names(selected) == matching
 
 
-def test_what_is_lacking_is_named():
-    tenants = {node("a", 4, rack="x"): [0, 1, 1], node("b", 2): [0, 0]}
-    assert explain_shortage(tenants, RoleSettings(node_labels={"rack": "z"})) == (
+def test_a_shortage_is_explained():
+    gpu_loads = {node("a", 4, rack="x"): [0, 1, 1], node("b", 2): [0, 0]}
+    assert explain_shortage(gpu_loads, RoleSettings(node_labels={"rack": "z"})) == (
         "needs a node labelled rack=z, and there is none: a has rack=x; b has no rack"
     )
-    assert explain_shortage(tenants, RoleSettings(tp=4, pp=2)) == (
+    assert explain_shortage(gpu_loads, RoleSettings(tp=4, pp=2)) == (
         "needs 8 GPUs (tp 4 x pp 2), and lacks 5. Free: a 1 of 4, b 2 of 2"
     )
-    labelled = explain_shortage(tenants, RoleSettings(tp=2, node_labels={"rack": "x"}))
+    labelled = explain_shortage(gpu_loads, RoleSettings(tp=2, node_labels={"rack": "x"}))
     assert "on nodes labelled rack=x, and lacks 1" in labelled and "cluster.mps" in labelled
 
 
@@ -115,17 +121,16 @@ def test_back_off_doubles_up_to_a_minute_and_forgets_after_a_good_run():
 def test_a_node_finds_its_own_copy_of_the_model_and_refuses_another(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "head"))
     shutil.copytree(zoo.tiny("llama"), tmp_path / "head" / "model")
-    drawn = build_worker_configs(parse_settings({"model": "~/model"}), open_model("~/model"))[
-        "decode"
-    ]
+    settings = parse_settings({"model": "~/model"})
+    config = build_worker_configs(settings, open_model("~/model"))["decode"]
     (tmp_path / "head").rename(tmp_path / "node")
     with pytest.raises(ConfigError, match="on b: ~/model: no such folder"):
-        with_local_models(drawn, "b")
+        with_local_models(config, "b")
     monkeypatch.setenv("HOME", str(tmp_path / "node"))
-    assert with_local_models(drawn, "b").source.folder == tmp_path / "node" / "model"
+    assert with_local_models(config, "b").source.folder == tmp_path / "node" / "model"
     shutil.copytree(zoo.tiny("llama", rms_norm_eps=0.01), tmp_path / "head" / "model")
     with pytest.raises(ConfigError, match=r"on b: .* holds other weights or another config"):
-        with_local_models(drawn, "b")
+        with_local_models(config, "b")
 
 
 ON_RAY = """
@@ -140,29 +145,31 @@ class Probe:
 
 async def main():
     import ray
-    from kvspan.cluster.runtime.nodes import kill
+    from kvspan.cluster.runtime.nodes import kill_actor
     from kvspan.cluster.runtime.reservations import Reservations
 
     async def gpus(devices):
-        actors = [device.start(Probe) for device in devices]
+        actors = [device.start_actor(Probe) for device in devices]
         seen = sorted(await asyncio.gather(*(actor.gpu.remote() for actor in actors)))
         for actor in actors:
-            kill(actor)
+            kill_actor(actor)
         return seen
 
-    seen, pair = {}, RoleSettings(tp=2)
-    ours = Reservations(ClusterSettings(mps=True), gpus=True)
-    first, second = await ours.take("one", pair), await ours.take("two", pair)
+    seen = {}
+    pair = RoleSettings(tp=2)
+    ours = Reservations(ClusterSettings(mps=True), allow_gpus=True)
+    first = await ours.acquire("one", pair)
+    second = await ours.acquire("two", pair)
     seen["first"] = await gpus(first)
-    ours.give_back(first)
+    ours.release(first)
     seen["second"] = await gpus(second)
-    theirs = Reservations(ClusterSettings(), gpus=True)
+    other_job = Reservations(ClusterSettings(), allow_gpus=True)
     try:
-        await theirs.take("decode-0", pair)
+        await other_job.acquire("decode-0", pair)
     except ConfigError as error:
         seen["refusal"] = str(error)
-    ours.give_back(second)
-    theirs.give_back(await theirs.take("decode-0", RoleSettings(tp=3)))
+    ours.release(second)
+    other_job.release(await other_job.acquire("decode-0", RoleSettings(tp=3)))
     seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]
     print(json.dumps(seen))
 
@@ -171,8 +178,8 @@ with connect(ClusterSettings()):
 """
 
 
-def test_ray_deals_out_gpus_as_planned(tmp_path):
-    """The three GPUs are only a number that Ray is told."""
+def test_ray_assigns_gpus_as_planned(tmp_path):
+    """Ray is told that it has three GPUs, which need not exist."""
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {"HOME": str(tmp_path), "RAY_OVERRIDE_RESOURCES": '{"GPU": 3}'}
     environment.pop("CUDA_VISIBLE_DEVICES", None)
@@ -180,7 +187,8 @@ def test_ray_deals_out_gpus_as_planned(tmp_path):
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
-    first, second = set(seen["first"]), set(seen["second"])
+    first = set(seen["first"])
+    second = set(seen["second"])
     assert len(first) == len(second) == 2 and first | second == set("012")
     assert seen["refusal"].startswith("decode-0 needs 2 GPUs (tp 2 x pp 1), and lacks 2")
     assert seen["groups"] == ["REMOVED"] * 3

@@ -31,7 +31,7 @@ def hosts(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
-    # Otherwise UCX would copy from one process to the other, past the network.
+    # Otherwise UCX would copy directly between the processes, bypassing the network.
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.delenv("UCX_NET_DEVICES")
     with two_hosts(tmp_path) as pair:
@@ -52,11 +52,16 @@ def ray_job(launcher, *arguments):
 
 
 def actors(launcher):
-    found = []
-    for process in launcher.family():
+    processes = []
+    for process in launcher.descendants():
         with contextlib.suppress(psutil.Error):
-            found += [process] if re.match(r"ray::(Rank|Router)", process.name()) else []
-    return found
+            if re.match(r"ray::(Rank|Router)", process.name()):
+                processes.append(process)
+    return processes
+
+
+def ready_workers(api):
+    return {name for name, state in api.states().items() if state == "ready"}
 
 
 def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model):
@@ -70,42 +75,48 @@ def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model)
         cluster={"restart_seconds": 12},
     )
     with Command(tmp_path, "launch", "hosts", "--hosts=a,b", "--shell=enter {host}") as launcher:
-        launcher.says("Ray takes jobs")
-        (project := tmp_path / "project").mkdir()
-        serve = [sys.executable, "-m", "kvspan", "serve", file.rename(project / file.name).name]
-        patience = '--runtime-env-json={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}'
-        options = ["--submission-id=ours", "--no-wait", f"--working-dir={project}", patience]
+        launcher.wait_for_output("Ray takes jobs")
+        project = tmp_path / "project"
+        project.mkdir()
+        file.rename(project / file.name)
+        serve = [sys.executable, "-m", "kvspan", "serve", file.name]
+        stop_wait = '--runtime-env-json={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}'
+        options = ["--submission-id=ours", "--no-wait", f"--working-dir={project}", stop_wait]
         ray_job(launcher, "submit", *options, "--", *serve)
         api = Api().connect("http://127.0.0.1:8000", model)
         try:
             wait_until(api.healthy)
-            near = {name for name, worker in api.workers().items() if a.holds(worker["pids"][0])}
-            assert near == {"decode-0", "decode-1"}
-            cut_off = psutil.Process(api.workers()["decode-2"]["pids"][0])
+            pids = {name: worker["pids"][0] for name, worker in api.workers().items()}
+            workers_on_a = {name for name, pid in pids.items() if a.has_process(pid)}
+            assert workers_on_a == {"decode-0", "decode-1"}
+            cut_off = psutil.Process(pids["decode-2"])
 
             before = a.received_bytes()
             for seed in range(3):
                 api.check(tokens(1500, seed))
-            crossed = sum(api.workers()[name]["counters"]["transfer_bytes"] for name in near)
+            crossed = sum(
+                api.workers()[name]["counters"]["transfer_bytes"] for name in workers_on_a
+            )
             assert a.received_bytes() - before > crossed > 2 * 1499 * 512
 
             with api.under_load(clients=6):
-                for _ in range(10):  # they are busy, and share their cores
+                for _ in range(10):  # busy workers that share cores must stay ready
                     assert set(api.states().values()) == {"ready"}
                     time.sleep(0.3)
-                assert a.unroutable() == b.unroutable() == 0
+                assert a.count_no_route_errors() == b.count_no_route_errors() == 0
                 wait_until(lambda: api.workers()["decode-2"]["running"])
-                b.run("ip address flush dev eth0")  # as beyond a switch: a keeps its carrier
-                wait_until(lambda: {n for n, s in api.states().items() if s == "ready"} == near, 10)
+                # Like a fault beyond a switch: host a's link stays up, but b no longer answers.
+                b.run("ip address flush dev eth0")
+                wait_until(lambda: ready_workers(api) == workers_on_a, 10)
                 assert api.healthy()
-            assert b.unroutable()  # so the count does see what it is meant to
+            assert b.count_no_route_errors()  # which shows that the counter works
 
-            # The one that may go anywhere starts again on a. The other needs b to come back.
+            # decode-2 has no node label, so it restarts on a. prefill-0 must wait for b.
             wait_until(lambda: len(actors(launcher)) > 5)
             b.run("ip address add 10.0.0.2/24 dev eth0")
             wait_until(lambda: api.states()["prefill-0"] == "ready" and not cut_off.is_running())
             wait_until(lambda: api.states()["decode-2"] == "ready")
-            assert a.holds(api.workers()["decode-2"]["pids"][0])
+            assert a.has_process(api.workers()["decode-2"]["pids"][0])
             api.check(tokens(200))
             assert api.workers()["prefill-0"]["counters"]["prefill_tokens"] == 199
         except BaseException:
@@ -119,8 +130,8 @@ def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model)
         assert launcher.finish() == 0
 
 
-def test_under_slurm_a_worker_spans_nodes_that_keep_the_model_apart(tmp_path, hosts, model):
-    """Slurm's three commands are stand-ins, which run the batch script here."""
+def test_under_slurm_a_worker_spans_nodes_with_separate_model_copies(tmp_path, hosts, model):
+    """Stand-ins for sbatch, scontrol and srun run the batch script on this machine."""
     a, b = hosts
     write_program(tmp_path, "sbatch", f"cat > {tmp_path}/job; exec sh {tmp_path}/job")
     write_program(tmp_path, "scontrol", "printf 'a\\nb\\n'")
@@ -139,7 +150,7 @@ def test_under_slurm_a_worker_spans_nodes_that_keep_the_model_apart(tmp_path, ho
         assert sorted(map(a.holds, decode["pids"])) == [False, True]
         assert decode["counters"]["transfers"] == 1
         assert re.search(r"decode-0: ready, .* spans by nixl", server.output)
-        assert a.unroutable() == b.unroutable() == 0
+        assert a.count_no_route_errors() == b.count_no_route_errors() == 0
 
         # One rank takes the other down with it. Both come back, and the prefill worker stays.
         prefill = server.workers()["prefill-0"]["pids"]
@@ -151,7 +162,7 @@ def test_under_slurm_a_worker_spans_nodes_that_keep_the_model_apart(tmp_path, ho
         assert server.workers()["decode-0"]["counters"]["transfers"] == 1
         assert server.workers()["prefill-0"]["pids"] == prefill
 
-        server.family()
+        server.descendants()
         (batch,) = psutil.Process(server.process.pid).children()
         batch.terminate()
         assert server.finish() == 0

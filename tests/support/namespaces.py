@@ -1,4 +1,4 @@
-"""Hosts as network namespaces. They have no names and no route out, and end with the test."""
+"""Simulates hosts with anonymous network namespaces, which have no route out."""
 
 import contextlib
 import ctypes
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-_NETWORK = 0x40000000  # CLONE_NEWNET
-# torch's store asks for the names of its sockets' addresses, in their IPv6 form.
+_CLONE_NEWNET = 0x40000000
+# torch's TCPStore does reverse look-ups of its sockets' addresses, in their IPv6 form.
 _HOSTS = "127.0.0.1 localhost\n10.0.0.1 a\n10.0.0.2 b\n::ffff:10.0.0.1 a6\n::ffff:10.0.0.2 b6\n"
 
 
 class Namespace:
-    """It has mounts and a host name of its own too."""
+    """One host: a network namespace with its own mounts and host name."""
 
     def __init__(self, name):
         for tool in ("ip", "unshare", "nsenter", "mount"):
@@ -37,15 +37,15 @@ class Namespace:
     def run(self, script):
         subprocess.run([*self.enter.split(), "sh", "-ec", script], check=True)
 
-    def holds(self, pid):
+    def has_process(self, pid):
         return os.readlink(f"/proc/{pid}/ns/net") == os.readlink(f"/proc/{self.pid}/ns/net")
 
     def received_bytes(self):
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if "eth0:" in line)
 
-    def unroutable(self):
-        """How often the kernel was asked for a way to an address outside: route look-ups count."""
+    def count_no_route_errors(self):
+        """Count the kernel's failed route look-ups, including those that sent no packet."""
         names, values = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()[:2]
         counts = dict(zip(names.split(), values.split(), strict=True))
         with contextlib.suppress(FileNotFoundError):
@@ -54,15 +54,18 @@ class Namespace:
         return int(counts["OutNoRoutes"]) + int(counts.get("Ip6OutNoRoutes", 0))
 
     @contextlib.contextmanager
-    def visited(self):
-        """This thread is on its network, and so are the threads and processes that it starts."""
+    def use_network(self):
+        """Move this thread, and any thread or process that it starts, onto this host's network."""
         setns = ctypes.CDLL(None).setns
-        with open("/proc/thread-self/ns/net") as home, open(f"/proc/{self.pid}/ns/net") as there:
-            assert setns(there.fileno(), _NETWORK) == 0
+        with (
+            open("/proc/thread-self/ns/net") as original,
+            open(f"/proc/{self.pid}/ns/net") as target,
+        ):
+            assert setns(target.fileno(), _CLONE_NEWNET) == 0
             try:
                 yield self
             finally:
-                assert setns(home.fileno(), _NETWORK) == 0
+                assert setns(original.fileno(), _CLONE_NEWNET) == 0
 
     def close(self):
         self._holder.communicate()
@@ -70,7 +73,7 @@ class Namespace:
 
 @contextlib.contextmanager
 def two_hosts(folder):
-    """`a` and `b`, joined by a veth. Each has a home that the other cannot see.
+    """Yield hosts `a` and `b`, joined by a veth. Each has a home that the other cannot see.
 
     `folder/bin/enter HOST COMMAND` is their remote shell. The caller is on a's network.
     """
@@ -91,7 +94,7 @@ def two_hosts(folder):
             )
             cases += f'{host.name}) HOME={host.home} exec {host.enter} sh -c "$2";;\n'
         write_program(folder, "enter", f"case $1 in\n{cases}esac")
-        with a.visited():
+        with a.use_network():
             yield a, b
 
 
