@@ -1,1 +1,1 @@
-"""The shared decoder, and the families that describe it."""
+"""Model descriptions, weight loading, and the decoder that runs every family."""

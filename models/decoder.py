@@ -1,7 +1,7 @@
-"""The one decoder that every family shares.
+"""The decoder, which runs every model family.
 
-Its passes do nothing but call ops on buffers that were allocated once, so a back end can record
-a pass and replay it.
+A forward pass only calls ops, on buffers that were allocated once. So a back end can record a pass
+and replay it.
 """
 
 from __future__ import annotations
@@ -16,26 +16,27 @@ from ..cache.storage import KVStorage, StorageView
 from ..kernels.interface import ForwardBatch, Ops, PagedCache
 from ..kernels.mesh import Mesh
 from .layers.attention import AttentionModule
-from .layers.feed_forward import ExpertsModule, MlpModule
-from .layers.hyper_connections import Streams
-from .layers.mla import LatentModule
+from .layers.feed_forward import MlpModule, MoeModule
+from .layers.hyper_connections import ResidualStreams
+from .layers.mla import MlaModule
 from .layers.parallel import TensorParallelBlock, VocabParallel
 from .layers.recurrent import DeltaModule, Mamba2Module
 from .layers.workspace import ForwardPass, Module, RmsNorm, Workspace
 from .loading.source import ModelSource
-from .loading.weights import Weights, rank_reader, shape_reader
+from .loading.weights import WeightLoader, rank_reader, read_meta
 from .spec.blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
 from .spec.model import Branch, ModelSpec
 from .spec.parallel import rank_spec
 
 
 class Decoder:
-    """A step has at most `max_tokens` tokens, at positions below `max_length`.
+    """One rank's share of a model, with its weights loaded. `storage.rank_info` names the rank.
 
-    It is the share of the rank at `storage.place`. All ranks of a layout make the same calls, but
-    only those of the last stage call `logits`. A single rank needs no mesh.
+    All ranks of a worker make the same calls, except that only the last stage calls `logits`. A
+    worker with a single rank needs no mesh. `on_progress` is told what fraction of the layers has
+    been loaded.
 
-    Given a bare ModelSpec, it is built without weights, for a back end on the meta device.
+    If `source` is a bare ModelSpec, no weights are read. That is for a back end on the meta device.
     """
 
     def __init__(
@@ -48,43 +49,57 @@ class Decoder:
         mesh: Mesh | None = None,
         on_progress: Callable[[float], None] | None = None,
     ) -> None:
-        place = storage.rank_info
-        if not (mesh.rank_info == place if mesh else place.parallel.world_size == 1):
-            raise ValueError(f"mesh: expected the one that was joined as {place}")
+        rank_info = storage.rank_info
+        mesh_fits = mesh.rank_info == rank_info if mesh else rank_info.parallel.world_size == 1
+        if not mesh_fits:
+            raise ValueError(f"mesh: expected the one that was joined as {rank_info}")
         if isinstance(source, ModelSource):
-            spec, weights = source.spec, Weights(rank_reader(source, place), ops)
+            weights = WeightLoader(rank_reader(source, rank_info), ops)
+            spec = rank_spec(source.spec, rank_info)
         else:
-            spec, weights = source, Weights(shape_reader, ops)
-        spec = rank_spec(spec, place)
-        space = Workspace(ops, weights, mesh, spec.hidden_size, max_batch_tokens, max_model_len)
-        self.spec, self.ops = spec, ops
-        self.previous_stage, self.next_stage = (
-            (mesh.previous_stage, mesh.next_stage) if mesh else (None, None)
+            weights = WeightLoader(read_meta, ops)
+            spec = rank_spec(source, rank_info)
+        workspace = Workspace(
+            ops=ops,
+            weights=weights,
+            mesh=mesh,
+            hidden_size=spec.hidden_size,
+            max_batch_tokens=max_batch_tokens,
+            max_model_len=max_model_len,
         )
-        self.vocabulary = (
-            VocabParallel(spec.vocab_size, mesh.tp, space) if mesh and mesh.tp else ops
-        )
+        self.spec = spec
+        self.ops = ops
+        self.previous_stage = mesh.previous_stage if mesh else None
+        self.next_stage = mesh.next_stage if mesh else None
+        # What runs the embedding and the LM head.
+        self.vocab_ops: Ops | VocabParallel = ops
+        if mesh and mesh.tp:
+            self.vocab_ops = VocabParallel(spec.vocab_size, mesh.tp, workspace)
+
         if not self.previous_stage:
             self.embedding = weights.linear(spec.embedding)
         if not self.next_stage:
             self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
         self.branches: list[BranchModule] = []
-        for done, (index, layer) in enumerate(zip(place.layers, spec.layers, strict=True), 1):
-            for branch in (layer.mixer, layer.feed_forward):
-                self.branches.append(BranchModule(branch, space, storage.layer(index)))
+        for position, layer in enumerate(spec.layers):
+            cache = storage.layer(rank_info.layers[position])
+            self.branches.append(BranchModule(layer.mixer, workspace, cache))
+            self.branches.append(BranchModule(layer.feed_forward, workspace, cache))
             if on_progress:
-                on_progress(done / len(place.layers))
-        self.streams = Streams(spec, space) if spec.streams else None
-        self.norm = RmsNorm(spec.norm, space)
-        self.hidden = space.buffer("hidden", spec.hidden_size, dtype=torch.float32)
-        self.chosen = space.buffer("result", spec.hidden_size, dtype=torch.float32)
-        self.normed = space.buffer("normed", spec.hidden_size)
+                on_progress((position + 1) / len(spec.layers))
+        self.streams = ResidualStreams(spec, workspace) if spec.num_streams else None
+        self.norm = RmsNorm(spec.norm, workspace)
+
+        self.hidden = workspace.buffer("hidden", spec.hidden_size, dtype=torch.float32)
+        # `logits` borrows two of the branches' buffers.
+        self.selected = workspace.buffer("block output", spec.hidden_size, dtype=torch.float32)
+        self.normed = workspace.buffer("normed", spec.hidden_size)
 
     def forward(self, ids: Tensor, batch: ForwardBatch, cache_only: bool = False) -> None:
-        """Run int32 ids[T] through this stage's layers, and write what they cache.
+        """Run int32 ids[T] through this stage's layers, and write their caches.
 
-        With `cache_only`, no logits may follow: the last feed-forward, which caches nothing, is
-        left out.
+        `cache_only` skips the model's last feed-forward block, which caches nothing. `logits` must
+        not be called after such a pass.
         """
         step = ForwardPass(self.ops, batch)
         hidden = step[self.hidden]
@@ -92,58 +107,67 @@ class Decoder:
         if self.previous_stage:
             self.ops.eager(partial(self.previous_stage.receive, residual))
         else:
-            self.vocabulary.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
+            self.vocab_ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
             if self.streams:
-                self.streams.spread(step, hidden)
+                self.streams.copy_from(step, hidden)
+
         if self.streams:
             self.streams(step, hidden, self.branches)
         else:
-            for branch in self.branches[: -1 if cache_only and not self.next_stage else None]:
+            skip_last = cache_only and not self.next_stage
+            branches = self.branches[:-1] if skip_last else self.branches
+            for branch in branches:
                 branch(step, hidden, hidden, add=True)
+
         if self.next_stage:
             self.ops.eager(partial(self.next_stage.send, residual))
         elif self.streams:
-            self.streams.average(step, hidden)
+            self.streams.average_into(step, hidden)
 
     def logits(self, out: Tensor, index: Tensor) -> None:
         """Write float32 out[S, vocab_size] for the tokens index[S] of the last forward pass."""
-        chosen, normed = self.chosen[: len(index)], self.normed[: len(index)]
-        self.ops.index_select(chosen, self.hidden, index)
-        self.norm(normed, chosen)
-        self.vocabulary.matmul(out, normed, self.head)
+        selected = self.selected[: len(index)]
+        normed = self.normed[: len(index)]
+        self.ops.index_select(selected, self.hidden, index)
+        self.norm(normed, selected)
+        self.vocab_ops.matmul(out, normed, self.head)
 
 
 class BranchModule:
-    def __init__(self, spec: Branch[Block], space: Workspace, cache: dict[str, PagedCache]) -> None:
-        self.before = RmsNorm(spec.before, space)
-        self.block = _load(spec.block, space, cache)
-        if space.mesh and space.mesh.tp:
-            self.block = TensorParallelBlock(self.block, space.mesh.tp)
-        self.after = spec.after and RmsNorm(spec.after, space)
-        self.normed = space.buffer("normed", space.hidden_size)
-        self.result = space.buffer("result", space.hidden_size, dtype=torch.float32)
+    """Runs a `Branch`: a block, the norms around it and, under TP, the all-reduce of its output."""
+
+    def __init__(
+        self, spec: Branch[Block], workspace: Workspace, cache: dict[str, PagedCache]
+    ) -> None:
+        self.pre_norm = RmsNorm(spec.pre_norm, workspace)
+        self.block = _build_module(spec.block, workspace, cache)
+        if workspace.mesh and workspace.mesh.tp:
+            self.block = TensorParallelBlock(self.block, workspace.mesh.tp)
+        self.post_norm = RmsNorm(spec.post_norm, workspace) if spec.post_norm else None
+        self.normed = workspace.buffer("normed", workspace.hidden_size)
+        self.output = workspace.buffer("block output", workspace.hidden_size, dtype=torch.float32)
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         normed = step[self.normed]
-        self.before(normed, x)
-        if self.after:
-            self.block(step, step[self.result], normed, add=False)
-            self.after(out, step[self.result], add)
+        self.pre_norm(normed, x)
+        if self.post_norm:
+            self.block(step, step[self.output], normed, add=False)
+            self.post_norm(out, step[self.output], add)
         else:
             self.block(step, out, normed, add)
 
 
-def _load(block: Block, space: Workspace, cache: dict[str, PagedCache]) -> Module:
+def _build_module(block: Block, workspace: Workspace, cache: dict[str, PagedCache]) -> Module:
     match block:
         case Attention():
-            return AttentionModule(block, space, cache)
+            return AttentionModule(block, workspace, cache)
         case LatentAttention():
-            return LatentModule(block, space, cache)
+            return MlaModule(block, workspace, cache)
         case GatedDelta() | Kda():
-            return DeltaModule(block, space, cache)
+            return DeltaModule(block, workspace, cache)
         case Mamba2():
-            return Mamba2Module(block, space, cache)
+            return Mamba2Module(block, workspace, cache)
         case Mlp():
-            return MlpModule(block, space)
+            return MlpModule(block, workspace)
         case Experts():
-            return ExpertsModule(block, space)
+            return MoeModule(block, workspace)

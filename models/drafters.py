@@ -1,7 +1,8 @@
-"""The drafters that run on a worker's last stage, and keep a cache beside the target's.
+"""The drafters for speculative decoding that have weights: a draft model, and an MTP head.
 
-Row `i` of that cache depends on tokens [0, i] alone, with no look-ahead. So it is stored, moved and
-resumed at the same positions as the target's, as some more layers of the same span.
+A drafter runs on a worker's last stage, and keeps a cache beside the target model's. Row `i` of
+that cache depends only on tokens [0, i], with no look-ahead. So it is stored, transferred and
+resumed at the same positions as the target's cache, as extra layers of the same span.
 """
 
 from __future__ import annotations
@@ -13,41 +14,45 @@ from torch import Tensor
 
 from ..cache.spec import HIDDEN
 from ..cache.storage import StorageView
-from ..kernels.interface import ForwardBatch, Ops
+from ..kernels.interface import ForwardBatch
 from ..kernels.mesh import Mesh
 from .decoder import BranchModule, Decoder
 from .layers.workspace import ForwardPass, RmsNorm, Workspace
-from .loading.mtp import MtpSpec, predictor_tensors
+from .loading.mtp import MtpSpec, read_mtp_checkpoint
 from .loading.source import ModelSource
-from .loading.weights import Weights, checkpoint_reader, file_reader
+from .loading.weights import WeightLoader, checkpoint_reader, folder_reader
 from .spec.parallel import rank_spec
 
 
 class Drafter(Protocol):
-    """Like a decoder's passes, these do nothing but call ops."""
+    """A model that proposes draft tokens. Like a decoder's, its passes only call ops."""
 
     vocab_size: int
 
     def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
-        """Cache the tokens that the target has just computed."""
+        """Extend the drafter's cache with the tokens that the target has just computed."""
         ...
 
     def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
-        """Compute tokens that the target has not, and write logits after those at `index`."""
+        """Run tokens that the target has not seen, and write logits for the tokens at `index`."""
         ...
 
 
 class DraftModel:
-    """A smaller model. Its vocabulary may be padded to another size than the target's."""
+    """A drafter that is a separate, smaller model.
+
+    Its vocabulary may be padded to a different size than the target's, so token ids are clamped.
+    """
 
     def __init__(self, decoder: Decoder, max_batch_tokens: int) -> None:
-        self._decoder, self.vocab_size = decoder, decoder.spec.vocab_size
+        self.vocab_size = decoder.spec.vocab_size
+        self._decoder = decoder
         self._ids = torch.zeros(max_batch_tokens, dtype=torch.int32, device=decoder.ops.device)
 
     def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
-        known = self._ids[: len(ids)]
-        self._decoder.ops.eager(lambda: torch.clamp(ids, max=self.vocab_size - 1, out=known))
-        self._decoder.forward(known, batch)
+        clamped = self._ids[: len(ids)]
+        self._decoder.ops.eager(lambda: torch.clamp(ids, max=self.vocab_size - 1, out=clamped))
+        self._decoder.forward(clamped, batch)
 
     def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
         self.extend(ids, batch)
@@ -55,7 +60,13 @@ class DraftModel:
 
 
 class MtpDrafter:
-    """Token `i` goes in with the hidden state of token `i - 1`: the target's, or else its own."""
+    """A drafter that is the target's multi-token prediction (MTP) head.
+
+    Its input for token `i` includes the final hidden state of token `i - 1`. That state is the
+    target's if the target has computed the token, and otherwise the head's own.
+
+    `sizes` is (max_batch_tokens, max_model_len).
+    """
 
     def __init__(
         self,
@@ -66,60 +77,78 @@ class MtpDrafter:
         sizes: tuple[int, int],
         mesh: Mesh | None,
     ) -> None:
-        ops: Ops = target.ops
-        spec, size = rank_spec(mtp.spec, cache.rank_info), mtp.spec.hidden_size
-        weights = Weights(checkpoint_reader(*predictor_tensors(source)), ops)
-        space = Workspace(ops, weights, mesh, size, *sizes)
-        self._target, self._states, self.vocab_size = (
-            target,
-            cache.layer(0)[HIDDEN],
-            spec.vocab_size,
+        ops = target.ops
+        spec = rank_spec(mtp.spec, cache.rank_info)
+        hidden_size = spec.hidden_size
+        catalogue, checkpoint = read_mtp_checkpoint(source)
+        weights = WeightLoader(checkpoint_reader(catalogue, checkpoint), ops)
+        max_batch_tokens, max_model_len = sizes
+        workspace = Workspace(
+            ops=ops,
+            weights=weights,
+            mesh=mesh,
+            hidden_size=hidden_size,
+            max_batch_tokens=max_batch_tokens,
+            max_model_len=max_model_len,
         )
-        if target.previous_stage:
-            self._embedding = Weights(file_reader(source.folder), ops).linear(spec.embedding)
+        self.vocab_size = spec.vocab_size
+        self._target = target
+        self._hidden_cache = cache.layer(0)[HIDDEN]
+
+        if target.previous_stage:  # the target's embedding is on another rank
+            self._embedding = WeightLoader(folder_reader(source.folder), ops).linear(spec.embedding)
         else:
             self._embedding = target.embedding
         (layer,) = spec.layers
-        self._mixer = BranchModule(layer.mixer, space, cache.layer(0))
-        self._feed_forward = BranchModule(layer.feed_forward, space, {})
-        self._join = weights.linear(mtp.join)
-        norms = mtp.embedding_norm, mtp.hidden_norm, spec.norm
-        self._embedding_norm, self._hidden_norm, self._norm = (RmsNorm(n, space) for n in norms)
-        self._hidden = space.buffer("hidden", size, dtype=torch.float32)
-        self._final, self._chosen = space.buffer("final", size), space.buffer("chosen", size)
-        self._joined = space.buffer("joined", 2 * size)
-        self._halves = space.split(self._joined, size, size)
+        self._mixer = BranchModule(layer.mixer, workspace, cache.layer(0))
+        self._feed_forward = BranchModule(layer.feed_forward, workspace, cache={})
+        self._fc = weights.linear(mtp.fc)
+        self._embedding_norm = RmsNorm(mtp.embedding_norm, workspace)
+        self._hidden_norm = RmsNorm(mtp.hidden_norm, workspace)
+        self._final_norm = RmsNorm(spec.norm, workspace)
+
+        self._hidden = workspace.buffer("hidden", hidden_size, dtype=torch.float32)
+        self._final_hidden = workspace.buffer("final hidden", hidden_size)
+        self._selected = workspace.buffer("selected", hidden_size)
+        self._fc_input = workspace.buffer("fc input", 2 * hidden_size)
+        self._embedding_half, self._hidden_half = workspace.split(
+            self._fc_input, hidden_size, hidden_size
+        )
 
     def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
         step = ForwardPass(self._target.ops, batch)
-        self._target.norm(step[self._final], step[self._target.hidden])
-        step.ops.store(self._states, step[self._final][:, None], batch)
-        self._mix(step, ids)
+        final_hidden = step[self._final_hidden]
+        self._target.norm(final_hidden, step[self._target.hidden])
+        step.ops.store(self._hidden_cache, final_hidden[:, None], batch)
+        self._run_through_mixer(step, ids)
 
     def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
-        step, chosen = ForwardPass(self._target.ops, batch), self._chosen[: len(index)]
-        hidden, final = step[self._hidden], step[self._final]
-        self._mix(step, ids)
+        step = ForwardPass(self._target.ops, batch)
+        hidden = step[self._hidden]
+        final_hidden = step[self._final_hidden]
+        selected = self._selected[: len(index)]
+        self._run_through_mixer(step, ids)
         self._feed_forward(step, hidden, hidden, add=True)
-        self._norm(final, hidden)
-        step.ops.store(self._states, final[:, None], batch)
-        step.ops.index_select(chosen, final, index)
-        self._target.vocabulary.matmul(logits, chosen, self._target.head)
+        self._final_norm(final_hidden, hidden)
+        step.ops.store(self._hidden_cache, final_hidden[:, None], batch)
+        step.ops.index_select(selected, final_hidden, index)
+        self._target.vocab_ops.matmul(logits, selected, self._target.head)
 
-    def _mix(self, step: ForwardPass, ids: Tensor) -> None:
-        hidden, (embedded, earlier) = step[self._hidden], (step[half] for half in self._halves)
-        self._target.vocabulary.embed(hidden, self._embedding, ids, 1.0)
-        self._embedding_norm(embedded, hidden)
-        step.ops.eager(lambda: self._read_earlier(hidden, step.batch))
-        self._hidden_norm(earlier, hidden)
-        step.ops.matmul(hidden, step[self._joined], self._join)
+    def _run_through_mixer(self, step: ForwardPass, ids: Tensor) -> None:
+        """Run the head as far as its attention, which is enough to write its keys and values."""
+        hidden = step[self._hidden]
+        self._target.vocab_ops.embed(hidden, self._embedding, ids, scale=1.0)
+        self._embedding_norm(step[self._embedding_half], hidden)
+        step.ops.eager(lambda: self._read_previous_hidden(hidden, step.batch))
+        self._hidden_norm(step[self._hidden_half], hidden)
+        step.ops.matmul(hidden, step[self._fc_input], self._fc)
         self._mixer(step, hidden, hidden, add=True)
 
-    def _read_earlier(self, out: Tensor, batch: ForwardBatch) -> None:
-        """The first token has none before it, and gets zeros."""
-        data, table = self._states.data, self._states.block_table
+    def _read_previous_hidden(self, out: Tensor, batch: ForwardBatch) -> None:
+        """Read the cached hidden state of each token's predecessor, or zeros at position 0."""
+        cache = self._hidden_cache
+        rows_per_page = cache.data.shape[2]
         rows = (batch.positions - 1).clamp(min=0)
-        out.copy_(
-            data[table[batch.token_req_slots, rows // data.shape[2]], 0, rows % data.shape[2]]
-        )
+        pages = cache.block_table[batch.token_req_slots, rows // rows_per_page]
+        out.copy_(cache.data[pages, 0, rows % rows_per_page])
         out.masked_fill_((batch.positions == 0)[:, None], 0)

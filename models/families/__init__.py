@@ -1,4 +1,7 @@
-"""Config readers. They import neither torch nor Ray."""
+"""One reader for each model family, which turns a config into a ModelSpec.
+
+Nothing here imports torch or Ray.
+"""
 
 from __future__ import annotations
 
@@ -28,5 +31,5 @@ READERS: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
     "llama4_text": llama4.read,
 }
 
-# Multimodal models, of which the text model is served.
+# Multimodal model types. Only the text model inside is served.
 WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "glm5_next", "llama4")

@@ -1,4 +1,4 @@
-"""DeepSeek-V3. Kimi and GLM borrow its latent attention and its routing."""
+"""DeepSeek-V3. Kimi and GLM reuse its latent attention (MLA) and its MoE block."""
 
 from __future__ import annotations
 
@@ -10,92 +10,107 @@ from ..spec.blocks import Experts, LatentAttention, Rope
 from ..spec.model import LayerSpec, ModelSpec
 from ..spec.weight_map import Linear, WeightSlice
 from . import common, experts
-from .common import FULL, Config, count
+from .common import FULL, Config, get_float, get_int
 
-# Of the norms inside latent attention. DeepSeek and Kimi do not take it from the config.
-INNER_EPSILON = 1e-6
+# The epsilon of the norms inside MLA, which DeepSeek and Kimi do not take from the config.
+MLA_NORM_EPSILON = 1e-6
 
 
-def read(config: Config, tensors: Container[str]) -> ModelSpec:
-    rope = common.rope(config, count(config, "qk_rope_head_dim"))
+def read(config: Config, tensor_names: Container[str]) -> ModelSpec:
+    rope = common.read_rope(config, get_int(config, "qk_rope_head_dim"))
     rope = replace(rope, interleaved=bool(config["rope_interleave"]))
-    weight = config["rope_parameters"].get("mscale_all_dim") or 0
-    sharpening = common.yarn_magnitude(rope.factor, weight) ** 2
+    mscale_all_dim = config["rope_parameters"].get("mscale_all_dim") or 0
+    yarn_scale = common.yarn_mscale(rope.factor, mscale_all_dim) ** 2
 
-    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
-        mixer = latent_attention(config, f"{at}.self_attn", rope, INNER_EPSILON)
-        mixer = replace(mixer, scale=mixer.scale * sharpening)
+    def read_layer(index: int, prefix: str, layer_type: str) -> LayerSpec:
+        mixer = read_mla(config, f"{prefix}.self_attn", rope=rope, epsilon=MLA_NORM_EPSILON)
+        mixer = replace(mixer, scale=mixer.scale * yarn_scale)
         if index < (config["first_k_dense_replace"] or 0):
-            mlp = common.mlp(config, f"{at}.mlp", count(config, "intermediate_size"))
+            mlp = common.read_mlp(config, f"{prefix}.mlp", get_int(config, "intermediate_size"))
         else:
-            mlp = routed(config, f"{at}.mlp", tensors)
-        return common.layer(config, at, mixer, mlp)
+            mlp = read_moe(config, f"{prefix}.mlp", tensor_names)
+        return common.pre_norm_layer(config, prefix, mixer, mlp)
 
-    return common.model(config, common.layer_kinds(config, FULL), read_layer)
+    return common.read_model(config, common.get_layer_types(config, FULL), read_layer)
 
 
-def latent_attention(config: Config, at: str, rope: Rope | None, epsilon: float) -> LatentAttention:
-    hidden, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
-    common.require(config, "num_key_value_heads", heads)
-    key_size, value_size = count(config, "qk_nope_head_dim"), count(config, "v_head_dim")
-    size, bias = count(config, "kv_lora_rank"), config["attention_bias"]
-    extra = config["qk_rope_head_dim"] and count(config, "qk_rope_head_dim")
-    inner = {**config, "rms_norm_eps": epsilon}
+def read_mla(config: Config, prefix: str, rope: Rope | None, epsilon: float) -> LatentAttention:
+    hidden_size = get_int(config, "hidden_size")
+    num_heads = get_int(config, "num_attention_heads")
+    common.require(config, "num_key_value_heads", num_heads)
+    nope_size = get_int(config, "qk_nope_head_dim")
+    value_size = get_int(config, "v_head_dim")
+    latent_size = get_int(config, "kv_lora_rank")
+    rope_size = config["qk_rope_head_dim"]
+    if rope_size:  # GLM has none
+        rope_size = get_int(config, "qk_rope_head_dim")
+    query_size = nope_size + rope_size
+    bias = config["attention_bias"]
+    norm_config = {**config, "rms_norm_eps": epsilon}
 
-    rank = 0 if config["q_lora_rank"] is None else count(config, "q_lora_rank")
-    if rank:
-        first = Linear.named(f"{at}.q_a_proj", rank, hidden, bias)
-        expand = Linear.named(f"{at}.q_b_proj", heads * (key_size + extra), rank)
-        queries = common.norm(inner, f"{at}.q_a_layernorm", rank), expand
+    q_lora_rank = 0 if config["q_lora_rank"] is None else get_int(config, "q_lora_rank")
+    if q_lora_rank:
+        q_proj = Linear.named(f"{prefix}.q_a_proj", q_lora_rank, hidden_size, bias)
+        q_expand = (
+            common.read_norm(norm_config, f"{prefix}.q_a_layernorm", q_lora_rank),
+            Linear.named(f"{prefix}.q_b_proj", num_heads * query_size, q_lora_rank),
+        )
     else:
-        first, queries = Linear.named(f"{at}.q_proj", heads * (key_size + extra), hidden), None
-    both = Linear.named(f"{at}.kv_b_proj", heads * (key_size + value_size), size)
-    keys, values = both.regroup(heads, key_size, value_size)
+        q_proj = Linear.named(f"{prefix}.q_proj", num_heads * query_size, hidden_size)
+        q_expand = None
+    row_size = latent_size + rope_size
+    kv_a_proj = Linear.named(f"{prefix}.kv_a_proj_with_mqa", row_size, hidden_size, bias)
+    kv_size = num_heads * (nope_size + value_size)
+    kv_b_proj = Linear.named(f"{prefix}.kv_b_proj", kv_size, latent_size)
+    k_proj, v_proj = kv_b_proj.deinterleave(num_heads, nope_size, value_size)
     return LatentAttention(
-        heads=heads,
-        key_size=key_size,
+        num_heads=num_heads,
+        nope_size=nope_size,
         value_size=value_size,
-        latent_size=size,
-        extra_size=extra,
-        scale=(key_size + extra) ** -0.5,
-        project=first + Linear.named(f"{at}.kv_a_proj_with_mqa", size + extra, hidden, bias),
-        query_rank=rank,
-        queries=queries,
-        latent_norm=common.norm(inner, f"{at}.kv_a_layernorm", size),
-        to_latent=tuple(Linear.of(part.transpose()) for part in keys.parts),
-        from_latent=tuple(Linear.of(part) for part in values.parts),
-        out=Linear.named(f"{at}.o_proj", hidden, heads * value_size, bias),
+        latent_size=latent_size,
+        rope_size=rope_size,
+        scale=query_size**-0.5,
+        in_proj=q_proj + kv_a_proj,
+        q_lora_rank=q_lora_rank,
+        q_expand=q_expand,
+        latent_norm=common.read_norm(norm_config, f"{prefix}.kv_a_layernorm", latent_size),
+        to_latent=tuple(Linear.of(head.transpose()) for head in k_proj.parts),
+        from_latent=tuple(Linear.of(head) for head in v_proj.parts),
+        out_proj=Linear.named(f"{prefix}.o_proj", hidden_size, num_heads * value_size, bias),
         rope=rope,
     )
 
 
-def routed(
+def read_moe(
     config: Config,
-    at: str,
-    tensors: Container[str],
+    prefix: str,
+    tensor_names: Container[str],
     names: tuple[str, str, str] = common.MLP_NAMES,
 ) -> Experts:
     common.require(config, "scoring_func", "sigmoid")
     common.require(config, "topk_method", "noaux_tc")
     common.require(config, "moe_layer_freq", 1)
-    common.require_multiple(config, "num_local_experts", "n_group")
-    total, groups, kept = experts.number_of(config), config["n_group"], count(config, "topk_group")
+    common.require_multiple(config, "num_local_experts", of="n_group")
+    num_experts = experts.get_num_experts(config)
+    num_groups = config["n_group"]
+    topk_groups = get_int(config, "topk_group")
     router = replace(
-        experts.router(config, f"{at}.gate"),
+        experts.read_router(config, f"{prefix}.gate"),
         score="sigmoid",
-        normalise=bool(config["norm_topk_prob"]),
-        bias=WeightSlice.whole(f"{at}.gate.e_score_correction_bias", total),
-        groups=groups,
-        kept_groups=kept,
-        scale=common.number(config, "routed_scaling_factor"),
+        renormalise=bool(config["norm_topk_prob"]),
+        bias=WeightSlice.whole(f"{prefix}.gate.e_score_correction_bias", num_experts),
+        num_groups=num_groups,
+        topk_groups=topk_groups,
+        scale=get_float(config, "routed_scaling_factor"),
     )
-    if kept > groups or 2 * groups > total or router.chosen > total // groups * kept:
+    group_size = num_experts // num_groups  # a group is scored by its two best experts
+    if topk_groups > num_groups or group_size < 2 or router.top_k > group_size * topk_groups:
         raise ConfigError(
-            f"topk_group: cannot choose {router.chosen} of {total} experts "
-            f"from {kept} of {groups} groups"
+            f"topk_group: cannot choose {router.top_k} of {num_experts} experts "
+            f"from {topk_groups} of {num_groups} groups"
         )
-    members = experts.separate_or_stacked(config, f"{at}.experts", tensors, names)
+    routed = experts.read_separate_or_fused(config, f"{prefix}.experts", tensor_names, names)
     if not config["n_shared_experts"]:
-        return Experts(router, members)
-    width = members[0].width * count(config, "n_shared_experts")
-    return Experts(router, members, common.mlp(config, f"{at}.shared_experts", width))
+        return Experts(router, routed)
+    shared_size = routed[0].intermediate_size * get_int(config, "n_shared_experts")
+    return Experts(router, routed, common.read_mlp(config, f"{prefix}.shared_experts", shared_size))

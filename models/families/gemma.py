@@ -1,4 +1,4 @@
-"""Gemma 3: sliding and full layers with a RoPE each, and norms on both sides of every block."""
+"""Gemma 3: sliding and full layers with separate RoPEs, and norms on both sides of every block."""
 
 from __future__ import annotations
 
@@ -6,24 +6,32 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ..spec.model import Branch, LayerSpec, ModelSpec
+from ..spec.weight_map import Norm
 from . import common
-from .common import FULL, SLIDING, Config, count
+from .common import FULL, SLIDING, Config, get_float, get_int
 
 
-def read(config: Config, tensors: Container[str]) -> ModelSpec:
-    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
-        window = count(config, "sliding_window") if kind == SLIDING else 0
-        rope = common.rope(config, common.head_size(config), kind)
-        name, bias = f"{at}.self_attn", config["attention_bias"]
-        mixer = common.attention(config, name, rope, bias, bias, window)
-        mixer = common.with_head_norms(config, name, mixer, offset=1)
-        mixer = replace(mixer, scale=common.number(config, "query_pre_attn_scalar") ** -0.5)
-        mlp = common.mlp(config, f"{at}.mlp", count(config, "intermediate_size"))
-        norms = [
-            common.norm(config, f"{at}.{place}_layernorm", offset=1)
-            for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        ]
-        return LayerSpec(Branch(norms[0], mixer, norms[1]), Branch(norms[2], mlp, norms[3]))
+def read(config: Config, tensor_names: Container[str]) -> ModelSpec:
+    def read_layer(index: int, prefix: str, layer_type: str) -> LayerSpec:
+        def norm(name: str) -> Norm:
+            return common.read_norm(config, f"{prefix}.{name}_layernorm", offset=1)
 
-    spec = common.model(config, common.layer_kinds(config, FULL, SLIDING), read_layer, offset=1)
+        mixer = common.read_attention(
+            config,
+            f"{prefix}.self_attn",
+            window=common.get_window(config, layer_type),
+            rope=common.read_rope(config, common.get_head_size(config), layer_type),
+            qkv_bias=config["attention_bias"],
+            out_bias=config["attention_bias"],
+        )
+        mixer = common.with_qk_norms(config, f"{prefix}.self_attn", mixer, offset=1)
+        mixer = replace(mixer, scale=get_float(config, "query_pre_attn_scalar") ** -0.5)
+        mlp = common.read_mlp(config, f"{prefix}.mlp", get_int(config, "intermediate_size"))
+        return LayerSpec(
+            mixer=Branch(norm("input"), mixer, norm("post_attention")),
+            feed_forward=Branch(norm("pre_feedforward"), mlp, norm("post_feedforward")),
+        )
+
+    layer_types = common.get_layer_types(config, FULL, SLIDING)
+    spec = common.read_model(config, layer_types, read_layer, norm_offset=1)
     return replace(spec, embedding_scale=spec.hidden_size**0.5)

@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: KDA, sparse latent attention, and several residual streams."""
+"""GLM-5.3-Flash: KDA, sparse MLA, and hyper-connections between several residual streams."""
 
 from __future__ import annotations
 
@@ -10,80 +10,98 @@ from ..spec.blocks import Clamp, Experts, Indexer, Mlp
 from ..spec.model import HyperConnection, LayerSpec, ModelSpec
 from ..spec.weight_map import Linear, Norm, WeightSlice
 from . import common, deepseek, kimi
-from .common import LINEAR, Config, count, number, stored_as
+from .common import LINEAR, Config, get_float, get_int, pick_name
 
 
-def read(config: Config, tensors: Container[str]) -> ModelSpec:
+def read(config: Config, tensor_names: Container[str]) -> ModelSpec:
     for key in ("mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"):
         common.require(config, key, True)
     floor = config["linear_lower_bound"]
     if floor is not None and floor >= 0:
         raise ConfigError(f"linear_lower_bound: expected a negative number, got {floor}")
-    mlp_kinds = common.layer_kinds(config, "sparse", "dense", key="mlp_layer_types")
-    indexers = common.layer_kinds(config, "full", "shared", key="indexer_types")
+    mlp_types = common.get_layer_types(config, "sparse", "dense", key="mlp_layer_types")
+    indexer_types = common.get_layer_types(config, "full", "shared", key="indexer_types")
 
-    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
-        name = f"{at}.self_attn"
-        if kind == LINEAR:
-            mixer = kimi.kda(
-                config, name, tensors, (count(config, "linear_num_heads"),), floor or 0
+    def read_layer(index: int, prefix: str, layer_type: str) -> LayerSpec:
+        mixer_prefix = f"{prefix}.self_attn"
+        if layer_type == LINEAR:
+            shape = (get_int(config, "linear_num_heads"),)
+            mixer = kimi.read_kda(
+                config, mixer_prefix, tensor_names, a_log_shape=shape, decay_floor=floor or 0
             )
-        elif indexers[index] == "full":
-            mixer = deepseek.latent_attention(config, name, None, number(config, "rms_norm_eps"))
-            mixer = replace(mixer, indexer=_indexer(config, f"{name}.indexer"))
+        elif indexer_types[index] == "full":
+            epsilon = get_float(config, "rms_norm_eps")
+            mixer = deepseek.read_mla(config, mixer_prefix, rope=None, epsilon=epsilon)
+            mixer = replace(mixer, indexer=_read_indexer(config, f"{mixer_prefix}.indexer"))
         else:
             raise ConfigError(f"indexer_types: 'shared', in layer {index}, is not supported")
-        layer = common.layer(
-            config, at, mixer, _mlp(config, f"{at}.mlp", mlp_kinds[index], tensors)
-        )
+        mlp = _read_feed_forward(config, f"{prefix}.mlp", mlp_types[index], tensor_names)
+        layer = common.pre_norm_layer(config, prefix, mixer, mlp)
+        mixer_connection = _read_hyper_connection(config, prefix, "attn", tensor_names)
+        mlp_connection = _read_hyper_connection(config, prefix, "ffn", tensor_names)
         return LayerSpec(
-            replace(layer.mixer, connection=_connection(config, at, "attn", tensors)),
-            replace(layer.feed_forward, connection=_connection(config, at, "ffn", tensors)),
+            mixer=replace(layer.mixer, connection=mixer_connection),
+            feed_forward=replace(layer.feed_forward, connection=mlp_connection),
         )
 
-    spec = common.model(config, common.layer_kinds(config, "indexed_attention", LINEAR), read_layer)
-    return replace(spec, streams=count(config, "hc_mult"))
+    layer_types = common.get_layer_types(config, "indexed_attention", LINEAR)
+    spec = common.read_model(config, layer_types, read_layer)
+    return replace(spec, num_streams=get_int(config, "hc_mult"))
 
 
-def _indexer(config: Config, at: str) -> Indexer:
-    heads, size = count(config, "index_n_heads"), count(config, "index_head_dim")
-    hidden, pool_size = count(config, "hidden_size"), count(config, "index_kpool")
-    gate = Linear.of(WeightSlice.whole(f"{at}.index_kpool_compress_gate", size, hidden))
-    weights = Linear.named(f"{at}.weights_proj", heads, hidden)
-    gain, bias = (WeightSlice.whole(f"{at}.k_norm.{name}", size) for name in ("weight", "bias"))
+def _read_indexer(config: Config, prefix: str) -> Indexer:
+    num_heads = get_int(config, "index_n_heads")
+    head_size = get_int(config, "index_head_dim")
+    hidden_size = get_int(config, "hidden_size")
+    pool_size = get_int(config, "index_kpool")
+    k_proj = Linear.named(f"{prefix}.wk", head_size, hidden_size)
+    gate = WeightSlice.whole(f"{prefix}.index_kpool_compress_gate", head_size, hidden_size)
+    weights_proj = Linear.named(f"{prefix}.weights_proj", num_heads, hidden_size)
     # The model also scales the scores by two positive constants, which cannot change a ranking.
     return Indexer(
-        heads,
-        size,
-        pool_size,
-        pools=count(config, "index_topk") // pool_size,
-        project=Linear.named(f"{at}.wk", size, hidden) + gate + weights,
-        queries=Linear.named(f"{at}.wq_b", heads * size, count(config, "q_lora_rank")),
-        key_norm=(gain, bias),
+        num_heads=num_heads,
+        head_size=head_size,
+        pool_size=pool_size,
+        topk_pools=get_int(config, "index_topk") // pool_size,
+        in_proj=k_proj + Linear.of(gate) + weights_proj,
+        q_proj=Linear.named(
+            f"{prefix}.wq_b", num_heads * head_size, get_int(config, "q_lora_rank")
+        ),
+        key_norm=(
+            WeightSlice.whole(f"{prefix}.k_norm.weight", head_size),
+            WeightSlice.whole(f"{prefix}.k_norm.bias", head_size),
+        ),
         epsilon=1e-6,
-        offsets=WeightSlice.whole(f"{at}.index_kpool_compress_ape", pool_size, size),
+        offsets=WeightSlice.whole(f"{prefix}.index_kpool_compress_ape", pool_size, head_size),
     )
 
 
-def _mlp(config: Config, at: str, kind: str, tensors: Container[str]) -> Mlp | Experts:
-    clamp = Clamp(number(config, "swiglu_limit"))
-    if kind == "dense":
-        return replace(common.mlp(config, at, count(config, "intermediate_size")), clamp=clamp)
+def _read_feed_forward(
+    config: Config, prefix: str, mlp_type: str, tensor_names: Container[str]
+) -> Mlp | Experts:
+    clamp = Clamp(limit=get_float(config, "swiglu_limit"))
+    if mlp_type == "dense":
+        mlp = common.read_mlp(config, prefix, get_int(config, "intermediate_size"))
+        return replace(mlp, clamp=clamp)
     common.require(config, "hidden_act", "silu", "swish")
-    block = deepseek.routed(config, at, tensors)
-    members = tuple(replace(expert, clamp=clamp) for expert in block.experts)
-    return Experts(block.router, members, block.shared and replace(block.shared, clamp=clamp))
+    block = deepseek.read_moe(config, prefix, tensor_names)
+    routed = tuple(replace(expert, clamp=clamp) for expert in block.experts)
+    shared = replace(block.shared, clamp=clamp) if block.shared else None
+    return Experts(block.router, routed, shared)
 
 
-def _connection(config: Config, at: str, branch: str, tensors: Container[str]) -> HyperConnection:
-    streams = count(config, "hc_mult")
-    inputs, outputs = streams * count(config, "hidden_size"), (2 + streams) * streams
-    prefix = stored_as(tensors, f"{at}.hc_{branch}_", f"{at}.{branch}_hc.", "fn")
+def _read_hyper_connection(
+    config: Config, prefix: str, branch: str, tensor_names: Container[str]
+) -> HyperConnection:
+    num_streams = get_int(config, "hc_mult")
+    in_features = num_streams * get_int(config, "hidden_size")
+    num_logits = (2 + num_streams) * num_streams
+    stem = pick_name(tensor_names, f"{prefix}.hc_{branch}_", f"{prefix}.{branch}_hc.", "fn")
     return HyperConnection(
-        Norm(inputs, number(config, "rms_norm_eps")),
-        Linear.of(WeightSlice.whole(f"{prefix}fn", outputs, inputs)),
-        WeightSlice.whole(f"{prefix}scale", 3),
-        WeightSlice.whole(f"{prefix}base", outputs),
-        count(config, "hc_sinkhorn_iters"),
-        number(config, "hc_eps"),
+        norm=Norm(in_features, get_float(config, "rms_norm_eps")),
+        logits=Linear.of(WeightSlice.whole(f"{stem}fn", num_logits, in_features)),
+        scales=WeightSlice.whole(f"{stem}scale", 3),
+        bias=WeightSlice.whole(f"{stem}base", num_logits),
+        sinkhorn_iterations=get_int(config, "hc_sinkhorn_iters"),
+        epsilon=get_float(config, "hc_eps"),
     )

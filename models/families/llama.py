@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it only in windows, biases, head norms and experts."""
+"""Llama, and the families that differ from it only in windows, biases, QK norms and experts."""
 
 from __future__ import annotations
 
@@ -6,32 +6,38 @@ from collections.abc import Container
 
 from ..spec.model import LayerSpec, ModelSpec
 from . import common, experts
-from .common import FULL, SLIDING, Config, count
+from .common import FULL, SLIDING, Config, get_int
 
 
-def read(config: Config, tensors: Container[str]) -> ModelSpec:
+def read(config: Config, tensor_names: Container[str]) -> ModelSpec:
     family = config["model_type"]
     if family == "llama":
         common.require(config, "sliding_window")
-        kinds = common.layer_kinds(config, FULL)
+        layer_types = common.get_layer_types(config, FULL)
     elif family in ("mistral", "qwen3_moe"):
-        kinds = common.layer_kinds(config, FULL if config["sliding_window"] is None else SLIDING)
+        only_type = FULL if config["sliding_window"] is None else SLIDING
+        layer_types = common.get_layer_types(config, only_type)
     else:
-        kinds = common.layer_kinds(config, FULL, SLIDING)
-    bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
-    mlp_bias = family == "llama" and config["mlp_bias"]
+        layer_types = common.get_layer_types(config, FULL, SLIDING)
+    bias = config["attention_bias"] if family in ("llama", "qwen3", "qwen3_moe") else False
+    mlp_bias = config["mlp_bias"] if family == "llama" else False
 
-    def read_layer(index: int, at: str, kind: str) -> LayerSpec:
-        window = count(config, "sliding_window") if kind == SLIDING else 0
-        rope = common.rope(config, common.head_size(config))
-        name = f"{at}.self_attn"
-        mixer = common.attention(config, name, rope, bias or family == "qwen2", bias, window)
+    def read_layer(index: int, prefix: str, layer_type: str) -> LayerSpec:
+        mixer = common.read_attention(
+            config,
+            f"{prefix}.self_attn",
+            window=common.get_window(config, layer_type),
+            rope=common.read_rope(config, common.get_head_size(config)),
+            qkv_bias=bias or family == "qwen2",
+            out_bias=bias,
+        )
         if family.startswith("qwen3"):
-            mixer = common.with_head_norms(config, name, mixer)
-        if family == "qwen3_moe" and experts.qwen_is_sparse(config, index):
-            mlp = experts.qwen(config, f"{at}.mlp", tensors)
+            mixer = common.with_qk_norms(config, f"{prefix}.self_attn", mixer)
+        if family == "qwen3_moe" and experts.is_qwen_moe_layer(config, index):
+            mlp = experts.read_qwen_moe(config, f"{prefix}.mlp", tensor_names)
         else:
-            mlp = common.mlp(config, f"{at}.mlp", count(config, "intermediate_size"), mlp_bias)
-        return common.layer(config, at, mixer, mlp)
+            intermediate_size = get_int(config, "intermediate_size")
+            mlp = common.read_mlp(config, f"{prefix}.mlp", intermediate_size, mlp_bias)
+        return common.pre_norm_layer(config, prefix, mixer, mlp)
 
-    return common.model(config, kinds, read_layer)
+    return common.read_model(config, layer_types, read_layer)

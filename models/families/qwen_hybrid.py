@@ -10,10 +10,10 @@ from ..spec.blocks import Attention, Experts, GatedDelta, Mlp, Recurrence, State
 from ..spec.model import LayerSpec, ModelSpec
 from ..spec.weight_map import Linear, WeightSlice
 from . import common, experts
-from .common import FULL, LINEAR, Config, count
+from .common import FULL, LINEAR, Config, get_int
 
 
-def read(config: Config, tensors: Container[str]) -> ModelSpec:
+def read(config: Config, tensor_names: Container[str]) -> ModelSpec:
     common.require(config, "attn_output_gate", True)
     common.require(config, "output_gate_type", "silu", "swish")
     common.require(config, "hidden_act", "silu", "swish")
@@ -22,71 +22,92 @@ def read(config: Config, tensors: Container[str]) -> ModelSpec:
         common.require(config, "decoder_sparse_step", 1)
         common.require(config, "norm_topk_prob", True)
 
-    kinds = common.layer_kinds(config, FULL, LINEAR)
-    return common.model(config, kinds, partial(layer, config, tensors=tensors), offset=1)
+    layer_types = common.get_layer_types(config, FULL, LINEAR)
+    layer_reader = partial(read_layer, config, tensor_names=tensor_names)
+    return common.read_model(config, layer_types, layer_reader, norm_offset=1)
 
 
-def layer(config: Config, index: int, at: str, kind: str, tensors: Container[str]) -> LayerSpec:
-    if kind == LINEAR:
-        mixer = _gated_delta(config, f"{at}.linear_attn")
+def read_layer(
+    config: Config, index: int, prefix: str, layer_type: str, tensor_names: Container[str]
+) -> LayerSpec:
+    if layer_type == LINEAR:
+        mixer = _read_gated_delta(config, f"{prefix}.linear_attn")
     else:
-        mixer = _gated_attention(config, f"{at}.self_attn")
-    return common.layer(config, at, mixer, _mlp(config, index, f"{at}.mlp", tensors), offset=1)
+        mixer = _read_gated_attention(config, f"{prefix}.self_attn")
+    mlp = _read_feed_forward(config, index, f"{prefix}.mlp", tensor_names)
+    return common.pre_norm_layer(config, prefix, mixer, mlp, norm_offset=1)
 
 
-def _gated_attention(config: Config, at: str) -> Attention:
-    size, bias = common.head_size(config), config["attention_bias"]
-    block = common.attention(config, at, common.rope(config, size, partial=True), bias, bias)
-    both = Linear.named(f"{at}.q_proj", 2 * block.heads * size, config["hidden_size"], bias)
-    queries, gates = both.regroup(block.heads, size, size)
-    keys_and_values = Linear(block.qkv.parts[1:], block.qkv.biases[1:])
-    block = replace(block, qkv=queries + keys_and_values + gates, gated=True)
-    return common.with_head_norms(config, at, block, offset=1)
+def _read_gated_attention(config: Config, prefix: str) -> Attention:
+    head_size = common.get_head_size(config)
+    bias = config["attention_bias"]
+    rope = common.read_rope(config, head_size, allow_partial=True)
+    block = common.read_attention(config, prefix, rope=rope, qkv_bias=bias, out_bias=bias)
+    # The checkpoint's q_proj outputs each head's query followed by its gate.
+    num_outputs = 2 * block.num_heads * head_size
+    q_and_gate = Linear.named(f"{prefix}.q_proj", num_outputs, config["hidden_size"], bias)
+    q_proj, gate_proj = q_and_gate.deinterleave(block.num_heads, head_size, head_size)
+    kv_proj = Linear(block.qkv_proj.parts[1:], block.qkv_proj.biases[1:])
+    block = replace(block, qkv_proj=q_proj + kv_proj + gate_proj, gated=True)
+    return common.with_qk_norms(config, prefix, block, offset=1)
 
 
-def _gated_delta(config: Config, at: str) -> GatedDelta:
-    common.require_multiple(config, "linear_num_value_heads", "linear_num_key_heads")
-    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-    key_size, size = count(config, "linear_key_head_dim"), count(config, "linear_value_head_dim")
-    state = StateShape(
-        key_heads, heads, key_size, size, common.taps(config, "linear_conv_kernel_dim")
+def _read_gated_delta(config: Config, prefix: str) -> GatedDelta:
+    common.require_multiple(config, "linear_num_value_heads", of="linear_num_key_heads")
+    shape = StateShape(
+        num_key_heads=config["linear_num_key_heads"],
+        num_heads=config["linear_num_value_heads"],
+        key_size=get_int(config, "linear_key_head_dim"),
+        value_size=get_int(config, "linear_value_head_dim"),
+        conv_size=common.get_conv_size(config, "linear_conv_kernel_dim"),
     )
-    hidden, keys, values = count(config, "hidden_size"), key_heads * key_size, heads * size
+    hidden_size = get_int(config, "hidden_size")
+    key_dim = shape.num_key_heads * shape.key_size
+    value_dim = shape.num_heads * shape.value_size
+    conv_dim = 2 * key_dim + value_dim
 
-    def projection(name: str, outputs: int) -> Linear:
-        return Linear.named(f"{at}.in_proj_{name}", outputs, hidden)
+    def in_proj(name: str, out_features: int) -> Linear:
+        return Linear.named(f"{prefix}.in_proj_{name}", out_features, hidden_size)
 
-    if config["model_type"] == "qwen3_next":  # it keeps the rows of each key head together
-        sharing = heads // key_heads
-        pieces = key_size, key_size, sharing * size, sharing * size
-        q, k, v, gate = projection("qkvz", 2 * keys + 2 * values).regroup(key_heads, *pieces)
-        write, forget = projection("ba", 2 * heads).regroup(key_heads, sharing, sharing)
-    else:
-        q, k, v = projection("qkv", 2 * keys + values).regroup(1, keys, keys, values)
-        gate, write, forget = (
-            projection("z", values),
-            projection("b", heads),
-            projection("a", heads),
+    if config["model_type"] == "qwen3_next":  # stores all the rows of each key head together
+        group_heads = shape.num_heads // shape.num_key_heads
+        group_dim = group_heads * shape.value_size
+        q, k, v, gate = in_proj("qkvz", conv_dim + value_dim).deinterleave(
+            shape.num_key_heads, shape.key_size, shape.key_size, group_dim, group_dim
         )
-    taps = WeightSlice.whole(f"{at}.conv1d.weight", 2 * keys + values, 1, state.conv_size)
-    log_rate, bias = (WeightSlice.whole(f"{at}.{name}", heads) for name in ("A_log", "dt_bias"))
+        beta, forget = in_proj("ba", 2 * shape.num_heads).deinterleave(
+            shape.num_key_heads, group_heads, group_heads
+        )
+    else:
+        q, k, v = in_proj("qkv", conv_dim).deinterleave(1, key_dim, key_dim, value_dim)
+        gate = in_proj("z", value_dim)
+        beta = in_proj("b", shape.num_heads)
+        forget = in_proj("a", shape.num_heads)
+    conv_weight = WeightSlice.whole(f"{prefix}.conv1d.weight", conv_dim, 1, shape.conv_size)
     return GatedDelta(
-        Recurrence(state, taps.split(keys, keys, values), log_rate, bias),
-        q + k + v + gate,
-        write + forget,
-        common.norm(config, f"{at}.norm", size),
-        Linear.named(f"{at}.out_proj", hidden, values),
+        recurrence=Recurrence(
+            shape=shape,
+            conv_weights=conv_weight.split(key_dim, key_dim, value_dim),
+            a_log=WeightSlice.whole(f"{prefix}.A_log", shape.num_heads),
+            dt_bias=WeightSlice.whole(f"{prefix}.dt_bias", shape.num_heads),
+        ),
+        in_proj=q + k + v + gate,
+        control_proj=beta + forget,
+        norm=common.read_norm(config, f"{prefix}.norm", shape.value_size),
+        out_proj=Linear.named(f"{prefix}.out_proj", hidden_size, value_dim),
     )
 
 
-def _mlp(config: Config, index: int, at: str, tensors: Container[str]) -> Mlp | Experts:
+def _read_feed_forward(
+    config: Config, index: int, prefix: str, tensor_names: Container[str]
+) -> Mlp | Experts:
     family = config["model_type"]
-    dense = family == "qwen3_next" and not experts.qwen_is_sparse(config, index)
-    if dense or family == "qwen3_5_text":
-        return common.mlp(config, at, count(config, "intermediate_size"))
-    width = count(config, "shared_expert_intermediate_size")
+    is_dense_layer = family == "qwen3_next" and not experts.is_qwen_moe_layer(config, index)
+    if is_dense_layer or family == "qwen3_5_text":
+        return common.read_mlp(config, prefix, get_int(config, "intermediate_size"))
+    shared_size = get_int(config, "shared_expert_intermediate_size")
     return replace(
-        experts.qwen(config, at, tensors),
-        shared=common.mlp(config, f"{at}.shared_expert", width),
-        shared_gate=Linear.named(f"{at}.shared_expert_gate", 1, config["hidden_size"]),
+        experts.read_qwen_moe(config, prefix, tensor_names),
+        shared=common.read_mlp(config, f"{prefix}.shared_expert", shared_size),
+        shared_gate=Linear.named(f"{prefix}.shared_expert_gate", 1, config["hidden_size"]),
     )

@@ -1,1 +1,1 @@
-"""The layers that run on a rank."""
+"""The modules that run each kind of block on a rank, by calling ops."""

@@ -1,4 +1,4 @@
-"""The blocks that treat each token alone."""
+"""The feed-forward blocks: a dense MLP, and a mixture of experts."""
 
 from __future__ import annotations
 
@@ -12,80 +12,107 @@ from .workspace import ForwardPass, Workspace
 
 
 class MlpModule:
-    def __init__(self, spec: Mlp, space: Workspace) -> None:
+    """Runs an `Mlp` block."""
+
+    def __init__(self, spec: Mlp, workspace: Workspace) -> None:
+        size = spec.intermediate_size
         self.spec = spec
-        self.gate_up, self.down = (space.weights.linear(w) for w in (spec.gate_up, spec.down))
-        self.widened = space.buffer("widened", 2 * spec.width)
-        self.gates, self.ups = space.split(self.widened, spec.width, spec.width)
+        self.gate_up_proj = workspace.weights.linear(spec.gate_up_proj)
+        self.down_proj = workspace.weights.linear(spec.down_proj)
+        self.gate_up = workspace.buffer("gate and up", 2 * size)
+        self.gate, self.up = workspace.split(self.gate_up, size, size)
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, gates = step.ops, step[self.gates]
-        ops.matmul(step[self.widened], x, self.gate_up)
-        ops.act_and_mul(gates, gates, step[self.ups], self.spec.activation, *self.spec.clamp)
-        ops.matmul(out, gates, self.down, add)
+        ops = step.ops
+        gate = step[self.gate]
+        ops.matmul(step[self.gate_up], x, self.gate_up_proj)
+        ops.act_and_mul(gate, gate, step[self.up], self.spec.activation, *self.spec.clamp)
+        ops.matmul(out, gate, self.down_proj, add)
 
 
-class ExpertsModule:
-    def __init__(self, spec: Experts, space: Workspace) -> None:
-        self.expert, chosen = spec.experts[0], spec.router.chosen
-        self.route = _RouterModule(spec.router, space, len(spec.experts))
-        self.gate_up = space.weights.stack(expert.gate_up for expert in spec.experts)
-        self.down = space.weights.stack(expert.down for expert in spec.experts)
-        self.shared = spec.shared and MlpModule(spec.shared, space)
-        width, hidden = self.expert.width, space.hidden_size
+class MoeModule:
+    """Runs an `Experts` block."""
+
+    def __init__(self, spec: Experts, workspace: Workspace) -> None:
+        weights = workspace.weights
+        self.expert_spec = spec.experts[0]
+        self.router = _RouterModule(spec.router, workspace, num_experts=len(spec.experts))
+        self.gate_up_proj = weights.stack(expert.gate_up_proj for expert in spec.experts)
+        self.down_proj = weights.stack(expert.down_proj for expert in spec.experts)
+        self.shared = MlpModule(spec.shared, workspace) if spec.shared else None
         if self.shared and spec.shared_gate:
-            self.shared = _GatedModule(self.shared, spec.shared_gate, space)
-        self.widened = space.buffer("widened", chosen, 2 * width)
-        self.gates, self.ups = space.split(self.widened, width, width)
-        self.results = space.buffer("expert results", chosen, hidden)
-        self.ones = space.constant(1, chosen) if spec.scale_inputs else None
+            self.shared = _GatedSharedExpert(self.shared, spec.shared_gate, workspace)
+
+        top_k = spec.router.top_k
+        size = self.expert_spec.intermediate_size
+        self.gate_up = workspace.buffer("gate and up", top_k, 2 * size)
+        self.gate, self.up = workspace.split(self.gate_up, size, size)
+        self.expert_outputs = workspace.buffer("expert outputs", top_k, workspace.hidden_size)
+        # If the routing weights scale the experts' inputs, their outputs are summed with these.
+        self.unit_weights = workspace.constant(1, shape=(top_k,)) if spec.scale_inputs else None
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, results = step.ops, step[self.results]
-        choices, shares = self.route(step, x)
-        if self.ones is None:
-            inputs = x[:, None].expand_as(results)
+        ops = step.ops
+        expert_outputs = step[self.expert_outputs]
+        topk_ids, topk_weights = self.router(step, x)
+        if self.unit_weights is None:
+            expert_inputs = x[:, None].expand_as(expert_outputs)
+            output_weights = topk_weights
         else:
-            ops.weighted_sum(results, x[:, None], shares[..., None])
-            inputs, shares = results, step[self.ones]
-        ops.grouped_matmul(step[self.widened], inputs, self.gate_up, choices)
-        gates, ups = step[self.gates].flatten(0, 1), step[self.ups].flatten(0, 1)
-        ops.act_and_mul(gates, gates, ups, self.expert.activation, *self.expert.clamp)
-        ops.grouped_matmul(results, step[self.gates], self.down, choices)
-        ops.weighted_sum(out[:, None], results, shares[:, None], add)
+            expert_inputs = expert_outputs  # the buffer is free until the down projection
+            ops.weighted_sum(expert_inputs, x[:, None], topk_weights[..., None])
+            output_weights = step[self.unit_weights]
+        ops.grouped_matmul(step[self.gate_up], expert_inputs, self.gate_up_proj, topk_ids)
+        gate = step[self.gate].flatten(0, 1)
+        up = step[self.up].flatten(0, 1)
+        ops.act_and_mul(gate, gate, up, self.expert_spec.activation, *self.expert_spec.clamp)
+        ops.grouped_matmul(expert_outputs, step[self.gate], self.down_proj, topk_ids)
+        ops.weighted_sum(out[:, None], expert_outputs, output_weights[:, None], add)
         if self.shared:
             self.shared(step, out, x, add=True)
 
 
 class _RouterModule:
-    def __init__(self, spec: MoeRouter, space: Workspace, experts: int) -> None:
-        self.weight = space.weights.linear(spec.logits)
-        bias = space.weights.floats(spec.bias) if spec.bias else None
+    """Chooses each token's experts, and returns their ids and weights."""
+
+    def __init__(self, spec: MoeRouter, workspace: Workspace, num_experts: int) -> None:
+        self.weight = workspace.weights.linear(spec.logits)
         self.routing = RoutingArgs(
-            spec.score, bias, spec.groups, spec.kept_groups, spec.normalise, spec.scale
+            score=spec.score,
+            bias=workspace.weights.floats(spec.bias) if spec.bias else None,
+            num_groups=spec.num_groups,
+            topk_groups=spec.topk_groups,
+            renormalise=spec.renormalise,
+            scale=spec.scale,
         )
-        self.logits = space.buffer("router logits", experts, dtype=torch.float32)
-        self.choices = space.buffer("choices", spec.chosen, dtype=torch.int32)
-        self.shares = space.buffer("shares", spec.chosen, dtype=torch.float32)
+        self.logits = workspace.buffer("router logits", num_experts, dtype=torch.float32)
+        self.topk_ids = workspace.buffer("topk ids", spec.top_k, dtype=torch.int32)
+        self.topk_weights = workspace.buffer("topk weights", spec.top_k, dtype=torch.float32)
 
     def __call__(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits, choices, shares = step[self.logits], step[self.choices], step[self.shares]
+        logits = step[self.logits]
+        topk_ids = step[self.topk_ids]
+        topk_weights = step[self.topk_weights]
         step.ops.matmul(logits, x, self.weight)
-        step.ops.route(choices, shares, logits, self.routing)
-        return choices, shares
+        step.ops.route(topk_ids, topk_weights, logits, self.routing)
+        return topk_ids, topk_weights
 
 
-class _GatedModule:
-    """An MLP whose result is scaled by one sigmoid for each token."""
+class _GatedSharedExpert:
+    """A shared expert whose output is scaled by one sigmoid gate for each token."""
 
-    def __init__(self, mlp: MlpModule, gate: Linear, space: Workspace) -> None:
-        self.mlp, self.gate, self.one = mlp, space.weights.linear(gate), space.constant(1, 1)
-        self.share = space.buffer("shared share", 1, dtype=torch.float32)
-        self.result = space.buffer("shared result", space.hidden_size)
+    def __init__(self, mlp: MlpModule, gate_proj: Linear, workspace: Workspace) -> None:
+        self.mlp = mlp
+        self.gate_proj = workspace.weights.linear(gate_proj)
+        self.ones = workspace.constant(1, shape=(1,))
+        self.gate = workspace.buffer("shared gate", 1, dtype=torch.float32)
+        self.output = workspace.buffer("shared output", workspace.hidden_size)
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, share, result = step.ops, step[self.share], step[self.result]
-        ops.matmul(share, x, self.gate)
-        ops.act_and_mul(share, share, step[self.one], "sigmoid")
-        self.mlp(step, result, x, add=False)
-        ops.weighted_sum(out[:, None], result[:, None], share[:, None], add)
+        ops = step.ops
+        gate = step[self.gate]
+        output = step[self.output]
+        ops.matmul(gate, x, self.gate_proj)
+        ops.act_and_mul(gate, gate, step[self.ones], "sigmoid")
+        self.mlp(step, output, x, add=False)
+        ops.weighted_sum(out[:, None], output[:, None], gate[:, None], add)

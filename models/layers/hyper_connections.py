@@ -1,4 +1,4 @@
-"""Several residual streams, which every branch reads, mixes and adds to in its own proportions."""
+"""Hyper-connections: several residual streams, which each branch reads, mixes and adds to."""
 
 from __future__ import annotations
 
@@ -12,58 +12,73 @@ from ..spec.model import HyperConnection, ModelSpec
 from .workspace import ForwardPass, Module, RmsNorm, Workspace
 
 
-class Streams:
-    def __init__(self, spec: ModelSpec, space: Workspace) -> None:
-        count, width = spec.streams, spec.hidden_size
+class ResidualStreams:
+    """The residual streams of a model with hyper-connections, and the loop over its branches."""
+
+    def __init__(self, spec: ModelSpec, workspace: Workspace) -> None:
+        num_streams = spec.num_streams
         self.connections = [
-            _Connection(branch.connection, space, count)
+            _LoadedConnection(branch.connection, workspace, num_streams)
             for layer in spec.layers
             for branch in (layer.mixer, layer.feed_forward)
             if branch.connection
         ]
 
         def buffer(name: str, *shape: int) -> Tensor:
-            return space.buffer(f"streams {name}", *shape, dtype=torch.float32)
+            return workspace.buffer(f"streams {name}", *shape, dtype=torch.float32)
 
-        # A branch's result lies behind the streams that it read, so one mix makes the next ones.
-        self.sides = [buffer(side, count + 1, width) for side in ("even", "odd")]
-        self.between_layers = self.sides[0][:, :-1]  # since each layer has two branches
-        self.normed = buffer("normed", count * width)
-        self.logits = buffer("logits", (2 + count) * count)
-        self.read, self.carry = buffer("read", count), buffer("carry", count, count + 1)
-        self.copies, self.mean = space.constant(1, count, 1), space.constant(1 / count, 1, count)
+        # Branches alternate between two buffers. Each holds the streams and then the output of the
+        # branch that read them, so that a single weighted sum gives the next streams.
+        self.even = buffer("even", num_streams + 1, spec.hidden_size)
+        self.odd = buffer("odd", num_streams + 1, spec.hidden_size)
+        self.between_layers = self.even[
+            :, :-1
+        ]  # a layer has two branches, so it ends where it began
+        self.normed = buffer("normed", num_streams * spec.hidden_size)
+        self.logits = buffer("logits", (2 + num_streams) * num_streams)
+        self.read_weights = buffer("read", num_streams)
+        self.carry_weights = buffer("carry", num_streams, num_streams + 1)
+        self.copy_weights = workspace.constant(1, shape=(num_streams, 1))
+        self.mean_weights = workspace.constant(1 / num_streams, shape=(1, num_streams))
 
-    def spread(self, step: ForwardPass, hidden: Tensor) -> None:
-        step.ops.weighted_sum(step[self.between_layers], hidden[:, None], step[self.copies])
+    def copy_from(self, step: ForwardPass, hidden: Tensor) -> None:
+        """Start every stream as a copy of `hidden`."""
+        step.ops.weighted_sum(step[self.between_layers], hidden[:, None], step[self.copy_weights])
 
-    def average(self, step: ForwardPass, hidden: Tensor) -> None:
-        step.ops.weighted_sum(hidden[:, None], step[self.between_layers], step[self.mean])
+    def average_into(self, step: ForwardPass, hidden: Tensor) -> None:
+        step.ops.weighted_sum(hidden[:, None], step[self.between_layers], step[self.mean_weights])
 
     def __call__(self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module]) -> None:
-        """Take the streams through the branches, each of which finds its input in `hidden`."""
-        ops, single = step.ops, hidden[:, None]
-        normed, logits, read, carry = (
-            step[buffer] for buffer in (self.normed, self.logits, self.read, self.carry)
-        )
-        now, then = (step[side] for side in self.sides)
+        """Run the streams through the branches. `hidden` is scratch for each branch's input."""
+        ops = step.ops
+        branch_input = hidden[:, None]
+        normed = step[self.normed]
+        logits = step[self.logits]
+        read_weights = step[self.read_weights]
+        carry_weights = step[self.carry_weights]
+        current = step[self.even]
+        following = step[self.odd]
         for branch, connection in zip(branches, self.connections, strict=True):
-            streams = now[:, :-1]
+            streams = current[:, :-1]
             connection.norm(normed, streams.flatten(1))
-            ops.matmul(logits, normed, connection.logits)
-            ops.hyper_connection_weights(read, carry, logits, connection.balance)
-            ops.weighted_sum(single, streams, read[:, None])
-            branch(step, now[:, -1], hidden, add=False)
-            ops.weighted_sum(then[:, :-1], now, carry)
-            now, then = then, now
+            ops.matmul(logits, normed, connection.logits_proj)
+            ops.hyper_connection_weights(read_weights, carry_weights, logits, connection.args)
+            ops.weighted_sum(branch_input, streams, read_weights[:, None])
+            branch(step, current[:, -1], hidden, add=False)
+            ops.weighted_sum(following[:, :-1], current, carry_weights)
+            current, following = following, current
 
 
-class _Connection:
-    def __init__(self, spec: HyperConnection, space: Workspace, count: int) -> None:
-        weights = space.weights
-        self.norm, self.logits = RmsNorm(spec.norm, space), weights.linear(spec.logits)
-        sizes = (count, count, count * count)
-        scales = weights.floats(spec.scales)
-        scale = torch.cat([scale.expand(size) for scale, size in zip(scales, sizes, strict=True)])
-        self.balance = HyperConnectionArgs(
-            scale, weights.floats(spec.bias), spec.iterations, spec.epsilon
+class _LoadedConnection:
+    def __init__(self, spec: HyperConnection, workspace: Workspace, num_streams: int) -> None:
+        weights = workspace.weights
+        self.norm = RmsNorm(spec.norm, workspace)
+        self.logits_proj = weights.linear(spec.logits)
+        part_sizes = (num_streams, num_streams, num_streams * num_streams)
+        parts = zip(weights.floats(spec.scales), part_sizes, strict=True)
+        self.args = HyperConnectionArgs(
+            scale=torch.cat([scale.expand(size) for scale, size in parts]),
+            bias=weights.floats(spec.bias),
+            iterations=spec.sinkhorn_iterations,
+            epsilon=spec.epsilon,
         )

@@ -1,4 +1,4 @@
-"""Attention over one cached latent a token, dense or sparse."""
+"""Multi-head latent attention (MLA), dense or sparse, which caches one latent for each token."""
 
 from __future__ import annotations
 
@@ -9,100 +9,146 @@ from ...kernels.interface import PagedCache
 from ...kernels.parameters import PoolingArgs, SparseSelection
 from ..spec.blocks import Indexer, LatentAttention
 from .parallel import DcpAttention
-from .workspace import ForwardPass, RmsNorm, Rotation, Workspace
+from .workspace import ForwardPass, RmsNorm, RotaryEmbedding, Workspace
 
 
-class LatentModule:
+class MlaModule:
+    """Runs a `LatentAttention` block."""
+
     def __init__(
-        self, spec: LatentAttention, space: Workspace, cache: dict[str, PagedCache]
+        self, spec: LatentAttention, workspace: Workspace, cache: dict[str, PagedCache]
     ) -> None:
-        weights = space.weights
-        self.spec, self.latents = spec, cache["latent"]
-        self.project, self.out = weights.linear(spec.project), weights.linear(spec.out)
-        self.expand = spec.queries and (
-            RmsNorm(spec.queries[0], space),
-            weights.linear(spec.queries[1]),
-        )
-        self.latent_norm = RmsNorm(spec.latent_norm, space)
+        weights = workspace.weights
+        self.spec = spec
+        self.latent_cache = cache["latent"]
+        self.in_proj = weights.linear(spec.in_proj)
+        self.out_proj = weights.linear(spec.out_proj)
+        self.q_expand = None
+        if spec.q_expand:
+            q_norm, q_proj = spec.q_expand
+            self.q_expand = (RmsNorm(q_norm, workspace), weights.linear(q_proj))
+        self.latent_norm = RmsNorm(spec.latent_norm, workspace)
         self.to_latent = weights.stack(spec.to_latent)
         self.from_latent = weights.stack(spec.from_latent)
-        self.rotate = spec.rope and Rotation(spec.rope, space)
-        self.select = spec.indexer and _IndexerModule(spec.indexer, space, cache)
-        self.buffers = _Buffers(spec, space)
-        sizes = spec.heads, spec.latent_size + spec.extra_size, spec.latent_size
-        self.split = DcpAttention(space, *sizes) if self.latents.dcp_size > 1 else None
+        self.rope = RotaryEmbedding(spec.rope, workspace) if spec.rope else None
+        self.indexer = _IndexerModule(spec.indexer, workspace, cache) if spec.indexer else None
+        self.buffers = _MlaBuffers(spec, workspace)
+        self.dcp = None
+        if self.latent_cache.dcp_size > 1:
+            self.dcp = DcpAttention(
+                workspace,
+                spec.num_heads,
+                query_size=spec.latent_size + spec.rope_size,
+                value_size=spec.latent_size,
+            )
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, batch, buffers = step.ops, step.batch, self.buffers
-        ops.matmul(step[buffers.projected], x, self.project)
-        compressed, latent = step[buffers.compressed], step[buffers.latent]
-        if self.expand:
-            norm, weight = self.expand
-            norm(compressed, compressed)
-            ops.matmul(step[buffers.queries], compressed, weight)
+        ops = step.ops
+        buffers = self.buffers
+        ops.matmul(step[buffers.projected], x, self.in_proj)
+        q_compressed = step[buffers.q_compressed]
+        if self.q_expand:
+            q_norm, q_proj = self.q_expand
+            q_norm(q_compressed, q_compressed)
+            ops.matmul(step[buffers.queries], q_compressed, q_proj)
+        latent = step[buffers.latent]
         self.latent_norm(latent, latent)
-        if self.rotate:
-            self.rotate(step, step[buffers.extra_queries])
-            self.rotate(step, step[buffers.extra_key])
-        ops.store(self.latents, step[buffers.row], batch)
+        if self.rope:
+            self.rope(step, step[buffers.q_rope])
+            self.rope(step, step[buffers.k_rope])
+        ops.store(self.latent_cache, step[buffers.cache_row], step.batch)
 
-        selection = self.select(step, x, compressed) if self.select else None
-        absorbed, attended = step[buffers.absorbed], step[buffers.attended]
-        ops.grouped_matmul(absorbed, step[buffers.own_queries], self.to_latent, None)
-        results, extra, totals = attended, step[buffers.extra_queries], None
-        if self.split:
-            results, queries, totals = self.split.gather(step, absorbed, extra)
-            absorbed, extra = queries.tensor_split([self.spec.latent_size], -1)
-        extra = extra if self.spec.extra_size else None
+        selection = self.indexer(step, x, q_compressed) if self.indexer else None
+        q_latent = step[buffers.q_latent]
+        q_rope = step[buffers.q_rope]
+        attended = step[buffers.attended]
+        ops.grouped_matmul(q_latent, step[buffers.q_nope], self.to_latent, topk_ids=None)
+        local_out = attended
+        lse = None
+        if self.dcp:
+            local_out, queries, lse = self.dcp.gather_queries(step, q_latent, q_rope)
+            q_latent, q_rope = queries.tensor_split([self.spec.latent_size], -1)
         ops.attend_latent(
-            results, absorbed, extra, self.latents, batch, self.spec.scale, selection, totals
+            local_out,
+            queries=q_latent,
+            rope_queries=q_rope if self.spec.rope_size else None,
+            latents=self.latent_cache,
+            batch=step.batch,
+            scale=self.spec.scale,
+            selection=selection,
+            lse=lse,
         )
-        if self.split:
-            self.split.merge(step, attended)
-        ops.grouped_matmul(step[buffers.mixed_heads], attended, self.from_latent, None)
-        ops.matmul(out, step[buffers.mixed], self.out, add)
+        if self.dcp:
+            self.dcp.merge(step, attended)
+        ops.grouped_matmul(step[buffers.output_heads], attended, self.from_latent, topk_ids=None)
+        ops.matmul(out, step[buffers.output], self.out_proj, add)
 
 
-class _Buffers:
-    def __init__(self, spec: LatentAttention, space: Workspace) -> None:
-        heads, query_size = spec.heads, spec.key_size + spec.extra_size
-        first, row_size = spec.query_rank or heads * query_size, spec.latent_size + spec.extra_size
-        self.projected = space.buffer("projected", first + row_size)
-        self.compressed, self.row = space.split(self.projected, first, (1, row_size))
-        self.latent, self.extra_key = space.split(self.row, spec.latent_size, spec.extra_size)
-        self.queries = (
-            space.buffer("queries", heads * query_size) if spec.query_rank else self.compressed
+class _MlaBuffers:
+    """The scratch buffers of an MLA block, and views of their parts."""
+
+    def __init__(self, spec: LatentAttention, workspace: Workspace) -> None:
+        num_heads = spec.num_heads
+        query_size = spec.nope_size + spec.rope_size
+        compressed_size = spec.q_lora_rank or num_heads * query_size
+        row_size = spec.latent_size + spec.rope_size
+        self.projected = workspace.buffer("projected", compressed_size + row_size)
+        self.q_compressed, self.cache_row = workspace.split(
+            self.projected, compressed_size, (1, row_size)
         )
-        (by_head,) = space.split(self.queries, (heads, query_size))
-        self.own_queries, self.extra_queries = space.split(by_head, spec.key_size, spec.extra_size)
-        self.absorbed = space.buffer("absorbed", heads, spec.latent_size)
-        self.attended = space.buffer("attended", heads, spec.latent_size)
-        self.mixed = space.buffer("mixed", heads * spec.value_size)
-        (self.mixed_heads,) = space.split(self.mixed, (heads, spec.value_size))
+        self.latent, self.k_rope = workspace.split(self.cache_row, spec.latent_size, spec.rope_size)
+        if spec.q_lora_rank:
+            self.queries = workspace.buffer("queries", num_heads * query_size)
+        else:  # the projection gives the queries themselves
+            self.queries = self.q_compressed
+        query_heads = workspace.view_heads(self.queries, num_heads, query_size)
+        self.q_nope, self.q_rope = workspace.split(query_heads, spec.nope_size, spec.rope_size)
+        self.q_latent = workspace.buffer("latent queries", num_heads, spec.latent_size)
+        self.attended = workspace.buffer("attended", num_heads, spec.latent_size)
+        self.output = workspace.buffer("mixer output", num_heads * spec.value_size)
+        self.output_heads = workspace.view_heads(self.output, num_heads, spec.value_size)
 
 
 class _IndexerModule:
-    def __init__(self, spec: Indexer, space: Workspace, cache: dict[str, PagedCache]) -> None:
-        weights, heads, size = space.weights, spec.heads, spec.head_size
-        self.cache, self.pool_size = cache, spec.pool_size
-        self.project, self.expand = weights.linear(spec.project), weights.linear(spec.queries)
+    """Caches the indexer's keys, and chooses the pools of tokens that each query attends to."""
+
+    def __init__(self, spec: Indexer, workspace: Workspace, cache: dict[str, PagedCache]) -> None:
+        weights = workspace.weights
+        num_heads = spec.num_heads
+        head_size = spec.head_size
+        self.pooled_cache = cache["pooled_key"]
+        self.key_cache = cache["index_key"]
+        self.gate_cache = cache["index_gate"]
+        self.pool_size = spec.pool_size
+        self.in_proj = weights.linear(spec.in_proj)
+        self.q_proj = weights.linear(spec.q_proj)
         gain, bias = map(weights.floats, spec.key_norm)
         self.pooling = PoolingArgs(gain, bias, spec.epsilon, weights.floats(spec.offsets))
-        self.projected = space.buffer("index", 2 * size + heads, dtype=torch.float32)
-        self.parts = space.split(self.projected, (1, size), (1, size), heads)
-        self.queries = space.buffer("index queries", heads * size)
-        (self.query_heads,) = space.split(self.queries, (heads, size))
-        pools = min(spec.pools, -(-space.max_length // spec.pool_size))
-        self.pools = space.buffer("pools", pools, dtype=torch.int32)
 
-    def __call__(self, step: ForwardPass, x: Tensor, compressed: Tensor) -> SparseSelection:
-        ops, batch, pools = step.ops, step.batch, step[self.pools]
-        pooled, keys, gates = (self.cache[n] for n in ("pooled_key", "index_key", "index_gate"))
-        key, gate, weights = (step[part] for part in self.parts)
-        ops.matmul(step[self.projected], x, self.project)
-        ops.store(keys, key, batch)
-        ops.store(gates, gate, batch)
-        ops.pool_keys(pooled, keys, gates, self.pooling, batch)
-        ops.matmul(step[self.queries], compressed, self.expand)
-        ops.select_pools(pools, step[self.query_heads], weights, pooled, self.pool_size, batch)
+        self.projected = workspace.buffer("index", 2 * head_size + num_heads, dtype=torch.float32)
+        self.key, self.gate, self.head_weights = workspace.split(
+            self.projected, (1, head_size), (1, head_size), num_heads
+        )
+        self.queries = workspace.buffer("index queries", num_heads * head_size)
+        self.query_heads = workspace.view_heads(self.queries, num_heads, head_size)
+        max_pools = -(-workspace.max_model_len // spec.pool_size)
+        self.pools = workspace.buffer("pools", min(spec.topk_pools, max_pools), dtype=torch.int32)
+
+    def __call__(self, step: ForwardPass, x: Tensor, q_compressed: Tensor) -> SparseSelection:
+        ops = step.ops
+        batch = step.batch
+        ops.matmul(step[self.projected], x, self.in_proj)
+        ops.store(self.key_cache, step[self.key], batch)
+        ops.store(self.gate_cache, step[self.gate], batch)
+        ops.pool_keys(self.pooled_cache, self.key_cache, self.gate_cache, self.pooling, batch)
+        ops.matmul(step[self.queries], q_compressed, self.q_proj)
+        pools = step[self.pools]
+        ops.select_pools(
+            pools,
+            queries=step[self.query_heads],
+            weights=step[self.head_weights],
+            pooled=self.pooled_cache,
+            pool_size=self.pool_size,
+            batch=batch,
+        )
         return SparseSelection(pools, self.pool_size)

@@ -2,110 +2,179 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ...kernels.interface import PagedCache
+from ...kernels.interface import Activation, PackedWeight, PagedCache
 from ...kernels.parameters import DecayArgs
 from ..spec.blocks import GatedDelta, Kda, Mamba2, Recurrence
 from .parallel import TensorParallelNorm
 from .workspace import ForwardPass, RmsNorm, Workspace
 
 
-class _Recurrence:
-    """What both recurrences have: convolved inputs, a decay, a state, and room for the result."""
+class _Convolution(NamedTuple):
+    """The causal convolution of the queries, the keys or the values."""
 
-    def __init__(self, spec: Recurrence, space: Workspace, cache: dict[str, PagedCache]) -> None:
-        floats, heads, size = space.weights.floats, spec.state.num_heads, spec.state.value_size
-        self.convolutions = []
-        for index, (name, shape) in enumerate(spec.state.inputs.items()):
-            taps = floats(spec.taps[index]).view(*shape, -1).permute(2, 0, 1).contiguous()
-            bias = floats(spec.tap_biases[index]).view(shape) if spec.tap_biases else None
-            self.convolutions.append((space.buffer(name, *shape), taps, bias, cache[name]))
-        rate, bias = floats(spec.log_rate).flatten().exp(), floats(spec.forget_bias).view(heads, -1)
-        self.decay, self.state = DecayArgs(rate, bias, spec.floor), cache["state"]
-        self.mixed = space.buffer("mixed", heads * size)
-        (self.mixed_heads,) = space.split(self.mixed, (heads, size))
+    out: Tensor
+    taps: Tensor  # [conv size, heads, head size]
+    bias: Tensor | None
+    state: PagedCache
 
-    def causal_conv1d(
-        self, step: ForwardPass, inputs: list[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        for x, (out, taps, bias, tail) in zip(inputs, self.convolutions, strict=True):
-            step.ops.causal_conv1d(step[out], step[x], taps, bias, tail, step.batch)
-        queries, keys, values = (step[out] for out, *_ in self.convolutions)
-        return queries, keys, values
+
+class _RecurrentCore:
+    """What every recurrent mixer has: convolutions, a decay, a state and an output buffer."""
+
+    def __init__(
+        self, spec: Recurrence, workspace: Workspace, cache: dict[str, PagedCache]
+    ) -> None:
+        weights = workspace.weights
+        num_heads = spec.shape.num_heads
+        self.convolutions: list[_Convolution] = []
+        for index, (name, shape) in enumerate(spec.shape.conv_inputs.items()):
+            conv_weight = weights.floats(spec.conv_weights[index])
+            taps = conv_weight.view(*shape, -1).permute(2, 0, 1).contiguous()
+            bias = weights.floats(spec.conv_biases[index]).view(shape) if spec.conv_biases else None
+            out = workspace.buffer(name, *shape)
+            self.convolutions.append(_Convolution(out, taps, bias, cache[name]))
+        self.decay = DecayArgs(
+            rate=weights.floats(spec.a_log).flatten().exp(),
+            bias=weights.floats(spec.dt_bias).view(num_heads, -1),
+            floor=spec.decay_floor,
+        )
+        self.state = cache["state"]
+        self.output = workspace.buffer("mixer output", num_heads * spec.shape.value_size)
+        self.output_heads = workspace.view_heads(self.output, num_heads, spec.shape.value_size)
+
+    def convolve(self, step: ForwardPass, qkv: list[Tensor]) -> list[Tensor]:
+        """Convolve the buffers of queries, keys and values, and return this step's results."""
+        for x, conv in zip(qkv, self.convolutions, strict=True):
+            step.ops.causal_conv1d(
+                step[conv.out],
+                step[x],
+                taps=conv.taps,
+                bias=conv.bias,
+                conv_state=conv.state,
+                batch=step.batch,
+            )
+        return [step[conv.out] for conv in self.convolutions]
 
 
 class DeltaModule:
-    def __init__(
-        self, spec: GatedDelta | Kda, space: Workspace, cache: dict[str, PagedCache]
-    ) -> None:
-        linear, state = space.weights.linear, spec.recurrence.state
-        self.core, self.norm = _Recurrence(spec.recurrence, space, cache), RmsNorm(spec.norm, space)
-        self.out = linear(spec.out)
+    """Runs a `GatedDelta` or a `Kda` block. They differ in their projections and output gate."""
 
-        heads, key_size, width = state.num_heads, state.key_size, state.num_heads * state.value_size
-        inputs, shapes = 2 * state.num_key_heads * key_size + width, state.inputs.values()
+    def __init__(
+        self, spec: GatedDelta | Kda, workspace: Workspace, cache: dict[str, PagedCache]
+    ) -> None:
+        weights = workspace.weights
+        self.core = _RecurrentCore(spec.recurrence, workspace, cache)
+        self.norm = RmsNorm(spec.norm, workspace)
+        self.out_proj = weights.linear(spec.out_proj)
+        self.gate_activation: Activation = "sigmoid" if isinstance(spec, Kda) else "silu"
+        # The second halves of KDA's low-rank projections, each as (output, input, weight).
+        self.up_projections: list[tuple[Tensor, Tensor, PackedWeight]] = []
+
+        shape = spec.recurrence.shape
+        num_heads = shape.num_heads
+        key_size = shape.key_size
+        value_dim = num_heads * shape.value_size
+        qkv_dim = 2 * shape.num_key_heads * key_size + value_dim
+        qkv_shapes = shape.conv_inputs.values()
         if isinstance(spec, Kda):
-            projected = space.buffer("projected", inputs)
-            controls = space.buffer("controls", heads + 2 * key_size)
-            self.inputs = space.split(projected, *shapes)
-            self.write, *narrow = space.split(controls, heads, key_size, key_size)
-            forget = space.buffer("forget", heads * key_size, dtype=torch.float32)
-            (self.forget,) = space.split(forget, (heads, key_size))
-            self.gates = space.buffer("gates", width)
-            self.widenings = [
-                (forget, narrow[0], linear(spec.forget)),
-                (self.gates, narrow[1], linear(spec.gate)),
+            self.projected = workspace.buffer("projected", qkv_dim)
+            self.qkv = workspace.split(self.projected, *qkv_shapes)
+            self.controls = workspace.buffer("controls", num_heads + 2 * key_size)
+            self.beta, forget_input, gate_input = workspace.split(
+                self.controls, num_heads, key_size, key_size
+            )
+            forget = workspace.buffer("forget", num_heads * key_size, dtype=torch.float32)
+            self.forget = workspace.view_heads(forget, num_heads, key_size)
+            self.gates = workspace.buffer("gates", value_dim)
+            self.up_projections = [
+                (forget, forget_input, weights.linear(spec.forget_proj)),
+                (self.gates, gate_input, weights.linear(spec.gate_proj)),
             ]
         else:
-            projected = space.buffer("projected", inputs + width)
-            controls = space.buffer("controls", 2 * heads, dtype=torch.float32)
-            *self.inputs, self.gates = space.split(projected, *shapes, width)
-            self.write, self.forget = space.split(controls, heads, (heads, 1))
-            self.widenings = []
-        self.projections = [(projected, linear(spec.project)), (controls, linear(spec.controls))]
+            self.projected = workspace.buffer("projected", qkv_dim + value_dim)
+            *self.qkv, self.gates = workspace.split(self.projected, *qkv_shapes, value_dim)
+            self.controls = workspace.buffer("controls", 2 * num_heads, dtype=torch.float32)
+            self.beta, self.forget = workspace.split(self.controls, num_heads, (num_heads, 1))
+        self.in_proj = weights.linear(spec.in_proj)
+        self.control_proj = weights.linear(spec.control_proj)
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, core = step.ops, self.core
-        for result, weight in self.projections:
-            ops.matmul(step[result], x, weight)
-        for result, narrow, weight in self.widenings:
-            ops.matmul(step[result], step[narrow], weight)
-        inputs = *core.causal_conv1d(step, self.inputs), step[self.forget], step[self.write]
-        mixed, heads = step[core.mixed], step[core.mixed_heads]
-        ops.gated_delta(heads, *inputs, core.decay, core.state, step.batch)
-        self.norm(heads, heads)
-        ops.act_and_mul(mixed, step[self.gates], mixed, "sigmoid" if self.widenings else "silu")
-        ops.matmul(out, mixed, self.out, add)
+        ops = step.ops
+        core = self.core
+        ops.matmul(step[self.projected], x, self.in_proj)
+        ops.matmul(step[self.controls], x, self.control_proj)
+        for result, low_rank, weight in self.up_projections:
+            ops.matmul(step[result], step[low_rank], weight)
+        queries, keys, values = core.convolve(step, self.qkv)
+        output_heads = step[core.output_heads]
+        ops.gated_delta(
+            output_heads,
+            queries=queries,
+            keys=keys,
+            values=values,
+            forget=step[self.forget],
+            beta=step[self.beta],
+            decay=core.decay,
+            state=core.state,
+            batch=step.batch,
+        )
+        self.norm(output_heads, output_heads)
+        output = step[core.output]
+        ops.act_and_mul(output, step[self.gates], output, self.gate_activation)
+        ops.matmul(out, output, self.out_proj, add)
 
 
 class Mamba2Module:
-    def __init__(self, spec: Mamba2, space: Workspace, cache: dict[str, PagedCache]) -> None:
-        weights, state = space.weights, spec.recurrence.state
-        self.core, self.skip = _Recurrence(spec.recurrence, space, cache), weights.floats(spec.skip)
-        self.project, self.out = weights.linear(spec.project), weights.linear(spec.out)
+    """Runs a `Mamba2` block."""
 
-        width, (queries, keys, values) = state.num_heads * state.value_size, state.inputs.values()
-        outputs = 2 * width + 2 * state.num_key_heads * state.key_size + state.num_heads
-        self.projected = space.buffer("projected", outputs)
-        parts = space.split(self.projected, width, values, keys, queries, (state.num_heads, 1))
-        self.gates, self.inputs, self.forget = parts[0], parts[3:0:-1], parts[4]
-        groups = space.split(self.core.mixed, *[width // state.num_key_heads] * state.num_key_heads)
-        norms = [
-            TensorParallelNorm(norm, space, spec.norm_ranks)
-            if spec.norm_ranks > 1
-            else RmsNorm(norm, space)
-            for norm in spec.norms
-        ]
-        self.norms = list(zip(norms, groups, strict=True))
+    def __init__(self, spec: Mamba2, workspace: Workspace, cache: dict[str, PagedCache]) -> None:
+        weights = workspace.weights
+        self.core = _RecurrentCore(spec.recurrence, workspace, cache)
+        self.skip = weights.floats(spec.skip)
+        self.in_proj = weights.linear(spec.in_proj)
+        self.out_proj = weights.linear(spec.out_proj)
+
+        shape = spec.recurrence.shape
+        num_groups = shape.num_key_heads
+        value_dim = shape.num_heads * shape.value_size
+        projected_dim = 2 * value_dim + 2 * num_groups * shape.key_size + shape.num_heads
+        query_shape, key_shape, value_shape = shape.conv_inputs.values()
+        self.projected = workspace.buffer("projected", projected_dim)
+        self.gates, values, keys, queries, self.forget = workspace.split(
+            self.projected, value_dim, value_shape, key_shape, query_shape, (shape.num_heads, 1)
+        )
+        self.qkv = [queries, keys, values]
+
+        group_sizes = [value_dim // num_groups] * num_groups
+        self.output_groups = workspace.split(self.core.output, *group_sizes)
+        if spec.ranks_per_norm > 1:
+            self.norms = [TensorParallelNorm(n, workspace, spec.ranks_per_norm) for n in spec.norms]
+        else:
+            self.norms = [RmsNorm(norm, workspace) for norm in spec.norms]
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops, core, mixed = step.ops, self.core, step[self.core.mixed]
-        ops.matmul(step[self.projected], x, self.project)
-        inputs = *core.causal_conv1d(step, self.inputs), step[self.forget], self.skip
-        ops.selective_scan(step[core.mixed_heads], *inputs, core.decay, core.state, step.batch)
-        ops.act_and_mul(mixed, step[self.gates], mixed, "silu")
-        for norm, group in self.norms:
+        ops = step.ops
+        core = self.core
+        ops.matmul(step[self.projected], x, self.in_proj)
+        queries, keys, values = core.convolve(step, self.qkv)
+        ops.selective_scan(
+            step[core.output_heads],
+            queries=queries,
+            keys=keys,
+            values=values,
+            forget=step[self.forget],
+            skip=self.skip,
+            decay=core.decay,
+            state=core.state,
+            batch=step.batch,
+        )
+        output = step[core.output]
+        ops.act_and_mul(output, step[self.gates], output, "silu")
+        for norm, group in zip(self.norms, self.output_groups, strict=True):
             norm(step[group], step[group])
-        ops.matmul(out, mixed, self.out, add)
+        ops.matmul(out, output, self.out_proj, add)

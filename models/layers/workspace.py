@@ -1,8 +1,9 @@
-"""What the blocks of a decoder share: the back end, the weights, the mesh and scratch buffers."""
+"""What the modules of a decoder share: the back end, the weights, the mesh and scratch buffers."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -10,88 +11,113 @@ from torch import Tensor
 
 from ...kernels.interface import ForwardBatch, Ops
 from ...kernels.mesh import Mesh
-from ..loading.weights import Weights
+from ..loading.weights import WeightLoader
 from ..spec.blocks import Rope, Temperature
 from ..spec.weight_map import Norm
-from .rope import angle_table
+from .rope import build_cos_sin
 
 
 class ForwardPass(dict[Tensor, Tensor]):
-    """One forward pass. `step[buffer]` is the buffer's rows for this step's tokens."""
+    """The state of one step's forward pass.
+
+    Workspace buffers have room for the largest step. `step[buffer]` is the rows of a buffer that
+    this step's tokens use. Each buffer is sliced only once in a pass.
+    """
 
     def __init__(self, ops: Ops, batch: ForwardBatch) -> None:
-        self.ops, self.batch, self.tokens = ops, batch, len(batch.positions)
+        self.ops = ops
+        self.batch = batch
+        self.num_tokens = len(batch.positions)
 
     def __missing__(self, buffer: Tensor) -> Tensor:
-        rows = self[buffer] = buffer[: self.tokens]
+        rows = buffer[: self.num_tokens]
+        self[buffer] = rows
         return rows
 
 
 class Module(Protocol):
-    """A block with its weights loaded. A call does nothing but call ops."""
+    """A block with its weights loaded."""
 
-    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None: ...
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
+        """Compute `out = block(x)`, or `out += block(x)` with `add`, by calling only ops."""
+        ...
 
 
+@dataclass(eq=False)
 class Workspace:
-    """Equal requests get the very same tensor, so layers share memory and a step slices it once."""
+    """Everything that modules are built from, including their preallocated buffers.
 
-    def __init__(
-        self,
-        ops: Ops,
-        weights: Weights,
-        mesh: Mesh | None,
-        hidden_size: int,
-        max_tokens: int,
-        max_length: int,
-    ) -> None:
-        self.ops, self.weights, self.mesh, self.hidden_size = ops, weights, mesh, hidden_size
-        self.max_tokens, self.max_length = max_tokens, max_length
-        self._tensors: dict[object, Tensor] = {}
+    Calls with equal arguments return the same tensor object. So all layers share their scratch
+    memory, and a `ForwardPass` slices each buffer only once.
+    """
+
+    ops: Ops
+    weights: WeightLoader
+    mesh: Mesh | None
+    hidden_size: int
+    max_batch_tokens: int
+    max_model_len: int
+    _tensors: dict[object, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """[max_tokens, *shape], for activations unless `dtype` says otherwise."""
-        key = (name, shape, dtype or self.ops.activation_dtype)
+        """Return a [max_batch_tokens, *shape] buffer, by default of the activation dtype."""
+        dtype = dtype or self.ops.activation_dtype
+        key = (name, shape, dtype)
         if key not in self._tensors:
-            size = (self.max_tokens, *shape)
-            self._tensors[key] = torch.zeros(size, dtype=key[2], device=self.ops.device)
+            size = (self.max_batch_tokens, *shape)
+            self._tensors[key] = torch.zeros(size, dtype=dtype, device=self.ops.device)
         return self._tensors[key]
 
-    def constant(self, value: float, *shape: int) -> Tensor:
+    def constant(self, value: float, shape: tuple[int, ...]) -> Tensor:
+        """Return a float32 buffer that is filled with `value`."""
         return self.buffer(f"constant {value}", *shape, dtype=torch.float32).fill_(value)
 
     def split(self, buffer: Tensor, *shapes: int | tuple[int, ...]) -> list[Tensor]:
-        """Consecutive pieces of the buffer's last axis, from its start, each in a given shape."""
-        pieces, start = [], 0
-        for shape in (shape if isinstance(shape, tuple) else (shape,) for shape in shapes):
-            piece = buffer.narrow(-1, start, math.prod(shape)).unflatten(-1, shape)
+        """View consecutive pieces of a buffer's last axis, from its start, in the given shapes."""
+        pieces = []
+        start = 0
+        for shape in shapes:
+            if not isinstance(shape, tuple):
+                shape = (shape,)
+            size = math.prod(shape)
+            piece = buffer.narrow(-1, start, size).unflatten(-1, shape)
             pieces.append(self._tensors.setdefault((id(buffer), start, shape), piece))
-            start += math.prod(shape)
+            start += size
         return pieces
 
-    def angles(self, rope: Rope | Temperature) -> Tensor:
+    def view_heads(self, buffer: Tensor, num_heads: int, head_size: int) -> Tensor:
+        """View the start of a buffer's last axis as [num_heads, head_size]."""
+        (heads,) = self.split(buffer, (num_heads, head_size))
+        return heads
+
+    def cos_sin(self, rope: Rope | Temperature) -> Tensor:
         if rope not in self._tensors:
-            self._tensors[rope] = angle_table(rope, self.max_length).to(self.ops.device)
+            self._tensors[rope] = build_cos_sin(rope, self.max_model_len).to(self.ops.device)
         return self._tensors[rope]
 
 
 class RmsNorm:
-    def __init__(self, spec: Norm, space: Workspace) -> None:
-        self.ops, self.epsilon = space.ops, spec.epsilon
+    """An RMS norm with its gain loaded."""
+
+    def __init__(self, spec: Norm, workspace: Workspace) -> None:
+        self.ops = workspace.ops
+        self.epsilon = spec.epsilon
         if isinstance(spec.gain, int):
-            gain = torch.ones(spec.gain, device=space.ops.device)
+            gain = torch.ones(spec.gain, device=workspace.ops.device)
         else:
-            gain = space.weights.floats(spec.gain)
+            gain = workspace.weights.floats(spec.gain)
         self.gain = (gain + spec.offset) * spec.scale
 
     def __call__(self, out: Tensor, x: Tensor, add: bool = False) -> None:
         self.ops.rms_norm(out, x, self.gain, self.epsilon, add)
 
 
-class Rotation:
-    def __init__(self, spec: Rope | Temperature, space: Workspace) -> None:
-        self.angles = space.angles(spec)
+class RotaryEmbedding:
+    """Applies RoPE to [tokens, heads, head size], in place."""
+
+    def __init__(self, spec: Rope | Temperature, workspace: Workspace) -> None:
+        self.cos_sin = workspace.cos_sin(spec)
         self.interleaved = isinstance(spec, Rope) and spec.interleaved
 
     def __call__(self, step: ForwardPass, x: Tensor) -> None:
-        step.ops.rope(x, self.angles, step.batch.positions, self.interleaved)
+        step.ops.rope(x, self.cos_sin, step.batch.positions, self.interleaved)

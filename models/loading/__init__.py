@@ -1,1 +1,1 @@
-"""Finds, checks and reads checkpoints and weight shards."""
+"""Finding, checking and reading checkpoints and weight shards."""

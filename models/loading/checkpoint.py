@@ -1,7 +1,4 @@
-"""The safetensors files of a model: where each tensor lies, and the model's fingerprint.
-
-Headers are parsed here because the safetensors library does not give out byte offsets.
-"""
+"""A model's safetensors files: where each tensor is, and the model's fingerprint."""
 
 from __future__ import annotations
 
@@ -19,57 +16,71 @@ import xxhash
 from ...core.errors import ConfigError
 from .quant_config import MODELOPT_FILE
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+# By the names that safetensors gives to dtypes.
+FLOAT_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 
-# Wrappers nest the text model under these, in an order that depends on who saved it.
+# Multimodal wrappers nest the text model under these prefixes, in an order that depends on which
+# program saved it. Each pattern's group is a tensor's name without them.
 _TEXT_TENSOR = re.compile(
     r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
 )
-PREDICTOR_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
-_SAMPLES, _SAMPLE_BYTES = 4, 1024
-# These say how a config was saved, and nothing about the model.
-_INCIDENTAL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
+MTP_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
+
+_COMPARE_BYTES = 1 << 20
+_NUM_SAMPLES = 4
+_SAMPLE_BYTES = 1024
+# These keys say how a config was saved, and nothing about the model.
+_INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
 
 
 @dataclass(frozen=True)
 class TensorForm:
+    """The dtype and shape of a stored tensor."""
+
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class CheckpointTensor(TensorForm):
+    """A stored tensor, and where its bytes are."""
+
     file: Path
     start: int
-    size: int
+    num_bytes: int
 
-    def read(self, offsets: Iterable[int], size: int) -> Iterator[bytes]:
+    def read(self, offsets: Iterable[int], max_bytes: int) -> Iterator[bytes]:
+        """Yield the bytes at each offset into the tensor, stopping at the tensor's end."""
         with self.file.open("rb") as stream:
             for offset in offsets:
                 stream.seek(self.start + offset)
-                yield stream.read(min(size, self.size - offset))
+                yield stream.read(min(max_bytes, self.num_bytes - offset))
 
     def same_values(self, other: CheckpointTensor) -> bool:
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
-        offsets = range(0, self.size, 1 << 20)
-        pairs = zip(self.read(offsets, 1 << 20), other.read(offsets, 1 << 20), strict=True)
-        return all(mine == theirs for mine, theirs in pairs)
+        offsets = range(0, self.num_bytes, _COMPARE_BYTES)
+        chunks = self.read(offsets, _COMPARE_BYTES)
+        other_chunks = other.read(offsets, _COMPARE_BYTES)
+        return all(left == right for left, right in zip(chunks, other_chunks, strict=True))
 
 
-class Header(NamedTuple):
-    entries: dict[str, CheckpointTensor]
+class CheckpointHeader(NamedTuple):
+    """The header of one weight file."""
+
+    tensors: dict[str, CheckpointTensor]
     metadata: dict[str, str]
-    digest: str  # SHA-256
+    digest: str  # the SHA-256 of the header's JSON
 
 
 Checkpoint = Mapping[str, CheckpointTensor]
-Cut = tuple[int | range, ...]
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Read a JSON object, and raise a ConfigError that names the file if that fails."""
     try:
         values = json.loads(file.read_bytes())
     except OSError as error:
@@ -81,42 +92,50 @@ def read_json(file: Path) -> dict[str, Any]:
     return values
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    """All that a folder says of its model outside the weights, as it is written."""
-    settings = read_json(folder / "config.json")
+def read_raw_config(folder: Path) -> dict[str, Any]:
+    """Read config.json as it is written, and add ModelOpt's config under that file's name."""
+    raw_config = read_json(folder / "config.json")
     if (folder / MODELOPT_FILE).exists():
-        settings[MODELOPT_FILE] = read_json(folder / MODELOPT_FILE)
-    return settings
+        raw_config[MODELOPT_FILE] = read_json(folder / MODELOPT_FILE)
+    return raw_config
 
 
-def weight_files(folder: Path, tensors: re.Pattern[str] = _TEXT_TENSOR) -> list[str]:
-    """The files that hold the text model. As in transformers, a single file beats an index."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE]
-    files = read_json(folder / INDEX).get("weight_map")
+def list_weight_files(folder: Path, pattern: re.Pattern[str] = _TEXT_TENSOR) -> list[str]:
+    """Name the files that hold the matching tensors, which by default are the text model's.
+
+    As in transformers, a single file takes precedence over an index.
+    """
+    index_file = folder / INDEX_FILE
+    if (folder / SINGLE_FILE).exists() or not index_file.exists():
+        return [SINGLE_FILE]
+    files = read_json(index_file).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise ConfigError(f"{folder / INDEX}: expected a weight_map from tensors to files")
-    return sorted({file for name, file in files.items() if tensors.fullmatch(name)})
+        raise ConfigError(f"{index_file}: expected a weight_map from tensors to files")
+    return sorted({file for name, file in files.items() if pattern.fullmatch(name)})
 
 
-def read_checkpoint(folder: Path, tensors: re.Pattern[str] = _TEXT_TENSOR) -> Checkpoint:
-    """The text model's tensors, by their names without a wrapper's prefix."""
-    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
+def read_checkpoint(folder: Path, pattern: re.Pattern[str] = _TEXT_TENSOR) -> Checkpoint:
+    """Locate the matching tensors, and key them by their names without a wrapper's prefix."""
+    if not (folder / SINGLE_FILE).exists() and not (folder / INDEX_FILE).exists():
         raise ConfigError(
-            f"{folder}: has neither {SINGLE} nor {INDEX}; "
+            f"{folder}: has neither {SINGLE_FILE} nor {INDEX_FILE}; "
             "weights in other formats (.bin, .pt, .gguf) are not supported"
         )
-    entries: dict[str, CheckpointTensor] = {}
-    for file in weight_files(folder, tensors):
-        for name, entry in read_header(folder / file).entries.items():
-            if match := tensors.fullmatch(name):
-                first = entries.setdefault(match[1], entry)
-                if first is not entry and not first.same_values(entry):
-                    raise ConfigError(f"{folder}: holds two different tensors for {match[1]}")
-    return entries
+    checkpoint: dict[str, CheckpointTensor] = {}
+    for file in list_weight_files(folder, pattern):
+        for full_name, tensor in read_header(folder / file).tensors.items():
+            match = pattern.fullmatch(full_name)
+            if not match:
+                continue
+            name = match[1]
+            first = checkpoint.setdefault(name, tensor)
+            if first is not tensor and not first.same_values(tensor):
+                raise ConfigError(f"{folder}: holds two different tensors for {name}")
+    return checkpoint
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path) -> CheckpointHeader:
+    """Read a weight file's header, and check that every tensor lies within the file."""
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
@@ -125,35 +144,42 @@ def read_header(file: Path) -> Header:
                 raise ValueError("it ends before its header does")
             text = stream.read(length)
         header = json.loads(text)
-        metadata, entries = dict(header.pop("__metadata__", None) or {}), {}
+        metadata = dict(header.pop("__metadata__", None) or {})
+        tensors = {}
         for name, tensor in header.items():
             start, stop = (8 + length + offset for offset in tensor["data_offsets"])
             if not 8 + length <= start <= stop <= size:
                 raise ValueError(f"it has {size} bytes, but {name} ends at byte {stop}")
-            dtype, shape = tensor["dtype"], tuple(tensor["shape"])
+            dtype = tensor["dtype"]
+            shape = tuple(tensor["shape"])
             if dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]:
                 raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
-            entries[name] = CheckpointTensor(dtype, shape, file, start, stop - start)
+            tensors[name] = CheckpointTensor(dtype, shape, file, start, stop - start)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{file}: truncated, or not a safetensors file: {error}") from None
-    return Header(entries, metadata, hashlib.sha256(text).hexdigest())
+    return CheckpointHeader(tensors, metadata, hashlib.sha256(text).hexdigest())
 
 
-def fingerprint(config: Mapping[str, Any], checkpoint: Checkpoint) -> str:
-    """Hash the config as its file has it, and each tensor's name, form and a few byte ranges."""
-    digest = xxhash.xxh3_128(json.dumps(_essential(config), sort_keys=True).encode())
-    for name, entry in sorted(checkpoint.items()):
-        digest.update(json.dumps([name, entry.dtype, entry.shape]).encode())
-        last = max(0, entry.size - _SAMPLE_BYTES)
-        offsets = sorted({last * index // (_SAMPLES - 1) for index in range(_SAMPLES)})
-        for sample in entry.read(offsets, _SAMPLE_BYTES):
+def compute_fingerprint(raw_config: Mapping[str, Any], checkpoint: Checkpoint) -> str:
+    """Hash the raw config, and each tensor's name, dtype, shape and a few samples of its bytes."""
+    config_text = json.dumps(_without_incidental_keys(raw_config), sort_keys=True)
+    digest = xxhash.xxh3_128(config_text.encode())
+    for name, tensor in sorted(checkpoint.items()):
+        digest.update(json.dumps([name, tensor.dtype, tensor.shape]).encode())
+        last_offset = max(0, tensor.num_bytes - _SAMPLE_BYTES)
+        offsets = {last_offset * index // (_NUM_SAMPLES - 1) for index in range(_NUM_SAMPLES)}
+        for sample in tensor.read(sorted(offsets), _SAMPLE_BYTES):
             digest.update(sample)
     return digest.hexdigest()
 
 
-def _essential(value: Any) -> Any:
+def _without_incidental_keys(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
-    return {key: _essential(item) for key, item in value.items() if key not in _INCIDENTAL}
+    return {
+        key: _without_incidental_keys(item)
+        for key, item in value.items()
+        if key not in _INCIDENTAL_KEYS
+    }

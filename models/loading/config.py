@@ -1,4 +1,4 @@
-"""From a config.json to a ModelSpec. Nothing else in models/ uses transformers."""
+"""Turn a config.json into a ModelSpec. This is the only file in models/ that uses transformers."""
 
 from __future__ import annotations
 
@@ -13,61 +13,64 @@ from ..families.common import Config
 from ..spec.model import ModelSpec
 from .checkpoint import read_json
 
-
-def read_spec(path: str | Path) -> ModelSpec:
-    """Describe a model from its config file or its folder. Its weights play no part."""
-    path = Path(path)
-    return describe(read_config(path / "config.json" if path.is_dir() else path), str(path))
+# A multimodal wrapper's values for these keys override its text model's.
+_INHERITED_KEYS = ("dtype", "tie_word_embeddings")
 
 
-def read_config(file: Path, other_types: Iterable[str] = ()) -> Config:
-    """The text model's settings, with transformers' defaults filled in and old keys renamed.
+def read_config(file: Path, extra_model_types: Iterable[str] = ()) -> Config:
+    """Read the text model's config, with transformers' defaults filled in and old keys renamed.
 
-    `other_types` are model types to read although they cannot be served.
+    `extra_model_types` are accepted although they cannot be served.
     """
-    written = read_json(file)
-    _check_model_type(written.get("model_type"), [*READERS, *WRAPPERS, *other_types], str(file))
-    names = written.get("architectures") or []
-    for name in names if isinstance(names, list) else [names]:
+    raw_config = read_json(file)
+    known_types = [*READERS, *WRAPPERS, *extra_model_types]
+    _check_model_type(raw_config.get("model_type"), known_types, str(file))
+    architectures = raw_config.get("architectures") or []
+    if not isinstance(architectures, list):
+        architectures = [architectures]
+    for name in architectures:
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ConfigError(f"{file}: the architecture {name} is not a causal language model")
 
     try:
-        outer = _load(file, written)
+        outer = _load_with_transformers(file, raw_config)
     except Exception as error:  # transformers' validators raise many unrelated types
         raise ConfigError(f"{file}: {' '.join(str(error).split())}") from None
     text = outer.text_config if "text_config" in outer.sub_configs else outer
-    # With its aliases, a setting has the same name in nearly every family.
-    config = text.to_dict() | {alias: getattr(text, alias, None) for alias in text.attribute_map}
-    inherited = ("dtype", "tie_word_embeddings")
-    return config | {
-        key: value for key, value in outer.to_dict().items() if key in inherited and value
-    }
+    # With transformers' aliases added, a setting has the same name in nearly every family.
+    aliases = {alias: getattr(text, alias, None) for alias in text.attribute_map}
+    outer_values = outer.to_dict()
+    inherited = {key: outer_values[key] for key in _INHERITED_KEYS if outer_values.get(key)}
+    return text.to_dict() | aliases | inherited
 
 
-def describe(config: Config, origin: str, tensors: Container[str] = ()) -> ModelSpec:
-    """`tensors` names those of the checkpoint, for families that are stored in several ways."""
+def build_spec(config: Config, origin: str, tensor_names: Container[str] = ()) -> ModelSpec:
+    """Describe the model of a config. Error messages begin with `origin`.
+
+    For a family that can be stored in several ways, the checkpoint's `tensor_names` tell which.
+    """
     _check_model_type(config.get("model_type"), list(READERS), origin)
     try:
-        return READERS[config["model_type"]](config, tensors)
+        return READERS[config["model_type"]](config, tensor_names)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
 
 
-def _load(file: Path, written: Config) -> Any:
+def _load_with_transformers(file: Path, raw_config: Config) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds; workers never need it
 
-    # Published configs use keys that it calls deprecated, which is no fault of the user's.
+    # Published configs use keys that transformers calls deprecated, which the user cannot help.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        if written["model_type"] in CONFIG_MAPPING:
+        if raw_config["model_type"] in CONFIG_MAPPING:
             return AutoConfig.from_pretrained(file, trust_remote_code=False)
-        text = written.get("text_config")  # a wrapper that it does not know
-        if not isinstance(text, dict) or "model_type" not in text:
+        # This is a wrapper that transformers does not know, so load only the text model's config.
+        text_config = raw_config.get("text_config")
+        if not isinstance(text_config, dict) or "model_type" not in text_config:
             raise ConfigError("text_config: expected an object with a model_type")
-        return AutoConfig.for_model(**text)
+        return AutoConfig.for_model(**text_config)
 
 
-def _check_model_type(name: object, known: list[str], origin: str) -> None:
-    if name not in known:
-        supported = ", ".join(sorted(known))
+def _check_model_type(name: object, known_types: list[str], origin: str) -> None:
+    if name not in known_types:
+        supported = ", ".join(sorted(known_types))
         raise ConfigError(f"{origin}: model_type {name!r} is not supported; these are: {supported}")

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub."""
+"""Download a model's files from the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -13,26 +13,30 @@ from ...core.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-_LOG_SECONDS = 5
+_LOG_INTERVAL_SECONDS = 5
 
 
 def download(
-    name: str, files: list[str], revision: str | None = None, progress: bool = False
+    name: str, files: list[str], revision: str | None = None, show_progress: bool = False
 ) -> Path:
-    """Fetch top-level files into the hub cache. If the hub is out of reach, use what is there.
+    """Fetch a repository's top-level files into the hub cache, and return their folder.
 
-    The hub's client draws its bars even for cached files, so `progress` is for missing ones.
+    If the hub cannot be reached, the cached files are used. The hub's client shows progress bars
+    even for cached files, so set `show_progress` only when some are known to be missing.
     """
     from huggingface_hub import snapshot_download
 
-    bars = None if progress and sys.stderr.isatty() else _undrawn_bars(name, logged=progress)
+    if show_progress and sys.stderr.isatty():
+        tqdm_class = None  # the hub's own bars
+    else:
+        tqdm_class = _make_hidden_bar_class(name, log_progress=show_progress)
     try:
         folder = snapshot_download(
             name,
             revision=revision,
             allow_patterns=files,
             ignore_patterns="*/*",
-            tqdm_class=bars,
+            tqdm_class=tqdm_class,
         )
     except Exception as error:  # the hub's own errors, and those of its HTTP client
         cause = " ".join(str(error).split())
@@ -42,24 +46,25 @@ def download(
     return Path(folder)
 
 
-def _undrawn_bars(name: str, logged: bool) -> Any:
-    """A class of bars that write a line to the log now and then, or nothing at all."""
+def _make_hidden_bar_class(name: str, log_progress: bool) -> Any:
+    """Make a tqdm class that shows no bar. With `log_progress`, it logs a line now and then."""
     from huggingface_hub.utils.tqdm import tqdm
 
-    byte_bars: list[Any] = []  # the hub's client may count the same bytes in two ways
-    due = 0.0
+    byte_bars: list[Any] = []  # the hub's client may count the same bytes in two bars
+    next_log_time = 0.0
 
-    class Undrawn(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": not logged, "file": io.StringIO()})
-            if options.get("unit") == "B":
+    class HiddenBar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.update(disable=not log_progress, file=io.StringIO())
+            super().__init__(*args, **kwargs)
+            if kwargs.get("unit") == "B":
                 byte_bars.append(self)
 
-        def display(self, *_: Any, **__: Any) -> None:
-            nonlocal due
+        def display(self, *args: Any, **kwargs: Any) -> None:
+            nonlocal next_log_time
             done, total = max(((bar.n, bar.total or 0) for bar in byte_bars), default=(0, 0))
-            if total and time.monotonic() >= due:
-                due = time.monotonic() + _LOG_SECONDS
+            if total and time.monotonic() >= next_log_time:
+                next_log_time = time.monotonic() + _LOG_INTERVAL_SECONDS
                 log.info("Downloading %s: %.0f of %.0f MB", name, done / 1e6, total / 1e6)
 
-    return Undrawn
+    return HiddenBar

@@ -1,4 +1,4 @@
-"""A checkpoint's multi-token prediction (MTP) head, as data. Importing this imports no torch."""
+"""Describe a checkpoint's multi-token prediction (MTP) head. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -10,65 +10,84 @@ from ..families import common, qwen_hybrid
 from ..spec.model import ModelSpec
 from ..spec.weight_map import Linear, Norm, iter_weight_slices
 from .checkpoint import (
-    PREDICTOR_TENSOR,
+    MTP_TENSOR,
     Checkpoint,
-    fingerprint,
+    compute_fingerprint,
+    list_weight_files,
     read_checkpoint,
-    read_settings,
-    weight_files,
+    read_raw_config,
 )
 from .config import read_config
 from .hub import download
-from .quant_config import read_formats
-from .quant_layout import Catalogue
+from .quant_config import read_quant_formats
+from .quant_layout import TensorCatalogue
 from .source import ModelSource
 
-_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 @dataclass(frozen=True)
 class MtpSpec:
-    """One more layer, over join(a token's embedding, the final hidden state of the one before)."""
+    """An MTP head, which is one more decoder layer.
 
-    spec: ModelSpec  # that layer and its final norm, with the target's embedding and head
-    join: Linear
+    Its input is `fc` applied to a token's embedding and the previous token's final hidden state.
+    """
+
+    spec: ModelSpec  # that layer and its final norm, with the target's embedding and LM head
+    fc: Linear
     embedding_norm: Norm
     hidden_norm: Norm
     fingerprint: str
 
     def caches(self, dtype: str) -> LayerCaches:
-        """The last hidden state is cached like a window, so it travels and rewinds like one."""
+        """Return the layer's cache, and one for the latest hidden state.
+
+        The hidden state is cached as a sliding window, so it is transferred and rolled back as one.
+        """
         hidden = TensorSpec(HIDDEN, 1, ("dim",), (self.spec.hidden_size,), dtype)
-        (own,) = self.spec.caches(dtype)
-        return ((*own, KVCacheSpec(HIDDEN, (hidden,), "sliding", 2)),)
+        (layer_caches,) = self.spec.caches(dtype)
+        return ((*layer_caches, KVCacheSpec(HIDDEN, (hidden,), "sliding", 2)),)
 
 
 def open_mtp(source: ModelSource) -> MtpSpec:
+    """Describe and check a model's MTP head, or raise a ConfigError if it has no usable one."""
     config = read_config(source.folder / "config.json")
-    if config["model_type"] not in _FAMILIES:
+    if config["model_type"] not in _MODEL_TYPES:
         raise ConfigError(f"mtp needs Qwen3.5 or Qwen3-Next, not {config['model_type']}")
     if source.sharded:
         raise ConfigError("mtp needs the original model: weight shards lack its head")
-    catalogue, checkpoint = predictor_tensors(source)
+    catalogue, checkpoint = read_mtp_checkpoint(source)
     if not checkpoint:
         raise ConfigError(f"{source.name} has no mtp.* tensors")
-    layer = qwen_hybrid.layer(config, 0, "mtp.layers.0", common.FULL, catalogue.names())
-    embedding_norm, hidden_norm, norm = (
-        common.norm(config, f"mtp.{name}", offset=1)
-        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    layer = qwen_hybrid.read_layer(
+        config,
+        index=0,
+        prefix="mtp.layers.0",
+        layer_type=common.FULL,
+        tensor_names=catalogue.logical_names(),
     )
-    join = Linear.named("mtp.fc", source.spec.hidden_size, 2 * source.spec.hidden_size)
-    catalogue.check(
-        iter_weight_slices((layer, join, embedding_norm, hidden_norm, norm)), source.name
+    embedding_norm = common.read_norm(config, "mtp.pre_fc_norm_embedding", offset=1)
+    hidden_norm = common.read_norm(config, "mtp.pre_fc_norm_hidden", offset=1)
+    final_norm = common.read_norm(config, "mtp.norm", offset=1)
+    fc = Linear.named("mtp.fc", source.spec.hidden_size, 2 * source.spec.hidden_size)
+    needed = iter_weight_slices((layer, fc, embedding_norm, hidden_norm, final_norm))
+    catalogue.check(needed, source.name)
+    return MtpSpec(
+        spec=replace(source.spec, layers=(layer,), norm=final_norm),
+        fc=fc,
+        embedding_norm=embedding_norm,
+        hidden_norm=hidden_norm,
+        fingerprint=compute_fingerprint({}, checkpoint),
     )
-    spec = replace(source.spec, layers=(layer,), norm=norm)
-    return MtpSpec(spec, join, embedding_norm, hidden_norm, fingerprint({}, checkpoint))
 
 
-def predictor_tensors(source: ModelSource) -> tuple[Catalogue, Checkpoint]:
-    """They may lie in files that the model alone has no need to download."""
-    folder, files = source.folder, weight_files(source.folder, PREDICTOR_TENSOR)
-    if folder.parent.name == "snapshots" and not all((folder / file).exists() for file in files):
-        download(source.name, files, revision=folder.name, progress=True)
-    checkpoint = read_checkpoint(folder, PREDICTOR_TENSOR)
-    return Catalogue(checkpoint, read_formats(read_settings(folder), source.name)), checkpoint
+def read_mtp_checkpoint(source: ModelSource) -> tuple[TensorCatalogue, Checkpoint]:
+    """Locate the MTP tensors. Their files are downloaded if the model itself did not need them."""
+    folder = source.folder
+    files = list_weight_files(folder, MTP_TENSOR)
+    in_hub_cache = folder.parent.name == "snapshots"
+    if in_hub_cache and not all((folder / file).exists() for file in files):
+        download(source.name, files, revision=folder.name, show_progress=True)
+    checkpoint = read_checkpoint(folder, MTP_TENSOR)
+    formats = read_quant_formats(read_raw_config(folder), source.name)
+    return TensorCatalogue(checkpoint, formats), checkpoint

@@ -1,4 +1,4 @@
-"""The quantised formats that a model's config announces. All others are refused here, by name."""
+"""Read which quantised formats a model's config declares, and refuse unsupported ones by name."""
 
 from __future__ import annotations
 
@@ -8,38 +8,49 @@ from typing import Any, Literal
 
 from ...core.errors import ConfigError
 
-# ModelOpt may describe a checkpoint in this file alone. `read_settings` gives it under this key.
+# ModelOpt may describe a checkpoint only in this file. `read_raw_config` adds it under this key.
 MODELOPT_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
-class Format:
+class QuantFormat:
+    """A format for quantised matrices."""
+
     kind: Literal["fp8", "mxfp4", "nvfp4"]
-    block: tuple[int, int]  # the rows and columns that share a scale; 0 stands for all
+    block: tuple[int, int]  # how many rows and columns share a scale; 0 means all of them
 
 
-MXFP4, NVFP4 = Format("mxfp4", (1, 32)), Format("nvfp4", (1, 16))
-_FP8_TENSOR, _FP8_ROW, _FP8_BLOCK = (Format("fp8", block) for block in ((0, 0), (1, 0), (128, 128)))
+MXFP4 = QuantFormat("mxfp4", (1, 32))
+NVFP4 = QuantFormat("nvfp4", (1, 16))
+FP8_PER_TENSOR = QuantFormat("fp8", (0, 0))
+FP8_PER_ROW = QuantFormat("fp8", (1, 0))
+FP8_PER_BLOCK = QuantFormat("fp8", (128, 128))
 
-# By ModelOpt's quant_algo. Those with one format differ only in how they treat activations.
-_MODELOPT = {
-    "FP8": _FP8_TENSOR,
-    "FP8_PER_CHANNEL_PER_TOKEN": _FP8_ROW,
-    "FP8_PB_WO": _FP8_BLOCK,
-    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), NVFP4),
-    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
+# By ModelOpt's quant_algo. Algorithms with the same format differ only in their activations.
+_MODELOPT_FORMATS = {
+    "FP8": FP8_PER_TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8_PER_ROW,
+    "FP8_PB_WO": FP8_PER_BLOCK,
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+    "MXFP4": MXFP4,
+    "W4A16_MXFP4": MXFP4,
+    "W4A8_MXFP4_FP8": MXFP4,
 }
-_COMPRESSED_TENSORS = (
-    *("float-quantized", "naive-quantized", "mixed-precision"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+_COMPRESSED_TENSORS_FORMATS = (
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
 )
 
 
-def read_formats(settings: Mapping[str, Any], origin: str) -> tuple[Format, ...]:
-    """The formats that matrices may have. Which one each has, if any, its tensors tell."""
+def read_quant_formats(raw_config: Mapping[str, Any], origin: str) -> tuple[QuantFormat, ...]:
+    """Return the formats that matrices may have. A matrix's tensors tell which it has, if any."""
     try:
-        return tuple(dict.fromkeys(_announced(settings)))
-    except ConfigError as error:
+        return tuple(dict.fromkeys(_declared_formats(raw_config)))
+    except ConfigError as error:  # the functions below raise only the unsupported option's name
         raise ConfigError(
             f"{origin}: quantised weights ({error}) are not supported; FP8, MXFP4 and NVFP4 are"
         ) from None
@@ -47,78 +58,90 @@ def read_formats(settings: Mapping[str, Any], origin: str) -> tuple[Format, ...]
         raise ConfigError(f"{origin}: the quantisation config is malformed: {error}") from None
 
 
-def _announced(settings: Mapping[str, Any]) -> Iterator[Format]:
-    text = settings.get("text_config")
-    for config in (settings, text) if isinstance(text, Mapping) else (settings,):
-        if mlx := config.get("quantization"):
-            raise ConfigError(f"MLX, quantization: {mlx!s:.80}")
-        if described := config.get("quantization_config") or config.get("compression_config"):
-            return _by_method(described)
-    return _modelopt(settings[MODELOPT_FILE]) if MODELOPT_FILE in settings else iter(())
+def _declared_formats(raw_config: Mapping[str, Any]) -> Iterator[QuantFormat]:
+    configs = [raw_config]
+    if isinstance(raw_config.get("text_config"), Mapping):
+        configs.append(raw_config["text_config"])
+    for config in configs:
+        if config.get("quantization"):
+            raise ConfigError(f"MLX, quantization: {config['quantization']!s:.80}")
+        quant_config = config.get("quantization_config") or config.get("compression_config")
+        if quant_config:
+            yield from _formats_by_method(quant_config)
+            return
+    if MODELOPT_FILE in raw_config:
+        yield from _modelopt_formats(raw_config[MODELOPT_FILE])
 
 
-def _by_method(config: Mapping[str, Any]) -> Iterator[Format]:
+def _formats_by_method(config: Mapping[str, Any]) -> Iterator[QuantFormat]:
     method = config.get("quant_method")
     if method == "fp8":
         _require(config, "fmt", "e4m3")
         _require(config, "expert_dtype", "fp8")
         if config.get("weight_block_size") is not None:
-            yield _blocks(config["weight_block_size"])
-        else:  # without the key, transformers means its default and vLLM means one scale
-            yield from (_FP8_BLOCK, _FP8_TENSOR)
+            yield _fp8_block_format(config["weight_block_size"])
+        else:  # without this key, transformers assumes its default block and vLLM a single scale
+            yield FP8_PER_BLOCK
+            yield FP8_PER_TENSOR
     elif method == "mxfp4":
         yield MXFP4
     elif method == "compressed-tensors":
-        yield from _compressed_tensors(config)
+        yield from _compressed_tensors_formats(config)
     elif str(method).startswith("modelopt") or (method is None and "quant_algo" in config):
-        yield from _modelopt(config)
+        yield from _modelopt_formats(config)
     else:
         raise ConfigError(method or "no quant_method")
 
 
-def _modelopt(config: Mapping[str, Any]) -> Iterator[Format]:
+def _modelopt_formats(config: Mapping[str, Any]) -> Iterator[QuantFormat]:
     config = config.get("quantization", config)
-    mixed = config.get("quant_algo") == "MIXED_PRECISION"
-    for layer in config.get("quantized_layers", {}).values() if mixed else [config]:
-        if (algorithm := layer.get("quant_algo")) is None:  # only the KV cache is quantised
+    is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
+    layers = config.get("quantized_layers", {}).values() if is_mixed else [config]
+    for layer in layers:
+        algorithm = layer.get("quant_algo")
+        if algorithm is None:  # only the KV cache is quantised
             continue
-        if (format := _MODELOPT.get(algorithm.upper())) is None:
+        format = _MODELOPT_FORMATS.get(algorithm.upper())
+        if format is None:
             raise ConfigError(f"ModelOpt {algorithm}")
-        if format == _FP8_BLOCK and layer.get("group_size"):
-            format = _blocks([layer["group_size"]] * 2)
+        if format == FP8_PER_BLOCK and layer.get("group_size"):
+            format = _fp8_block_format([layer["group_size"]] * 2)
         elif format.kind != "fp8":
             _require(layer, "group_size", format.block[1])
         yield format
 
 
-def _compressed_tensors(config: Mapping[str, Any]) -> Iterator[Format]:
-    for transform in ((config.get("transform_config") or {}).get("config_groups") or {}).values():
+def _compressed_tensors_formats(config: Mapping[str, Any]) -> Iterator[QuantFormat]:
+    transforms = (config.get("transform_config") or {}).get("config_groups") or {}
+    for transform in transforms.values():
         raise ConfigError(f"transform_config: {transform.get('type')}")
     _require(config.get("sparsity_config") or {}, "format", "dense")
     for group in (config.get("config_groups") or {}).values():
-        if not (weights := group.get("weights")):
+        weights = group.get("weights")
+        if not weights:
             continue
-        number = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-        strategy, size = weights.get("strategy"), weights.get("group_size")
-        if number == "float8" and strategy == "block":
-            yield _blocks(weights.get("block_structure"))
-        elif number == "float8" and strategy in ("tensor", "channel"):
-            yield _FP8_TENSOR if strategy == "tensor" else _FP8_ROW
-        elif number == "float4" and size in (16, 32):
-            yield NVFP4 if size == 16 else MXFP4
+        number_type = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+        strategy = weights.get("strategy")
+        group_size = weights.get("group_size")
+        if number_type == "float8" and strategy == "block":
+            yield _fp8_block_format(weights.get("block_structure"))
+        elif number_type == "float8" and strategy in ("tensor", "channel"):
+            yield FP8_PER_TENSOR if strategy == "tensor" else FP8_PER_ROW
+        elif number_type == "float4" and group_size in (16, 32):
+            yield NVFP4 if group_size == 16 else MXFP4
         else:
             packing = group.get("format") or config.get("format")
-            raise ConfigError(f"compressed-tensors {packing}: {number} by {strategy}")
+            raise ConfigError(f"compressed-tensors {packing}: {number_type} by {strategy}")
         _require(weights, "symmetric", True)
         _require(weights, "actorder", False, "weight", "static")
-        _require(group if group.get("format") else config, "format", *_COMPRESSED_TENSORS)
+        _require(group if group.get("format") else config, "format", *_COMPRESSED_TENSORS_FORMATS)
 
 
-def _blocks(size: Any) -> Format:
-    match size:
+def _fp8_block_format(block_size: Any) -> QuantFormat:
+    match block_size:
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return Format("fp8", (rows, columns))
-    raise ConfigError(f"FP8 in blocks of {size!r}")
+            return QuantFormat("fp8", (rows, columns))
+    raise ConfigError(f"FP8 in blocks of {block_size!r}")
 
 
 def _require(config: Mapping[str, Any], key: str, *allowed: Any) -> None:

@@ -1,6 +1,6 @@
-"""Which tensors of a checkpoint hold a matrix, and which parts of them hold a cut of it.
+"""Find the checkpoint tensors that hold a quantised matrix, and their parts that hold a slice.
 
-A description names a matrix W as if it were not quantised. Its codes and scales are then:
+A ModelSpec names a matrix W as if it were not quantised. Its codes and scales are stored as:
 
     fp8    W                 W_scale_inv or W_scale, which both multiply
     mxfp4  W_blocks          W_scales                               gpt-oss
@@ -14,190 +14,268 @@ Where W does not end in `.weight` (fused experts), ModelOpt's scales begin with 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.errors import ConfigError
-from ..spec.weight_map import WeightSlice
-from .checkpoint import DTYPES, TensorForm
-from .quant_config import Format
+from ..spec.weight_map import Selection, WeightSlice
+from .checkpoint import FLOAT_DTYPES, TensorForm
+from .quant_config import FP8_PER_ROW, FP8_PER_TENSOR, QuantFormat
 
-_LAYER = re.compile(r"layers\.\d+\.")
-_EXPONENTS = ("U8", "F8_E8M0")
-_SCALE_DTYPES = {"fp8": (*DTYPES, *_EXPONENTS), "mxfp4": _EXPONENTS, "nvfp4": ("F8_E4M3",)}
-# Calibration for activations and KV caches, which stay unquantised or find their own scales here.
+_LAYER_PREFIX = re.compile(r"layers\.\d+\.")
+_EXPONENT_DTYPES = ("U8", "F8_E8M0")
+_SCALE_DTYPES = {
+    "fp8": (*FLOAT_DTYPES, *_EXPONENT_DTYPES),
+    "mxfp4": _EXPONENT_DTYPES,
+    "nvfp4": ("F8_E4M3",),
+}
+# Calibration tensors are ignored: activations stay unquantised, and KV caches compute their scales.
 _CALIBRATION = re.compile(
     r".*(?:[._](?:input|input_global|output|activation)_scale|\.(?:[qkv]|kv|prob)_scale|\.[kv]_bias)"
 )
 
-# For each axis of a tensor: the axis of W that it follows, and how many of W's indices one of its
-# own covers. None for an axis that follows none.
-Axes = tuple[tuple[int, int] | None, ...]
+
+class AxisMap(NamedTuple):
+    """How an axis of a tensor of codes or scales corresponds to an axis of W."""
+
+    weight_axis: int
+    block_size: int  # how many of W's indices one index of the tensor covers
+
+
+Shape = tuple[int, ...]
+# One entry for each axis of a tensor. It is None if the axis corresponds to no axis of W.
+Axes = tuple[AxisMap | None, ...]
 
 
 @dataclass(frozen=True)
-class Plane:
+class QuantTensor:
     """One of the tensors that hold a quantised matrix."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     axes: Axes
 
-    def piece(self, cut: Sequence[int | range]) -> WeightSlice:
-        """The part of this tensor that covers a cut of the matrix. It keeps every axis."""
+    def slice_for(self, selection: Selection) -> WeightSlice:
+        """Return the slice of this tensor that covers a selection of W. It keeps every axis."""
         kept = []
         for size, axis in zip(self.shape, self.axes, strict=True):
-            indices = hull(cut[axis[0]]) if axis else range(size)
-            span = axis[1] if axis else 1
-            kept.append(range(indices.start // span, -(-indices.stop // span)))
+            if axis is None:
+                kept.append(range(size))
+            else:
+                kept.append(_blocks_covering(selection[axis.weight_axis], axis.block_size))
         return WeightSlice(self.name, self.shape, tuple(kept))
 
 
 @dataclass(frozen=True)
-class Encoding:
-    format: Format
-    outputs: int  # the axis of W that is the matrix's rows,
-    inputs: int  # and the one that 4-bit codes are packed along
-    spans: tuple[int, ...]  # how many indices of each axis of W share a scale
-    codes: Plane
-    scales: Plane
-    overall: Plane | None = None  # nvfp4's second scale
-    divides: bool = False  # whether that one does
+class QuantLayout:
+    """How one quantised matrix W is stored."""
 
-    def cover(self, part: WeightSlice) -> tuple[int | range, ...]:
-        """A part's cut, but with inputs that have no gaps and, in 4 bits, are whole groups."""
-        unit = 1 if self.format.kind == "fp8" else self.spans[self.inputs]
-        cut, inputs = list(part.cut), hull(part.cut[self.inputs])
-        cut[self.inputs] = range(inputs.start // unit * unit, -(-inputs.stop // unit) * unit)
-        return tuple(cut)
+    format: QuantFormat
+    output_axis: int  # the axis of W that is the matrix's rows
+    input_axis: int  # the axis of W that 4-bit codes are packed along
+    block_sizes: Shape  # how many indices of each axis of W share a scale
+    codes: QuantTensor
+    scales: QuantTensor
+    global_scale: QuantTensor | None = None  # nvfp4's second scale
+    global_scale_divides: bool = False
 
-    def pieces(self, part: WeightSlice) -> list[WeightSlice]:
-        cut = self.cover(part)
-        return [plane.piece(cut) for plane in (self.codes, self.scales, self.overall) if plane]
+    def widen(self, part: WeightSlice) -> Selection:
+        """Widen a slice's inputs so that they have no gaps and, in 4 bits, are whole groups."""
+        group_size = 1 if self.format.kind == "fp8" else self.block_sizes[self.input_axis]
+        groups = _blocks_covering(part.selection[self.input_axis], group_size)
+        selection = list(part.selection)
+        selection[self.input_axis] = range(groups.start * group_size, groups.stop * group_size)
+        return tuple(selection)
+
+    def stored_slices(self, part: WeightSlice) -> list[WeightSlice]:
+        selection = self.widen(part)
+        tensors = (self.codes, self.scales, self.global_scale)
+        return [tensor.slice_for(selection) for tensor in tensors if tensor]
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """The form of every tensor in a checkpoint, and the formats that its config announces."""
+class TensorCatalogue:
+    """The dtype and shape of every tensor in a checkpoint, and the formats its config declares."""
 
     forms: Mapping[str, TensorForm]
-    formats: tuple[Format, ...]
+    formats: tuple[QuantFormat, ...]
 
-    def names(self) -> set[str]:
-        """As a description knows them."""
+    def logical_names(self) -> set[str]:
+        """Return the tensors' names as a ModelSpec has them, without the suffixes of codes."""
         return {name.removesuffix("_packed").removesuffix("_blocks") for name in self.forms}
 
-    def pieces(self, part: WeightSlice) -> list[WeightSlice]:
-        """What must be read for a part: itself, or its codes and scales."""
-        encoding = self.encoding(part)
-        return encoding.pieces(part) if encoding else [part]
+    def stored_slices(self, part: WeightSlice) -> list[WeightSlice]:
+        """Return what must be read for a slice: the slice itself, or its codes and scales."""
+        layout = self.find_layout(part)
+        return layout.stored_slices(part) if layout else [part]
 
-    def encoding(self, part: WeightSlice) -> Encoding | None:
-        """None for a tensor of plain floats. Refuses one that is neither."""
-        kept = [axis for axis, indices in enumerate(part.cut) if isinstance(indices, range)]
-        is_matrix = kept == [len(part.shape) - 2, len(part.shape) - 1]
-        problems = []
-        for format in self.formats if is_matrix else ():
+    def find_layout(self, part: WeightSlice) -> QuantLayout | None:
+        """Return how a slice's tensor is quantised, or None if it holds plain floats.
+
+        A tensor that is missing, or has the wrong dtype or shape, raises a ConfigError.
+        """
+        kept_axes = [i for i, indices in enumerate(part.selection) if isinstance(indices, range)]
+        is_matrix = kept_axes == [len(part.shape) - 2, len(part.shape) - 1]
+        formats = self.formats if is_matrix else ()
+        errors = []
+        for format in formats:
             try:
-                if encoding := self._encoding_as(format, part):
-                    return encoding
-            except ConfigError as problem:
-                problems.append(problem)
-        if problems:
-            raise problems[0]
-        self._plane([part.name], tuple(DTYPES), {part.shape: ()})
+                layout = self._match_format(format, part)
+            except ConfigError as error:
+                errors.append(error)
+                continue
+            if layout:
+                return layout
+        if errors:
+            raise errors[0]
+        self._require_tensor([part.name], tuple(FLOAT_DTYPES), {part.shape: ()})
         return None
 
     def check(self, needed: Iterable[WeightSlice], origin: str) -> None:
-        tensors = {tensor.name: tensor for tensor in needed}
+        """Refuse a checkpoint that lacks a needed tensor, or has one that the model would ignore.
+
+        Otherwise a bias or a scale that the config does not declare would be dropped unnoticed.
+        Extra layers are allowed, because MTP heads are stored that way.
+        """
+        parts = {part.name: part for part in needed}
         try:
-            used = {piece.name for tensor in tensors.values() for piece in self.pieces(tensor)}
+            used = {stored.name for part in parts.values() for stored in self.stored_slices(part)}
         except ConfigError as error:
             raise ConfigError(f"{origin}: {error}") from None
-        # A bias or a scale that the config does not announce would otherwise be dropped unnoticed.
-        # Further layers are no such sign: that is where multi-token predictors are kept.
-        layers = {match[0] for name in tensors if (match := _LAYER.match(name))}
+        used_layers = {match[0] for match in map(_LAYER_PREFIX.match, parts) if match}
         for name in sorted(self.forms.keys() - used):
-            match = _LAYER.match(name)
-            in_model = match[0] in layers if match else name != "lm_head.weight"
-            idle = name.endswith("rotary_emb.inv_freq") or _CALIBRATION.fullmatch(name)
-            if in_model and all(self.forms[name].shape) and not idle:
+            layer = _LAYER_PREFIX.match(name)
+            in_model = layer[0] in used_layers if layer else name != "lm_head.weight"
+            is_empty = 0 in self.forms[name].shape
+            is_harmless = name.endswith("rotary_emb.inv_freq") or _CALIBRATION.fullmatch(name)
+            if in_model and not is_empty and not is_harmless:
                 raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
 
-    def _encoding_as(self, format: Format, part: WeightSlice) -> Encoding | None:
-        name, shape, fp8 = part.name, part.shape, format.kind == "fp8"
-        dtype = "F8_E4M3" if fp8 else "U8"
-        names = [name] if fp8 else [name, f"{name}_packed", f"{name}_blocks"]
-        codes = next((n for n in names if n in self.forms and self.forms[n].dtype == dtype), None)
-        if codes is None:
+    def _match_format(self, format: QuantFormat, part: WeightSlice) -> QuantLayout | None:
+        """Return a matrix's layout in one format, or None if it has no codes of that format."""
+        name = part.name
+        shape = part.shape
+        is_fp8 = format.kind == "fp8"
+        codes_name = self._find_codes(name, is_fp8)
+        if codes_name is None:
             return None
-        # Some families' fused experts are [experts, inputs, outputs].
-        outputs, inputs = (2, 1) if len(shape) == 3 and part.transposed else range(len(shape))[-2:]
-        spans, packing = [1] * len(shape), [1] * len(shape)
-        if fp8:  # its blocks lie on the tensor as it is stored
-            spans[-2:] = (n or size for n, size in zip(format.block, shape[-2:], strict=True))
+        if len(shape) == 3 and part.transposed:  # fused experts, as [experts, inputs, outputs]
+            output_axis = 2
+            input_axis = 1
         else:
-            spans[inputs], packing[inputs] = format.block[1], 2
-            if shape[inputs] % spans[inputs]:
-                raise ConfigError(f"the tensor {name} is not whole groups of {format.kind}")
-        grid, packed = tuple(enumerate(spans)), tuple(enumerate(packing))
-        scale = f"{name}_scale" if name.endswith(".weight") else f"{name}_weight_scale"
-        scales = [f"{name}_scale_inv", scale] if fp8 else [scale]
-        code_forms = {_shape(shape, packed): packed}
-        if codes.endswith("_blocks"):  # [..., outputs, groups, the bytes of a group]
-            grid, scales = (*grid[:-2], grid[outputs], grid[inputs]), [f"{name}_scales"]
-            code_forms = {(*_shape(shape, grid), spans[inputs] // 2): (*grid, None)}
-        planes = [
-            self._plane([codes], (dtype,), code_forms),
-            self._plane(scales, _SCALE_DTYPES[format.kind], dict(_spellings(format, shape, grid))),
-        ]
-        divides = codes.endswith("_packed")
-        if format.kind == "nvfp4":
-            overall = f"{name}_global_scale" if divides else f"{scale}_2"
-            planes.append(self._plane([overall], tuple(DTYPES), dict(_single(shape))))
-        return Encoding(format, outputs, inputs, tuple(spans), *planes, divides=divides)
+            output_axis = len(shape) - 2
+            input_axis = len(shape) - 1
 
-    def _plane(
-        self, names: list[str], dtypes: tuple[str, ...], shapes: Mapping[tuple[int, ...], Axes]
-    ) -> Plane:
-        """The first of `names` that there is, if it has one of these dtypes and shapes."""
+        block_sizes = [1] * len(shape)
+        codes_per_byte = [1] * len(shape)
+        if is_fp8:  # FP8 blocks refer to the tensor as it is stored, even if it is transposed
+            block_sizes[-2] = format.block[0] or shape[-2]
+            block_sizes[-1] = format.block[1] or shape[-1]
+        else:
+            block_sizes[input_axis] = format.block[1]
+            codes_per_byte[input_axis] = 2
+            if shape[input_axis] % format.block[1]:
+                raise ConfigError(f"the tensor {name} is not whole groups of {format.kind}")
+
+        scale_axes = _map_axes(block_sizes)
+        scale_name = f"{name}_scale" if name.endswith(".weight") else f"{name}_weight_scale"
+        if codes_name.endswith("_blocks"):  # [..., outputs, groups, the bytes of a group]
+            scale_axes = (*scale_axes[:-2], scale_axes[output_axis], scale_axes[input_axis])
+            scale_names = [f"{name}_scales"]
+            codes_shape = (*_stored_shape(shape, scale_axes), format.block[1] // 2)
+            codes_shapes = {codes_shape: (*scale_axes, None)}
+        else:
+            scale_names = [f"{name}_scale_inv", scale_name] if is_fp8 else [scale_name]
+            codes_shapes = _by_stored_shape(shape, [_map_axes(codes_per_byte)])
+        codes = self._require_tensor([codes_name], (self.forms[codes_name].dtype,), codes_shapes)
+        scale_shapes = _by_stored_shape(shape, _scale_variants(format, shape, scale_axes))
+        scales = self._require_tensor(scale_names, _SCALE_DTYPES[format.kind], scale_shapes)
+
+        divides = codes_name.endswith("_packed")
+        global_scale = None
+        if format.kind == "nvfp4":
+            global_name = f"{name}_global_scale" if divides else f"{scale_name}_2"
+            global_shapes = _by_stored_shape(shape, _single_scale_variants(shape))
+            global_scale = self._require_tensor([global_name], tuple(FLOAT_DTYPES), global_shapes)
+        return QuantLayout(
+            format=format,
+            output_axis=output_axis,
+            input_axis=input_axis,
+            block_sizes=tuple(block_sizes),
+            codes=codes,
+            scales=scales,
+            global_scale=global_scale,
+            global_scale_divides=divides,
+        )
+
+    def _find_codes(self, name: str, is_fp8: bool) -> str | None:
+        """Name the tensor that holds a matrix's FP8 or 4-bit codes, if there is one."""
+        dtype = "F8_E4M3" if is_fp8 else "U8"
+        candidates = [name] if is_fp8 else [name, f"{name}_packed", f"{name}_blocks"]
+        for candidate in candidates:
+            if candidate in self.forms and self.forms[candidate].dtype == dtype:
+                return candidate
+        return None
+
+    def _require_tensor(
+        self, names: list[str], dtypes: tuple[str, ...], shapes: Mapping[Shape, Axes]
+    ) -> QuantTensor:
+        """Return the first of `names` that exists. It must have one of these dtypes and shapes."""
         name = next((name for name in names if name in self.forms), None)
         if name is None:
             raise ConfigError(f"the tensor {' or '.join(names)} is missing")
-        form, where = self.forms[name], f"the tensor {name}"
+        form = self.forms[name]
         if form.dtype not in dtypes:
-            raise ConfigError(f"{where} has dtype {form.dtype}; supported: {', '.join(dtypes)}")
+            supported = ", ".join(dtypes)
+            raise ConfigError(f"the tensor {name} has dtype {form.dtype}; supported: {supported}")
         if form.shape not in shapes:
-            implied = next(iter(shapes))
-            raise ConfigError(f"{where} has shape {form.shape}, but the config implies {implied}")
-        return Plane(name, form.shape, shapes[form.shape])
+            expected = next(iter(shapes))
+            raise ConfigError(
+                f"the tensor {name} has shape {form.shape}, but the config implies {expected}"
+            )
+        return QuantTensor(name, form.shape, shapes[form.shape])
 
 
-def hull(indices: int | range) -> range:
-    """From the first index to the last, without gaps."""
+def bounding_range(indices: int | range) -> range:
+    """Return the range from the first index to the last, without gaps."""
     if isinstance(indices, int):
         return range(indices, indices + 1)
     return range(indices[0], indices[-1] + 1) if indices else range(0)
 
 
-def _shape(whole: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
-    return tuple(-(-whole[axis[0]] // axis[1]) if axis else 1 for axis in axes)
+def _blocks_covering(indices: int | range, block_size: int) -> range:
+    bounds = bounding_range(indices)
+    return range(bounds.start // block_size, -(-bounds.stop // block_size))
 
 
-def _spellings(
-    format: Format, whole: tuple[int, ...], grid: Axes
-) -> Iterator[tuple[tuple[int, ...], Axes]]:
-    """The shapes in which a grid of scales is stored."""
-    yield _shape(whole, grid), grid
-    if format.block == (0, 0):
-        yield from _single(whole)
-    elif format.kind == "fp8" and len(whole) == 2:  # as ModelOpt has rows and blocks
-        axes = grid[:1] if format.block == (1, 0) else (grid[0], None, grid[1], None)
-        yield _shape(whole, axes), axes
+def _map_axes(block_sizes: Iterable[int]) -> Axes:
+    """Describe a tensor whose axes are W's first axes, in order."""
+    return tuple(AxisMap(axis, block_size) for axis, block_size in enumerate(block_sizes))
 
 
-def _single(whole: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Axes]]:
-    """The shapes of one scale for the whole tensor, or one for each of its experts."""
-    each = tuple((axis, 1) for axis in range(len(whole) - 2))
-    for axes in ((), (None,), each):
-        yield _shape(whole, axes), axes
+def _stored_shape(weight_shape: Shape, axes: Axes) -> Shape:
+    return tuple(
+        -(-weight_shape[axis.weight_axis] // axis.block_size) if axis else 1 for axis in axes
+    )
+
+
+def _by_stored_shape(weight_shape: Shape, variants: list[Axes]) -> dict[Shape, Axes]:
+    return {_stored_shape(weight_shape, axes): axes for axes in variants}
+
+
+def _scale_variants(format: QuantFormat, weight_shape: Shape, axes: Axes) -> list[Axes]:
+    """List the ways in which quantisers store a grid of scales, the usual one first."""
+    if format == FP8_PER_TENSOR:
+        return [axes, *_single_scale_variants(weight_shape)]
+    if format.kind == "fp8" and len(weight_shape) == 2:
+        rows, columns = axes
+        modelopt_axes = (rows,) if format == FP8_PER_ROW else (rows, None, columns, None)
+        return [axes, modelopt_axes]
+    return [axes]
+
+
+def _single_scale_variants(weight_shape: Shape) -> list[Axes]:
+    """List the ways to store one scale for a whole tensor, or one for each of its experts."""
+    per_expert = _map_axes([1] * (len(weight_shape) - 2))
+    return [(), (None,), per_expert]

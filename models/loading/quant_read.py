@@ -1,4 +1,4 @@
-"""From a checkpoint's codes and scales to the one form that back ends take."""
+"""Convert a checkpoint's codes and scales to `Quantised`, the one form that back ends accept."""
 
 from __future__ import annotations
 
@@ -10,57 +10,81 @@ from torch import Tensor
 
 from ...kernels.quantised import Quantised
 from ..spec.weight_map import WeightSlice
-from .quant_layout import Encoding, Plane
+from .quant_layout import QuantLayout, QuantTensor
 
-_GROUP_UNIT = 16  # see Quantised
+# A `Quantised` group must be a multiple of this size, or a whole row.
+_GROUP_MULTIPLE = 16
+_E8M0_BIAS = 127
 
 
 def read_quantised(
-    part: WeightSlice, encoding: Encoding, read: Callable[[WeightSlice], Tensor]
+    part: WeightSlice, layout: QuantLayout, read: Callable[[WeightSlice], Tensor]
 ) -> Quantised | Tensor:
-    """A cut of a quantised matrix, as a copy. It is float32 only if Quantised cannot express it."""
-    cut, kind = encoding.cover(part), encoding.format.kind
-    rows, columns = cut[encoding.outputs], cut[encoding.inputs]
+    """Copy a slice of a quantised matrix.
+
+    The slice is dequantised to float32 only if `Quantised` cannot represent it.
+    """
+    selection = layout.widen(part)
+    rows = selection[layout.output_axis]
+    columns = selection[layout.input_axis]
     assert isinstance(rows, range) and isinstance(columns, range)
 
-    def by_row(plane: Plane) -> Tensor:
-        return _by_row(read(plane.piece(cut)), plane, encoding.outputs, rows)
+    def read_rows(tensor: QuantTensor) -> Tensor:
+        values = read(tensor.slice_for(selection))
+        return _copy_per_row(values, tensor, layout.output_axis, rows)
 
-    codes, scales, group = by_row(encoding.codes), by_row(encoding.scales), encoding.format.block[1]
-    if kind == "fp8":
-        scales, group = _regroup(scales, encoding.spans[encoding.inputs], columns)
-    overall = by_row(encoding.overall).flatten().float() if encoding.overall else None
-    if overall is not None and encoding.divides:
-        overall = 1 / overall
-    matrix = Quantised(kind, codes, scales, group, overall)
+    codes = read_rows(layout.codes)
+    scales = read_rows(layout.scales)
+    group_size = layout.format.block[1]
+    if layout.format.kind == "fp8":
+        scales, group_size = _regroup_fp8(scales, layout.block_sizes[layout.input_axis], columns)
+    row_scales = None
+    if layout.global_scale:
+        row_scales = read_rows(layout.global_scale).flatten().float()
+        if layout.global_scale_divides:
+            row_scales = 1 / row_scales
+    matrix = Quantised(
+        format=layout.format.kind,
+        codes=codes,
+        scales=scales,
+        group_size=group_size,
+        row_scales=row_scales,
+    )
 
-    wanted = part.cut[encoding.inputs]
+    wanted = part.selection[layout.input_axis]
     assert isinstance(wanted, range)
-    turned = part.transposed != (encoding.inputs < encoding.outputs)
-    if wanted == columns and not turned and (group % _GROUP_UNIT == 0 or group == len(columns)):
+    needs_transpose = part.transposed != (layout.input_axis < layout.output_axis)
+    has_valid_groups = group_size % _GROUP_MULTIPLE == 0 or group_size == len(columns)
+    if wanted == columns and has_valid_groups and not needs_transpose:
         return matrix
-    values = matrix.dequantise()[:, wanted.start - columns.start :: wanted.step][:, : len(wanted)]
-    return values.T if turned else values
+    start = wanted.start - columns.start
+    values = matrix.dequantise()[:, start :: wanted.step][:, : len(wanted)]
+    return values.T if needs_transpose else values
 
 
-def _by_row(piece: Tensor, plane: Plane, outputs: int, rows: range) -> Tensor:
-    """[len(rows), the rest of the piece]: each row of the matrix gets its own copy."""
-    for position, axis in enumerate(plane.axes):
-        if axis and axis[0] == outputs:
-            index = _units(rows, axis[1])
-            return piece.movedim(position, 0).index_select(0, index).view(len(rows), -1)
-    return piece.reshape(1, -1).repeat(len(rows), 1)
+def _copy_per_row(values: Tensor, tensor: QuantTensor, output_axis: int, rows: range) -> Tensor:
+    """Copy a slice of `tensor` to [len(rows), -1], repeating what several rows share."""
+    for position, axis in enumerate(tensor.axes):
+        if axis and axis.weight_axis == output_axis:
+            index = _block_indices(rows, axis.block_size)
+            return values.movedim(position, 0).index_select(0, index).view(len(rows), -1)
+    return values.reshape(1, -1).repeat(len(rows), 1)
 
 
-def _regroup(scales: Tensor, block: int, columns: range) -> tuple[Tensor, int]:
-    """FP8 scales for columns that may begin inside a block: finer groups, with repeated scales."""
-    scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+def _regroup_fp8(scales: Tensor, block_size: int, columns: range) -> tuple[Tensor, int]:
+    """Return float32 scales and their group size, for columns that may begin inside a block.
+
+    In that case the groups are smaller than the blocks, and scales are repeated.
+    """
+    is_exponent = scales.dtype == torch.uint8
+    scales = torch.exp2(scales.float() - _E8M0_BIAS) if is_exponent else scales.float()
     if scales.shape[1] == 1:
         return scales, len(columns)
-    group = math.gcd(block, columns.start)
-    return scales.index_select(1, _units(columns[::group], block)), group
+    group_size = math.gcd(block_size, columns.start)
+    return scales.index_select(1, _block_indices(columns[::group_size], block_size)), group_size
 
 
-def _units(indices: range, span: int) -> Tensor:
-    """Which unit of `span` each index lies in, counting from the first one's."""
-    return torch.arange(indices.start, indices.stop, indices.step) // span - indices.start // span
+def _block_indices(indices: range, block_size: int) -> Tensor:
+    """Return the block that each index is in, counting from the first index's block."""
+    blocks = torch.arange(indices.start, indices.stop, indices.step) // block_size
+    return blocks - indices.start // block_size

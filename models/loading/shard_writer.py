@@ -1,7 +1,7 @@
-"""Write pre-split weights. Bytes are copied as they are, a few rows at a time, without torch.
+"""Write pre-split weights. Bytes are copied unchanged, a few rows at a time, without torch.
 
-Whenever a writer is killed, the manifest lists only whole sets: it is replaced last, a new set has
-new names, and nothing that it lists is pruned.
+Even if the writer is killed, the manifest lists only complete shard sets. It is replaced last, a
+new set has new file names, and no file that it lists is ever pruned.
 """
 
 from __future__ import annotations
@@ -22,26 +22,26 @@ import numpy as np
 
 from ...core.errors import ConfigError
 from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
-from ...core.parallel import ParallelConfig, RankInfo
+from ...core.parallel import ParallelConfig
 from ..spec.parallel import check_parallel_config, rank_spec
 from ..spec.weight_map import WeightSlice, iter_weight_slices
-from .checkpoint import ITEM_BYTES, Checkpoint, CheckpointTensor, read_checkpoint, read_settings
-from .quant_layout import hull
+from .checkpoint import ITEM_BYTES, Checkpoint, CheckpointTensor, read_checkpoint, read_raw_config
+from .quant_layout import bounding_range
 from .shards import (
     FORMAT,
-    MANIFEST,
+    MANIFEST_FILE,
     VERSION,
-    Runs,
+    HeldRanges,
     ShardManifest,
     ShardSet,
-    key_of,
-    label,
+    format_key,
     read_manifest,
+    shard_metadata,
 )
 from .source import SMALL_FILES, ModelSource
 
 _CHUNK_BYTES = 16 << 20
-_SCRATCH = f"{FORMAT}{TEMPORARY}"  # the manifest and the small files pass through it
+_SCRATCH_FILE = f"{FORMAT}{TEMPORARY}"  # the temporary name of the manifest and the small files
 _MODEL_FILES = (*SMALL_FILES, "*.safetensors*", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
@@ -51,27 +51,35 @@ def write_shards(
     folder: Path,
     on_written: Callable[[Path], None] = lambda file: None,
 ) -> None:
-    """Add layouts to a folder, or replace them. `written` is told of each finished shard.
+    """Add or replace the shards of some layouts. `on_written` is called with each finished shard.
 
-    The caller stands for DP rank 0 of every role. Serving ranks neither write nor prune.
+    The caller acts as DP rank 0 of every role. Serving ranks neither write nor prune.
     """
     if source.sharded:
         raise ConfigError(f"{source.name}: is already split; give the original model")
-    parallel_configs = list(parallel_configs)
-    for layout in parallel_configs:
-        check_parallel_config(source.spec, layout)
+    distinct = {}  # layouts that differ only in DCP share their shards
+    for parallel in parallel_configs:
+        check_parallel_config(source.spec, parallel)
+        distinct[parallel.tp, parallel.pp] = parallel
     checkpoint = read_checkpoint(source.folder)
     try:
-        with _locked(folder):
-            manifest = _claim(folder, source, checkpoint)
+        with _lock_folder(folder):
+            manifest = _claim_folder(folder, source, checkpoint)
             try:
                 _prune(folder)
-                for file in _matching(source.folder, SMALL_FILES):
-                    _replace(folder / file.name, folder / _SCRATCH, [file.read_bytes()])
-                for layout in {
-                    (layout.tp, layout.pp): layout for layout in parallel_configs
-                }.values():
-                    manifest = _add(manifest, source, checkpoint, layout, folder, on_written)
+                for file in _find_files(source.folder, SMALL_FILES):
+                    _write_atomically(
+                        folder / file.name, folder / _SCRATCH_FILE, [file.read_bytes()]
+                    )
+                for parallel in distinct.values():
+                    manifest = _add_shard_set(
+                        folder,
+                        manifest,
+                        source=source,
+                        checkpoint=checkpoint,
+                        parallel=parallel,
+                        on_written=on_written,
+                    )
             finally:
                 _prune(folder)
     except OSError as error:
@@ -79,9 +87,10 @@ def write_shards(
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Create the folder if need be, and keep other writers on this host out of it."""
     folder.mkdir(parents=True, exist_ok=True)
-    _sync(folder.resolve().parent)
+    _sync_folder(folder.resolve().parent)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -93,128 +102,155 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _claim(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> ShardManifest:
-    """A new folder first gets a manifest with no sets, so that a second try knows it as its own."""
-    ours = (folder / MANIFEST).exists()
-    for file in _matching(folder, _MODEL_FILES):
+def _claim_folder(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> ShardManifest:
+    """Check that a folder holds no other model, and return its manifest.
+
+    A new folder first gets a manifest with no sets, so that a retry recognises its own files.
+    """
+    has_manifest = (folder / MANIFEST_FILE).exists()
+    for file in _find_files(folder, _MODEL_FILES):
         name = parse_file_name(file.name)
-        if not (name and name.kind == "cache") and not (ours and (name or _is_small(file))):
+        is_snapshot = name is not None and name.kind == "cache"
+        is_ours = has_manifest and (name is not None or _is_small_file(file))
+        if not is_snapshot and not is_ours:
             raise ConfigError(f"{folder}: already holds a model's {file.name}; use another folder")
-    if ours:
+    if has_manifest:
         manifest = read_manifest(folder)
         if manifest.fingerprint != source.fingerprint:
             raise ConfigError(f"{folder}: holds shards of another model; use another folder")
         return manifest
-    tied, settings = source.spec.head == source.spec.embedding, read_settings(source.folder)
-    tensors = {name: (entry.dtype, entry.shape) for name, entry in sorted(checkpoint.items())}
-    return _publish(
-        ShardManifest(FORMAT, VERSION, source.fingerprint, tied, (), settings, tensors), folder
+    manifest = ShardManifest(
+        format=FORMAT,
+        version=VERSION,
+        fingerprint=source.fingerprint,
+        tied=source.spec.head == source.spec.embedding,
+        sets=(),
+        settings=read_raw_config(source.folder),
+        tensors={name: (form.dtype, form.shape) for name, form in sorted(checkpoint.items())},
     )
-
-
-def _add(
-    manifest: ShardManifest,
-    source: ModelSource,
-    checkpoint: Checkpoint,
-    layout: ParallelConfig,
-    folder: Path,
-    written: Callable[[Path], None],
-) -> ShardManifest:
-    catalogue, headers = manifest.catalogue(source.name), []
-    generation = 1 + max((s.generation for s in manifest.sets), default=0)
-    for place in layout.rank_infos():
-        file = folder / str(FileName(weights_owner(place), generation))
-        parts = iter_weight_slices(rank_spec(source.spec, place))
-        held = _gather(piece for part in parts for piece in catalogue.pieces(part))
-        headers.append(_write_shard(file, held, checkpoint, source.fingerprint, place))
-        written(file)
-    others = [s for s in manifest.sets if (s.tp, s.pp) != (layout.tp, layout.pp)]
-    sets = (*others, ShardSet(layout.tp, layout.pp, generation, tuple(headers)))
-    return _publish(msgspec.structs.replace(manifest, sets=sets), folder)
-
-
-def _gather(pieces: Iterable[WeightSlice]) -> dict[str, Runs]:
-    """For each tensor and axis, the indices that any of its pieces has."""
-    cuts = defaultdict(list)
-    for piece in pieces:
-        cuts[piece.name].append(map(hull, piece.cut))
-    return {name: tuple(map(_merge, zip(*found, strict=True))) for name, found in cuts.items()}
-
-
-def _merge(ranges: Iterable[range]) -> tuple[range, ...]:
-    runs: list[range] = []
-    for run in sorted(ranges, key=lambda run: run.start):
-        if runs and run.start <= runs[-1].stop:
-            runs[-1] = range(runs[-1].start, max(runs[-1].stop, run.stop))
-        else:
-            runs.append(run)
-    return tuple(runs)
-
-
-def _write_shard(
-    file: Path, held: dict[str, Runs], checkpoint: Checkpoint, fingerprint: str, place: RankInfo
-) -> str:
-    """Gives the header's digest. The safetensors library would want every tensor in memory."""
-    # The format allows no padding between tensors, so wide elements go first to stay aligned.
-    names = sorted(held, key=lambda name: -ITEM_BYTES[checkpoint[name].dtype])
-    header: dict[str, object] = {"__metadata__": label(fingerprint, place)}
-    stop = 0
-    for name in names:
-        dtype, shape = checkpoint[name].dtype, [sum(map(len, axis)) for axis in held[name]]
-        start, stop = stop, stop + math.prod(shape) * ITEM_BYTES[dtype]
-        tensor = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
-        header[key_of(name, held[name])] = tensor
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    data = (chunk for name in names for chunk in _chunks(checkpoint[name], held[name]))
-    chunks = itertools.chain([len(text).to_bytes(8, "little"), text], data)
-    _replace(file, file.with_name(file.name + TEMPORARY), chunks)
-    return hashlib.sha256(text).hexdigest()
-
-
-def _chunks(entry: CheckpointTensor, runs: Runs) -> Iterator[bytes]:
-    """The held part of a tensor, in order. A chunk is at least one index of the first axis."""
-    first, *others = runs or ((range(1),),)
-    stride = math.prod(entry.shape[1:]) * ITEM_BYTES[entry.dtype]
-    step = max(1, _CHUNK_BYTES // stride)
-    for run in first:
-        for start in run[::step]:
-            count = min(step, run.stop - start)
-            (data,) = entry.read([start * stride], count * stride)
-            rows = np.frombuffer(data, np.uint8).reshape(count, *entry.shape[1:], -1)
-            for axis, kept in enumerate(others, 1):
-                parts = [rows[(slice(None),) * axis + (slice(r.start, r.stop),)] for r in kept]
-                rows = np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
-            yield rows.tobytes()
-
-
-def _publish(manifest: ShardManifest, folder: Path) -> ShardManifest:
-    # The standard encoder, because some configs hold Infinity.
-    text = json.dumps(msgspec.to_builtins(manifest))
-    _replace(folder / MANIFEST, folder / _SCRATCH, [text.encode()])
+    _write_manifest(folder, manifest)
     return manifest
 
 
+def _add_shard_set(
+    folder: Path,
+    manifest: ShardManifest,
+    *,
+    source: ModelSource,
+    checkpoint: Checkpoint,
+    parallel: ParallelConfig,
+    on_written: Callable[[Path], None],
+) -> ShardManifest:
+    """Write every rank's shard of one layout, then write and return a manifest that lists them."""
+    catalogue = manifest.catalogue(source.name)
+    generation = 1 + max((shards.generation for shards in manifest.sets), default=0)
+    digests = []
+    for rank_info in parallel.rank_infos():
+        file = folder / str(FileName(weights_owner(rank_info), generation))
+        parts = iter_weight_slices(rank_spec(source.spec, rank_info))
+        held = _collect_ranges(stored for part in parts for stored in catalogue.stored_slices(part))
+        metadata = shard_metadata(source.fingerprint, rank_info)
+        digests.append(_write_shard(file, held, checkpoint, metadata))
+        on_written(file)
+    other_sets = [shards for shards in manifest.sets if not shards.is_for(parallel)]
+    new_set = ShardSet(parallel.tp, parallel.pp, generation, tuple(digests))
+    manifest = msgspec.structs.replace(manifest, sets=(*other_sets, new_set))
+    _write_manifest(folder, manifest)
+    return manifest
+
+
+def _collect_ranges(parts: Iterable[WeightSlice]) -> dict[str, HeldRanges]:
+    """For each tensor, find the ranges of each axis that cover all of its slices."""
+    bounds_by_name = defaultdict(list)
+    for part in parts:
+        bounds_by_name[part.name].append([bounding_range(indices) for indices in part.selection])
+    held = {}
+    for name, bounds in bounds_by_name.items():
+        bounds_by_axis = zip(*bounds, strict=True)
+        held[name] = tuple(_merge_ranges(ranges) for ranges in bounds_by_axis)
+    return held
+
+
+def _merge_ranges(ranges: Iterable[range]) -> tuple[range, ...]:
+    merged: list[range] = []
+    for run in sorted(ranges, key=lambda run: run.start):
+        if merged and run.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
+        else:
+            merged.append(run)
+    return tuple(merged)
+
+
+def _write_shard(
+    file: Path, held: dict[str, HeldRanges], checkpoint: Checkpoint, metadata: dict[str, str]
+) -> str:
+    """Write one shard, and return the SHA-256 of its header."""
+    # The format allows no padding between tensors, so wide dtypes go first to stay aligned.
+    names = sorted(held, key=lambda name: -ITEM_BYTES[checkpoint[name].dtype])
+    header: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name in names:
+        dtype = checkpoint[name].dtype
+        shape = [sum(map(len, ranges)) for ranges in held[name]]
+        stop = start + math.prod(shape) * ITEM_BYTES[dtype]
+        tensor = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+        header[format_key(name, held[name])] = tensor
+        start = stop
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    data = (chunk for name in names for chunk in _read_chunks(checkpoint[name], held[name]))
+    chunks = itertools.chain([len(text).to_bytes(8, "little"), text], data)
+    _write_atomically(file, file.with_name(file.name + TEMPORARY), chunks)
+    return hashlib.sha256(text).hexdigest()
+
+
+def _read_chunks(tensor: CheckpointTensor, held: HeldRanges) -> Iterator[bytes]:
+    """Yield the held part of a tensor, in order. A chunk is at least one row of axis 0."""
+    row_ranges = held[0] if held else (range(1),)  # a scalar is read as one row
+    row_bytes = math.prod(tensor.shape[1:]) * ITEM_BYTES[tensor.dtype]
+    rows_per_chunk = max(1, _CHUNK_BYTES // row_bytes)
+    for row_range in row_ranges:
+        for start in row_range[::rows_per_chunk]:
+            num_rows = min(rows_per_chunk, row_range.stop - start)
+            (data,) = tensor.read([start * row_bytes], num_rows * row_bytes)
+            rows = np.frombuffer(data, np.uint8).reshape(num_rows, *tensor.shape[1:], -1)
+            for axis, ranges in enumerate(held[1:], start=1):
+                earlier_axes = (slice(None),) * axis
+                pieces = [rows[(*earlier_axes, slice(run.start, run.stop))] for run in ranges]
+                rows = np.concatenate(pieces, axis) if len(pieces) > 1 else pieces[0]
+            yield rows.tobytes()
+
+
+def _write_manifest(folder: Path, manifest: ShardManifest) -> None:
+    # Some configs hold Infinity, which the standard library's encoder keeps and msgspec's does not.
+    text = json.dumps(msgspec.to_builtins(manifest))
+    _write_atomically(folder / MANIFEST_FILE, folder / _SCRATCH_FILE, [text.encode()])
+
+
 def _prune(folder: Path) -> None:
-    """Go by the manifest on disk, which is the truth even if publishing was interrupted."""
-    _sync(folder)
-    listed = {name for shards in read_manifest(folder).sets for name in shards.files()}
+    """Delete the scratch file and the shards that the manifest does not list.
+
+    The manifest is read from disk, which is right even if an update of it was interrupted.
+    """
+    _sync_folder(folder)
+    listed = {name for shards in read_manifest(folder).sets for name in shards.file_names()}
     for file in list(folder.iterdir()):
         name = parse_file_name(file.name)
-        if file.name == _SCRATCH or (name and name.kind == "weights" and name not in listed):
+        is_stale_shard = name is not None and name.kind == "weights" and name not in listed
+        if is_stale_shard or file.name == _SCRATCH_FILE:
             file.unlink()
 
 
-def _replace(file: Path, temporary: Path, chunks: Iterable[bytes]) -> None:
+def _write_atomically(file: Path, temporary: Path, chunks: Iterable[bytes]) -> None:
     with temporary.open("wb") as stream:
         stream.writelines(chunks)
         stream.flush()
         os.fsync(stream.fileno())
     temporary.replace(file)
-    _sync(file.parent)
+    _sync_folder(file.parent)
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -222,9 +258,9 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+def _find_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({file for pattern in patterns for file in folder.glob(pattern)})
 
 
-def _is_small(file: Path) -> bool:
+def _is_small_file(file: Path) -> bool:
     return any(file.match(pattern) for pattern in SMALL_FILES)

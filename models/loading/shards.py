@@ -1,7 +1,7 @@
-"""A folder of pre-split weights: its format, and how to read it. See docs/shards.md.
+"""The format of a folder of pre-split weights, and how to read it. See docs/shards.md.
 
-Shards that were written once must open in every later release. They know tensors only by their
-names in the checkpoint and by index ranges, and serve any cut that lies within those.
+Shards that were written once must open in every later release. So a shard identifies its tensors
+only by their checkpoint names and index ranges, and serves any slice that lies within those.
 """
 
 from __future__ import annotations
@@ -17,143 +17,171 @@ from msgspec import Struct
 from ...core.errors import ConfigError
 from ...core.names import FileName, weights_owner
 from ...core.parallel import ParallelConfig, RankInfo
-from ..spec.weight_map import WeightSlice
-from .checkpoint import CheckpointTensor, Cut, TensorForm, read_header, read_json
-from .quant_config import read_formats
-from .quant_layout import Catalogue, hull
+from ..spec.weight_map import Selection, WeightSlice
+from .checkpoint import CheckpointTensor, TensorForm, read_header, read_json
+from .quant_config import read_quant_formats
+from .quant_layout import TensorCatalogue, bounding_range
 
-MANIFEST, FORMAT, VERSION = "kvspan-shards.json", "kvspan-shards", 1
+MANIFEST_FILE = "kvspan-shards.json"
+FORMAT = "kvspan-shards"
+VERSION = 1
 
-# Of each axis of a tensor, the runs of indices that a shard holds: rising, with gaps between.
-Runs = tuple[tuple[range, ...], ...]
+# For each axis of a tensor, the index ranges that a shard holds, in order and with gaps between.
+HeldRanges = tuple[tuple[range, ...], ...]
 
 _KEY = re.compile(r"(.*)\[(.*)\]")
 
 
 class ShardSet(Struct, frozen=True):
-    """The files of one layout."""
+    """The shards of one parallel layout. The field names are JSON keys."""
 
     tp: int
     pp: int
     generation: int
-    headers: tuple[str, ...]  # by rank, the SHA-256 of its file's header
+    headers: tuple[str, ...]  # for each rank, the SHA-256 of its file's header
 
-    def file(self, place: RankInfo) -> FileName:
-        return FileName(weights_owner(place), self.generation)
+    def file_name(self, rank_info: RankInfo) -> FileName:
+        return FileName(weights_owner(rank_info), self.generation)
 
-    def files(self) -> list[FileName]:
-        return [
-            self.file(place) for place in ParallelConfig(self.pp, self.tp, self.pp).rank_infos()
-        ]
+    def file_names(self) -> list[FileName]:
+        # File names do not depend on the number of layers, so one for each stage will do.
+        parallel = ParallelConfig(num_layers=self.pp, tp=self.tp, pp=self.pp)
+        return [self.file_name(rank_info) for rank_info in parallel.rank_infos()]
+
+    def is_for(self, parallel: ParallelConfig) -> bool:
+        return (self.tp, self.pp) == (parallel.tp, parallel.pp)
 
 
 class ShardManifest(Struct, frozen=True):
-    """What is known of the original model, and the sets of shards that are complete."""
+    """A summary of the original model, and the complete shard sets. Field names are JSON keys."""
 
     format: str
     version: int
     fingerprint: str
-    tied: bool  # whether the head is the embedding
+    tied: bool  # whether the LM head is tied to the embedding
     sets: tuple[ShardSet, ...]
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the original's raw config
     tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
 
-    def catalogue(self, origin: str) -> Catalogue:
-        forms = {name: TensorForm(*form) for name, form in self.tensors.items()}
-        return Catalogue(forms, read_formats(self.settings, origin))
+    def catalogue(self, origin: str) -> TensorCatalogue:
+        forms = {name: TensorForm(dtype, shape) for name, (dtype, shape) in self.tensors.items()}
+        return TensorCatalogue(forms, read_quant_formats(self.settings, origin))
 
 
 @dataclass(frozen=True)
-class Shard:
+class WeightShard:
+    """One rank's weight file."""
+
     file: Path
-    held: dict[str, tuple[CheckpointTensor, Runs]]  # by name in the checkpoint
+    tensors: dict[str, tuple[CheckpointTensor, HeldRanges]]  # by name in the checkpoint
 
-    def locate(self, piece: WeightSlice) -> tuple[CheckpointTensor, Cut]:
-        """The tensor of this file that holds a piece, and the piece's cut of that tensor."""
-        if piece.name in self.held:
-            entry, runs = self.held[piece.name]
-            cut = [_within(*pair) for pair in zip(piece.cut, runs, strict=True)]
-            if len(found := tuple(c for c in cut if c is not None)) == len(cut):
-                return entry, found
-        wanted = key_of(piece.name, tuple((hull(indices),) for indices in piece.cut))
-        raise ConfigError(f"{self.file}: does not hold {wanted}")
+    def locate(self, part: WeightSlice) -> tuple[CheckpointTensor, Selection]:
+        """Return the tensor of this file that holds a slice, and where in it the slice is."""
+        if part.name in self.tensors:
+            tensor, held = self.tensors[part.name]
+            selection = []
+            for indices, ranges in zip(part.selection, held, strict=True):
+                local_indices = _to_local_indices(indices, ranges)
+                if local_indices is None:
+                    break
+                selection.append(local_indices)
+            else:
+                return tensor, tuple(selection)
+        wanted = tuple((bounding_range(indices),) for indices in part.selection)
+        raise ConfigError(f"{self.file}: does not hold {format_key(part.name, wanted)}")
 
 
-def key_of(name: str, runs: Runs) -> str:
-    """Such as `layers.0.mlp.up_proj.weight[0:16+32:48,0:64]`."""
-    axes = ("+".join(f"{run.start}:{run.stop}" for run in axis) for axis in runs)
+def format_key(name: str, held: HeldRanges) -> str:
+    """Return a tensor's key in a shard, such as `layers.0.mlp.up_proj.weight[0:16+32:48,0:64]`."""
+    axes = ["+".join(f"{run.start}:{run.stop}" for run in ranges) for ranges in held]
     return f"{name}[{','.join(axes)}]"
 
 
-def label(fingerprint: str, place: RankInfo) -> dict[str, str]:
-    """A shard's metadata, which tells whose it is whatever its file is called."""
+def shard_metadata(fingerprint: str, rank_info: RankInfo) -> dict[str, str]:
+    """Return a shard's metadata, which identifies its model and rank even if it is renamed."""
     return {
         "format": FORMAT,
         "version": str(VERSION),
         "fingerprint": fingerprint,
-        "layout": describe_layout(place.parallel),
-        "rank": str(place.rank),
+        "layout": _describe_layout(rank_info.parallel),
+        "rank": str(rank_info.rank),
     }
 
 
-def describe_layout(layout: ParallelConfig | ShardSet) -> str:
-    return f"tp {layout.tp}, pp {layout.pp}"
-
-
 def read_manifest(folder: Path) -> ShardManifest:
-    file = folder / MANIFEST
+    file = folder / MANIFEST_FILE
     values = read_json(file)
-    for key, known in (("format", FORMAT), ("version", VERSION)):
-        if values.get(key) != known:
-            raise ConfigError(f"{file}: has {key} {values.get(key)}; this kvspan reads {known}")
+    for key, expected in (("format", FORMAT), ("version", VERSION)):
+        if values.get(key) != expected:
+            raise ConfigError(f"{file}: has {key} {values.get(key)}; this kvspan reads {expected}")
     try:
         manifest = msgspec.convert(values, ShardManifest)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{file}: damaged: {error}") from None
-    if any(min(s.tp, s.pp) < 1 or len(s.headers) != s.tp * s.pp for s in manifest.sets):
-        raise ConfigError(f"{file}: damaged: a set does not list one header for each rank")
+    for shards in manifest.sets:
+        if shards.tp < 1 or shards.pp < 1 or len(shards.headers) != shards.tp * shards.pp:
+            raise ConfigError(f"{file}: damaged: a set does not list one header for each rank")
     return manifest
 
 
-def open_shard(folder: Path, manifest: ShardManifest, place: RankInfo) -> Shard:
-    """Read one rank's header, and refuse any file but the one that the manifest was written for."""
-    layout = place.parallel
-    found = next((s for s in manifest.sets if (s.tp, s.pp) == (layout.tp, layout.pp)), None)
-    if found is None:
-        present = "; ".join(map(describe_layout, manifest.sets)) or "none"
+def open_shard(folder: Path, manifest: ShardManifest, rank_info: RankInfo) -> WeightShard:
+    """Read the header of a rank's shard, and refuse any file but the one in the manifest."""
+    parallel = rank_info.parallel
+    shard_set = next((shards for shards in manifest.sets if shards.is_for(parallel)), None)
+    if shard_set is None:
+        present = "; ".join(map(_describe_layout, manifest.sets)) or "none"
         raise ConfigError(
-            f"{folder}: has no shards for {describe_layout(layout)}. Layouts present: {present}. "
-            "`kvspan shard` adds one from the original model"
+            f"{folder}: has no shards for {_describe_layout(parallel)}. "
+            f"Layouts present: {present}. `kvspan shard` adds one from the original model"
         )
-    file = folder / str(found.file(place))
+    file = folder / str(shard_set.file_name(rank_info))
     header = read_header(file)
-    for key, wanted in label(manifest.fingerprint, place).items():
-        if (value := header.metadata.get(key)) != wanted:
+    for key, expected in shard_metadata(manifest.fingerprint, rank_info).items():
+        value = header.metadata.get(key)
+        if value != expected:
             raise ConfigError(
-                f"{file}: a foreign file, whose {key} is {value or 'missing'} and not {wanted}"
+                f"{file}: a foreign file, whose {key} is {value or 'missing'} and not {expected}"
             )
-    if header.digest != found.headers[place.rank]:
-        raise ConfigError(f"{file}: its header is damaged, or not the one that {MANIFEST} lists")
-    held = {}
-    for key, entry in header.entries.items():
-        name, runs = _parse_key(key)
-        held[name] = entry, runs
-    return Shard(file, held)
+    if header.digest != shard_set.headers[rank_info.rank]:
+        raise ConfigError(
+            f"{file}: its header is damaged, or not the one that {MANIFEST_FILE} lists"
+        )
+    tensors = {}
+    for key, tensor in header.tensors.items():
+        name, held = _parse_key(key)
+        tensors[name] = (tensor, held)
+    return WeightShard(file, tensors)
 
 
-def _parse_key(key: str) -> tuple[str, Runs]:
+def _describe_layout(parallel: ParallelConfig | ShardSet) -> str:
+    return f"tp {parallel.tp}, pp {parallel.pp}"
+
+
+def _parse_key(key: str) -> tuple[str, HeldRanges]:
     match = _KEY.fullmatch(key)
-    assert match  # the header's digest was right
-    axes = [axis.split("+") for axis in match[2].split(",") if axis]
-    return match[1], tuple(tuple(range(*map(int, r.split(":"))) for r in axis) for axis in axes)
+    assert match  # the header's digest has been checked
+    name, axes = match.groups()
+    held = [tuple(map(_parse_range, axis.split("+"))) for axis in axes.split(",") if axis]
+    return name, tuple(held)
 
 
-def _within(indices: int | range, runs: tuple[range, ...]) -> int | range | None:
-    """Where indices are once the runs are laid end to end. None unless one run has them all."""
-    wanted, offset = hull(indices), 0
-    for run in runs:
-        if run.start <= wanted.start and wanted.stop <= run.stop:
-            start, stop = (end - run.start + offset for end in (wanted.start, wanted.stop))
-            return start if isinstance(indices, int) else range(start, stop, indices.step)
+def _parse_range(text: str) -> range:
+    start, stop = text.split(":")
+    return range(int(start), int(stop))
+
+
+def _to_local_indices(indices: int | range, ranges: tuple[range, ...]) -> int | range | None:
+    """Map a checkpoint axis's indices to a shard's axis, which is `ranges` concatenated.
+
+    The result is None unless a single range contains them all.
+    """
+    bounds = bounding_range(indices)
+    offset = 0
+    for run in ranges:
+        if run.start <= bounds.start and bounds.stop <= run.stop:
+            start = offset + bounds.start - run.start
+            if isinstance(indices, int):
+                return start
+            return range(start, start + len(bounds), indices.step)
         offset += len(run)
     return None

@@ -1,9 +1,10 @@
-"""Find a model, and refuse it now if it cannot be served. Importing this does not import torch."""
+"""Find a model, and refuse it early if it cannot be served. This module does not import torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ...cache.spec import LayerCaches
 from ...core.dtypes import ITEM_SIZE
@@ -12,27 +13,37 @@ from ...core.parallel import ParallelConfig
 from ..spec.model import ModelSpec
 from ..spec.weight_map import iter_weight_slices
 from .checkpoint import (
-    DTYPES,
-    INDEX,
-    SINGLE,
+    FLOAT_DTYPES,
+    INDEX_FILE,
+    SINGLE_FILE,
     Checkpoint,
-    fingerprint,
+    compute_fingerprint,
+    list_weight_files,
     read_checkpoint,
-    read_settings,
-    weight_files,
+    read_raw_config,
 )
-from .config import describe, read_config
+from .config import build_spec, read_config
 from .hub import download
-from .quant_config import MODELOPT_FILE, read_formats
-from .quant_layout import Catalogue
-from .shards import MANIFEST, open_shard, read_manifest
+from .quant_config import MODELOPT_FILE, read_quant_formats
+from .quant_layout import TensorCatalogue
+from .shards import MANIFEST_FILE, open_shard, read_manifest
 
-# What a model needs beside its weights. No wider than this: offline, the hub's client refuses a
-# cache that lacks any file that matches.
+# Patterns for the files that a model needs besides its weights. Keep them narrow: when offline, the
+# hub's client refuses a cache that lacks any matching file.
 SMALL_FILES = [
-    *("config.json", "generation_config.json", MODELOPT_FILE, "chat_template.j*"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
+    "config.json",
+    "generation_config.json",
+    MODELOPT_FILE,
+    "chat_template.j*",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tiktoken.model",
+    "tekken.json",
 ]
 
 
@@ -52,67 +63,67 @@ class ModelSource:
         return self.spec.caches(self.dtype)
 
     def check_weights(self, parallel: ParallelConfig) -> None:
-        """From headers alone, refuse a folder of shards that lacks a good file for any rank."""
+        """Refuse a folder of shards that lacks a valid file for some rank. Reads only headers."""
         if self.sharded:
             manifest = read_manifest(self.folder)
-            for place in parallel.rank_infos():
-                open_shard(self.folder, manifest, place)
+            for rank_info in parallel.rank_infos():
+                open_shard(self.folder, manifest, rank_info)
+
+
+class _WeightsSummary(NamedTuple):
+    catalogue: TensorCatalogue
+    fingerprint: str
+    may_tie_head: bool  # false if the checkpoint has an LM head that differs from the embedding
 
 
 def open_model(name: str, dtype: str = "auto") -> ModelSource:
     """Open a folder or a hub repository. Its config is checked before weights are downloaded."""
-    local = Path(name).expanduser()
-    on_hub = not local.is_dir()
-    if on_hub and (local.exists() or name.startswith(("/", ".", "~"))):
+    path = Path(name).expanduser()
+    on_hub = not path.is_dir()
+    if on_hub and (path.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
-    folder = download(name, [*SMALL_FILES, INDEX]) if on_hub else local.resolve()
+    folder = download(name, [*SMALL_FILES, INDEX_FILE]) if on_hub else path.resolve()
+    sharded = (folder / MANIFEST_FILE).exists()
 
-    sharded = (folder / MANIFEST).exists()
-    read_formats(read_settings(folder), name)  # refuses the ones that do not load
+    # The formats and the spec are read here only to refuse unsupported ones early.
+    read_quant_formats(read_raw_config(folder), name)
     config = read_config(folder / "config.json")
-    describe(config, name)
-    wanted = config.get("dtype") if dtype == "auto" else dtype
-    if wanted is not None and wanted not in ITEM_SIZE:
-        raise ConfigError(f"{name}: dtype {wanted} is not supported; use {', '.join(ITEM_SIZE)}")
+    build_spec(config, name)
+    chosen_dtype = config.get("dtype") if dtype == "auto" else dtype
+    if chosen_dtype is not None:
+        check_dtype(chosen_dtype, name)
 
     if on_hub:
-        # A repository whose shards were merged into one file may still have their index.
-        for files in (weight_files(folder), [SINGLE]):
-            if not all((folder / file).exists() for file in weight_files(folder)):
-                download(name, files, revision=folder.name, progress=True)
-    read = _read_shards if sharded else _read_original
-    catalogue, mark, may_tie = read(folder, name)
-    if not may_tie:
+        _download_weights(name, folder)
+    summarise = _summarise_shards if sharded else _summarise_checkpoint
+    catalogue, fingerprint, may_tie_head = summarise(folder, name)
+    if not may_tie_head:
         config = {**config, "tie_word_embeddings": False}
-    spec = describe(config, name, catalogue.names())
+    spec = build_spec(config, name, catalogue.logical_names())
     catalogue.check(iter_weight_slices(spec), name)
-    embedding = catalogue.pieces(spec.embedding.parts[0])[0]
-    dtype = wanted or DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
-    check_rows(spec.caches(dtype), name)
-    return ModelSource(name, folder, spec, dtype, mark, sharded)
+    if chosen_dtype is None:
+        embedding = catalogue.stored_slices(spec.embedding.parts[0])[0]
+        chosen_dtype = FLOAT_DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
+    check_row_sizes(spec.caches(chosen_dtype), name)
+    return ModelSource(
+        name=name,
+        folder=folder,
+        spec=spec,
+        dtype=chosen_dtype,
+        fingerprint=fingerprint,
+        sharded=sharded,
+    )
 
 
-def _read_original(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:
-    """The tensors, the fingerprint, and whether the head may be the embedding."""
-    settings, checkpoint = read_settings(folder), read_checkpoint(folder)
-    catalogue = Catalogue(checkpoint, read_formats(settings, origin))
-    return catalogue, fingerprint(settings, checkpoint), not _has_own_head(checkpoint)
+def check_dtype(dtype: str, origin: str) -> None:
+    if dtype not in ITEM_SIZE:
+        raise ConfigError(f"{origin}: dtype {dtype} is not supported; use {', '.join(ITEM_SIZE)}")
 
 
-def _read_shards(folder: Path, origin: str) -> tuple[Catalogue, str, bool]:
-    """The same of the model that the shards were cut from."""
-    manifest = read_manifest(folder)
-    if fingerprint(read_settings(folder), {}) != fingerprint(manifest.settings, {}):
-        raise ConfigError(
-            f"{folder}: config.json or {MODELOPT_FILE} has changed since the shards were written; "
-            "edit the original model and split it again"
-        )
-    return manifest.catalogue(origin), manifest.fingerprint, manifest.tied
-
-
-def check_rows(caches: LayerCaches, origin: str) -> None:
-    """Checksums are sums of 32-bit words."""
-    for tensor in (t for layer in caches for geometry in layer for t in geometry.tensors):
+def check_row_sizes(caches: LayerCaches, origin: str) -> None:
+    """Refuse cached rows that are not whole 32-bit words, which is what checksums add up."""
+    tensors = (tensor for layer in caches for cache in layer for tensor in cache.tensors)
+    for tensor in tensors:
         if tensor.row_bytes % 4:
             raise ConfigError(
                 f"{origin}: the cached {tensor.name} has an odd size, {tensor.width}, "
@@ -120,9 +131,43 @@ def check_rows(caches: LayerCaches, origin: str) -> None:
             )
 
 
-def _has_own_head(checkpoint: Checkpoint) -> bool:
-    """Like transformers, believe a stored head that differs over a config that says "tied"."""
+def _download_weights(name: str, folder: Path) -> None:
+    # A repository whose weight files were merged into one may still have their old index. So if the
+    # files that the index lists do not arrive, try the single file.
+    for files in (list_weight_files(folder), [SINGLE_FILE]):
+        if not all((folder / file).exists() for file in list_weight_files(folder)):
+            download(name, files, revision=folder.name, show_progress=True)
+
+
+def _summarise_checkpoint(folder: Path, origin: str) -> _WeightsSummary:
+    raw_config = read_raw_config(folder)
+    checkpoint = read_checkpoint(folder)
+    return _WeightsSummary(
+        catalogue=TensorCatalogue(checkpoint, read_quant_formats(raw_config, origin)),
+        fingerprint=compute_fingerprint(raw_config, checkpoint),
+        may_tie_head=not _has_separate_head(checkpoint),
+    )
+
+
+def _summarise_shards(folder: Path, origin: str) -> _WeightsSummary:
+    """Summarise the original model that a folder of shards was made from."""
+    manifest = read_manifest(folder)
+    config_fingerprint = compute_fingerprint(read_raw_config(folder), {})
+    if config_fingerprint != compute_fingerprint(manifest.settings, {}):
+        raise ConfigError(
+            f"{folder}: config.json or {MODELOPT_FILE} has changed since the shards were written; "
+            "edit the original model and split it again"
+        )
+    return _WeightsSummary(manifest.catalogue(origin), manifest.fingerprint, manifest.tied)
+
+
+def _has_separate_head(checkpoint: Checkpoint) -> bool:
+    """Tell whether the stored LM head differs from the embedding.
+
+    As in transformers, such a head is used even if the config says that the two are tied.
+    """
     if "lm_head.weight_packed" in checkpoint:
         return True
-    head, embedding = checkpoint.get("lm_head.weight"), checkpoint.get("embed_tokens.weight")
+    head = checkpoint.get("lm_head.weight")
+    embedding = checkpoint.get("embed_tokens.weight")
     return head is not None and embedding is not None and not head.same_values(embedding)

@@ -1,4 +1,7 @@
-"""What a model caches and whether it can be served, from its config alone. Imports no torch."""
+"""Work out what a model caches and whether it can be served, from its config alone.
+
+This module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -6,103 +9,118 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...cache.spec import LayerCaches
-from ...core.dtypes import ITEM_SIZE
 from ...core.errors import ConfigError
 from ...core.parallel import ParallelConfig, can_split_heads
-from ..families.common import Config, count
-from ..families.unserved import UNSERVED, simplified
+from ..families.common import Config, get_int
+from ..families.unserved import UNSERVED, simplify_config
 from ..spec.model import ModelSpec
 from ..spec.parallel import check_parallel_config
-from .checkpoint import read_json, read_settings
-from .config import describe, read_config
+from .checkpoint import read_json, read_raw_config
+from .config import build_spec, read_config
 from .hub import download
-from .quant_config import MODELOPT_FILE, read_formats
-from .source import check_rows
+from .quant_config import MODELOPT_FILE, read_quant_formats
+from .source import check_dtype, check_row_sizes
 
 
 @dataclass(frozen=True)
 class ModelSurvey:
+    """What a config says about a model's caches, whether or not kvspan can serve the model."""
+
     caches: LayerCaches
     refusal: str | None  # why the model cannot be served
     model_type: str
     dtype: str
     config_dtype: str | None
     max_positions: int
-    _spec: ModelSpec | None  # with the model's caches and heads, but maybe not its other options
+    _spec: ModelSpec | None  # has the model's caches and heads, but maybe not its other options
 
     def parallel_config(self, tp: int, pp: int, dcp: int) -> ParallelConfig:
-        """The layout, or a ConfigError if the model cannot take it."""
-        layout = ParallelConfig(len(self.caches), tp, pp, dcp)
+        """Return this layout for the model, or raise a ConfigError if the model cannot take it."""
+        parallel = ParallelConfig(len(self.caches), tp, pp, dcp)
         if self._spec:
-            check_parallel_config(self._spec, layout)
+            check_parallel_config(self._spec, parallel)
         else:
-            _check_shares(self.caches, layout)
-        return layout
+            _check_caches_can_be_split(self.caches, parallel)
+        return parallel
 
 
 def survey_model(name: str, dtype: str = "bfloat16") -> ModelSurvey:
-    """Read a config file, a folder's, or a hub repository's. No weight is downloaded.
+    """Survey a config file, a folder or a hub repository. No weights are downloaded.
 
-    It raises a ConfigError only if the caches cannot be worked out.
+    A ConfigError is raised only if the caches cannot be worked out.
     """
     file = _find_config(name)
-    config = read_config(file, UNSERVED)
-    # A second file may give the weights' format, but only to the config.json beside it.
-    written = read_settings(file.parent) if file.name == "config.json" else read_json(file)
-    model_type = written["model_type"]
-    if dtype == "auto":  # if the config names none, only the weights could tell
+    config = read_config(file, extra_model_types=UNSERVED)
+    # ModelOpt's file applies only to the config.json beside it.
+    raw_config = read_raw_config(file.parent) if file.name == "config.json" else read_json(file)
+    model_type = raw_config["model_type"]
+    if dtype == "auto":  # if the config names no dtype, only the weights could tell
         dtype = config.get("dtype") or "bfloat16"
-    if dtype not in ITEM_SIZE:
-        raise ConfigError(f"{name}: dtype {dtype} is not supported; use {', '.join(ITEM_SIZE)}")
+    check_dtype(dtype, name)
 
-    spec, refusal = None, None
+    spec = None
+    refusal = None
     if model_type in UNSERVED:
         refusal = f"model_type {model_type!r} is not supported"
-        caches, positions = _read_unserved(config, model_type, dtype, name)
+        caches, max_positions = _read_unserved(config, model_type, dtype, name)
     else:
         try:
-            spec = describe(config, name)
-            read_formats(written, name)
-            check_rows(spec.caches(dtype), name)
+            spec = build_spec(config, name)
+            read_quant_formats(raw_config, name)
+            check_row_sizes(spec.caches(dtype), name)
         except ConfigError as error:
             refusal = str(error).removeprefix(f"{name}: ")
-        spec = spec or describe(simplified(config), name)
-        caches, positions = spec.caches(dtype), spec.max_positions
-    return ModelSurvey(caches, refusal, model_type, dtype, config.get("dtype"), positions, spec)
+        if spec is None:
+            spec = build_spec(simplify_config(config), name)
+        caches = spec.caches(dtype)
+        max_positions = spec.max_positions
+    return ModelSurvey(
+        caches=caches,
+        refusal=refusal,
+        model_type=model_type,
+        dtype=dtype,
+        config_dtype=config.get("dtype"),
+        max_positions=max_positions,
+        _spec=spec,
+    )
 
 
 def _find_config(name: str) -> Path:
-    local = Path(name).expanduser()
-    if local.is_dir():
-        return local / "config.json"
-    if local.exists() or name.startswith(("/", ".", "~")) or name.endswith(".json"):
-        return local
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path / "config.json"
+    if path.exists() or name.startswith(("/", ".", "~")) or name.endswith(".json"):
+        return path
     return download(name, ["config.json", MODELOPT_FILE]) / "config.json"
 
 
 def _read_unserved(
     config: Config, model_type: str, dtype: str, origin: str
 ) -> tuple[LayerCaches, int]:
+    """Return the caches and the context length of a model that has no ModelSpec."""
     try:
         caches = UNSERVED[model_type](config, dtype)
         if not any(caches):
             raise ConfigError("none of its layers has a cache")
-        return caches, count(config, "max_position_embeddings")
+        return caches, get_int(config, "max_position_embeddings")
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
 
 
-def _check_shares(caches: LayerCaches, layout: ParallelConfig) -> None:
-    """With no blocks to ask, any layout will do that can share out the caches."""
-    tp, pp, dcp = layout.tp, layout.pp, layout.dcp
-    if pp > layout.num_layers:
-        raise ConfigError(f"pp: {pp} is more than the model's {layout.num_layers} layers")
-    for geometry in (geometry for layer in caches for geometry in layer):
-        for heads in (tensor.num_heads for tensor in geometry.tensors):
-            what = f"the {heads} cached heads of a {geometry.kind} layer"
-            if not can_split_heads(heads, tp):
+def _check_caches_can_be_split(caches: LayerCaches, parallel: ParallelConfig) -> None:
+    """Check a layout against the caches alone, for a model that has no ModelSpec."""
+    tp = parallel.tp
+    dcp = parallel.dcp
+    if parallel.pp > parallel.num_layers:
+        raise ConfigError(
+            f"pp: {parallel.pp} is more than the model's {parallel.num_layers} layers"
+        )
+    for cache in (cache for layer in caches for cache in layer):
+        for tensor in cache.tensors:
+            what = f"the {tensor.num_heads} cached heads of a {cache.kind} layer"
+            if not can_split_heads(tensor.num_heads, tp):
                 raise ConfigError(f"tp: {tp} ranks cannot share {what}")
-            if dcp > 1 and geometry.splits_by_token and tp % (heads * dcp):
+            if dcp > 1 and cache.splits_by_token and tp % (tensor.num_heads * dcp):
                 raise ConfigError(f"dcp: {dcp} ranks for each of {what} do not divide tp, {tp}")
     if tp % dcp:
         raise ConfigError(f"dcp: {dcp} does not divide tp, {tp}")

@@ -1,4 +1,4 @@
-"""Bring stored tensors to a back end, one at a time."""
+"""Load weights into a back end, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -14,119 +14,145 @@ from ...core.errors import ConfigError
 from ...core.parallel import RankInfo
 from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
-from ..spec.weight_map import Linear, WeightSlice
-from .checkpoint import DTYPES, Checkpoint, CheckpointTensor, Cut, read_checkpoint, read_settings
-from .quant_config import read_formats
-from .quant_layout import Catalogue
+from ..spec.weight_map import Linear, Selection, WeightSlice
+from .checkpoint import FLOAT_DTYPES, Checkpoint, CheckpointTensor, read_checkpoint, read_raw_config
+from .quant_config import read_quant_formats
+from .quant_layout import TensorCatalogue
 from .quant_read import read_quantised
 from .shards import open_shard, read_manifest
 from .source import ModelSource
 
-_LARGE_BYTES = 64 << 10
+_MIN_MAPPED_BYTES = 64 << 10
 _EMBEDDING = "embed_tokens.weight"
 
-# Gives a part of a stored tensor. A plain one may be a view of its file that is not read yet.
-Reader = Callable[[WeightSlice], Tensor | Quantised]
+# A reader returns the values of a slice. Unquantised values may be a lazy view of their file.
+WeightReader = Callable[[WeightSlice], Tensor | Quantised]
 
 
-def rank_reader(source: ModelSource, place: RankInfo) -> Reader:
-    """From shards, a rank opens no weight file but its own."""
+def rank_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
+    """Make one rank's reader. If the model is sharded, it opens only that rank's weight file."""
     if not source.sharded:
-        return file_reader(source.folder)
+        return folder_reader(source.folder)
     manifest = read_manifest(source.folder)
     if manifest.fingerprint != source.fingerprint:
         raise ConfigError(f"{source.folder}: holds shards of another model than {source.name}")
-    shard = open_shard(source.folder, manifest, place)
-    return _reader(manifest.catalogue(source.name), shard.locate)
+    shard = open_shard(source.folder, manifest, rank_info)
+    return _make_reader(manifest.catalogue(source.name), shard.locate)
 
 
-def file_reader(folder: Path) -> Reader:
+def folder_reader(folder: Path) -> WeightReader:
+    """Make a reader for the text model in an ordinary checkpoint folder."""
     checkpoint = read_checkpoint(folder)
-    catalogue = Catalogue(checkpoint, read_formats(read_settings(folder), str(folder)))
-    return checkpoint_reader(catalogue, checkpoint)
+    formats = read_quant_formats(read_raw_config(folder), str(folder))
+    return checkpoint_reader(TensorCatalogue(checkpoint, formats), checkpoint)
 
 
-def checkpoint_reader(catalogue: Catalogue, checkpoint: Checkpoint) -> Reader:
-    return _reader(catalogue, lambda piece: (checkpoint[piece.name], piece.cut))
+def checkpoint_reader(catalogue: TensorCatalogue, checkpoint: Checkpoint) -> WeightReader:
+    return _make_reader(catalogue, lambda part: (checkpoint[part.name], part.selection))
 
 
-def shape_reader(part: WeightSlice) -> Tensor:
-    """No files and no values, for a back end on the meta device."""
-    view = _cut(torch.empty(part.shape, device="meta"), part.cut)
+def read_meta(part: WeightSlice) -> Tensor:
+    """Return a meta tensor of a slice's shape. This reader is for building without weights."""
+    view = _select(torch.empty(part.shape, device="meta"), part.selection)
     return view.T if part.transposed else view
 
 
-class Weights:
-    def __init__(self, read: Reader, ops: Ops) -> None:
-        self._read, self._ops = read, ops
+class WeightLoader:
+    """Reads the weights that descriptions refer to, and packs them for a back end."""
+
+    def __init__(self, read: WeightReader, ops: Ops) -> None:
+        self._read = read
+        self._ops = ops
 
     def linear(self, linear: Linear) -> PackedWeight:
-        """Every matrix of a model reaches its back end through here."""
-        # `embed` takes no quantised weight.
-        parts = [self._plain(p) if p.name == _EMBEDDING else self._read(p) for p in linear.parts]
-        bias = None
-        if any(linear.biases):
-            biases = [b and self._plain(b) for b in linear.biases]
-            like = next(b for b in biases if b is not None)
-            pairs = zip(biases, parts, strict=True)
-            bias = _joined([like.new_zeros(part.shape[0]) if b is None else b for b, part in pairs])
-        plain = [part for part in parts if isinstance(part, Tensor)]
-        if len(plain) == len(parts):
-            return self._ops.pack(_joined(plain), bias)
-        copies = [_joined([part]) if isinstance(part, Tensor) else part for part in parts]
+        """Load a linear layer. Every matrix of a model reaches its back end through here."""
+        parts = [self._read_matrix(part) for part in linear.parts]
+        bias = self._read_bias(linear, parts)
+        plain_parts = [part for part in parts if isinstance(part, Tensor)]
+        if len(plain_parts) == len(parts):
+            return self._ops.pack(_concat_copy(plain_parts), bias)
+        copies = [_concat_copy([part]) if isinstance(part, Tensor) else part for part in parts]
         return self._ops.pack_quantised(copies, bias)
 
     def stack(self, linears: Iterable[Linear]) -> WeightStack:
+        """Load layers of equal shape, such as experts, for `Ops.grouped_matmul`."""
         return self._ops.stack([self.linear(linear) for linear in linears])
 
-    def floats(self, tensor: WeightSlice) -> Tensor:
-        """A small tensor that ops read as it is: float32, on the device."""
-        return _joined([self._plain(tensor)]).to(self._ops.device, torch.float32)
+    def floats(self, part: WeightSlice) -> Tensor:
+        """Load a small tensor that ops read without packing, as float32 on the device."""
+        return _concat_copy([self._read_dequantised(part)]).to(self._ops.device, torch.float32)
 
-    def _plain(self, part: WeightSlice) -> Tensor:
+    def _read_matrix(self, part: WeightSlice) -> Tensor | Quantised:
+        if part.name == _EMBEDDING:  # `Ops.embed` accepts no quantised weight
+            return self._read_dequantised(part)
+        return self._read(part)
+
+    def _read_bias(self, linear: Linear, parts: list[Tensor | Quantised]) -> Tensor | None:
+        """Concatenate the biases of a layer's parts, with zeros for the parts that have none."""
+        if not any(linear.biases):
+            return None
+        biases = [self._read_dequantised(bias) if bias else None for bias in linear.biases]
+        template = next(bias for bias in biases if bias is not None)
+        filled = [
+            template.new_zeros(part.shape[0]) if bias is None else bias
+            for bias, part in zip(biases, parts, strict=True)
+        ]
+        return _concat_copy(filled)
+
+    def _read_dequantised(self, part: WeightSlice) -> Tensor:
         values = self._read(part)
         return values.dequantise() if isinstance(values, Quantised) else values
 
 
-def _reader(
-    catalogue: Catalogue, locate: Callable[[WeightSlice], tuple[CheckpointTensor, Cut]]
-) -> Reader:
-    def view(piece: WeightSlice) -> Tensor:
-        entry, cut = locate(piece)
-        return _cut(_mapped(entry), cut)
+def _make_reader(
+    catalogue: TensorCatalogue, locate: Callable[[WeightSlice], tuple[CheckpointTensor, Selection]]
+) -> WeightReader:
+    """Make a reader, given a function that finds the tensor on disk that holds a slice."""
+
+    def view(part: WeightSlice) -> Tensor:
+        tensor, selection = locate(part)
+        return _select(_map_tensor(tensor), selection)
 
     def read(part: WeightSlice) -> Tensor | Quantised:
-        if encoding := catalogue.encoding(part):
-            return read_quantised(part, encoding, view)
+        layout = catalogue.find_layout(part)
+        if layout:
+            return read_quantised(part, layout, view)
         return view(part).T if part.transposed else view(part)
 
     return read
 
 
-def _mapped(entry: CheckpointTensor) -> Tensor:
-    """Map a tensor by itself. The mapping ends with its last view; only touched pages are read."""
-    lead = entry.start % mmap.ALLOCATIONGRANULARITY
-    with entry.file.open("rb") as stream:
+def _map_tensor(tensor: CheckpointTensor) -> Tensor:
+    """Memory-map one tensor. Only touched pages are read, and the last view's end unmaps it."""
+    padding = tensor.start % mmap.ALLOCATIONGRANULARITY
+    with tensor.file.open("rb") as stream:
         mapping = mmap.mmap(
-            stream.fileno(), lead + entry.size, access=mmap.ACCESS_COPY, offset=entry.start - lead
+            stream.fileno(),
+            length=padding + tensor.num_bytes,
+            access=mmap.ACCESS_COPY,
+            offset=tensor.start - padding,
         )
-    dtype = getattr(torch, DTYPES.get(entry.dtype, "uint8"))  # 8-bit floats go as their bits
-    return torch.frombuffer(mapping, dtype=dtype, offset=lead).view(entry.shape)
+    dtype = getattr(torch, FLOAT_DTYPES.get(tensor.dtype, "uint8"))  # 8-bit floats stay raw bytes
+    return torch.frombuffer(mapping, dtype=dtype, offset=padding).view(tensor.shape)
 
 
-def _cut(whole: Tensor, cut: Cut) -> Tensor:
-    return whole[tuple(c if isinstance(c, int) else slice(c.start, c.stop, c.step) for c in cut)]
+def _select(tensor: Tensor, selection: Selection) -> Tensor:
+    key = tuple(
+        indices if isinstance(indices, int) else slice(indices.start, indices.stop, indices.step)
+        for indices in selection
+    )
+    return tensor[key]
 
 
-def _joined(views: list[Tensor]) -> Tensor:
-    """Always a dense copy, so that no back end can keep a file mapped.
+def _concat_copy(views: list[Tensor]) -> Tensor:
+    """Concatenate views into a new contiguous tensor, so that no back end keeps a file mapped.
 
-    A large one gets a mapping of its own. Freed on the heap, between small tensors that last, such
-    copies left 100 MiB resident after 257 MiB of weights.
+    A large copy gets its own anonymous mapping. On the heap, freed copies are stuck between small
+    long-lived tensors: they left 100 MiB resident after loading 257 MiB of weights.
     """
     dtype = functools.reduce(torch.promote_types, (view.dtype for view in views))
-    size = sum(view.numel() for view in views) * dtype.itemsize
-    if views[0].is_meta or size < _LARGE_BYTES:
+    num_bytes = sum(view.numel() for view in views) * dtype.itemsize
+    if views[0].is_meta or num_bytes < _MIN_MAPPED_BYTES:
         return torch.cat(views).contiguous()
-    memory = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype)
+    memory = torch.frombuffer(mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=dtype)
     return torch.cat(views, out=memory.view(-1, *views[0].shape[1:]))

@@ -1,1 +1,1 @@
-"""Descriptions of models and of their sharding. They need no torch."""
+"""Descriptions of models, and of each rank's share of one. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The blocks that layers are made of, as data: their sizes, weights and caches."""
+"""Descriptions of the blocks that layers are made of: their sizes, weights and caches."""
 
 from __future__ import annotations
 
@@ -12,68 +12,80 @@ from .weight_map import Linear, Norm, WeightSlice
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. Pair `i` turns by `theta ** (-2 * i / size)` a token, before scaling."""
+    """Rotary position embedding.
 
-    size: int  # how many values of a head turn
+    Before scaling, pair `i` rotates by `theta ** (-2 * i / rotary_dim)` for each position.
+    """
+
+    rotary_dim: int  # how many values of a head are rotated
     theta: float
     scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
-    factor: float = 1.0  # how much the slow pairs are slowed down
+    factor: float = 1.0  # what the frequencies of the slow pairs are divided by
     original_length: int = 0
-    # Pairs that turn fewer times than the first within `original_length` count as slow, those
-    # that turn more often than the second as fast. The ones between are blended.
-    turns: tuple[float, float] = (0.0, 0.0)
-    truncate: bool = True  # YaRN's blend begins and ends on whole pairs
+    # Within `original_length`, a slow pair makes fewer than `slow_rotations` full rotations, and a
+    # fast pair makes more than `fast_rotations`. The pairs in between are blended.
+    slow_rotations: float = 0.0
+    fast_rotations: float = 0.0
+    truncate: bool = True  # whether YaRN's blend begins and ends on whole pairs
     magnitude: float = 1.0
     interleaved: bool = False
 
 
 @dataclass(frozen=True)
 class Temperature:
-    """The query at position p grows by 1 + scale * log(1 + (p + 1) // period)."""
+    """Llama 4's attention temperature, for layers without RoPE.
 
-    size: int
+    The query at position p is multiplied by 1 + scale * log(1 + (p + 1) // period).
+    """
+
+    head_size: int
     period: int
     scale: float
 
 
 @dataclass(frozen=True)
 class Attention:
-    heads: int
-    kv_heads: int
+    """Grouped-query attention over the whole context, a sliding window or the current chunk."""
+
+    num_heads: int
+    num_kv_heads: int
     head_size: int
     scale: float
-    qkv: Linear  # if gated, then also one sigmoid gate for each value of the result
-    out: Linear
+    qkv_proj: Linear  # if `gated`, it also outputs one sigmoid gate for each value of the result
+    out_proj: Linear
     rope: Rope | Temperature | None
     window: int = 0
     chunk: int = 0
-    head_norms: tuple[Norm, Norm] | None = None  # of queries and of keys, before RoPE
+    qk_norms: tuple[Norm, Norm] | None = None  # applied before RoPE
     sinks: WeightSlice | None = None
     gated: bool = False
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        tensors = _vectors(("key", "value"), self.kv_heads, self.head_size, dtype)
-        reach = "sliding" if self.window else "chunked" if self.chunk else "full"
-        return (KVCacheSpec(reach, tensors, reach, self.window or self.chunk),)
+        tensors = _vector_specs(("key", "value"), self.num_kv_heads, self.head_size, dtype)
+        if self.window:
+            return (KVCacheSpec("sliding", tensors, "sliding", self.window),)
+        if self.chunk:
+            return (KVCacheSpec("chunked", tensors, "chunked", self.chunk),)
+        return (KVCacheSpec("full", tensors),)
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Chooses the pools of tokens that a sparse layer attends to."""
+    """The indexer of a sparse layer, which chooses the pools of tokens that a query attends to."""
 
-    heads: int
+    num_heads: int
     head_size: int
     pool_size: int
-    pools: int  # how many a token chooses
-    project: Linear  # the key, its gate within the pool, and each head's weight
-    queries: Linear  # from the layer's compressed queries
+    topk_pools: int  # how many pools each token chooses
+    in_proj: Linear  # outputs the key, its gate within the pool, and each head's weight
+    q_proj: Linear  # takes the layer's compressed queries
     key_norm: tuple[WeightSlice, WeightSlice]  # a layer norm's gain and bias
     epsilon: float
-    offsets: WeightSlice
+    offsets: WeightSlice  # added to the gates, for each position in a pool
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        pooled = _vectors(("pooled_key",), 1, self.head_size, dtype)
-        tail = _vectors(("index_key", "index_gate"), 1, self.head_size, dtype)
+        pooled = _vector_specs(("pooled_key",), 1, self.head_size, dtype)
+        tail = _vector_specs(("index_key", "index_gate"), 1, self.head_size, dtype)
         return (
             KVCacheSpec(INDEX, pooled, stride=self.pool_size),
             KVCacheSpec(INDEX_TAIL, tail, "chunked", self.pool_size),
@@ -82,35 +94,39 @@ class Indexer:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """MLA. Keys and values are never formed: each head's queries and results are mapped instead."""
+    """Multi-head latent attention (MLA), in its absorbed form.
 
-    heads: int
-    key_size: int
+    Keys and values are never computed. Instead, each head's queries are mapped into the latent
+    space, and its results are mapped back.
+    """
+
+    num_heads: int
+    nope_size: int  # the part of a key that is derived from the latent
     value_size: int
     latent_size: int
-    extra_size: int  # the part of a key that all heads share and RoPE turns; cached with the latent
+    rope_size: (
+        int  # the part of a key that all heads share and RoPE rotates; cached with the latent
+    )
     scale: float
-    project: Linear  # the queries, or their compressed form; the latent; the extra key
-    query_rank: int  # the size of the compressed form, or 0
-    queries: tuple[Norm, Linear] | None  # from the compressed form
+    in_proj: Linear  # outputs the queries (compressed, if so), the latent and the shared key
+    q_lora_rank: int  # the size of the compressed queries, or 0 if they are not compressed
+    q_expand: tuple[Norm, Linear] | None  # turns compressed queries into queries
     latent_norm: Norm
     to_latent: tuple[Linear, ...]  # one for each head
     from_latent: tuple[Linear, ...]
-    out: Linear
+    out_proj: Linear
     rope: Rope | None
     indexer: Indexer | None = None
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        latent = _vectors(("latent",), 1, self.latent_size + self.extra_size, dtype)
-        return (
-            KVCacheSpec("latent", latent),
-            *(self.indexer.caches(dtype) if self.indexer else ()),
-        )
+        latent = _vector_specs(("latent",), 1, self.latent_size + self.rope_size, dtype)
+        indexer_caches = self.indexer.caches(dtype) if self.indexer else ()
+        return (KVCacheSpec("latent", latent), *indexer_caches)
 
 
 @dataclass(frozen=True)
 class StateShape:
-    """The sizes of a recurrence, and of the convolution that its inputs pass first."""
+    """The sizes of a recurrent state, and of the convolution that its inputs pass through first."""
 
     num_key_heads: int
     num_heads: int
@@ -119,76 +135,81 @@ class StateShape:
     conv_size: int
 
     @property
-    def inputs(self) -> dict[str, tuple[int, int]]:
-        """Heads and head size of queries, keys and values, by the names of their cached tails."""
-        keys, values = (self.num_key_heads, self.key_size), (self.num_heads, self.value_size)
-        return {"query_tail": keys, "key_tail": keys, "value_tail": values}
+    def conv_inputs(self) -> dict[str, tuple[int, int]]:
+        """The (heads, head size) of queries, keys and values, by their conv state's name."""
+        key_shape = (self.num_key_heads, self.key_size)
+        value_shape = (self.num_heads, self.value_size)
+        return {"query_tail": key_shape, "key_tail": key_shape, "value_tail": value_shape}
 
     def cache_spec(self, kind: str, dtype: str) -> KVCacheSpec:
         shape = (self.key_size, self.value_size)
         state = TensorSpec("state", self.num_heads, ("key", "value"), shape, "float32")
-        tails = (
-            TensorSpec(name, heads, ("tap", "dim"), (self.conv_size - 1, size), dtype)
-            for name, (heads, size) in self.inputs.items()
+        conv_states = (
+            TensorSpec(name, num_heads, ("tap", "dim"), (self.conv_size - 1, head_size), dtype)
+            for name, (num_heads, head_size) in self.conv_inputs.items()
         )
-        return KVCacheSpec(kind, (state, *tails), "recurrent")
+        return KVCacheSpec(kind, (state, *conv_states), "recurrent")
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    state: StateShape
-    taps: tuple[WeightSlice, ...]  # of queries, keys and values, each [channels, 1, taps]
-    log_rate: WeightSlice
-    forget_bias: WeightSlice
-    tap_biases: tuple[WeightSlice, ...] = ()
-    floor: float = 0.0
+    """What all recurrent mixers have: a causal convolution, and a state that decays."""
+
+    shape: StateShape
+    conv_weights: tuple[WeightSlice, ...]  # of queries, keys and values: [channels, 1, conv_size]
+    a_log: WeightSlice
+    dt_bias: WeightSlice
+    conv_biases: tuple[WeightSlice, ...] = ()
+    decay_floor: float = 0.0  # see `DecayArgs`
 
 
 @dataclass(frozen=True)
 class GatedDelta:
-    """Gated delta net, in which a head forgets as a whole and the result's gate is a SiLU."""
+    """Gated delta net. Each head's state decays as a whole, and the output gate is a SiLU."""
 
     recurrence: Recurrence
-    project: Linear  # queries, keys, values, the result's gate
-    controls: Linear  # write, forget
+    in_proj: Linear  # outputs the queries, keys, values and output gate
+    control_proj: Linear  # outputs beta and the forget gate
     norm: Norm
-    out: Linear
+    out_proj: Linear
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        return (self.recurrence.state.cache_spec("gated-delta", dtype),)
+        return (self.recurrence.shape.cache_spec("gated-delta", dtype),)
 
 
 @dataclass(frozen=True)
 class Kda:
-    """Kimi delta attention: each row of a state forgets by itself, and the gate is a sigmoid."""
+    """Kimi delta attention. Each row of a state decays alone, and the output gate is a sigmoid."""
 
     recurrence: Recurrence
-    project: Linear  # queries, keys, values
-    controls: Linear  # write, and the inputs of the next two, which are as wide as a key
-    forget: Linear
-    gate: Linear
+    in_proj: Linear  # outputs the queries, keys and values
+    control_proj: Linear  # outputs beta, and the inputs of the next two, each as wide as a key
+    forget_proj: Linear
+    gate_proj: Linear
     norm: Norm
-    out: Linear
+    out_proj: Linear
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        return (self.recurrence.state.cache_spec("kda", dtype),)
+        return (self.recurrence.shape.cache_spec("kda", dtype),)
 
 
 @dataclass(frozen=True)
 class Mamba2:
+    """A Mamba2 mixer. Its groups are called key heads here."""
+
     recurrence: Recurrence
-    project: Linear  # the result's gate, values (x), keys (B), queries (C), forget (dt)
-    skip: WeightSlice
-    norms: tuple[Norm, ...]  # one for the heads of each key head
-    out: Linear
-    norm_ranks: int = 1  # how many TP ranks a norm spans
+    in_proj: Linear  # outputs the output gate, values (x), keys (B), queries (C) and forget (dt)
+    skip: WeightSlice  # D
+    norms: tuple[Norm, ...]  # one for each key head, over the heads that share it
+    out_proj: Linear
+    ranks_per_norm: int = 1  # how many TP ranks one norm spans
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
-        return (self.recurrence.state.cache_spec("mamba2", dtype),)
+        return (self.recurrence.shape.cache_spec("mamba2", dtype),)
 
 
 class Clamp(NamedTuple):
-    """The last arguments of `Ops.gate`."""
+    """The options of a clamped SwiGLU, which are the last arguments of `Ops.act_and_mul`."""
 
     limit: float = math.inf
     slope: float = 1.0
@@ -200,39 +221,46 @@ _UNCLAMPED = Clamp()
 
 @dataclass(frozen=True)
 class Mlp:
-    width: int
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
+
+    intermediate_size: int
     activation: Literal["silu", "gelu_tanh"]
-    gate_up: Linear
-    down: Linear
+    gate_up_proj: Linear
+    down_proj: Linear
     clamp: Clamp = _UNCLAMPED
 
 
 @dataclass(frozen=True)
 class MoeRouter:
-    """See `Routing` in kernels/parameters.py."""
+    """The router that chooses each token's experts. `RoutingArgs` explains the options."""
 
     logits: Linear
-    chosen: int
+    top_k: int
     score: Literal["softmax", "sigmoid"] = "softmax"
-    normalise: bool = True
+    renormalise: bool = True
     bias: WeightSlice | None = None
-    groups: int = 1
-    kept_groups: int = 1
+    num_groups: int = 1
+    topk_groups: int = 1
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts (MoE)."""
+
     router: MoeRouter
-    experts: tuple[Mlp, ...]  # alike but for their weights
-    shared: Mlp | None = None  # one more that every token goes through
-    shared_gate: Linear | None = None  # the logit of its share, which is otherwise 1
-    scale_inputs: bool = False  # shares scale what goes into an expert, not what comes out
+    experts: tuple[Mlp, ...]  # they differ only in their weights
+    shared: Mlp | None = None  # the shared expert, which every token goes through
+    shared_gate: Linear | None = None  # the logit of the shared expert's weight, which is else 1
+    scale_inputs: bool = False  # whether routing weights scale an expert's input, not its output
 
 
 Mixer = Attention | LatentAttention | GatedDelta | Kda | Mamba2
 Block = Mixer | Mlp | Experts
 
 
-def _vectors(names: tuple[str, ...], heads: int, size: int, dtype: str) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(name, heads, ("dim",), (size,), dtype) for name in names)
+def _vector_specs(
+    names: tuple[str, ...], num_heads: int, head_size: int, dtype: str
+) -> tuple[TensorSpec, ...]:
+    """Describe cached tensors that hold one vector for each head and token."""
+    return tuple(TensorSpec(name, num_heads, ("dim",), (head_size,), dtype) for name in names)

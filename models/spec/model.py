@@ -1,4 +1,4 @@
-"""A model as data: what each layer computes, where its weights are stored, and what it caches."""
+"""A model's description: what each layer computes, where its weights are, and what it caches."""
 
 from __future__ import annotations
 
@@ -9,39 +9,49 @@ from ...cache.spec import LayerCaches
 from .blocks import Block, Experts, Mixer, Mlp
 from .weight_map import Linear, Norm, WeightSlice
 
-B = TypeVar("B", bound=Block, covariant=True)
+BlockT = TypeVar("BlockT", bound=Block, covariant=True)
 
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """How a branch joins several residual streams. See `Ops.weigh_streams`."""
+    """The weights with which a branch reads and updates several residual streams.
+
+    See `Ops.hyper_connection_weights`.
+    """
 
     norm: Norm  # over all streams at once
     logits: Linear
     scales: WeightSlice  # one for each of the three parts of the logits
     bias: WeightSlice
-    iterations: int
+    sinkhorn_iterations: int
     epsilon: float
 
 
 @dataclass(frozen=True)
-class Branch(Generic[B]):
-    """hidden += after(block(before(hidden))), unless there are several streams."""
+class Branch(Generic[BlockT]):
+    """A residual branch: hidden += post_norm(block(pre_norm(hidden))).
 
-    before: Norm
-    block: B
-    after: Norm | None = None
+    In a model with several residual streams, `connection` takes the place of the addition.
+    """
+
+    pre_norm: Norm
+    block: BlockT
+    post_norm: Norm | None = None
     connection: HyperConnection | None = None
 
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """A decoder layer: a token mixer (attention or a recurrence), then a feed-forward block."""
+
     mixer: Branch[Mixer]
     feed_forward: Branch[Mlp | Experts]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A decoder-only model, or one rank's share of it. It holds no tensors."""
+
     vocab_size: int
     hidden_size: int
     max_positions: int
@@ -50,7 +60,7 @@ class ModelSpec:
     norm: Norm
     head: Linear  # equal to `embedding` if the two are tied
     embedding_scale: float = 1.0
-    streams: int = 0  # residual streams, if the branches have connections
+    num_streams: int = 0  # residual streams, or 0 if the branches have no hyper-connections
 
     def caches(self, dtype: str) -> LayerCaches:
         return tuple(layer.mixer.block.caches(dtype) for layer in self.layers)

@@ -1,4 +1,4 @@
-"""Checkpoints in the forms that people have them, and the ones that must be refused."""
+"""Tests that checkpoints load in the forms that users have, and that bad ones are refused."""
 
 import json
 import pickle
@@ -10,36 +10,23 @@ import sys
 import huggingface_hub.constants
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tqdm import tqdm
 
 from kvspan.core.errors import ConfigError
-from kvspan.models.loading.config import read_spec
 from kvspan.models.loading.source import open_model
 from support import zoo
 from support.driver import Driver, largest_error, token_ids
+from support.model_cases import SHORT_SCHEDULE, SINGLE, edit_config, edit_tensors
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHORT = [(30, 1), (1, 3)]
+INDEX = "model.safetensors.index.json"
 
 
-def copy(family, folder, **options):
+def copy_model(family, folder, **options):
     return shutil.copytree(zoo.tiny(family, **options), folder / "model")
 
 
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    config = json.loads(file.read_text())
-    config.get("text_config", config).update(changes)
-    file.write_text(json.dumps(config))
-
-
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE).items()}
-    save_file(change(tensors), folder / SINGLE, metadata={"format": "pt"})
-
-
-def rename(folder, pattern, replacement):
+def rename_tensors(folder, pattern, replacement):
     def change(tensors):
         renamed = {re.sub(pattern, replacement, name): t for name, t in tensors.items()}
         assert renamed.keys() != tensors.keys()
@@ -48,17 +35,17 @@ def rename(folder, pattern, replacement):
     edit_tensors(folder, change)
 
 
-def sharded(folder, family="mistral", dtype=torch.float32):
+def save_in_several_files(folder, family="mistral", dtype=torch.float32):
     zoo.build(family).to(dtype).save_pretrained(folder, max_shard_size="100KB")
     return sorted(folder.glob("model-*.safetensors"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_shards_of_any_dtype_beside_stray_files(dtype, tmp_path):
-    assert len(sharded(tmp_path, dtype=getattr(torch, dtype))) > 2
+    assert len(save_in_several_files(tmp_path, dtype=getattr(torch, dtype))) > 2
     (tmp_path / "consolidated.safetensors").write_bytes(b"not for us")
     assert open_model(str(tmp_path)).dtype == dtype
-    assert largest_error(Driver(tmp_path, "float32"), tmp_path, SHORT) < 1e-4
+    assert largest_error(Driver(tmp_path, "float32"), tmp_path, SHORT_SCHEDULE) < 1e-4
     edit_config(tmp_path, dtype=None)
     assert open_model(str(tmp_path)).dtype == dtype
 
@@ -69,13 +56,13 @@ def test_shards_of_any_dtype_beside_stray_files(dtype, tmp_path):
 )
 def test_the_names_that_transformers_uses_in_memory(family, tmp_path):
     zoo.build(family).save_pretrained(tmp_path, save_original_format=False)
-    assert largest_error(Driver(tmp_path), zoo.tiny(family), SHORT) < 1e-4
+    assert largest_error(Driver(tmp_path), zoo.tiny(family), SHORT_SCHEDULE) < 1e-4
 
 
 def test_published_kimi_calls_its_dense_layers_mlp(tmp_path):
-    folder = copy("kimi_linear", tmp_path)
-    rename(folder, r"layers\.0\.block_sparse_moe", "layers.0.mlp")
-    assert largest_error(Driver(folder), zoo.tiny("kimi_linear"), SHORT) < 1e-4
+    folder = copy_model("kimi_linear", tmp_path)
+    rename_tensors(folder, r"layers\.0\.block_sparse_moe", "layers.0.mlp")
+    assert largest_error(Driver(folder), zoo.tiny("kimi_linear"), SHORT_SCHEDULE) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral3", "llama4"])
@@ -83,24 +70,24 @@ def test_the_tiny_wrappers_have_the_published_prefix(family):
     assert "language_model.model.norm.weight" in load_file(zoo.tiny(family) / SINGLE)
 
 
-def test_predictors_and_rope_buffers_are_passed_over(tmp_path):
-    folder = copy("llama", tmp_path)
+def test_mtp_heads_and_rope_buffers_are_ignored(tmp_path):
+    folder = copy_model("llama", tmp_path)
     names = "model.layers.3.eh_proj.weight", "mtp.fc.weight", "model.layers.0.rotary_emb.inv_freq"
     edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(2) for name in names})
-    assert largest_error(Driver(folder), zoo.tiny("llama"), SHORT) < 1e-4
+    assert largest_error(Driver(folder), zoo.tiny("llama"), SHORT_SCHEDULE) < 1e-4
 
 
 def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path):
-    folder = copy("llama", tmp_path)
+    folder = copy_model("llama", tmp_path)
     edit_config(folder, tie_word_embeddings=True)
-    assert largest_error(Driver(folder), folder, SHORT) < 1e-4
+    assert largest_error(Driver(folder), folder, SHORT_SCHEDULE) < 1e-4
     edit_tensors(folder, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()})
     spec = open_model(str(folder)).spec
     assert spec.head == spec.embedding
 
 
 def test_no_file_stays_mapped(tmp_path):
-    folder = copy("qwen3_5_text", tmp_path)
+    folder = copy_model("qwen3_5_text", tmp_path)
     driver = Driver(folder)
     (before,) = driver.step((0, 0, token_ids(5)))
     with (folder / SINGLE).open("r+b") as stream:
@@ -109,17 +96,18 @@ def test_no_file_stays_mapped(tmp_path):
 
 
 def test_yarn_stretches_the_context(tmp_path):
-    folder = copy("qwen2", tmp_path)
+    folder = copy_model("qwen2", tmp_path)
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     edit_config(folder, rope_scaling=yarn)
-    assert read_spec(folder).max_positions == 16384
+    assert zoo.read_spec(folder).max_positions == 16384
 
 
 def test_fingerprint(tmp_path):
-    original, folder = open_model(str(zoo.tiny("mistral"))).fingerprint, copy("mistral", tmp_path)
+    original = open_model(str(zoo.tiny("mistral"))).fingerprint
+    folder = copy_model("mistral", tmp_path)
     edit_config(folder, transformers_version="4.0.0", _name_or_path="elsewhere")
     assert open_model(str(folder), "bfloat16").fingerprint == original
-    sharded(tmp_path / "shards")
+    save_in_several_files(tmp_path / "shards")
     assert open_model(str(tmp_path / "shards")).fingerprint == original
     assert open_model(str(zoo.tiny("mistral", seed=1))).fingerprint != original
     edit_config(folder, sliding_window=25)
@@ -143,10 +131,11 @@ assert not {"transformers", "ray"} & sys.modules.keys()
 
 @pytest.fixture
 def hub_cache(tmp_path, monkeypatch):
-    """The snapshot folder of owner/tiny, in an empty cache, with the hub out of reach."""
+    """The folder of owner/tiny in an otherwise empty hub cache, with the hub offline."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository, commit = tmp_path / "hub" / "models--owner--tiny", "a" * 40
+    repository = tmp_path / "hub" / "models--owner--tiny"
+    commit = "a" * 40
     (repository / "refs").mkdir(parents=True)
     (repository / "refs" / "main").write_text(commit)
     (repository / "snapshots" / commit).mkdir(parents=True)
@@ -154,7 +143,7 @@ def hub_cache(tmp_path, monkeypatch):
 
 
 def test_offline_from_the_hub_cache(hub_cache):
-    sharded(hub_cache)
+    save_in_several_files(hub_cache)
     source = open_model("owner/tiny")
     assert (source.name, source.folder) == ("owner/tiny", hub_cache)
     with pytest.raises(ConfigError, match="owner/other: not a folder, and not available"):
@@ -163,7 +152,7 @@ def test_offline_from_the_hub_cache(hub_cache):
 
 def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
     remote = tmp_path / "remote"
-    shards = sharded(remote)
+    shards = save_in_several_files(remote)
     for name in ("consolidated.safetensors", "pytorch_model.bin", "vision.safetensors"):
         (remote / name).write_bytes(b"not for us")
     index = json.loads((remote / INDEX).read_text())
@@ -176,24 +165,24 @@ def test_only_what_is_needed_is_downloaded(hub_cache, tmp_path, monkeypatch):
             shutil.copy(remote / file, hub_cache)
         return str(hub_cache)
 
-    def weights():
+    def downloaded_weights():
         return sorted(file.name for file in hub_cache.iterdir() if file.suffix != ".json")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     edit_config(remote, hidden_act="relu")
     with pytest.raises(ConfigError, match="relu"):
         open_model("owner/tiny")
-    assert weights() == []
+    assert downloaded_weights() == []
     edit_config(remote, hidden_act="silu")
     open_model("owner/tiny")
-    assert weights() == [shard.name for shard in shards]
+    assert downloaded_weights() == [shard.name for shard in shards]
 
     for shard in shards:
         shard.unlink()
         (hub_cache / shard.name).unlink()
     shutil.copy(zoo.tiny("mistral") / SINGLE, remote)
     open_model("owner/tiny")
-    assert weights() == [SINGLE]
+    assert downloaded_weights() == [SINGLE]
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -261,7 +250,7 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
     ],
 )
 def test_a_config_is_refused_by_name(family, changes, cause, tmp_path):
-    folder = copy(family, tmp_path)
+    folder = copy_model(family, tmp_path)
     edit_config(folder, **changes)
     with pytest.raises(ConfigError) as refusal:
         open_model(str(folder))
@@ -269,9 +258,9 @@ def test_a_config_is_refused_by_name(family, changes, cause, tmp_path):
 
 
 def test_a_quantised_config_can_still_be_described(tmp_path):
-    folder = copy("llama", tmp_path)
+    folder = copy_model("llama", tmp_path)
     edit_config(folder, quantization_config={"quant_method": "fp8"})
-    assert read_spec(folder / "config.json") == open_model(str(zoo.tiny("llama"))).spec
+    assert zoo.read_spec(folder / "config.json") == open_model(str(zoo.tiny("llama"))).spec
 
 
 def test_a_row_must_be_whole_words():
@@ -289,14 +278,14 @@ def test_a_row_must_be_whole_words():
     ],
 )
 def test_a_tensor_is_refused_by_name(name, tensor, cause, tmp_path):
-    folder = copy("llama", tmp_path)
+    folder = copy_model("llama", tmp_path)
     edit_tensors(folder, lambda tensors: tensors | {name: tensor})
     with pytest.raises(ConfigError, match=cause):
         open_model(str(folder))
 
 
 def test_damaged_files_are_refused_by_name(tmp_path):
-    shard = sharded(tmp_path)[1]
+    shard = save_in_several_files(tmp_path)[1]
     whole = shard.read_bytes()
     for damaged in (
         whole[:-1],

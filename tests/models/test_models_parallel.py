@@ -1,4 +1,4 @@
-"""Every family on several ranks. Ranks are threads, which talk over real gloo."""
+"""Runs every family on several ranks. The ranks are threads that communicate over real gloo."""
 
 import math
 import subprocess
@@ -12,7 +12,6 @@ import psutil
 import pytest
 import torch
 from hypothesis import given, strategies
-from test_models import CASES, OnlyViews, default_spec
 
 from kvspan.cache.groups import build_groups
 from kvspan.cache.storage import KVStorage
@@ -24,8 +23,9 @@ from kvspan.kernels.mesh import Mesh
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.decoder import Decoder
 from kvspan.models.loading.source import open_model
-from kvspan.models.loading.weights import Weights
-from kvspan.models.spec.parallel import check_parallel_config, rank_spec, split_dimension
+from kvspan.models.loading.weights import WeightLoader
+from kvspan.models.spec.parallel import check_parallel_config, rank_spec
+from kvspan.models.spec.tensor_parallel import split_dimension
 from kvspan.models.spec.weight_map import iter_weight_slices
 from support import zoo
 from support.driver import (
@@ -36,6 +36,7 @@ from support.driver import (
     scattered_storage,
     token_ids,
 )
+from support.model_cases import CASES, OnlyViews, default_spec, recording_ops
 
 MODELS = CASES | {
     "odd-sizes": (
@@ -52,9 +53,12 @@ MODELS = CASES | {
     ),
     "one-kv-head": ("gpt_oss", {"num_key_value_heads": 1}),
 }
-# (model, tp, pp, dcp). Of three stages, a hybrid model's first and last have no attention layer.
+# (model, tp, pp, dcp). With pp 3, a hybrid model's outer stages have no attention layer.
 LAYOUTS = [
-    *((family, 2, 3 if "layer_types" in o else 2, 1) for family, o in zoo.FAMILIES.items()),
+    *(
+        (family, 2, 3 if "layer_types" in options else 2, 1)
+        for family, options in zoo.FAMILIES.items()
+    ),
     *((family, 4, 1, 1 if family == "mistral" else 2) for family in zoo.FAMILIES),
     ("deepseek_v3", 4, 2, 4),
     ("deepseek-plain", 2, 1, 2),
@@ -78,8 +82,8 @@ def source_of(model):
     return open_model(str(folder_of(model)))
 
 
-def unconnected(place):
-    return Mesh(place, lambda _, rank, size: mock.Mock(rank=lambda: rank, size=lambda: size))
+def mock_mesh(rank_info):
+    return Mesh(rank_info, lambda _, rank, size: mock.Mock(rank=lambda: rank, size=lambda: size))
 
 
 @pytest.mark.parametrize(("model", "tp", "pp", "dcp"), LAYOUTS)
@@ -95,38 +99,42 @@ def test_a_captured_token_has_the_same_bits_in_any_batch(model, dcp):
     ids = token_ids(37)
     with Ranks(folder_of(model), COps, tp=4, dcp=dcp) as ranks:
         (alone,) = ranks.step((0, 0, ids))
-        _, crowded, _ = ranks.step((1, 0, ids[:3]), (2, 0, ids), (3, 0, ids[5:]))
-    assert torch.equal(alone, crowded)
+        _, in_batch, _ = ranks.step((1, 0, ids[:3]), (2, 0, ids), (3, 0, ids[5:]))
+    assert torch.equal(alone, in_batch)
     assert (alone - zoo.reference_logprobs(folder_of(model), ids)).abs().max() < 1e-4
 
 
 def test_a_stage_runs_ahead_of_the_next():
-    folder, ids = folder_of("glm5_next"), token_ids(2 * mesh_module.MAX_PENDING_SENDS)
+    folder = folder_of("glm5_next")
+    max_pending = mesh_module.MAX_PENDING_SENDS
+    ids = token_ids(2 * max_pending)
     steps = [(0, position, [token]) for position, token in enumerate(ids)]
     with Ranks(folder, COps, pp=2) as ranks:
         first, last = ranks.drivers
-        found = []
-        for batch in steps[: mesh_module.MAX_PENDING_SENDS], steps[mesh_module.MAX_PENDING_SENDS :]:
-            ranks.each(lambda batch: [first.step(step) for step in batch], [batch])
-            found += [last.step(step)[0] for step in batch]
-    assert (torch.cat(found) - zoo.reference_logprobs(folder, ids)).abs().max() < 1e-4
+        logprobs = []
+        for burst in steps[:max_pending], steps[max_pending:]:
+            ranks.each(lambda burst: [first.step(step) for step in burst], [burst])
+            logprobs += [last.step(step)[0] for step in burst]
+    assert (torch.cat(logprobs) - zoo.reference_logprobs(folder, ids)).abs().max() < 1e-4
 
 
-def test_no_clock_runs_between_steps():
-    folder, ids = folder_of("llama"), token_ids(2)
+def test_idle_time_between_steps_causes_no_timeout():
+    folder = folder_of("llama")
+    ids = token_ids(2)
     with Ranks(folder, tp=2, pp=2) as ranks:
-        for group in (group for mesh in ranks.meshes for group in mesh._groups):
-            group.set_timeout(timedelta(seconds=1))
+        for mesh in ranks.meshes:
+            for group in mesh._groups:
+                group.set_timeout(timedelta(seconds=1))
         ranks.step((0, 0, ids[:1]))
         time.sleep(1.2)
-        (found,) = ranks.step((0, 1, ids[1:]))
-    assert (found - zoo.reference_logprobs(folder, ids)[1:]).abs().max() < 1e-4
+        (logprobs,) = ranks.step((0, 1, ids[1:]))
+    assert (logprobs - zoo.reference_logprobs(folder, ids)[1:]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}])
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}])
 @pytest.mark.parametrize("closing", [0, 1])
-def test_closing_either_end_frees_a_rank_that_waits(layout, closing):
-    with Ranks(folder_of("llama"), **layout) as ranks:
+def test_closing_either_end_frees_a_rank_that_waits(sizes, closing):
+    with Ranks(folder_of("llama"), **sizes) as ranks:
         waiting = ranks.threads.submit(ranks.drivers[1].step, (0, 0, [5]))
         with pytest.raises(TimeoutError):
             waiting.result(0.1)
@@ -142,28 +150,30 @@ def test_a_mesh_listens_only_on_its_host():
 
 
 def test_a_rank_needs_its_own_mesh():
-    source, ops, layout = source_of("llama"), TorchOps(torch.float32), ParallelConfig(3, tp=2)
-    storage = scattered_storage(build_groups(source.caches, 16, layout), ops)
-    for mesh in (None, unconnected(layout.rank_info(1))):
+    source = source_of("llama")
+    ops = TorchOps(torch.float32)
+    parallel = ParallelConfig(3, tp=2)
+    storage = scattered_storage(build_groups(source.caches, 16, parallel), ops)
+    for mesh in (None, mock_mesh(parallel.rank_info(1))):
         with pytest.raises(ValueError, match="mesh: expected"):
-            Decoder(source, ops, storage, 8, MAX_LENGTH, mesh)
+            Decoder(source, ops, storage, max_batch_tokens=8, max_model_len=MAX_LENGTH, mesh=mesh)
 
 
 # Collectives in a step: one for the embedding, two for each of three layers and one for the head.
-# A split attention layer has two more, and a Mamba2 layer whose norm is split has one more.
+# Attention under DCP adds two, and a Mamba2 layer whose norm is split adds one.
 @pytest.mark.parametrize(
     ("model", "collectives"), [("gemma3_text", 10), ("glm5_next", 10), ("granitemoehybrid", 12)]
 )
 def test_a_pass_only_calls_ops_and_few_collectives(model, collectives):
-    source, real = source_of(model), TorchOps(torch.float32)
-    place = ParallelConfig(3, tp=4, dcp=2).rank_info(1)
-    ops, mesh = (
-        mock.Mock(real, device=real.device, activation=real.activation_dtype),
-        unconnected(place),
-    )
-    storage = scattered_storage(build_groups(source.caches, 16, place.parallel), real, rank=1)
-    decoder = Decoder(source, ops, storage, 8, MAX_LENGTH, mesh)
-    batch, logits = make_batch([(0, 0, 3), (1, 5, 1)]), torch.empty(2, source.spec.vocab_size)
+    source = source_of(model)
+    real_ops = TorchOps(torch.float32)
+    ops = recording_ops(real_ops)
+    parallel = ParallelConfig(3, tp=4, dcp=2)
+    mesh = mock_mesh(parallel.rank_info(1))
+    storage = scattered_storage(build_groups(source.caches, 16, parallel), real_ops, rank=1)
+    decoder = Decoder(source, ops, storage, max_batch_tokens=8, max_model_len=MAX_LENGTH, mesh=mesh)
+    batch = make_batch([(0, 0, 3), (1, 5, 1)])
+    logits = torch.empty(2, source.spec.vocab_size)
     with OnlyViews():
         decoder.forward(batch.positions, batch)
         decoder.logits(logits, batch.req_slots)
@@ -173,64 +183,79 @@ def test_a_pass_only_calls_ops_and_few_collectives(model, collectives):
     assert sum(len(group.method_calls) for group in mesh._groups) == collectives
 
 
-def cells(spec):
-    """For each stored tensor, which of its elements a description refers to."""
+def element_masks(spec):
+    """For each checkpoint tensor, mark the elements that a description refers to."""
     masks = {}
     for part in iter_weight_slices(spec):
-        cut = tuple(c if isinstance(c, int) else slice(c.start, c.stop, c.step) for c in part.cut)
-        masks.setdefault(part.name, torch.zeros(part.shape, dtype=torch.bool))[cut] = True
+        key = tuple(
+            axis if isinstance(axis, int) else slice(axis.start, axis.stop, axis.step)
+            for axis in part.selection
+        )
+        masks.setdefault(part.name, torch.zeros(part.shape, dtype=torch.bool))[key] = True
     return masks
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_rank_reads_its_slices_and_nothing_else(family, monkeypatch):
-    source, ops, layout = source_of(family), TorchOps(torch.float32), ParallelConfig(3, tp=2, pp=3)
+    source = source_of(family)
+    ops = TorchOps(torch.float32)
+    parallel = ParallelConfig(3, tp=2, pp=3)
     reads = []
 
-    def watched(read, ops):
-        return Weights(lambda part: reads.append(part) or read(part), ops)
+    def recording_loader(read, ops):
+        def record_and_read(part):
+            reads.append(part)
+            return read(part)
 
-    monkeypatch.setattr("kvspan.models.decoder.Weights", watched)
-    groups = build_groups(source.caches, 16, layout)
+        return WeightLoader(record_and_read, ops)
+
+    monkeypatch.setattr("kvspan.models.decoder.WeightLoader", recording_loader)
+    groups = build_groups(source.caches, 16, parallel)
     stages = [("embed_tokens.", "layers.0."), ("layers.1.",), ("layers.2.", "norm.", "lm_head.")]
-    for place in layout.rank_infos():
-        storage = scattered_storage(groups, ops, rank=place.rank)
-        Decoder(source, ops, storage, 8, MAX_LENGTH, unconnected(place))
-        assert set(reads) == set(iter_weight_slices(rank_spec(source.spec, place)))
-        assert all(part.name.startswith(stages[place.stage]) for part in reads)
+    for rank_info in parallel.rank_infos():
+        storage = scattered_storage(groups, ops, rank=rank_info.rank)
+        mesh = mock_mesh(rank_info)
+        Decoder(source, ops, storage, max_batch_tokens=8, max_model_len=MAX_LENGTH, mesh=mesh)
+        assert set(reads) == set(iter_weight_slices(rank_spec(source.spec, rank_info)))
+        assert all(part.name.startswith(stages[rank_info.stage]) for part in reads)
         reads.clear()
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_two_ranks_have_every_weight_between_them(family):
     spec = source_of(family).spec
-    whole = cells(spec)
-    halves = [cells(rank_spec(spec, place)) for place in ParallelConfig(3, tp=2).rank_infos()]
-    for name, mask in whole.items():
-        assert torch.equal(halves[0][name] | halves[1].get(name, False), mask), name
+    rank_infos = ParallelConfig(3, tp=2).rank_infos()
+    first, second = (element_masks(rank_spec(spec, rank_info)) for rank_info in rank_infos)
+    for name, mask in element_masks(spec).items():
+        assert torch.equal(first[name] | second.get(name, False), mask), name
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "llama4", "granitemoehybrid"])
 def test_one_of_two_ranks_has_about_half_the_weights_at_full_size(family, tmp_path):
-    def size(spec):
-        cuts = (part.cut for part in set(iter_weight_slices(spec)))
-        return sum(math.prod(len(c) for c in cut if isinstance(c, range)) for cut in cuts)
+    def count_parameters(spec):
+        return sum(
+            math.prod(len(axis) for axis in part.selection if isinstance(axis, range))
+            for part in set(iter_weight_slices(spec))
+        )
 
     spec = default_spec(family, tmp_path)
-    for place in ParallelConfig(len(spec.layers), tp=2).rank_infos():
-        assert size(rank_spec(spec, place)) <= 0.6 * size(spec)
+    for rank_info in ParallelConfig(len(spec.layers), tp=2).rank_infos():
+        assert count_parameters(rank_spec(spec, rank_info)) <= 0.6 * count_parameters(spec)
 
 
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "dcp"), [("gemma3", 8, 3, 2), ("granitemoehybrid", 4, 2, 1)]
 )
 def test_a_rank_builds_at_full_size_without_weights(family, tp, pp, dcp, tmp_path):
-    spec, ops = default_spec(family, tmp_path), TorchOps(torch.bfloat16, "meta")
-    place = ParallelConfig(len(spec.layers), tp, pp, dcp).rank_info(tp * pp - 1)
-    check_parallel_config(spec, place.parallel)
-    groups = build_groups(spec.caches("bfloat16"), 16, place.parallel)
-    storage = KVStorage(groups, 1 << 33, 8, 4096, ops, place.rank)
-    decoder = Decoder(spec, ops, storage, 512, 4096, unconnected(place))
+    spec = default_spec(family, tmp_path)
+    ops = TorchOps(torch.bfloat16, "meta")
+    parallel = ParallelConfig(len(spec.layers), tp, pp, dcp)
+    check_parallel_config(spec, parallel)
+    last_rank = tp * pp - 1
+    groups = build_groups(spec.caches("bfloat16"), 16, parallel)
+    storage = KVStorage(groups, 1 << 33, 8, 4096, ops, last_rank)
+    mesh = mock_mesh(parallel.rank_info(last_rank))
+    decoder = Decoder(spec, ops, storage, max_batch_tokens=512, max_model_len=4096, mesh=mesh)
     assert len(decoder.branches) == 2 * (len(spec.layers) // pp)
     assert len(decoder.head[0]) == pytest.approx(spec.vocab_size / tp, abs=128)
 
@@ -263,7 +288,7 @@ LATENT = "tp 1, 2 or 4; pp 1 to 3; dcp 1, 2 or 4, and for dcp above 1, tp is a m
 
 
 @pytest.mark.parametrize(
-    ("model", "layout", "cause", "choices"),
+    ("model", "sizes", "cause", "choices"),
     [
         ("llama", {"tp": 3}, "tp: 3 ranks cannot share 4 attention heads", GROUPED),
         ("llama", {"tp": 8}, "tp: 8 ranks cannot share 4 attention heads", GROUPED),
@@ -275,10 +300,10 @@ LATENT = "tp 1, 2 or 4; pp 1 to 3; dcp 1, 2 or 4, and for dcp above 1, tp is a m
         ("odd-sizes", {"tp": 2}, "cannot share 3 KV heads", "tp 1, 3 or 6; pp 1 to 5; dcp 1 or 2"),
     ],
 )
-def test_a_refusal_names_the_cause_and_the_choices(model, layout, cause, choices):
+def test_a_refusal_names_the_cause_and_the_choices(model, sizes, cause, choices):
     spec = source_of(model).spec
     with pytest.raises(ConfigError) as refusal:
-        check_parallel_config(spec, ParallelConfig(len(spec.layers), **layout))
+        check_parallel_config(spec, ParallelConfig(len(spec.layers), **sizes))
     assert cause in str(refusal.value) and f"This model can take {choices}" in str(refusal.value)
 
 

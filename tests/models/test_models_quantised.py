@@ -1,4 +1,4 @@
-"""Quantised checkpoints: right, still packed when they reach the back end, or refused by name."""
+"""Tests that quantised checkpoints give right logprobs and stay packed, or are refused by name."""
 
 import json
 import re
@@ -9,22 +9,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from test_models_loading import SHORT, edit_config, edit_tensors
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.loading.source import open_model
-from kvspan.models.loading.weights import file_reader
+from kvspan.models.loading.weights import folder_reader
 from kvspan.models.spec.parallel import rank_spec
 from kvspan.models.spec.weight_map import WeightSlice, iter_weight_slices
 from support import zoo
 from support.driver import Driver, largest_error, token_ids
+from support.model_cases import SHORT_SCHEDULE, SINGLE, edit_config, edit_tensors
 from support.quantising import (
     EXPERTS,
     MATRICES,
-    SINGLE,
     compressed,
     fine_grained,
     fp8,
@@ -59,8 +58,10 @@ CASES = [
 ]
 
 
-class Counting(TorchOps):
-    packed = 0
+class CountingOps(TorchOps):
+    """Checks the quantised matrices that reach the back end, and counts their elements."""
+
+    num_packed = 0
 
     def pack_quantised(self, parts, bias):
         for part in parts:
@@ -71,114 +72,117 @@ class Counting(TorchOps):
                 assert part.scales.dtype == (torch.float32 if part.format == "fp8" else torch.uint8)
                 assert (part.row_scales is not None) == (part.format == "nvfp4")
                 assert part.group_size % 16 == 0 or part.group_size == columns
-                self.packed += rows * columns
+                self.num_packed += rows * columns
         return super().pack_quantised(parts, bias)
 
 
-@pytest.mark.parametrize(("family", "spelling", "options"), CASES)
-def test_equal_to_transformers_and_still_packed(family, spelling, options):
-    folder, twin = quantised(family, spelling, **options)
-    ops = Counting(torch.float32)
-    assert largest_error(Driver(folder, ops=ops), twin, SHORT) < 1e-4
+@pytest.mark.parametrize(("family", "scheme", "options"), CASES)
+def test_equal_to_transformers_and_still_packed(family, scheme, options):
+    folder, dequantised = quantised(family, scheme, **options)
+    ops = CountingOps(torch.float32)
+    assert largest_error(Driver(folder, ops=ops), dequantised, SHORT_SCHEDULE) < 1e-4
     sizes = {
-        # Of MLA's map, the third that gives keys is used transposed.
+        # The third of MLA's kv_b_proj that gives keys is transposed, and so dequantised.
         name: tensor.numel() * 2 // 3 if "kv_b_proj" in name else tensor.numel()
-        for name, tensor in load_file(twin / SINGLE).items()
+        for name, tensor in load_file(dequantised / SINGLE).items()
         if re.fullmatch(options.get("matrices", MATRICES), name)
     }
-    assert ops.packed == sum(sizes.values()) > 0
+    assert ops.num_packed == sum(sizes.values()) > 0
 
 
 @pytest.mark.parametrize(
-    ("family", "spelling", "options"),
+    ("family", "scheme", "options"),
     [
         ("qwen3_moe", "fp8", {}),
         ("llama", "fp8 exponents", {}),
         ("gpt_oss", "gpt-oss", {"matrices": EXPERTS}),
     ],
 )
-def test_equal_to_the_dequantising_loaders_of_transformers(family, spelling, options):
+def test_equal_to_the_dequantising_loaders_of_transformers(family, scheme, options):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder, _ = quantised(family, spelling, **options)
+    folder, _ = quantised(family, scheme, **options)
     config = AutoConfig.from_pretrained(folder)
     config.quantization_config["dequantize"] = True
     model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
     ids = token_ids(30)
     with torch.no_grad():
         expected = model.float()(torch.tensor([ids])).logits[0].log_softmax(-1)
-    (found,) = Driver(folder).step((0, 0, ids))
-    assert (found - expected).abs().max() < 1e-4
+    (actual,) = Driver(folder).step((0, 0, ids))
+    assert (actual - expected).abs().max() < 1e-4
 
 
 def test_llama4_with_a_matrix_for_each_expert(tmp_path):
-    folder, twin = (shutil.copytree(zoo.tiny("llama4"), tmp_path / name) for name in "ab")
-    stored, plain = {}, {name: t.clone() for name, t in load_file(twin / SINGLE).items()}
+    folder, dequantised = (shutil.copytree(zoo.tiny("llama4"), tmp_path / name) for name in "ab")
+    stored = {}
+    plain = {name: t.clone() for name, t in load_file(dequantised / SINGLE).items()}
     for name, tensor in plain.items():
         if not re.fullmatch(EXPERTS, name):
             stored[name] = tensor
             continue
-        at, fused = name.rsplit(".", 1)
+        prefix, fused = name.rsplit(".", 1)
         kinds = fused.split("_")[:-1]
         for number, expert in enumerate(tensor):
             for kind, matrix in zip(kinds, expert.T.chunk(len(kinds)), strict=True):
                 codes, scales, values = fp8(matrix.contiguous(), 1, 0)
-                weight = f"{at}.{number}.{kind}_proj.weight"
+                weight = f"{prefix}.{number}.{kind}_proj.weight"
                 stored |= {weight: codes, f"{weight}_scale": scales}
                 matrix.copy_(values)
     edit_tensors(folder, lambda _: stored)
-    edit_tensors(twin, lambda _: plain)
+    edit_tensors(dequantised, lambda _: plain)
     edit_config(folder, quantization_config=compressed("float-quantized", 8, "channel"))
-    ops = Counting(torch.float32)
-    assert largest_error(Driver(folder, ops=ops), twin, SHORT) < 1e-4
-    assert ops.packed > 0
+    ops = CountingOps(torch.float32)
+    assert largest_error(Driver(folder, ops=ops), dequantised, SHORT_SCHEDULE) < 1e-4
+    assert ops.num_packed > 0
 
 
-def test_a_quantised_embedding_is_expanded():
+def test_a_quantised_embedding_is_dequantised():
     options = {"matrices": r".*embed_tokens\.weight", "tie_word_embeddings": True}
-    folder, twin = quantised("llama", "compressed nvfp4", **options)
-    ops = Counting(torch.float32)
-    assert largest_error(Driver(folder, ops=ops), twin, SHORT) < 1e-4
-    assert ops.packed == 0
+    folder, dequantised = quantised("llama", "compressed nvfp4", **options)
+    ops = CountingOps(torch.float32)
+    assert largest_error(Driver(folder, ops=ops), dequantised, SHORT_SCHEDULE) < 1e-4
+    assert ops.num_packed == 0
 
 
-def spans(size):
+def index_ranges(size):
     ends = st.lists(st.integers(0, size), min_size=2, max_size=2, unique=True).map(sorted)
     aligned = ends.map(lambda pair: [pair[0] // 16 * 16, -(-pair[1] // 16) * 16])
     return st.builds(lambda pair, step: range(*pair, step), ends | aligned, st.sampled_from([1, 2]))
 
 
 @pytest.mark.parametrize(
-    "spelling", ["fp8 ragged", "modelopt rows", "modelopt mxfp4", "compressed nvfp4"]
+    "scheme", ["fp8 ragged", "modelopt rows", "modelopt mxfp4", "compressed nvfp4"]
 )
-@given(rows=spans(64), columns=spans(96), transposed=st.booleans())
-def test_any_cut(spelling, rows, columns, transposed):
+@given(rows=index_ranges(64), columns=index_ranges(96), transposed=st.booleans())
+def test_any_slice(scheme, rows, columns, transposed):
     part = WeightSlice("layers.1.mlp.down_proj.weight", (64, 96), (rows, columns), transposed)
-    found, expected = (file_reader(folder)(part) for folder in quantised("llama", spelling))
-    if isinstance(found, Quantised):
-        found = found.dequantise()
+    actual, expected = (folder_reader(folder)(part) for folder in quantised("llama", scheme))
+    if isinstance(actual, Quantised):
+        actual = actual.dequantise()
     else:
-        unit = 32 if "mxfp4" in spelling else 16
+        unit = 32 if "mxfp4" in scheme else 16
         assert transposed or columns.step > 1 or columns.start % unit or columns.stop % unit
-    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("family", "spelling", "options"), [CASES[i] for i in (4, 7, 8, 9, 10)])
-def test_the_shares_of_two_ranks_stay_packed(family, spelling, options):
-    folder, twin = quantised(family, spelling, **options)
-    spec, read, read_twin = open_model(str(folder)).spec, file_reader(folder), file_reader(twin)
-    for place in ParallelConfig(3, tp=2).rank_infos():
-        for part in iter_weight_slices(rank_spec(spec, place)):
-            found = read(part)
+@pytest.mark.parametrize(("family", "scheme", "options"), [CASES[i] for i in (4, 7, 8, 9, 10)])
+def test_the_shares_of_two_ranks_stay_packed(family, scheme, options):
+    folder, dequantised = quantised(family, scheme, **options)
+    spec = open_model(str(folder)).spec
+    read = folder_reader(folder)
+    read_dequantised = folder_reader(dequantised)
+    for rank_info in ParallelConfig(3, tp=2).rank_infos():
+        for part in iter_weight_slices(rank_spec(spec, rank_info)):
+            actual = read(part)
             if re.fullmatch(options.get("matrices", MATRICES), part.name):
-                assert isinstance(found, Quantised) or "kv_b_proj" in part.name
-            found = found.dequantise() if isinstance(found, Quantised) else found
-            torch.testing.assert_close(found, read_twin(part), rtol=1e-6, atol=0)
+                assert isinstance(actual, Quantised) or "kv_b_proj" in part.name
+            actual = actual.dequantise() if isinstance(actual, Quantised) else actual
+            torch.testing.assert_close(actual, read_dequantised(part), rtol=1e-6, atol=0)
 
 
 def test_no_part_is_a_view_of_its_file(tmp_path):
     folder = shutil.copytree(quantised("llama", "compressed nvfp4")[0], tmp_path / "model")
-    part = file_reader(folder)(WeightSlice.whole("layers.0.mlp.up_proj.weight", 96, 64))
+    part = folder_reader(folder)(WeightSlice.whole("layers.0.mlp.up_proj.weight", 96, 64))
     before = part.dequantise()
     with (folder / SINGLE).open("r+b") as stream:
         stream.write(bytes((folder / SINGLE).stat().st_size))
@@ -193,7 +197,7 @@ AWQ_LAYER = {"mlp": {"quant_algo": "W4A8_AWQ"}}
 
 
 @pytest.mark.parametrize(
-    ("described", "cause"),
+    ("quant_config", "cause"),
     [
         *(({"quant_method": m}, m) for m in ("gptq", "awq", "bitsandbytes", "fp_quant", "quark")),
         ({"bits": 4}, "no quant_method"),
@@ -213,9 +217,9 @@ AWQ_LAYER = {"mlp": {"quant_algo": "W4A8_AWQ"}}
         (NVFP4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
     ],
 )
-def test_other_formats_are_refused_before_any_weight_is_read(described, cause, tmp_path):
+def test_other_formats_are_refused_before_any_weight_is_read(quant_config, cause, tmp_path):
     shutil.copy(zoo.tiny("llama") / "config.json", tmp_path)
-    edit_config(tmp_path, quantization_config=described)
+    edit_config(tmp_path, quantization_config=quant_config)
     with pytest.raises(ConfigError) as refusal:
         open_model(str(tmp_path))
     assert re.search(cause, str(refusal.value).replace(str(tmp_path), ""))
@@ -223,8 +227,8 @@ def test_other_formats_are_refused_before_any_weight_is_read(described, cause, t
 
 def test_formats_that_are_described_elsewhere(tmp_path):
     shutil.copy(zoo.tiny("llama") / "config.json", tmp_path)
-    described = {"quantization": {"quant_algo": "W4A16_AWQ"}}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(described))
+    quant_config = {"quantization": {"quant_algo": "W4A16_AWQ"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(quant_config))
     with pytest.raises(ConfigError, match="W4A16_AWQ"):
         open_model(str(tmp_path))
     edit_config(tmp_path, quantization={"group_size": 64, "bits": 4})
@@ -233,7 +237,7 @@ def test_formats_that_are_described_elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "suffix", "tensor", "cause"),
+    ("scheme", "suffix", "tensor", "cause"),
     [
         ("fp8", "weight_scale_inv", None, "weight_scale_inv or .* is missing"),
         ("fp8", "weight_scale_inv", torch.ones(2, 6), r"scale_inv has shape \(2, 6\).*\(6, 2\)"),
@@ -250,8 +254,8 @@ def test_formats_that_are_described_elsewhere(tmp_path):
         ("compressed nvfp4", "weight_zero_point", torch.ones(96, 4), "no use for .*zero_point"),
     ],
 )
-def test_a_bad_scale_is_refused_by_name(spelling, suffix, tensor, cause, tmp_path):
-    folder = shutil.copytree(quantised("llama", spelling)[0], tmp_path / "model")
+def test_a_bad_scale_is_refused_by_name(scheme, suffix, tensor, cause, tmp_path):
+    folder = shutil.copytree(quantised("llama", scheme)[0], tmp_path / "model")
     change = {f"model.layers.1.mlp.up_proj.{suffix}": tensor}
     edit_tensors(folder, lambda ts: {name: t for name, t in (ts | change).items() if t is not None})
     with pytest.raises(ConfigError, match=cause) as refusal:
@@ -260,8 +264,8 @@ def test_a_bad_scale_is_refused_by_name(spelling, suffix, tensor, cause, tmp_pat
 
 
 def test_codes_that_the_config_does_not_announce_are_refused(tmp_path):
-    folder, twin = quantised("llama", "fp8")
-    shutil.copy(twin / "config.json", tmp_path)
+    folder, dequantised = quantised("llama", "fp8")
+    shutil.copy(dequantised / "config.json", tmp_path)
     save_file(load_file(folder / SINGLE), tmp_path / SINGLE)
     with pytest.raises(ConfigError, match="has dtype F8_E4M3"):
         open_model(str(tmp_path))

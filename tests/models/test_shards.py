@@ -1,4 +1,4 @@
-"""Pre-split weights: equal to the original, safe to write, and refused by name when wrong."""
+"""Tests that weight shards equal the original, are written safely, and are refused if wrong."""
 
 import errno
 import hashlib
@@ -14,12 +14,11 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from test_models_loading import SHORT, SINGLE, edit_config
 
 from kvspan.core.errors import ConfigError
 from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels.quantised import Quantised
-from kvspan.models.loading import shard_writer as sharding
+from kvspan.models.loading import shard_writer
 from kvspan.models.loading.shard_writer import write_shards
 from kvspan.models.loading.source import open_model
 from kvspan.models.loading.weights import rank_reader
@@ -27,19 +26,18 @@ from kvspan.models.spec.parallel import rank_spec
 from kvspan.models.spec.weight_map import WeightSlice, iter_weight_slices
 from support import zoo
 from support.driver import Driver, Ranks, largest_error
+from support.model_cases import SHORT_SCHEDULE, SINGLE, edit_config
 from support.quantising import EXPERTS, quantised
 
 MANIFEST = "kvspan-shards.json"
-ONE, TP, PP, BOTH = (
-    ParallelConfig(3),
-    ParallelConfig(3, tp=2),
-    ParallelConfig(3, pp=2),
-    ParallelConfig(3, tp=2, pp=2),
-)
+ONE = ParallelConfig(3)
+TP = ParallelConfig(3, tp=2)
+PP = ParallelConfig(3, pp=2)
+BOTH = ParallelConfig(3, tp=2, pp=2)
 
 
-def split(model, folder, *layouts):
-    write_shards(open_model(str(model)), layouts, folder)
+def split(model, folder, *parallel_configs):
+    write_shards(open_model(str(model)), parallel_configs, folder)
     return open_model(str(folder))
 
 
@@ -51,18 +49,19 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def assert_same_weights(shards, original, layout):
+def assert_same_weights(shards, original, parallel):
     assert (shards.spec, shards.dtype) == (original.spec, original.dtype)
     assert shards.fingerprint == original.fingerprint
-    shards.check_weights(layout)
-    for place in layout.places():
-        readers = rank_reader(shards, place), rank_reader(original, place)
-        for part in iter_weight_slices(rank_spec(original.spec, place)):
-            found, expected = (read(part) for read in readers)
-            assert type(found) is type(expected)
-            if isinstance(found, Quantised):
-                found, expected = found.dequantise(), expected.dequantise()
-            assert torch.equal(found, expected), part
+    shards.check_weights(parallel)
+    for rank_info in parallel.rank_infos():
+        readers = rank_reader(shards, rank_info), rank_reader(original, rank_info)
+        for part in iter_weight_slices(rank_spec(original.spec, rank_info)):
+            actual, expected = (read(part) for read in readers)
+            assert type(actual) is type(expected)
+            if isinstance(actual, Quantised):
+                actual = actual.dequantise()
+                expected = expected.dequantise()
+            assert torch.equal(actual, expected), part
 
 
 # Digests of the slices that each rank's file holds. If one changes, then models/spec/parallel.py
@@ -88,16 +87,17 @@ SLICES = {
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_every_family(family, tmp_path):
-    original, layouts = open_model(str(zoo.tiny(family))), (BOTH, ParallelConfig(3, tp=4))
-    shards = split(original.folder, tmp_path, *layouts)
-    for layout in layouts:
-        assert_same_weights(shards, original, layout)
+    original = open_model(str(zoo.tiny(family)))
+    parallel_configs = (BOTH, ParallelConfig(3, tp=4))
+    shards = split(original.folder, tmp_path, *parallel_configs)
+    for parallel in parallel_configs:
+        assert_same_weights(shards, original, parallel)
     keys = [sorted(load_file(file)) for file in shard_files(tmp_path)]
     assert hashlib.sha256(json.dumps(keys).encode()).hexdigest()[:12] == SLICES.get(family)
 
 
 @pytest.mark.parametrize(
-    ("family", "spelling", "options"),
+    ("family", "scheme", "options"),
     [
         ("deepseek_v3", "fp8 ragged", {}),
         ("gpt_oss", "gpt-oss", {"matrices": EXPERTS}),
@@ -106,15 +106,15 @@ def test_every_family(family, tmp_path):
         ("llama", "compressed nvfp4", {"matrices": r".*(proj|lm_head)\.weight"}),
     ],
 )
-def test_quantised_weights_stay_so(family, spelling, options, tmp_path):
-    original = open_model(str(quantised(family, spelling, **options)[0]))
+def test_quantised_weights_stay_so(family, scheme, options, tmp_path):
+    original = open_model(str(quantised(family, scheme, **options)[0]))
     assert_same_weights(split(original.folder, tmp_path, TP), original, TP)
     for file in shard_files(tmp_path):
         assert file.stat().st_size < 0.66 * (original.folder / SINGLE).stat().st_size
 
 
 def test_each_rank_needs_only_its_own_file(tmp_path):
-    original, twin = quantised("qwen3_next", "fp8 ragged")
+    original, dequantised = quantised("qwen3_next", "fp8 ragged")
     copy = shutil.copytree(original, tmp_path / "original")
     source = split(copy, tmp_path / "shards", BOTH)
     shutil.rmtree(copy)
@@ -127,7 +127,7 @@ def test_each_rank_needs_only_its_own_file(tmp_path):
             file.write_bytes(data)
             ranks.drivers.append(Driver(open_model(str(source.folder)), mesh=mesh))
             file.unlink()
-        assert largest_error(ranks, twin, SHORT) < 1e-4
+        assert largest_error(ranks, dequantised, SHORT_SCHEDULE) < 1e-4
 
 
 def test_the_head_is_tied_as_in_the_original(tmp_path):
@@ -140,7 +140,7 @@ def test_the_head_is_tied_as_in_the_original(tmp_path):
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
     original = open_model(str(zoo.tiny("llama", vocab_size=20000)))  # two tensors of 5 MB
-    monkeypatch.setattr(sharding, "_CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(shard_writer, "_CHUNK_BYTES", 100_000)
     tracemalloc.start()
     try:
         write_shards(original, [ONE], tmp_path)
@@ -171,8 +171,8 @@ assert not sys.modules["torch"]
     small = {name: data for name, data in contents(model).items() if name != SINGLE}
     assert small.items() <= contents(tmp_path / "out").items()
     assert len(shard_files(tmp_path / "out")) == 8
-    for layout in (TP, PP, ParallelConfig(3, tp=4, dcp=2)):
-        assert_same_weights(open_model(str(tmp_path / "out")), open_model(str(model)), layout)
+    for parallel in (TP, PP, ParallelConfig(3, tp=4, dcp=2)):
+        assert_same_weights(open_model(str(tmp_path / "out")), open_model(str(model)), parallel)
 
 
 # The format. Never change this test: add another for a new version.
@@ -217,30 +217,33 @@ def test_version_1_opens(tmp_path):
     assert source.fingerprint == "original"
     source.check_weights(TP)
     with Ranks(source, tp=2) as ranks:
-        assert largest_error(ranks, zoo.tiny("llama"), SHORT) < 1e-4
+        assert largest_error(ranks, zoo.tiny("llama"), SHORT_SCHEDULE) < 1e-4
 
 
 def test_version_1_is_what_is_written(tmp_path):
-    old, new = tmp_path / "old", tmp_path / "new"
+    old = tmp_path / "old"
+    new = tmp_path / "new"
     write_version_1(zoo.tiny("llama"), old)
-    mark = {"fingerprint": split(zoo.tiny("llama"), new, TP).fingerprint}
-    expected, found = (json.loads((folder / MANIFEST).read_text()) for folder in (old, new))
-    expected["sets"][0]["headers"] = found["sets"][0]["headers"]  # the order of keys is free
-    assert found == expected | mark
+    fingerprint = {"fingerprint": split(zoo.tiny("llama"), new, TP).fingerprint}
+    expected, actual = (json.loads((folder / MANIFEST).read_text()) for folder in (old, new))
+    expected["sets"][0]["headers"] = actual["sets"][0]["headers"]  # the order of keys is free
+    assert actual == expected | fingerprint
     for file in shard_files(old):
         torch.testing.assert_close(load_file(new / file.name), load_file(file), rtol=0, atol=0)
-        with safe_open(file, "pt") as theirs, safe_open(new / file.name, "pt") as ours:
-            assert ours.metadata() == theirs.metadata() | mark
+        with safe_open(file, "pt") as old_file, safe_open(new / file.name, "pt") as new_file:
+            assert new_file.metadata() == old_file.metadata() | fingerprint
 
 
-def test_a_shard_serves_any_cut_that_it_holds_and_no_other(tmp_path):
+def test_a_shard_serves_any_slice_that_it_holds_and_no_other(tmp_path):
     original = open_model(str(zoo.tiny("qwen3_5_text")))
-    shards, place = split(original.folder, tmp_path, TP), TP.rank_info(1)
+    shards = split(original.folder, tmp_path, TP)
+    rank_info = TP.rank_info(1)
     name = "layers.0.linear_attn.in_proj_qkv.weight"
     assert f"{name}[16:32+48:64+128:192,0:64]" in load_file(shard_files(tmp_path)[1])
-    whole, read = WeightSlice.whole(name, 192, 64), rank_reader(shards, place)
+    whole = WeightSlice.whole(name, 192, 64)
+    read = rank_reader(shards, rank_info)
     part = whole.rows(131, 180, 3).transpose().rows(5, 9)
-    assert torch.equal(read(part), rank_reader(original, place)(part))
+    assert torch.equal(read(part), rank_reader(original, rank_info)(part))
     with pytest.raises(ConfigError, match=r"tp1of2.*does not hold .*\[16:64,0:64\]"):
         read(whole.rows(16, 64))
 
@@ -262,9 +265,11 @@ def test_only_stale_shards_are_pruned(tmp_path):
 
 
 def test_a_kill_at_any_moment(tmp_path, monkeypatch):
-    """Copy the folder around every step that changes it, through a first write and a second."""
-    original, folder = open_model(str(zoo.tiny("llama"))), tmp_path / "out"
-    copies, calls = [], []
+    """A copy of the folder stands for a kill, at every step of a first and a second write."""
+    original = open_model(str(zoo.tiny("llama")))
+    folder = tmp_path / "out"
+    copies = []
+    calls = []
 
     def watch(name):
         real = getattr(os, name)
@@ -298,7 +303,8 @@ def test_a_kill_at_any_moment(tmp_path, monkeypatch):
 
 def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
     split(zoo.tiny("llama"), tmp_path, TP)
-    before, real = contents(tmp_path), os.fsync
+    before = contents(tmp_path)
+    real = os.fsync
 
     def sync(descriptor):
         if os.readlink(f"/proc/self/fd/{descriptor}").endswith("tp1of2-g2.safetensors.tmp"):
@@ -334,14 +340,15 @@ def test_nothing_is_clobbered(tmp_path):
 
 
 def test_one_writer_at_a_time(tmp_path):
-    source, refused = open_model(str(zoo.tiny("llama"))), []
+    source = open_model(str(zoo.tiny("llama")))
+    refused = []
 
-    def meanwhile(file):
+    def try_second_writer(file):
         with pytest.raises(ConfigError, match="is writing to it"):
             write_shards(source, [TP], tmp_path)
         refused.append(file)
 
-    write_shards(source, [ONE], tmp_path, meanwhile)
+    write_shards(source, [ONE], tmp_path, on_written=try_second_writer)
     assert refused == shard_files(tmp_path)
 
 
@@ -371,7 +378,10 @@ def test_a_wrong_shard_is_refused_by_name(tmp_path):
         ((tmp_path / "other" / file.name).read_bytes(), "fingerprint"),
         ((zoo.tiny("llama") / SINGLE).read_bytes(), "format is pt"),
     ):
-        file.unlink() if data is None else file.write_bytes(data)
+        if data is None:
+            file.unlink()
+        else:
+            file.write_bytes(data)
         message = f"{re.escape(file.name)}: .*{cause}"
         with pytest.raises(ConfigError, match=message):
             source.check_weights(TP)

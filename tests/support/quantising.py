@@ -1,4 +1,4 @@
-"""Tiny quantised checkpoints, written as each producer writes them, and their dequantised twins."""
+"""Tiny quantised checkpoints, written as each quantiser does, and their dequantised copies."""
 
 import atexit
 import functools
@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from support import zoo
+from support.model_cases import SINGLE
 
-SINGLE = "model.safetensors"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-# Like published checkpoints, these leave routers, narrow gates and the vocabulary alone.
+# As in published checkpoints, routers, narrow gates, the embedding and the head stay unquantised.
 MATRICES = (
     r".*layers.*([qkvo]_proj|_proj_(qkvz?|z|with_mqa)|(q|kv)_[ab]_proj|(gate|up|down|out)_proj"
     r"|\.w[123]|\.wk|wq_b|put_linear)(\.weight)?"
@@ -25,21 +25,24 @@ EXPERTS = r".*experts\.(gate_up|down)_proj"
 
 
 def fp8(weight, rows, columns):
-    """Codes, a scale for each block, and what they stand for. The last blocks may be ragged."""
+    """Return codes, block scales and the dequantised values. The last blocks may be partial."""
     height, width = weight.shape[-2:]
-    rows, columns = rows or height, columns or width
+    rows = rows or height
+    columns = columns or width
     padded = F.pad(weight, (0, -width % columns, 0, -height % rows))
     blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
     scales = blocks.abs().amax((-3, -1)) / 448
-    spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :height, :width]
-    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
+    element_scales = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[
+        ..., :height, :width
+    ]
+    codes = (weight / element_scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * element_scales
 
 
 def _fp4(weight, scales):
-    spread = scales.repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
-    codes = ((weight / spread)[..., None] - E2M1).abs().argmin(-1)
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), E2M1[codes] * spread
+    element_scales = scales.repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
+    codes = ((weight / element_scales)[..., None] - E2M1).abs().argmin(-1)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), E2M1[codes] * element_scales
 
 
 def mxfp4(weight):
@@ -48,15 +51,15 @@ def mxfp4(weight):
     return codes, (exponents + 127).to(torch.uint8), values
 
 
-def nvfp4(weight, overall):
+def nvfp4(weight, global_scale):
     largest = weight.unflatten(-1, (-1, 16)).abs().amax(-1)
-    scales = (largest / 6 / overall).clamp(max=448).to(torch.float8_e4m3fn)
-    codes, values = _fp4(weight, scales.float() * overall)
+    scales = (largest / 6 / global_scale).clamp(max=448).to(torch.float8_e4m3fn)
+    codes, values = _fp4(weight, scales.float() * global_scale)
     return codes, scales, values
 
 
-# Each spelling takes a name and a [..., outputs, inputs] matrix. It gives the tensors, and the
-# values that they stand for.
+# Each scheme's function takes a name and a [..., outputs, inputs] matrix. It returns the tensors to
+# store, and their dequantised values.
 
 
 def _modelopt_name(name):
@@ -69,29 +72,29 @@ def _calibration(name, suffix):
 
 
 def _fine_grained(block):
-    def spell(name, weight):
+    def quantise(name, weight):
         codes, scales, values = fp8(weight, *block)
         return {name: codes, f"{name}_scale_inv": scales}, values
 
-    return spell
+    return quantise
 
 
 def _exponent_scales(name, weight):
     _, scales, _ = fp8(weight, 32, 32)
     scales = scales.log2().ceil().exp2()
-    spread = scales.repeat_interleave(32, -2).repeat_interleave(32, -1)
-    codes = (weight / spread).to(torch.float8_e4m3fn)
+    element_scales = scales.repeat_interleave(32, -2).repeat_interleave(32, -1)
+    codes = (weight / element_scales).to(torch.float8_e4m3fn)
     tensors = {name: codes, f"{name}_scale_inv": scales.to(torch.float8_e8m0fnu)}
-    return tensors, codes.float() * spread
+    return tensors, codes.float() * element_scales
 
 
 def _plain_fp8(block, reshape=lambda scales: scales):
-    def spell(name, weight):
+    def quantise(name, weight):
         codes, scales, values = fp8(weight, *block)
         tensors = {name: codes, f"{_modelopt_name(name)}_scale": reshape(scales)}
         return tensors | _calibration(name, "input_scale"), values
 
-    return spell
+    return quantise
 
 
 def _gpt_oss(name, weight):
@@ -100,26 +103,26 @@ def _gpt_oss(name, weight):
 
 
 def _plain_mxfp4(suffix):
-    def spell(name, weight):
+    def quantise(name, weight):
         codes, scales, values = mxfp4(weight)
         return {name + suffix: codes, f"{_modelopt_name(name)}_scale": scales}, values
 
-    return spell
+    return quantise
 
 
 def _modelopt_nvfp4(name, weight):
-    overall = weight.abs().amax((-2, -1), keepdim=True) / (6 * 448)
-    codes, scales, values = nvfp4(weight, overall)
+    global_scale = weight.abs().amax((-2, -1), keepdim=True) / (6 * 448)
+    codes, scales, values = nvfp4(weight, global_scale)
     scale = f"{_modelopt_name(name)}_scale"
-    tensors = {name: codes, scale: scales, f"{scale}_2": overall.squeeze()}
+    tensors = {name: codes, scale: scales, f"{scale}_2": global_scale.squeeze()}
     if name.endswith("k_proj.weight"):
         tensors |= _calibration(name, "k_scale")
     return tensors | _calibration(name, "input_scale"), values
 
 
 def _modelopt_mixed(name, weight):
-    spell = _modelopt_nvfp4 if "mlp" in name else _plain_fp8((0, 0), torch.squeeze)
-    return spell(name, weight)
+    quantise = _modelopt_nvfp4 if "mlp" in name else _plain_fp8((0, 0), torch.squeeze)
+    return quantise(name, weight)
 
 
 def _compressed_nvfp4(name, weight):
@@ -150,7 +153,7 @@ def fine_grained(*block):
 
 
 _MIXED = {"attention": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "NVFP4", "group_size": 16}}
-SPELLINGS = {
+SCHEMES = {
     "fp8": (_fine_grained((16, 32)), fine_grained(16, 32)),
     "fp8 square": (_fine_grained((32, 32)), fine_grained(32, 32)),
     "fp8 ragged": (_fine_grained((48, 48)), fine_grained(48, 48)),
@@ -182,30 +185,34 @@ SPELLINGS = {
 
 
 @functools.cache
-def quantised(family, spelling, matrices=MATRICES, fused=False, **options):
-    """A quantised checkpoint, and one of the floats that it stands for. Both folders are shared."""
+def quantised(family, scheme, matrices=MATRICES, fused=False, **options):
+    """Return the folders of a quantised checkpoint and its dequantised copy. Both are shared."""
     root = Path(tempfile.mkdtemp(prefix=f"kvspan-{family}-"))
     atexit.register(shutil.rmtree, root, ignore_errors=True)
-    folder, twin = root / "quantised", root / "twin"
-    zoo.build(family, **options).save_pretrained(twin, save_original_format=not fused)
-    shutil.copytree(twin, folder)
-    spell, described = SPELLINGS[spelling]
-    stored, plain = {}, {name: t.clone() for name, t in load_file(twin / SINGLE).items()}
+    folder = root / "quantised"
+    dequantised = root / "dequantised"
+    zoo.build(family, **options).save_pretrained(dequantised, save_original_format=not fused)
+    shutil.copytree(dequantised, folder)
+    quantise, quant_config = SCHEMES[scheme]
+    stored = {}
+    plain = {name: t.clone() for name, t in load_file(dequantised / SINGLE).items()}
     for name, tensor in plain.items():
         tensors = {name: tensor}
         if re.fullmatch(matrices, name):
-            # These two have [experts, inputs, outputs], and only gpt-oss's own format turns that.
-            turned = tensor.ndim == 3 and family in ("gpt_oss", "llama4_text")
-            tensors, values = spell(name, tensor.mT if turned else tensor)
-            tensor.copy_(values.mT if turned else values)
-            if turned and spelling != "gpt-oss":
+            # These two store [experts, inputs, outputs]. Only gpt-oss's own format transposes that.
+            transposed = tensor.ndim == 3 and family in ("gpt_oss", "llama4_text")
+            tensors, values = quantise(name, tensor.mT if transposed else tensor)
+            tensor.copy_(values.mT if transposed else values)
+            if transposed and scheme != "gpt-oss":
                 tensors = {key: t.mT if t.ndim == 3 else t for key, t in tensors.items()}
         stored |= {key: t.contiguous() for key, t in tensors.items()}
-    save_file(plain, twin / SINGLE, metadata={"format": "pt"})
+    save_file(plain, dequantised / SINGLE, metadata={"format": "pt"})
     save_file(stored, folder / SINGLE, metadata={"format": "pt"})
-    if "quantization" in described:
-        (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    if "quantization" in quant_config:
+        (folder / "hf_quant_config.json").write_text(json.dumps(quant_config))
     else:
         config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": described}))
-    return folder, twin
+        (folder / "config.json").write_text(
+            json.dumps(config | {"quantization_config": quant_config})
+        )
+    return folder, dequantised
