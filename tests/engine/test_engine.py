@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import Failure
 from support import zoo
-from support.workers import in_loop, make_blueprint, node, tokens, until
+from support.workers import in_loop, make_config, node, tokens, until
 
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seed": 7, "frequency_penalty": 0.3}
 
@@ -56,10 +56,10 @@ async def test_a_sliding_model_runs_in_less_cache_than_its_tokens_would_take():
 async def test_the_next_step_is_queued_while_one_runs():
     async with node(zoo.tiny("llama")) as worker:
         gate = threading.Event()
-        worker.rank.lane.submit(gate.wait)
+        worker.rank.device_queue.submit(gate.wait)
         call = worker.ask(tokens(10), 5)
-        await until(lambda: call.sequence.num_pending_tokens == 2)
-        assert (call.sequence.scheduled, len(call.sequence.tokens)) == (11, 10)
+        await until(lambda: call.request.num_pending_tokens == 2)
+        assert (call.request.num_scheduled, len(call.request.tokens)) == (11, 10)
         gate.set()
         await call
         zoo.judge(worker.folder, call.prompt, call.tokens, call.logprobs)
@@ -174,11 +174,11 @@ async def test_a_failed_step_ends_every_request_with_its_cause(monkeypatch):
 
 def test_a_request_that_could_never_fit_is_refused_at_start():
     folder = zoo.tiny("llama")
-    assert make_blueprint(folder, max_model_len=None).max_model_len == 4096
-    assert make_blueprint(folder, max_model_len=None, cache_size="120KiB").max_model_len == 160
+    assert make_config(folder, max_model_len=None).max_model_len == 4096
+    assert make_config(folder, max_model_len=None, cache_size="120KiB").max_model_len == 160
     with pytest.raises(ConfigError, match=r"decode\.cache_size: .* at most 160 tokens, not 512"):
-        make_blueprint(folder, cache_size="120KiB")
+        make_config(folder, cache_size="120KiB")
     with pytest.raises(ConfigError, match="max_model_len: 5000 is above the 4096"):
-        make_blueprint(folder, max_model_len=5000)
+        make_config(folder, max_model_len=5000)
     with pytest.raises(ConfigError, match=r"transfer\.staging_size: layer 0 needs"):
-        make_blueprint(zoo.tiny("qwen3_5_text", linear_key_head_dim=128), staging="64KiB")
+        make_config(zoo.tiny("qwen3_5_text", linear_key_head_dim=128), staging="64KiB")

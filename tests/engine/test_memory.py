@@ -10,15 +10,14 @@ import torch
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import GiB, MiB, parse_settings
 from kvspan.engine.config import build_worker_configs
-from kvspan.engine.executor import memory as budget
+from kvspan.engine.executor import memory
 from kvspan.engine.executor.rank import Rank
 from kvspan.engine.scheduler import speculator
 from kvspan.kernels.device import measure_spare_memory
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
-from support import workers as rig
-from support import zoo
-from support.workers import in_loop, make_blueprint, node, tokens
+from support import workers, zoo
+from support.workers import in_loop, make_config, node, tokens
 
 
 @pytest.fixture
@@ -30,14 +29,16 @@ def rooms(monkeypatch):
         with lock:
             return found.pop()
 
-    monkeypatch.setattr(rig, "draw_blueprints", functools.partial(build_worker_configs, gpus=4))
-    monkeypatch.setattr(budget, "_room", room)
+    monkeypatch.setattr(
+        workers, "build_worker_configs", functools.partial(build_worker_configs, gpus=4)
+    )
+    monkeypatch.setattr(memory, "_measure_room", room)
     return found
 
 
 def test_auto_is_the_default_and_one_gibibyte_without_a_gpu():
     assert parse_settings({"model": "m"}).decode.cache_size is None
-    assert make_blueprint(zoo.tiny("llama"), cache_size=" Auto").settings.cache_size == GiB
+    assert make_config(zoo.tiny("llama"), cache_size=" Auto").settings.cache_size == GiB
     for value, cause in [(None, "has no value"), (0, "greater than 0"), ("lots", "a size")]:
         with pytest.raises(ConfigError, match=rf"decode\.cache_size: .*{cause}"):
             parse_settings({"model": "m", "decode": {"cache_size": value}})
@@ -54,7 +55,7 @@ async def test_all_ranks_take_the_least_room_and_their_models_follow(rooms):
 
 def test_the_scales_of_an_fp8_cache_follow_too(rooms):
     rooms.append(MiB)
-    config = make_blueprint(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
+    config = make_config(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
     storage = Rank(config, TorchOps(torch.float32)).storage
     given = storage.layer(1)["value"]
     storage.resize(2 * MiB)
@@ -67,7 +68,7 @@ def test_the_scales_of_an_fp8_cache_follow_too(rooms):
 )
 def test_too_little_room_is_refused_with_the_length_that_fits(rooms, room, advice):
     rooms.append(room)
-    config = make_blueprint(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
+    config = make_config(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
     with pytest.raises(ConfigError, match=f"GPU that 2 ranks share.*not 2048.*{advice}"):
         Rank(config, TorchOps(torch.float32))
 
@@ -97,10 +98,10 @@ def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
 @in_loop
 async def test_padding_changes_no_answer(family, drafter, layout, monkeypatch):
     monkeypatch.setattr(Ops, "bucket", lambda _, rows: -(-rows // 4) * 4)
-    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
     speculation = {"method": "draft_model", "model": str(zoo.tiny(drafter))} if drafter else {}
     async with node(zoo.tiny(family), speculation=speculation, **layout) as worker:
         await worker.check([tokens(1), tokens(62), tokens(40)], max_tokens=6)
-        shapes = [shape for shape in worker.ranks[-1].runner._captured if shape[3] == 1]
+        shapes = [shape for shape in worker.ranks[-1].runner.captured_shapes if shape[3] == 1]
     assert shapes and all(shape[:2] == (4, 4) for shape in shapes)
     assert any(proposing for *_, proposing, _ in shapes) == bool(drafter)

@@ -20,7 +20,7 @@ async def test_a_batch_of_fresh_and_resumed_sequences_wipes_only_the_fresh(famil
         run, mixed = decode.rank.runner.run, []
 
         def spying(step):
-            mixed.append(0 in step.firsts and max(step.firsts) > 0)
+            mixed.append(0 in step.num_computed and max(step.num_computed) > 0)
             return run(step)
 
         monkeypatch.setattr(decode.rank.runner, "run", spying)
@@ -63,7 +63,7 @@ async def test_the_check_would_notice_a_transposed_square_state(monkeypatch):
         def transposing(staging, rows):
             scatter(staging, rows)
             if rows.data.shape[3:] == (1, 16 * 16):
-                state = rows.data[int(rows.places[0, 0])].unflatten(-1, (16, 16))
+                state = rows.data[int(rows.locations[0, 0])].unflatten(-1, (16, 16))
                 state.copy_(torch.clone(state.mT))
 
         monkeypatch.setattr(decode.rank.ops, "scatter", transposing)

@@ -77,24 +77,25 @@ def test_pipeline_stages_get_a_batch_each():
 
 PROBE = """
 import sys
-from kvspan.cache.spec import Geometry, TensorSpec
-from kvspan.cache.groups import form_groups
-from kvspan.cache.pool import Pool
+from kvspan.cache.spec import KVCacheSpec, TensorSpec
+from kvspan.cache.groups import build_groups
+from kvspan.cache.pool import PagePool
 from kvspan.cache.prefix import PrefixCache
-from kvspan.core.messages import Sampling
-from kvspan.engine.scheduler.prefix_policy import Keeper
+from kvspan.core.messages import SamplingParams
+from kvspan.decode.policy import DecodePolicy
+from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
 from kvspan.engine.scheduler.scheduler import Scheduler
-from kvspan.engine.scheduler.request import Sequence
+from kvspan.engine.scheduler.request import Request
 import kvspan.models.families, kvspan.router.placement.policy, kvspan.transfer.span.import_plan
 
-states = [Geometry(k, (TensorSpec(k, 1, ("d",), (64,), "float32"),), "recurrent") for k in "abcd"]
-pool = Pool(form_groups(tuple((s,) for s in states), 16), 1 << 16)
-scheduler = Scheduler(Keeper(PrefixCache(pool)), 8, 64)
+states = [KVCacheSpec(k, (TensorSpec(k, 1, ("d",), (64,), "float32"),), "recurrent") for k in "abcd"]
+pool = PagePool(build_groups(tuple((s,) for s in states), 16), 1 << 16)
+scheduler = Scheduler(PrefixCachePolicy(PrefixCache(pool)), 8, 64)
 for round in range(3):
-    sequences = [Sequence(n, [0] * 3, Sampling(9), print) for n in range(4)]
+    sequences = [Request(n, [0] * 3, SamplingParams(9), DecodePolicy(), print) for n in range(4)]
     for sequence in sequences:
         scheduler.add(sequence)
-    print(scheduler.plan().step)
+    print(scheduler.schedule().step)
     for sequence in sequences[round % 2 :: 2]:
         scheduler.remove(sequence)
 assert "torch" not in sys.modules and "ray" not in sys.modules
@@ -108,7 +109,7 @@ def test_slots_do_not_depend_on_hash_order_and_bookkeeping_needs_no_torch():
         )
         for seed in "123"
     }
-    assert len(runs) == 1 and b"entries=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()
+    assert len(runs) == 1 and b"table_updates=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()
 
 
 def test_groups_draw_on_one_budget_with_no_fixed_split():

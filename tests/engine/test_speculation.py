@@ -21,7 +21,7 @@ from kvspan.engine.scheduler import speculator
 from kvspan.engine.scheduler.proposers import NgramProposer
 from kvspan.engine.scheduler.request import Request
 from support import zoo
-from support.workers import in_loop, make_blueprint, node, pair, tokens, until
+from support.workers import in_loop, make_config, node, pair, tokens, until
 
 NGRAM = {"method": "ngram"}
 KINDS = ["llama", "gemma3_text", "qwen3_5_text", "glm5_next", "granitemoehybrid", "llama4_text"]
@@ -45,7 +45,7 @@ class Oracle:
         self.texts, self.rng = [call.prompt + call.tokens for call in calls], random.Random(0)
         self.trials = []  # where each began, and how many of its drafts were right
         own = worker.worker.scheduler.speculator
-        own._proposer, own._worth_trying = self, lambda *_: own._tokens
+        own.proposer, own.count_useful_drafts = self, lambda *_: own.max_drafts
 
     def propose(self, sequence, count):
         length = len(sequence.tokens)
@@ -65,7 +65,7 @@ async def test_rewind_at_every_accepted_length_across_every_edge(family):
     async with node(folder, speculation=NGRAM, **options) as worker:
         oracle = Oracle(worker, plain)
         for shift in range(12):
-            begun = {"salt": str(shift), "answered": plain.tokens[:shift]}
+            begun = {"salt": str(shift), "output_tokens": plain.tokens[:shift]}
             call = await worker.ask(tokens(20), 100, request=begun, logprobs=2)
             assert told(call) == told(plain)[shift:]
         crossing = {right for start, right in oracle.trials if start % 16 > 12}
@@ -73,7 +73,7 @@ async def test_rewind_at_every_accepted_length_across_every_edge(family):
         assert 0 < worker.counters.accepted_tokens < worker.counters.draft_tokens
 
         text = plain.prompt + plain.tokens
-        worker.worker.scheduler.speculator._worth_trying = lambda *_: 0
+        worker.worker.scheduler.speculator.count_useful_drafts = lambda *_: 0
         for end in (32, 64, 96, 119):
             (call,) = await worker.check([[*text[:end], 1, 1]], request={"salt": "7"})
             assert call.trace.cached_tokens == end
@@ -105,13 +105,13 @@ async def test_stop_rules_and_sampling_hold_inside_an_accepted_run(family):
 @in_loop
 async def test_sampled_tokens_keep_the_targets_distribution(monkeypatch):
     """The second and third tokens are verified against drafts that are tossed up."""
-    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 2)
+    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 2)
     folder, prompt, count = zoo.tiny("qwen3_5_text"), tokens(3), 960
     options = {"temperature": 1.5, "logit_bias": ((10, 40.0), (11, 40.0))}
     drawn = collections.Counter()
     async with node(folder, speculation=NGRAM) as worker:
         rng = random.Random(0)
-        worker.worker.scheduler.speculator._proposer.propose = lambda *_: rng.choices((10, 11), k=2)
+        worker.worker.scheduler.speculator.proposer.propose = lambda *_: rng.choices((10, 11), k=2)
         for first in range(0, count, 16):
             calls = [worker.ask(prompt, 4, seed=first + n, **options) for n in range(16)]
             drawn.update([tuple((await call).tokens[:3]) for call in calls])
@@ -152,7 +152,7 @@ async def test_the_drafters_cache_travels_in_the_span(family, drafter, sender, r
 )
 @in_loop
 async def test_wrong_drafts_survive_preemption_and_hand_overs(family, drafter, monkeypatch):
-    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
     small = {"cache_size": "700KiB", "max_model_len": 200}
     drafts = drafted_by(drafter, vocab_size=400 if family == "llama" else 600)
     async with pair(zoo.tiny(family), speculation=drafts, **small) as (prefill, decode):
@@ -174,21 +174,21 @@ async def test_a_copy_of_state_gives_way_to_the_answer_itself():
 @in_loop
 async def test_a_step_of_the_drafter_keeps_to_the_batch_size(monkeypatch):
     """Two late rejections come back together, and each leaves five tokens to compute again."""
-    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 4)
+    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 4)
     drafts = drafted_by("qwen3_5_text")
     async with node(zoo.tiny("qwen3_5_text"), speculation=drafts, max_batch_tokens=8) as worker:
         own, behind = worker.worker.scheduler.speculator, set()
-        proposed, verified = own.proposed, own.verified
-        own.proposed = lambda sequence, ids: proposed(sequence, [*ids[:-1], (ids[-1] + 1) % 512])
+        proposed, verified = own.on_proposed, own.on_verified
+        own.on_proposed = lambda sequence, ids: proposed(sequence, [*ids[:-1], (ids[-1] + 1) % 512])
 
-        def together(sequence, tried, accepted):
-            verified(sequence, tried, accepted)
-            if len(sequence.tokens) - sequence.scheduled == 5 and len(behind) < 2:
+        def together(sequence, num_drafts, num_accepted):
+            verified(sequence, num_drafts, num_accepted)
+            if len(sequence.tokens) - sequence.num_scheduled == 5 and len(behind) < 2:
                 behind.add(sequence)
                 for waiting in behind:
-                    waiting.guess.base = waiting.scheduled if len(behind) < 2 else None
+                    waiting.spec.base = waiting.num_scheduled if len(behind) < 2 else None
 
-        own.verified = together
+        own.on_verified = together
         await worker.check([tokens(9), tokens(30)], 40)
         assert len(behind) == 2
         await worker.idle()
@@ -206,10 +206,10 @@ async def test_a_speculating_answer_can_be_paused_and_moved(on_ranks):
             salt, paused = {"salt": str(after)}, asyncio.Event()
             begun = old.ask(tokens(20), 120, request=salt, **SAMPLED)
             await until(lambda: len(begun.messages) > after)  # noqa: B023
-            old.worker.pause(begun.sequence, paused.set)
+            old.worker.pause(begun.request, paused.set)
             await paused.wait()
             hints = RoutingHints(PrefixSource(old.peer, 19 + len(begun.tokens)))
-            request = salt | {"answered": begun.tokens, "hints": hints}
+            request = salt | {"output_tokens": begun.tokens, "hints": hints}
             rest = await new.ask(tokens(20), 120, request=request, **SAMPLED)
             assert told(begun) + told(rest) == told(whole)
         assert (new.counters.prefix_pulls, new.counters.prefill_tokens) == (5, 0)
@@ -223,13 +223,13 @@ async def test_a_constraint_holds_inside_an_accepted_run():
     async with node(folder, kernels="c") as worker:
         plain = await worker.ask(tokens(9), 80, **wish)
     async with node(folder, kernels="c", speculation=NGRAM) as worker:
-        worker.worker.scheduler.speculator._proposer.grade = lambda _: 1
+        worker.worker.scheduler.speculator.proposer.grade = lambda _: 1
         text = plain.prompt + plain.tokens
 
         def propose(sequence, count):  # the last is outside the grammar
             return [*text[len(sequence.tokens) :][: count - 1], 5000]
 
-        worker.worker.scheduler.speculator._proposer.propose = propose
+        worker.worker.scheduler.speculator.proposer.propose = propose
         assert told(await worker.ask(tokens(9), 80, **wish)) == told(plain)
         assert worker.counters.accepted_tokens > 10
 
@@ -309,16 +309,16 @@ def with_head(family):
 @in_loop
 async def test_the_mtp_head_proposes_what_its_definition_gives(family, layout, monkeypatch):
     folder, predict = with_head(family)
-    monkeypatch.setattr(speculator.Speculator, "_worth_trying", lambda *_: 3)
+    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
     async with pair(folder, {}, layout, speculation={"method": "mtp"}) as (prefill, decode):
         own, seen = decode.worker.scheduler.speculator, []
-        proposed = own.proposed
+        proposed = own.on_proposed
 
         def noting(sequence, drafts):
             seen.append((list(sequence.tokens), drafts))
             proposed(sequence, drafts)
 
-        own.proposed = noting
+        own.on_proposed = noting
         for _ in range(2):
             (call,) = await decode.check([tokens(48)], 12, via=prefill)
         assert call.trace.cached_tokens == 47 and len(seen) > 10
@@ -334,4 +334,4 @@ def test_a_drafter_that_cannot_work_is_refused_by_name():
         ("llama", drafted_by("llama", num_attention_heads=2), {"tp": 4}, "4 ranks cannot share"),
     ]:
         with pytest.raises(ConfigError, match=f"speculation.*{cause}"):
-            make_blueprint(zoo.tiny(family), speculation=speculation, **layout)
+            make_config(zoo.tiny(family), speculation=speculation, **layout)

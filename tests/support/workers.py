@@ -49,7 +49,7 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-def make_blueprint(folder, dtype="float32", staging="4MiB", **options):
+def make_config(folder, dtype="float32", staging="4MiB", **options):
     role = {"cache_size": "8MiB"}
     role |= {key: options.pop(key) for key in RoleSettings.model_fields if key in options}
     settings = parse_settings(
@@ -67,7 +67,7 @@ class Call:
     prompt: list
     messages: list = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    sequence: object = None
+    request: object = None
 
     def emit(self, message):
         self.messages.append(message)
@@ -105,7 +105,7 @@ class Node:
         sampling = SamplingParams(max_tokens, **{"logprobs": 0} | sampling)
         request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
         origins = [origin] if origin else self.service.peers.sources_for(request)
-        call.sequence = submit(self.worker, request, call.emit, origins)
+        call.request = submit(self.worker, request, call.emit, origins)
         return call
 
     async def check(self, prompts, max_tokens=8, **options):
@@ -125,13 +125,15 @@ class Node:
 
     async def pages(self):
         """A copy of the whole cache, once all that is queued has run."""
-        return await asyncio.wrap_future(self.rank.device_queue.submit(torch.clone, self.rank.storage.pool))
+        return await asyncio.wrap_future(
+            self.rank.device_queue.submit(torch.clone, self.rank.storage.pool)
+        )
 
 
 @contextlib.asynccontextmanager
 async def node(folder, transport=False, kernels=None, deadlines=None, **options):
     """One worker. Its ranks share this process, but speak by gloo and sockets as usual."""
-    config, store = make_blueprint(folder, **options), HashStore()
+    config, store = make_config(folder, **options), HashStore()
 
     def load(index):
         ops = select_ops(config.source.dtype, kernels)

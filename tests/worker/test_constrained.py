@@ -68,7 +68,9 @@ def judge(folder, grammars, answer, sampling):
     rows = zoo.reference_logprobs(folder, answer.prompt + answer.tokens[:-1]).numpy()
     rows = rows[len(answer.prompt) - 1 :]
     for token, logprob, row in zip(answer.tokens, answer.logprobs, rows, strict=True):
-        allowed = np.unpackbits(np.frombuffer(constraint.allowed(), np.uint8), bitorder="little")
+        allowed = np.unpackbits(
+            np.frombuffer(constraint.allowed_mask(), np.uint8), bitorder="little"
+        )
         assert allowed[token] and logprob == pytest.approx(row[token], abs=2e-3)
         assert sampling.temperature or row[allowed == 1].max() - row[token] <= 2e-3
         constraint.accept(token)
@@ -97,8 +99,8 @@ async def test_constraints_hold_across_the_hand_over_and_a_workers_death():
 
         async def brake():
             """So that no answer ends before its worker does."""
-            while not doomed.worker.stopped:
-                doomed.rank.lane.submit(time.sleep, 0.03)
+            while not doomed.worker.stop_reason:
+                doomed.rank.device_queue.submit(time.sleep, 0.03)
                 await asyncio.sleep(0.03)
 
         doomed.worker.add = note
@@ -111,7 +113,7 @@ async def test_constraints_hold_across_the_hand_over_and_a_workers_death():
             moved = [Answer(client, options) for options in REQUESTS]
             await until(lambda: all(answer.text for answer in moved))
             await router.attach([Peer("decode", 1, successor.peer.address)])
-            doomed.rank.lane.submit(lambda: 1 / 0)
+            doomed.rank.device_queue.submit(lambda: 1 / 0)
             await asyncio.gather(braking, *(answer.task for answer in moved))
         finally:
             await client.close()

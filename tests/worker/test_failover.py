@@ -40,8 +40,8 @@ class Cluster:
 
     async def _brake(self):
         """So that no answer ends before it is disturbed."""
-        while not self.nodes["decode-0"].worker.stopped:
-            self.nodes["decode-0"].rank.lane.submit(time.sleep, 0.02)
+        while not self.nodes["decode-0"].worker.stop_reason:
+            self.nodes["decode-0"].rank.device_queue.submit(time.sleep, 0.02)
             await asyncio.sleep(0.02)
 
     async def disturbed(self, successor, disturbance):
@@ -88,7 +88,7 @@ async def test_answers_outlive_a_worker_whose_step_fails():
         await served.attach("prefill-0", "decode-0")
 
         async def crash():
-            served.nodes["decode-0"].rank.lane.submit(lambda: 1 / 0)
+            served.nodes["decode-0"].rank.device_queue.submit(lambda: 1 / 0)
 
         recoveries = await served.disturbed("decode-1", crash)
         assert (recoveries["worker_lost"], recoveries["answer_resumed"]) == (1, 3)

@@ -73,7 +73,7 @@ async def test_a_preempted_request_goes_back_through_prefill(family):
     async with pair(zoo.tiny(family), **small) as (prefill, decode):
         calls = await decode.check([tokens(40, seed) for seed in range(12)], 150, via=prefill)
         assert decode.counters.preemptions > 0
-        assert [call.sequence.cached_tokens for call in calls] == [0] * 12
+        assert [call.request.cached_tokens for call in calls] == [0] * 12
         assert decode.counters.transfer_failures == 0 and decode.counters.transfers > 12
         # Only a prompt's last token, at each admission. One may resume from decode's own cache.
         assert decode.counters.prefill_tokens <= 12 + decode.counters.preemptions
@@ -134,7 +134,7 @@ async def test_a_hang_up_at_any_moment_frees_both_workers():
         for attempt in range(40):
             call = decode.ask(tokens(300, attempt), 100, via=prefill)
             await asyncio.sleep(attempt * 0.002)
-            decode.worker.remove(call.sequence)
+            decode.worker.remove(call.request)
         await neighbour
         zoo.judge(decode.folder, neighbour.prompt, neighbour.tokens, neighbour.logprobs)
         await prefill.idle()
@@ -166,7 +166,7 @@ async def test_a_payload_damaged_on_the_way_is_recomputed(caplog, monkeypatch):
         read = decode.service.transport.read
 
         def damaging(peer, reads):
-            prefill.rank.staging.memory[reads[0].remote + 5] ^= 1
+            prefill.rank.staging.memory[reads[0].remote_offset + 5] ^= 1
             return read(peer, reads)
 
         monkeypatch.setattr(decode.service.transport, "read", damaging)
@@ -207,7 +207,7 @@ async def test_a_late_read_lands_in_quarantine(caplog, monkeypatch):
     async with pair(zoo.tiny("llama"), deadlines=Deadlines(read=0.05)) as (prefill, decode):
         resume = hold_reads(monkeypatch, decode.service.transport)
         await recomputed(decode, prefill, caplog, "chunk 0 was not read in 0.05 s")
-        assert decode.worker.staging_allocator.buffers == 1
+        assert decode.worker.staging_allocator.num_buffers == 1
         before = await decode.pages()
         resume.set()
         await decode.idle()
@@ -219,7 +219,7 @@ async def test_a_silent_sender_is_given_up(caplog):
     slow, strict = {"deadlines": Deadlines(heartbeat=99)}, {"deadlines": Deadlines(silence=0.3)}
     async with pair(zoo.tiny("llama"), slow, strict) as (prefill, decode):
         resume = threading.Event()
-        prefill.rank.lane.submit(resume.wait)
+        prefill.rank.device_queue.submit(resume.wait)
         try:
             await recomputed(decode, prefill, caplog, "0.3 s")
         finally:
@@ -232,7 +232,7 @@ async def test_a_busy_sender_is_waited_for():
     deadlines = Deadlines(heartbeat=0.02, silence=1.5)
     async with pair(zoo.tiny("llama"), deadlines=deadlines) as (prefill, decode):
         busy = threading.Event()
-        prefill.rank.lane.submit(busy.wait, 2.0)
+        prefill.rank.device_queue.submit(busy.wait, 2.0)
         (call,) = await decode.check([tokens(100)], via=prefill)
         assert call.trace.transport == "nixl"
 

@@ -7,7 +7,7 @@ import pytest
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import Failure
 from support import zoo
-from support.workers import in_loop, make_blueprint, node, pair, tokens, until
+from support.workers import in_loop, make_config, node, pair, tokens, until
 
 LENGTHS = [1, 2, 17, 33, 150]
 CASES = [
@@ -70,7 +70,7 @@ async def test_if_one_rank_fails_a_chunk_no_rank_runs_the_span(caplog, monkeypat
         read, scattered = transport.read, []
 
         def damaging(peer, reads):
-            prefill.ranks[1].staging.memory[reads[0].remote] ^= 1
+            prefill.ranks[1].staging.memory[reads[0].remote_offset] ^= 1
             return read(peer, reads)
 
         monkeypatch.setattr(transport, "read", damaging)
@@ -96,4 +96,4 @@ async def test_a_lost_rank_ends_its_worker_and_its_requests():
 @pytest.mark.parametrize("layout", [{"tp": 3}, {"pp": 4}, {"tp": 2, "dcp": 2}, {"dcp": 2}])
 def test_a_layout_that_cannot_work_is_refused_before_start(layout):
     with pytest.raises(ConfigError, match=r"^decode: .*\b(tp|pp|dcp)\b"):
-        make_blueprint(zoo.tiny("llama"), **layout)
+        make_config(zoo.tiny("llama"), **layout)

@@ -102,7 +102,7 @@ async def test_a_turn_moves_only_what_each_side_lacks(family):
 
         pulled = 0
         for group in decode.worker.pool.groups:
-            row, geometry = len(group.layers) * group.geometry.row_bytes, group.geometry
+            row, geometry = len(group.layers) * group.spec.row_bytes, group.spec
 
             def lacking(since, stop, geometry=geometry):
                 rows = geometry.rows_needed(stop)
@@ -173,7 +173,7 @@ async def test_a_spare_steps_in_for_a_prefill_worker_that_is_gone():
     async with pair(folder) as (spare, decode):
         async with node(folder, transport=True) as gone:
             pass
-        await decode.check([tokens(90)], via=gone, request={"spares": (spare.peer,)})
+        await decode.check([tokens(90)], via=gone, request={"fallback_prefills": (spare.peer,)})
         assert (decode.counters.transfer_failures, decode.counters.prefill_tokens) == (1, 1)
         assert spare.counters.prefill_tokens == 89
 
@@ -186,9 +186,9 @@ async def test_a_paused_answer_goes_on_elsewhere_with_nothing_recomputed(family)
         whole = await old.ask(tokens(50), 200, request={"salt": "other"}, **sampled)
         begun, paused = old.ask(tokens(50), 200, **sampled), asyncio.Event()
         await until(lambda: len(begun.messages) > 5)
-        old.worker.pause(begun.sequence, paused.set)
+        old.worker.pause(begun.request, paused.set)
         await paused.wait()
-        request = from_cache_of(old, 49 + len(begun.tokens)) | {"answered": begun.tokens}
+        request = from_cache_of(old, 49 + len(begun.tokens)) | {"output_tokens": begun.tokens}
         rest = await new.ask(tokens(50), 200, request=request, **sampled)
         assert begun.logprobs + rest.logprobs == whole.logprobs
         assert (new.counters.prefill_tokens, new.counters.prefix_pulls) == (0, 1)
@@ -219,7 +219,7 @@ async def test_a_router_hears_events_in_sequence_with_heartbeats_and_can_start_o
         await listen(lambda update: update.events)
         assert isinstance(events[before], AllBlocksCleared)
         assert {key for event in events[before + 1 :] for key in event.keys} == keys
-        await listen(lambda update: update.pace and update.pace.prompt_tokens_per_second)
+        await listen(lambda update: update.rates and update.rates.prompt_tokens_per_second)
 
         await stream.write([Submit(2, tokens(9), SamplingParams(400))])
         await listen(lambda update: update.tokens)

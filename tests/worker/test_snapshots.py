@@ -154,7 +154,7 @@ async def test_answers_stream_on_while_saves_take_turns(tmp_path):
         call = worker.ask(tokens(20), 300)
         await until(lambda: call.messages)
         saves = asyncio.gather(save(worker), save(worker))
-        await until(lambda: worker.worker.staging_allocator.buffers)
+        await until(lambda: worker.worker.staging_allocator.num_buffers)
         streamed = len(call.messages)
         assert [saved.problem for saved in await saves] == [None, None]
         assert len(call.messages) > streamed
