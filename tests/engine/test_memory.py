@@ -97,7 +97,7 @@ def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
 )
 @in_loop
 async def test_padding_changes_no_answer(family, drafter, layout, monkeypatch):
-    monkeypatch.setattr(Ops, "bucket", lambda _, rows: -(-rows // 4) * 4)
+    monkeypatch.setattr(Ops, "padded_batch_size", lambda _, rows: -(-rows // 4) * 4)
     monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
     speculation = {"method": "draft_model", "model": str(zoo.tiny(drafter))} if drafter else {}
     async with node(zoo.tiny(family), speculation=speculation, **layout) as worker:
