@@ -1,4 +1,7 @@
-"""Send one span: stage each chunk as soon as it is computed, and hold it under a lease."""
+"""Sends one span. This is the sender's half of transfer/protocol.py.
+
+Each chunk is staged as soon as its tokens are computed, and is then held under a lease.
+"""
 
 from __future__ import annotations
 
@@ -28,29 +31,31 @@ from ..transfer.staging.commands import Gather, TransferExecutor
 
 
 class ExportSource(Protocol):
-    """The pages that a span is gathered from."""
+    """The pages from which a span is gathered. They are cached already, or are being computed."""
 
     req_blocks: RequestBlocks
     breaks: Sequence[int] = ()  # positions at which a chunk should end
 
     def is_computed(self, num_tokens: int) -> bool:
-        """Whether a gather queued now would find the first `tokens` computed."""
+        """Return whether a gather that is queued now would find the first `num_tokens` computed."""
         ...
 
     async def wait_for_progress(self) -> None:
-        """Wait until `covers` may have a new answer. Raises SpanError if it never will."""
+        """Wait until `is_computed` may have a new answer. Raise SpanError if it never will."""
         ...
 
     def compute_stats(self) -> tuple[float, float, int]:
-        """Seconds spent computing, seconds since, and how many tokens needed none."""
+        """Return the seconds spent computing, the seconds since, and the tokens found cached."""
         ...
 
     def release(self) -> None:
-        """The pages are no longer needed."""
+        """Release the pages. This may be called more than once."""
         ...
 
 
 class Sender:
+    """Answers one Pull."""
+
     def __init__(
         self,
         stream: TransferStream,
@@ -59,83 +64,99 @@ class Sender:
         executor: TransferExecutor,
         deadlines: Deadlines,
     ) -> None:
-        self._link, self._pull, self._deadlines = stream, pull, deadlines
-        self._arena, self._ranks = staging_allocator, executor
-        self._outbox: asyncio.Queue[SenderMessage | None] = asyncio.Queue()
-        self._buffers: dict[int, StagingBuffer] = {}
-        self._leases: dict[int, asyncio.Event] = {}  # set when the chunk has been fetched
+        self._stream = stream
+        self._pull = pull
+        self._allocator = staging_allocator
+        self._executor = executor
+        self._deadlines = deadlines
+        self._outbox: asyncio.Queue[SenderMessage | None] = asyncio.Queue()  # None ends it
+        self._buffers: dict[int, StagingBuffer] = {}  # by chunk
+        self._fetched: dict[int, asyncio.Event] = {}  # by chunk that is under a lease
 
     async def send(self, span: Span, source: ExportSource) -> None:
-        """Returns when the receiver has fetched it all, or has been told why it cannot."""
-        chunk_bytes = min(self._pull.chunk_bytes, self._arena.chunk_bytes)
-        offering = ExportPlan(span, self._pull.parallel, chunk_bytes, breaks=source.breaks)
-        self._outbox.put_nowait(Offer(offering.manifest, self._ranks.endpoints))
+        """Return when the receiver has fetched the whole span, or has been told why it cannot."""
+        chunk_bytes = min(self._pull.chunk_bytes, self._allocator.chunk_bytes)
+        plan = ExportPlan(span, self._pull.parallel, chunk_bytes, breaks=source.breaks)
+        self._outbox.put_nowait(Offer(plan.manifest, self._executor.endpoints))
         async with together() as tasks:
-            tasks.create_task(self._speak())
+            tasks.create_task(self._write_messages())
             try:
-                await self._stage_all(offering, source)
+                await self._stage_chunks(plan, source)
             except SpanError as error:
                 self._outbox.put_nowait(Refusal(str(error)))
             finally:
                 source.release()
                 for buffer in self._buffers.values():
-                    self._arena.release(buffer)
+                    self._allocator.release(buffer)
             self._outbox.put_nowait(None)
 
-    async def _stage_all(self, offering: ExportPlan, supply: ExportSource) -> None:
-        chunks = offering.manifest.chunks
+    async def _stage_chunks(self, plan: ExportPlan, source: ExportSource) -> None:
+        chunks = plan.manifest.chunks
         async with together() as tasks:
-            tasks.create_task(self._listen(len(chunks)))
-            for index, (chunk, size) in enumerate(zip(chunks, offering.buffer_sizes, strict=True)):
-                buffer = self._buffers[index] = await self._room_for(chunk.cut.stop, size, supply)
-                loads = offering.rank_chunks(index, supply.req_blocks)
-                buffer.attach_job(
-                    self._ranks.execute_transfer([Gather(load, buffer.offset) for load in loads])
-                )
-                tasks.create_task(self._lease(index, buffer, supply))
-            supply.release()
+            tasks.create_task(self._read_messages(len(chunks)))
+            for index, (chunk, size) in enumerate(zip(chunks, plan.buffer_sizes, strict=True)):
+                buffer = await self._acquire_when_computed(chunk.cut.stop, size, source)
+                self._buffers[index] = buffer
+                rank_chunks = plan.rank_chunks(index, source.req_blocks)
+                gathers = [Gather(rank_chunk, buffer.offset) for rank_chunk in rank_chunks]
+                buffer.attach_job(self._executor.execute_transfer(gathers))
+                tasks.create_task(self._hold_lease(index, buffer, source))
+            source.release()
 
-    async def _room_for(self, tokens: int, size: int, supply: ExportSource) -> StagingBuffer:
-        """A buffer, at a moment when so many tokens are computed.
+    async def _acquire_when_computed(
+        self, num_tokens: int, size: int, source: ExportSource
+    ) -> StagingBuffer:
+        """Return a buffer, at a moment when the first `num_tokens` are computed.
 
-        It is never held while waiting for compute, which may itself be waiting for pages that
-        another span can give up only through staging.
+        No buffer is held while waiting for compute. That compute may itself be waiting for pages
+        which another span can release only once it has been staged.
         """
         while True:
-            while not supply.is_computed(tokens):
-                await supply.wait_for_progress()
-            buffer = await self._arena.acquire(size, self._pull.receiver, outgoing=True)
-            if supply.is_computed(tokens):
+            while not source.is_computed(num_tokens):
+                await source.wait_for_progress()
+            buffer = await self._allocator.acquire(size, self._pull.receiver, outgoing=True)
+            if source.is_computed(num_tokens):
                 return buffer
-            self._arena.release(buffer)  # preempted meanwhile
+            self._allocator.release(buffer)  # the request was preempted meanwhile
 
-    async def _lease(self, index: int, buffer: StagingBuffer, supply: ExportSource) -> None:
+    async def _hold_lease(self, index: int, buffer: StagingBuffer, source: ExportSource) -> None:
+        """Announce a chunk once it is gathered, and hold its buffer until it has been fetched."""
         await buffer.wait_for_job()
-        fetched = self._leases[index] = asyncio.Event()
-        self._outbox.put_nowait(Staged(index, buffer.offset, *supply.compute_stats()))
+        fetched = asyncio.Event()
+        self._fetched[index] = fetched
+        compute_seconds, seconds_since_compute, cached_tokens = source.compute_stats()
+        staged = Staged(
+            chunk=index,
+            offset=buffer.offset,
+            compute_seconds=compute_seconds,
+            seconds_since_compute=seconds_since_compute,
+            cached_tokens=cached_tokens,
+        )
+        self._outbox.put_nowait(staged)
         try:
             async with asyncio.timeout(self._deadlines.lease):
                 await fetched.wait()
         except TimeoutError:
             raise SpanError(f"the lease on chunk {index} expired") from None
         self._outbox.put_nowait(Held(index))
-        self._arena.release(self._buffers.pop(index))
+        self._allocator.release(self._buffers.pop(index))
 
-    async def _listen(self, chunks: int) -> None:
-        for _ in range(chunks):
-            message = await self._link.read()
-            if not isinstance(message, Fetched) or message.chunk not in self._leases:
+    async def _read_messages(self, num_chunks: int) -> None:
+        for _ in range(num_chunks):
+            message = await self._stream.read()
+            if not isinstance(message, Fetched) or message.chunk not in self._fetched:
                 raise SpanError("the receiver hung up, or fetched a chunk that was not staged")
-            self._leases.pop(message.chunk).set()
+            self._fetched.pop(message.chunk).set()
 
-    async def _speak(self) -> None:
+    async def _write_messages(self) -> None:
+        """Send what is put in the outbox, and heartbeats while it is empty."""
         while True:
             try:
                 async with asyncio.timeout(self._deadlines.heartbeat):
                     message = await self._outbox.get()
             except TimeoutError:
-                await self._ranks.ping()  # a worker is only as alive as its ranks
+                await self._executor.ping()  # a frozen rank must stop the heartbeats too
                 message = Heartbeat()
             if message is None:
                 return
-            await self._link.write(message)
+            await self._stream.write(message)

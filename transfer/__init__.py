@@ -1,1 +1,1 @@
-"""Spans: how cache leaves one worker and enters another."""
+"""KV transfer: moves spans of KV cache between workers, and between a worker and its disk."""

@@ -1,4 +1,4 @@
-"""The messages of one hand-over, on a worker's Export call. The payload itself goes by transport.
+"""The messages of one KV transfer, on a worker's Export call. A transport carries the payload.
 
     receiver                          sender
     Pull ---------------------------> starts computing
@@ -12,7 +12,7 @@
 
 A transport cannot revoke a read: a late one succeeds, with whatever the source holds by then.
 So a chunk counts only once the sender confirms that it held the bytes until after the read.
-Either side ends the hand-over by ending the call.
+Either side ends the transfer by ending the call.
 """
 
 from __future__ import annotations
@@ -30,51 +30,66 @@ from .transport.base import StagingEndpoint
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds. Waiting in a sender's queue has no deadline, as long as the sender is alive."""
+    """The time limits of a transfer, in seconds.
 
-    heartbeat: float = 1.0  # the longest that a sender stays silent
-    silence: float = 8.0  # the longest that a receiver puts up with that
-    read: float = 20.0  # for one chunk
+    Waiting in a sender's queue has no limit, as long as the sender is alive.
+    """
+
+    heartbeat: float = 1.0  # the longest time for which a sender sends no message
+    silence: float = 8.0  # the longest time for which a receiver waits for a message
+    read: float = 20.0  # to read one chunk
     lease: float = 60.0  # for the receiver to fetch a staged chunk
 
 
 class Pull(Struct, frozen=True, tag=True):
+    """The receiver's request for the KV cache of `tokens`, sharded for its own layout."""
+
     receiver: str
     tokens: list[int]
     parallel: ParallelConfig
     chunk_bytes: int
     salt: str = ""
-    starts: tuple[int, int] = (0, 0)  # as `Span.start` and `Span.window_start`
-    compute: bool = True  # if not, the sender refuses what it has not cached
+    starts: tuple[int, int] = (0, 0)  # `Span.start` and `Span.window_start`
+    compute: bool = True  # if false, the sender refuses unless it has all the tokens cached
     hints: RoutingHints = RoutingHints()
 
 
 class Fetched(Struct, frozen=True, tag=True):
+    """The receiver has read and verified a chunk."""
+
     chunk: int
 
 
 class Offer(Struct, frozen=True, tag=True):
+    """The sender's description of the span, and of where to read it."""
+
     manifest: Manifest
-    endpoints: list[StagingEndpoint]  # by holder
+    endpoints: list[StagingEndpoint]  # by sending rank
 
 
 class Staged(Struct, frozen=True, tag=True):
+    """A chunk is ready in the sender's staging, and its lease begins."""
+
     chunk: int
-    offset: int  # in every holder's staging
+    offset: int  # in the staging of every sending rank
     compute_seconds: float  # spent on the span so far
     seconds_since_compute: float
-    cached_tokens: int = 0  # that the sender did not compute for this span
+    cached_tokens: int = 0  # that the sender did not have to compute for this span
 
 
 class Held(Struct, frozen=True, tag=True):
+    """The sender confirms that it held a chunk's bytes until the receiver had fetched them."""
+
     chunk: int
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    pass
+    """The sender and all its ranks are alive."""
 
 
 class Refusal(Struct, frozen=True, tag=True):
+    """The sender will not send the span, or the rest of it."""
+
     reason: str
 
 
@@ -83,8 +98,10 @@ SenderMessage = Offer | Staged | Held | Heartbeat | Refusal
 
 
 class TransferStream(Protocol):
-    """One end of the call. `read` gives something that is no message once the call has ended."""
+    """One end of the Export call."""
 
-    async def read(self) -> Any: ...
+    async def read(self) -> Any:
+        """Return the next message, or a value of some other type once the call has ended."""
+        ...
 
     async def write(self, message: Any, /) -> None: ...

@@ -1,4 +1,4 @@
-"""Receive one span, from wherever it comes: plan, then fetch, verify and scatter each chunk."""
+"""Receives one span from any source: plans it, then fetches, verifies and scatters each chunk."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from .staging.commands import Scatter, TransferExecutor
 
 
 class ChunkReader(Protocol):
-    """A source of one span. Each method raises SpanError if the span is not going to arrive."""
+    """Reads the chunks of one span from another worker, a snapshot or a dense tensor.
 
-    peer: str
+    Each method raises SpanError if the span is not going to arrive.
+    """
+
+    peer: str  # whose staging quota the span uses
 
     async def offer(self) -> tuple[Manifest, int]:
-        """The manifest, and how many ranks send the span."""
+        """Return the manifest, and the number of ranks that send the span."""
         ...
 
     async def wait_for_chunk(self, chunk: int) -> None:
@@ -34,7 +37,7 @@ class ChunkReader(Protocol):
         buffer: StagingBuffer,
         executor: TransferExecutor,
     ) -> None:
-        """Return once every rank has its load in the buffer, verified and known to be current."""
+        """Return once every rank has its share in the buffer, verified and known to be current."""
         ...
 
 
@@ -45,27 +48,32 @@ async def receive_span(
     staging_allocator: StagingAllocator,
     executor: TransferExecutor,
 ) -> dict[str, int]:
-    """Returns the bytes of each group, once all are verified and queued for their pages.
+    """Receive a span into a request's pages, and return its bytes by group.
 
-    On an error or a cancellation, sound chunks may have been written: drop the pages.
+    On return, every chunk is verified and its scatter is queued. After an error or a cancellation
+    some chunks may have been written, so the caller must drop the pages.
     """
-    # Cancellation takes a turn of the loop to reach each chunk's task. By then the pages may have
-    # a new owner, so ownership is checked again at the moment that a scatter is queued.
+    # Cancellation takes a turn of the event loop to reach each chunk's task. By then the pages may
+    # have a new owner, so ownership is checked again at the moment that a scatter is queued.
     epoch = req_blocks.epoch
-    plan = plan_import(*await reader.offer(), span, req_blocks, staging_allocator.quota)
+    manifest, num_senders = await reader.offer()
+    plan = plan_import(
+        manifest, num_senders, span, req_blocks, max_chunk_bytes=staging_allocator.quota
+    )
 
-    async def take(chunk: int, loads: list[RankChunk]) -> None:
+    async def receive_chunk(chunk: int, rank_chunks: list[RankChunk]) -> None:
         buffer = await staging_allocator.acquire(plan.buffer_sizes[chunk], reader.peer)
         try:
-            await reader.fetch(chunk, loads, buffer, executor)
+            await reader.fetch(chunk, rank_chunks, buffer, executor)
             if req_blocks.epoch != epoch:
                 raise SpanError("the request gave up its pages during the transfer")
-            buffer.attach_job(executor.execute_transfer([Scatter(buffer.offset)] * len(loads)))
+            scatters = [Scatter(buffer.offset)] * len(rank_chunks)
+            buffer.attach_job(executor.execute_transfer(scatters))
         finally:
             staging_allocator.release(buffer)
 
     async with together() as tasks:
-        for chunk, loads in enumerate(plan.rank_chunks):
+        for chunk, rank_chunks in enumerate(plan.rank_chunks):
             await reader.wait_for_chunk(chunk)
-            tasks.create_task(take(chunk, loads))
+            tasks.create_task(receive_chunk(chunk, rank_chunks))
     return plan.group_bytes

@@ -1,4 +1,4 @@
-"""A span that another worker sends: the receiver's half of protocol.py."""
+"""Receives a span from another worker. This is the receiver's half of protocol.py."""
 
 from __future__ import annotations
 
@@ -33,19 +33,24 @@ from .transport.base import ReadRange
 
 
 class RemoteReader:
+    """A ChunkReader for one transfer from another worker, which also records its timings."""
+
     def __init__(self, peer: str, channel: WorkerChannel, pull: Pull, deadlines: Deadlines) -> None:
         self.peer = peer
         self.compute_seconds = 0.0
         self.compute_ended = 0.0  # on this host's monotonic clock
         self.cached_tokens = 0
         self.read_seconds = 0.0  # summed over chunks
-        self._link: Any = channel.stream("Export", SenderMessage)
-        self._pull, self._deadlines = pull, deadlines
-        future = asyncio.get_running_loop().create_future
-        self._offer: asyncio.Future[Offer] = future()
-        self._staged: dict[int, asyncio.Future[int]] = defaultdict(future)
-        self._held: dict[int, asyncio.Event] = {}  # only of chunks that have been read
-        self._writing = asyncio.Lock()
+        self._stream: Any = channel.stream("Export", SenderMessage)
+        self._pull = pull
+        self._deadlines = deadlines
+        create_future = asyncio.get_running_loop().create_future
+        self._offer: asyncio.Future[Offer] = create_future()
+        # By chunk: its offset in the sender's staging.
+        self._staged: dict[int, asyncio.Future[int]] = defaultdict(create_future)
+        # By chunk that has been read: set when the sender confirms the lease.
+        self._held: dict[int, asyncio.Event] = {}
+        self._write_lock = asyncio.Lock()
 
     async def receive_into(
         self,
@@ -54,7 +59,7 @@ class RemoteReader:
         staging_allocator: StagingAllocator,
         executor: TransferExecutor,
     ) -> dict[str, int]:
-        """Run the whole hand-over, as `receive` describes."""
+        """Run the whole transfer, with the contract of `receive_span`."""
         try:
             async with together() as tasks:
                 tasks.create_task(self._listen())
@@ -64,27 +69,7 @@ class RemoteReader:
         except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
             raise SpanError(f"hand-over from {self.peer}: {error}") from None
         finally:
-            self._link.cancel()
-
-    async def _listen(self) -> None:
-        """Returns once the sender has confirmed every chunk."""
-        await self._write(self._pull)
-        offer = await self._next()
-        if not isinstance(offer, Offer):
-            raise SpanError(f"expected an offer, got {type(offer).__name__}")
-        self._offer.set_result(offer)
-        unconfirmed = set(range(len(offer.manifest.chunks)))
-        while unconfirmed:
-            match await self._next():
-                case Staged(chunk, offset, spent, since, cached) if not self._staged[chunk].done():
-                    self._staged[chunk].set_result(offset)
-                    self.compute_seconds, self.compute_ended = spent, time.monotonic() - since
-                    self.cached_tokens = cached
-                case Held(chunk) if chunk in self._held:
-                    self._held[chunk].set()
-                    unconfirmed.discard(chunk)
-                case message:
-                    raise SpanError(f"{type(message).__name__} came out of turn")
+            self._stream.cancel()
 
     async def offer(self) -> tuple[Manifest, int]:
         offer = await self._offer
@@ -100,12 +85,13 @@ class RemoteReader:
         buffer: StagingBuffer,
         executor: TransferExecutor,
     ) -> None:
-        remote, began = self._staged[chunk].result(), time.monotonic()
-        buffer.attach_job(
-            executor.execute_transfer(
-                [self._order(load, remote, buffer.offset) for load in rank_chunks]
-            )
-        )
+        remote_offset = self._staged[chunk].result()
+        began = time.monotonic()
+        commands = [
+            self._build_fetch(rank_chunk, remote_offset, buffer.offset)
+            for rank_chunk in rank_chunks
+        ]
+        buffer.attach_job(executor.execute_transfer(commands))
         try:
             async with asyncio.timeout(self._deadlines.read):
                 await buffer.wait_for_job()
@@ -116,32 +102,57 @@ class RemoteReader:
         await self._write(Fetched(chunk))
         await self._held[chunk].wait()
 
-    def _order(self, load: RankChunk, remote: int, local: int) -> Fetch:
-        reads: dict[int, list[ReadRange]] = defaultdict(list)
-        for parcel in load.segments:
-            read = ReadRange(
-                remote + parcel.remote_offset, local + parcel.local_offset, parcel.size
+    def _build_fetch(self, rank_chunk: RankChunk, remote_offset: int, local_offset: int) -> Fetch:
+        """Build one rank's command. The offsets are those of the chunk's buffer on each side."""
+        ranges_by_sender: dict[int, list[ReadRange]] = defaultdict(list)
+        for segment in rank_chunk.segments:
+            read_range = ReadRange(
+                remote_offset=remote_offset + segment.remote_offset,
+                local_offset=local_offset + segment.local_offset,
+                size=segment.size,
             )
-            reads[parcel.sender_rank].append(read)
+            ranges_by_sender[segment.sender_rank].append(read_range)
         endpoints = self._offer.result().endpoints
-        return Fetch(load, local, [(endpoints[holder], own) for holder, own in reads.items()])
+        reads = [(endpoints[rank], ranges) for rank, ranges in ranges_by_sender.items()]
+        return Fetch(rank_chunk, local_offset, reads)
+
+    async def _listen(self) -> None:
+        """Send the Pull, and handle the sender's messages until it has confirmed every chunk."""
+        await self._write(self._pull)
+        offer = await self._next_message()
+        if not isinstance(offer, Offer):
+            raise SpanError(f"expected an offer, got {type(offer).__name__}")
+        self._offer.set_result(offer)
+        unconfirmed = set(range(len(offer.manifest.chunks)))
+        while unconfirmed:
+            message = await self._next_message()
+            if isinstance(message, Staged) and not self._staged[message.chunk].done():
+                self._staged[message.chunk].set_result(message.offset)
+                self.compute_seconds = message.compute_seconds
+                self.compute_ended = time.monotonic() - message.seconds_since_compute
+                self.cached_tokens = message.cached_tokens
+            elif isinstance(message, Held) and message.chunk in self._held:
+                self._held[message.chunk].set()
+                unconfirmed.discard(message.chunk)
+            else:
+                raise SpanError(f"{type(message).__name__} came out of turn")
 
     async def _write(self, message: Pull | Fetched) -> None:
         try:
-            async with self._writing, asyncio.timeout(self._deadlines.silence):
-                await self._link.write(message)
+            async with self._write_lock, asyncio.timeout(self._deadlines.silence):
+                await self._stream.write(message)
         except TimeoutError:
             raise SpanError(f"no connection in {self._deadlines.silence:g} s") from None
 
-    async def _next(self) -> Offer | Staged | Held:
+    async def _next_message(self) -> Offer | Staged | Held:
+        """Return the next message but for heartbeats. Raise SpanError if none will come."""
+        timeout = self._deadlines.silence
         while True:
             try:
-                async with asyncio.timeout(self._deadlines.silence):
-                    message = await self._link.read()
+                async with asyncio.timeout(timeout):
+                    message = await self._stream.read()
             except TimeoutError:
-                raise SpanError(
-                    f"the sender was silent for {self._deadlines.silence:g} s"
-                ) from None
+                raise SpanError(f"the sender was silent for {timeout:g} s") from None
             if isinstance(message, Offer | Staged | Held):
                 return message
             if isinstance(message, Refusal):

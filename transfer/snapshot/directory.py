@@ -1,4 +1,4 @@
-"""A folder of checkpoints: which generations are whole, and which worker restores which."""
+"""The folder of cache snapshots: which generations are complete, and who restores which."""
 
 from __future__ import annotations
 
@@ -14,120 +14,136 @@ import msgspec
 from ...core.messages import Role
 from ...core.names import FileName, cache_owner, parse_file_name
 from ...core.parallel import ParallelConfig
-from ..span.file_format import SnapshotHeader, SnapshotIndex, blaming, read_index, read_label
+from ..span.file_format import SnapshotHeader, SnapshotIndex, as_span_error, read_header, read_index
 from ..span.manifest import SpanError
 
 log = logging.getLogger(__name__)
 
+# The headers of one worker's files, by generation and then by file name.
+_Generations = dict[int, dict[str, SnapshotHeader]]
+
 
 class WorkerName(NamedTuple):
-    """A worker's."""
+    """A worker's role and replica number, which together own its snapshot files."""
 
     role: Role
     replica: int
 
     @classmethod
     def parse(cls, text: str) -> WorkerName:
-        """From `decode-1`, or from an owner such as `cache-decode-dp1-pp0of1-...`."""
+        """Parse a name such as `decode-1`, or a file's owner such as `cache-decode-dp1-...`."""
         role, replica, *_ = text.removeprefix("cache-").split("-")
         return cls(cast(Role, role), int(replica.removeprefix("dp")))
 
     def file_names(self, parallel: ParallelConfig, generation: int) -> list[str]:
-        """By rank."""
-        owners = (cache_owner(self.role, self.replica, place) for place in parallel.rank_infos())
-        return [str(FileName(owner, generation)) for owner in owners]
+        """Return the names of this worker's files of one generation, by rank."""
+        return [
+            str(FileName(cache_owner(self.role, self.replica, rank_info), generation))
+            for rank_info in parallel.rank_infos()
+        ]
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """What one worker saved at one time. Each of its files is there, and whole."""
+    """One generation of one worker's files, all of which are present and complete."""
 
     paths: list[str]  # by rank
     index: SnapshotIndex
 
 
 def next_generation(folder: Path, name: WorkerName) -> int:
-    """Above all of this worker's, whatever their layout and model."""
-    own = (file.generation for file in _listing(folder) if WorkerName.parse(file.owner) == name)
-    return max(own, default=0) + 1
+    """Return a generation above all of this worker's, whatever their layout and model."""
+    generations = [
+        file.generation for file in _list_files(folder) if WorkerName.parse(file.owner) == name
+    ]
+    return max(generations, default=0) + 1
 
 
 def find_snapshots(
     folder: Path, model: str, name: WorkerName, workers: Collection[WorkerName]
 ) -> list[Snapshot]:
-    """What one of a deployment's workers is to restore, the most important first."""
-    saved: dict[WorkerName, dict[int, dict[str, SnapshotHeader]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )
-    for file in _listing(folder):
-        path, saver = folder / str(file), WorkerName.parse(file.owner)
+    """Return the snapshots that worker `name` should restore, the most important first.
+
+    `workers` are those with which the deployment started.
+    """
+    saved: dict[WorkerName, _Generations] = defaultdict(lambda: defaultdict(dict))
+    for file in _list_files(folder):
+        path = folder / str(file)
+        owner = WorkerName.parse(file.owner)
         if file.temporary:
-            if saver == name:
+            if owner == name:
                 log.warning("%s was never finished, and is not restored", path)
             continue
         try:
-            if (label := read_label(path)).model == model:
-                saved[saver][file.generation][path.name] = label
+            header = read_header(path)
         except SpanError as error:
-            log.warning("A checkpoint file is left alone, and not restored: %s", error)
-    found = (_newest(folder, own, saved[own]) for own in assign_snapshots(name, workers, saved))
-    return [generation for generation in found if generation]
+            log.warning("A snapshot file is left alone, and not restored: %s", error)
+            continue
+        if header.model == model:
+            saved[owner][file.generation][path.name] = header
+    owners = assign_snapshots(name, workers, saved)
+    snapshots = [_open_newest(folder, owner, saved[owner]) for owner in owners]
+    return [snapshot for snapshot in snapshots if snapshot]
 
 
 def assign_snapshots(
     name: WorkerName, workers: Collection[WorkerName], saved: Iterable[WorkerName]
 ) -> list[WorkerName]:
-    """Whose checkpoints a worker restores. Each that was saved goes to one of the `workers`.
+    """Return the `saved` workers whose snapshots worker `name` restores.
 
-    That is its namesake, or else a worker of the same role, or of the other if that role is gone.
-    A role that has saved nothing shares the other's as well.
+    Each snapshot goes to one of the `workers`: the one with the same name, or else one of the same
+    role, or one of the other role if its role is gone. In addition, the workers of a role that has
+    saved nothing divide all the snapshots among themselves.
     """
     saved = sorted(saved)
-    taken = [name] if name in saved else []
-    if name not in workers:  # added while the deployment ran: the others have the rest
-        return taken
-    # Those that have nothing of their own are served first.
-    peers = sorted((w for w in workers if w.role == name.role), key=lambda w: (w in saved, w))
-    roles, new = {w.role for w in workers}, all(own.role != name.role for own in saved)
-    spare = [
-        own
-        for own in saved
-        if new or (own not in workers and (own.role == name.role or own.role not in roles))
-    ]
-    return taken + spare[peers.index(name) :: len(peers)]
+    assigned = [name] if name in saved else []
+    if name not in workers:  # it was added while the deployment ran, so the others have the rest
+        return assigned
+    if any(owner.role == name.role for owner in saved):
+        other_roles = {worker.role for worker in workers} - {name.role}
+        spare = [owner for owner in saved if owner not in workers and owner.role not in other_roles]
+    else:
+        spare = saved
+    # Workers that have no snapshot of their own are served first.
+    peers = [worker for worker in workers if worker.role == name.role]
+    peers.sort(key=lambda worker: (worker in saved, worker))
+    return assigned + spare[peers.index(name) :: len(peers)]
 
 
-def _listing(folder: Path) -> Iterator[FileName]:
-    with blaming(folder):
+def _list_files(folder: Path) -> Iterator[FileName]:
+    with as_span_error(folder):
         names = sorted(file.name for file in folder.iterdir()) if folder.exists() else []
     return (file for file in map(parse_file_name, names) if file and file.kind == "cache")
 
 
-def _newest(
-    folder: Path, name: WorkerName, labels: dict[int, dict[str, SnapshotHeader]]
-) -> Snapshot | None:
-    for generation in sorted(labels, reverse=True):
+def _open_newest(folder: Path, name: WorkerName, generations: _Generations) -> Snapshot | None:
+    for generation in sorted(generations, reverse=True):
         try:
-            return _open(folder, name, generation, labels[generation])
+            return _open_generation(folder, name, generation, generations[generation])
         except SpanError as error:
-            log.warning("A checkpoint is not restored: %s", error)
+            log.warning("A snapshot is not restored: %s", error)
     return None
 
 
-def _open(
-    folder: Path, name: WorkerName, generation: int, labels: dict[str, SnapshotHeader]
+def _open_generation(
+    folder: Path, name: WorkerName, generation: int, headers: dict[str, SnapshotHeader]
 ) -> Snapshot:
-    some, label = next(iter(labels.items()))
+    """Raise SpanError unless every rank's file is complete, and all come from the same save."""
+    first_file, first = next(iter(headers.items()))
     try:
-        index = msgspec.json.decode(read_index(folder / some, label), type=SnapshotIndex)
+        index = msgspec.json.decode(read_index(folder / first_file, first), type=SnapshotIndex)
     except msgspec.DecodeError as error:
-        raise SpanError(f"{folder / some}: its index cannot be read: {error}") from None
-    files = name.file_names(ParallelConfig(index.pp, index.tp, index.pp, index.dcp), generation)
+        raise SpanError(f"{folder / first_file}: its index cannot be read: {error}") from None
+    # File names do not depend on the number of layers, so one layer a stage will do.
+    parallel = ParallelConfig(num_layers=index.pp, tp=index.tp, pp=index.pp, dcp=index.dcp)
+    files = name.file_names(parallel, generation)
     for rank, file in enumerate(files):
-        if (own := labels.get(file)) is None:
+        header = headers.get(file)
+        if header is None:
             raise SpanError(f"{folder / file}: missing or unusable")
-        if (own.save, own.rank, own.index_sha256) != (label.save, rank, label.index_sha256):
+        same_save = header.save == first.save and header.index_sha256 == first.index_sha256
+        if header.rank != rank or not same_save:
             raise SpanError(f"{folder / file}: written by another rank, or at another time")
-        if file != some:
-            read_index(folder / file, own)
+        if file != first_file:
+            read_index(folder / file, header)
     return Snapshot([str(folder / file) for file in files], index)

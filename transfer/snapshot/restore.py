@@ -1,4 +1,4 @@
-"""Fill a cache from checkpoint files of any layout. Each record enters as any span does."""
+"""Fills a prefix cache from snapshots of any layout. Each record is received like any span."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ..span.work import RankChunk, Segment
 from ..staging.allocator import StagingBuffer
 from ..staging.commands import ReadChunk, TransferExecutor
 from .directory import Snapshot
-from .save import PEER, SnapshotContext
+from .save import DISK_PEER, SnapshotContext
 
 log = logging.getLogger(__name__)
 
@@ -31,189 +31,234 @@ log = logging.getLogger(__name__)
 async def restore_snapshots(
     context: SnapshotContext, snapshots: Iterable[Snapshot], max_model_len: int
 ) -> int:
-    """Returns how many tokens were read. No request is longer than `longest`.
+    """Restore snapshots, which come most important first. Return how many tokens were read.
 
-    The best records that the tiers can hold are restored, the worst of them first. Ordinary
-    eviction then leaves the best on the device, and ranks them all as they were ranked.
+    This chooses the most valuable records that the cache's tiers can hold, and restores them in
+    reverse order. Ordinary eviction then leaves the best on the device, and orders them all as
+    they were ordered when they were saved.
     """
     pools = [tree.pool for tree in context.cache.trees]
-    room, chosen = float(sum(pool.num_slabs * pool.slab_bytes for pool in pools)), []
-    for generation in snapshots:
+    free_bytes = float(sum(pool.num_slabs * pool.slab_bytes for pool in pools))
+    chosen = []
+    for snapshot in snapshots:
         try:
-            reader = _Reader(context, generation, max_model_len)
+            restorer = _Restorer(context, snapshot, max_model_len)
         except SpanError as error:
-            log.warning("A checkpoint is not restored: %s: %s", generation.paths[0], error)
+            log.warning("A snapshot is not restored: %s: %s", snapshot.paths[0], error)
             continue
-        numbers = []
-        for number, record in enumerate(generation.index.records):
-            if room > 0 and (size := reader.size(record)) is not None:
-                room -= size
-                numbers.append(number)
-        chosen.append((reader, numbers))
-    return sum([await reader.restore(numbers[::-1]) for reader, numbers in reversed(chosen)])
+        record_ids = []
+        for record_id, record in enumerate(snapshot.index.records):
+            if free_bytes > 0 and restorer.is_usable(record):
+                free_bytes -= restorer.estimate_bytes(record)
+                record_ids.append(record_id)
+        chosen.append((restorer, record_ids))
+    num_tokens = 0
+    for restorer, record_ids in reversed(chosen):
+        num_tokens += await restorer.restore(record_ids[::-1])
+    return num_tokens
 
 
 @dataclass(frozen=True)
 class _SavedChain:
-    """A prefix that is known by its keys alone."""
+    """The key chain of a prefix whose tokens are unknown, since a snapshot stores only keys."""
 
-    keys: list[Key]
+    keys: list[Key]  # of position 0 and of each whole unit
     length: int
-    last: Key
+    last: Key  # of position `length`
     unit: int = UNIT
 
     def __len__(self) -> int:
         return self.length
 
     def key(self, position: int) -> Key:
-        """Inside any other unit than its last, a key that names nothing."""
-        if position % UNIT:
-            return self.last if position == self.length else b""
-        return self.keys[position // UNIT]
+        """Return a position's key, or one that matches nothing if that key was not saved."""
+        if position % UNIT == 0:
+            return self.keys[position // UNIT]
+        return self.last if position == self.length else b""
 
 
-class _Reader:
-    """One generation."""
+class _Restorer:
+    """Restores the records of one snapshot. Construction raises SpanError if none can be used."""
 
-    def __init__(self, site: SnapshotContext, generation: Snapshot, longest: int) -> None:
-        self._site, self._paths, self._longest = site, generation.paths, longest
-        index, groups = generation.index, site.cache.pool.groups
+    def __init__(self, context: SnapshotContext, snapshot: Snapshot, max_model_len: int) -> None:
+        index = snapshot.index
+        groups = context.cache.pool.groups
         for dtype in index.roundings:
-            if dtype not in site.roundings and FP8 not in site.roundings:
+            if dtype not in context.roundings and FP8 not in context.roundings:
                 raise SpanError(f"it was rounded to {dtype}, which this deployment would not do")
-        dtypes = check_entries(index.tensors, site.span(b"", 0))
-        whole = ParallelConfig(groups[0].parallel.num_layers)
-        self._routes = get_routes(groups, dtypes, index.parts, len(self._paths), whole)
+        dtypes = check_entries(index.tensors, context.span(b"", 0))
+        single_rank = ParallelConfig(groups[0].parallel.num_layers)
+        self._routes = get_routes(groups, dtypes, index.parts, len(snapshot.paths), single_rank)
+        self._context = context
+        self._paths = snapshot.paths
+        self._max_model_len = max_model_len
         self._records = index.records
-        self._failures: dict[int, SpanError] = {}
-        self._tokens = 0
+        self._failures: dict[int, SpanError] = {}  # by record
+        self._num_tokens_read = 0
 
-    def size(self, record: SnapshotRecord) -> float | None:
-        """About how much of a pool it takes. None if no request could use it."""
-        if (stop := self._stop(record)) > self._longest or stop < max(1, record.start):
-            return None
-        span = self._site.span(record.key, stop, record.start, record.window_start)
+    def is_usable(self, record: SnapshotRecord) -> bool:
+        """Return whether a request of at most `max_model_len` tokens could use a record."""
+        return max(1, record.start) <= self._usable_stop(record) <= self._max_model_len
+
+    def estimate_bytes(self, record: SnapshotRecord) -> float:
+        """Return about how much of a rank's page pool a record takes."""
+        stop = self._usable_stop(record)
+        span = self._context.span(record.key, stop, record.start, record.window_start)
         return sum(
             group.page_bytes * len(rows) / (group.page_rows * group.dcp_size)
             for group, rows in zip(span.groups, span.rows, strict=True)
         )
 
-    async def restore(self, numbers: list[int]) -> int:
-        """Returns how many tokens were read."""
-        lost = sum([not await self._ensure(number) for number in numbers])
+    async def restore(self, record_ids: list[int]) -> int:
+        """Restore these records in order, and return how many tokens were read."""
+        num_lost = 0
+        for record_id in record_ids:
+            if not await self._restore_with_ancestors(record_id):
+                num_lost += 1
         if self._failures:
             cause = self._failures[min(self._failures)]
-            counts = f"{lost} of {len(numbers)} prefixes"
+            counts = f"{num_lost} of {len(record_ids)} prefixes"
             log.warning("%s of %s are not restored: %s", counts, self._paths[0], cause)
-        return self._tokens
+        return self._num_tokens_read
 
-    def _stop(self, record: SnapshotRecord) -> int:
-        """Without windows or state, the first part of a record is of use on its own."""
-        if self._site.cache.has_stateful_groups or record.stop <= self._longest:
+    def _usable_stop(self, record: SnapshotRecord) -> int:
+        """Return where to stop restoring a record.
+
+        A record that is too long can be cut short, but only if the model needs no saved state.
+        """
+        if self._context.cache.has_stateful_groups or record.stop <= self._max_model_len:
             return record.stop
-        return self._longest // UNIT * UNIT
+        return self._max_model_len // UNIT * UNIT
 
-    async def _ensure(self, number: int) -> bool:
-        """Restore a record, after those that it builds on, as far as the cache lacks them."""
-        waiting, tried = [number], {number}
-        while waiting:
-            record = self._records[waiting[-1]]
-            chain = self._chain(record)
-            match = self._site.cache.match(chain, self._stop(record))
-            if match.full_length < record.start or match.position < record.window_start:
-                first = record.parent if match.full_length < record.start else record.base
-                if first is None or first in tried:
+    async def _restore_with_ancestors(self, record_id: int) -> bool:
+        """Restore a record, after any that it builds on and the cache lacks. Return success."""
+        stack = [record_id]
+        tried = {record_id}
+        while stack:
+            record = self._records[stack[-1]]
+            chain = self._build_chain(record)
+            match = self._context.cache.match(chain, self._usable_stop(record))
+            lacks_parent = match.full_length < record.start
+            if lacks_parent or match.position < record.window_start:
+                ancestor = record.parent if lacks_parent else record.base
+                if ancestor is None or ancestor in tried:
                     return False
-                waiting.append(first)
-                tried.add(first)
+                stack.append(ancestor)
+                tried.add(ancestor)
                 continue
-            if (number := waiting.pop()) in self._failures:
+            record_id = stack.pop()
+            if record_id in self._failures:
                 return False
             try:
-                await self._take(record, chain, match)
+                await self._restore_record(record, chain, match)
             except SpanError as error:
-                self._failures[number] = error
+                self._failures[record_id] = error
                 return False
         return True
 
-    def _chain(self, record: SnapshotRecord) -> _SavedChain:
-        """A record's keys go back to its `start`, and its parent's from there."""
-        runs, link, end = [], record, record.stop
+    def _build_chain(self, record: SnapshotRecord) -> _SavedChain:
+        """Join a record's keys, which begin at its `start`, with those of its parents."""
+        runs = []
+        ancestor = record
+        stop = record.stop
         while True:
-            count = end // UNIT - link.start // UNIT + 1
-            runs.append(link.keys[KEY_BYTES * (link.parent is not None) : KEY_BYTES * count])
-            if link.parent is None:
+            num_keys = stop // UNIT - ancestor.start // UNIT + 1
+            run = ancestor.keys[: KEY_BYTES * num_keys]
+            if ancestor.parent is None:
+                runs.append(run)
                 break
-            link, end = self._records[link.parent], link.start
+            runs.append(run[KEY_BYTES:])  # the parent has the key of `start` too
+            stop = ancestor.start
+            ancestor = self._records[ancestor.parent]
         data = b"".join(reversed(runs))
-        keys = [data[at : at + KEY_BYTES] for at in range(0, len(data), KEY_BYTES)]
+        keys = [data[start : start + KEY_BYTES] for start in range(0, len(data), KEY_BYTES)]
         return _SavedChain(keys, record.stop, record.key)
 
-    async def _take(self, record: SnapshotRecord, chain: _SavedChain, match: CacheMatch) -> None:
-        """As a request would that imports these tokens, and ends. Without room, nothing."""
-        site, cache, stop = self._site, self._site.cache, self._stop(record)
-        claim = CacheHandle(chain, RequestBlocks(cache.pool))
-        present = match.position == stop and not match.on_host
-        if not cache.resume(claim, match, stop, stop + (not present)):
+    async def _restore_record(
+        self, record: SnapshotRecord, chain: _SavedChain, match: CacheMatch
+    ) -> None:
+        """Act as a request that imports a record's tokens and ends. Without room, do nothing."""
+        context = self._context
+        cache = context.cache
+        stop = self._usable_stop(record)
+        cache_handle = CacheHandle(chain, RequestBlocks(cache.pool))
+        on_device = match.position == stop and not match.on_host
+        if not cache.resume(cache_handle, match, stop, stop if on_device else stop + 1):
             return
         try:
             if match.position < stop:
-                span = site.span(record.key, stop, min(match.full_length, stop), match.position)
-                saved = site.span(record.key, record.stop, record.start, record.window_start)
-                stowed = _stowed(record, saved, self._routes)
-                feed = _FileFeed(
-                    span, self._routes, stowed, self._paths, site.staging_allocator.chunk_bytes
-                )
-                await receive_span(
-                    feed, span, claim.req_blocks, site.staging_allocator, site.executor
-                )
-                self._tokens += stop - span.start
-            cache.store(claim, stop, last=True)
+                start = min(match.full_length, stop)
+                span = context.span(record.key, stop, start, window_start=match.position)
+                await self._read_span(record, span, cache_handle.req_blocks)
+                self._num_tokens_read += stop - start
+            cache.store(cache_handle, stop, last=True)
         finally:
-            cache.release(claim)
-            claim.req_blocks.release()
-            site.on_release()
+            cache.release(cache_handle)
+            cache_handle.req_blocks.release()
+            context.on_release()
+
+    async def _read_span(
+        self, record: SnapshotRecord, span: Span, req_blocks: RequestBlocks
+    ) -> None:
+        """Read `span`, which is what the cache lacks of a record, into `req_blocks`."""
+        context = self._context
+        saved_span = context.span(record.key, record.stop, record.start, record.window_start)
+        parallel = span.groups[0].parallel
+        plan = ExportPlan(
+            span,
+            receiver=parallel,
+            chunk_bytes=context.staging_allocator.chunk_bytes,
+            sender=ParallelConfig(parallel.num_layers),
+            dtypes=self._routes.dtypes,
+        )
+        saved_chunks = _locate_saved_chunks(record, saved_span, self._routes)
+        await receive_span(
+            reader=_FileReader(plan.manifest, saved_chunks, self._paths),
+            span=span,
+            req_blocks=req_blocks,
+            staging_allocator=context.staging_allocator,
+            executor=context.executor,
+        )
 
 
-def _stowed(record: SnapshotRecord, span: Span, routes: Routes) -> list[RankChunk]:
-    """A record's chunks, with every holder's parcel and its place in that holder's file."""
-    loads, firsts = [], [rows.start for rows in span.rows]
+def _locate_saved_chunks(record: SnapshotRecord, span: Span, routes: Routes) -> list[RankChunk]:
+    """Return a record's chunks, each with the segments of all files and their offsets in them."""
     sizes = routes.sizes(span, [chunk.cut for chunk in record.chunks]).tolist()
     if sizes != [list(chunk.sizes) for chunk in record.chunks]:
         raise SpanError(f"tokens [{span.start}, {span.stop}) have other rows than this model's")
+    first_rows = [rows.start for rows in span.rows]
+    saved_chunks = []
     for chunk in record.chunks:
-        ranges = zip(routes.strips, routes.parts, chunk.offsets, chunk.sizes, strict=True)
+        by_part = zip(routes.slices, routes.parts, chunk.offsets, chunk.sizes, strict=True)
         segments = [
-            Segment(own, part.sender_rank, at, 0, size) for own, part, at, size in ranges if size
+            Segment(slices, part.sender_rank, remote_offset=offset, local_offset=0, size=size)
+            for slices, part, offset, size in by_part
+            if size
         ]
-        loads.append(RankChunk(span.checksum_seed, firsts, chunk.cut, segments, []))
-    return loads
-
-
-class _FileFeed:
-    """Plays a sender of one rank. Each receiving rank pieces its own share together."""
-
-    peer = PEER
-
-    def __init__(
-        self,
-        span: Span,
-        routes: Routes,
-        stowed: list[RankChunk],
-        paths: list[str],
-        chunk_bytes: int,
-    ) -> None:
-        layout = span.groups[0].parallel
-        self._offering = ExportPlan(
-            span, layout, chunk_bytes, ParallelConfig(layout.num_layers), routes.dtypes
+        saved_chunks.append(
+            RankChunk(span.checksum_seed, first_rows, chunk.cut, segments=segments, pages=[])
         )
-        self._stowed, self._paths = stowed, paths
+    return saved_chunks
+
+
+class _FileReader:
+    """A ChunkReader that presents snapshot files as a sender with one rank.
+
+    Each receiving rank assembles its own share from the files.
+    """
+
+    peer = DISK_PEER
+
+    def __init__(self, manifest: Manifest, saved_chunks: list[RankChunk], paths: list[str]) -> None:
+        self._manifest = manifest
+        self._saved_chunks = saved_chunks
+        self._paths = paths
 
     async def offer(self) -> tuple[Manifest, int]:
-        return self._offering.manifest, 1
+        return self._manifest, 1
 
     async def wait_for_chunk(self, chunk: int) -> None:
-        """Every chunk is at hand."""
+        """Every chunk is available from the start."""
 
     async def fetch(
         self,
@@ -222,12 +267,17 @@ class _FileFeed:
         buffer: StagingBuffer,
         executor: TransferExecutor,
     ) -> None:
-        stowed = [own for own in self._stowed if _overlap(own.cut, rank_chunks[0].cut)]
-        orders = [ReadChunk(load, buffer.offset, stowed, self._paths) for load in rank_chunks]
-        buffer.attach_job(executor.execute_transfer(orders))
+        cut = rank_chunks[0].cut
+        overlapping = [saved for saved in self._saved_chunks if _overlap(saved.cut, cut)]
+        commands = [
+            ReadChunk(rank_chunk, buffer.offset, overlapping, self._paths)
+            for rank_chunk in rank_chunks
+        ]
+        buffer.attach_job(executor.execute_transfer(commands))
         await buffer.wait_for_job()
 
 
-def _overlap(one: Cut, other: Cut) -> bool:
-    tokens = one.start < other.stop and other.start < one.stop
-    return tokens and one.first_layer < other.stop_layer and other.first_layer < one.stop_layer
+def _overlap(a: Cut, b: Cut) -> bool:
+    tokens_overlap = a.start < b.stop and b.start < a.stop
+    layers_overlap = a.first_layer < b.stop_layer and b.first_layer < a.stop_layer
+    return tokens_overlap and layers_overlap

@@ -1,8 +1,9 @@
-"""The sender's plan: cut a span into chunks that fit both sides' staging, and describe it."""
+"""The sender's plan, which cuts a span into chunks that fit the staging of both sides."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,18 +11,19 @@ import numpy as np
 from ...cache.groups import round_up
 from ...cache.request_blocks import RequestBlocks
 from ...core.parallel import STRIPE, ParallelConfig
-from .import_plan import loads_of
+from .import_plan import build_rank_chunks
 from .manifest import VERSION, Chunk, Cut, Manifest
 from .reshard import reshard
-from .routes import Routes, get_routes, largest_buffers
+from .routes import Routes, get_routes, max_buffer_sizes
 from .span import Dtypes, Span, cache_dtypes
 from .work import RankChunk
 
 
 class ExportPlan:
-    """A span on its way out. By default it leaves in the layout and dtypes of its own groups.
+    """The manifest of an outgoing span, and each sending rank's work for each chunk.
 
-    No chunk reaches across one of the `breaks`, which are multiples of a stripe.
+    `sender` and `dtypes` default to those of the span's own groups. No chunk crosses one of the
+    `breaks`, which are token positions and multiples of STRIPE.
     """
 
     def __init__(
@@ -33,52 +35,84 @@ class ExportPlan:
         dtypes: Dtypes | None = None,
         breaks: Iterable[int] = (),
     ) -> None:
-        sender, dtypes = sender or span.groups[0].parallel, dtypes or cache_dtypes(span.groups)
+        sender = sender or span.groups[0].parallel
+        dtypes = dtypes or cache_dtypes(span.groups)
         parts = reshard(span.groups, sender, receiver)
-        self._span = span
-        self._routes = routes = get_routes(span.groups, dtypes, parts, sender.world_size, receiver)
-        cuts = list(_cuts(span, routes, chunk_bytes, breaks))
+        routes = get_routes(span.groups, dtypes, parts, sender.world_size, receiver)
+        cuts = list(_plan_cuts(span, routes, chunk_bytes, breaks))
         sizes = routes.sizes(span, cuts)
-        self.buffer_sizes: list[int] = largest_buffers(sizes, routes.sent + routes.read).tolist()
-        ranges = zip(cuts, routes.offsets(sizes).tolist(), sizes.tolist(), strict=True)
-        chunks = tuple(Chunk(cut, tuple(offsets), tuple(own)) for cut, offsets, own in ranges)
-        header = VERSION, span.fingerprint, span.token_hash, span.start, span.stop
-        self.manifest = Manifest(*header, span.entries(dtypes), parts, chunks)
+        offsets = routes.offsets(sizes)
+        chunks = tuple(
+            Chunk(cut, tuple(offsets[index].tolist()), tuple(sizes[index].tolist()))
+            for index, cut in enumerate(cuts)
+        )
+        self._span = span
+        self._routes = routes
+        self.buffer_sizes: list[int] = max_buffer_sizes(sizes, routes.parts_by_rank).tolist()
+        self.manifest = Manifest(
+            version=VERSION,
+            fingerprint=span.fingerprint,
+            token_hash=span.token_hash,
+            start=span.start,
+            stop=span.stop,
+            entries=span.entries(dtypes),
+            parts=parts,
+            chunks=chunks,
+        )
 
     def rank_chunks(self, chunk: int, req_blocks: RequestBlocks) -> list[RankChunk]:
-        """For each sending rank, once the chunk's tokens have pages."""
-        chunks = self.manifest.chunks[chunk : chunk + 1]
-        return loads_of(self._span, self._routes, self._routes.sent, chunks, req_blocks)[0]
+        """Return each sending rank's share of a chunk, whose tokens must already have pages."""
+        (rank_chunks,) = build_rank_chunks(
+            span=self._span,
+            routes=self._routes,
+            parts_by_rank=self._routes.parts_by_sender,
+            chunks=[self.manifest.chunks[chunk]],
+            req_blocks=req_blocks,
+        )
+        return rank_chunks
 
 
-def _cuts(span: Span, routes: Routes, limit: int, breaks: Iterable[int]) -> Iterator[Cut]:
-    """Each has at most `limit` bytes on any rank, unless one token of one layer has more."""
-    layers = span.groups[0].parallel.num_layers
+def _plan_cuts(span: Span, routes: Routes, max_bytes: int, breaks: Iterable[int]) -> Iterator[Cut]:
+    """Yield cuts of at most `max_bytes` on any rank, unless one token of one layer is larger."""
+    num_layers = span.groups[0].parallel.num_layers
 
-    def buffers(cuts: list[Cut]) -> np.ndarray:
-        return largest_buffers(routes.sizes(span, cuts), routes.sent + routes.read)
+    def buffer_sizes(cuts: list[Cut]) -> np.ndarray:
+        return max_buffer_sizes(routes.sizes(span, cuts), routes.parts_by_rank)
 
-    stops = _stops(span, routes, limit, breaks)
-    slices = [Cut(*tokens, 0, layers) for tokens in itertools.pairwise(stops)]
-    for whole, size in zip(slices, buffers(slices), strict=True):
-        first = 0
-        while size > limit and first < layers:  # recurrent state, as a rule
-            longer = [Cut(whole.start, whole.stop, first, n + 1) for n in range(first, layers)]
-            cut = longer[max(0, int(np.searchsorted(buffers(longer), limit, "right")) - 1)]
-            yield cut
-            first = cut.stop_layer
-        if size <= limit:
+    bounds = _token_bounds(span, routes, max_bytes, breaks)
+    whole_cuts = [Cut(start, stop, 0, num_layers) for start, stop in itertools.pairwise(bounds)]
+    for whole, size in zip(whole_cuts, buffer_sizes(whole_cuts), strict=True):
+        if size <= max_bytes:
             yield whole
+            continue
+        # The cut is too large, usually because it holds recurrent state. Split it by layers.
+        first_layer = 0
+        while first_layer < num_layers:
+            candidates = [
+                Cut(whole.start, whole.stop, first_layer, stop_layer)
+                for stop_layer in range(first_layer + 1, num_layers + 1)
+            ]
+            num_fitting = int(np.searchsorted(buffer_sizes(candidates), max_bytes, "right"))
+            cut = candidates[max(0, num_fitting - 1)]
+            yield cut
+            first_layer = cut.stop_layer
 
 
-def _stops(span: Span, routes: Routes, limit: int, breaks: Iterable[int]) -> list[int]:
-    """Token boundaries. Slices get shorter from where a window begins to add to each token."""
-    begins = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
-    begins = begins - {span.stop} or {span.stop - 1}  # a span with no rows still has one chunk
-    begins |= {at for at in breaks if min(begins) < at < span.stop}
-    stops = []
-    for begin, end in itertools.pairwise([*sorted(begins), span.stop]):
-        most, unit = routes.tokens_within(span, end, limit)
-        slices = -(-(end - begin) // most)
-        stops += range(begin, end, round_up(-(-(end - begin) // slices), unit))  # of like sizes
-    return [*stops, span.stop]
+def _token_bounds(span: Span, routes: Routes, max_bytes: int, breaks: Iterable[int]) -> list[int]:
+    """Return the positions at which chunks begin, followed by the span's end.
+
+    Each token costs more bytes from where a window group begins, so chunks get shorter there.
+    """
+    starts = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
+    starts.discard(span.stop)
+    if not starts:  # a span with no rows still has one chunk
+        starts = {span.stop - 1}
+    starts |= {position for position in breaks if min(starts) < position < span.stop}
+    bounds = []
+    for start, stop in itertools.pairwise([*sorted(starts), span.stop]):
+        max_tokens, alignment = routes.max_chunk_tokens(span, before=stop, max_bytes=max_bytes)
+        # Make the chunks about equally long.
+        num_chunks = math.ceil((stop - start) / max_tokens)
+        chunk_tokens = round_up(math.ceil((stop - start) / num_chunks), alignment)
+        bounds += range(start, stop, chunk_tokens)
+    return [*bounds, span.stop]

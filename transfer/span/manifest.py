@@ -1,6 +1,10 @@
-"""The description of a span. docs/internals/spans.md explains the format.
+"""The manifest, which describes a span. docs/internals/spans.md explains the format.
 
-Entry, Piece, Part, Cut and Chunk are also in checkpoint files, which later releases must open.
+A span is the KV cache that a request needs in order to resume at some token. A row is what one
+head of one tensor holds for one token.
+
+The array-like structs here are also stored in snapshot files, which later releases must open. The
+order of their fields must therefore not change.
 """
 
 from __future__ import annotations
@@ -16,18 +20,22 @@ class SpanError(ValueError):
 
 
 class SpanEntry(Struct, frozen=True, array_like=True):
-    """One whole tensor of one layer, with axes ("head", "token", ...). No layout enters it."""
+    """One whole tensor of one layer, with axes ("head", "token", ...), before any sharding."""
 
     layer: int
     name: str
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: str
-    first_row: int  # the place in the sequence of row 0 on the token axis
+    first_row: int  # the position in the sequence of row 0 on the token axis
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """Some heads of one tensor in some layers, for the tokens of every `hands`-th stripe."""
+    """A range of heads of one tensor, in some layers, for a share of the tokens.
+
+    The tokens are those for which `position // STRIPE % dcp_size == dcp_rank`. Here `dcp_size` is
+    a common multiple of the sender's and the receiver's DCP sizes.
+    """
 
     name: str
     layers: tuple[int, ...]
@@ -38,10 +46,11 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class SpanPart(Struct, frozen=True, array_like=True):
-    """What one sending rank has for one set of receiving ranks, who read it in one go.
+    """The pieces that one sending rank has for one set of receiving ranks.
 
-    Its bytes are dense: layer after layer, within a layer piece after piece, each as
-    [head][token][row]. Then come the checksums, one for each row, in the same order.
+    Within a chunk, a part is contiguous, so a receiving rank needs only one read for it. Its bytes
+    go layer after layer, and within a layer piece after piece, each as [head][token][row]. Then
+    come the checksums, one for each row, in the same order.
     """
 
     sender_rank: int
@@ -49,7 +58,7 @@ class SpanPart(Struct, frozen=True, array_like=True):
 
 
 class Cut(Struct, frozen=True, array_like=True):
-    """Tokens [start, stop) of layers [first_layer, stop_layer)."""
+    """The extent of a chunk: tokens [start, stop) of layers [first_layer, stop_layer)."""
 
     start: int
     stop: int
@@ -58,19 +67,19 @@ class Cut(Struct, frozen=True, array_like=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """A cut of every part that travels together, with each part's bytes in its holder's buffer."""
+    """The unit of transfer: what every part has within one cut."""
 
     cut: Cut
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]  # by part: where its bytes begin in the sending rank's buffer
+    sizes: tuple[int, ...]  # by part
 
 
 class Manifest(Struct, frozen=True):
-    """What a sequence needs of tokens [start, stop) in order to resume at `stop`."""
+    """The description of a span of tokens [start, stop), which resumes a request at `stop`."""
 
     version: int
     fingerprint: str  # the model's identity
-    token_hash: str  # the key of tokens [0, stop), in hex
+    token_hash: str  # the prefix key of tokens [0, stop), in hex
     start: int
     stop: int
     entries: tuple[SpanEntry, ...]  # in model-layer order

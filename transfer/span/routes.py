@@ -1,8 +1,8 @@
-"""A manifest's parts, checked against a model's groups: who reads each, and how large it is.
+"""Checks a manifest's parts against a model's cache groups, and finds their readers and sizes.
 
-None of this depends on a span's tokens, so it is worked out once for a pair of layouts.
+The routes do not depend on a span's tokens, so they are computed once for a pair of layouts.
 
-Shapes: C chunks, P parts, N pieces.
+Shapes: C chunks, P parts, N pieces, L layers.
 """
 
 from __future__ import annotations
@@ -22,200 +22,216 @@ from .span import Dtypes, Span, layer_order
 from .work import TensorSlice
 
 _PART_ALIGNMENT = 64
-_MOST_HANDS = 4096
+_MAX_DCP_SIZE = 4096
 
 
 class Routes:
+    """The ranks that send and read each part of a span, and each part's size in any cut.
+
+    Construction raises SpanError unless the parts cover the cache exactly once, and are split for
+    the receiver's layout.
+    """
+
     def __init__(
         self,
         groups: tuple[KVCacheGroup, ...],
         dtypes: Dtypes,
         parts: tuple[SpanPart, ...],
-        holders: int,
+        num_senders: int,
         receiver: ParallelConfig,
     ) -> None:
-        self.groups, self.dtypes, self.parts = groups, dtypes, parts
-        self.strips = _resolve(groups, dtypes, parts)
-        _check_coverage(groups, [strip for strips in self.strips for strip in strips])
-        # For each rank of either side, the indices of its parts.
-        self.sent: list[list[int]] = [[] for _ in range(holders)]
-        self.read: list[list[int]] = [[] for _ in range(receiver.world_size)]
-        for index, (part, strips) in enumerate(zip(parts, self.strips, strict=True)):
-            if not 0 <= part.sender_rank < holders:
-                raise SpanError(
-                    f"{name_of(part.pieces[0])}: holder {part.sender_rank} of {holders}"
-                )
-            self.sent[part.sender_rank].append(index)
-            for rank in _readers(groups, strips, receiver):
-                self.read[rank].append(index)
+        self.groups = groups
+        self.dtypes = dtypes
+        self.parts = parts
+        self.slices = _resolve_parts(groups, dtypes, parts)  # by part
+        all_slices = [tensor_slice for slices in self.slices for tensor_slice in slices]
+        _check_coverage(groups, all_slices)
 
-        flat = [strip for strips in self.strips for strip in strips]
-        self._group, self._hand, self._hands, self._row_bytes = np.array(
-            [(s.group, s.piece.dcp_rank, s.piece.dcp_size, _row_bytes(groups, s)) for s in flat]
-        ).T
-        self._part_starts = np.cumsum([0, *map(len, self.strips[:-1])])
-        self._layers_before = np.zeros((receiver.num_layers + 1, len(flat)), np.int64)
-        for index, strip in enumerate(flat):
-            self._layers_before[np.array(strip.piece.layers) + 1, index] = 1
-        self._layers_before = self._layers_before.cumsum(0)
+        # By rank of each side: the indices of the parts that it sends or reads.
+        self.parts_by_sender: list[list[int]] = [[] for _ in range(num_senders)]
+        self.parts_by_receiver: list[list[int]] = [[] for _ in range(receiver.world_size)]
+        for index, (part, slices) in enumerate(zip(parts, self.slices, strict=True)):
+            if not 0 <= part.sender_rank < num_senders:
+                where = describe_piece(part.pieces[0])
+                raise SpanError(f"{where}: sending rank {part.sender_rank} of {num_senders}")
+            self.parts_by_sender[part.sender_rank].append(index)
+            for rank in _find_readers(groups, slices, receiver):
+                self.parts_by_receiver[rank].append(index)
+        self.parts_by_rank = self.parts_by_sender + self.parts_by_receiver  # of both sides
+
+        # [N] each
+        self._group = np.array([s.group for s in all_slices])
+        self._dcp_rank = np.array([s.piece.dcp_rank for s in all_slices])
+        self._dcp_size = np.array([s.piece.dcp_size for s in all_slices])
+        self._token_bytes = np.array([_token_bytes(groups, s) for s in all_slices])
+        # [P]: the index of each part's first piece
+        self._part_starts = np.cumsum([0, *map(len, self.slices[:-1])])
+        # [L + 1, N]: how many of each piece's layers lie below a given layer
+        has_layer = np.zeros((receiver.num_layers + 1, len(all_slices)), np.int64)
+        for index, tensor_slice in enumerate(all_slices):
+            has_layer[np.array(tensor_slice.piece.layers) + 1, index] = 1
+        self._layers_before = has_layer.cumsum(0)
 
     def sizes(self, span: Span, cuts: Sequence[Cut]) -> np.ndarray:
-        """[C, P]: the bytes of each part in each cut, checksums included."""
-        start, stop, first_layer, stop_layer = np.array(list(map(astuple, cuts))).T
+        """Return [C, P]: the bytes of each part in each cut, including checksums."""
+        start, stop, first_layer, stop_layer = np.array([astuple(cut) for cut in cuts]).T
         stride = np.array([group.spec.stride for group in self.groups])[self._group]
         first_row = np.array([rows.start for rows in span.rows])[self._group]
-        low = np.maximum(start[:, None] // stride, first_row)
-        high = np.maximum(stop[:, None] // stride, low)
-        rows = local_seq_len(high, self._hand, self._hands) - local_seq_len(
-            low, self._hand, self._hands
-        )
-        layers = self._layers_before[stop_layer] - self._layers_before[first_layer]
-        return np.add.reduceat(rows * layers * self._row_bytes, self._part_starts, axis=1)
+        start_row = np.maximum(start[:, None] // stride, first_row)
+        stop_row = np.maximum(stop[:, None] // stride, start_row)
+        rows_before = local_seq_len(start_row, self._dcp_rank, self._dcp_size)
+        num_rows = local_seq_len(stop_row, self._dcp_rank, self._dcp_size) - rows_before
+        num_layers = self._layers_before[stop_layer] - self._layers_before[first_layer]
+        piece_bytes = num_rows * num_layers * self._token_bytes
+        return np.add.reduceat(piece_bytes, self._part_starts, axis=1)
 
-    def tokens_within(self, span: Span, before: int, limit: int) -> tuple[int, int]:
-        """How many tokens fit in `limit` bytes a rank, of the groups that begin before `before`.
+    def max_chunk_tokens(self, span: Span, before: int, max_bytes: int) -> tuple[int, int]:
+        """Return how many tokens fit in `max_bytes` on every rank, and an alignment.
 
-        Also the unit in which that holds. A slice of fewer tokens must be a multiple of it.
+        Only the non-recurrent groups that begin before position `before` are counted. A chunk of
+        fewer tokens is sure to fit only if its length is a multiple of the alignment.
         """
-        growing = np.array(
-            [
-                (span.first_token(g) < before and not group.is_recurrent) / group.spec.stride
-                for g, group in enumerate(self.groups)
-            ]
-        )
-        per_round = growing[self._group] * self._layers_before[-1] * self._row_bytes
-        hands = int(self._hands.max())
+        rows_per_token = np.zeros(len(self.groups))
+        for g, group in enumerate(self.groups):
+            if span.first_token(g) < before and not group.is_recurrent:
+                rows_per_token[g] = 1 / group.spec.stride
+        # [N]: the bytes that a token adds to a piece, if it is one of that piece's tokens
+        token_bytes = rows_per_token[self._group] * self._layers_before[-1] * self._token_bytes
 
-        def most(rates: np.ndarray) -> float:
-            by_part = np.add.reduceat(rates, self._part_starts)
-            return max(1.0, *(by_part[parts].sum() for parts in self.sent + self.read))
+        def max_over_ranks(piece_bytes: np.ndarray) -> float:
+            part_bytes = np.add.reduceat(piece_bytes, self._part_starts)
+            return max(1.0, *(part_bytes[parts].sum() for parts in self.parts_by_rank))
 
-        room = limit - _PART_ALIGNMENT * max(map(len, self.sent + self.read))
-        # Ranks get equal shares only of whole rounds of stripes. Of less, one may get it all.
-        rounds = int(room / most(per_round / self._hands)) // (STRIPE * hands)
-        if rounds:
-            return rounds * STRIPE * hands, STRIPE * hands
-        return max(1, int(room / most(per_round))), 1
+        usable_bytes = max_bytes - _PART_ALIGNMENT * max(map(len, self.parts_by_rank))
+        # DCP ranks get equal shares only of whole rounds of stripes. Of less, one may get it all.
+        round_tokens = STRIPE * int(self._dcp_size.max())
+        max_tokens = int(usable_bytes / max_over_ranks(token_bytes / self._dcp_size))
+        num_rounds = max_tokens // round_tokens
+        if num_rounds:
+            return num_rounds * round_tokens, round_tokens
+        return max(1, int(usable_bytes / max_over_ranks(token_bytes))), 1
 
     def offsets(self, sizes: np.ndarray) -> np.ndarray:
-        """[C, P]: where each part begins in its holder's buffer."""
+        """Return [C, P]: where each part begins in its sending rank's buffer."""
         offsets = np.empty_like(sizes)
-        for parts in self.sent:
-            offsets[:, parts] = pack(sizes, parts)[:, :-1]
+        for parts in self.parts_by_sender:
+            offsets[:, parts] = pack_parts(sizes, parts)[:, :-1]
         return offsets
 
     def group_bytes(self, span: Span) -> dict[str, int]:
-        """The span's payload, each row counted once."""
-        return {
-            group.name: len(group.layers)
-            * len(rows)
-            * sum(
-                tensor.num_heads * size
-                for tensor, dtype in zip(group.spec.tensors, dtypes, strict=True)
-                for _, _, size in row_planes(dtype, tensor.width)
-            )
-            for group, rows, dtypes in zip(self.groups, span.rows, self.dtypes, strict=True)
-        }
+        """Return the span's payload by group name, counting each row once and no checksums."""
+        group_bytes = {}
+        for group, rows, dtypes in zip(self.groups, span.rows, self.dtypes, strict=True):
+            token_bytes = 0
+            for tensor, dtype in zip(group.spec.tensors, dtypes, strict=True):
+                row_bytes = sum(size for _, _, size in row_planes(dtype, tensor.width))
+                token_bytes += tensor.num_heads * row_bytes
+            group_bytes[group.name] = len(group.layers) * len(rows) * token_bytes
+        return group_bytes
 
 
 get_routes = lru_cache(maxsize=64)(Routes)
 
 
-def pack(sizes: np.ndarray, parts: list[int]) -> np.ndarray:
-    """[C, len(parts) + 1]: where each of one rank's parts begins in its buffer, and the end."""
+def pack_parts(sizes: np.ndarray, parts: list[int]) -> np.ndarray:
+    """Return [C, len(parts) + 1]: where a rank's parts begin in its buffer, and where they end."""
+    aligned_sizes = -(-sizes[:, parts] // _PART_ALIGNMENT) * _PART_ALIGNMENT
     bounds = np.zeros((len(sizes), len(parts) + 1), np.int64)
-    bounds[:, 1:] = (-(-sizes[:, parts] // _PART_ALIGNMENT) * _PART_ALIGNMENT).cumsum(1)
+    bounds[:, 1:] = aligned_sizes.cumsum(1)
     return bounds
 
 
-def largest_buffers(sizes: np.ndarray, ranks: list[list[int]]) -> np.ndarray:
-    """[C]: the most that any of some ranks, each given by its parts, stages for each cut."""
-    return np.max([pack(sizes, parts)[:, -1] for parts in ranks], axis=0)
+def max_buffer_sizes(sizes: np.ndarray, parts_by_rank: list[list[int]]) -> np.ndarray:
+    """Return [C]: the largest buffer that any of these ranks needs for each cut."""
+    return np.max([pack_parts(sizes, parts)[:, -1] for parts in parts_by_rank], axis=0)
 
 
-def name_of(piece: Piece) -> str:
+def describe_piece(piece: Piece) -> str:
+    """Return a piece's name for error messages."""
     return f"layer {piece.layers[0]} {piece.name}"
 
 
-def _row_bytes(groups: tuple[KVCacheGroup, ...], strip: TensorSlice) -> int:
-    """Of one token in one layer."""
-    width = groups[strip.group].spec.tensors[strip.tensor].width
-    return strip.piece.num_heads * sum(
-        size + CHECKSUM_BYTES for *_, size in row_planes(strip.dtype, width)
-    )
+def _token_bytes(groups: tuple[KVCacheGroup, ...], tensor_slice: TensorSlice) -> int:
+    """Return a slice's bytes for one token in one layer, including checksums."""
+    width = groups[tensor_slice.group].spec.tensors[tensor_slice.tensor].width
+    row_bytes = sum(size + CHECKSUM_BYTES for _, _, size in row_planes(tensor_slice.dtype, width))
+    return tensor_slice.piece.num_heads * row_bytes
 
 
-def _resolve(
+def _resolve_parts(
     groups: tuple[KVCacheGroup, ...], dtypes: Dtypes, parts: tuple[SpanPart, ...]
 ) -> list[tuple[TensorSlice, ...]]:
-    homes = {(layer, groups[g].spec.tensors[t].name): (g, t) for layer, g, t in layer_order(groups)}
+    """Return each part's pieces as slices of the groups' tensors, or raise SpanError."""
+    tensor_indices = {
+        (layer, groups[g].spec.tensors[t].name): (g, t) for layer, g, t in layer_order(groups)
+    }
 
     def resolve(piece: Piece) -> TensorSlice:
-        if (piece.layers[0], piece.name) not in homes:
-            raise SpanError(f"{name_of(piece)}: a piece of a tensor that the model does not have")
-        g, t = homes[piece.layers[0], piece.name]
-        geometry, first = groups[g].spec, groups[g].layers.index(piece.layers[0])
-        if piece.layers != groups[g].layers[first : first + len(piece.layers)]:
-            raise SpanError(f"{name_of(piece)}: layers {piece.layers} are not a run of like ones")
-        stop, heads = piece.first_head + piece.num_heads, geometry.tensors[t].num_heads
-        if not 0 <= piece.first_head < stop <= heads:
-            raise SpanError(f"{name_of(piece)}: heads [{piece.first_head}, {stop}) of {heads}")
-        if (
-            not 0
-            <= piece.dcp_rank
-            < piece.dcp_size
-            <= (_MOST_HANDS if geometry.splits_by_token else 1)
-        ):
-            raise SpanError(
-                f"{name_of(piece)}: cannot have stripe {piece.dcp_rank} of {piece.dcp_size}"
-            )
+        where = describe_piece(piece)
+        if (piece.layers[0], piece.name) not in tensor_indices:
+            raise SpanError(f"{where}: a piece of a tensor that the model does not have")
+        g, t = tensor_indices[piece.layers[0], piece.name]
+        group = groups[g]
+        first = group.layers.index(piece.layers[0])
+        if piece.layers != group.layers[first : first + len(piece.layers)]:
+            raise SpanError(f"{where}: layers {piece.layers} are not consecutive in their group")
+        stop_head = piece.first_head + piece.num_heads
+        total_heads = group.spec.tensors[t].num_heads
+        if not 0 <= piece.first_head < stop_head <= total_heads:
+            raise SpanError(f"{where}: heads [{piece.first_head}, {stop_head}) of {total_heads}")
+        max_dcp_size = _MAX_DCP_SIZE if group.spec.splits_by_token else 1
+        if not 0 <= piece.dcp_rank < piece.dcp_size <= max_dcp_size:
+            raise SpanError(f"{where}: cannot have stripe {piece.dcp_rank} of {piece.dcp_size}")
         return TensorSlice(g, t, dtypes[g][t], piece)
 
     for index, part in enumerate(parts):
         if not (part.pieces and all(piece.layers for piece in part.pieces)):
             raise SpanError(f"part {index}: it, or one of its pieces, has no layer")
-    return [tuple(map(resolve, part.pieces)) for part in parts]
+    return [tuple(resolve(piece) for piece in part.pieces) for part in parts]
 
 
-def _check_coverage(groups: tuple[KVCacheGroup, ...], strips: list[TensorSlice]) -> None:
-    """Every head of every token of every layer lies in exactly one piece."""
+def _check_coverage(groups: tuple[KVCacheGroup, ...], slices: list[TensorSlice]) -> None:
+    """Check that every head of every token of every layer lies in exactly one piece."""
     for g, group in enumerate(groups):
         for t, tensor in enumerate(group.spec.tensors):
-            pieces = [s.piece for s in strips if (s.group, s.tensor) == (g, t)]
-            hands = pieces[0].dcp_size if pieces else 1
-            counts = np.zeros((len(group.layers), tensor.num_heads, hands), int)
+            pieces = [s.piece for s in slices if (s.group, s.tensor) == (g, t)]
+            dcp_size = pieces[0].dcp_size if pieces else 1
+            counts = np.zeros((len(group.layers), tensor.num_heads, dcp_size), int)
             for piece in pieces:
-                if piece.dcp_size != hands:
-                    raise SpanError(
-                        f"{name_of(piece)}: stripes in {piece.dcp_size} and {hands} hands"
-                    )
-                first, head = group.layers.index(piece.layers[0]), piece.first_head
-                counts[
-                    first : first + len(piece.layers), head : head + piece.num_heads, piece.dcp_rank
-                ] += 1
-            for index, head, hand in np.argwhere(counts != 1)[:1]:
-                fault = "overlap" if counts[index, head, hand] else "gap"
+                if piece.dcp_size != dcp_size:
+                    where = describe_piece(piece)
+                    raise SpanError(f"{where}: pieces of DCP sizes {piece.dcp_size} and {dcp_size}")
+                first = group.layers.index(piece.layers[0])
+                layers = slice(first, first + len(piece.layers))
+                heads = slice(piece.first_head, piece.first_head + piece.num_heads)
+                counts[layers, heads, piece.dcp_rank] += 1
+            wrong = np.argwhere(counts != 1)
+            if len(wrong):
+                index, head, dcp_rank = wrong[0]
+                fault = "overlap" if counts[index, head, dcp_rank] else "gap"
                 where = f"layer {group.layers[index]} {tensor.name}"
-                raise SpanError(f"{where}: {fault} in coverage, at head {head}, stripe {hand}")
+                raise SpanError(f"{where}: {fault} in coverage, at head {head}, stripe {dcp_rank}")
 
 
-def _readers(
-    groups: tuple[KVCacheGroup, ...], strips: tuple[TensorSlice, ...], layout: ParallelConfig
-) -> Sequence[int]:
-    """The receiving ranks that need a part. Each must need all of it."""
+def _find_readers(
+    groups: tuple[KVCacheGroup, ...], slices: tuple[TensorSlice, ...], receiver: ParallelConfig
+) -> tuple[int, ...]:
+    """Return the receiving ranks that need a part. Raise SpanError unless each needs all of it."""
     readers = None
-    for strip in strips:
-        piece, geometry = strip.piece, groups[strip.group].spec
-        heads = geometry.tensors[strip.tensor].num_heads
-        ranks = ranks_holding(piece, heads, geometry.splits_by_token, layout)
-        place = layout.rank_info(ranks[0]) if ranks else None
+    for tensor_slice in slices:
+        piece = tensor_slice.piece
+        spec = groups[tensor_slice.group].spec
+        total_heads = spec.tensors[tensor_slice.tensor].num_heads
+        ranks = ranks_holding(piece, total_heads, spec.splits_by_token, receiver)
+        rank_info = receiver.rank_info(ranks[0]) if ranks else None
         if (
-            place is None
-            or piece.layers[-1] not in place.layers
-            or piece.first_head + piece.num_heads > place.heads(heads).stop
-            or (geometry.splits_by_token and piece.dcp_size % layout.dcp)
+            rank_info is None
+            or piece.layers[-1] not in rank_info.layers
+            or piece.first_head + piece.num_heads > rank_info.heads(total_heads).stop
+            or (spec.splits_by_token and piece.dcp_size % receiver.dcp != 0)
             or readers not in (None, ranks)
         ):
-            raise SpanError(f"{name_of(piece)}: its part is not cut for the receiver's layout")
+            where = describe_piece(piece)
+            raise SpanError(f"{where}: its part is not cut for the receiver's layout")
         readers = ranks
     return readers or ()

@@ -1,4 +1,4 @@
-"""One rank's work for one chunk of a span."""
+"""The description of one rank's work for one chunk of a span, which a worker sends to that rank."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from .manifest import Cut, Piece
 
 
 class TensorSlice(Struct, frozen=True, array_like=True):
-    """A piece, and the tensor of this worker's groups that it belongs to."""
+    """A piece of a manifest, resolved to a tensor of one of this worker's cache groups."""
 
     group: int
     tensor: int
-    dtype: str  # in staging. Where the pages have another, the scatter converts
+    dtype: str  # the dtype in staging. If the pages have another, the scatter converts to it
     piece: Piece
 
 
 class Segment(Struct, frozen=True, array_like=True):
-    """One part of a chunk, and its bytes in the holder's buffer and in this rank's."""
+    """One contiguous read: the bytes of one part in one chunk."""
 
     slices: tuple[TensorSlice, ...]
     sender_rank: int
-    remote_offset: int
-    local_offset: int
+    remote_offset: int  # in the sending rank's buffer, or in its snapshot file
+    local_offset: int  # in this rank's buffer
     size: int
 
 
@@ -30,7 +30,7 @@ class RankChunk(Struct, frozen=True, array_like=True):
     """One rank's share of one chunk."""
 
     checksum_seed: int
-    first_rows: list[int]  # of the span, by group
+    first_rows: list[int]  # by group: the span's first row
     cut: Cut
     segments: list[Segment]
-    pages: list[list[int]]  # by group, of the blocks that the cut touches
+    pages: list[list[int]]  # by group: the pages of the blocks that the cut touches

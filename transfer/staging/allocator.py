@@ -1,9 +1,9 @@
-"""Who holds which bytes of staging. It is bounded, and no peer can take all of it.
+"""Allocates staging memory to transfers. The memory is bounded, and no peer can take all of it.
 
-A buffer lies at the same offset on every rank of a worker, so one account serves them all.
+A buffer lies at the same offset on every rank of a worker, so one allocator serves all the ranks.
 
-An outgoing buffer is held until its peer finds room to read it. So outgoing ones must never keep
-an incoming one out, or two workers that send to each other would each wait for the other.
+An outgoing buffer is held until its peer finds room to read it. Outgoing buffers must therefore
+never keep an incoming one out, or two workers that send to each other would deadlock.
 """
 
 from __future__ import annotations
@@ -13,41 +13,45 @@ import bisect
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...cache.groups import KVCacheGroup, round_up
 from ...core.errors import ConfigError
 from ..span.manifest import SpanError
 
 _ALIGNMENT = 256
-# A chunk costs milliseconds of messages and planning, but only chunks can overlap one another.
+# Each chunk costs milliseconds of messages and planning, which favours large chunks. But gathering,
+# reading and scattering overlap only between chunks, which favours small ones.
 _CHUNK_BYTES = 32 << 20
-_OVERDUE_SECONDS = 30  # in quarantine, after which a buffer is not worth waiting for
+_OVERDUE_SECONDS = 30  # a buffer that has been in quarantine for longer is not worth waiting for
 
 
-def _quota(size: int) -> int:
+def _peer_quota(size: int) -> int:
     return size // 2 // _ALIGNMENT * _ALIGNMENT
 
 
 def check_staging_size(size: int, groups: tuple[KVCacheGroup, ...]) -> None:
-    """The smallest chunk is one token of one layer, and each side must have room for it."""
-    least: Counter[int] = Counter()
+    """Raise ConfigError unless a peer's quota holds the smallest chunk: one token of one layer."""
+    min_bytes_by_layer: Counter[int] = Counter()
     for group in groups:
         for tensor in group.spec.tensors:
-            heads = len(group.parallel.rank_info(0).heads(tensor.num_heads))
-            # No dtype takes more than 4 bytes a value; the rest covers checksums and alignment.
-            row = tensor.row_bytes if group.is_recurrent else 4 * tensor.width
-            least.update(dict.fromkeys(group.layers, heads * (row + _ALIGNMENT)))
-    layer, needed = least.most_common(1)[0]
-    if needed > _quota(size):
+            num_heads = len(group.parallel.rank_info(0).heads(tensor.num_heads))
+            # No dtype takes more than 4 bytes a value. _ALIGNMENT covers checksums and padding.
+            row_bytes = tensor.row_bytes if group.is_recurrent else 4 * tensor.width
+            for layer in group.layers:
+                min_bytes_by_layer[layer] += num_heads * (row_bytes + _ALIGNMENT)
+    layer, min_bytes = min_bytes_by_layer.most_common(1)[0]
+    if min_bytes > _peer_quota(size):
         raise ConfigError(
             f"transfer.staging_size: layer {layer} needs at least "
-            f"{2 * round_up(needed, _ALIGNMENT):,} bytes, got {size:,}"
+            f"{2 * round_up(min_bytes, _ALIGNMENT):,} bytes, got {size:,}"
         )
 
 
 @dataclass(eq=False)
 class StagingBuffer:
+    """A range of every rank's staging, which holds one chunk to or from `peer`."""
+
     offset: int
     size: int
     peer: str
@@ -55,98 +59,130 @@ class StagingBuffer:
     job: asyncio.Future[Any] | None = None
 
     def attach_job(self, job: asyncio.Future[Any]) -> None:
-        """Note that ranks are using these bytes. They are not reused until the job has ended."""
+        """Record that ranks are using these bytes, which are not reused until the job has ended."""
         self.job = job
-        # Nobody may be left to ask how it went.
-        job.add_done_callback(lambda _: job.cancelled() or job.exception())
+        job.add_done_callback(_retrieve_exception)
 
     async def wait_for_job(self) -> None:
-        """Wait for that job, and raise its error. Cancelling the wait leaves the job running."""
+        """Wait for the attached job and raise its error. Cancelling the wait leaves it running."""
         assert self.job
         await asyncio.wait([self.job])
         self.job.result()
 
 
+def _retrieve_exception(job: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging the error of a job for which nobody waits any more."""
+    if not job.cancelled():
+        job.exception()
+
+
+class _Waiter(NamedTuple):
+    size: int
+    peer: str
+    outgoing: bool
+    future: asyncio.Future[StagingBuffer]
+
+
 class StagingAllocator:
+    """A first-fit allocator of one worker's staging, in which each peer may hold `quota` bytes."""
+
     def __init__(self, size: int) -> None:
-        self.quota = _quota(size)
+        self.quota = _peer_quota(size)
         self.chunk_bytes = min(_CHUNK_BYTES, self.quota // 2)
         self.num_buffers = 0
-        self._free = [(0, size)]  # sorted (start, stop), none adjacent
+        self._free = [(0, size)]  # sorted ranges (start, stop), none adjacent to another
         self._outgoing_end = size - round_up(self.chunk_bytes, _ALIGNMENT)
-        self._held: Counter[str] = Counter()
-        self._incoming: Counter[str] = Counter()  # of those bytes
-        self._quarantine: dict[StagingBuffer, float] = {}  # since when
-        self._waiting: list[tuple[int, str, bool, asyncio.Future[StagingBuffer]]] = []
+        self._held_bytes: Counter[str] = Counter()  # by peer
+        self._incoming_bytes: Counter[str] = Counter()  # by peer, included in the above
+        self._quarantined_since: dict[StagingBuffer, float] = {}
+        self._waiters: list[_Waiter] = []
 
     async def acquire(self, size: int, peer: str, outgoing: bool = False) -> StagingBuffer:
-        """Wait for room, in order of arrival. A peer that is over its quota holds up no other.
+        """Wait for a buffer, in order of arrival. A peer that is over its quota delays no other.
 
-        Outgoing buffers leave the last chunk's worth free, and whatever they take of a peer's
-        quota, it may have one incoming buffer.
+        Outgoing buffers leave the last `chunk_bytes` of staging free. A peer may have one incoming
+        buffer even if its outgoing ones have used up its quota.
         """
         size = round_up(max(size, 1), _ALIGNMENT)
         assert size <= self.quota
-        overdue = time.monotonic() - _OVERDUE_SECONDS
-        stuck = sum(b.size for b, at in self._quarantine.items() if b.peer == peer and at < overdue)
-        if stuck + size > self.quota:
+        if self._count_overdue_bytes(peer) + size > self.quota:
             raise SpanError(f"the staging for {peer} is held by reads that never ended")
-        granted: asyncio.Future[StagingBuffer] = asyncio.get_running_loop().create_future()
-        self._waiting.append((size, peer, outgoing, granted))
-        self._grant()
+        future: asyncio.Future[StagingBuffer] = asyncio.get_running_loop().create_future()
+        self._waiters.append(_Waiter(size, peer, outgoing, future))
+        self._serve_waiters()
         try:
-            return await granted
+            return await future
         except asyncio.CancelledError:
-            if granted.cancelled():
-                self._grant()
+            if future.cancelled():
+                self._serve_waiters()
             else:
-                self.release(granted.result())
+                self.release(future.result())
             raise
 
     def release(self, buffer: StagingBuffer) -> None:
-        """Give a buffer back. One that is still lent is quarantined until its job ends."""
+        """Free a buffer. If its job is still running, quarantine it until that job ends."""
         if buffer.job and not buffer.job.done():
-            self._quarantine[buffer] = time.monotonic()
+            self._quarantined_since[buffer] = time.monotonic()
             buffer.job.add_done_callback(lambda _: self.release(buffer))
             return
-        self._quarantine.pop(buffer, None)
+        self._quarantined_since.pop(buffer, None)
         self.num_buffers -= 1
-        self._held[buffer.peer] -= buffer.size
-        self._incoming[buffer.peer] -= 0 if buffer.outgoing else buffer.size
-        start, stop = buffer.offset, buffer.offset + buffer.size
+        self._held_bytes[buffer.peer] -= buffer.size
+        if not buffer.outgoing:
+            self._incoming_bytes[buffer.peer] -= buffer.size
+        self._free_range(buffer.offset, buffer.offset + buffer.size)
+        self._serve_waiters()
+
+    def _count_overdue_bytes(self, peer: str) -> int:
+        cutoff = time.monotonic() - _OVERDUE_SECONDS
+        return sum(
+            buffer.size
+            for buffer, since in self._quarantined_since.items()
+            if buffer.peer == peer and since < cutoff
+        )
+
+    def _serve_waiters(self) -> None:
+        over_quota: set[str] = set()
+        outgoing_blocked = False
+        for size, peer, outgoing, future in self._waiters:
+            if future.cancelled() or (outgoing and outgoing_blocked):
+                continue
+            exempt = not outgoing and self._incoming_bytes[peer] == 0
+            if not exempt and (peer in over_quota or self._held_bytes[peer] + size > self.quota):
+                over_quota.add(peer)
+                continue
+            offset = self._take_range(size, outgoing)
+            if offset is not None:
+                self.num_buffers += 1
+                self._held_bytes[peer] += size
+                if not outgoing:
+                    self._incoming_bytes[peer] += size
+                future.set_result(StagingBuffer(offset, size, peer, outgoing))
+            elif outgoing:
+                outgoing_blocked = True
+            else:
+                break
+        self._waiters = [waiter for waiter in self._waiters if not waiter.future.done()]
+
+    def _take_range(self, size: int, outgoing: bool) -> int | None:
+        """Take the lowest offset that fits, so that memory which is never needed is untouched."""
+        for index, (start, stop) in enumerate(self._free):
+            usable_stop = min(stop, self._outgoing_end) if outgoing else stop
+            if start + size > usable_stop:
+                continue
+            if start + size < stop:
+                self._free[index] = (start + size, stop)
+            else:
+                del self._free[index]
+            return start
+        return None
+
+    def _free_range(self, start: int, stop: int) -> None:
+        """Add a range to the free list, merging it with its neighbours."""
         index = bisect.bisect(self._free, (start, stop))
         if index < len(self._free) and self._free[index][0] == stop:
             stop = self._free.pop(index)[1]
-        if index and self._free[index - 1][1] == start:
+        if index > 0 and self._free[index - 1][1] == start:
             index -= 1
             start = self._free.pop(index)[0]
         self._free.insert(index, (start, stop))
-        self._grant()
-
-    def _grant(self) -> None:
-        over_quota: set[str] = set()
-        outgoing_waits = False
-        for size, peer, outgoing, granted in self._waiting:
-            if granted.cancelled() or (outgoing and outgoing_waits):
-                continue
-            exempt = not (outgoing or self._incoming[peer])
-            if not exempt and (peer in over_quota or self._held[peer] + size > self.quota):
-                over_quota.add(peer)
-            elif (offset := self._carve(size, outgoing)) is not None:
-                self.num_buffers += 1
-                self._held[peer] += size
-                self._incoming[peer] += 0 if outgoing else size
-                granted.set_result(StagingBuffer(offset, size, peer, outgoing))
-            elif outgoing:
-                outgoing_waits = True
-            else:
-                break
-        self._waiting = [waiter for waiter in self._waiting if not waiter[-1].done()]
-
-    def _carve(self, size: int, outgoing: bool) -> int | None:
-        """The lowest offset that fits, so that memory which is never needed is never touched."""
-        for index, (start, stop) in enumerate(self._free):
-            if (min(stop, self._outgoing_end) if outgoing else stop) - start >= size:
-                self._free[index : index + 1] = [(start + size, stop)] * (start + size < stop)
-                return start
-        return None

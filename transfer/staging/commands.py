@@ -1,4 +1,7 @@
-"""What a worker tells its ranks to do with one chunk. Plain values, which can cross processes."""
+"""The transfer commands that a worker gives its ranks. They are plain values that cross processes.
+
+In every command, `offset` is the position of the chunk's buffer in the rank's staging.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,18 @@ from ..span.file_format import SnapshotHeader
 from ..span.work import RankChunk
 from ..transport.base import ReadRange, StagingEndpoint
 
+FileAction = Literal["begin", "finish", "discard", "prune"]
+
 
 class Gather(Struct, frozen=True, tag=True):
-    """Copy a load from the pages to the buffer at `offset`, with checksums."""
+    """Copy this rank's share of a chunk from the pages into staging, and add checksums."""
 
     rank_chunk: RankChunk
     offset: int
 
 
 class Fetch(Struct, frozen=True, tag=True):
-    """Read a load from its holders into the buffer, and verify it."""
+    """Read this rank's share of a chunk from the sending ranks into staging, and verify it."""
 
     rank_chunk: RankChunk
     offset: int
@@ -30,7 +35,7 @@ class Fetch(Struct, frozen=True, tag=True):
 
 
 class CopyIn(Struct, frozen=True, tag=True):
-    """Put a load's parcels, which are at hand, into the buffer, and verify them."""
+    """Copy the given bytes of this rank's share of a chunk into staging, and verify them."""
 
     rank_chunk: RankChunk
     offset: int
@@ -38,13 +43,16 @@ class CopyIn(Struct, frozen=True, tag=True):
 
 
 class Scatter(Struct, frozen=True, tag=True):
-    """Copy the load that was last verified in the buffer to the pages."""
+    """Copy the chunk that was last verified in this buffer to the pages."""
 
     offset: int
 
 
 class WriteChunk(Struct, frozen=True, tag=True):
-    """Gather a load from one tier, and write each parcel at its `remote` place in a draft."""
+    """Gather this rank's share of a chunk from one tier, and write it to its snapshot file.
+
+    Each segment goes to its `remote_offset` in the file.
+    """
 
     rank_chunk: RankChunk
     offset: int
@@ -53,18 +61,21 @@ class WriteChunk(Struct, frozen=True, tag=True):
 
 
 class ReadChunk(Struct, frozen=True, tag=True):
-    """Piece a load together in the buffer, out of loads that were stowed, and verify it."""
+    """Read this rank's share of a chunk from snapshot files into staging, and verify it.
+
+    The rows are resharded if the files have another layout.
+    """
 
     rank_chunk: RankChunk
     offset: int
-    saved_chunks: list[RankChunk]
-    paths: list[str]  # by holder
+    saved_chunks: list[RankChunk]  # the chunks of the files that overlap this one
+    paths: list[str]  # by the rank that saved them
 
 
 class FileOp(Struct, frozen=True, tag=True):
-    """One step in the life of a rank's checkpoint file: see archive.py."""
+    """Run the function of span/file_format.py that `action` names on this rank's snapshot file."""
 
-    action: Literal["begin", "finish", "discard", "prune"]
+    action: FileAction
     path: str
     header: SnapshotHeader
     index: bytes = b""
@@ -74,15 +85,20 @@ TransferCommand = Gather | Fetch | CopyIn | Scatter | WriteChunk | ReadChunk | F
 
 
 class TransferExecutor(Protocol):
-    """The ranks of one worker."""
+    """Runs transfer commands on the ranks of one worker."""
 
     @property
-    def endpoints(self) -> list[StagingEndpoint]: ...
+    def endpoints(self) -> list[StagingEndpoint]:
+        """Each rank's staging, as peers address it."""
+        ...
 
     def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
-        """Give each rank its order, at once. The future ends, well or not, when all have."""
+        """Give each rank its command before returning.
+
+        The future ends only when every rank has finished, even if one of them fails.
+        """
         ...
 
     async def ping(self) -> None:
-        """Returns once every rank has answered."""
+        """Return once every rank has answered."""
         ...

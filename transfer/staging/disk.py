@@ -1,104 +1,139 @@
-"""A rank's reads and writes of checkpoint files. They block, so each runs on a thread."""
+"""A rank's reads and writes of snapshot files. They block, so callers run them on a thread."""
 
 from __future__ import annotations
 
 import io
-import itertools
 from pathlib import Path
 
 import numpy as np
 
 from ...cache.groups import KVCacheGroup
 from ...core.dtypes import row_planes
-from ..span import file_format as archive
-from ..span.copies import Copy, copies_of
+from ..span import file_format
+from ..span.copies import SliceCopy, plan_copies
 from ..span.manifest import CHECKSUM_BYTES, SpanError
 from .commands import FileOp, ReadChunk
 
 
-def file(order: FileOp) -> None:
-    path = Path(order.path)
-    with archive.blaming(path):
-        match order.action:
+def run_file_op(command: FileOp) -> None:
+    path = Path(command.path)
+    with file_format.as_span_error(path):
+        match command.action:
             case "begin":
-                archive.begin(path, order.header)
+                file_format.begin(path, command.header)
             case "finish":
-                archive.finish(path, order.header, order.index)
+                file_format.finish(path, command.header, command.index)
             case "discard":
-                archive.discard(path, order.header)
+                file_format.discard(path, command.header)
             case "prune":
-                archive.prune(path, order.header)
+                file_format.prune(path, command.header)
 
 
-def write(path: str, position: int, data: np.ndarray) -> None:
-    with archive.blaming(path), archive.draft_of(Path(path)).open("r+b") as stream:
+def write_segment(path: str, position: int, data: np.ndarray) -> None:
+    """Write into the unfinished file that will be named `path`."""
+    temporary = file_format.temporary_path(Path(path))
+    with file_format.as_span_error(path), temporary.open("r+b") as stream:
         stream.seek(position)
         stream.write(data.data)
 
 
-def read(order: ReadChunk, groups: tuple[KVCacheGroup, ...]) -> list[bytes]:
-    """The load's parcels. Rows are only moved, along with the checksums that they were saved with.
+def read_segments(command: ReadChunk, groups: tuple[KVCacheGroup, ...]) -> list[bytes]:
+    """Assemble the segments of this rank's share of a chunk from the files that have its rows.
 
-    So a row that lands in the wrong place, or in none, fails like one that is damaged.
+    Rows keep the checksums with which they were saved. So a row that lands in the wrong place, or
+    is never read, fails verification just as a damaged one does.
     """
-    load = order.rank_chunk
-    segments = [np.zeros(parcel.size, np.uint8) for parcel in load.segments]
-    wanted = [
-        (copy, data)
-        for parcel, data in zip(load.segments, segments, strict=True)
-        for copy in copies_of(parcel, load, groups)
-    ]
-    for stowed in order.saved_chunks:
-        for parcel in stowed.segments:
-            pairs = itertools.product(copies_of(parcel, stowed, groups), wanted)
-            if not (pairs := [(held, *own) for held, own in pairs if _meet(held, own[0])]):
+    rank_chunk = command.rank_chunk
+    buffers = [np.zeros(segment.size, np.uint8) for segment in rank_chunk.segments]
+    targets = []
+    for segment, buffer in zip(rank_chunk.segments, buffers, strict=True):
+        targets += [(copy, buffer) for copy in plan_copies(segment, rank_chunk, groups)]
+
+    for saved_chunk in command.saved_chunks:
+        for segment in saved_chunk.segments:
+            overlaps = [
+                (saved, wanted, buffer)
+                for saved in plan_copies(segment, saved_chunk, groups)
+                for wanted, buffer in targets
+                if _overlap(saved, wanted)
+            ]
+            if not overlaps:
                 continue
-            path = order.paths[parcel.sender_rank]
-            with archive.blaming(path), io.FileIO(path) as stream:
-                for held, copy, data in pairs:
-                    width = groups[copy.strip.group].spec.tensors[copy.strip.tensor].width
-                    _read_common(stream, parcel.remote_offset, held, copy, data, width)
-    return [data.tobytes() for data in segments]
+            path = command.paths[segment.sender_rank]
+            with file_format.as_span_error(path), io.FileIO(path) as stream:
+                for saved, wanted, buffer in overlaps:
+                    tensor_slice = wanted.tensor_slice
+                    _read_common_rows(
+                        stream=stream,
+                        segment_start=segment.remote_offset,
+                        saved=saved,
+                        wanted=wanted,
+                        buffer=buffer,
+                        width=groups[tensor_slice.group].spec.tensors[tensor_slice.tensor].width,
+                    )
+    return [buffer.tobytes() for buffer in buffers]
 
 
-def _meet(one: Copy, other: Copy) -> bool:
-    """Whether they have a tensor, a head and a layer in common."""
+def _overlap(a: SliceCopy, b: SliceCopy) -> bool:
+    """Return whether two copies have a tensor, a head and a layer in common."""
     return (
-        (one.strip.group, one.strip.tensor) == (other.strip.group, other.strip.tensor)
-        and bool(_common_heads(one, other))
-        and max(one.layers[0], other.layers[0]) <= min(one.layers[-1], other.layers[-1])
+        a.tensor_slice.group == b.tensor_slice.group
+        and a.tensor_slice.tensor == b.tensor_slice.tensor
+        and len(_common_heads(a, b)) > 0
+        and max(a.layers[0], b.layers[0]) <= min(a.layers[-1], b.layers[-1])
     )
 
 
-def _common_heads(*copies: Copy) -> range:
-    pieces = [copy.strip.piece for copy in copies]
-    return range(max(p.first_head for p in pieces), min(p.first_head + p.num_heads for p in pieces))
+def _common_heads(a: SliceCopy, b: SliceCopy) -> range:
+    pieces = (a.tensor_slice.piece, b.tensor_slice.piece)
+    start = max(piece.first_head for piece in pieces)
+    stop = min(piece.first_head + piece.num_heads for piece in pieces)
+    return range(start, stop)
 
 
-def _read_common(
-    stream: io.FileIO, start: int, held: Copy, copy: Copy, data: np.ndarray, width: int
+def _common_indices(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices in `a`, and those in `b`, of the values that both have."""
+    _, in_a, in_b = np.intersect1d(a, b, assume_unique=True, return_indices=True)
+    return in_a, in_b
+
+
+def _read_common_rows(
+    stream: io.FileIO,
+    segment_start: int,
+    saved: SliceCopy,
+    wanted: SliceCopy,
+    buffer: np.ndarray,
+    width: int,
 ) -> None:
-    """`held` lies in a parcel at `start` in the file, and `copy` in `data`."""
-    _, *layers = np.intersect1d(held.layers, copy.layers, assume_unique=True, return_indices=True)
-    _, rows, places = np.intersect1d(held.rows, copy.rows, assume_unique=True, return_indices=True)
-    if not len(rows):
+    """Read the rows that `saved` and `wanted` have in common, and their checksums.
+
+    `saved` lies in the segment at `segment_start` in the file, and `wanted` lies in `buffer`.
+    """
+    saved_layers, wanted_layers = _common_indices(saved.layers, wanted.layers)
+    saved_rows, wanted_rows = _common_indices(saved.rows, wanted.rows)
+    if not len(saved_rows):
         return
-    heads, piece = _common_heads(held, copy), copy.strip.piece
-    into = slice(heads.start - piece.first_head, heads.stop - piece.first_head)
-    # For each head, one run of rows: from the first that is wanted to the last.
-    firsts = [(head - held.strip.piece.first_head) * len(held.rows) + rows[0] for head in heads]
-    count, picked = rows[-1] + 1 - rows[0], rows - rows[0]
-    for plane, (*_, row_bytes) in enumerate(row_planes(copy.strip.dtype, width)):
-        for theirs, ours in zip(*layers, strict=True):
-            for column, size in enumerate((row_bytes, CHECKSUM_BYTES)):
-                runs = np.empty((len(heads), count, size), np.uint8)
-                for run, first in zip(runs, firsts, strict=True):
-                    stream.seek(start + held.offsets[plane, theirs, column] + first * size)
+    heads = _common_heads(saved, wanted)
+    piece = wanted.tensor_slice.piece
+    wanted_heads = slice(heads.start - piece.first_head, heads.stop - piece.first_head)
+    num_target_rows = piece.num_heads * len(wanted.rows)
+
+    # Each head is read as one run of rows, from the first that is wanted to the last.
+    first_saved_head = saved.tensor_slice.piece.first_head
+    run_starts = [(head - first_saved_head) * len(saved.rows) + saved_rows[0] for head in heads]
+    run_length = saved_rows[-1] + 1 - saved_rows[0]
+    rows_in_run = slice(None) if run_length == len(saved_rows) else saved_rows - saved_rows[0]
+
+    for plane, (_, _, row_bytes) in enumerate(row_planes(wanted.tensor_slice.dtype, width)):
+        for saved_layer, wanted_layer in zip(saved_layers, wanted_layers, strict=True):
+            for column, item_bytes in enumerate((row_bytes, CHECKSUM_BYTES)):
+                file_start = segment_start + saved.offsets[plane, saved_layer, column]
+                runs = np.empty((len(heads), run_length, item_bytes), np.uint8)
+                for run, run_start in zip(runs, run_starts, strict=True):
+                    stream.seek(file_start + run_start * item_bytes)
                     if stream.readinto(run.data) != run.nbytes:
                         raise SpanError(f"{stream.name}: cut short")
-                at, shape = (
-                    copy.offsets[plane, ours, column],
-                    (piece.num_heads, len(copy.rows), size),
-                )
-                target = data[at : at + shape[0] * shape[1] * size].reshape(shape)
-                target[into, places] = runs if count == len(rows) else runs[:, picked]
+                target_start = wanted.offsets[plane, wanted_layer, column]
+                target = buffer[target_start : target_start + num_target_rows * item_bytes]
+                target = target.reshape(piece.num_heads, len(wanted.rows), item_bytes)
+                target[wanted_heads, wanted_rows] = runs[:, rows_in_run]

@@ -1,7 +1,8 @@
-"""A rank's side of a transfer: its staging memory, and the kernels between that and its pages.
+"""A rank's side of a transfer: its staging memory, and the copies between that and its pages.
 
-A transport only ever touches staging. NIXL cannot cancel a read, so late bytes must have no way
-into a live page; and reading page by page would be 12 to 42 times slower than in large pieces.
+A transport only ever touches staging, for two reasons. NIXL cannot cancel a read, so late bytes
+must have no way into a live page. And reading page by page would be 12 to 42 times slower than
+reading large segments.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...cache.groups import PAGE_UNIT
@@ -23,7 +24,7 @@ from ...core.parallel import local_seq_len
 from ...kernels import fp8
 from ...kernels.device import DeviceQueue, allocate_staging, download, upload
 from ...kernels.interface import Ops, StagedRows
-from ..span.copies import Copy, copies_of
+from ..span.copies import SliceCopy, plan_copies
 from ..span.manifest import SpanError
 from ..span.span import rows_in_range
 from ..span.work import RankChunk
@@ -33,15 +34,21 @@ from .commands import CopyIn, Fetch, FileOp, Gather, ReadChunk, Scatter, Transfe
 
 
 @dataclass(frozen=True)
-class _Move:
-    """A copy with both of its sides, as the kernels take them."""
+class _BoundCopy:
+    """A copy that is bound to staging and to pages, in the form that the kernels take."""
 
-    copy: Copy
-    staged: Tensor  # its parcel's bytes
-    planes: list[StagedRows]  # in the dtype that it is staged in
+    copy: SliceCopy
+    staged: Tensor  # the bytes of its segment
+    planes: list[StagedRows]  # in the dtype that it has in staging
 
 
 class Staging:
+    """One rank's staging memory and transport. It executes that rank's transfer commands.
+
+    `device_queue` is the queue that runs the rank's steps, so gathers and scatters are ordered
+    with those.
+    """
+
     def __init__(
         self,
         size: int,
@@ -52,184 +59,221 @@ class Staging:
     ) -> None:
         self.memory = allocate_staging(size, ops.device)
         self.transport = transport_factory(self.memory) if transport_factory else None
-        self._storage, self._ops = storage, ops
-        self._page_lane = device_queue
-        # Work that touches no page need not queue behind steps.
-        self._side_lane = DeviceQueue(ops.device, "kvspan-staging", side_stream=True)
-        # By buffer. A rank can scatter nothing but what it has itself verified.
-        self._verified: dict[int, list[_Move]] = {}
+        self._storage = storage
+        self._ops = ops
+        self._device_queue = device_queue
+        # Work that touches no page need not wait behind steps.
+        self._side_queue = DeviceQueue(ops.device, "kvspan-staging", side_stream=True)
+        # By buffer offset. A rank can scatter only what it has verified itself.
+        self._verified: dict[int, list[_BoundCopy]] = {}
 
     def execute(self, command: TransferCommand) -> asyncio.Future[None]:
-        """Whatever touches pages is in the lane by the time that this returns."""
+        """Start a command. Any work that touches pages is in the device queue on return."""
         if isinstance(command, Gather):
-            return asyncio.wrap_future(self._page_lane.submit(self._gather, command))
+            job = self._device_queue.submit(self._gather, command.rank_chunk, command.offset)
+            return asyncio.wrap_future(job)
         if isinstance(command, WriteChunk):
             gather = self._gather if command.tier == "device" else self._gather_from_host
-            job = self._page_lane.submit(gather, Gather(command.rank_chunk, command.offset))
-            return asyncio.ensure_future(self._stow(command, asyncio.wrap_future(job)))
+            job = self._device_queue.submit(gather, command.rank_chunk, command.offset)
+            return asyncio.ensure_future(self._write_chunk(command, asyncio.wrap_future(job)))
         if isinstance(command, FileOp):
-            return asyncio.ensure_future(asyncio.to_thread(disk.file, command))
-        moves = self._verified.pop(command.offset, None)
+            return asyncio.ensure_future(asyncio.to_thread(disk.run_file_op, command))
+        copies = self._verified.pop(command.offset, None)
         if isinstance(command, Scatter):
-            assert moves is not None
-            # Their index tensors belong to the side lane's stream: keep them until they are used.
-            job = self._page_lane.submit(self._scatter, moves, then=lambda _: moves.clear())
+            assert copies is not None
+            # The index tensors belong to the side stream, so keep them until the scatter has run.
+            job = self._device_queue.submit(self._scatter, copies, then=lambda _: copies.clear())
             return asyncio.wrap_future(job)
-        return asyncio.ensure_future(self._take_in(command))
+        return asyncio.ensure_future(self._receive(command))
 
     def close(self) -> None:
-        self._side_lane.close()
+        self._side_queue.close()
         if self.transport:
             self.transport.close()
 
-    async def _stow(self, order: WriteChunk, gathered: asyncio.Future[None]) -> None:
+    async def _write_chunk(self, command: WriteChunk, gathered: asyncio.Future[None]) -> None:
         await gathered
-        for parcel in order.rank_chunk.segments:
-            staged = self.memory.narrow(0, order.offset + parcel.local_offset, parcel.size)
-            data = await asyncio.wrap_future(self._side_lane.submit(download, staged))
-            await asyncio.to_thread(disk.write, order.path, parcel.remote_offset, data.numpy())
+        for segment in command.rank_chunk.segments:
+            staged = self.memory.narrow(0, command.offset + segment.local_offset, segment.size)
+            data = await asyncio.wrap_future(self._side_queue.submit(download, staged))
+            await asyncio.to_thread(
+                disk.write_segment, command.path, segment.remote_offset, data.numpy()
+            )
 
-    async def _take_in(self, order: Fetch | CopyIn | ReadChunk) -> None:
-        # What was verified in these bytes, and then abandoned, is about to be overwritten.
-        end = order.offset + sum(parcel.size for parcel in order.rank_chunk.segments)
-        self._verified = {at: v for at, v in self._verified.items() if not order.offset <= at < end}
-        if isinstance(order, Fetch):
+    async def _receive(self, command: Fetch | CopyIn | ReadChunk) -> None:
+        """Bring a chunk into staging and verify it, so that a Scatter may follow."""
+        # Forget any chunk that was verified in these bytes and then abandoned.
+        start = command.offset
+        stop = start + sum(segment.size for segment in command.rank_chunk.segments)
+        self._verified = {
+            offset: copies
+            for offset, copies in self._verified.items()
+            if not start <= offset < stop
+        }
+        if isinstance(command, Fetch):
             assert self.transport
-            reads = [self.transport.read(peer, ranges) for peer, ranges in order.reads]
+            reads = [self.transport.read(peer, ranges) for peer, ranges in command.reads]
             await when_all([asyncio.wrap_future(read) for read in reads])
-        elif isinstance(order, ReadChunk):
-            segments = await asyncio.to_thread(disk.read, order, self._storage.groups)
-            order = CopyIn(order.rank_chunk, order.offset, segments)
-        job = self._side_lane.submit(self._verify, order, then=_require_sound)
-        self._verified[order.offset] = await asyncio.wrap_future(job)
+        elif isinstance(command, ReadChunk):
+            segments = await asyncio.to_thread(disk.read_segments, command, self._storage.groups)
+            command = CopyIn(command.rank_chunk, command.offset, segments)
+        job = self._side_queue.submit(self._verify, command, then=_raise_if_damaged)
+        self._verified[command.offset] = await asyncio.wrap_future(job)
 
-    def _gather(self, order: Gather) -> None:
-        for move in self._moves(order):
-            for rows in move.planes:
-                self._ops.gather(move.staged, rows)
+    def _gather(self, rank_chunk: RankChunk, offset: int) -> None:
+        for bound in self._bind_copies(rank_chunk, offset):
+            for rows in bound.planes:
+                self._ops.gather(bound.staged, rows)
 
-    def _gather_from_host(self, order: Gather) -> None:
-        """By way of a small pool of its own, so that it takes no page from the device's."""
-        groups, host, wanted = (
-            self._storage.groups,
-            self._storage.tiers["host"],
-            order.rank_chunk.pages,
-        )
-        size = sum(group.page_bytes * len(own) for group, own in zip(groups, wanted, strict=True))
+    def _gather_from_host(self, rank_chunk: RankChunk, offset: int) -> None:
+        """Gather host pages through a temporary pool, so as to take no page of the device's."""
+        pool, pages = self._upload_host_pages(rank_chunk.pages)
+        for bound in self._bind_copies(replace(rank_chunk, pages=pages), offset):
+            group = self._storage.groups[bound.copy.tensor_slice.group]
+            num_page_ids = (len(pool) - group.page_bytes) // PAGE_UNIT + 1
+            for rows in bound.planes:
+                # View the temporary pool in the same way as `rows.data` views the device's pool.
+                data = pool.view(rows.data.dtype).as_strided(
+                    size=(num_page_ids, *rows.data.shape[1:]),
+                    stride=rows.data.stride(),
+                    storage_offset=rows.data.storage_offset(),
+                )
+                self._ops.gather(bound.staged, dataclasses.replace(rows, data=data))
+
+    def _upload_host_pages(self, host_pages: list[list[int]]) -> tuple[Tensor, list[list[int]]]:
+        """Copy host pages to a new pool on the device. Return it, and their ids in it by group."""
+        by_group = list(zip(self._storage.groups, host_pages, strict=True))
+        host_pool = self._storage.tiers["host"]
+        size = sum(group.page_bytes * len(pages) for group, pages in by_group)
         pool = torch.empty(size, dtype=torch.uint8, device=self._ops.device)
-        pages, at = [[] for _ in groups], 0
-        for g, group in enumerate(groups):
-            for page in wanted[g]:
-                rows = host.narrow(0, page * PAGE_UNIT, group.page_bytes)
-                pool.narrow(0, at, group.page_bytes).copy_(rows, non_blocking=True)
-                pages[g].append(at // PAGE_UNIT)
-                at += group.page_bytes
-        for move in self._moves(Gather(replace(order.rank_chunk, pages=pages), order.offset)):
-            count = (size - groups[move.copy.strip.group].page_bytes) // PAGE_UNIT + 1
-            for rows in move.planes:
-                like = rows.data
-                form = (count, *like.shape[1:]), like.stride(), like.storage_offset()
-                data = pool.view(like.dtype).as_strided(*form)
-                self._ops.gather(move.staged, dataclasses.replace(rows, data=data))
+        new_pages = [[] for _ in by_group]
+        position = 0
+        for g, (group, pages) in enumerate(by_group):
+            for page in pages:
+                source = host_pool.narrow(0, page * PAGE_UNIT, group.page_bytes)
+                pool.narrow(0, position, group.page_bytes).copy_(source, non_blocking=True)
+                new_pages[g].append(position // PAGE_UNIT)
+                position += group.page_bytes
+        return pool, new_pages
 
-    def _verify(self, order: Fetch | CopyIn) -> list[tuple[_Move, Tensor]]:
-        """Each move, with its count of damaged rows in each layer."""
-        if isinstance(order, CopyIn):
-            for parcel, data in zip(order.rank_chunk.segments, order.segments, strict=True):
-                at = order.offset + parcel.local_offset
-                self.memory[at : at + parcel.size] = torch.tensor(np.frombuffer(data, np.uint8))
-        found = []
-        for move in self._moves(order):
-            damage = torch.zeros(len(move.copy.layers), dtype=torch.int32, device=self._ops.device)
-            for rows in move.planes:
-                self._ops.verify(damage, move.staged, rows)
-            found.append((move, download(damage)))
-        return found
+    def _verify(self, command: Fetch | CopyIn) -> list[tuple[_BoundCopy, Tensor]]:
+        """Check a staged chunk. Return each copy with its number of damaged rows by layer."""
+        if isinstance(command, CopyIn):
+            for segment, data in zip(command.rank_chunk.segments, command.segments, strict=True):
+                start = command.offset + segment.local_offset
+                values = torch.tensor(np.frombuffer(data, np.uint8))
+                self.memory[start : start + segment.size] = values
+        results = []
+        for bound in self._bind_copies(command.rank_chunk, command.offset):
+            num_layers = len(bound.copy.layers)
+            num_damaged = torch.zeros(num_layers, dtype=torch.int32, device=self._ops.device)
+            for rows in bound.planes:
+                self._ops.verify(num_damaged, bound.staged, rows)
+            results.append((bound, download(num_damaged)))
+        return results
 
-    def _scatter(self, moves: list[_Move]) -> None:
-        for move in moves:
-            staged, copy, own = move.staged, move.copy, move.planes
-            spec = self._storage.groups[copy.strip.group].spec.tensors[copy.strip.tensor]
-            if copy.strip.dtype != spec.dtype:
-                staged, copy = _convert(staged, copy, spec.width, spec.dtype, self._ops.device)
-                own = self._planes(copy, own[0].locations)
-            for rows in own:
+    def _scatter(self, copies: list[_BoundCopy]) -> None:
+        for bound in copies:
+            staged = bound.staged
+            planes = bound.planes
+            tensor_slice = bound.copy.tensor_slice
+            tensor = self._storage.groups[tensor_slice.group].spec.tensors[tensor_slice.tensor]
+            if tensor_slice.dtype != tensor.dtype:
+                staged, copy = _convert_dtype(bound, tensor.width, tensor.dtype, self._ops.device)
+                planes = self._bind_planes(copy, planes[0].locations)
+            for rows in planes:
                 self._ops.scatter(staged, rows)
 
-    def _moves(self, order: Gather | Fetch | CopyIn) -> list[_Move]:
-        """All at once: between two kernels, the processor's caches are cold."""
-        moves, places = [], {}
-        for parcel in order.rank_chunk.segments:
-            at = order.offset + parcel.local_offset
-            staged = self.memory[at : at + parcel.size]
-            for copy in copies_of(parcel, order.rank_chunk, self._storage.groups):
-                rows = copy.strip.group, copy.strip.piece.dcp_rank
-                if rows not in places:
-                    places[rows] = self._places(copy, order.rank_chunk)
-                moves.append(_Move(copy, staged, self._planes(copy, places[rows])))
-        return moves
+    def _bind_copies(self, rank_chunk: RankChunk, offset: int) -> list[_BoundCopy]:
+        """Prepare all of a chunk's copies at once, since a kernel leaves the CPU's caches cold."""
+        copies = []
+        locations = {}  # slices of the same group and the same tokens share them
+        for segment in rank_chunk.segments:
+            start = offset + segment.local_offset
+            staged = self.memory[start : start + segment.size]
+            for copy in plan_copies(segment, rank_chunk, self._storage.groups):
+                key = (copy.tensor_slice.group, copy.tensor_slice.piece.dcp_rank)
+                if key not in locations:
+                    locations[key] = self._locate_rows(copy, rank_chunk)
+                copies.append(_BoundCopy(copy, staged, self._bind_planes(copy, locations[key])))
+        return copies
 
-    def _places(self, copy: Copy, load: RankChunk) -> Tensor:
-        group = self._storage.groups[copy.strip.group]
-        own = local_seq_len(copy.rows, copy.strip.piece.dcp_rank % group.dcp_size, group.dcp_size)
-        blocks, slots = np.divmod(own, group.page_rows)
-        rows = rows_in_range(
-            group, load.first_rows[copy.strip.group], load.cut.start, load.cut.stop
-        )
-        first = group.blocks_of_rows(rows).start
-        pages = np.array(load.pages[copy.strip.group], np.int32)
-        places = np.empty((len(own), 3), np.int32)
-        places[:, 0] = pages[0 if group.is_recurrent else blocks - first]
-        places[:, 1], places[:, 2] = slots, copy.rows
-        return upload(places, self._ops.device)
+    def _locate_rows(self, copy: SliceCopy, rank_chunk: RankChunk) -> Tensor:
+        """Return [rows, 3]: each row's page, its slot in the page, and its sequence position."""
+        g = copy.tensor_slice.group
+        group = self._storage.groups[g]
+        dcp_rank = copy.tensor_slice.piece.dcp_rank % group.dcp_size
+        local_rows = local_seq_len(copy.rows, dcp_rank, group.dcp_size)
+        blocks, slots = np.divmod(local_rows, group.page_rows)
+        cut = rank_chunk.cut
+        chunk_rows = rows_in_range(group, rank_chunk.first_rows[g], cut.start, cut.stop)
+        first_block = group.blocks_of_rows(chunk_rows).start
+        pages = np.array(rank_chunk.pages[g], np.int32)
+        locations = np.empty((len(local_rows), 3), np.int32)
+        locations[:, 0] = pages[0] if group.is_recurrent else pages[blocks - first_block]
+        locations[:, 1] = slots
+        locations[:, 2] = copy.rows
+        return upload(locations, self._ops.device)
 
-    def _planes(self, copy: Copy, places: Tensor) -> list[StagedRows]:
-        storage, device, (g, t, dtype, piece) = self._storage, self._ops.device, astuple(copy.strip)
-        spec = storage.groups[g].spec.tensors[t]
-        layer = storage.layers[g].index(copy.layers[0])
-        head = piece.first_head - storage.rank_info.heads(spec.num_heads).start
-        own = []
-        for plane, (name, width, _) in enumerate(row_planes(dtype, spec.width)):
-            if dtype == spec.dtype:
-                data = storage.planes[g][t][plane]
-                data = data[:, layer : layer + len(copy.layers), head : head + piece.num_heads]
-            else:  # only to be verified, for which the shape is enough
+    def _bind_planes(self, copy: SliceCopy, locations: Tensor) -> list[StagedRows]:
+        """Return the kernels' arguments for each plane of a copy."""
+        storage = self._storage
+        device = self._ops.device
+        tensor_slice = copy.tensor_slice
+        piece = tensor_slice.piece
+        tensor = storage.groups[tensor_slice.group].spec.tensors[tensor_slice.tensor]
+        local_layer = storage.layers[tensor_slice.group].index(copy.layers[0])
+        local_head = piece.first_head - storage.rank_info.heads(tensor.num_heads).start
+        layers = slice(local_layer, local_layer + len(copy.layers))
+        heads = slice(local_head, local_head + piece.num_heads)
+        planes = []
+        for plane, (dtype, width, _) in enumerate(row_planes(tensor_slice.dtype, tensor.width)):
+            if tensor_slice.dtype == tensor.dtype:
+                data = storage.planes[tensor_slice.group][tensor_slice.tensor][plane]
+                data = data[:, layers, heads]
+            else:  # rows of another dtype are only verified, which needs a shape but no pages
                 shape = (0, len(copy.layers), piece.num_heads, 1, width)
-                data = torch.empty(shape, dtype=getattr(torch, name), device=device)
-            own.append(
-                StagedRows(data, places, upload(copy.offsets[plane], device), piece.first_head)
-            )
-        return own
+                data = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            offsets = upload(copy.offsets[plane], device)
+            planes.append(StagedRows(data, locations, offsets, piece.first_head))
+        return planes
 
 
-def _require_sound(verified: list[tuple[_Move, Tensor]]) -> list[_Move]:
-    for move, damage in verified:
-        copy = move.copy
-        for layer, count in zip(copy.layers.tolist(), damage.tolist(), strict=True):
+def _raise_if_damaged(results: list[tuple[_BoundCopy, Tensor]]) -> list[_BoundCopy]:
+    """Return the copies of `_verify`'s results, or raise SpanError if any checksum was wrong."""
+    for bound, num_damaged in results:
+        copy = bound.copy
+        for layer, count in zip(copy.layers.tolist(), num_damaged.tolist(), strict=True):
             if count:
                 raise SpanError(
-                    f"layer {layer} {copy.strip.piece.name}: wrong checksum in {count} of the "
-                    f"rows from {copy.rows[0]} to {copy.rows[-1]}"
+                    f"layer {layer} {copy.tensor_slice.piece.name}: wrong checksum in {count} of "
+                    f"the rows from {copy.rows[0]} to {copy.rows[-1]}"
                 )
-    return [move for move, _ in verified]
+    return [bound for bound, _ in results]
 
 
-def _convert(
-    staged: Tensor, copy: Copy, width: int, dtype: str, device: torch.device
-) -> tuple[Tensor, Copy]:
-    """The same rows in another dtype, in fresh memory, and where they lie there."""
-    count, given = copy.strip.piece.num_heads * len(copy.rows), []
-    for (name, _, size), offsets in zip(
-        row_planes(copy.strip.dtype, width), copy.offsets, strict=True
-    ):
-        parts = (staged[at : at + count * size] for at in offsets[:, 0].tolist())
-        layers = torch.stack([part.to(device, non_blocking=True) for part in parts])
-        given.append(layers.view(getattr(torch, name)).view(len(layers), count, -1))
-    values = fp8.dequantise(*given)
-    converted = fp8.quantise(values) if dtype == FP8 else [values.to(getattr(torch, dtype))]
+def _convert_dtype(
+    bound: _BoundCopy, width: int, dtype: str, device: torch.device
+) -> tuple[Tensor, SliceCopy]:
+    """Convert staged rows to `dtype`. Return their new memory, and a copy that locates them."""
+    copy = bound.copy
+    num_layers = len(copy.layers)
+    num_rows = copy.tensor_slice.piece.num_heads * len(copy.rows)
+    staged_planes = []
+    for plane, (plane_dtype, _, row_bytes) in enumerate(row_planes(copy.tensor_slice.dtype, width)):
+        layers = [
+            bound.staged[start : start + num_rows * row_bytes].to(device, non_blocking=True)
+            for start in copy.offsets[plane, :, 0].tolist()
+        ]
+        stacked = torch.stack(layers).view(getattr(torch, plane_dtype))
+        staged_planes.append(stacked.view(num_layers, num_rows, -1))
+    values = fp8.dequantise(*staged_planes)
+    planes = fp8.quantise(values) if dtype == FP8 else [values.to(getattr(torch, dtype))]
 
-    sizes = np.repeat([count * size for *_, size in row_planes(dtype, width)], len(copy.layers))
-    offsets = np.zeros((len(converted), len(copy.layers), 3), np.int64)
-    offsets[..., 0] = (sizes.cumsum() - sizes).reshape(len(converted), -1)
-    memory = torch.cat([plane.flatten().view(torch.uint8) for plane in converted])
-    return memory, Copy(replace(copy.strip, dtype=dtype), copy.layers, copy.rows, offsets)
+    layer_bytes = [num_rows * row_bytes for _, _, row_bytes in row_planes(dtype, width)]
+    sizes = np.repeat(layer_bytes, num_layers)
+    offsets = np.zeros((len(planes), num_layers, 3), np.int64)
+    offsets[..., 0] = (sizes.cumsum() - sizes).reshape(len(planes), -1)
+    memory = torch.cat([plane.flatten().view(torch.uint8) for plane in planes])
+    tensor_slice = replace(copy.tensor_slice, dtype=dtype)
+    return memory, SliceCopy(tensor_slice, copy.layers, copy.rows, offsets)

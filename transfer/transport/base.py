@@ -1,4 +1,4 @@
-"""What a transport does: read bytes from a peer's staging into our own."""
+"""The interface of a transport, which reads bytes from a peer's staging into this rank's."""
 
 from __future__ import annotations
 
@@ -16,83 +16,98 @@ if TYPE_CHECKING:
 
 
 class StagingEndpoint(Struct, frozen=True):
-    """How to read one rank's staging."""
+    """What a peer needs in order to read one rank's staging."""
 
-    name: str  # the transport's, a dash, and something new with every start of the process
-    metadata: bytes
+    name: str  # the transport's name, a dash, and an id that is new with every start of the process
+    metadata: bytes  # opaque to all but the transport
     address: int
     size: int
     gpu: int | None  # None for host memory
-    machine: str = ""  # the same for all ranks under one kernel
+    machine: str = ""  # the same for all ranks under one Linux kernel
     ports: tuple[int, ...] = ()  # on which the transport listens for TCP
 
 
 class ReadRange(NamedTuple):
-    remote_offset: int  # offset in the peer's staging
+    """One contiguous read, from an offset in the peer's staging to an offset in this rank's."""
+
+    remote_offset: int
     local_offset: int
     size: int
 
 
 class Transport(Protocol):
+    """Reads from peers into one rank's staging, and lets peers read that staging."""
+
     name: str
     endpoint: StagingEndpoint
 
     @property
     def fabric(self) -> str:
-        """What it really runs on: "rdma", "tcp" or "shared memory". A read can change it."""
+        """What really carries the bytes: "rdma", "tcp" or "shared memory". A read can change it."""
         ...
 
     def read(self, peer: StagingEndpoint, reads: Sequence[ReadRange]) -> Future[None]:
-        """The future ends, with or without a SpanError, only when no more bytes can land.
+        """Start a read. The future ends, perhaps with a SpanError, only when no byte can land.
 
-        It cannot be cancelled, and it never ends if the peer is frozen: bring your own deadline.
-        Success does not show that the source still held the span, only a lease does.
+        A read cannot be cancelled, and may never end if the peer is frozen, so the caller needs a
+        deadline of its own. Success does not show that the peer still held the span. Only a lease
+        shows that.
         """
         ...
 
     def close(self) -> None:
-        """Let go of the memory. Reads that are still under way then end with a SpanError."""
+        """Stop using the staging memory. Reads that are still under way end with a SpanError."""
         ...
+
+
+TransportFactory = Callable[["Tensor"], Transport]  # takes the staging memory
 
 
 @dataclass(eq=False)
 class ReadJob:
-    """One call of `read`, on its way through a transport's thread."""
+    """One call of `Transport.read`, as the transport's thread tracks it."""
 
     peer: StagingEndpoint
     reads: Sequence[ReadRange]
     future: Future[None] = field(default_factory=Future)
-    succeeded: Callable[[], None] = lambda: None
-    handle: Any = None  # whatever the transport has posted for it
+    on_success: Callable[[], None] = lambda: None
+    handle: Any = None  # whatever the transport has posted for this read
     retried: bool = False
 
     def __post_init__(self) -> None:
-        self.future.set_running_or_notify_cancel()
+        self.future.set_running_or_notify_cancel()  # so that it cannot be cancelled
 
     def begin(
-        self, own: StagingEndpoint, watch: Callable[[StagingEndpoint, int], Callable[[], None]]
+        self, local: StagingEndpoint, watch: Callable[[StagingEndpoint, int], Callable[[], None]]
     ) -> None:
-        """Check the read, and have its fabric watched. Nothing may be posted before this."""
-        if own.name.partition("-")[0] != self.peer.name.partition("-")[0]:
+        """Validate the read, and pass it to `FabricMonitor.watch`. Call this before posting it."""
+        if local.name.partition("-")[0] != self.peer.name.partition("-")[0]:
             raise ValueError(f"{self.peer.name} uses another transfer.backend")
-        check_ranges([(read.local_offset, read.size) for read in self.reads], own.size)
-        check_ranges([(read.remote_offset, read.size) for read in self.reads], self.peer.size)
+        check_ranges(self.local_ranges(), local.size)
+        check_ranges(self.remote_ranges(), self.peer.size)
         self.reads = [read for read in self.reads if read.size]
-        self.succeeded = watch(self.peer, sum(read.size for read in self.reads))
+        self.on_success = watch(self.peer, sum(read.size for read in self.reads))
+
+    def local_ranges(self) -> list[tuple[int, int]]:
+        """Return each (offset, size) in this rank's staging."""
+        return [(read.local_offset, read.size) for read in self.reads]
+
+    def remote_ranges(self) -> list[tuple[int, int]]:
+        """Return each (offset, size) in the peer's staging."""
+        return [(read.remote_offset, read.size) for read in self.reads]
 
     def end(self, error: object = None) -> None:
+        """End the future. Call this only when no more bytes can land."""
         self.handle = None
         if error:
             self.future.set_exception(SpanError(f"the read failed: {error}"))
         else:
-            self.succeeded()
+            self.on_success()
             self.future.set_result(None)
 
 
 def check_ranges(ranges: Sequence[tuple[int, int]], staging_size: int) -> None:
+    """Raise ValueError unless every (offset, size) lies inside staging."""
     for offset, size in ranges:
         if not 0 <= offset <= offset + size <= staging_size:
             raise ValueError(f"bytes [{offset}, {offset + size}) lie outside staging")
-
-
-TransportFactory = Callable[["Tensor"], Transport]

@@ -1,4 +1,4 @@
-"""Which network devices a rank should use, from the PCI tree that Linux shows in sysfs."""
+"""Chooses the network devices of a rank, from the PCI tree that Linux shows in sysfs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import psutil
 from ...core.errors import ConfigError
 
 SYSFS = Path("/sys")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,13 @@ class RdmaPort:
 
 
 def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
+    """Return every port of every RDMA device, whether or not it is active."""
     return [
         RdmaPort(
             name=f"{port.parents[1].name}:{port.name}",
-            active=_read(port / "state").endswith(" ACTIVE"),
-            link_layer=_read(port / "link_layer"),
-            gigabits=float(_read(port / "rate").partition(" ")[0] or 0),
+            active=_read_attribute(port / "state").endswith(" ACTIVE"),
+            link_layer=_read_attribute(port / "link_layer"),
+            gigabits=float(_read_attribute(port / "rate").partition(" ")[0] or 0),
             device=(port.parents[1] / "device").resolve(),
         )
         for port in sorted(sysfs.glob("class/infiniband/*/ports/*"))
@@ -41,31 +43,33 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
 
 
 def gpu_addresses(sysfs: Path = SYSFS) -> list[str]:
-    """The PCI address of every NVIDIA GPU, whether or not this process may use it."""
+    """Return the PCI address of every NVIDIA GPU, whether or not this process may use it."""
     return [
         device.name
         for device in sorted(sysfs.glob("bus/pci/devices/*"))
-        if _read(device / "vendor") == _NVIDIA
-        and _read(device / "class").startswith(_DISPLAY_CLASS)
+        if _read_attribute(device / "vendor") == _NVIDIA_VENDOR
+        and _read_attribute(device / "class").startswith(_DISPLAY_CLASS)
     ]
 
 
 def nearest_ports(gpu: str | None, sysfs: Path = SYSFS) -> list[RdmaPort]:
-    """The active ports for the GPU at this PCI address. Without a GPU, or its place, all of them.
+    """Return the active ports for the GPU at this PCI address, or all of them if there is none.
 
-    GPUs that have the same nearest ports deal them out. So two GPUs and two NICs behind one
-    switch get one each, and a lone GPU gets all (a DGX Spark shows one NIC as several).
+    GPUs that have the same nearest ports divide them among themselves. So two GPUs and two NICs
+    behind one switch get one each, and a lone GPU gets all (a DGX Spark shows one NIC as several).
     """
-    ports, gpus = [port for port in rdma_ports(sysfs) if port.active], gpu_addresses(sysfs)
+    ports = [port for port in rdma_ports(sysfs) if port.active]
+    gpus = gpu_addresses(sysfs)
     if not ports or gpu not in gpus:
         return ports
-    nearest = {other: _nearest(sysfs / "bus/pci/devices" / other, ports) for other in gpus}
+    nearest = {other: _closest_ports(sysfs / "bus/pci/devices" / other, ports) for other in gpus}
     sharers = [other for other in gpus if nearest[other] == nearest[gpu]]
-    return nearest[gpu][sharers.index(gpu) % len(nearest[gpu]) :: len(sharers)]
+    first = sharers.index(gpu) % len(nearest[gpu])
+    return nearest[gpu][first :: len(sharers)]
 
 
 def interface_of(host: str) -> str:
-    """The network interface that has this IP address."""
+    """Return the network interface that has this IP address."""
     try:
         wanted = ipaddress.ip_address(host)
     except ValueError:
@@ -80,20 +84,22 @@ def interface_of(host: str) -> str:
     raise ConfigError(f"no network interface of this node has the address {host}")
 
 
-def _nearest(gpu: Path, ports: list[RdmaPort]) -> list[RdmaPort]:
-    """Behind the same switch, else the same host bridge, else on the same socket; then fastest."""
+def _closest_ports(gpu: Path, ports: list[RdmaPort]) -> list[RdmaPort]:
+    """Return the fastest ports behind the GPU's switch, or else its host bridge, or its socket."""
     gpu = gpu.resolve()
 
     def closeness(port: RdmaPort) -> tuple[int, bool, float]:
-        shared = Path(os.path.commonpath([gpu, port.device])).parts
-        same_socket = _read(gpu / "numa_node") == _read(port.device / "numa_node")
-        return len(shared), same_socket, port.gigabits
+        common_path = Path(os.path.commonpath([gpu, port.device])).parts
+        same_socket = _read_attribute(gpu / "numa_node") == _read_attribute(
+            port.device / "numa_node"
+        )
+        return len(common_path), same_socket, port.gigabits
 
     best = max(map(closeness, ports))
     return [port for port in ports if closeness(port) == best]
 
 
-def _read(file: Path) -> str:
+def _read_attribute(file: Path) -> str:
     try:
         return file.read_text().strip()
     except OSError:  # drivers leave some files out, and fail reads of others while a link is down

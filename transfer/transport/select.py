@@ -1,4 +1,4 @@
-"""Which transport a rank uses, and on which network devices."""
+"""Chooses a rank's transport and its network devices."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ TRANSPORTS = {"nixl": NixlTransport, "ucx": UcxTransport}
 def select_transport(
     settings: TransferSettings, device: torch.device, host: str
 ) -> TransportFactory:
-    """`host` is the address at which the other workers reach this rank's node."""
+    """Return the factory of a rank's transport. Other workers reach its node at `host`."""
     ports = tuple(port.name for port in nearest_ports(pci_address(device)))
     network = NetworkConfig(interface_of(host), ports, settings.require_rdma)
     return functools.partial(TRANSPORTS[settings.backend], network=network)
 
 
 def pci_address(device: torch.device) -> str | None:
+    """Return a GPU's PCI address as sysfs spells it, or None for any other device."""
     if device.type != "cuda":
         return None
     gpu = torch.cuda.get_device_properties(device)

@@ -1,13 +1,14 @@
-"""Reads by UCXX. It has only two-sided messages, so the holder's thread sends what it is asked for.
+"""The UCX transport, on UCXX. UCXX has only two-sided messages, so a read is a request and reply.
 
-    reader                                  holder
+    reader                                      sender
     posts a receive for each range
-    Ask, under the holder's own tag ------> checks the ranges
-                                    <------ yes or no, under the Ask's tag
-                                    <------ range i, under that tag plus 1 + i
+    request, under the sender's own tag ------> checks the ranges
+                                        <------ yes or no, under the request's reply tag
+                                        <------ range i, under that tag plus 1 + i
 
 Workers connect by address, never through UCXX's listener, which would bind every interface. The
-holder's tag is random and travels only in its Endpoint, so a stranger's Ask matches nothing.
+sender's tag is random and travels only in its StagingEndpoint, so a stranger's request matches
+nothing.
 """
 
 from __future__ import annotations
@@ -47,54 +48,60 @@ _ADVICE = (
     "UCXX's wheel has no InfiniBand module: install UCX on the system and set "
     "RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true, or use transfer.backend: nixl."
 )
-_ASK_BYTES = 1 << 20
-_TAG_BITS = 63  # of 64, which leaves room to count up
-_YES, _NO = b"y", b"n"
-_WAKE_MILLISECONDS = 500  # the longest sleep; events end it sooner
-# This UCX has no time limit for TCP. So a link is dropped under a read that everyone has given up.
+_MAX_REQUEST_BYTES = 1 << 20
+_LENGTH_BYTES = 4  # a request begins with its length
+_TAG_BITS = 63  # of 64, which leaves room to count up from a tag
+_YES = b"y"
+_NO = b"n"
+_MAX_SLEEP_MILLISECONDS = 500  # events end a sleep sooner
+# UCXX's UCX has no time limit for TCP. So a connection is dropped when a read has stalled for this
+# long, by which time its request has given up on it.
 _STALL_SECONDS = 30.0
 
 
 class _Contact(Struct, frozen=True):
-    """An Endpoint's metadata."""
+    """A UCX worker's address, and a tag on which it receives. This is an endpoint's metadata."""
 
     address: bytes
     tag: int
 
 
-class _Ask(Struct, frozen=True):
+class _ReadRequest(Struct, frozen=True):
     reader: str
-    epoch: int  # of the reader's link
+    epoch: int  # of the reader's connection: see `_UcxWorker.epochs`
     reply_to: _Contact
     ranges: list[tuple[int, int]]
 
 
-class _Posted(NamedTuple):
-    verdict: bytearray
+class _PostedRead(NamedTuple):
+    """The handle of a ReadJob whose request has been sent."""
+
+    verdict: bytearray  # receives _YES or _NO
     receives: list[Any]  # the verdict's, then each range's
-    link: Any
+    connection: Any
     began: float
 
 
 class UcxTransport:
-    """After start-up, one thread makes every call to UCXX."""
+    """A Transport on UCXX. After start-up, one thread makes every call to UCXX."""
 
     name = "ucx"
 
     def __init__(self, memory: Tensor, network: NetworkConfig | None = None) -> None:
-        # UCX does not copy a message of host memory between processes that must outlive each other.
-        self._fabric = fabric = FabricMonitor(network or NetworkConfig(), can_share=memory.is_cuda)
-        with fabric.starting(_ADVICE, **_SETTINGS):
-            self._post = _Post(memory)
-        self._contact = _Contact(self._post.address, secrets.randbits(_TAG_BITS))
+        # For two-sided messages in host memory, UCX uses no shared memory between processes that
+        # must survive each other's death.
+        self._monitor = FabricMonitor(network or NetworkConfig(), can_share=memory.is_cuda)
+        with self._monitor.starting(_ADVICE, **_SETTINGS):
+            self._worker = _UcxWorker(memory)
+        self._contact = _Contact(self._worker.address, secrets.randbits(_TAG_BITS))
         self.endpoint = StagingEndpoint(
-            f"{self.name}-{uuid.uuid4().hex}",
-            msgspec.msgpack.encode(self._contact),
-            memory.data_ptr(),
-            len(memory),
-            memory.device.index if memory.is_cuda else None,
-            fabric.machine,
-            fabric.ports,
+            name=f"{self.name}-{uuid.uuid4().hex}",
+            metadata=msgspec.msgpack.encode(self._contact),
+            address=memory.data_ptr(),
+            size=len(memory),
+            gpu=memory.device.index if memory.is_cuda else None,
+            machine=self._monitor.machine,
+            ports=self._monitor.ports,
         )
         self._jobs: queue.SimpleQueue[ReadJob | None] = queue.SimpleQueue()
         self._active: list[ReadJob] = []
@@ -103,13 +110,13 @@ class UcxTransport:
 
     @property
     def fabric(self) -> str:
-        return self._fabric.name
+        return self._monitor.name
 
     def read(self, peer: StagingEndpoint, reads: Sequence[ReadRange]) -> Future[None]:
         job = ReadJob(peer, reads)
         if self._thread.is_alive():
             self._jobs.put(job)
-            self._post.wake()
+            self._worker.wake()
         else:
             job.end("the transport is closed")
         return job.future
@@ -117,98 +124,119 @@ class UcxTransport:
     def close(self) -> None:
         if self._thread.is_alive():
             self._jobs.put(None)
-            self._post.wake()
+            self._worker.wake()
             self._thread.join()
 
     def _serve(self) -> None:
-        post, inbox = self._post, bytearray(_ASK_BYTES)
-        post.enter_device()
-        asked = post.expect(inbox, self._contact.tag)
+        """Drive this rank's reads and answer those of its peers, until the transport is closed."""
+        worker = self._worker
+        worker.enter_device()
+        inbox = bytearray(_MAX_REQUEST_BYTES)
+        incoming = worker.receive_from_any(inbox, self._contact.tag)
         while True:
             while not self._jobs.empty():
-                if (job := self._jobs.get()) is None:
-                    del asked
-                    return self._shut()
-                self._ask(job)
-            for name in post.progress():
-                self._fabric.forget(name)
-            self._active = [job for job in self._active if not self._ended(job)]
-            if asked.completed:
-                self._answer(asked, inbox)
-                asked = post.expect(inbox, self._contact.tag)
+                job = self._jobs.get()
+                if job is None:
+                    del incoming  # which cancels it
+                    self._shut_down()
+                    return
+                self._send_request(job)
+            for peer in worker.progress():
+                self._monitor.forget(peer)
+            self._active = [job for job in self._active if not self._poll(job)]
+            if incoming.completed:
+                self._answer_request(incoming, inbox)
+                incoming = worker.receive_from_any(inbox, self._contact.tag)
             else:
-                post.sleep()
+                worker.sleep()
 
-    def _ask(self, job: ReadJob) -> None:
-        post, tag = self._post, secrets.randbits(_TAG_BITS)
-        verdict, receives = bytearray(1), []
+    def _send_request(self, job: ReadJob) -> None:
+        worker = self._worker
+        tag = secrets.randbits(_TAG_BITS)
+        verdict = bytearray(1)
+        receives = []
         try:
-            job.begin(self.endpoint, self._fabric.watch)
-            ranges = [(read.remote_offset, read.size) for read in job.reads]
-            epoch = post.epochs[job.peer.name]
-            ask = _Ask(self.endpoint.name, epoch, _Contact(post.address, tag), ranges)
-            if len(message := msgspec.msgpack.encode(ask)) > _ASK_BYTES - 4:
-                raise ValueError(f"{len(ranges):,} ranges are too many for one read")
-            holder = msgspec.msgpack.decode(job.peer.metadata, type=_Contact)
-            link = post.link(job.peer.name, holder.address, epoch)
-            into = [verdict, *(post.view(read.local_offset, read.size) for read in job.reads)]
-            receives = [post.receive(link, part, tag + i) for i, part in enumerate(into)]
-            post.send(link, len(message).to_bytes(4) + message, holder.tag)
-        except Exception as error:  # nothing has been asked for, so nothing can land
+            job.begin(self.endpoint, self._monitor.watch)
+            request = _ReadRequest(
+                reader=self.endpoint.name,
+                epoch=worker.epochs[job.peer.name],
+                reply_to=_Contact(worker.address, tag),
+                ranges=job.remote_ranges(),
+            )
+            message = msgspec.msgpack.encode(request)
+            if _LENGTH_BYTES + len(message) > _MAX_REQUEST_BYTES:
+                raise ValueError(f"{len(request.ranges):,} ranges are too many for one read")
+            sender = msgspec.msgpack.decode(job.peer.metadata, type=_Contact)
+            connection = worker.connect(job.peer.name, sender.address, request.epoch)
+            targets = [verdict, *(worker.view(offset, size) for offset, size in job.local_ranges())]
+            receives = [
+                worker.receive(connection, target, tag + i) for i, target in enumerate(targets)
+            ]
+            worker.send(connection, len(message).to_bytes(_LENGTH_BYTES) + message, sender.tag)
+        except Exception as error:  # nothing has been requested, so nothing can land
             receives.clear()
             job.end(error)
             return
-        job.handle = _Posted(verdict, receives, link, time.monotonic())
+        job.handle = _PostedRead(verdict, receives, connection, time.monotonic())
         self._active.append(job)
 
-    def _ended(self, job: ReadJob) -> bool:
-        verdict, receives, link, began = job.handle
+    def _poll(self, job: ReadJob) -> bool:
+        """End a job if it has succeeded or failed, and return whether it has."""
+        verdict, receives, connection, began = job.handle
         if receives[0].completed and verdict == _NO:
             job.end("the peer refused it: bytes lie outside staging")
             return True
         if not all(receive.completed for receive in reversed(receives)):
             if time.monotonic() - began > _STALL_SECONDS:
-                self._post.drop(job.peer.name, link)
+                self._worker.drop(job.peer.name, connection)
             return False
         try:
             for receive in receives:
                 receive.check_error()
         except Exception as error:
-            self._post.drop(job.peer.name, link)
+            self._worker.drop(job.peer.name, connection)
             job.end(f"the connection broke ({error})")
         else:
             job.end()
         return True
 
-    def _answer(self, asked: Any, inbox: bytearray) -> None:
-        post = self._post
+    def _answer_request(self, incoming: Any, inbox: bytearray) -> None:
+        worker = self._worker
         try:
-            asked.check_error()
-            ask = msgspec.msgpack.decode(inbox[4 : 4 + int.from_bytes(inbox[:4])], type=_Ask)
-            link, tag = post.link(ask.reader, ask.reply_to.address, ask.epoch), ask.reply_to.tag
+            incoming.check_error()
+            length = int.from_bytes(inbox[:_LENGTH_BYTES])
+            message = inbox[_LENGTH_BYTES : _LENGTH_BYTES + length]
+            request = msgspec.msgpack.decode(message, type=_ReadRequest)
+            connection = worker.connect(request.reader, request.reply_to.address, request.epoch)
+            tag = request.reply_to.tag
             try:
-                check_ranges(ask.ranges, self.endpoint.size)
+                check_ranges(request.ranges, self.endpoint.size)
             except ValueError:
-                post.send(link, _NO, tag)
+                worker.send(connection, _NO, tag)
                 return
-            for i, part in enumerate([_YES, *(post.view(*range_) for range_ in ask.ranges)]):
-                post.send(link, part, tag + i)
+            replies = [_YES, *(worker.view(offset, size) for offset, size in request.ranges)]
+            for i, reply in enumerate(replies):
+                worker.send(connection, reply, tag + i)
         except Exception as error:  # most likely the reader has died
             log.warning("A peer's read was not answered: %s", error)
 
-    def _shut(self) -> None:
+    def _shut_down(self) -> None:
         for job in self._active:
-            job.handle = None
-        self._post.close()
+            job.handle = None  # which cancels its receives
+        self._worker.close()
         while not self._jobs.empty():
-            if job := self._jobs.get():
+            job = self._jobs.get()
+            if job:
                 self._active.append(job)
         for job in self._active:
             job.end("the transport is closed")
 
 
-class _Post:
-    """A UCXX worker and its links. A request that it returns is cancelled once it is let go."""
+class _UcxWorker:
+    """A UCXX worker and its connections.
+
+    UCXX cancels a request that this class returns as soon as the last reference to it is dropped.
+    """
 
     def __init__(self, memory: Tensor) -> None:
         try:
@@ -217,26 +245,27 @@ class _Post:
             raise ConfigError(
                 f"transfer.backend: ucx needs UCXX, which the `ucx` extra installs ({error})"
             ) from None
-        # The layer below UCXX's asyncio interface, which has one worker per process and polls.
+        # Use the layer below UCXX's asyncio interface, which polls and has one worker per process.
         self._ucxx: Any = libucxx
         self._array: Any = arr.Array
         self._memory: Any = memory if memory.is_cuda else memory.numpy()
-        features = self._ucxx.Feature.TAG, self._ucxx.Feature.WAKEUP
+        features = (self._ucxx.Feature.TAG, self._ucxx.Feature.WAKEUP)
         self._worker: Any = self._ucxx.UCXWorker(self._ucxx.UCXContext({}, features))
         self._worker.init_blocking_progress_mode()
         self.address = bytes(self._worker.address)
-        self._links: dict[str, Any] = {}
-        # A peer is not told that its link was dropped, and whatever it sends there is lost. So
-        # each side counts its drops, and the one that is behind starts afresh too.
+        self._connections: dict[str, Any] = {}  # UCXX endpoints, by peer
+        # A peer is not told when its connection is dropped, and whatever it sends there is lost.
+        # So each side counts its drops by peer, and the side that is behind reconnects too.
         self.epochs: Counter[str] = Counter()
-        self._sending: list[tuple[Any, Any]] = []  # each request, and the bytes that it needs
-        self._alarm = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", 0)  # noqa: SIM115
-        self._events = select.poll()
-        self._events.register(self._alarm, select.POLLIN)
-        self._events.register(self._worker.epoll_file_descriptor, select.POLLIN)
+        self._sends: list[tuple[Any, Any]] = []  # each request, and the bytes to keep alive for it
+        wake_descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wake_file = open(wake_descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self._poller = select.poll()
+        self._poller.register(self._wake_file, select.POLLIN)
+        self._poller.register(self._worker.epoll_file_descriptor, select.POLLIN)
 
     def enter_device(self) -> None:
-        """UCX copies device memory in the calling thread's CUDA context."""
+        """Select the memory's GPU, since UCX copies in the calling thread's CUDA context."""
         if getattr(self._memory, "is_cuda", False):
             import torch
 
@@ -245,54 +274,59 @@ class _Post:
     def view(self, offset: int, size: int) -> Any:
         return self._memory[offset : offset + size]
 
-    def link(self, peer: str, address: bytes, epoch: int) -> Any:
+    def connect(self, peer: str, address: bytes, epoch: int) -> Any:
+        """Return the connection to a peer, after replacing it if it is broken or out of date."""
         if epoch > self.epochs[peer]:
-            self.drop(peer, self._links.get(peer))
+            self.drop(peer, self._connections.get(peer))
             self.epochs[peer] = epoch
-        if peer not in self._links or not self._links[peer].alive:
-            worker = self._ucxx.UCXAddress.create_from_buffer(address)
-            self._links[peer] = self._worker.create_endpoint_from_worker_address(worker, True)
-        return self._links[peer]
+        if peer not in self._connections or not self._connections[peer].alive:
+            remote = self._ucxx.UCXAddress.create_from_buffer(address)
+            handle_errors = True
+            self._connections[peer] = self._worker.create_endpoint_from_worker_address(
+                remote, handle_errors
+            )
+        return self._connections[peer]
 
-    def drop(self, peer: str, link: Any) -> None:
-        """Close the link, unless it has broken or been replaced. Its requests then end."""
-        if link is not None and link is self._links.get(peer):
+    def drop(self, peer: str, connection: Any) -> None:
+        """Close a connection, unless it has broken or been replaced. Its requests then end."""
+        if connection is not None and connection is self._connections.get(peer):
             self.epochs[peer] += 1
-            self._links.pop(peer).close_blocking()
+            self._connections.pop(peer).close_blocking()
 
-    def send(self, link: Any, data: Any, tag: int) -> None:
-        self._sending.append((link.tag_send(self._array(data), self._ucxx.UCXXTag(tag)), data))
+    def send(self, connection: Any, data: Any, tag: int) -> None:
+        request = connection.tag_send(self._array(data), self._ucxx.UCXXTag(tag))
+        self._sends.append((request, data))
 
-    def receive(self, link: Any, into: Any, tag: int) -> Any:
-        """Ends with an error if the link breaks."""
-        return link.tag_recv(self._array(into), self._ucxx.UCXXTag(tag))
+    def receive(self, connection: Any, target: Any, tag: int) -> Any:
+        """Post a receive, which ends with an error if the connection breaks."""
+        return connection.tag_recv(self._array(target), self._ucxx.UCXXTag(tag))
 
-    def expect(self, into: bytearray, tag: int) -> Any:
-        """Receive from anyone."""
-        return self.receive(self._worker, into, tag)
+    def receive_from_any(self, target: bytearray, tag: int) -> Any:
+        return self.receive(self._worker, target, tag)
 
     def progress(self) -> list[str]:
-        """Do all that can be done now. Returns the peers whose links have broken."""
+        """Do all the work that is ready. Return the peers whose connections have broken."""
         self._worker.progress()
-        self._sending = [sent for sent in self._sending if not sent[0].completed]
-        broken = [peer for peer, link in self._links.items() if not link.alive]
+        self._sends = [(request, data) for request, data in self._sends if not request.completed]
+        broken = [peer for peer, connection in self._connections.items() if not connection.alive]
         for peer in broken:
-            del self._links[peer]
+            del self._connections[peer]
         return broken
 
     def sleep(self) -> None:
+        """Block until UCX has work, or until `wake` is called."""
         if self._worker.arm():
-            self._events.poll(_WAKE_MILLISECONDS)
-            self._alarm.read(8)
+            self._poller.poll(_MAX_SLEEP_MILLISECONDS)
+            self._wake_file.read(8)
 
     def wake(self) -> None:
-        """The one call that any thread may make."""
+        """End a `sleep`. This is the only method that other threads may call."""
         with contextlib.suppress(ValueError):  # closed meanwhile
-            os.eventfd_write(self._alarm.fileno(), 1)
+            os.eventfd_write(self._wake_file.fileno(), 1)
 
     def close(self) -> None:
-        for peer, link in list(self._links.items()):
-            self.drop(peer, link)
-        self._sending.clear()
+        for peer, connection in list(self._connections.items()):
+            self.drop(peer, connection)
+        self._sends.clear()
         self._worker = None
-        self._alarm.close()
+        self._wake_file.close()
