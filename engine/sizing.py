@@ -13,7 +13,6 @@ from ..cache.spec import INDEX, INDEX_TAIL
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..models.loading.survey import ModelSurvey, survey_model
-from .config import MAX_RUNNING
 
 _LINK = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?(b|B|(?i:bit|byte)s?)(/s|ps)")
 
@@ -83,7 +82,7 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
     """Calculate the sizes for the decode worker that `settings` describes."""
     model = survey_model(settings.model, settings.dtype)
     role = settings.decode
-    step_tokens = settings.max_batch_tokens
+    step_tokens = settings.max_batch_tokens_of("decode")
     parallel = model.parallel_config(role.tp, role.pp, role.dcp)
     groups = build_groups(model.caches, role.block_size, parallel, role.kv_dtype)
     sizings = [_size_group(group, prompt_tokens) for group in groups]
@@ -122,7 +121,7 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
         max_model_len=max_sequence_length(
             groups, role.cache_size, step_tokens, model.max_positions
         ),
-        notes=_build_notes(model, prompt_tokens, num_fitting),
+        notes=_build_notes(model, prompt_tokens, num_fitting, settings.max_running_of("decode")),
     )
 
 
@@ -167,7 +166,9 @@ def _size_group(group: KVCacheGroup, prompt_tokens: int) -> GroupSizing:
     )
 
 
-def _build_notes(model: ModelSurvey, prompt_tokens: int, num_fitting: int) -> list[str]:
+def _build_notes(
+    model: ModelSurvey, prompt_tokens: int, num_fitting: int, max_running: int
+) -> list[str]:
     notes = []
     if model.config_dtype not in (None, model.dtype):
         notes.append(
@@ -176,6 +177,6 @@ def _build_notes(model: ModelSurvey, prompt_tokens: int, num_fitting: int) -> li
         )
     if prompt_tokens >= model.max_positions:
         notes.append(f"The model allows only {model.max_positions:,} tokens, answer included.")
-    if num_fitting > MAX_RUNNING:
-        notes.append(f"A worker runs at most {MAX_RUNNING} requests at once.")
+    if num_fitting > max_running:
+        notes.append(f"A worker runs at most {max_running} requests at once.")
     return notes
