@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ...core import safetensors_io
 from ...core.errors import ConfigError
 from .quant_config import MODELOPT_FILE
 
@@ -73,7 +74,7 @@ class CheckpointHeader(NamedTuple):
 
     tensors: dict[str, CheckpointTensor]
     metadata: dict[str, str]
-    digest: str  # the SHA-256 of the header's JSON
+    digest: str  # see `digest_header`
 
 
 Checkpoint = Mapping[str, CheckpointTensor]
@@ -135,31 +136,27 @@ def read_checkpoint(folder: Path, pattern: re.Pattern[str] = _TEXT_TENSOR) -> Ch
 
 
 def read_header(file: Path) -> CheckpointHeader:
-    """Read a weight file's header, and check that every tensor lies within the file."""
+    """Read a weight file's header, and check each tensor's size and position in the file."""
+    tensors = {}
     try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if 8 + length > size:
-                raise ValueError("it ends before its header does")
-            text = stream.read(length)
-        header = json.loads(text)
-        metadata = dict(header.pop("__metadata__", None) or {})
-        tensors = {}
-        for name, tensor in header.items():
-            start, stop = (8 + length + offset for offset in tensor["data_offsets"])
-            if not 8 + length <= start <= stop <= size:
-                raise ValueError(f"it has {size} bytes, but {name} ends at byte {stop}")
-            dtype = tensor["dtype"]
-            shape = tuple(tensor["shape"])
-            if dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]:
-                raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
-            tensors[name] = CheckpointTensor(dtype, shape, file, start, stop - start)
+        header = safetensors_io.read_header(file)
+        for name, (info, start) in header.locate_tensors().items():
+            item_bytes = ITEM_BYTES.get(info.dtype)
+            if item_bytes and info.num_bytes != math.prod(info.shape) * item_bytes:
+                raise ValueError(f"{name} has {info.num_bytes} bytes, which does not fit its shape")
+            tensors[name] = CheckpointTensor(
+                info.dtype, info.shape, file=file, start=start, num_bytes=info.num_bytes
+            )
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError) as error:
         raise ConfigError(f"{file}: truncated, or not a safetensors file: {error}") from None
-    return CheckpointHeader(tensors, metadata, hashlib.sha256(text).hexdigest())
+    return CheckpointHeader(tensors, header.metadata, digest_header(header.encoded))
+
+
+def digest_header(encoded: bytes) -> str:
+    """Return the SHA-256 of a safetensors header's JSON, without the length before it."""
+    return hashlib.sha256(encoded[safetensors_io.LENGTH_BYTES :]).hexdigest()
 
 
 def compute_fingerprint(raw_config: Mapping[str, Any], checkpoint: Checkpoint) -> str:

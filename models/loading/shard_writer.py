@@ -7,7 +7,6 @@ new set has new file names, and no file that it lists is ever pruned.
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import itertools
 import json
 import math
@@ -23,9 +22,17 @@ import numpy as np
 from ...core.errors import ConfigError
 from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
 from ...core.parallel import ParallelConfig
+from ...core.safetensors_io import TensorInfo, encode_header, sync_folder, write_atomically
 from ..spec.parallel import check_parallel_config, rank_spec
 from ..spec.weight_map import WeightSlice, iter_weight_slices
-from .checkpoint import ITEM_BYTES, Checkpoint, CheckpointTensor, read_checkpoint, read_raw_config
+from .checkpoint import (
+    ITEM_BYTES,
+    Checkpoint,
+    CheckpointTensor,
+    digest_header,
+    read_checkpoint,
+    read_raw_config,
+)
 from .quant_layout import bounding_range
 from .shards import (
     FORMAT,
@@ -68,7 +75,7 @@ def write_shards(
             try:
                 _prune(folder)
                 for file in _find_files(source.folder, SMALL_FILES):
-                    _write_atomically(
+                    write_atomically(
                         folder / file.name, folder / _SCRATCH_FILE, [file.read_bytes()]
                     )
                 for parallel in distinct.values():
@@ -90,7 +97,7 @@ def write_shards(
 def _lock_folder(folder: Path) -> Iterator[None]:
     """Create the folder if need be, and keep other writers on this host out of it."""
     folder.mkdir(parents=True, exist_ok=True)
-    _sync_folder(folder.resolve().parent)
+    sync_folder(folder.resolve().parent)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -184,24 +191,19 @@ def _merge_ranges(ranges: Iterable[range]) -> tuple[range, ...]:
 def _write_shard(
     file: Path, held: dict[str, HeldRanges], checkpoint: Checkpoint, metadata: dict[str, str]
 ) -> str:
-    """Write one shard, and return the SHA-256 of its header."""
+    """Write one shard, and return the digest of its header."""
     # The format allows no padding between tensors, so wide dtypes go first to stay aligned.
     names = sorted(held, key=lambda name: -ITEM_BYTES[checkpoint[name].dtype])
-    header: dict[str, object] = {"__metadata__": metadata}
-    start = 0
+    tensors = {}
     for name in names:
         dtype = checkpoint[name].dtype
-        shape = [sum(map(len, ranges)) for ranges in held[name]]
-        stop = start + math.prod(shape) * ITEM_BYTES[dtype]
-        tensor = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
-        header[format_key(name, held[name])] = tensor
-        start = stop
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+        shape = tuple(sum(map(len, ranges)) for ranges in held[name])
+        num_bytes = math.prod(shape) * ITEM_BYTES[dtype]
+        tensors[format_key(name, held[name])] = TensorInfo(dtype, shape, num_bytes)
+    header = encode_header(metadata, tensors)
     data = (chunk for name in names for chunk in _read_chunks(checkpoint[name], held[name]))
-    chunks = itertools.chain([len(text).to_bytes(8, "little"), text], data)
-    _write_atomically(file, file.with_name(file.name + TEMPORARY), chunks)
-    return hashlib.sha256(text).hexdigest()
+    write_atomically(file, file.with_name(file.name + TEMPORARY), itertools.chain([header], data))
+    return digest_header(header)
 
 
 def _read_chunks(tensor: CheckpointTensor, held: HeldRanges) -> Iterator[bytes]:
@@ -224,7 +226,7 @@ def _read_chunks(tensor: CheckpointTensor, held: HeldRanges) -> Iterator[bytes]:
 def _write_manifest(folder: Path, manifest: ShardManifest) -> None:
     # Some configs hold Infinity, which the standard library's encoder keeps and msgspec's does not.
     text = json.dumps(msgspec.to_builtins(manifest))
-    _write_atomically(folder / MANIFEST_FILE, folder / _SCRATCH_FILE, [text.encode()])
+    write_atomically(folder / MANIFEST_FILE, folder / _SCRATCH_FILE, [text.encode()])
 
 
 def _prune(folder: Path) -> None:
@@ -232,30 +234,13 @@ def _prune(folder: Path) -> None:
 
     The manifest is read from disk, which is right even if an update of it was interrupted.
     """
-    _sync_folder(folder)
+    sync_folder(folder)
     listed = {name for shards in read_manifest(folder).sets for name in shards.file_names()}
     for file in list(folder.iterdir()):
         name = parse_file_name(file.name)
         is_stale_shard = name is not None and name.kind == "weights" and name not in listed
         if is_stale_shard or file.name == _SCRATCH_FILE:
             file.unlink()
-
-
-def _write_atomically(file: Path, temporary: Path, chunks: Iterable[bytes]) -> None:
-    with temporary.open("wb") as stream:
-        stream.writelines(chunks)
-        stream.flush()
-        os.fsync(stream.fileno())
-    temporary.replace(file)
-    _sync_folder(file.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _find_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
