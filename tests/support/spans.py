@@ -1,4 +1,4 @@
-"""Both ends of a transfer with no model: random geometries, known contents, real kernels."""
+"""Both ends of a transfer with no model: random cache specs, known contents, real kernels."""
 
 import asyncio
 import functools
@@ -22,7 +22,7 @@ from kvspan.transfer.staging.allocator import StagingAllocator
 from kvspan.transfer.staging.commands import CopyIn, Gather
 from kvspan.transfer.staging.executor import Staging
 
-STAGING = 1 << 19
+STAGING_BYTES = 1 << 19
 ops_for = functools.cache(select_ops)
 
 
@@ -47,8 +47,11 @@ def pooled(width, dtype="float32"):
 
 @st.composite
 def models(draw, dtypes=("float32", "bfloat16")):
-    heads, widths = st.sampled_from([1, 2, 4, 8]), st.sampled_from([8, 16, 24])
-    dtype, extent = draw(st.sampled_from(dtypes)), draw(st.integers(1, 70))
+    """A strategy for the cache specs of each layer of a model."""
+    heads = st.sampled_from([1, 2, 4, 8])
+    widths = st.sampled_from([8, 16, 24])
+    dtype = draw(st.sampled_from(dtypes))
+    extent = draw(st.integers(1, 70))
     kinds = [
         (attention(draw(heads), draw(widths), dtype),),
         (attention(draw(heads), draw(widths), dtype, "sliding", extent),),
@@ -62,79 +65,110 @@ def models(draw, dtypes=("float32", "bfloat16")):
 
 @st.composite
 def layouts(draw, caches):
+    """A strategy for the ParallelConfigs that suit a model."""
     tp = draw(st.sampled_from([1, 2, 4]))
-    heads = [g.tensors[0].num_heads for layer in caches for g in layer if g.splits_by_token]
+    specs = [spec for layer in caches for spec in layer]
+    heads = [spec.tensors[0].num_heads for spec in specs if spec.splits_by_token]
     dcps = [dcp for dcp in (1, 2, 4) if dcp <= max(1, tp // max(heads, default=tp))]
     pp = draw(st.integers(1, min(3, len(caches))))
     return ParallelConfig(len(caches), tp, pp, draw(st.sampled_from(dcps[::-1])))
 
 
-class End:
-    """A worker's cache, with one sequence that can resume at `length`, on scattered pages."""
+class FakeWorker:
+    """A worker's cache and staging, with one request that can resume at `length`.
+
+    The request's pages are scattered, and lie beside those of `other_blocks`.
+    """
 
     def __init__(
-        self, caches, length, layout=None, block=16, kv_dtype="auto", kernels="c", lacks=(0, 0)
+        self, caches, length, parallel=None, block=16, kv_dtype="auto", kernels="c", starts=(0, 0)
     ):
-        groups = build_groups(caches, block, layout, kv_dtype)
-        self.equip(groups, (len(groups) + 1) * (length // block + 6), kernels)
+        groups = build_groups(caches, block, parallel, kv_dtype)
+        self.build_ranks(groups, (len(groups) + 1) * (length // block + 6), kernels)
         self.length = length
-        self.neighbour, self.req_blocks = RequestBlocks(self.pool), RequestBlocks(self.pool)
+        self.other_blocks = RequestBlocks(self.pool)
+        self.req_blocks = RequestBlocks(self.pool)
         spare = RequestBlocks(self.pool)
-        assert spare.allocate(0, 2 * block) and self.neighbour.allocate(0, 1)
+        assert spare.allocate(0, 2 * block)
+        assert self.other_blocks.allocate(0, 1)
         spare.release()
         assert self.req_blocks.allocate(length, length + 1)
-        self.span = Span(groups, "model", f"{length} tokens", length, *lacks)
+        self.span = Span(groups, "model", f"{length} tokens", length, *starts)
 
-    def equip(self, groups, pages, kernels, host_size=0):
-        self.groups, self.layout, ops = groups, groups[0].parallel, ops_for("float32", kernels)
-        size, ranks = pages * max(g.page_bytes for g in groups), range(self.layout.world_size)
-        self.storages = [KVStorage(groups, size, 1, 1, ops, rank, host_size) for rank in ranks]
-        self.lane = DeviceQueue(ops.device, "test")
-        self.stagings = [Staging(STAGING, s, ops, self.lane, None) for s in self.storages]
+    def build_ranks(self, groups, num_pages, kernels, host_size=0):
+        ops = ops_for("float32", kernels)
+        size = num_pages * max(group.page_bytes for group in groups)
+        self.groups = groups
+        self.parallel = groups[0].parallel
+        self.storages = [
+            KVStorage(groups, size, 1, 1, ops, rank, host_size)
+            for rank in range(self.parallel.world_size)
+        ]
+        self.device_queue = DeviceQueue(ops.device, "test")
+        self.stagings = [
+            Staging(STAGING_BYTES, storage, ops, self.device_queue, transport_factory=None)
+            for storage in self.storages
+        ]
+        self.wipe_pages()
+        self.staging_allocator = StagingAllocator(STAGING_BYTES)
+        self.pool = PagePool(groups, size)
+
+    def execute_transfer(self, commands):
+        by_rank = zip(self.stagings, commands, strict=True)
+        return when_all([staging.execute(command) for staging, command in by_rank])
+
+    def wipe_pages(self):
         for storage in self.storages:
             storage.pool.fill_(0xFF)
-        self.staging_allocator, self.pool = StagingAllocator(STAGING), PagePool(groups, size)
 
-    def execute_transfer(self, orders):
-        return when_all([s.execute(order) for s, order in zip(self.stagings, orders, strict=True)])
-
-    def snapshot(self):
-        self.lane.submit(lambda: None).result()
+    def dump_pages(self):
+        """Return a copy of every byte of every rank's pages, once all queued work has run."""
+        self.device_queue.submit(lambda: None).result()
         return torch.cat([storage.pool for storage in self.storages])
 
-    def shares(self, lacks=(0, 0)):
-        """For each tensor on each rank: its key, its heads and lacking rows, and where those lie.
+    def shards(self, starts=(0, 0)):
+        """Yield, for each tensor on each rank: its key, its heads and rows, and where those lie.
 
-        Worked out from the documented rules, with none of the transfer's own arithmetic.
+        This follows the documented rules, and uses none of the transfer's own arithmetic.
         """
-        tp, dcp = self.layout.tp, self.layout.dcp
+        tp = self.parallel.tp
         for rank, storage in enumerate(self.storages):
             for g, group in enumerate(self.groups):
-                geometry, hands = group.spec, dcp if group.spec.splits_by_token else 1
-                own = [r for r in range(self.length + 1) if r // 16 % hands == rank % hands]
-                since = (
-                    lacks[0] if geometry.reach == "full" else 0 if group.is_recurrent else lacks[1]
-                )
-                needed = geometry.rows_needed(self.length)
-                needed = range(max(needed.start, since // geometry.stride), needed.stop)
-                local = [0 if group.is_recurrent else i for i, r in enumerate(own) if r in needed]
-                blocks = [range(i // group.page_rows, i // group.page_rows + 1) for i in local]
-                pages = torch.tensor([self.req_blocks.pages(g, b)[0] for b in blocks], dtype=int)
-                slots = torch.tensor([i % group.page_rows for i in local], dtype=int)
-                rows = torch.tensor([r for r in own if r in needed], dtype=int)
+                rows, pages, slots = self._locate_rows(rank, g, starts)
                 for layer in storage.layers[g]:
-                    for spec in geometry.tensors:
-                        first = rank % tp * spec.num_heads // tp
-                        heads = slice(first, first + max(1, spec.num_heads // tp))
-                        paged = storage.layer(layer)[spec.name]
+                    for tensor in group.spec.tensors:
+                        first_head = rank % tp * tensor.num_heads // tp
+                        heads = slice(first_head, first_head + max(1, tensor.num_heads // tp))
+                        paged = storage.layer(layer)[tensor.name]
                         planes = [p for p in (paged.data, paged.scales) if p is not None]
-                        yield (layer, spec.name), heads, rows, planes, pages, slots
+                        yield (layer, tensor.name), heads, rows, planes, pages, slots
 
-    def write(self, contents, lacks=(0, 0)):
-        """`contents(key, dtype)` gives a whole tensor's planes, each [row, head, width]."""
-        for key, heads, rows, planes, pages, slots in self.shares(lacks):
+    def write(self, contents, starts=(0, 0)):
+        """Fill the pages. `contents(key, dtype)` gives a tensor's planes, as [row, head, width]."""
+        for key, heads, rows, planes, pages, slots in self.shards(starts):
             for plane, whole in zip(planes, contents(key, planes[0].dtype), strict=True):
                 bits(plane)[pages, :, slots] = bits(whole)[rows, heads]
+
+    def _locate_rows(self, rank, g, starts):
+        """Return the rows that a span has for one rank and group, with their pages and slots."""
+        group = self.groups[g]
+        dcp = self.parallel.dcp if group.spec.splits_by_token else 1
+        held = [row for row in range(self.length + 1) if row // 16 % dcp == rank % dcp]
+        needed = span_rows(group.spec, self.length, starts)
+        rows = [row for row in held if row in needed]
+        local_rows = [0 if group.is_recurrent else i for i, row in enumerate(held) if row in needed]
+        blocks = [i // group.page_rows for i in local_rows]
+        pages = [self.req_blocks.pages(g, range(block, block + 1))[0] for block in blocks]
+        slots = [i % group.page_rows for i in local_rows]
+        return [torch.tensor(values, dtype=int) for values in (rows, pages, slots)]
+
+
+def span_rows(spec, length, starts):
+    """Return the rows of one layer in a span with these `start` and `window_start`."""
+    start, window_start = starts
+    first_token = {"full": start, "recurrent": 0}.get(spec.reach, window_start)
+    needed = spec.rows_needed(length)
+    return range(max(needed.start, first_token // spec.stride), needed.stop)
 
 
 def bits(tensor):
@@ -142,62 +176,69 @@ def bits(tensor):
 
 
 def random_values(caches, length):
+    """Return [row, head, width] values for every tensor, by (layer, name)."""
     generator = torch.Generator().manual_seed(length)
     return {
-        (layer, spec.name): torch.randn(length, spec.num_heads, spec.width, generator=generator)
-        for layer, geometries in enumerate(caches)
-        for geometry in geometries
-        for spec in geometry.tensors
+        (layer, t.name): torch.randn(length, t.num_heads, t.width, generator=generator)
+        for layer, specs in enumerate(caches)
+        for spec in specs
+        for t in spec.tensors
     }
 
 
-class DirectFeed:
-    """Gathers on the sender and hands the bytes over, as a transport would, or as `damage` says."""
+class DirectReader:
+    """A ChunkReader that gathers on the sender and copies the bytes in place of a transport.
+
+    A test may replace `manifest`, or set `damage` to change the bytes on their way.
+    """
 
     peer = "test"
 
     def __init__(self, sender, receiver, chunk_bytes):
-        self.sender, self.offering = sender, ExportPlan(sender.span, receiver.layout, chunk_bytes)
-        self.offered = self.offering.manifest
+        self.sender = sender
+        self.plan = ExportPlan(sender.span, receiver.parallel, chunk_bytes)
+        self.manifest = self.plan.manifest
         self.damage = lambda chunk, rank, segments: segments
-        self.fetched = 0
-        self._turn = asyncio.Lock()
+        self.num_fetched = 0
+        self._lock = asyncio.Lock()  # every chunk is gathered at offset 0
 
     async def offer(self):
-        return self.offered, self.sender.layout.world_size
+        return self.manifest, self.sender.parallel.world_size
 
     async def wait_for_chunk(self, chunk):
         pass
 
-    async def fetch(self, chunk, loads, buffer, ranks):
-        self.fetched += 1
-        async with self._turn:
-            gathers = [
-                Gather(load, 0) for load in self.offering.rank_chunks(chunk, self.sender.req_blocks)
-            ]
-            await self.sender.execute_transfer(gathers)
-            fills = []
-            for rank, load in enumerate(loads):
-                held = [
-                    self.sender.stagings[p.sender_rank].memory[p.remote_offset :]
-                    for p in load.segments
-                ]
-                data = [
-                    m[: p.size].numpy().tobytes() for m, p in zip(held, load.segments, strict=True)
-                ]
-                fills.append(CopyIn(load, buffer.offset, self.damage(chunk, rank, data)))
-        buffer.attach_job(ranks.execute_transfer(fills))
+    async def fetch(self, chunk, rank_chunks, buffer, executor):
+        self.num_fetched += 1
+        commands = []
+        async with self._lock:
+            await self._gather(chunk)
+            for rank, rank_chunk in enumerate(rank_chunks):
+                data = [self._read_segment(segment) for segment in rank_chunk.segments]
+                commands.append(CopyIn(rank_chunk, buffer.offset, self.damage(chunk, rank, data)))
+        buffer.attach_job(executor.execute_transfer(commands))
         await buffer.wait_for_job()
 
+    async def _gather(self, chunk):
+        rank_chunks = self.plan.rank_chunks(chunk, self.sender.req_blocks)
+        await self.sender.execute_transfer([Gather(rank_chunk, 0) for rank_chunk in rank_chunks])
 
-def deliver(feed, receiver):
+    def _read_segment(self, segment):
+        memory = self.sender.stagings[segment.sender_rank].memory
+        return memory.narrow(0, segment.remote_offset, segment.size).numpy().tobytes()
+
+
+def deliver(reader, receiver):
+    """Receive the reader's span, and wait until the receiver's staging is free again."""
+
     async def run():
+        allocator = receiver.staging_allocator
         try:
             return await receive_span(
-                feed, receiver.span, receiver.req_blocks, receiver.staging_allocator, receiver
+                reader, receiver.span, receiver.req_blocks, allocator, executor=receiver
             )
         finally:
-            while receiver.staging_allocator.num_buffers:
+            while allocator.num_buffers:
                 await asyncio.sleep(0.001)
 
     return asyncio.run(run())

@@ -12,7 +12,7 @@ from kvspan.cache.request_blocks import RequestBlocks
 from kvspan.transfer.snapshot.directory import WorkerName, find_snapshots, next_generation
 from kvspan.transfer.snapshot.restore import restore_snapshots
 from kvspan.transfer.snapshot.save import SnapshotContext, SnapshotWriter
-from support.spans import End, bits
+from support.spans import FakeWorker, bits
 
 NAME = WorkerName("decode", 0)
 
@@ -22,62 +22,68 @@ def text(*runs):
     return [(seed * 101 + at) % 500 for length, seed in runs for at in range(length)]
 
 
-class Store(End):
+class Store(FakeWorker):
+    """A fake worker with a prefix cache."""
+
     def __init__(
-        self, caches, layout=None, block=16, pages=200, host_size=0, kernels="c", model="model"
+        self, caches, parallel=None, block=16, pages=200, host_size=0, kernels="c", model="model"
     ):
-        self.equip(build_groups(caches, block, layout), pages, kernels, host_size)
+        self.build_ranks(build_groups(caches, block, parallel), pages, kernels, host_size)
         self.cache = PrefixCache(self.pool, host_size)
-        self.site = SnapshotContext(self.cache, self.staging_allocator, self, model, ())
+        self.context = SnapshotContext(
+            self.cache, self.staging_allocator, self, model, roundings=()
+        )
         self._tensors = {
-            (layer, spec.name): (spec, geometry.stride)
-            for layer, geometries in enumerate(caches)
-            for geometry in geometries
-            for spec in geometry.tensors
+            (layer, tensor.name): (tensor, spec.stride)
+            for layer, specs in enumerate(caches)
+            for spec in specs
+            for tensor in spec.tensors
         }
 
-    def execute_transfer(self, orders):
+    def execute_transfer(self, commands):
         self.flush()
-        return super().execute_transfer(orders)
+        return super().execute_transfer(commands)
 
     def flush(self):
         copies = self.cache.take_copies()
         for storage in self.storages:
-            self.lane.submit(storage.copy, copies).result()
+            self.device_queue.submit(storage.copy, copies).result()
 
     def compute(self, *texts):
-        """Leave a point at the end of each, as requests would."""
+        """Cache each text so that it resumes at its end, as a request would."""
         for tokens in texts:
-            claim = self._resume(tokens, len(tokens) + 1)
+            cache_handle = self._resume(tokens, len(tokens) + 1)
             self.write(self._contents(tokens))
-            self.cache.store(claim, len(tokens), last=True)
-            self._release(claim)
+            self.cache.store(cache_handle, len(tokens), last=True)
+            self._release(cache_handle)
         return self
 
     def match(self, tokens):
-        return self.cache.match(TokenChain(self.site.model, "", tokens), len(tokens))
+        return self.cache.match(TokenChain(self.context.model, "", tokens), len(tokens))
 
     def has(self, tokens):
-        """Whether it resumes at their end. If it claims to, every row on every rank is checked."""
+        """Return whether the cache resumes at the end of `tokens`. If so, check every row."""
         if self.match(tokens).position < len(tokens):
             return False
-        claim, contents = self._resume(tokens, len(tokens)), self._contents(tokens)
-        for key, heads, rows, planes, pages, slots in self.shares():
+        cache_handle = self._resume(tokens, len(tokens))
+        contents = self._contents(tokens)
+        for key, heads, rows, planes, pages, slots in self.shards():
             for plane, whole in zip(planes, contents(key, planes[0].dtype), strict=True):
                 assert torch.equal(bits(plane)[pages, :, slots], bits(whole)[rows, heads]), key
-        self._release(claim)
+        self._release(cache_handle)
         return True
 
-    async def saving(self, folder, budget=1 << 30, name=NAME):
-        files = name.file_names(self.layout, next_generation(folder, name))
-        return await SnapshotWriter(self.site, [folder / file for file in files], budget).save()
+    async def save_async(self, folder, max_file_bytes=1 << 30, name=NAME):
+        files = name.file_names(self.parallel, next_generation(folder, name))
+        paths = [folder / file for file in files]
+        return await SnapshotWriter(self.context, paths, max_file_bytes).save()
 
     def save(self, *arguments, **options):
-        return self._run(self.saving(*arguments, **options))
+        return self._run(self.save_async(*arguments, **options))
 
-    def restore(self, folder, name=NAME, workers=(NAME,), longest=10_000):
-        found = find_snapshots(folder, self.site.model, name, workers)
-        self.restored = self._run(restore_snapshots(self.site, found, longest))
+    def restore(self, folder, name=NAME, workers=(NAME,), max_model_len=10_000):
+        snapshots = find_snapshots(folder, self.context.model, name, workers)
+        self.restored = self._run(restore_snapshots(self.context, snapshots, max_model_len))
         return self
 
     def _run(self, job):
@@ -92,25 +98,31 @@ class Store(End):
         return asyncio.run(run())
 
     def _resume(self, tokens, stop):
-        claim = CacheHandle(TokenChain(self.site.model, "", tokens), RequestBlocks(self.pool))
-        assert self.cache.resume(claim, self.match(tokens), len(tokens), stop)
+        cache_handle = CacheHandle(
+            TokenChain(self.context.model, "", tokens), RequestBlocks(self.pool)
+        )
+        assert self.cache.resume(cache_handle, self.match(tokens), len(tokens), stop)
         self.flush()
-        self.req_blocks, self.length = claim.req_blocks, len(tokens)
-        return claim
+        self.req_blocks = cache_handle.req_blocks
+        self.length = len(tokens)
+        return cache_handle
 
-    def _release(self, claim):
-        self.cache.release(claim)
-        claim.req_blocks.release()
+    def _release(self, cache_handle):
+        self.cache.release(cache_handle)
+        cache_handle.req_blocks.release()
 
     def _contents(self, tokens):
-        """Whole numbers that depend on all the tokens so far. The committed files hold these."""
+        """Make whole numbers that depend on all earlier tokens. checkpoint-v1/ holds these."""
         sums = torch.tensor([*itertools.accumulate(tokens, lambda a, b: (a * 31 + b) % 65521)])
 
         def contents(key, dtype):
-            spec, stride = self._tensors[key]
-            rows = sums[stride - 1 :: stride, None, None] + key[0] * 977 + ord(key[1][0])
-            cells = 1 + torch.arange(spec.num_heads * spec.width).view(spec.num_heads, spec.width)
-            scales = [rows.expand(-1, spec.num_heads, 1).float()] * (spec.dtype == "fp8")
-            return [(rows * cells % 65521 % 255 - 127).float().to(dtype), *scales]
+            layer, name = key
+            tensor, stride = self._tensors[key]
+            rows = sums[stride - 1 :: stride, None, None] + layer * 977 + ord(name[0])
+            cells = 1 + torch.arange(tensor.num_heads * tensor.width).view(tensor.num_heads, -1)
+            planes = [(rows * cells % 65521 % 255 - 127).float().to(dtype)]
+            if tensor.dtype == "fp8":
+                planes.append(rows.expand(-1, tensor.num_heads, 1).float())
+            return planes
 
         return contents

@@ -1,4 +1,4 @@
-"""A transport in a process of its own, which obeys one command a line. It starts without torch."""
+"""A transport in a process of its own, which takes one command a line and needs no torch."""
 
 import contextlib
 import os
@@ -24,19 +24,22 @@ def contents(seed):
     return np.random.default_rng(seed).integers(1, 256, SIZE, np.uint8)
 
 
-class Memory:
+class FakeTensor:
     """As much of a host tensor as a transport uses."""
 
     is_cuda = False
 
     def __init__(self, array):
-        self.numpy, self.data_ptr = lambda: array, lambda: array.ctypes.data
+        self.numpy = lambda: array
+        self.data_ptr = lambda: array.ctypes.data
 
     def __len__(self):
         return SIZE
 
 
-class Holder:
+class PeerProcess:
+    """A test's handle on the process."""
+
     def __init__(self, process):
         self.process = process
         self.endpoint = msgspec.json.decode(self._reply(), type=StagingEndpoint)
@@ -64,25 +67,31 @@ class Holder:
         return psutil.Process(self.process.pid).net_connections("inet")
 
     def _reply(self):
-        return next(line for line in self.process.stdout if line.startswith(b"reply "))[6:].strip()
+        reply = next(line for line in self.process.stdout if line.startswith(b"reply "))
+        return reply.removeprefix(b"reply ").strip()
 
 
 @contextlib.contextmanager
-def holder(backend, seed=0):
-    command, pipe = [sys.executable, __file__, backend, str(seed)], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
+def start_peer(backend, seed=0):
+    command = [sys.executable, __file__, backend, str(seed)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
-            yield Holder(process)
+            yield PeerProcess(process)
         finally:
             process.kill()
+
+
+def _abort_on_unpickling(event, _arguments):
+    if event == "pickle.find_class":
+        os.abort()
 
 
 def _serve(backend, seed):
     block_torch_import()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     array = contents(int(seed))
-    transport = TRANSPORTS[backend](Memory(array))
-    sys.addaudithook(lambda event, _: event == "pickle.find_class" and os.abort())
+    transport = TRANSPORTS[backend](FakeTensor(array))
+    sys.addaudithook(_abort_on_unpickling)
     print("reply", msgspec.json.encode(transport.endpoint).decode(), flush=True)
     for line in sys.stdin:
         match msgspec.json.decode(line):

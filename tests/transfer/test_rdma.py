@@ -5,7 +5,7 @@ import torch
 
 from kvspan.core.parallel import ParallelConfig
 from kvspan.core.settings import TransferSettings
-from kvspan.transfer.staging.commands import Fetch, Gather
+from kvspan.transfer.staging.commands import Fetch
 from kvspan.transfer.transport.base import ReadRange
 from kvspan.transfer.transport.fabric import NetworkConfig
 from kvspan.transfer.transport.nics import SYSFS, nearest_ports
@@ -14,65 +14,62 @@ from kvspan.transfer.transport.select import select_transport
 from support import spans
 
 needs_rdma = pytest.mark.skipif(not nearest_ports(None), reason="no RDMA port is active")
-LARGEST_PACKET = 4096
+MAX_PACKET_BYTES = 4096
 
 
 def packets_sent():
-    """By every RDMA port. Soft-RoCE has the first counter, and hardware the second."""
+    """Count over all RDMA ports. Soft-RoCE has the first counter, and hardware the second."""
     names = "hw_counters/sent_pkts", "counters/port_xmit_packets"
     files = [file for name in names for file in SYSFS.glob(f"class/infiniband/*/ports/*/{name}")]
     return sum(int(file.read_text()) for file in files)
 
 
-class TransportFeed(spans.DirectFeed):
-    async def fetch(self, chunk, loads, buffer, ranks):
-        def order(load):
-            reads = [
-                (
-                    self.sender.stagings[parcel.holder].transport.endpoint,
-                    [ReadRange(parcel.remote, buffer.offset + parcel.local, parcel.size)],
-                )
-                for parcel in load.segments
-            ]
-            return Fetch(load, buffer.offset, reads)
+class TransportReader(spans.DirectReader):
+    """A DirectReader that reads through the ranks' real transports."""
 
-        async with self._turn:
-            gathers = [
-                Gather(load, 0) for load in self.offering.rank_chunks(chunk, self.sender.req_blocks)
-            ]
-            await self.sender.order(gathers)
-            buffer.lend(ranks.order([order(load) for load in loads]))
-            await buffer.returned()
+    async def fetch(self, chunk, rank_chunks, buffer, executor):
+        commands = [self._build_fetch(rank_chunk, buffer.offset) for rank_chunk in rank_chunks]
+        async with self._lock:
+            await self._gather(chunk)
+            buffer.attach_job(executor.execute_transfer(commands))
+            await buffer.wait_for_job()
+
+    def _build_fetch(self, rank_chunk, offset):
+        reads = []
+        for segment in rank_chunk.segments:
+            endpoint = self.sender.stagings[segment.sender_rank].transport.endpoint
+            read = ReadRange(segment.remote_offset, offset + segment.local_offset, segment.size)
+            reads.append((endpoint, [read]))
+        return Fetch(rank_chunk, offset, reads)
 
 
-def move_span(connect):
-    """A hybrid span from one rank to two. Returns its bytes, the packets sent, and the fabrics."""
+def move_span(transport_factory):
+    """Move a hybrid span from one rank to two. Return its bytes, packets sent, and fabrics."""
     length = 200
     caches = (
         (spans.attention(4, 24),),
         (spans.attention(4, 24, reach="sliding", extent=64),),
         (spans.recurrent(4, 8),),
     )
-    sender = spans.End(caches, length, kernels="torch")
-    receiver = spans.End(caches, length, ParallelConfig(len(caches), 2, 1, 1), kernels="torch")
+    sender = spans.FakeWorker(caches, length, kernels="torch")
+    receiver = spans.FakeWorker(caches, length, ParallelConfig(len(caches), tp=2), kernels="torch")
     values = spans.random_values(caches, length)
     sender.write(lambda key, dtype: [values[key]])
     stagings = sender.stagings + receiver.stagings
     try:
         for staging in stagings:
-            staging.transport = connect(staging.memory)
+            staging.transport = transport_factory(staging.memory)
         before = packets_sent()
-        moved = spans.deliver(TransportFeed(sender, receiver, 1 << 17), receiver)
+        moved = spans.deliver(TransportReader(sender, receiver, 1 << 17), receiver)
         packets = packets_sent() - before
         fabrics = {staging.transport.fabric for staging in receiver.stagings}
     finally:
         for staging in stagings:
             staging.close()
-    arrived = receiver.snapshot()
-    for storage in receiver.storages:
-        storage.pool.fill_(0xFF)
+    arrived = receiver.dump_pages()
+    receiver.wipe_pages()
     receiver.write(lambda key, dtype: [values[key]])
-    assert torch.equal(arrived, receiver.snapshot())
+    assert torch.equal(arrived, receiver.dump_pages())
     return sum(moved.values()), packets, fabrics
 
 
@@ -88,7 +85,7 @@ def test_a_span_crosses_real_verbs(monkeypatch, required):
     if required:
         assert fabrics == {"rdma"}
     # Where a NIC is slower than loopback, UCX may take TCP. Then the transport must say so.
-    assert (fabrics == {"rdma"}) == (packets >= size / LARGEST_PACKET > 40)
+    assert (fabrics == {"rdma"}) == (packets >= size / MAX_PACKET_BYTES > 40)
 
 
 def test_a_span_that_goes_by_tcp_says_so(monkeypatch):

@@ -1,4 +1,4 @@
-"""Checkpoint files give back exactly what was saved, in any layout, or a warning and less."""
+"""Snapshot files restore exactly what was saved, in any layout, or else less, with a warning."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from safetensors import safe_open
 
 from kvspan.core.parallel import ParallelConfig
 from kvspan.transfer.snapshot.directory import WorkerName, assign_snapshots
-from kvspan.transfer.span import file_format as archive
+from kvspan.transfer.span import file_format
 from kvspan.transfer.span.manifest import SpanError
 from kvspan.transfer.staging import disk
 from support import SUPPORT, TESTS
@@ -52,19 +52,22 @@ def forests(draw):
     for seed in range(draw(st.integers(1, 6))):
         stem = draw(st.sampled_from(texts))
         cut = draw(st.just(len(stem)) | st.integers(0, len(stem)))
-        own = stem[:cut] + text((draw(st.integers(1, 70)), seed))
-        texts.append(own[: len(own) // 16 * 16 or None] if draw(st.booleans()) else own)
+        tokens = stem[:cut] + text((draw(st.integers(1, 70)), seed))
+        if draw(st.booleans()) and len(tokens) >= 16:
+            tokens = tokens[: len(tokens) // 16 * 16]
+        texts.append(tokens)
     return draw(st.permutations(texts[1:]))
 
 
 @settings(max_examples=25)
 @given(st.data(), models(), forests())
-def test_every_point_returns_exactly_in_any_other_layout(tmp_path_factory, data, caches, texts):
-    folder, kinds = tmp_path_factory.mktemp("saved"), st.sampled_from([16, 32, 48])
-    before, after = (Store(caches, data.draw(layouts(caches)), data.draw(kinds)) for _ in range(2))
-    before.staging_allocator.chunk_bytes, after.staging_allocator.chunk_bytes = data.draw(
-        st.tuples(*[st.sampled_from([6_000, 100_000])] * 2)
-    )
+def test_every_prefix_returns_exactly_in_any_other_layout(tmp_path_factory, data, caches, texts):
+    folder = tmp_path_factory.mktemp("saved")
+    blocks = st.sampled_from([16, 32, 48])
+    before = Store(caches, data.draw(layouts(caches)), data.draw(blocks))
+    after = Store(caches, data.draw(layouts(caches)), data.draw(blocks))
+    for store in (before, after):
+        store.staging_allocator.chunk_bytes = data.draw(st.sampled_from([6_000, 100_000]))
     before.compute(*texts).save(folder)
     after.compute(*data.draw(st.lists(st.sampled_from(texts), max_size=1))).restore(folder)
     assert all(after.has(tokens) for tokens in texts)
@@ -74,12 +77,12 @@ def test_files_of_version_1_still_open():
     """Never write these again: they stand for the files on people's disks."""
     digest = hashlib.sha256(b"".join(data for _, data in sorted(contents(VERSION_1).items())))
     assert digest.hexdigest() == "c0e672e987bfa6c530cd4ceec4fd798e9871de697e4bad40f177123e7762e861"
-    for layout in (None, SPLIT):
-        store = Store(HYBRID, layout, block=32).restore(VERSION_1)
+    for parallel in (None, SPLIT):
+        store = Store(HYBRID, parallel, block=32).restore(VERSION_1)
         assert all(store.has(tokens) for tokens in TEXTS)
 
 
-def test_they_are_safetensors_that_only_their_owner_can_read(tmp_path):
+def test_files_are_safetensors_that_only_their_owner_can_read(tmp_path):
     saved = Store(HYBRID, SPLIT).compute(*TEXTS).save(tmp_path)
     assert Path(saved.files[3]).name == "cache-decode-dp0-pp1of2-tp1of2-dcp1of2-g1.safetensors"
     assert (saved.tokens, saved.bytes) == (32 + 13 + 20, sum(map(os.path.getsize, saved.files)))
@@ -94,7 +97,7 @@ def test_shared_rows_and_shared_heads_are_saved_once(tmp_path):
     caches = ((attention(1, 8),), (attention(1, 8, reach="sliding", extent=200),)) * 2
     texts = [text((160, 1)), *(text((160, 1), (16, seed)) for seed in range(2, 6))]
     saved = Store(caches, ParallelConfig(4, tp=2)).compute(*texts).save(tmp_path)
-    rows = sum(archive.read_label(Path(file)).rows_bytes for file in saved.files)
+    rows = sum(file_format.read_header(Path(file)).rows_bytes for file in saved.files)
     assert rows == (160 + 4 * 16) * 4 * 2 * (8 * 4 + 4)
 
 
@@ -109,7 +112,7 @@ def test_each_rank_reads_only_its_own_layers_and_heads(tmp_path, monkeypatch):
 
     monkeypatch.setattr(disk.io, "FileIO", Counted)
     assert Store(FULL, ParallelConfig(2, tp=2, pp=2)).restore(tmp_path).has(text((64, 1)))
-    assert sum(read) == archive.read_label(Path(file)).rows_bytes
+    assert sum(read) == file_format.read_header(Path(file)).rows_bytes
 
 
 @pytest.mark.parametrize("kernels", ["c", "torch"])
@@ -148,17 +151,18 @@ def test_a_small_budget_or_a_small_cache_keeps_the_best(tmp_path, caches):
 def test_the_start_of_a_prefix_that_is_too_long_is_kept(tmp_path):
     store = Store(FULL).compute(text((320, 1)))
     whole = store.save(tmp_path).bytes
-    assert Store(FULL, pages=8).restore(tmp_path, longest=100).has(text((96, 1)))
+    assert Store(FULL, pages=8).restore(tmp_path, max_model_len=100).has(text((96, 1)))
     assert store.save(tmp_path, whole - 1).tokens == 160
     assert Store(FULL).restore(tmp_path).has(text((160, 1)))
 
 
 def test_what_is_evicted_during_a_save_is_saved_rightly_or_not_at_all(tmp_path):
-    texts, store = [text((100, seed)) for seed in range(3)], Store(HYBRID, pages=80)
+    texts = [text((100, seed)) for seed in range(3)]
+    store = Store(HYBRID, pages=80)
     store.compute(*texts).staging_allocator.chunk_bytes = 2000
 
     async def save_beside_requests():
-        saving = asyncio.create_task(store.saving(tmp_path))
+        saving = asyncio.create_task(store.save_async(tmp_path))
         while not store.staging_allocator.num_buffers:
             await asyncio.sleep(0)
         store.compute(*(text((100, seed)) for seed in range(10, 20)))
@@ -175,7 +179,8 @@ def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
     Store(HYBRID, SPLIT).compute(NEWER).save(tmp_path)
     Store(HYBRID).compute(NEWER).save(tmp_path, name=WorkerName("decode", 1))
     (tmp_path / "notes.txt").write_text("mine")
-    others, store = contents(tmp_path), Store(HYBRID).compute(*TEXTS)
+    others = contents(tmp_path)
+    store = Store(HYBRID).compute(*TEXTS)
     store.save(tmp_path)
     (file,) = store.save(tmp_path).files
     assert Store(HYBRID).save(tmp_path).files == []
@@ -190,7 +195,7 @@ def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
 def test_a_name_that_another_deployment_takes_first_is_left_to_it(tmp_path, monkeypatch):
     Store(HYBRID, model="other").compute(NEWER).save(tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr("stores.next_generation", lambda *_: 1)
+    monkeypatch.setattr("support.stores.next_generation", lambda *_: 1)
     with pytest.raises(SpanError, match="another deployment"):
         Store(HYBRID).compute(NEWER).save(tmp_path)
     assert contents(tmp_path) == before
@@ -202,13 +207,15 @@ def names(prefill, decode):
 
 
 @given(*[st.builds(names, st.integers(0, 5), st.integers(1, 5))] * 2)
-def test_each_checkpoint_has_one_heir_whatever_the_roles_and_replicas(saved, workers):
-    taken = {name: assign_snapshots(name, workers, saved) for name in workers}
-    assert all(taken[name][0] == name for name in workers if name in saved)
+def test_each_snapshot_is_restored_once_whatever_the_roles_and_replicas(saved, workers):
+    assigned = {name: assign_snapshots(name, workers, saved) for name in workers}
+    assert all(assigned[name][0] == name for name in workers if name in saved)
     if saved[0].role == "decode" and workers[0].role == "prefill":  # a new role shares them
-        shared = [own for name in workers if name.role == "prefill" for own in taken.pop(name)]
+        shared = [
+            owner for name in workers if name.role == "prefill" for owner in assigned.pop(name)
+        ]
         assert sorted(shared) == sorted(saved)
-    assert sorted(own for found in taken.values() for own in found) == sorted(saved)
+    assert sorted(owner for owners in assigned.values() for owner in owners) == sorted(saved)
     assert assign_snapshots(WorkerName("decode", 7), workers, saved) == []
 
 
@@ -221,7 +228,7 @@ def test_two_replicas_merge_into_one(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
-    """The files of a good checkpoint of TEXTS."""
+    """The files of a good snapshot of TEXTS."""
     return [Path(file) for file in Store(HYBRID, SPLIT).compute(*TEXTS).save(tmp_path).files]
 
 
@@ -234,34 +241,44 @@ def assert_warned_and_right(folder, caplog):
 
 
 def test_a_flipped_bit_in_any_byte_of_a_header_or_an_index_is_noticed(saved):
-    file, good = saved[1], saved[1].read_bytes()
-    rows = range(archive.HEADER_BYTES, len(good) - archive.read_label(file).index_bytes)
+    file = saved[1]
+    good = file.read_bytes()
+    rows = range(file_format.HEADER_BYTES, len(good) - file_format.read_header(file).index_bytes)
     with file.open("r+b", buffering=0) as stream:
         for at in (at for at in range(len(good)) if at not in rows):
             os.pwrite(stream.fileno(), bytes([good[at] ^ 1 << at % 8]), at)
             with pytest.raises(SpanError, match=r"damaged|format version"):
-                archive.read_index(file, archive.read_label(file))
+                file_format.read_index(file, file_format.read_header(file))
             os.pwrite(stream.fileno(), good[at : at + 1], at)
 
 
 def test_damage_anywhere_costs_a_warning_and_never_a_wrong_row(saved, tmp_path, caplog):
-    partly = 0
+    partly_restored = False
     for file in saved:
         good = file.read_bytes()
-        flips = [0, 100, *range(archive.HEADER_BYTES, len(good), len(good) // 12), len(good) - 1]
-        spoilt = [good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :] for at in flips]
-        for data in [*spoilt, *(good[:size] for size in (0, 500, 1100, -1)), good + b"\0"]:
+        flips = [
+            0,
+            100,
+            *range(file_format.HEADER_BYTES, len(good), len(good) // 12),
+            len(good) - 1,
+        ]
+        flipped = [good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :] for at in flips]
+        for data in [*flipped, *(good[:size] for size in (0, 500, 1100, -1)), good + b"\0"]:
             file.write_bytes(data)
-            partly += assert_warned_and_right(tmp_path, caplog).restored > 0
+            if assert_warned_and_right(tmp_path, caplog).restored > 0:
+                partly_restored = True
         file.write_bytes(good)
-    assert partly, "damage to one record's rows should leave the others"
+    assert partly_restored, "damage to one record's rows should leave the others"
 
 
 def test_a_generation_counts_only_with_all_its_own_files(saved, tmp_path, tmp_path_factory, caplog):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     stranger = Store(HYBRID, SPLIT).compute(*TEXTS).save(elsewhere).files[2]
     for source in (stranger, saved[3], None):
-        shutil.copy(source, saved[2]) if source else saved[2].unlink()
+        if source:
+            shutil.copy(source, saved[2])
+        else:
+            saved[2].unlink()
         assert assert_warned_and_right(tmp_path, caplog).restored == 0
 
 
@@ -286,7 +303,8 @@ def files_of_at_most(size):
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(saved, tmp_path):
-    before, store = contents(tmp_path), Store(HYBRID, SPLIT).compute(*TEXTS)
+    before = contents(tmp_path)
+    store = Store(HYBRID, SPLIT).compute(*TEXTS)
     # In the header, in the rows, and in the last byte of the largest file, when others are whole.
     for size in (100, 1100, max(map(len, before.values())) - 1):
         with pytest.raises(SpanError, match="File too large"), files_of_at_most(size):
@@ -296,15 +314,18 @@ def test_a_full_disk_leaves_the_folder_as_it_was(saved, tmp_path):
 
 
 def die_while_saving(folder):
-    """Be killed in a child for each of several moments: at the third call of one step."""
-    for module, step in [(disk, "write"), (archive, "finish"), (archive, "prune")]:
-        if child := os.fork():
+    """For each step of a save, fork a child that is killed at its third call of that step."""
+    for module, step in [(disk, "write_segment"), (file_format, "finish"), (file_format, "prune")]:
+        child = os.fork()
+        if child:
             assert os.waitpid(child, 0)[1] == signal.SIGKILL
             continue
-        real, calls, turn = getattr(module, step), [], threading.Lock()
+        real = getattr(module, step)
+        calls = []
+        lock = threading.Lock()
 
-        def dying(*arguments, real=real, calls=calls, turn=turn):
-            with turn:
+        def dying(*arguments, real=real, calls=calls, lock=lock):
+            with lock:
                 if len(calls) == 2:
                     os.kill(os.getpid(), signal.SIGKILL)
                 calls.append(real(*arguments))
@@ -314,14 +335,13 @@ def die_while_saving(folder):
         os._exit(1)
 
 
-def test_a_kill_at_any_step_leaves_a_whole_checkpoint(tmp_path, caplog):
-    for step in ("write", "finish", "prune"):
+def test_a_kill_at_any_step_leaves_a_whole_snapshot(tmp_path, caplog):
+    for step in ("write_segment", "finish", "prune"):
         Store(HYBRID, SPLIT).compute(*TEXTS).save(tmp_path / step)
-    program = (
-        f"import transfer.{Path(__file__).stem} as own; own.die_while_saving({str(tmp_path)!r})"
-    )
+    module = f"transfer.{Path(__file__).stem}"
+    program = f"import {module}; {module}.die_while_saving({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", program], cwd=TESTS, check=True)
-    for step, count, new in [("write", 8, False), ("finish", 8, False), ("prune", 6, True)]:
+    for step, count, new in [("write_segment", 8, False), ("finish", 8, False), ("prune", 6, True)]:
         caplog.clear()
         assert len(contents(tmp_path / step)) == count
         store = Store(HYBRID, SPLIT).restore(tmp_path / step)

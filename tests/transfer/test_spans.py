@@ -25,8 +25,8 @@ from kvspan.transfer.span.manifest import (
 )
 from kvspan.transfer.span.reshard import reshard
 from support.spans import (
-    DirectFeed,
-    End,
+    DirectReader,
+    FakeWorker,
     attention,
     deliver,
     latent,
@@ -34,6 +34,7 @@ from support.spans import (
     models,
     random_values,
     recurrent,
+    span_rows,
 )
 
 BLOCKS = st.sampled_from([16, 32, 48])
@@ -51,34 +52,39 @@ def encoded(values, dtype):
 def check_transfer(data, caches, kv_dtypes, late=False):
     length = data.draw(st.integers(1, 200))
     start = data.draw(st.integers(0, length) | st.just(length)) if late else 0
-    lacks = start, data.draw(st.integers(0, start) | st.just(start))
-    kinds, kernels = st.tuples(layouts(caches), BLOCKS), st.sampled_from(["c", "c", "torch"])
+    starts = (start, data.draw(st.integers(0, start) | st.just(start)))
     sender, receiver = (
-        End(caches, length, *data.draw(kinds), dtype, data.draw(kernels), lacks)
-        for dtype in kv_dtypes
+        FakeWorker(
+            caches,
+            length,
+            parallel=data.draw(layouts(caches)),
+            block=data.draw(BLOCKS),
+            kv_dtype=kv_dtype,
+            kernels=data.draw(st.sampled_from(["c", "c", "torch"])),
+            starts=starts,
+        )
+        for kv_dtype in kv_dtypes
     )
-    values, sent = random_values(caches, length), {}
+    values = random_values(caches, length)
+    sent = {}
     sender.write(lambda key, dtype: sent.setdefault(key, encoded(values[key], dtype)))
     chunk_bytes = data.draw(st.sampled_from([6_000, 20_000, 200_000]))
 
-    sizes = deliver(DirectFeed(sender, receiver, chunk_bytes), receiver)
-    arrived = receiver.snapshot()
+    sizes = deliver(DirectReader(sender, receiver, chunk_bytes), receiver)
+    arrived = receiver.dump_pages()
 
-    # Every byte of every rank: its slice where it belongs, and nothing anywhere else.
-    for storage in receiver.storages:
-        storage.pool.fill_(0xFF)
-    receiver.write(
-        lambda key, dtype: (
-            sent[key] if sent[key][0].dtype == dtype else encoded(fp8.dequantise(*sent[key]), dtype)
-        ),
-        lacks,
-    )
-    assert torch.equal(arrived, receiver.snapshot())
+    def expected(key, dtype):
+        if sent[key][0].dtype == dtype:
+            return sent[key]
+        return encoded(fp8.dequantise(*sent[key]), dtype)
+
+    # Compare every byte of every rank: its slice where it belongs, and nothing anywhere else.
+    receiver.wipe_pages()
+    receiver.write(expected, starts)
+    assert torch.equal(arrived, receiver.dump_pages())
     for group in sender.groups:
-        geometry = group.geometry
-        since = {"full": lacks[0], "recurrent": 0}.get(geometry.reach, lacks[1])
-        rows = [row for row in geometry.rows_needed(length) if row >= since // geometry.stride]
-        assert sizes[group.name] == len(group.layers) * len(rows) * geometry.row_bytes
+        rows = span_rows(group.spec, length, starts)
+        assert sizes[group.name] == len(group.layers) * len(rows) * group.spec.row_bytes
 
 
 @settings(max_examples=100)
@@ -110,7 +116,7 @@ def test_state_and_index_keep_their_dtype_under_fp8():
 @pytest.mark.parametrize(
     "receiver", [ParallelConfig(8), ParallelConfig(8, tp=8), ParallelConfig(8, tp=8, dcp=8)]
 )
-def test_holders_of_the_same_data_share_the_sending(receiver):
+def test_ranks_with_the_same_data_share_the_sending(receiver):
     parts = reshard(build_groups(((latent(8),),) * 8, 16), ParallelConfig(8, tp=8), receiver)
     work = [0.0] * 8
     for part in parts:
@@ -119,15 +125,15 @@ def test_holders_of_the_same_data_share_the_sending(receiver):
 
 
 def hybrid_pair(chunk_bytes=8000):
-    sender = End(HYBRID, 100, ParallelConfig(6, tp=2), block=32)
-    receiver = End(HYBRID, 100, ParallelConfig(6, tp=2, pp=2, dcp=2))
+    sender = FakeWorker(HYBRID, 100, ParallelConfig(6, tp=2), block=32)
+    receiver = FakeWorker(HYBRID, 100, ParallelConfig(6, tp=2, pp=2, dcp=2))
     values = random_values(HYBRID, 100)
     sender.write(lambda key, dtype: [values[key]])
-    return sender, receiver, DirectFeed(sender, receiver, chunk_bytes)
+    return sender, receiver, DirectReader(sender, receiver, chunk_bytes)
 
 
-def other(value):
-    """Strategies for a value of the same type that is not this one."""
+def different(value):
+    """Return a strategy for a value of the same type that is not this one."""
     if isinstance(value, int):
         far = st.sampled_from([-1, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)])
         return (st.integers(value - 3, value + 17) | far).filter(lambda v: v != value)
@@ -140,7 +146,7 @@ def other(value):
         st.just(()),
     ]
     if not isinstance(value[0], msgspec.Struct):
-        edits.append(index.flatmap(lambda i: other(value[i]).map(lambda v: put(value, i, v))))
+        edits.append(index.flatmap(lambda i: different(value[i]).map(lambda v: put(value, i, v))))
     return st.one_of(edits)
 
 
@@ -149,10 +155,10 @@ def put(items, index, item):
 
 
 def damaged(data, struct, path):
-    """A copy with one field changed. A path goes through tuples by way of any one item."""
+    """Return a copy with the field at `path` changed, in any one item of each tuple."""
     value = getattr(struct, path[0])
     if len(path) == 1:
-        return replace(struct, **{path[0]: data.draw(other(value))})
+        return replace(struct, **{path[0]: data.draw(different(value))})
     if isinstance(value, tuple):
         index = data.draw(st.integers(0, len(value) - 1))
         return replace(
@@ -199,124 +205,127 @@ def pair():
 @settings(max_examples=30)
 @given(data=st.data())
 def test_a_damaged_manifest_is_refused_and_changes_no_page(pair, path, data):
-    _, receiver, feed = pair
-    before, feed.fetched = receiver.snapshot(), 0
-    feed.offered = damaged(data, feed.offering.manifest, path)
+    _, receiver, reader = pair
+    before = receiver.dump_pages()
+    reader.num_fetched = 0
+    reader.manifest = damaged(data, reader.plan.manifest, path)
     with pytest.raises(SpanError) as refusal:
-        deliver(feed, receiver)
+        deliver(reader, receiver)
     assert re.match(r"layer -?\d+|every layer|part \d+", str(refusal.value))
     assert re.search(CAUSES.get(path, ""), str(refusal.value))
-    assert feed.fetched == 0
-    assert torch.equal(receiver.snapshot(), before)
+    assert reader.num_fetched == 0
+    assert torch.equal(receiver.dump_pages(), before)
 
 
 def test_a_square_state_cannot_arrive_transposed():
-    _, receiver, feed = hybrid_pair()
+    _, receiver, reader = hybrid_pair()
     entries = [
         replace(e, axes=("head", "token", "value", "key")) if e.name == "state" else e
-        for e in feed.offered.entries
+        for e in reader.manifest.entries
     ]
-    feed.offered = replace(feed.offered, entries=tuple(entries))
+    reader.manifest = replace(reader.manifest, entries=tuple(entries))
     with pytest.raises(SpanError, match="layer 1 state: wrong axes"):
-        deliver(feed, receiver)
+        deliver(reader, receiver)
 
 
 def test_state_is_never_converted():
-    _, receiver, feed = hybrid_pair()
+    _, receiver, reader = hybrid_pair()
     entries = [
-        replace(e, dtype="bfloat16") if e.name == "state" else e for e in feed.offered.entries
+        replace(e, dtype="bfloat16") if e.name == "state" else e for e in reader.manifest.entries
     ]
-    feed.offered = replace(feed.offered, entries=tuple(entries))
+    reader.manifest = replace(reader.manifest, entries=tuple(entries))
     with pytest.raises(SpanError, match="layer 1 state: wrong dtype"):
-        deliver(feed, receiver)
+        deliver(reader, receiver)
 
 
 def test_parts_that_were_cut_for_another_layout_are_refused():
     sender, receiver, _ = hybrid_pair()
     with pytest.raises(SpanError, match="not cut for the receiver's layout"):
-        deliver(DirectFeed(sender, sender, 8000), receiver)
+        deliver(DirectReader(sender, sender, 8000), receiver)
 
 
 def test_only_the_requests_own_pages_are_filled():
-    _, receiver, feed = hybrid_pair()
+    _, receiver, reader = hybrid_pair()
 
-    def plan(req_blocks, room=1 << 20):
-        return plan_import(feed.offered, 2, receiver.span, req_blocks, room)
+    def plan(req_blocks, max_chunk_bytes=1 << 20):
+        return plan_import(reader.manifest, 2, receiver.span, req_blocks, max_chunk_bytes)
 
     with pytest.raises(SpanError, match="staging takes 100 at once"):
-        plan(receiver.req_blocks, room=100)
+        plan(receiver.req_blocks, max_chunk_bytes=100)
     with pytest.raises(SpanError, match=r"layer 0 .* the request holds range\(0, 1\)"):
-        plan(receiver.neighbour)
+        plan(receiver.other_blocks)
     full = receiver.req_blocks._pages[2]
     full[1] = full[0]
     with pytest.raises(SpanError, match=r"layer 2 .* two blocks share a page"):
         plan(receiver.req_blocks)
-    full[1] = receiver.neighbour._pages[2][0]
+    full[1] = receiver.other_blocks._pages[2][0]
     with pytest.raises(SpanError, match=r"layer 2 .* does not belong to this request"):
         plan(receiver.req_blocks)
 
 
-def spoil(data, parcel):
-    at = data.draw(st.integers(0, len(parcel) - 1))
-    size = data.draw(st.integers(1, len(parcel) - at))
-    middle = data.draw(
-        st.sampled_from(
-            [
-                bytes([parcel[at] ^ 1 << size % 8]) + parcel[at + 1 : at + size],  # one bit
-                bytes(size),  # never written
-                bytes(b ^ 0x80 * (i % 4 == 3) for i, b in enumerate(parcel))[
-                    at : at + size
-                ],  # signs
-                parcel[:size],  # misplaced
-            ]
-        )
-    )
-    return parcel[:at] + middle + parcel[at + size :]
+def corrupt(data, segment):
+    start = data.draw(st.integers(0, len(segment) - 1))
+    size = data.draw(st.integers(1, len(segment) - start))
+    stop = start + size
+    flipped_bit = bytes([segment[start] ^ 1 << size % 8]) + segment[start + 1 : stop]
+    never_written = bytes(size)
+    flipped_signs = bytes(b ^ 0x80 if i % 4 == 3 else b for i, b in enumerate(segment))[start:stop]
+    misplaced = segment[:size]
+    middle = data.draw(st.sampled_from([flipped_bit, never_written, flipped_signs, misplaced]))
+    return segment[:start] + middle + segment[stop:]
 
 
 @settings(max_examples=80)
 @given(st.data())
 def test_a_damaged_chunk_is_scattered_on_no_rank(data):
-    _, receiver, feed = hybrid_pair(chunk_bytes=200_000)
-    plan = plan_import(feed.offered, 2, receiver.span, receiver.req_blocks, 1 << 20)
-    chunk = data.draw(st.integers(0, len(plan.rank_chunks) - 1))
-    ranks = [rank for rank, load in enumerate(plan.rank_chunks[chunk]) if load.segments]
-    rank, scattered = data.draw(st.sampled_from(ranks)), []
+    _, receiver, reader = hybrid_pair(chunk_bytes=200_000)
+    plan = plan_import(reader.manifest, 2, receiver.span, receiver.req_blocks, 1 << 20)
+    bad_chunk = data.draw(st.integers(0, len(plan.rank_chunks) - 1))
+    ranks = [rank for rank, work in enumerate(plan.rank_chunks[bad_chunk]) if work.segments]
+    bad_rank = data.draw(st.sampled_from(ranks))
+    scattered = []
 
-    def damage(*where_and_parcels):
-        *where, segments = where_and_parcels
-        if where == [chunk, rank]:
+    def damage(chunk, rank, segments):
+        if (chunk, rank) == (bad_chunk, bad_rank):
             index = data.draw(st.integers(0, len(segments) - 1))
-            spoilt = spoil(data, segments[index])
-            assume(spoilt != segments[index])
-            segments[index] = spoilt
+            corrupted = corrupt(data, segments[index])
+            assume(corrupted != segments[index])
+            segments[index] = corrupted
         return segments
 
+    def record_scatter(copies):
+        scattered.extend(int(bound.copy.rows[0]) for bound in copies)
+
     for staging in receiver.stagings:
-        staging._scatter = lambda moves: scattered.extend(int(m.copy.rows[0]) for m in moves)
-    feed.damage = damage
+        staging._scatter = record_scatter
+    reader.damage = damage
     with pytest.raises(SpanError, match=r"layer \d \w+: wrong checksum"):
-        deliver(feed, receiver)
-    cut = feed.offered.chunks[chunk].cut
+        deliver(reader, receiver)
+    cut = reader.manifest.chunks[bad_chunk].cut
     assert not any(cut.start <= row < cut.stop for row in scattered)
 
 
-def test_sound_rows_of_another_span_are_not_taken_for_this_one():
-    """What a late read finds, when the sender has used the buffer again."""
-    sender, receiver, feed = hybrid_pair()
+def test_undamaged_rows_of_another_span_are_not_taken_for_this_one():
+    """A late read finds such rows, when the sender has used the buffer again."""
+    sender, receiver, reader = hybrid_pair()
     sender.span = dataclasses.replace(sender.span, token_hash="other tokens")
-    stale = DirectFeed(sender, receiver, 8000)
-    stale.offered = feed.offered
-    before = receiver.snapshot()
+    stale = DirectReader(sender, receiver, 8000)
+    stale.manifest = reader.manifest
+    before = receiver.dump_pages()
     with pytest.raises(SpanError, match="wrong checksum"):
         deliver(stale, receiver)
-    assert torch.equal(receiver.snapshot(), before)
+    assert torch.equal(receiver.dump_pages(), before)
 
 
 def test_pages_that_were_given_up_in_mid_transfer_are_not_written():
-    _, receiver, feed = hybrid_pair()
-    feed.damage = lambda chunk, rank, segments: receiver.req_blocks.release() or segments
-    before = receiver.snapshot()
+    _, receiver, reader = hybrid_pair()
+
+    def release_pages(chunk, rank, segments):
+        receiver.req_blocks.release()
+        return segments
+
+    reader.damage = release_pages
+    before = receiver.dump_pages()
     with pytest.raises(SpanError, match="gave up its pages"):
-        deliver(feed, receiver)
-    assert torch.equal(receiver.snapshot(), before)
+        deliver(reader, receiver)
+    assert torch.equal(receiver.dump_pages(), before)
