@@ -27,7 +27,8 @@ async def test_prompts_of_many_chunks_beside_running_streams(kernels):
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe_text"])
 @in_loop
 async def test_no_bit_depends_on_neighbours_history_or_preemption(family):
-    folder, prompt = zoo.tiny(family), tokens(90)
+    folder = zoo.tiny(family)
+    prompt = tokens(90)
     async with node(folder, kernels="c") as worker:
         alone = await worker.ask(prompt, 100, logprobs=3, **SAMPLED)
     tight = {"cache_size": "300KiB", "max_model_len": 200, "max_batch_tokens": 37}
@@ -46,8 +47,8 @@ async def test_no_bit_depends_on_neighbours_history_or_preemption(family):
 
 @in_loop
 async def test_a_sliding_model_runs_in_less_cache_than_its_tokens_would_take():
-    page = 3 * 2 * 2 * 16 * 4 * 16
-    async with node(zoo.tiny("mistral"), cache_size=8 * page, max_batch_tokens=32) as worker:
+    page_bytes = 3 * 2 * 2 * 16 * 4 * 16
+    async with node(zoo.tiny("mistral"), cache_size=8 * page_bytes, max_batch_tokens=32) as worker:
         await worker.check([tokens(400)], 100)
         assert worker.counters.preemptions == 0
 
@@ -68,21 +69,23 @@ async def test_the_next_step_is_queued_while_one_runs():
 @in_loop
 async def test_stop_tokens_and_min_tokens():
     async with node(zoo.tiny("llama")) as worker:
-        free = (await worker.ask(tokens(20), 12)).tokens
-        stop = (free[4],)
+        unstopped = (await worker.ask(tokens(20), 12)).tokens
+        stop = (unstopped[4],)
         stopped = await worker.ask(tokens(20), 12, stop_token_ids=stop)
-        assert stopped.tokens == free[: free.index(stop[0]) + 1]
+        assert stopped.tokens == unstopped[: unstopped.index(stop[0]) + 1]
         assert [m.finish for m in stopped.messages][-1] == "stop"
         last = await worker.ask(tokens(20), len(stopped.tokens), stop_token_ids=stop)
         assert last.messages[-1].finish == "stop"
-        held = await worker.ask(tokens(20), 12, stop_token_ids=stop, min_tokens=10)
-        assert len(held.tokens) > 10 and stop[0] not in held.tokens[:10]
+        extended = await worker.ask(tokens(20), 12, stop_token_ids=stop, min_tokens=10)
+        assert len(extended.tokens) > 10
+        assert stop[0] not in extended.tokens[:10]
         await worker.idle()
 
 
 @in_loop
 async def test_penalties_follow_their_definitions_and_logprobs_stay_raw():
-    folder, prompt = zoo.tiny("llama"), tokens(60)
+    folder = zoo.tiny("llama")
+    prompt = tokens(60)
     async with node(folder) as worker:
         plain = await worker.ask(prompt, 60)
         call = await worker.ask(
@@ -98,7 +101,8 @@ async def test_penalties_follow_their_definitions_and_logprobs_stay_raw():
     with torch.no_grad():
         logits = model(torch.tensor([prompt + call.tokens[:-1]])).logits[0, len(prompt) - 1 :]
     for index, (row, message) in enumerate(zip(logits, call.messages, strict=True)):
-        raw, scores = row.log_softmax(-1), row.clone()
+        raw = row.log_softmax(-1)
+        scores = row.clone()
         for token in set(prompt + call.tokens[:index]):
             scores[token] = row[token] / 1.3 if row[token] > 0 else row[token] * 1.3
         for token, count in collections.Counter(call.tokens[:index]).items():
@@ -109,32 +113,36 @@ async def test_penalties_follow_their_definitions_and_logprobs_stay_raw():
 
 
 @in_loop
-async def test_draws_follow_the_models_distribution():
-    folder, prompt, count = zoo.tiny("llama"), tokens(3), 2000
+async def test_samples_follow_the_models_distribution():
+    folder = zoo.tiny("llama")
+    prompt = tokens(3)
+    count = 2000
     async with node(folder) as worker:
         calls = [
             worker.ask(prompt, 1, temperature=0.5, top_k=6, seed=n // 4 - 9, choice=n % 4)
             for n in range(count)
         ]
-        drawn = collections.Counter([(await call).tokens[0] for call in calls])
+        sampled = collections.Counter([(await call).tokens[0] for call in calls])
     top = zoo.reference_logprobs(folder, prompt)[-1].topk(6)
     expected = (top.values / 0.5).softmax(-1) * count
-    assert set(drawn) == set(top.indices.tolist())
-    observed = torch.tensor([drawn[token] for token in top.indices.tolist()])
+    assert set(sampled) == set(top.indices.tolist())
+    observed = torch.tensor([sampled[token] for token in top.indices.tolist()])
     assert ((observed - expected) ** 2 / expected).sum() < 20.5  # chi-squared, 5 degrees, 0.1%
 
 
 @in_loop
-async def test_torch_draws_what_c_draws_whichever_shortcut_it_takes(monkeypatch):
+async def test_torch_samples_what_c_samples_whichever_shortcut_it_takes(monkeypatch):
     monkeypatch.setattr("kvspan.kernels.sampling._LOGITS_AT_ONCE", 2 * 512)
-    kinds = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 5}, SAMPLED]
+    variants = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 5}, SAMPLED]
     answers = []
     for kernels in ("c", "torch"):
         async with node(zoo.tiny("llama"), kernels=kernels) as worker:
-            alone = [(await worker.ask(tokens(9), **kind)).tokens for kind in kinds]
-            calls = [worker.ask(tokens(9), **kind) for kind in kinds]
-            answers += [alone, [(await call).tokens for call in calls]]
-    assert answers == answers[:1] * 4 and len(set(map(tuple, answers[0]))) == 4
+            alone = [(await worker.ask(tokens(9), **variant)).tokens for variant in variants]
+            calls = [worker.ask(tokens(9), **variant) for variant in variants]
+            together = [(await call).tokens for call in calls]
+            answers += [alone, together]
+    assert answers == answers[:1] * 4
+    assert len(set(map(tuple, answers[0]))) == 4
 
 
 @in_loop
@@ -165,7 +173,9 @@ async def test_logits_that_are_not_numbers_fail_that_request_alone(tmp_path):
 async def test_a_failed_step_ends_every_request_with_its_cause(monkeypatch):
     async with node(zoo.tiny("llama"), max_batch_tokens=2) as worker:
         monkeypatch.setattr(worker.rank.runner, "run", lambda step: 1 / 0)
-        calls = [await call for call in [worker.ask(tokens(9, seed)) for seed in range(4)]]
+        calls = [worker.ask(tokens(9, seed)) for seed in range(4)]
+        for call in calls:
+            await call
         calls.append(await worker.ask(tokens(9)))
         assert all("ZeroDivisionError" in call.messages[0].message for call in calls)
         await asyncio.wait([worker.service.run_task])

@@ -1,4 +1,4 @@
-"""`cache_size: auto`, and padded steps: what the engine does only for a GPU, here on the CPU."""
+"""`cache_size: auto` and padded steps, which the engine uses only on a GPU, run on the CPU."""
 
 import functools
 import threading
@@ -22,18 +22,19 @@ from support.workers import in_loop, make_config, node, tokens
 
 @pytest.fixture
 def rooms(monkeypatch):
-    """The bytes that ranks will find, in a cluster of 4 GPUs."""
-    found, lock = [], threading.Lock()
+    """Return a list for the spare bytes that each rank will measure, in a cluster of 4 GPUs."""
+    sizes = []
+    lock = threading.Lock()
 
-    def room(*_):
+    def measure_room(*_):
         with lock:
-            return found.pop()
+            return sizes.pop()
 
     monkeypatch.setattr(
         workers, "build_worker_configs", functools.partial(build_worker_configs, gpus=4)
     )
-    monkeypatch.setattr(memory, "_measure_room", room)
-    return found
+    monkeypatch.setattr(memory, "_measure_room", measure_room)
+    return sizes
 
 
 def test_auto_is_the_default_and_one_gibibyte_without_a_gpu():
@@ -57,10 +58,11 @@ def test_the_scales_of_an_fp8_cache_follow_too(rooms):
     rooms.append(MiB)
     config = make_config(zoo.tiny("llama"), cache_size="auto", kv_dtype="fp8")
     storage = Rank(config, TorchOps(torch.float32)).storage
-    given = storage.layer(1)["value"]
+    before = storage.layer(1)["value"]
     storage.resize(2 * MiB)
-    fresh = storage.layer(1)["value"]
-    assert given.data.is_set_to(fresh.data) and given.scales.is_set_to(fresh.scales)
+    after = storage.layer(1)["value"]
+    assert before.data.is_set_to(after.data)
+    assert before.scales.is_set_to(after.scales)
 
 
 @pytest.mark.parametrize(
@@ -92,16 +94,19 @@ def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "drafter", "layout"),
+    ("family", "drafter", "parallel"),
     [("qwen3_5_text", None, {"tp": 2, "pp": 2}), ("gemma3_text", "llama", {})],
 )
 @in_loop
-async def test_padding_changes_no_answer(family, drafter, layout, monkeypatch):
+async def test_padding_changes_no_answer(family, drafter, parallel, monkeypatch):
     monkeypatch.setattr(Ops, "padded_batch_size", lambda _, rows: -(-rows // 4) * 4)
     monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
     speculation = {"method": "draft_model", "model": str(zoo.tiny(drafter))} if drafter else {}
-    async with node(zoo.tiny(family), speculation=speculation, **layout) as worker:
+    async with node(zoo.tiny(family), speculation=speculation, **parallel) as worker:
         await worker.check([tokens(1), tokens(62), tokens(40)], max_tokens=6)
-        shapes = [shape for shape in worker.ranks[-1].runner.captured_shapes if shape[3] == 1]
-    assert shapes and all(shape[:2] == (4, 4) for shape in shapes)
-    assert any(proposing for *_, proposing, _ in shapes) == bool(drafter)
+        shapes = [
+            shape for shape in worker.ranks[-1].runner.captured_shapes if shape.max_query_len == 1
+        ]
+    assert shapes
+    assert all((shape.num_tokens, shape.num_seqs) == (4, 4) for shape in shapes)
+    assert any(shape.drafter_only for shape in shapes) == bool(drafter)

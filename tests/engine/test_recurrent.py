@@ -1,6 +1,6 @@
 """The known ways in which recurrent state goes wrong, through the whole engine.
 
-test_scheduler.py has those that concern slots alone, and test_spans.py the transposed state.
+test_scheduler.py covers those that concern only state slots, and test_spans.py a transposed state.
 """
 
 import pytest
@@ -15,15 +15,16 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 @each_family
 @in_loop
-async def test_a_batch_of_fresh_and_resumed_sequences_wipes_only_the_fresh(family, monkeypatch):
+async def test_a_batch_of_fresh_and_resumed_requests_wipes_only_the_fresh(family, monkeypatch):
     async with pair(zoo.tiny(family), max_batch_tokens=16) as (prefill, decode):
-        run, mixed = decode.rank.runner.run, []
+        run = decode.rank.runner.run
+        mixed = []
 
-        def spying(step):
+        def spy_on_run(step):
             mixed.append(0 in step.num_computed and max(step.num_computed) > 0)
             return run(step)
 
-        monkeypatch.setattr(decode.rank.runner, "run", spying)
+        monkeypatch.setattr(decode.rank.runner, "run", spy_on_run)
         resumed = decode.ask(tokens(40), 400, via=prefill)
         await until(lambda: resumed.messages)
         fresh = [decode.ask(tokens(length)) for length in (1, 25, 7)]
@@ -36,7 +37,7 @@ async def test_a_batch_of_fresh_and_resumed_sequences_wipes_only_the_fresh(famil
 @each_family
 @in_loop
 async def test_one_token_does_not_read_the_slots_previous_owner(family):
-    # With a budget of one, there is one seat and one slot, and every chunk is one token.
+    # With a budget of one, there is one request slot and one state slot. Every chunk is one token.
     async with node(zoo.tiny(family), max_batch_tokens=1) as worker:
         for length in (20, 1, 2, 1):
             await worker.check([tokens(length)], 4)
@@ -49,9 +50,8 @@ async def test_the_last_prompt_token_advances_the_state_once(family):
         for length in (2, 3, 64, 65, 66):
             before = prefill.counters.prefill_tokens + decode.counters.prefill_tokens
             await decode.check([tokens(length)], 3, via=prefill)
-            assert (
-                prefill.counters.prefill_tokens + decode.counters.prefill_tokens == before + length
-            )
+            after = prefill.counters.prefill_tokens + decode.counters.prefill_tokens
+            assert after == before + length
 
 
 @in_loop
@@ -60,13 +60,13 @@ async def test_the_check_would_notice_a_transposed_square_state(monkeypatch):
         await decode.check([tokens(50, 1)], via=prefill)
         scatter = decode.rank.ops.scatter
 
-        def transposing(staging, rows):
+        def scatter_transposed(staging, rows):
             scatter(staging, rows)
             if rows.data.shape[3:] == (1, 16 * 16):
                 state = rows.data[int(rows.locations[0, 0])].unflatten(-1, (16, 16))
                 state.copy_(torch.clone(state.mT))
 
-        monkeypatch.setattr(decode.rank.ops, "scatter", transposing)
+        monkeypatch.setattr(decode.rank.ops, "scatter", scatter_transposed)
         with pytest.raises(AssertionError, match="after a prompt of 50"):
             await decode.check([tokens(50)], via=prefill)
 
@@ -84,4 +84,5 @@ async def test_a_sparse_index_crosses_with_its_unfinished_tail():
     async with pair(zoo.tiny("glm5_next"), decode={"block_size": 32}) as (prefill, decode):
         calls = await decode.check([tokens(length) for length in range(97, 101)], 12, via=prefill)
         tails = [call.trace.group_bytes["index-tail"] for call in calls]
-        assert tails[1] > 0 and tails == [tails[1] * count for count in range(4)]
+        assert tails[1] > 0
+        assert tails == [tails[1] * count for count in range(4)]

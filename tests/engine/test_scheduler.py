@@ -1,4 +1,4 @@
-"""The scheduler, the pool and the staging arena. test_prefix.py puts them under random traffic."""
+"""The scheduler, the page pool and the staging allocator. test_prefix.py adds random traffic."""
 
 import asyncio
 import os
@@ -20,59 +20,67 @@ from support.fake_rank import scheduler_for
 from support.spans import attention, latent, recurrent
 
 
-def hybrid_scheduler(seats=4, budget=8, stages=1):
+def hybrid_scheduler(max_running=4, budget=8, stages=1):
     groups = build_groups(((recurrent(2, 8),), (attention(1, 8),)), 16)
-    return scheduler_for(groups, 1 << 20, seats, budget, stages)
+    return scheduler_for(groups, 1 << 20, max_running=max_running, budget=budget, stages=stages)
 
 
-def add(scheduler, length, max_tokens=50):
-    sequence = Request(length, [length] * length, SamplingParams(max_tokens), DecodePolicy(), print)
-    scheduler.add(sequence)
-    return sequence
+def add_request(scheduler, length, max_tokens=50):
+    request = Request(
+        id=length,
+        tokens=[length] * length,
+        sampling=SamplingParams(max_tokens),
+        policy=DecodePolicy(),
+        emit=print,
+    )
+    scheduler.add(request)
+    return request
 
 
-def slot(sequence):
-    return sequence.req_blocks.pages(0, range(1))[0]
+def state_slot(request):
+    return request.req_blocks.pages(0, range(1))[0]
 
 
 def test_a_slot_is_kept_while_its_request_is_merely_unscheduled():
     scheduler = hybrid_scheduler(stages=2)
-    first = add(scheduler, 1)
+    first = add_request(scheduler, 1)
     scheduler.schedule()
-    held, second = slot(first), add(scheduler, 30)
-    for _ in range(3):  # its draw never comes back, so it sits out
+    held = state_slot(first)
+    second = add_request(scheduler, 30)
+    for _ in range(3):  # The first request's sample never comes back, so it is left out.
         assert scheduler.schedule().requests == [second]
-    assert slot(first) == held != slot(second)
+    assert state_slot(first) == held != state_slot(second)
 
 
 def test_state_memory_grows_with_requests_and_never_with_tokens():
     scheduler = hybrid_scheduler(budget=512)
     for count, length in enumerate([5, 3000], 1):
-        sequence = add(scheduler, length)
-        while not sequence.num_pending_tokens:
+        request = add_request(scheduler, length)
+        while not request.num_pending_tokens:
             scheduler.schedule()
             assert scheduler.pool.num_in_use[0] == count
 
 
 def test_a_long_prompt_stalls_no_stream():
     scheduler = hybrid_scheduler()
-    long, short = add(scheduler, 100), add(scheduler, 2)
+    long = add_request(scheduler, 100)
+    short = add_request(scheduler, 2)
     short.import_length = 1
     scheduler.schedule()
     scheduler.imported(short)
-    plan = scheduler.schedule()
-    assert (plan.requests, plan.step.num_scheduled) == ([long, short], [7, 1])
+    batch = scheduler.schedule()
+    assert (batch.requests, batch.step.num_scheduled) == ([long, short], [7, 1])
 
 
 def test_pipeline_stages_get_a_batch_each():
-    scheduler = hybrid_scheduler(seats=6, stages=3)
-    sequences = [add(scheduler, 1) for _ in range(6)]
+    scheduler = hybrid_scheduler(max_running=6, stages=3)
+    requests = [add_request(scheduler, 1) for _ in range(6)]
     scheduler.schedule()
-    for sequence in sequences:
-        sequence.num_pending_tokens -= 1
-        sequence.tokens.append(0)
+    for request in requests:
+        request.num_pending_tokens -= 1
+        request.tokens.append(0)
     batches = [scheduler.schedule().requests for _ in range(4)]
-    assert batches == [sequences[0:2], sequences[2:4], sequences[4:6], []]
+    assert batches == [requests[0:2], requests[2:4], requests[4:6], []]
 
 
 PROBE = """
@@ -88,16 +96,19 @@ from kvspan.engine.scheduler.scheduler import Scheduler
 from kvspan.engine.scheduler.request import Request
 import kvspan.models.families, kvspan.router.placement.policy, kvspan.transfer.span.import_plan
 
-states = [KVCacheSpec(k, (TensorSpec(k, 1, ("d",), (64,), "float32"),), "recurrent") for k in "abcd"]
-pool = PagePool(build_groups(tuple((s,) for s in states), 16), 1 << 16)
-scheduler = Scheduler(PrefixCachePolicy(PrefixCache(pool)), 8, 64)
+caches = []
+for name in "abcd":
+    tensor = TensorSpec(name, 1, ("d",), (64,), "float32")
+    caches.append((KVCacheSpec(name, (tensor,), "recurrent"),))
+pool = PagePool(build_groups(tuple(caches), 16), 1 << 16)
+scheduler = Scheduler(PrefixCachePolicy(PrefixCache(pool)), max_running=8, max_batch_tokens=64)
 for round in range(3):
-    sequences = [Request(n, [0] * 3, SamplingParams(9), DecodePolicy(), print) for n in range(4)]
-    for sequence in sequences:
-        scheduler.add(sequence)
+    requests = [Request(n, [0] * 3, SamplingParams(9), DecodePolicy(), print) for n in range(4)]
+    for request in requests:
+        scheduler.add(request)
     print(scheduler.schedule().step)
-    for sequence in sequences[round % 2 :: 2]:
-        scheduler.remove(sequence)
+    for request in requests[round % 2 :: 2]:
+        scheduler.remove(request)
 assert "torch" not in sys.modules and "ray" not in sys.modules
 """
 
@@ -109,10 +120,11 @@ def test_slots_do_not_depend_on_hash_order_and_bookkeeping_needs_no_torch():
         )
         for seed in "123"
     }
-    assert len(runs) == 1 and b"table_updates=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()
+    assert len(runs) == 1
+    assert b"table_updates=[(0, 0, 0, 0), (1, 0, 0, 1)" in runs.pop()
 
 
-def test_groups_draw_on_one_budget_with_no_fixed_split():
+def test_groups_share_one_budget_with_no_fixed_split():
     groups = build_groups(((recurrent(8, 16),), (attention(1, 8),)), 16)
     pool = PagePool(groups, 1 << 20)
     for group in (0, 1, 0):
@@ -127,56 +139,58 @@ def test_groups_draw_on_one_budget_with_no_fixed_split():
 def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
     sliding, chunked = (attention(1, 8, reach=r, extent=4096) for r in ("sliding", "chunked"))
     caches = ((latent(576),), (attention(1, 8),), (recurrent(96, 8),), (sliding,), (chunked,))
-    layout = ParallelConfig(5, tp=8, dcp=8)
-    groups = build_groups(caches, 1536, layout)
+    parallel = ParallelConfig(5, tp=8, dcp=8)
+    groups = build_groups(caches, 1536, parallel)
     assert [group.block_size for group in groups] == [12288, 12288, 1536, 1536, 1536]
     assert [group.page_rows for group in groups] == [1536, 1536, 1, 1536, 1536]
-    assert groups[0].bytes_per_token(layout.rank_info(3)) == 576 * 4 // 8
+    assert groups[0].bytes_per_token(parallel.rank_info(3)) == 576 * 4 // 8
     for length, pages in [(12288, [1, 1, 1, 8, 8]), (12289, [2, 2, 1, 9, 9])]:
         pool = PagePool(groups, 1 << 28)
-        assert RequestBlocks(pool).allocate(0, length) and pool.num_in_use == pages
+        assert RequestBlocks(pool).allocate(0, length)
+        assert pool.num_in_use == pages
 
 
 def test_outgoing_buffers_never_keep_an_incoming_one_out():
     async def run():
-        staging_allocator = StagingAllocator(4096)
-        wishes = [
-            asyncio.ensure_future(staging_allocator.acquire(1024, peer, True)) for peer in "aaabb"
+        allocator = StagingAllocator(4096)
+        waiters = [
+            asyncio.ensure_future(allocator.acquire(1024, peer, outgoing=True)) for peer in "aaabb"
         ]
-        wishes += [asyncio.ensure_future(staging_allocator.acquire(1024, peer)) for peer in "ab"]
+        waiters += [asyncio.ensure_future(allocator.acquire(1024, peer)) for peer in "ab"]
         await asyncio.sleep(0)
-        assert [index for index, wish in enumerate(wishes) if wish.done()] == [0, 1, 3, 5]
-        staging_allocator.release(wishes[5].result())
-        assert (await wishes[6]).offset == 3072
+        assert [index for index, waiter in enumerate(waiters) if waiter.done()] == [0, 1, 3, 5]
+        allocator.release(waiters[5].result())
+        assert (await waiters[6]).offset == 3072
 
     asyncio.run(run())
 
 
 def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
     async def run():
-        staging_allocator = StagingAllocator(4096)
-        first = await staging_allocator.acquire(2048, "frozen")
-        blocked = asyncio.ensure_future(staging_allocator.acquire(256, "frozen"))
-        other = await asyncio.wait_for(staging_allocator.acquire(2048, "other"), 10)
+        allocator = StagingAllocator(4096)
+        first = await allocator.acquire(2048, "frozen")
+        blocked = asyncio.ensure_future(allocator.acquire(256, "frozen"))
+        other = await asyncio.wait_for(allocator.acquire(2048, "other"), 10)
         assert (first.offset, other.offset, blocked.done()) == (0, 2048, False)
 
-        first.attach_job(read := asyncio.get_running_loop().create_future())
-        staging_allocator.release(first)
+        read = asyncio.get_running_loop().create_future()
+        first.attach_job(read)
+        allocator.release(first)
         await asyncio.sleep(0)
         assert not blocked.done()
         with monkeypatch.context() as patch, pytest.raises(SpanError, match="never ended"):
             patch.setattr("kvspan.transfer.staging.allocator._OVERDUE_SECONDS", -1)
-            await staging_allocator.acquire(256, "frozen")
+            await allocator.acquire(256, "frozen")
         read.set_exception(OSError())
         assert (await blocked).offset == 0
 
-        abandoned = asyncio.ensure_future(staging_allocator.acquire(2048, "other"))
+        abandoned = asyncio.ensure_future(allocator.acquire(2048, "other"))
         await asyncio.sleep(0)
-        staging_allocator.release(other)  # grants it, but it is cancelled before it can wake
+        allocator.release(other)  # This grants a buffer to a waiter that never wakes.
         abandoned.cancel()
         with pytest.raises(asyncio.CancelledError):
             await abandoned
-        staging_allocator.release(blocked.result())
-        assert (staging_allocator.num_buffers, staging_allocator._free) == (0, [(0, 4096)])
+        allocator.release(blocked.result())
+        assert (allocator.num_buffers, allocator._free) == (0, [(0, 4096)])
 
     asyncio.run(run())

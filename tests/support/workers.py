@@ -40,6 +40,7 @@ def in_loop(test):
 
 
 def tokens(length, seed=0):
+    """Return a random prompt. Prompts of different lengths or seeds share no prefix."""
     rng = random.Random(f"{length} {seed}")
     return [rng.randrange(3, 500) for _ in range(length)]
 
@@ -50,6 +51,7 @@ async def until(condition):
 
 
 def make_config(folder, dtype="float32", staging="4MiB", **options):
+    """Build a decode worker's config. `options` mixes role settings and top-level settings."""
     role = {"cache_size": "8MiB"}
     role |= {key: options.pop(key) for key in RoleSettings.model_fields if key in options}
     settings = parse_settings(
@@ -62,7 +64,7 @@ def make_config(folder, dtype="float32", staging="4MiB", **options):
 
 @dataclass
 class Call:
-    """A request in progress."""
+    """A request in progress, with the messages it has emitted. Await it to wait for its end."""
 
     prompt: list
     messages: list = field(default_factory=list)
@@ -93,19 +95,34 @@ class Call:
 
 
 class Node:
-    def __init__(self, service, address, folder, ranks, followers):
-        self.service, self.worker, self.folder = service, service.worker, folder
-        self.peer = Peer("prefill", 0, address)
-        self.counters, self.rank = self.worker.counters, ranks[0]
-        self.ranks, self.followers = ranks, followers
+    """A running worker, with its service and its ranks."""
 
-    def ask(self, prompt, max_tokens=8, via=None, origin=None, request=None, **sampling):
-        """`request` has more fields of the Submit."""
+    def __init__(self, service, address, folder, ranks, followers):
+        self.service = service
+        self.worker = service.worker
+        self.folder = folder
+        self.peer = Peer("prefill", 0, address)
+        self.counters = self.worker.counters
+        self.rank = ranks[0]
+        self.ranks = ranks
+        self.followers = followers
+
+    def ask(self, prompt, max_tokens=8, via=None, source=None, request=None, **sampling):
+        """Submit a prompt, and return its Call.
+
+        `via` is the node that prefills it, or `source` is the KVSource to import from. `request`
+        holds further fields of the Submit message.
+        """
         call = Call(prompt)
-        sampling = SamplingParams(max_tokens, **{"logprobs": 0} | sampling)
-        request = Submit(next(_ids), prompt, sampling, via and via.peer, **request or {})
-        origins = [origin] if origin else self.service.peers.sources_for(request)
-        call.request = submit(self.worker, request, call.emit, origins)
+        message = Submit(
+            id=next(_ids),
+            prompt=prompt,
+            sampling=SamplingParams(max_tokens, **({"logprobs": 0} | sampling)),
+            prefill=via.peer if via else None,
+            **(request or {}),
+        )
+        sources = [source] if source else self.service.peers.sources_for(message)
+        call.request = submit(self.worker, message, call.emit, sources)
         return call
 
     async def check(self, prompts, max_tokens=8, **options):
@@ -119,36 +136,39 @@ class Node:
         return calls
 
     async def idle(self):
+        """Wait until no page is in use, and check that no request is left."""
         await until(lambda: not self.service.report().pages_in_use)
         report = self.service.report()
         assert (report.running, report.waiting) == (0, 0)
 
     async def pages(self):
-        """A copy of the whole cache, once all that is queued has run."""
-        return await asyncio.wrap_future(
-            self.rank.device_queue.submit(torch.clone, self.rank.storage.pool)
-        )
+        """Return a copy of the whole cache, once all the queued work has run."""
+        job = self.rank.device_queue.submit(torch.clone, self.rank.storage.pool)
+        return await asyncio.wrap_future(job)
 
 
 @contextlib.asynccontextmanager
 async def node(folder, transport=False, kernels=None, deadlines=None, **options):
-    """One worker. Its ranks share this process, but speak by gloo and sockets as usual."""
-    config, store = make_config(folder, **options), HashStore()
+    """Start one worker. Its ranks share this process, but use gloo and sockets as usual."""
+    config = make_config(folder, **options)
+    store = HashStore()
+    transport_factory = NixlTransport if transport else None
 
-    def load(index):
+    def load_rank(index):
         ops = select_ops(config.source.dtype, kernels)
-        rank = Rank(config, ops, NixlTransport if transport else None, index, store)
+        rank = Rank(config, ops, transport_factory, index=index, store=store)
         rank.storage.pool.fill_(0xFF)  # NaN in every float type
         return rank
 
     select_ops(config.source.dtype, kernels)  # any import happens here, on one thread
     with ThreadPoolExecutor(config.parallel.world_size) as threads:
-        ranks = list(threads.map(load, range(config.parallel.world_size)))
+        ranks = list(threads.map(load_rank, range(config.parallel.world_size)))
     followers = [asyncio.create_task(start_follower(rank, store, SECRET)) for rank in ranks[1:]]
     worker = await start_driver(config, ranks[0], store, SECRET)
     service = WorkerService(f"node-{next(_ids)}", worker, SECRET, deadlines)
     try:
-        yield Node(service, await service.start("127.0.0.1"), folder, ranks, followers)
+        address = await service.start("127.0.0.1")
+        yield Node(service, address, folder, ranks, followers)
     finally:
         await service.stop()
         await asyncio.gather(*followers, return_exceptions=True)
@@ -158,6 +178,7 @@ async def node(folder, transport=False, kernels=None, deadlines=None, **options)
 
 @contextlib.asynccontextmanager
 async def pair(folder, prefill=None, decode=None, **both):
+    """Start two workers that can transfer KV. `prefill` and `decode` override `both`."""
     async with (
         node(folder, transport=True, **both | (prefill or {})) as sender,
         node(folder, transport=True, **both | (decode or {})) as receiver,

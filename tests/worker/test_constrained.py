@@ -1,4 +1,4 @@
-"""Constraints on real workers: from the first token, across the hand-over and across a death."""
+"""Grammars hold on real workers from the first token, across a KV transfer and a failover."""
 
 import asyncio
 import json
@@ -27,20 +27,27 @@ SCHEMA = {
     "required": ["code", "note", "marks"],
     "additionalProperties": False,
 }
-SHAPED = {
+JSON_SCHEMA_REQUEST = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
 }
-FORCED = {
+TOOL_CALL_REQUEST = {
     "tools": [{"type": "function", "function": {"name": "file", "parameters": SCHEMA}}],
     "tool_choice": "required",
     "parallel_tool_calls": False,
 }
-REQUESTS = [SHAPED | {"temperature": 0}, FORCED | {"temperature": 1, "seed": 3}]
+REQUESTS = [
+    JSON_SCHEMA_REQUEST | {"temperature": 0},
+    TOOL_CALL_REQUEST | {"temperature": 1, "seed": 3},
+]
 
 
 class Answer:
+    """Collects one streamed chat completion in the background."""
+
     def __init__(self, client, options):
-        self.text, self.tokens, self.logprobs = "", [], []
+        self.text = ""
+        self.tokens = []
+        self.logprobs = []
         self.task = asyncio.create_task(self._collect(client, options))
 
     async def _collect(self, client, options):
@@ -68,16 +75,17 @@ def judge(folder, grammars, answer, sampling):
     rows = zoo.reference_logprobs(folder, answer.prompt + answer.tokens[:-1]).numpy()
     rows = rows[len(answer.prompt) - 1 :]
     for token, logprob, row in zip(answer.tokens, answer.logprobs, rows, strict=True):
-        allowed = np.unpackbits(
-            np.frombuffer(constraint.allowed_mask(), np.uint8), bitorder="little"
-        )
-        assert allowed[token] and logprob == pytest.approx(row[token], abs=2e-3)
-        assert sampling.temperature or row[allowed == 1].max() - row[token] <= 2e-3
+        mask = np.frombuffer(constraint.allowed_mask(), np.uint8)
+        allowed = np.unpackbits(mask, bitorder="little")
+        assert allowed[token]
+        assert logprob == pytest.approx(row[token], abs=2e-3)
+        if not sampling.temperature:
+            assert row[allowed == 1].max() - row[token] <= 2e-3
         constraint.accept(token)
 
 
 @in_loop
-async def test_constraints_hold_across_the_hand_over_and_a_workers_death():
+async def test_constraints_hold_across_a_transfer_and_a_workers_death():
     folder = zoo.tiny("qwen3_5_text", tokenizer=True)
     settings = RouterSettings(http_port=0, grpc_port=0, disaggregate="always")
     router = RouterServer(ServedModel("tiny", folder, VOCAB_SIZE, 512), settings, SECRET)
@@ -87,41 +95,45 @@ async def test_constraints_hold_across_the_hand_over_and_a_workers_death():
         node(folder, transport=True) as successor,
     ):
         port, _ = await router.start()
-        direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+        http_client = openai.DefaultAsyncHttpxClient(trust_env=False)
         client = openai.AsyncOpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, http_client=direct
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key="-",
+            max_retries=0,
+            http_client=http_client,
         )
-        samplings, add = {}, doomed.worker.add
+        samplings = {}
+        add = doomed.worker.add
 
-        def note(sequence, *rest, **more):
-            samplings[sequence.sampling.temperature] = sequence.sampling
-            return add(sequence, *rest, **more)
+        def record_sampling(request, *args, **kwargs):
+            samplings[request.sampling.temperature] = request.sampling
+            return add(request, *args, **kwargs)
 
-        async def brake():
-            """So that no answer ends before its worker does."""
+        async def slow_down():
+            """Slow the worker down, so that no answer ends before it fails."""
             while not doomed.worker.stop_reason:
                 doomed.rank.device_queue.submit(time.sleep, 0.03)
                 await asyncio.sleep(0.03)
 
-        doomed.worker.add = note
+        doomed.worker.add = record_sampling
         try:
             await router.attach([prefill.peer, Peer("decode", 0, doomed.peer.address)])
-            calm = [Answer(client, options) for options in REQUESTS]
-            await asyncio.gather(*(answer.task for answer in calm))
+            undisturbed = [Answer(client, options) for options in REQUESTS]
+            await asyncio.gather(*(answer.task for answer in undisturbed))
 
-            braking = asyncio.create_task(brake())
+            slowing = asyncio.create_task(slow_down())
             moved = [Answer(client, options) for options in REQUESTS]
             await until(lambda: all(answer.text for answer in moved))
             await router.attach([Peer("decode", 1, successor.peer.address)])
             doomed.rank.device_queue.submit(lambda: 1 / 0)
-            await asyncio.gather(braking, *(answer.task for answer in moved))
+            await asyncio.gather(slowing, *(answer.task for answer in moved))
         finally:
             await client.close()
             await router.stop()
 
     assert [answer.last.finish_reason for answer in moved] == ["stop", "tool_calls"]
     grammars = GrammarCompiler(folder, VOCAB_SIZE)
-    for first, second, options in zip(calm, moved, REQUESTS, strict=True):
+    for first, second, options in zip(undisturbed, moved, REQUESTS, strict=True):
         assert (first.last.trace["transport"], first.last.trace["moves"]) == ("nixl", 0)
         assert (second.last.trace["decode_worker"], second.last.trace["moves"]) == ("decode-1", 1)
         assert (first.tokens, first.text) == (second.tokens, second.text)

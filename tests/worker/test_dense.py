@@ -1,4 +1,4 @@
-"""The public way in for a cache that another program computed."""
+"""`kvspan.import_dense`, which imports a KV cache that another program computed."""
 
 import subprocess
 import sys
@@ -16,7 +16,8 @@ PROMPT = tokens(100)
 
 
 @torch.no_grad()
-def dense(folder, prompt):
+def dense_kv(folder, prompt):
+    """Return transformers' cache as [layers, 2, heads, tokens, head size]."""
     cache = DynamicCache()
     zoo._reference(str(folder))(torch.tensor([prompt]), cache=cache)
     return torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
@@ -35,14 +36,14 @@ def engine(folder):
 
 @pytest.mark.parametrize(("given", "used"), [(100, 99), (99, 99), (60, 60), (1, 1)])
 def test_the_answer_continues_from_the_given_tokens(engine, folder, given, used):
-    answer = kvspan.import_dense(engine, PROMPT, dense(folder, PROMPT[:given]), max_tokens=30)
+    answer = kvspan.import_dense(engine, PROMPT, dense_kv(folder, PROMPT[:given]), max_tokens=30)
     zoo.judge(folder, PROMPT, answer.token_ids, answer.logprobs)
     assert answer.imported_bytes == {"sliding": 2 * min(used, 23) * 512, "full": used * 512}
 
 
 def test_the_tensor_is_really_used_and_only_within_the_window(engine, folder):
     def logprobs(layer, token):
-        kv = dense(folder, PROMPT)
+        kv = dense_kv(folder, PROMPT)
         kv[layer, 1, :, token] += 5
         return kvspan.import_dense(engine, PROMPT, kv).logprobs
 
@@ -52,8 +53,9 @@ def test_the_tensor_is_really_used_and_only_within_the_window(engine, folder):
 
 
 def test_another_float_type_is_converted(engine, folder):
-    kv = dense(folder, PROMPT).bfloat16()
-    narrow, wide = (kvspan.import_dense(engine, PROMPT, t) for t in (kv, kv.float()))
+    kv = dense_kv(folder, PROMPT).bfloat16()
+    narrow = kvspan.import_dense(engine, PROMPT, kv)
+    wide = kvspan.import_dense(engine, PROMPT, kv.float())
     assert narrow.logprobs == wide.logprobs
 
 
@@ -75,7 +77,7 @@ def test_a_tensor_that_does_not_fit_changes_no_page(engine, folder, change, mess
     pool = engine._worker.executor.rank.storage.pool
     before = pool.clone()
     with pytest.raises(kvspan.SpanError, match=message):
-        kvspan.import_dense(engine, PROMPT, change(dense(folder, PROMPT)))
+        kvspan.import_dense(engine, PROMPT, change(dense_kv(folder, PROMPT)))
     assert torch.equal(pool, before)
 
 

@@ -13,23 +13,36 @@ from kvspan.router.server import RouterServer, ServedModel
 from support import zoo
 from support.workers import SECRET, in_loop, node, tokens, until
 
-COUNT = 150
-GREEDY = dict(max_tokens=COUNT, temperature=0, logprobs=0, ignore_eos=True)
+NUM_TOKENS = 150
+GREEDY = dict(max_tokens=NUM_TOKENS, temperature=0, logprobs=0, ignore_eos=True)
 SAMPLED = GREEDY | dict(
-    temperature=0.9, seed=7, frequency_penalty=0.5, repetition_penalty=1.2, min_tokens=COUNT, n=2
+    temperature=0.9,
+    seed=7,
+    frequency_penalty=0.5,
+    repetition_penalty=1.2,
+    min_tokens=NUM_TOKENS,
+    n=2,
 )
 
 
 class Cluster:
+    """A router with its client, and the workers that can be attached to it."""
+
     def __init__(self, folder, router, client, nodes):
-        self.folder, self.router, self.client, self.nodes = folder, router, client, nodes
+        self.folder = folder
+        self.router = router
+        self.client = client
+        self.nodes = nodes
 
     async def attach(self, *names):
-        places = [(*name.split("-"), self.nodes[name].peer.address) for name in names]
-        await self.router.attach([Peer(role, int(n), address) for role, n, address in places])
+        peers = []
+        for name in names:
+            role, index = name.split("-")
+            peers.append(Peer(role, int(index), self.nodes[name].peer.address))
+        await self.router.attach(peers)
 
     def ask(self, prompt, options):
-        """A task, and each choice's (token, logprob) pairs so far."""
+        """Start a request. Return its task, and each choice's (token, logprob) pairs so far."""
         choices = [[] for _ in range(options.get("n", 1))]
 
         async def collect():
@@ -38,8 +51,8 @@ class Cluster:
 
         return asyncio.create_task(collect()), choices
 
-    async def _brake(self):
-        """So that no answer ends before it is disturbed."""
+    async def _slow_down(self):
+        """Slow the first decode worker down, so that no answer ends before it is disturbed."""
         while not self.nodes["decode-0"].worker.stop_reason:
             self.nodes["decode-0"].rank.device_queue.submit(time.sleep, 0.02)
             await asyncio.sleep(0.02)
@@ -48,15 +61,15 @@ class Cluster:
         """Begin answers on the one decode worker, and have them end on its successor."""
         task, undisturbed = self.ask(tokens(90), SAMPLED)
         await task
-        brake = asyncio.create_task(self._brake())
-        calls = [self.ask(tokens(100), GREEDY), self.ask(tokens(90), SAMPLED)]
-        (greedy,), sampled = (choices for _, choices in calls)
+        slowing = asyncio.create_task(self._slow_down())
+        greedy_task, (greedy,) = self.ask(tokens(100), GREEDY)
+        sampled_task, sampled = self.ask(tokens(90), SAMPLED)
         await until(lambda: all(len(choice) >= 5 for choice in [greedy, *sampled]))
         await self.attach(successor)
         await disturbance()
-        brake.cancel()
-        await asyncio.gather(*(task for task, _ in calls))
-        assert len(greedy) == COUNT
+        slowing.cancel()
+        await asyncio.gather(greedy_task, sampled_task)
+        assert len(greedy) == NUM_TOKENS
         zoo.judge(self.folder, tokens(100), *zip(*greedy, strict=True))
         assert sampled[0] != sampled[1]
         for moved, expected in zip(sampled, undisturbed, strict=True):
@@ -67,14 +80,14 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def cluster(family, layouts):
+async def cluster(family, options_by_name):
     folder = zoo.tiny(family, tokenizer=True, vocab_size=512)
     settings = RouterSettings(http_port=0, grpc_port=0, disaggregate="always")
     router = RouterServer(ServedModel("tiny", folder, 512, 512), settings, SECRET)
     async with contextlib.AsyncExitStack() as stack:
         nodes = {
-            name: await stack.enter_async_context(node(folder, transport=True, **layout))
-            for name, layout in layouts.items()
+            name: await stack.enter_async_context(node(folder, transport=True, **options))
+            for name, options in options_by_name.items()
         }
         stack.push_async_callback(router.stop)
         _, port = await router.start()

@@ -33,18 +33,19 @@ async def test_any_layout_feeds_any_other(family, sender, receiver):
 
 @in_loop
 async def test_a_pipeline_samples_and_preempts_like_one_rank():
-    folder, options = zoo.tiny("llama"), {"temperature": 1.0, "frequency_penalty": 0.5}
+    folder = zoo.tiny("llama")
+    options = {"temperature": 1.0, "frequency_penalty": 0.5}
     answers = []
-    for layout in ({}, {"pp": 3, "cache_size": "64KiB"}):
-        async with node(folder, kernels="c", max_model_len=128, **layout) as worker:
+    for parallel in ({}, {"pp": 3, "cache_size": "64KiB"}):
+        async with node(folder, kernels="c", max_model_len=128, **parallel) as worker:
             calls = [worker.ask(tokens(20, seed), 80, seed=seed, **options) for seed in range(6)]
             answers.append([((await call).tokens, call.logprobs) for call in calls])
-            assert bool(worker.counters.preemptions) == bool(layout)
+            assert bool(worker.counters.preemptions) == bool(parallel)
     assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize(
-    ("sent", "kept", "size", "tolerance"),
+    ("prefill_dtype", "decode_dtype", "head_bytes", "tolerance"),
     [
         ("float32", "bfloat16", 2 * 32, 0.05),
         ("float16", "float32", 4 * 32, 0.01),
@@ -53,32 +54,37 @@ async def test_a_pipeline_samples_and_preempts_like_one_rank():
     ],
 )
 @in_loop
-async def test_each_side_has_its_own_kv_dtype(sent, kept, size, tolerance):
+async def test_each_side_has_its_own_kv_dtype(prefill_dtype, decode_dtype, head_bytes, tolerance):
     """Tolerances follow the mantissas. test_spans.py checks the conversion bit for bit."""
     folder = zoo.tiny("qwen3_5_text")
-    async with pair(folder, {"kv_dtype": sent}, {"kv_dtype": kept, "tp": 2}) as (prefill, decode):
+    async with pair(folder, {"kv_dtype": prefill_dtype}, {"kv_dtype": decode_dtype, "tp": 2}) as (
+        prefill,
+        decode,
+    ):
         call = await decode.ask(tokens(120), 12, via=prefill)
         zoo.judge(folder, call.prompt, call.tokens, call.logprobs, tolerance)
         assert call.trace.transport == "nixl"
-        assert decode.service.report().bytes_per_token == [2 * size] * 2
+        assert decode.service.report().bytes_per_token == [2 * head_bytes] * 2
 
 
 @in_loop
 async def test_if_one_rank_fails_a_chunk_no_rank_runs_the_span(caplog, monkeypatch):
     async with pair(zoo.tiny("llama"), {"tp": 2}, {"tp": 2}) as (prefill, decode):
         transport = decode.ranks[1].staging.transport
-        read, scattered = transport.read, []
+        read = transport.read
+        scattered = []
 
-        def damaging(peer, reads):
+        def read_damaged(peer, reads):
             prefill.ranks[1].staging.memory[reads[0].remote_offset] ^= 1
             return read(peer, reads)
 
-        monkeypatch.setattr(transport, "read", damaging)
+        monkeypatch.setattr(transport, "read", read_damaged)
         for rank in decode.ranks:
             monkeypatch.setattr(rank.staging, "_scatter", scattered.append)
         (call,) = await decode.check([tokens(50)], via=prefill)
         assert (call.trace.transport, scattered) == (None, [])
-        assert "wrong checksum" in caplog.text and "on rank 1" in caplog.text
+        assert "wrong checksum" in caplog.text
+        assert "on rank 1" in caplog.text
 
 
 @in_loop
@@ -87,13 +93,14 @@ async def test_a_lost_rank_ends_its_worker_and_its_requests():
         call = worker.ask(tokens(10), 400)
         await until(lambda: len(call.messages) > 3)
         worker.followers[0].cancel()
-        assert isinstance(failure := (await call).messages[-1], Failure)
+        failure = (await call).messages[-1]
+        assert isinstance(failure, Failure)
         assert "rank 1 is gone" in failure.message
         await asyncio.wait([worker.service.run_task])
         assert isinstance(worker.service.run_task.exception(), ConnectionError)
 
 
-@pytest.mark.parametrize("layout", [{"tp": 3}, {"pp": 4}, {"tp": 2, "dcp": 2}, {"dcp": 2}])
-def test_a_layout_that_cannot_work_is_refused_before_start(layout):
+@pytest.mark.parametrize("parallel", [{"tp": 3}, {"pp": 4}, {"tp": 2, "dcp": 2}, {"dcp": 2}])
+def test_a_layout_that_cannot_work_is_refused_before_start(parallel):
     with pytest.raises(ConfigError, match=r"^decode: .*\b(tp|pp|dcp)\b"):
-        make_config(zoo.tiny("llama"), **layout)
+        make_config(zoo.tiny("llama"), **parallel)
