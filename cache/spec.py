@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ..core.dtypes import row_planes
 
@@ -64,15 +64,7 @@ class KVCacheSpec:
 
     def rows_needed(self, position: int) -> range:
         """Return the rows that a request must hold to compute the token at `position`."""
-        match self.reach:
-            case "full":
-                first = 0
-            case "sliding":
-                first = max(0, position - self.extent + 1)
-            case "chunked":
-                first = position - position % self.extent
-            case "recurrent":
-                first = max(0, position - 1)
+        first = max(0, first_needed_position(self.reach, self.extent, position))
         return range(first // self.stride, position // self.stride)
 
     @property
@@ -103,6 +95,20 @@ class KVCacheSpec:
         if self.reach == "recurrent":
             return self.row_bytes
         return self.extent // self.stride * self.row_bytes
+
+
+def first_needed_position(reach: str, extent: int, position: Any) -> Any:
+    """Return the first token whose cache the token at `position` reads. It can be negative.
+
+    `position` is a number or a numpy array.
+    """
+    if reach == "sliding":
+        return position - extent + 1
+    if reach == "chunked":
+        return position - position % extent
+    if reach == "recurrent":
+        return position - 1
+    return 0
 
 
 # What each layer of a model caches, in layer order. A tensor's name is unique within its layer.

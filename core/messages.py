@@ -212,6 +212,7 @@ class GroupReport(Struct, frozen=True):
     span_fixed_bytes: int = 0  # recurrent state
     pages_cached: int = 0  # pages that only the prefix cache keeps
     host_pages: int = 0
+    stride: int = 1  # the tokens that one row of the cache stands for
 
 
 class Counters(Struct):

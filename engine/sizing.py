@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..cache.groups import KVCacheGroup, build_groups
 from ..cache.pool import PagePool, max_sequence_length
+from ..cache.span_size import describe_group, span_bytes
 from ..cache.spec import INDEX, INDEX_TAIL
 from ..core.errors import ConfigError
 from ..core.settings import Settings
@@ -88,7 +89,7 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
     sizings = [_size_group(group, prompt_tokens) for group in groups]
     index_groups = [group for group in sizings if group.kind in (INDEX, INDEX_TAIL)]
     kv_groups = [group for group in sizings if group not in index_groups]
-    span_bytes = sum(group.span_bytes for group in sizings)
+    total_span_bytes = sum(group.span_bytes for group in sizings)
     if role.cache_size is None:
         raise ConfigError("--cache-size: expected a size; auto is known only once a worker starts")
     num_fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step_tokens)
@@ -113,9 +114,9 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
         index_fixed_bytes_per_request=sum(group.fixed_bytes for group in index_groups),
         rank_bytes_per_token=rank_bytes_per_token,
         prompt_tokens=prompt_tokens,
-        span_bytes=span_bytes,
+        span_bytes=total_span_bytes,
         link_bytes_per_second=link_bytes_per_second,
-        min_transfer_seconds=span_bytes / link_bytes_per_second,
+        min_transfer_seconds=total_span_bytes / link_bytes_per_second,
         cache_size=role.cache_size,
         requests_that_fit=num_fitting,
         max_model_len=max_sequence_length(
@@ -161,7 +162,7 @@ def _size_group(group: KVCacheGroup, prompt_tokens: int) -> GroupSizing:
         bytes_per_token=num_layers * spec.bytes_per_token,
         fixed_bytes=num_layers * spec.fixed_bytes,
         # The last prompt token is not in the span: the decode worker computes it.
-        span_bytes=num_layers * len(spec.rows_needed(prompt_tokens - 1)) * spec.row_bytes,
+        span_bytes=int(span_bytes([describe_group(group)], 0, prompt_tokens - 1)),
         pages_per_request=_pages_per_request(group, prompt_tokens),
     )
 

@@ -64,8 +64,6 @@ class MtpDrafter:
 
     Its input for token `i` includes the final hidden state of token `i - 1`. That state is the
     target's if the target has computed the token, and otherwise the head's own.
-
-    `sizes` is (max_batch_tokens, max_model_len).
     """
 
     def __init__(
@@ -74,7 +72,8 @@ class MtpDrafter:
         source: ModelSource,
         target: Decoder,
         cache: StorageView,
-        sizes: tuple[int, int],
+        max_batch_tokens: int,
+        max_model_len: int,
         mesh: Mesh | None,
     ) -> None:
         ops = target.ops
@@ -82,7 +81,6 @@ class MtpDrafter:
         hidden_size = spec.hidden_size
         catalogue, checkpoint = read_mtp_checkpoint(source)
         weights = WeightLoader(checkpoint_reader(catalogue, checkpoint), ops)
-        max_batch_tokens, max_model_len = sizes
         workspace = Workspace(
             ops=ops,
             weights=weights,

@@ -65,9 +65,9 @@ class RemoteReader:
                 tasks.create_task(self._listen())
                 return await receive_span(self, span, req_blocks, staging_allocator, executor)
         except grpc.aio.AioRpcError as error:
-            raise SpanError(f"hand-over from {self.peer}: {error.details()}") from None
+            raise SpanError(f"KV transfer from {self.peer}: {error.details()}") from None
         except (SpanError, asyncio.InvalidStateError) as error:  # the latter: the call had ended
-            raise SpanError(f"hand-over from {self.peer}: {error}") from None
+            raise SpanError(f"KV transfer from {self.peer}: {error}") from None
         finally:
             self._stream.cancel()
 

@@ -6,8 +6,10 @@ import asyncio
 from typing import Any
 
 import grpc
+from msgspec.structs import replace
 
 from ..cache.pool import max_sequence_length
+from ..cache.span_size import describe_group
 from ..core import wire
 from ..core.messages import GroupReport, Report, SamplingParams, SaveResult
 from ..decode.policy import DecodePolicy
@@ -133,18 +135,9 @@ class WorkerService:
     def _group_report(self, group_id: int) -> GroupReport:
         pool = self.worker.pool
         host_tier = self.worker.cache.host
-        group = pool.groups[group_id]
-        row_bytes = len(group.layers) * group.spec.row_bytes  # over all of the group's layers
-        return GroupReport(
-            name=group.name,
-            layers=len(group.layers),
-            block_size=group.block_size,
-            page_bytes=group.page_bytes,
+        return replace(
+            describe_group(pool.groups[group_id]),
             pages_in_use=pool.num_in_use[group_id],
-            reach=group.spec.reach,
-            extent=group.spec.extent,
-            span_bytes_per_token=0 if group.is_recurrent else row_bytes // group.spec.stride,
-            span_fixed_bytes=row_bytes if group.is_recurrent else 0,
             pages_cached=pool.num_allocated[group_id] - pool.num_in_use[group_id],
             host_pages=host_tier.tree.pool.num_allocated[group_id] if host_tier else 0,
         )

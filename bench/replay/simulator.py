@@ -12,8 +12,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...cache.groups import KVCacheGroup, build_groups, round_up
+from ...cache.groups import build_groups, round_up
 from ...cache.pool import max_sequence_length
+from ...cache.span_size import describe_group
 from ...cache.spec import KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
 from ...core.messages import (
@@ -270,7 +271,7 @@ def _build_worker_config(scenario: Scenario, unit: int) -> SimulatedWorkerConfig
 
 def build_report(config: SimulatedWorkerConfig, cache_tokens: int, linked: bool) -> Report:
     """Return an idle simulated worker's Report. `linked` says whether it has a transport."""
-    groups = [_build_group_report(group) for group in config.groups]
+    groups = [describe_group(group) for group in config.groups]
     return idle_report(groups, cache_tokens, transport="simulated" if linked else None)
 
 
@@ -289,19 +290,4 @@ def idle_report(groups: list[GroupReport], cache_tokens: int, transport: str | N
         groups=groups,
         counters=Counters(),
         cache_tokens=cache_tokens,
-    )
-
-
-def _build_group_report(group: KVCacheGroup) -> GroupReport:
-    row_bytes = len(group.layers) * group.spec.row_bytes
-    return GroupReport(
-        name=group.name,
-        layers=len(group.layers),
-        block_size=group.block_size,
-        page_bytes=group.page_bytes,
-        pages_in_use=0,
-        reach=group.spec.reach,
-        extent=group.spec.extent,
-        span_bytes_per_token=0 if group.is_recurrent else row_bytes // group.spec.stride,
-        span_fixed_bytes=row_bytes if group.is_recurrent else 0,
     )

@@ -7,6 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from ...cache.groups import KVCacheGroup
@@ -15,7 +16,8 @@ from ...cache.pool import PagePool
 from ...cache.prefix import CacheHandle, CacheMatch, PrefixCache
 from ...cache.request_blocks import RequestBlocks
 from ...cache.save_points import StateSavePoints
-from ...core.messages import CacheEvent, RoutingHints
+from ...cache.span_size import describe_group, span_bytes
+from ...core.messages import CacheEvent, GroupReport, RoutingHints
 
 Result = TypeVar("Result")
 # A simulated process is a generator. It yields the seconds to sleep, or a queue to wait in until
@@ -78,16 +80,9 @@ class SimulatedWorkerConfig:
     tokens_per_second: float
     bytes_per_second: float
 
-    def span_bytes(self, start: int, stop: int) -> int:
-        """Return the bytes that a worker which can resume at `start` needs to resume at `stop`."""
-        if start >= stop:
-            return 0
-        num_bytes = 0
-        for group in self.groups:
-            rows = group.spec.rows_needed(stop)
-            first_row = max(rows.start, start // group.spec.stride)
-            num_bytes += (rows.stop - first_row) * group.spec.row_bytes * len(group.layers)
-        return num_bytes
+    @cached_property
+    def group_reports(self) -> list[GroupReport]:
+        return [describe_group(group) for group in self.groups]
 
 
 class SimulatedWorker:
@@ -146,7 +141,7 @@ class SimulatedWorker:
             offered = source.export_prefix(chain, offered, hints.retention_priority)
         match, start = yield from self._admit(cache_handle, offered)
 
-        num_bytes = self._config.span_bytes(match.position, start)
+        num_bytes = int(span_bytes(self._config.group_reports, match.position, start))
         if num_bytes:
             self.received_bytes += num_bytes
             self._publish_events()

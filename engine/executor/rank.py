@@ -131,8 +131,15 @@ class Rank:
             )
             return DraftModel(decoder, config.max_batch_tokens)
         assert config.mtp
-        sizes = (config.max_batch_tokens, config.max_model_len)
-        return MtpDrafter(config.mtp, config.source, target, cache=cache, sizes=sizes, mesh=mesh)
+        return MtpDrafter(
+            config.mtp,
+            config.source,
+            target,
+            cache=cache,
+            max_batch_tokens=config.max_batch_tokens,
+            max_model_len=config.max_model_len,
+            mesh=mesh,
+        )
 
     def _mesh_for(self, rank_info: RankInfo) -> Mesh | None:
         return self._mesh.with_rank_info(rank_info) if self._mesh else None

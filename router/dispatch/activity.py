@@ -102,7 +102,7 @@ def _describe(generation: ActiveGeneration, state: str) -> dict[str, Any]:
     if first_choice and first_choice.token_ids:
         first_token_seconds = first_choice.first_token_at - generation.started_at
     return {
-        "id": generation.job.id,
+        "id": generation.request.id,
         "state": state,
         "started": time.time() - seconds,
         "seconds": seconds,

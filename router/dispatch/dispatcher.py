@@ -232,6 +232,6 @@ class Dispatcher:
         self._metrics.choice_ended(choice)
 
     def _end(self, generation: ActiveGeneration, outcome: str, failure: str | None = None) -> None:
-        del self._generations[generation.job.id]
+        del self._generations[generation.request.id]
         self._metrics.request_ended(generation, outcome)
         generation.end(failure)

@@ -80,7 +80,9 @@ class Assignments:
 
     def start(self, choices: list[Choice]) -> None:
         """Place the choices of one prompt, which is hashed once for all of them."""
-        chain = self.build_chain(choices[0].prompt.token_ids, choices[0].generation.job.cache_salt)
+        chain = self.build_chain(
+            choices[0].prompt.token_ids, choices[0].generation.request.cache_salt
+        )
         for choice in choices:
             if self._placement.can_place:
                 route = self._placement.place(chain, prompt_logprobs=_needs_prompt_logprobs(choice))
@@ -188,7 +190,7 @@ class Assignments:
             if candidates <= avoid:
                 continue
             tokens = choice.prompt.token_ids + choice.token_ids
-            chain = self.build_chain(tokens, choice.generation.job.cache_salt)
+            chain = self.build_chain(tokens, choice.generation.request.cache_salt)
             route = self._placement.place(chain, avoid, _needs_prompt_logprobs(choice))
             self._submit(choice, route, paused_kv=self._waiting.pop(choice))
 
@@ -220,7 +222,7 @@ class Assignments:
         self._by_id[attempt.id] = attempt
         self._by_choice[choice] = attempt
 
-        request = choice.generation.job
+        request = choice.generation.request
         sampling = replace(
             choice.prompt.sampling,
             choice=choice.index % request.n,

@@ -111,10 +111,10 @@ class ActiveGeneration:
     reader takes them, so a slow client never holds up a worker.
     """
 
-    def __init__(self, job: ProcessedRequest) -> None:
-        self.job = job
+    def __init__(self, request: ProcessedRequest) -> None:
+        self.request = request
         self.choices: list[Choice] = []
-        self.num_unfinished = len(job.prompts) * job.n
+        self.num_unfinished = len(request.prompts) * request.n
         self.failure: str | None = None
         self.started_at = time.monotonic()
         self._unread: dict[int, ChoiceDelta] = {}  # by choice index
@@ -122,13 +122,13 @@ class ActiveGeneration:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prompt.token_ids) for prompt in self.job.prompts)
+        return sum(len(prompt.token_ids) for prompt in self.request.prompts)
 
     @property
     def cached_tokens(self) -> int:
         """The prompt tokens that no choice computed. Each prompt counts once, whatever n is."""
         cached = [choice.cached_tokens for choice in self.choices]
-        n = self.job.n
+        n = self.request.n
         return sum(min(cached[start : start + n]) for start in range(0, len(cached), n))
 
     @property

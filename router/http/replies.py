@@ -62,7 +62,7 @@ class ResponseWriter:
             self._build_choice = self._build_completion_choice
             object_type = "text_completion"
         self._common_fields: dict[str, Any] = {
-            "id": generation.job.id,
+            "id": generation.request.id,
             "object": object_type,
             "created": int(time.time()),
             "model": model_name,
@@ -144,7 +144,9 @@ class ResponseWriter:
 
     def _echo_prompt(self, choice: Choice) -> tuple[str, list[Token], list[int]]:
         """Return the prompt's text, its tokens with their logprobs, and each one's text offset."""
-        client_prompt = self._api_request.request.prompts[choice.index // self._generation.job.n]
+        client_prompt = self._api_request.request.prompts[
+            choice.index // self._generation.request.n
+        ]
         tokenizer = self._tokenizer
         token_ids = choice.prompt.token_ids
         detokenizer = IncrementalDetokenizer(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...cache.span_size import span_bytes
 from ...core.messages import PrefixSource
 from ...core.settings import RouterSettings
 from .load import Column, LoadTable, cheapest
@@ -69,9 +70,9 @@ class CostEstimate:
         host_seconds = 0.0  # to load the cached prefix from the host tier
         if match.on_device is not match.resumable:
             on_device = load.to_column(match.on_device)
-            host_seconds = load.span_bytes(on_device, self.cached) / _HOST_BYTES_PER_SECOND
+            host_seconds = span_bytes(load.groups, on_device, self.cached) / _HOST_BYTES_PER_SECOND
         speed, bandwidth = load.rates
-        missing_bytes = load.span_bytes(self.cached, self.num_tokens)
+        missing_bytes = span_bytes(load.groups, self.cached, self.num_tokens)
         self._queue_seconds = load.queued_tokens / speed
         self._receive_seconds = host_seconds + missing_bytes / bandwidth
         self._compute_seconds = host_seconds + (self.num_tokens - self.local_hit) / speed
@@ -137,7 +138,7 @@ class CostEstimate:
         slot = cheapest(load.queued_tokens + load.num_running, exportable == length)
         self.source = PrefixSource(load.peers[slot], length)
 
-        transfer_seconds = load.span_bytes(self.local_hit, length) / bandwidth
+        transfer_seconds = span_bytes(load.groups, self.local_hit, length) / bandwidth
         seconds_with_pull = host_seconds + _MIN_PULL_SECONDS + transfer_seconds
         seconds_with_pull += (self.num_tokens - length) / speed
         pulls = seconds_with_pull < self._compute_seconds

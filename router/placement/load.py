@@ -130,18 +130,6 @@ class LoadTable:
         prefill_mean, decode_mean = self._mean_weights @ self.recent_tokens
         return np.where(self.in_rotation["prefill"], prefill_mean, decode_mean)
 
-    def span_bytes(self, start: Column, stop: Column | int) -> Column:
-        """Return the bytes to transfer so that a worker with `start` tokens cached has `stop`."""
-        full_bytes_per_token = 0
-        state_bytes = 0
-        for group in self.groups:
-            state_bytes += group.span_fixed_bytes
-            if group.reach == "full":
-                full_bytes_per_token += group.span_bytes_per_token
-            elif group.extent:
-                state_bytes += np.minimum(stop, group.extent) * group.span_bytes_per_token
-        return ((stop - start) * full_bytes_per_token + state_bytes) * (start < stop)
-
     def to_column(self, hits: Hits) -> Column:
         """Return the length of each slot's cache hit."""
         num_slots = self.num_slots

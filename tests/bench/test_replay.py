@@ -186,7 +186,7 @@ def test_prompts_wait_for_room_or_are_refused_and_the_host_tier_helps():
     assert device_only.hit_rate < 0.1 and tiered.hit_rate > 0.2
 
 
-@pytest.mark.parametrize("character", traffic.CHARACTERS)
+@pytest.mark.parametrize("character", traffic.PATTERNS)
 def test_any_traffic_gets_what_one_pooled_lru_would(character):
     rows = traffic.generate(character, 300, per_second=0.5)
     summary = simulate(rows, workers=4, cache_tokens=400_000)

@@ -231,4 +231,4 @@ async def test_two_ranks_replay_around_their_collectives_and_a_drafter(make_ops,
     speculation = {"method": "draft_model", "model": str(drafter)}
     async with node(folder, kernels="triton", tp=2, speculation=speculation) as worker:
         await worker.check([tokens(2)], max_tokens=5)
-        assert any(shape[0] == 2 for shape in worker.rank.runner._captured)
+        assert any(shape.num_tokens == 2 for shape in worker.rank.runner.captured_shapes)

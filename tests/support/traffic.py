@@ -80,7 +80,7 @@ def mixed(writer, now, shared):
     writer.random.choice([chat, two_turns, agents, documents, bursts])(writer, now, shared)
 
 
-CHARACTERS = [chat, two_turns, agents, documents, flat_documents, bursts, hot, shifting, mixed]
+PATTERNS = [chat, two_turns, agents, documents, flat_documents, bursts, hot, shifting, mixed]
 
 
 def generate(pattern, sessions, per_second=2.0, seed=0):

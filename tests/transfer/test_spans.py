@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kvspan.cache.groups import build_groups
+from kvspan.cache.span_size import describe_group, span_bytes
 from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels import fp8
 from kvspan.transfer.span.import_plan import plan_import
@@ -85,6 +86,9 @@ def check_transfer(data, caches, kv_dtypes, late=False):
     for group in sender.groups:
         rows = span_rows(group.spec, length, starts)
         assert sizes[group.name] == len(group.layers) * len(rows) * group.spec.row_bytes
+        start = starts[0] if group.spec.reach == "full" else starts[1]
+        if start < length:
+            assert sizes[group.name] == span_bytes([describe_group(group)], start, length)
 
 
 @settings(max_examples=100)
