@@ -213,12 +213,18 @@ def _gloo_factory(host: str) -> _GroupFactory:
 
 
 def _nccl_factory(host: str) -> _GroupFactory:
-    # NCCL takes only an interface's name, and only from the environment.
-    os.environ["NCCL_SOCKET_IFNAME"] = f"={_find_interface(host)}"
+    choose_nccl_interface(host)
     nccl = cast(Any, dist).ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = COLLECTIVE_TIMEOUT
     return lambda store, rank, size: nccl(store, rank, size, options)
+
+
+def choose_nccl_interface(host: str) -> None:
+    """Point NCCL at the interface that has the address `host`, unless the user has named one."""
+    # NCCL takes only an interface's name, and only from the environment.
+    if not os.environ.get("NCCL_SOCKET_IFNAME"):
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={_find_interface(host)}"
 
 
 def _find_interface(host: str) -> str:
