@@ -119,7 +119,8 @@ def capture_graph(
 ) -> Callable[[], None]:
     """Return a callable that replays the launches: a CUDA graph, or a plain loop on the CPU.
 
-    No launch runs now. Each must have run before, allocate nothing, and keep its memory alive.
+    No launch runs now. Each must have run before, and keep its memory alive. What one allocates
+    comes from a pool that all graphs share, and is valid only until that launch returns.
     """
     if device.type == "cuda":
         return _CudaGraph(launches, device)
@@ -138,7 +139,7 @@ class _CudaGraph:
         # `torch.cuda.graph` would first synchronise the device and empty the allocators' caches.
         with _CAPTURE_LOCK, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
             # Other threads keep running meanwhile: they wait for events, verify spans and allocate.
-            self._graph.capture_begin(capture_error_mode="thread_local")
+            self._graph.capture_begin(_graph_pool(device), capture_error_mode="thread_local")
             try:
                 for launch in launches:
                     launch()
@@ -147,6 +148,11 @@ class _CudaGraph:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+@functools.cache
+def _graph_pool(device: torch.device) -> Any:
+    return torch.cuda.graph_pool_handle()
 
 
 @functools.cache

@@ -50,17 +50,30 @@ Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class HostLengths:
+    """A step's sequences as the host knows them, in the batch's order and without the padding."""
+
+    req_slots: Sequence[int]
+    query_lens: Sequence[int]
+    context_lens: Sequence[int]  # the tokens that were cached before this step
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """The tokens of one step, sequence after sequence. All tensors are dense and int32.
 
-    Sequence s owns tokens [query_start_loc[s], query_start_loc[s + 1]), and has at least one.
+    Sequence s owns tokens [query_start_loc[s], query_start_loc[s + 1]). If `max_query_len` is 1,
+    it owns token s. Otherwise a padding sequence may be empty, and the tokens after the last
+    sequence are padding.
     """
 
     positions: Tensor  # [T], consecutive within a sequence
     token_req_slots: Tensor  # [T] each token's row in the block tables
     query_start_loc: Tensor  # [S + 1]
     req_slots: Tensor  # [S] each sequence's row in the block tables
-    max_query_len: int  # the most tokens that one sequence owns
+    max_query_len: int  # no sequence owns more tokens than this
+    # Ops get this only in a step that is not captured, since a graph is replayed at other lengths.
+    host: HostLengths | None = None
 
 
 @dataclass(frozen=True)
@@ -146,8 +159,22 @@ class Ops(ABC):
         """
         return run_ops
 
+    def prepare(self, batch: ForwardBatch) -> None:  # noqa: B027
+        """Do the host's work for the next forward pass, such as planning a library's kernels.
+
+        It is called before every pass, outside any graph, and `batch.host` is always set.
+        """
+
+    def call(self, name: str, code: Callable[[], Any], launches: int = 1) -> None:
+        """Run torch code as one op, inside the step's graph. It launches `launches` kernels.
+
+        A graph repeats the kernels of `code` but not its Python. So `code` must not synchronise
+        with the host, and must leave its results in tensors that existed before.
+        """
+        self.eager(code)
+
     def eager(self, code: Callable[[], Any]) -> None:
-        """Run plain torch code as one op, so that it keeps its place in a capture."""
+        """Run Python code at this place in every replay. On a GPU, this cuts the graph in two."""
         code()
 
     # Dense layers and attention

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ...cache.storage import KVStorage
 from ...kernels.device import download, upload
-from ...kernels.interface import ForwardBatch
+from ...kernels.interface import ForwardBatch, HostLengths
 from ...models.decoder import Decoder
 from ...models.drafters import Drafter
 from ..step import PENDING_TOKEN, SchedulerOutput
@@ -164,14 +165,18 @@ class ModelRunner:
         shape = self._choose_shape(step, len(logits_indices))
         inputs = pack_inputs(step, logits_indices, shape)
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
-        if shape in self._programs:
-            return self._programs[shape]
-        program = self._bind(shape)
+        host = HostLengths(step.req_slots, step.num_scheduled, step.num_computed)
         is_decode = shape.max_query_len == 1 and shape.num_logits in (0, shape.num_tokens)
         has_drafts = bool(step.num_proposals) or any(step.num_drafts)
-        if is_decode or (has_drafts and shape.num_tokens <= _MAX_CAPTURED_DRAFT_TOKENS):
+        if shape in self._programs:
+            program = self._programs[shape]
+        elif is_decode or (has_drafts and shape.num_tokens <= _MAX_CAPTURED_DRAFT_TOKENS):
+            program = self._bind(shape, host=None)
             program = _Program(program.token_ids, program.batch, self._ops.capture(program.run))
             self._programs[shape] = program
+        else:
+            program = self._bind(shape, host)
+        self._ops.prepare(dataclasses.replace(program.batch, host=host))
         return program
 
     def _choose_shape(self, step: SchedulerOutput, num_logits: int) -> StepShape:
@@ -193,7 +198,7 @@ class ModelRunner:
             cache_only=not (num_logits or step.prompt_targets or self._drafter),
         )
 
-    def _bind(self, shape: StepShape) -> _Program:
+    def _bind(self, shape: StepShape, host: HostLengths | None) -> _Program:
         where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
         token_ids = self._inputs[where.token_ids]
         logits_indices = self._inputs[where.logits_indices]
@@ -203,6 +208,7 @@ class ModelRunner:
             query_start_loc=self._inputs[where.query_start_loc],
             req_slots=self._inputs[where.req_slots],
             max_query_len=shape.max_query_len,
+            host=host,
         )
 
         def run_drafter() -> None:

@@ -34,12 +34,36 @@ class KernelLaunch:
     grid: tuple[int, ...]
     arguments: dict[str, Any]
 
+    @property
+    def name(self) -> str:
+        return self.kernel.fn.__name__
+
+    @property
+    def launches(self) -> int:
+        return int(all(self.grid))
+
     def __call__(self) -> None:
         # Triton uses the thread's current device, and every new thread starts on device 0.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER_LOCK:
             # The compiler may fuse multiply-adds in only part of a tile, which would make a
             # token's result depend on its place in the batch.
             self.kernel[self.grid](**self.arguments, enable_fp_fusion=False)
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Torch code that a graph can hold, such as a cuBLAS product or a collective."""
+
+    name: str
+    code: Callable[[], Any]
+    launches: int
+
+    def __call__(self) -> None:
+        self.code()
+
+
+# What a graph is made of. Anything else in a recording is eager code.
+Launch = KernelLaunch | LibraryCall
 
 
 class _ThreadState(threading.local):
@@ -70,12 +94,16 @@ class TritonDevice:
                 self.check_dtype(tensor.dtype)
         self.eager(KernelLaunch(self.torch_device, kernel, grid, arguments))
 
+    def call(self, name: str, code: Callable[[], Any], launches: int = 1) -> None:
+        """Queue a library's kernels, as `Ops.call` does. Take any `scratch` outside `code`."""
+        self.eager(LibraryCall(name, code, launches))
+
     def eager(self, code: Callable[[], Any]) -> None:
-        """Run `code` now, or add it to this thread's recording if there is one."""
-        if self._thread.recorded is None:
-            code()
-        else:
+        """Run `code` now, or add it to this thread's recording. The meta device runs nothing."""
+        if self._thread.recorded is not None:
             self._thread.recorded.append(code)
+        elif self.torch_device.type != "meta":
+            code()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Callable[[], Any]]]:
@@ -115,7 +143,8 @@ class TritonDevice:
 def find_device(meta: bool) -> TritonDevice:
     """Return the current CUDA device, or the interpreter under TRITON_INTERPRET=1."""
     if meta:
-        return TritonDevice(torch.device("meta"), max_shared_memory=0, num_sms=0)
+        # These are an H100's limits, so that ops choose the launches that they would choose there.
+        return TritonDevice(torch.device("meta"), max_shared_memory=227 * 1024, num_sms=132)
     if knobs.runtime.interpret:
         # With few SMs, even small tests reach the large tiles.
         return TritonDevice(

@@ -74,6 +74,9 @@ class TritonOps(Ops):
     def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
         return replay.GraphReplay(self._device, run_ops)
 
+    def call(self, name: str, code: Callable[[], Any], launches: int = 1) -> None:
+        self._device.call(name, code, launches)
+
     def eager(self, code: Callable[[], Any]) -> None:
         self._device.eager(code)
 

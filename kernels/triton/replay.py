@@ -1,8 +1,8 @@
 """`Ops.capture`: a step's launches are recorded once, and then replayed as CUDA graphs.
 
-Eager code, such as a collective, stays out of the graphs and runs between them. A graph therefore
-holds only kernel launches, on memory that the recording keeps alive. The interpreter repeats those
-launches one by one, so it sees what a GPU would.
+A graph holds kernel launches and library calls, on memory that the recording keeps alive. Eager
+code stays out of the graphs and runs between them. The interpreter repeats the launches one by one,
+so it sees what a GPU would.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..device import capture_graph
-from .device import KernelLaunch, TritonDevice, ceil_div, next_power_of_2
+from .device import Launch, TritonDevice, ceil_div, next_power_of_2
 
 
 def padded_batch_size(num_seqs: int) -> int:
@@ -48,7 +48,7 @@ class GraphReplay:
         with self._device.recording() as calls:
             self._run_ops()
         pieces = []
-        for is_launch, group in itertools.groupby(calls, lambda c: isinstance(c, KernelLaunch)):
+        for is_launch, group in itertools.groupby(calls, lambda c: isinstance(c, Launch)):
             if is_launch:
                 pieces.append(capture_graph(list(group), self._device.torch_device))
             else:
