@@ -74,13 +74,14 @@ class SpanImport:
             starts = request.prefix.import_starts
             span = self._worker.describe_span(chain, request.import_length, starts)
             trace = await self._sources[0].fill(request, span)
-        except asyncio.CancelledError:
-            self._num_cached = min(self._num_cached, num_resumed)
-            raise
         except Exception as error:
             if self._is_current():
                 self._try_next_source(error)
             return
+        finally:
+            # A cancelled transfer may also end in an error of its own, or run to its end.
+            if not self._is_current():
+                self._num_cached = min(self._num_cached, num_resumed)
         if self._is_current():
             self._finish(trace)
 
