@@ -52,7 +52,7 @@ class Worker:
             with_tokens=config.options.events_with_tokens,
         )
         self.scheduler = _build_scheduler(config, self.cache, executor.rank.ops.device.type)
-        self.staging_allocator = StagingAllocator(config.staging_size)
+        self.staging_allocator = StagingAllocator(config.staging_size, config.groups)
         self.counters = self.scheduler.counters
         self.prompt_rate = RateMeter()  # In tokens.
         self.import_rate = RateMeter()  # In bytes.

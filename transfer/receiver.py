@@ -58,7 +58,11 @@ async def receive_span(
     epoch = req_blocks.epoch
     manifest, num_senders = await reader.offer()
     plan = plan_import(
-        manifest, num_senders, span, req_blocks, max_chunk_bytes=staging_allocator.quota
+        manifest,
+        num_senders,
+        span,
+        req_blocks,
+        max_chunk_bytes=staging_allocator.max_incoming_bytes,
     )
 
     async def receive_chunk(chunk: int, rank_chunks: list[RankChunk]) -> None:

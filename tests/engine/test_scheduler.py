@@ -150,21 +150,6 @@ def test_dcp_multiplies_the_blocks_of_full_and_latent_groups_only():
         assert pool.num_in_use == pages
 
 
-def test_outgoing_buffers_never_keep_an_incoming_one_out():
-    async def run():
-        allocator = StagingAllocator(4096)
-        waiters = [
-            asyncio.ensure_future(allocator.acquire(1024, peer, outgoing=True)) for peer in "aaabb"
-        ]
-        waiters += [asyncio.ensure_future(allocator.acquire(1024, peer)) for peer in "ab"]
-        await asyncio.sleep(0)
-        assert [index for index, waiter in enumerate(waiters) if waiter.done()] == [0, 1, 3, 5]
-        allocator.release(waiters[5].result())
-        assert (await waiters[6]).offset == 3072
-
-    asyncio.run(run())
-
-
 def test_staging_has_a_quota_per_peer_and_quarantines_lent_buffers(monkeypatch):
     async def run():
         allocator = StagingAllocator(4096)

@@ -2,8 +2,10 @@
 
 A buffer lies at the same offset on every rank of a worker, so one allocator serves all the ranks.
 
-An outgoing buffer is held until its peer finds room to read it. Outgoing buffers must therefore
-never keep an incoming one out, or two workers that send to each other would deadlock.
+An outgoing buffer is held until its peer finds room to read it, whereas an incoming one waits for
+no other buffer. So the end of staging is reserved for incoming buffers, and a worker accepts no
+chunk that is larger than this reserve. Every incoming chunk then gets its turn, however many are
+going out, and workers that send to each other cannot deadlock.
 """
 
 from __future__ import annotations
@@ -30,8 +32,8 @@ def _peer_quota(size: int) -> int:
     return size // 2 // _ALIGNMENT * _ALIGNMENT
 
 
-def check_staging_size(size: int, groups: tuple[KVCacheGroup, ...]) -> None:
-    """Raise ConfigError unless a peer's quota holds the smallest chunk: one token of one layer."""
+def _largest_layer(groups: tuple[KVCacheGroup, ...]) -> tuple[int, int]:
+    """Return the layer in which one token takes the most staging, and a bound on those bytes."""
     min_bytes_by_layer: Counter[int] = Counter()
     for group in groups:
         for tensor in group.spec.tensors:
@@ -40,7 +42,12 @@ def check_staging_size(size: int, groups: tuple[KVCacheGroup, ...]) -> None:
             row_bytes = tensor.row_bytes if group.is_recurrent else 4 * tensor.width
             for layer in group.layers:
                 min_bytes_by_layer[layer] += num_heads * (row_bytes + _ALIGNMENT)
-    layer, min_bytes = min_bytes_by_layer.most_common(1)[0]
+    return min_bytes_by_layer.most_common(1)[0]
+
+
+def check_staging_size(size: int, groups: tuple[KVCacheGroup, ...]) -> None:
+    """Raise ConfigError unless a peer's quota holds the smallest chunk: one token of one layer."""
+    layer, min_bytes = _largest_layer(groups)
     if min_bytes > _peer_quota(size):
         raise ConfigError(
             f"transfer.staging_size: layer {layer} needs at least "
@@ -84,14 +91,20 @@ class _Waiter(NamedTuple):
 
 
 class StagingAllocator:
-    """A first-fit allocator of one worker's staging, in which each peer may hold `quota` bytes."""
+    """A first-fit allocator of one worker's staging, in which each peer may hold `quota` bytes.
 
-    def __init__(self, size: int) -> None:
+    Senders aim at chunks of `chunk_bytes`, but cannot split one layer's recurrent state. The
+    worker's `groups` bound that excess. Without them, the reserve is a whole quota.
+    """
+
+    def __init__(self, size: int, groups: tuple[KVCacheGroup, ...] = ()) -> None:
         self.quota = _peer_quota(size)
         self.chunk_bytes = min(_CHUNK_BYTES, self.quota // 2)
+        excess = _largest_layer(groups)[1] if groups else self.quota
+        self.max_incoming_bytes = min(self.quota, round_up(self.chunk_bytes + excess, _ALIGNMENT))
         self.num_buffers = 0
         self._free = [(0, size)]  # sorted ranges (start, stop), none adjacent to another
-        self._outgoing_end = size - round_up(self.chunk_bytes, _ALIGNMENT)
+        self._outgoing_end = size - self.max_incoming_bytes
         self._held_bytes: Counter[str] = Counter()  # by peer
         self._incoming_bytes: Counter[str] = Counter()  # by peer, included in the above
         self._quarantined_since: dict[StagingBuffer, float] = {}
@@ -100,8 +113,8 @@ class StagingAllocator:
     async def acquire(self, size: int, peer: str, outgoing: bool = False) -> StagingBuffer:
         """Wait for a buffer, in order of arrival. A peer that is over its quota delays no other.
 
-        Outgoing buffers leave the last `chunk_bytes` of staging free. A peer may have one incoming
-        buffer even if its outgoing ones have used up its quota.
+        Outgoing buffers leave the last `max_incoming_bytes` of staging free. A peer may have one
+        incoming buffer even if its outgoing ones have used up its quota.
         """
         size = round_up(max(size, 1), _ALIGNMENT)
         assert size <= self.quota
@@ -160,8 +173,8 @@ class StagingAllocator:
                 future.set_result(StagingBuffer(offset, size, peer, outgoing))
             elif outgoing:
                 outgoing_blocked = True
-            else:
-                break
+            elif size <= self.max_incoming_bytes:
+                break  # only a buffer that is sure to fit may hold up those behind it
         self._waiters = [waiter for waiter in self._waiters if not waiter.future.done()]
 
     def _take_range(self, size: int, outgoing: bool) -> int | None:
