@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..cache.keys import UNIT, KeyChain
 from ..cache.pool import PagePool
@@ -39,6 +39,14 @@ from .step import CopyPages, SamplerOutput
 _FREE_TOKENS = {"cpu": 6, "cuda": 150}
 
 
+class _QueuedStep(NamedTuple):
+    """A step in the ranks' queues."""
+
+    batch: ScheduledBatch
+    outputs: asyncio.Future[list[SamplerOutput | None]]  # By rank.
+    copies: asyncio.Future[Any] | None  # The page copies that were queued right behind it.
+
+
 class Worker:
     """One data-parallel replica of the model: a scheduler, a prefix cache and their ranks."""
 
@@ -59,7 +67,7 @@ class Worker:
         self.event_listeners: list[Callable[[list[CacheEvent]], None]] = []
         self.stop_reason: str | None = None
         self._grammars = GrammarCompiler(config.source.folder, config.source.spec.vocab_size)
-        self._in_flight: deque[tuple[ScheduledBatch, asyncio.Future[Any]]] = deque()
+        self._in_flight: deque[_QueuedStep] = deque()
         self._busy_since = 0.0  # When the ranks began the oldest step in flight.
         self._wakeup = asyncio.Event()
         executor.on_failure = self.wake
@@ -208,14 +216,13 @@ class Worker:
                 request.times.started = now
         if not self._in_flight:
             self._busy_since = now
-        jobs = [self.executor.execute(batch.step)]
+        step_outputs = self.executor.execute(batch.step)
+        step_outputs.add_done_callback(self._on_step_done)
         self.scheduler.queued(batch)
         copies = self.flush_copies()
         if copies:
-            jobs.append(copies)
-        job = asyncio.gather(*jobs)
-        job.add_done_callback(self._on_step_done)
-        self._in_flight.append((batch, job))
+            copies.add_done_callback(self._on_step_done)
+        self._in_flight.append(_QueuedStep(batch, step_outputs, copies))
 
     def _on_step_done(self, job: asyncio.Future[Any]) -> None:
         if not job.cancelled():
@@ -224,12 +231,16 @@ class Worker:
 
     def _apply_finished_steps(self) -> None:
         while self._in_flight:
-            batch, job = self._in_flight[0]
-            if not job.done():
+            batch, step_outputs, copies = self._in_flight[0]
+            if not step_outputs.done():
                 return
+            output = step_outputs.result()[-1]  # Only the last stage samples.
+            if copies:
+                if not copies.done():
+                    return
+                copies.result()
             self._in_flight.popleft()
-            outputs_by_rank = job.result()[0]
-            self._apply_step(batch, outputs_by_rank[-1])  # Only the last stage samples.
+            self._apply_step(batch, output)
 
     def _apply_step(self, batch: ScheduledBatch, output: SamplerOutput | None) -> None:
         step = batch.step

@@ -127,7 +127,9 @@ class ModelRunner:
         """Replace each PENDING_TOKEN with its request's last sample, on the device."""
         token_ids = program.token_ids
         batch = program.batch
-        last_sampled = self._sampler.last_sampled[batch.token_req_slots]
+        last_sampled = self._sampler.last_sampled.index_select(
+            0, batch.token_req_slots.clamp(min=0)
+        )
         torch.where(token_ids == PENDING_TOKEN, last_sampled, token_ids, out=token_ids)
         if self._recurrent:
             # State cannot rewind, so a request that has sampled a stop token becomes padding.

@@ -117,6 +117,9 @@ class Request:
     req_slot: int = field(init=False)  # Its row in the block tables, unless it is waiting.
     req_blocks: RequestBlocks = field(init=False)
     num_scheduled: int = 0
+    # Until this position, decode steps can take the fast path: they allocate no page and save no
+    # state.
+    fast_until: int = 0
     num_pending_tokens: int = 0  # Tokens that queued steps will sample.
     spec: SpecState = field(default_factory=SpecState)
     times: RequestTimes = field(default_factory=RequestTimes)

@@ -40,6 +40,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first. It includes the importing requests.
+        self._has_windows = any(group.spec.extent for group in self.pool.groups)
         self._free_req_slots = list(reversed(range(max_running)))
         self._sampler_req_slots: set[int] = set()  # Their requests are known to the sampler.
 
@@ -82,6 +83,9 @@ class Scheduler:
         token_budget = self._count_spare_tokens(len(ready), prompt_tokens_per_second)
         out_of_pages = False
         for request in ready:
+            if request.num_scheduled < request.fast_until:
+                batch.add_decode(request)
+                continue
             # This is 0 if an older request has just preempted this one.
             num_tokens = min(request.num_unscheduled, 1 + token_budget)
             if num_tokens:
@@ -109,8 +113,12 @@ class Scheduler:
         This cannot happen sooner, since within a step no request may reuse another's page.
         """
         for request in batch.requests:
-            if request.spec.base is None:
-                self._store_and_trim(request)
+            if request.spec.base is not None:
+                continue  # `verified` does it, once the rejected drafts are known.
+            if request.num_scheduled > request.fast_until:
+                self._store_prefixes(request)
+            if self._has_windows:
+                _trim_windows(request)
 
     def verified(self, request: Request, num_drafts: int, num_accepted: int) -> None:
         """Finish a verify step, whose valid samples have been added to the request's tokens."""
@@ -119,12 +127,17 @@ class Scheduler:
         self.counters.accepted_tokens += num_accepted
         self.speculator.on_verified(request, num_drafts, num_accepted)
         if request.status is RequestStatus.RUNNING:
-            self._store_and_trim(request)
+            self._store_prefixes(request)
+            _trim_windows(request)
 
-    def _store_and_trim(self, request: Request) -> None:
+    def _store_prefixes(self, request: Request) -> None:
         self.prefix_policy.on_queued(request)
-        # The window before a pending token stays: it is stored if that is a stop token.
-        request.req_blocks.trim_windows(min(request.num_scheduled, len(request.tokens)))
+        if request.num_pending_tokens and not (self.speculator or request.sampling.grammar):
+            request.fast_until = self._find_fast_path_end(request)
+
+    def _find_fast_path_end(self, request: Request) -> int:
+        save_point = request.prefix.save_points.next_after(request.prefix.stored_until)
+        return min(save_point - 1, request.req_blocks.allocated_until)
 
     def _find_ready(self) -> list[Request]:
         """List the requests that can be in this step, oldest first."""
@@ -275,3 +288,9 @@ class Scheduler:
         self.prefix_policy.on_release(request)
         request.req_blocks.release()
         request.num_scheduled = 0
+        request.fast_until = 0
+
+
+def _trim_windows(request: Request) -> None:
+    """Keep the window before a pending token: it is stored if that turns out to be a stop token."""
+    request.req_blocks.trim_windows(min(request.num_scheduled, len(request.tokens)))

@@ -1,6 +1,7 @@
 """The prefix cache under the scheduler, on a fake rank that checks every row that is read."""
 
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from kvspan.cache.pool import max_sequence_length
 from kvspan.core.messages import RoutingHints, SamplingParams
 from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.request import PrefixState, Request, RequestStatus
+from kvspan.engine.scheduler.scheduler import Scheduler
 from kvspan.engine.step import PENDING_TOKEN
 from support.fake_rank import STOP, Bench, believe, scheduler_for, successor
 from support.spans import attention, models, recurrent
@@ -61,19 +63,36 @@ def account_for_every_page(bench):
     assert not believe(bench.heard, cache.take_events())
 
 
-@settings(max_examples=150)
-@given(
-    models(),
-    st.sampled_from([16, 16, 48]),
-    st.integers(4, 70),
-    st.integers(1, 3),
-    st.floats(1, 4),
-    st.sampled_from([0, 0, 0.5, 3]),
-    st.integers(),
+TRAFFIC = st.fixed_dictionaries(
+    {
+        "caches": models(),
+        "block_size": st.sampled_from([16, 16, 48]),
+        "token_budget": st.integers(4, 70),
+        "num_stages": st.integers(1, 3),
+        "room": st.floats(1, 4),
+        "host": st.sampled_from([0, 0, 0.5, 3]),
+        "seed": st.integers(),
+    }
 )
-def test_any_traffic_reads_right_rows_and_loses_no_page(
-    caches, block_size, token_budget, num_stages, room, host, seed
-):
+
+
+@settings(max_examples=150)
+@given(TRAFFIC)
+def test_any_traffic_reads_right_rows_and_loses_no_page(traffic):
+    run_traffic(**traffic)
+
+
+@settings(max_examples=30)
+@given(TRAFFIC)
+def test_the_fast_path_for_decode_schedules_the_same_steps_as_the_general_one(traffic):
+    with mock.patch.object(Scheduler, "_find_fast_path_end", return_value=0):
+        general = run_traffic(**traffic)
+    assert run_traffic(**traffic) == general
+
+
+def run_traffic(caches, block_size, token_budget, num_stages, room, host, seed):
+    """Check every answer and every page. Return each step, with what was cached after it."""
+    history = []
     rng = random.Random(seed)
     groups = build_groups(caches, block_size)
     size = max(group.page_bytes for group in groups)
@@ -108,6 +127,7 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
                 bench.complete_import(request)
         if len(bench.flight) <= num_stages:
             step = bench.advance().step
+            history.append((step, set(bench.cache.device.nodes)))
             assert sum(step.num_scheduled) == len(step.token_ids) <= token_budget
             assert num_stages == 1 or PENDING_TOKEN not in step.token_ids
         if rng.random() < 0.7:
@@ -125,6 +145,7 @@ def test_any_traffic_reads_right_rows_and_loses_no_page(
             assert request.tokens[position] == successor(request.tokens[:position])
     bench.finish()
     account_for_every_page(bench)
+    return history
 
 
 @kinds
