@@ -35,7 +35,7 @@ def shard(
     from ..models.loading.shard_writer import write_shards
     from ..models.loading.source import open_model
 
-    source = open_model(settings.model, settings.dtype)
+    source = open_model(settings.model, settings.dtype, settings.weights)
     num_layers = len(source.spec.layers)
     parallel_configs = [
         ParallelConfig(num_layers, tp=role.tp, pp=role.pp, dcp=role.dcp)

@@ -183,7 +183,7 @@ def _find_local_copy(source: ModelSource, host: str) -> ModelSource:
     """Open the model on this node, and check that it is the one that the supervisor opened."""
     name = str(source.folder) if os.path.isdir(source.folder) else source.name
     try:
-        local = open_model(name, source.dtype)
+        local = open_model(name, source.dtype, source.weights)
     except ConfigError as error:
         raise ConfigError(f"on {host}: {error}") from None
     if local.fingerprint != source.fingerprint:

@@ -34,7 +34,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
     """Start a deployment, yield it once it serves, and stop it when the block ends."""
     # Check the settings and the model before Ray starts, so that a mistake is reported quickly.
     check_security_settings(settings.router)
-    source = open_model(settings.model, settings.dtype)
+    source = open_model(settings.model, settings.dtype, settings.weights)
     may_use_gpus = kernels_use_gpus()
     configs = build_worker_configs(settings, source, 1 if may_use_gpus else 0)
 

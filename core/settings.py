@@ -194,6 +194,7 @@ class Settings(_Section):
 
     model: str = Field(min_length=1)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
+    weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
     max_model_len: Integer | None = Field(default=None, ge=2)
     max_batch_tokens: Integer = Field(default=512, gt=0)
     prefill: RoleSettings = RoleSettings()

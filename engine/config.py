@@ -150,7 +150,9 @@ def _open_drafter(
     speculation: SpeculationSettings, source: ModelSource
 ) -> tuple[ModelSource | None, MtpSpec | None]:
     try:
-        draft = open_model(speculation.model, source.dtype) if speculation.model else None
+        draft = None
+        if speculation.model:
+            draft = open_model(speculation.model, source.dtype, source.weights)
         mtp = open_mtp(source) if speculation.method == "mtp" else None
     except ConfigError as error:
         raise ConfigError(f"speculation: {error}") from None

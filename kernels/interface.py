@@ -181,7 +181,7 @@ class Ops(ABC):
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        """Pack a [N, K] matrix and a [N] bias, which are on the host and of any float dtype."""
+        """Pack a [N, K] matrix and a [N] bias, of any float dtype, from the host or the device."""
 
     def pack_quantised(
         self, parts: Sequence[Tensor | Quantised], bias: Tensor | None

@@ -54,7 +54,7 @@ class Decoder:
         if not mesh_fits:
             raise ValueError(f"mesh: expected the one that was joined as {rank_info}")
         if isinstance(source, ModelSource):
-            weights = WeightLoader(rank_reader(source, rank_info), ops)
+            weights = WeightLoader(rank_reader(source, rank_info, ops.device), ops)
             spec = rank_spec(source.spec, rank_info)
         else:
             weights = WeightLoader(read_meta, ops)

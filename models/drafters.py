@@ -18,9 +18,9 @@ from ..kernels.interface import ForwardBatch
 from ..kernels.mesh import Mesh
 from .decoder import BranchModule, Decoder
 from .layers.workspace import ForwardPass, RmsNorm, Workspace
-from .loading.mtp import MtpSpec, read_mtp_checkpoint
+from .loading.mtp import MtpSpec
 from .loading.source import ModelSource
-from .loading.weights import WeightLoader, checkpoint_reader, folder_reader
+from .loading.weights import WeightLoader, mtp_reader, rank_reader
 from .spec.parallel import rank_spec
 
 
@@ -79,8 +79,7 @@ class MtpDrafter:
         ops = target.ops
         spec = rank_spec(mtp.spec, cache.rank_info)
         hidden_size = spec.hidden_size
-        catalogue, checkpoint = read_mtp_checkpoint(source)
-        weights = WeightLoader(checkpoint_reader(catalogue, checkpoint), ops)
+        weights = WeightLoader(mtp_reader(source, ops.device), ops)
         workspace = Workspace(
             ops=ops,
             weights=weights,
@@ -94,7 +93,8 @@ class MtpDrafter:
         self._hidden_cache = cache.layer(0)[HIDDEN]
 
         if target.previous_stage:  # the target's embedding is on another rank
-            self._embedding = WeightLoader(folder_reader(source.folder), ops).linear(spec.embedding)
+            reader = rank_reader(source, cache.rank_info, ops.device)
+            self._embedding = WeightLoader(reader, ops).linear(spec.embedding)
         else:
             self._embedding = target.embedding
         (layer,) = spec.layers

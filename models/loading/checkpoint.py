@@ -17,6 +17,7 @@ from ...core import safetensors_io
 from ...core.errors import ConfigError
 from .quant_config import MODELOPT_FILE
 
+CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 # By the names that safetensors gives to dtypes.
@@ -93,10 +94,11 @@ def read_json(file: Path) -> dict[str, Any]:
     return values
 
 
-def read_raw_config(folder: Path) -> dict[str, Any]:
-    """Read config.json as it is written, and add ModelOpt's config under that file's name."""
-    raw_config = read_json(folder / "config.json")
-    if (folder / MODELOPT_FILE).exists():
+def read_raw_config(folder: Path, file_name: str = CONFIG_FILE) -> dict[str, Any]:
+    """Read a config as it is written, and add ModelOpt's config under that file's name."""
+    raw_config = read_json(folder / file_name)
+    # ModelOpt's file applies only to the config.json beside it.
+    if file_name == CONFIG_FILE and (folder / MODELOPT_FILE).exists():
         raw_config[MODELOPT_FILE] = read_json(folder / MODELOPT_FILE)
     return raw_config
 

@@ -15,9 +15,7 @@ from .checkpoint import (
     compute_fingerprint,
     list_weight_files,
     read_checkpoint,
-    read_raw_config,
 )
-from .config import read_config
 from .hub import download
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
@@ -51,13 +49,16 @@ class MtpSpec:
 
 def open_mtp(source: ModelSource) -> MtpSpec:
     """Describe and check a model's MTP head, or raise a ConfigError if it has no usable one."""
-    config = read_config(source.folder / "config.json")
+    config = source.config
     if config["model_type"] not in _MODEL_TYPES:
         raise ConfigError(f"mtp needs Qwen3.5 or Qwen3-Next, not {config['model_type']}")
     if source.sharded:
         raise ConfigError("mtp needs the original model: weight shards lack its head")
-    catalogue, checkpoint = read_mtp_checkpoint(source)
-    if not checkpoint:
+    is_random = source.weights == "random"
+    catalogue, checkpoint = (
+        (TensorCatalogue({}, ()), {}) if is_random else read_mtp_checkpoint(source)
+    )
+    if not checkpoint and not is_random:
         raise ConfigError(f"{source.name} has no mtp.* tensors")
     layer = qwen_hybrid.read_layer(
         config,
@@ -71,7 +72,8 @@ def open_mtp(source: ModelSource) -> MtpSpec:
     final_norm = common.read_norm(config, "mtp.norm", offset=1)
     fc = Linear.named("mtp.fc", source.spec.hidden_size, 2 * source.spec.hidden_size)
     needed = iter_weight_slices((layer, fc, embedding_norm, hidden_norm, final_norm))
-    catalogue.check(needed, source.name)
+    if not is_random:
+        catalogue.check(needed, source.name)
     return MtpSpec(
         spec=replace(source.spec, layers=(layer,), norm=final_norm),
         fc=fc,
@@ -89,5 +91,5 @@ def read_mtp_checkpoint(source: ModelSource) -> tuple[TensorCatalogue, Checkpoin
     if in_hub_cache and not all((folder / file).exists() for file in files):
         download(source.name, files, revision=folder.name, show_progress=True)
     checkpoint = read_checkpoint(folder, MTP_TENSOR)
-    formats = read_quant_formats(read_raw_config(folder), source.name)
+    formats = read_quant_formats(source.raw_config, source.name)
     return TensorCatalogue(checkpoint, formats), checkpoint

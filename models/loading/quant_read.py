@@ -66,7 +66,7 @@ def _copy_per_row(values: Tensor, tensor: QuantTensor, output_axis: int, rows: r
     """Copy a slice of `tensor` to [len(rows), -1], repeating what several rows share."""
     for position, axis in enumerate(tensor.axes):
         if axis and axis.weight_axis == output_axis:
-            index = _block_indices(rows, axis.block_size)
+            index = _block_indices(rows, axis.block_size).to(values.device)
             return values.movedim(position, 0).index_select(0, index).view(len(rows), -1)
     return values.reshape(1, -1).repeat(len(rows), 1)
 
@@ -81,7 +81,8 @@ def _regroup_fp8(scales: Tensor, block_size: int, columns: range) -> tuple[Tenso
     if scales.shape[1] == 1:
         return scales, len(columns)
     group_size = math.gcd(block_size, columns.start)
-    return scales.index_select(1, _block_indices(columns[::group_size], block_size)), group_size
+    index = _block_indices(columns[::group_size], block_size).to(scales.device)
+    return scales.index_select(1, index), group_size
 
 
 def _block_indices(indices: range, block_size: int) -> Tensor:

@@ -31,7 +31,6 @@ from .checkpoint import (
     CheckpointTensor,
     digest_header,
     read_checkpoint,
-    read_raw_config,
 )
 from .quant_layout import bounding_range
 from .shards import (
@@ -64,6 +63,8 @@ def write_shards(
     """
     if source.sharded:
         raise ConfigError(f"{source.name}: is already split; give the original model")
+    if source.weights == "random":
+        raise ConfigError("weights: random weights need no shards; each rank computes its own")
     distinct = {}  # layouts that differ only in DCP share their shards
     for parallel in parallel_configs:
         check_parallel_config(source.spec, parallel)
@@ -132,7 +133,7 @@ def _claim_folder(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> 
         fingerprint=source.fingerprint,
         tied=source.spec.head == source.spec.embedding,
         sets=(),
-        settings=read_raw_config(source.folder),
+        settings=source.raw_config,
         tensors={name: (form.dtype, form.shape) for name, form in sorted(checkpoint.items())},
     )
     _write_manifest(folder, manifest)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...cache.spec import LayerCaches
 from ...core.dtypes import ITEM_SIZE
 from ...core.errors import ConfigError
 from ...core.parallel import ParallelConfig
+from ..families.common import Config
 from ..spec.model import ModelSpec
 from ..spec.weight_map import iter_weight_slices
 from .checkpoint import (
+    CONFIG_FILE,
     FLOAT_DTYPES,
     INDEX_FILE,
     SINGLE_FILE,
@@ -31,7 +33,7 @@ from .shards import MANIFEST_FILE, open_shard, read_manifest
 # Patterns for the files that a model needs besides its weights. Keep them narrow: when offline, the
 # hub's client refuses a cache that lacks any matching file.
 SMALL_FILES = [
-    "config.json",
+    CONFIG_FILE,
     "generation_config.json",
     MODELOPT_FILE,
     "chat_template.j*",
@@ -46,6 +48,8 @@ SMALL_FILES = [
     "tekken.json",
 ]
 
+Weights = Literal["checkpoint", "random"]
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -57,6 +61,10 @@ class ModelSource:
     dtype: str
     fingerprint: str
     sharded: bool = False  # whether `kvspan shard` wrote the folder
+    weights: Weights = "checkpoint"
+    # The config as it is written, and the text model's as transformers reads it.
+    raw_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    config: Config = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def caches(self) -> LayerCaches:
@@ -76,43 +84,64 @@ class _WeightsSummary(NamedTuple):
     may_tie_head: bool  # false if the checkpoint has an LM head that differs from the embedding
 
 
-def open_model(name: str, dtype: str = "auto") -> ModelSource:
-    """Open a folder or a hub repository. Its config is checked before weights are downloaded."""
+def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") -> ModelSource:
+    """Open a folder or a hub repository. Its config is checked before weights are downloaded.
+
+    With random weights no weight file is read or downloaded, and `name` may also be a config file.
+    """
     path = Path(name).expanduser()
-    on_hub = not path.is_dir()
+    on_hub = not path.is_dir() and not (weights == "random" and path.is_file())
     if on_hub and (path.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
-    folder = download(name, [*SMALL_FILES, INDEX_FILE]) if on_hub else path.resolve()
-    sharded = (folder / MANIFEST_FILE).exists()
+    if on_hub:
+        config_file = download(name, [*SMALL_FILES, INDEX_FILE]) / CONFIG_FILE
+    else:
+        config_file = path.resolve() / CONFIG_FILE if path.is_dir() else path.absolute()
+    folder = config_file.parent
 
-    # The formats and the spec are read here only to refuse unsupported ones early.
-    read_quant_formats(read_raw_config(folder), name)
-    config = read_config(folder / "config.json")
-    build_spec(config, name)
+    raw_config = read_raw_config(folder, config_file.name)
+    read_quant_formats(raw_config, name)  # to refuse unsupported ones early
+    config = read_config(config_file)
+    spec = build_spec(config, name)
     chosen_dtype = config.get("dtype") if dtype == "auto" else dtype
     if chosen_dtype is not None:
         check_dtype(chosen_dtype, name)
 
-    if on_hub:
-        _download_weights(name, folder)
-    summarise = _summarise_shards if sharded else _summarise_checkpoint
-    catalogue, fingerprint, may_tie_head = summarise(folder, name)
-    if not may_tie_head:
-        config = {**config, "tie_word_embeddings": False}
-    spec = build_spec(config, name, catalogue.logical_names())
-    catalogue.check(iter_weight_slices(spec), name)
-    if chosen_dtype is None:
-        embedding = catalogue.stored_slices(spec.embedding.parts[0])[0]
-        chosen_dtype = FLOAT_DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
-    check_row_sizes(spec.caches(chosen_dtype), name)
-    return ModelSource(
+    sharded = weights == "checkpoint" and (folder / MANIFEST_FILE).exists()
+    if weights == "random":
+        fingerprint = f"random-{compute_fingerprint(raw_config, {})}"
+        stored_dtype = "bfloat16"
+    else:
+        if on_hub:
+            _download_weights(name, folder)
+        summarise = _summarise_shards if sharded else _summarise_checkpoint
+        summary = summarise(folder, raw_config, name)
+        spec, stored_dtype = _match_weights(config, summary, name)
+        fingerprint = summary.fingerprint
+    source = ModelSource(
         name=name,
         folder=folder,
         spec=spec,
-        dtype=chosen_dtype,
+        dtype=chosen_dtype or stored_dtype,
         fingerprint=fingerprint,
         sharded=sharded,
+        weights=weights,
+        raw_config=raw_config,
+        config=config,
     )
+    check_row_sizes(source.caches, name)
+    return source
+
+
+def _match_weights(config: Config, summary: _WeightsSummary, origin: str) -> tuple[ModelSpec, str]:
+    """Describe the model as its weights are stored, and return that and the embedding's dtype."""
+    catalogue = summary.catalogue
+    if not summary.may_tie_head:
+        config = {**config, "tie_word_embeddings": False}
+    spec = build_spec(config, origin, catalogue.logical_names())
+    catalogue.check(iter_weight_slices(spec), origin)
+    embedding = catalogue.stored_slices(spec.embedding.parts[0])[0]
+    return spec, FLOAT_DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
 
 
 def check_dtype(dtype: str, origin: str) -> None:
@@ -139,8 +168,7 @@ def _download_weights(name: str, folder: Path) -> None:
             download(name, files, revision=folder.name, show_progress=True)
 
 
-def _summarise_checkpoint(folder: Path, origin: str) -> _WeightsSummary:
-    raw_config = read_raw_config(folder)
+def _summarise_checkpoint(folder: Path, raw_config: Config, origin: str) -> _WeightsSummary:
     checkpoint = read_checkpoint(folder)
     return _WeightsSummary(
         catalogue=TensorCatalogue(checkpoint, read_quant_formats(raw_config, origin)),
@@ -149,10 +177,10 @@ def _summarise_checkpoint(folder: Path, origin: str) -> _WeightsSummary:
     )
 
 
-def _summarise_shards(folder: Path, origin: str) -> _WeightsSummary:
+def _summarise_shards(folder: Path, raw_config: Config, origin: str) -> _WeightsSummary:
     """Summarise the original model that a folder of shards was made from."""
     manifest = read_manifest(folder)
-    config_fingerprint = compute_fingerprint(read_raw_config(folder), {})
+    config_fingerprint = compute_fingerprint(raw_config, {})
     if config_fingerprint != compute_fingerprint(manifest.settings, {}):
         raise ConfigError(
             f"{folder}: config.json or {MODELOPT_FILE} has changed since the shards were written; "

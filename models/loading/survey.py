@@ -15,7 +15,7 @@ from ..families.common import Config, get_int
 from ..families.unserved import UNSERVED, simplify_config
 from ..spec.model import ModelSpec
 from ..spec.parallel import check_parallel_config
-from .checkpoint import read_json, read_raw_config
+from .checkpoint import read_raw_config
 from .config import build_spec, read_config
 from .hub import download
 from .quant_config import MODELOPT_FILE, read_quant_formats
@@ -51,8 +51,7 @@ def survey_model(name: str, dtype: str = "bfloat16") -> ModelSurvey:
     """
     file = _find_config(name)
     config = read_config(file, extra_model_types=UNSERVED)
-    # ModelOpt's file applies only to the config.json beside it.
-    raw_config = read_raw_config(file.parent) if file.name == "config.json" else read_json(file)
+    raw_config = read_raw_config(file.parent, file.name)
     model_type = raw_config["model_type"]
     if dtype == "auto":  # if the config names no dtype, only the weights could tell
         dtype = config.get("dtype") or "bfloat16"

@@ -16,12 +16,15 @@ from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
 from ..spec.weight_map import Linear, Selection, WeightSlice
 from .checkpoint import FLOAT_DTYPES, Checkpoint, CheckpointTensor, read_checkpoint, read_raw_config
+from .mtp import read_mtp_checkpoint
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
 from .quant_read import read_quantised
+from .random_weights import RandomReader
 from .shards import open_shard, read_manifest
 from .source import ModelSource
 
+_CPU = torch.device("cpu")
 _MIN_MAPPED_BYTES = 64 << 10
 _EMBEDDING = "embed_tokens.weight"
 
@@ -29,8 +32,15 @@ _EMBEDDING = "embed_tokens.weight"
 WeightReader = Callable[[WeightSlice], Tensor | Quantised]
 
 
-def rank_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
-    """Make one rank's reader. If the model is sharded, it opens only that rank's weight file."""
+def rank_reader(
+    source: ModelSource, rank_info: RankInfo, device: torch.device = _CPU
+) -> WeightReader:
+    """Make one rank's reader. If the model is sharded, it opens only that rank's weight file.
+
+    Random weights are computed on `device`.
+    """
+    if source.weights == "random":
+        return RandomReader(source.fingerprint, source.raw_config, device)
     if not source.sharded:
         return folder_reader(source.folder)
     manifest = read_manifest(source.folder)
@@ -38,6 +48,13 @@ def rank_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
         raise ConfigError(f"{source.folder}: holds shards of another model than {source.name}")
     shard = open_shard(source.folder, manifest, rank_info)
     return _make_reader(manifest.catalogue(source.name), shard.locate)
+
+
+def mtp_reader(source: ModelSource, device: torch.device) -> WeightReader:
+    """Make a reader for a model's MTP head."""
+    if source.weights == "random":
+        return RandomReader(source.fingerprint, source.raw_config, device)
+    return checkpoint_reader(*read_mtp_checkpoint(source))
 
 
 def folder_reader(folder: Path) -> WeightReader:
@@ -152,7 +169,7 @@ def _concat_copy(views: list[Tensor]) -> Tensor:
     """
     dtype = functools.reduce(torch.promote_types, (view.dtype for view in views))
     num_bytes = sum(view.numel() for view in views) * dtype.itemsize
-    if views[0].is_meta or num_bytes < _MIN_MAPPED_BYTES:
+    if not views[0].is_cpu or num_bytes < _MIN_MAPPED_BYTES:
         return torch.cat(views).contiguous()
     memory = torch.frombuffer(mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=dtype)
     return torch.cat(views, out=memory.view(-1, *views[0].shape[1:]))
