@@ -14,6 +14,7 @@ from kvspan.cache.prefix import PrefixCache
 from kvspan.cli.plan import plan
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import SamplingParams
+from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
 from kvspan.engine.scheduler.request import Request
 from kvspan.engine.scheduler.scheduler import Scheduler
@@ -21,7 +22,7 @@ from kvspan.engine.sizing import parse_link
 from kvspan.models.loading.source import open_model
 from kvspan.models.loading.survey import survey_model
 from support import zoo
-from support.workers import in_loop, make_blueprint, pair, tokens
+from support.workers import in_loop, make_config, pair, tokens
 from support.zoo import FULL, SLIDING
 
 KiB = 1 << 10
@@ -188,7 +189,7 @@ async def test_the_span_is_what_a_transfer_moves(family):
 def test_capacity_is_what_a_worker_admits(family, length, block_size):
     folder = zoo.tiny(family)
     options = {"cache_size": "900KiB", "block_size": block_size}
-    config = make_blueprint(folder, max_model_len=None, max_batch_tokens=512, **options)
+    config = make_config(folder, max_model_len=None, max_batch_tokens=512, **options)
     pool = PagePool(config.groups, config.settings.cache_size)
     scheduler = Scheduler(
         PrefixCachePolicy(PrefixCache(pool)), config.max_running, config.max_batch_tokens
@@ -196,7 +197,7 @@ def test_capacity_is_what_a_worker_admits(family, length, block_size):
     for request_id in range(100):
         prompt = tokens(length, request_id)
         scheduler.add(
-            Request(request_id, prompt, SamplingParams(8), print, import_length=length - 1)
+            Request(request_id, prompt, SamplingParams(8), DecodePolicy(), print, import_length=length - 1)
         )
     scheduler.schedule()
     result = planned(folder, dtype="float32", prompt_tokens=length, **options)
