@@ -119,6 +119,7 @@ class RankActor(Actor):
             store=store,
             host=rank_host,
             progress=self._on_load_progress,
+            capture_progress=self._on_capture_progress,
         )
         freeze_gc_heap()
         if placement.rank != 0:
@@ -138,6 +139,9 @@ class RankActor(Actor):
 
     def _on_load_progress(self, fraction: float) -> None:
         self._phase = f"loading, {fraction:.0%} of its layers"
+
+    def _on_capture_progress(self, fraction: float) -> None:
+        self._phase = f"capturing, {fraction:.0%} of its CUDA graphs"
 
     async def _start_service(
         self, spec: WorkerSpec, worker: Worker, host: str

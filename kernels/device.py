@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import mmap
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +23,8 @@ _CAPTURE_LOCK = threading.Lock()
 
 # The memory allowances below are estimates, not measurements.
 _CONTEXT_BYTES = 512 << 20  # what a process takes of a GPU outside torch's allocator
-# Scratch memory, sampling, graphs and kernels get a fixed amount plus a fraction of the budget.
+_GRAPH_BYTES_PER_LAYER = 128 << 10  # what the driver keeps for one layer's launches in one graph
+# Sampling, kernels and the temporaries of large steps get a fixed amount and a part of the budget.
 _WORKING_BYTES = 1 << 30
 _WORKING_FRACTION = 0.05
 _HOST_FRACTION = 0.25  # left to the host, where it shares its memory with the GPU
@@ -30,11 +33,15 @@ _HOST_FRACTION = 0.25  # left to the host, where it shares its memory with the G
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device without waiting. Do not change the array afterwards."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. Read it only once the current `DeviceQueue` job has finished."""
+    if tensor.is_meta:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
@@ -78,9 +85,7 @@ def measure_spare_memory(device: torch.device, tenants: int) -> int:
     Each process gets an equal share. Free memory alone is no guide, because the other processes
     may not have loaded their weights yet.
     """
-    with _CAPTURE_LOCK:
-        torch.cuda.synchronize(device)
-        torch.cuda.empty_cache()
+    release_cached_memory(device)
     free, total = torch.cuda.mem_get_info(device)
     if torch.cuda.get_device_properties(device).is_integrated:
         # CUDA counts the page cache as used, and loading the weights has just filled it.
@@ -89,6 +94,19 @@ def measure_spare_memory(device: torch.device, tenants: int) -> int:
     budget = total / tenants
     remaining = min(free, budget - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES)
     return int(remaining - _WORKING_BYTES - _WORKING_FRACTION * budget)
+
+
+def estimate_graph_bytes(num_graphs: int, num_layers: int) -> int:
+    """Return the GPU memory that graphs take in the driver, where torch cannot measure it."""
+    return num_graphs * num_layers * _GRAPH_BYTES_PER_LAYER
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Wait for the device, and give the driver what torch has freed, a dead graph pool included."""
+    if device.type == "cuda":
+        with _CAPTURE_LOCK:
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
 
 
 def _as_huge_page_tensor(mapping: mmap.mmap) -> Tensor:
@@ -137,22 +155,43 @@ class _CudaGraph:
         self._launches = launches  # they own the memory that the graph uses
         self._graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would first synchronise the device and empty the allocators' caches.
-        with _CAPTURE_LOCK, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+        with (
+            _CAPTURE_LOCK,
+            _pause_garbage_collection(),
+            torch.cuda.device(device),
+            torch.cuda.stream(_capture_stream(device)),
+        ):
+            # torch fails on a pool whose graphs have all died, so the pool is that of a living one.
+            sibling = next(iter(_living_graphs(device)), None)
+            pool = None if sibling is None else sibling._graph.pool()
             # Other threads keep running meanwhile: they wait for events, verify spans and allocate.
-            self._graph.capture_begin(_graph_pool(device), capture_error_mode="thread_local")
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 for launch in launches:
                     launch()
             finally:
                 self._graph.capture_end()
+            _living_graphs(device).add(self)
 
     def __call__(self) -> None:
         self._graph.replay()
 
 
 @functools.cache
-def _graph_pool(device: torch.device) -> Any:
-    return torch.cuda.graph_pool_handle()
+def _living_graphs(device: torch.device) -> weakref.WeakSet[_CudaGraph]:
+    return weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def _pause_garbage_collection() -> Iterator[None]:
+    """Keep the collector from destroying an old graph, which would invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

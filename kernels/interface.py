@@ -23,8 +23,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NewType
 
 import torch
@@ -136,6 +137,14 @@ class SamplingMetadata:
     no_top_k_top_p: bool = False
 
 
+@dataclass
+class LaunchCounts:
+    """What ops have queued on a device."""
+
+    graphs: int = 0
+    kernels: Counter[str] = field(default_factory=Counter)  # by name, inside graphs or not
+
+
 class Ops(ABC):
     """A back end: every op, for one model dtype on one device."""
 
@@ -146,10 +155,11 @@ class Ops(ABC):
     num_threads: int = 1  # CPU threads that the next op may use
     cores: CoreSharing | None = None  # if set, a back end may use its share of these instead
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
+    uses_buckets: bool = False  # whether steps are padded to a few shapes, which are all captured
+    captures_ahead: bool = False  # whether those are captured at start-up, and not on first use
 
-    def padded_batch_size(self, num_seqs: int) -> int:
-        """The number of sequences to pad a step to, so that few shapes need to be captured."""
-        return num_seqs
+    def count_launches(self, counts: LaunchCounts | None) -> None:  # noqa: B027
+        """Add what this thread launches from now on to `counts`. Only a GPU back end counts."""
 
     def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
         """Return a callable with the effect of `run_ops()`, at less cost if the back end can.

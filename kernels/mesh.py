@@ -1,8 +1,9 @@
 """The process groups through which a worker's ranks exchange activations.
 
-They use NCCL on CUDA and gloo on the CPU. This is plain torch code, which a model runs through
-`Ops.eager`, and on CUDA none of it synchronises with the host. No global process group is used, so
-ranks may also be threads of one process.
+They use NCCL on CUDA and gloo on the CPU. A model runs a collective through `Ops.call`, on
+contiguous tensors of its own. On CUDA a collective allocates nothing, and `wait` holds up only the
+stream, so a graph can capture it. No global process group is used, so ranks may also be threads of
+one process.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import copy
 import functools
 import os
 import socket
+import threading
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -29,7 +31,7 @@ from ..core.parallel import RankInfo
 # How long a rank waits for a peer within one collective. There is no timeout between steps, and on
 # the CPU a peer that has died is noticed at once.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
-# How many steps a pipeline stage may run ahead of the next. This bounds the buffered activations.
+# How many steps a pipeline stage on the CPU may run ahead of the next, which bounds its copies.
 MAX_PENDING_SENDS = 32
 
 # The ranks of the two ends of a PipelineLink, within its own process group.
@@ -54,30 +56,30 @@ class CommGroup:
         self.rank: int = group.rank()
         self.size: int = group.size()
 
-    def all_to_all(self, parts: Tensor) -> Tensor:
-        """Send parts[r] to rank r, and return the part that each rank sent to this one."""
-        parts = parts.contiguous()
-        received = torch.empty_like(parts)
-        self._group.alltoall_base(received, parts, [], []).wait()
-        return received
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        """Send parts[r] to rank r, and write what rank r sent to this one to out[r]."""
+        self._group.alltoall_base(out, parts, [], []).wait()
 
-    def all_gather(self, x: Tensor) -> Tensor:
-        """Return every rank's x, along a new first axis."""
-        if not x.is_cuda:
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        """Write rank r's x to out[r]. x may be this rank's part of `out`."""
+        if _on_host(x):
             # This is one round of messages. gloo's own all-gather takes a round for each rank.
-            return self.all_to_all(x.expand(self.size, *x.shape))
-        gathered = x.new_empty(self.size, *x.shape)
-        self._group._allgather_base(gathered, x.contiguous()).wait()
-        return gathered
+            self.all_to_all(out, torch.stack([x] * self.size))
+        else:
+            self._group._allgather_base(out.view(-1), x.view(-1)).wait()
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace x by its sum over the ranks, which has the same bits on all of them."""
-        if x.is_cuda:
-            total = x.contiguous()
-            self._group.allreduce([total]).wait()
+        if _on_host(x):
+            parts = x.new_empty(self.size, *x.shape)
+            self.all_gather(parts, x)
+            x.copy_(sum_in_order(parts))
         else:
-            total = sum_in_order(self.all_gather(x))
-        x.copy_(total)
+            self._group.allreduce([x]).wait()
+
+
+def _on_host(x: Tensor) -> bool:
+    return x.is_cpu
 
 
 def sum_in_order(parts: Tensor) -> Tensor:
@@ -93,7 +95,11 @@ class PipelineLink:
         self._pending: deque[tuple[dist.Work, Tensor]] = deque()
 
     def send(self, x: Tensor) -> None:
-        """Send a copy of x without waiting for the receiver, unless it is far behind."""
+        """Send x, which may be overwritten next. The host waits only for a receiver far behind."""
+        if not _on_host(x):
+            # A graph must contain the end of every transfer that it starts.
+            self._group.send([x], _RECEIVER, 0).wait()
+            return
         # gloo counts a message as complete only after it has been waited for.
         while self._pending:
             oldest, _ = self._pending[0]
@@ -101,14 +107,12 @@ class PipelineLink:
                 break
             oldest.wait()
             self._pending.popleft()
-        buffer = x.clone(memory_format=torch.contiguous_format)
+        buffer = x.clone()
         work = self._group.send([buffer], _RECEIVER, 0)
         self._pending.append((work, buffer))
 
     def receive(self, out: Tensor) -> None:
-        buffer = out.contiguous()
-        self._group.recv([buffer], _SENDER, 0).wait()
-        out.copy_(buffer)
+        self._group.recv([out], _SENDER, 0).wait()
 
 
 class Mesh:
@@ -164,7 +168,19 @@ class Mesh:
             if isinstance(group, dist.ProcessGroupGloo):
                 _abort_gloo(group)
             else:
-                group.abort()
+                # NCCL stops its kernels at once, but returns only when no graph holds the group.
+                threading.Thread(target=group.abort, name="kvspan-abort", daemon=True).start()
+
+
+class _UnconnectedGroup:
+    """A process group on the meta device, where no collective runs."""
+
+    def __init__(self, name: str, rank: int, size: int) -> None:
+        self.rank = lambda: rank
+        self.size = lambda: size
+
+    def abort(self) -> None:
+        pass
 
 
 def join_mesh(
@@ -173,8 +189,10 @@ def join_mesh(
     """Create this rank's mesh, and block until every rank of the worker has joined.
 
     A store can serve only one mesh, once. `host` is this rank's own address, and the only one that
-    it listens on.
+    it listens on. On the meta device, a rank stands alone.
     """
+    if device.type == "meta":
+        return Mesh(rank_info, _UnconnectedGroup)
     create_group = _nccl_factory(host) if device.type == "cuda" else _gloo_factory(host)
 
     def connect(name: str, rank: int, size: int) -> _ProcessGroup:
@@ -195,7 +213,9 @@ def _warm_up(mesh: Mesh, device: torch.device) -> None:
         if mesh.tp:
             mesh.tp.all_reduce(probe)
         if mesh.dcp:
-            mesh.dcp.all_to_all(mesh.dcp.all_gather(probe))
+            gathered, received = torch.zeros(2, mesh.dcp.size, 1, device=device)
+            mesh.dcp.all_gather(gathered, probe)
+            mesh.dcp.all_to_all(received, gathered)
         if mesh.previous_stage:
             mesh.previous_stage.receive(probe)
         if mesh.next_stage:

@@ -7,7 +7,6 @@ and replay it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from .layers.attention import AttentionModule
 from .layers.feed_forward import MlpModule, MoeModule
 from .layers.hyper_connections import ResidualStreams
 from .layers.mla import MlaModule
-from .layers.parallel import TensorParallelBlock, VocabParallel
+from .layers.parallel import StageBoundary, TensorParallelBlock, VocabParallel
 from .layers.recurrent import DeltaModule, Mamba2Module
 from .layers.workspace import ForwardPass, Module, RmsNorm, Workspace
 from .loading.source import ModelSource
@@ -34,7 +33,7 @@ class Decoder:
 
     All ranks of a worker make the same calls, except that only the last stage calls `logits`. A
     worker with a single rank needs no mesh. `on_progress` is told what fraction of the layers has
-    been loaded.
+    been loaded. `logits` takes up to `max_logits` rows, by default as many as a step has tokens.
 
     If `source` is a bare ModelSpec, no weights are read. That is for a back end on the meta device.
     """
@@ -48,6 +47,7 @@ class Decoder:
         max_model_len: int,
         mesh: Mesh | None = None,
         on_progress: Callable[[float], None] | None = None,
+        max_logits: int | None = None,
     ) -> None:
         rank_info = storage.rank_info
         mesh_fits = mesh.rank_info == rank_info if mesh else rank_info.parallel.world_size == 1
@@ -74,7 +74,8 @@ class Decoder:
         # What runs the embedding and the LM head.
         self.vocab_ops: Ops | VocabParallel = ops
         if mesh and mesh.tp:
-            self.vocab_ops = VocabParallel(spec.vocab_size, mesh.tp, workspace)
+            max_logits = 0 if self.next_stage else max_logits or max_batch_tokens
+            self.vocab_ops = VocabParallel(spec.vocab_size, mesh.tp, workspace, max_logits)
 
         if not self.previous_stage:
             self.embedding = weights.linear(spec.embedding)
@@ -91,6 +92,9 @@ class Decoder:
         self.norm = RmsNorm(spec.norm, workspace)
 
         self.hidden = workspace.buffer("hidden", spec.hidden_size, dtype=torch.float32)
+        self.residual = self.streams.between_layers if self.streams else self.hidden
+        if self.previous_stage or self.next_stage:
+            self.boundary = StageBoundary(self.residual, workspace)
         # `logits` borrows two of the branches' buffers.
         self.selected = workspace.buffer("block output", spec.hidden_size, dtype=torch.float32)
         self.normed = workspace.buffer("normed", spec.hidden_size)
@@ -103,9 +107,8 @@ class Decoder:
         """
         step = ForwardPass(self.ops, batch)
         hidden = step[self.hidden]
-        residual = step[self.streams.between_layers] if self.streams else hidden
         if self.previous_stage:
-            self.ops.eager(partial(self.previous_stage.receive, residual))
+            self.boundary.receive(step, self.previous_stage)
         else:
             self.vocab_ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
             if self.streams:
@@ -120,7 +123,7 @@ class Decoder:
                 branch(step, hidden, hidden, add=True)
 
         if self.next_stage:
-            self.ops.eager(partial(self.next_stage.send, residual))
+            self.boundary.send(step, self.next_stage)
         elif self.streams:
             self.streams.average_into(step, hidden)
 
@@ -142,7 +145,7 @@ class BranchModule:
         self.pre_norm = RmsNorm(spec.pre_norm, workspace)
         self.block = _build_module(spec.block, workspace, cache)
         if workspace.mesh and workspace.mesh.tp:
-            self.block = TensorParallelBlock(self.block, workspace.mesh.tp)
+            self.block = TensorParallelBlock(self.block, workspace.mesh.tp, workspace)
         self.post_norm = RmsNorm(spec.post_norm, workspace) if spec.post_norm else None
         self.normed = workspace.buffer("normed", workspace.hidden_size)
         self.output = workspace.buffer("block output", workspace.hidden_size, dtype=torch.float32)

@@ -51,7 +51,8 @@ class DraftModel:
 
     def extend(self, ids: Tensor, batch: ForwardBatch) -> None:
         clamped = self._ids[: len(ids)]
-        self._decoder.ops.eager(lambda: torch.clamp(ids, max=self.vocab_size - 1, out=clamped))
+        max_id = self.vocab_size - 1
+        self._decoder.ops.call("clamp_ids", lambda: torch.clamp(ids, max=max_id, out=clamped))
         self._decoder.forward(clamped, batch)
 
     def propose(self, logits: Tensor, ids: Tensor, batch: ForwardBatch, index: Tensor) -> None:
@@ -137,7 +138,9 @@ class MtpDrafter:
         hidden = step[self._hidden]
         self._target.vocab_ops.embed(hidden, self._embedding, ids, scale=1.0)
         self._embedding_norm(step[self._embedding_half], hidden)
-        step.ops.eager(lambda: self._read_previous_hidden(hidden, step.batch))
+        step.ops.call(
+            "previous_hidden", lambda: self._read_previous_hidden(hidden, step.batch), launches=12
+        )
         self._hidden_norm(step[self._hidden_half], hidden)
         step.ops.matmul(hidden, step[self._fc_input], self._fc)
         self._mixer(step, hidden, hidden, add=True)

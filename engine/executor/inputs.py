@@ -47,19 +47,22 @@ def locate_inputs(num_tokens: int, num_seqs: int, num_logits: int) -> InputSlice
 
 
 def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepShape) -> np.ndarray:
-    """Build the buffer's contents. Padding is sequences of one token, with no request slot."""
+    """Build the buffer's contents, with padding as `ForwardBatch` describes it."""
     num_padding = shape.num_seqs - len(step.req_slots)
+    padding_len = 1 if shape.max_query_len == 1 else 0
     req_slots = np.array(step.req_slots + [NO_REQ_SLOT] * num_padding)
-    query_lens = np.array(step.num_scheduled + [1] * num_padding)
+    query_lens = np.array(step.num_scheduled + [padding_len] * num_padding)
     first_positions = np.array(step.num_computed + [0] * num_padding)
     query_ends = query_lens.cumsum()
     position_shifts = first_positions - query_ends + query_lens
+    num_owned = query_ends[-1]  # The tokens that belong to a sequence.
 
     where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
     packed = np.zeros(where.logits_indices.stop, np.int32)
     packed[where.token_ids][: len(step.token_ids)] = step.token_ids
-    packed[where.positions] = np.arange(shape.num_tokens) + position_shifts.repeat(query_lens)
-    packed[where.token_req_slots] = req_slots.repeat(query_lens)
+    packed[where.positions][:num_owned] = np.arange(num_owned) + position_shifts.repeat(query_lens)
+    packed[where.token_req_slots] = NO_REQ_SLOT
+    packed[where.token_req_slots][:num_owned] = req_slots.repeat(query_lens)
     packed[where.query_start_loc][1:] = query_ends
     packed[where.req_slots] = req_slots
     packed[where.logits_indices][: len(logits_indices)] = logits_indices

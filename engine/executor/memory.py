@@ -18,10 +18,17 @@ log = logging.getLogger(__name__)
 
 
 def agree_on_cache_size(
-    config: WorkerConfig, device: torch.device, rank: int, store: distributed.Store | None
+    config: WorkerConfig,
+    device: torch.device,
+    rank: int,
+    store: distributed.Store | None,
+    reserved: int = 0,
 ) -> int:
-    """Return the smallest size that any rank has room for, since they all use the same page ids."""
-    size = _measure_room(device, config.ranks_per_gpu)
+    """Return the smallest size that any rank has room for, since they all use the same page ids.
+
+    This rank will need `reserved` more bytes for something else.
+    """
+    size = _measure_room(device, config.ranks_per_gpu) - reserved
     if config.parallel.world_size > 1:
         assert store is not None
         keys = [f"room-{index}" for index in range(config.parallel.world_size)]

@@ -10,7 +10,7 @@ from torch import distributed
 
 from ...cache.storage import KVStorage, StorageView
 from ...core.parallel import RankInfo
-from ...kernels.device import DeviceQueue
+from ...kernels.device import DeviceQueue, estimate_graph_bytes, release_cached_memory
 from ...kernels.interface import Ops
 from ...kernels.mesh import Mesh, join_mesh
 from ...models.decoder import Decoder
@@ -31,7 +31,8 @@ class Rank:
     """Loads one rank's share of the model, and executes the commands of the worker's scheduler.
 
     Without `transport_factory`, it can neither send nor receive spans over the network. The ranks
-    of one worker meet at `store`, and the constructor waits for all of them.
+    of one worker meet at `store`, and the constructor waits for all of them. `progress` and
+    `capture_progress` are told what fraction of the layers is loaded, and of the steps captured.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Rank:
         store: distributed.Store | None = None,
         host: str = "127.0.0.1",
         progress: Callable[[float], None] | None = None,
+        capture_progress: Callable[[float], None] | None = None,
     ) -> None:
         self.ops = ops
         # With `cache_size: auto`, the cache is one page until everything else has been allocated.
@@ -69,9 +71,12 @@ class Rank:
             device_queue=self.device_queue,
             transport_factory=transport_factory,
         )
-        self.cache_size = fixed_size or agree_on_cache_size(config, ops.device, index, store)
-        if not fixed_size:
-            self.storage.resize(self.cache_size)
+        if ops.captures_ahead:
+            self.device_queue.submit(self.runner.run_largest_steps).result()
+        self.cache_size = fixed_size or self._size_cache(config, index, store)
+        if ops.captures_ahead:
+            self.device_queue.submit(self.runner.capture_buckets, capture_progress).result()
+            release_cached_memory(ops.device)
 
     def execute(self, command: RankCommand) -> asyncio.Future[Any]:
         if isinstance(command, SchedulerOutput):
@@ -88,12 +93,27 @@ class Rank:
         if self._mesh:
             self._mesh.close()  # This goes first, as the queue may wait for a rank that is gone.
         self.device_queue.close()
+        self.runner.release_graphs()
         self.staging.close()
+
+    def _size_cache(self, config: WorkerConfig, index: int, store: distributed.Store | None) -> int:
+        """Settle `cache_size: auto`, and allocate the cache.
+
+        A graph holds the cache's address, so those captured so far serve only to be measured.
+        """
+        num_graphs = len(self.runner.list_buckets()) if self.ops.device.type == "cuda" else 0
+        graph_bytes = estimate_graph_bytes(num_graphs, len(self.storage.rank_info.layers))
+        size = agree_on_cache_size(config, self.ops.device, index, store, reserved=graph_bytes)
+        self.runner.release_graphs()
+        release_cached_memory(self.ops.device)
+        self.storage.resize(size)
+        return size
 
     def _load_runner(
         self, config: WorkerConfig, index: int, progress: Callable[[float], None] | None
     ) -> ModelRunner:
         rank_info = config.parallel.target.rank_info(index)
+        max_drafts = 0 if config.options.speculation.method == "none" else MAX_DRAFTS_PER_STEP
         model = Decoder(
             config.source,
             self.ops,
@@ -102,14 +122,14 @@ class Rank:
             max_model_len=config.max_model_len,
             mesh=self._mesh_for(rank_info),
             on_progress=progress,
+            max_logits=config.max_running + max_drafts,
         )
-        speculating = config.options.speculation.method != "none"
         return ModelRunner(
             model,
             self.storage,
             max_tokens=config.max_batch_tokens,
             drafter=self._load_drafter(config, model),
-            max_drafts=MAX_DRAFTS_PER_STEP if speculating else 0,
+            max_drafts=max_drafts,
         )
 
     def _load_drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
@@ -128,6 +148,7 @@ class Rank:
                 max_batch_tokens=config.max_batch_tokens,
                 max_model_len=config.max_model_len,
                 mesh=mesh,
+                max_logits=config.max_running,
             )
             return DraftModel(decoder, config.max_batch_tokens)
         assert config.mtp

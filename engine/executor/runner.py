@@ -18,10 +18,11 @@ from ...kernels.interface import ForwardBatch, HostLengths
 from ...models.decoder import Decoder
 from ...models.drafters import Drafter
 from ..step import PENDING_TOKEN, SchedulerOutput
+from .buckets import MAX_CAPTURED_TOKENS, StepBuckets
 from .inputs import NO_REQ_SLOT, StepShape, list_sample_rows, locate_inputs, pack_inputs
 from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
 
-# Steps with drafts take many shapes, so only those of up to this many tokens are captured.
+# Without buckets, steps with drafts take many shapes, so only those up to this size are captured.
 _MAX_CAPTURED_DRAFT_TOKENS = 24
 
 
@@ -56,6 +57,12 @@ class ModelRunner:
         self._recurrent = any(group.is_recurrent for group in storage.groups)
         self._max_running = len(storage.block_tables[0])
         self._programs: dict[StepShape, _Program] = {}  # The captured ones.
+        self._buckets = StepBuckets(
+            max_tokens=max_tokens,
+            max_seqs=self._max_running,
+            max_drafts=max_drafts,
+            has_logits=self._is_last_stage,
+        )
 
         device = self._ops.device
         max_logits = min(self._max_running + max_drafts, max_tokens) if self._is_last_stage else 0
@@ -76,6 +83,34 @@ class ModelRunner:
     def captured_shapes(self) -> list[StepShape]:
         return list(self._programs)
 
+    def list_buckets(self) -> list[StepShape]:
+        """List the shapes that `capture_buckets` captures, the model's before the drafter's."""
+        drafter_shapes = self._buckets.list_shapes(drafter_only=True) if self._drafter else []
+        return self._buckets.list_shapes() + drafter_shapes
+
+    def run_largest_steps(self) -> None:
+        """Run the largest steps on padding, so that scratch memory and the graphs' pool exist."""
+        max_tokens = self._buckets.max_tokens
+        if max_tokens > MAX_CAPTURED_TOKENS:
+            shape = self._buckets.mixed_shape(max_tokens, self._max_running, drafter_only=False)
+            self._run_padding(shape, self._bind(shape, host=None))
+        shapes = self._buckets.list_shapes()
+        largest_decode = next(shape for shape in shapes if shape.max_query_len == 1)
+        for shape in (shapes[0], largest_decode):
+            self._run_padding(shape, self._capture(shape))
+
+    def capture_buckets(self, on_progress: Callable[[float], None] | None = None) -> None:
+        """Capture every bucket, by running it on padding. All ranks must do so together."""
+        shapes = self.list_buckets()
+        for count, shape in enumerate(shapes, 1):
+            self._run_padding(shape, self._capture(shape))
+            if on_progress:
+                on_progress(count / len(shapes))
+
+    def release_graphs(self) -> None:
+        """Forget the captured steps, which point into the cache and hold on to the mesh."""
+        self._programs.clear()
+
     def run(self, step: SchedulerOutput) -> DeviceOutput | None:
         if not self._is_last_stage:
             step = replace(
@@ -89,7 +124,7 @@ class ModelRunner:
         rows, logits_indices = list_sample_rows(step)
         program = self._prepare(step, logits_indices)
         if PENDING_TOKEN in step.token_ids:
-            self._fill_pending_tokens(program)
+            self._fill_pending_tokens(program, num_seqs=len(step.req_slots))
         program.run()
         output = None
         if rows:
@@ -123,7 +158,7 @@ class ModelRunner:
             )
         return DeviceOutput(download(torch.cat(passes)))
 
-    def _fill_pending_tokens(self, program: _Program) -> None:
+    def _fill_pending_tokens(self, program: _Program, num_seqs: int) -> None:
         """Replace each PENDING_TOKEN with its request's last sample, on the device."""
         token_ids = program.token_ids
         batch = program.batch
@@ -134,7 +169,7 @@ class ModelRunner:
         if self._recurrent:
             # State cannot rewind, so a request that has sampled a stop token becomes padding.
             batch.token_req_slots.masked_fill_(token_ids < 0, NO_REQ_SLOT)
-            batch.req_slots.copy_(batch.token_req_slots[batch.query_start_loc[:-1]])
+            batch.req_slots[:num_seqs] = batch.token_req_slots[batch.query_start_loc[:num_seqs]]
             token_ids.clamp_(min=0)
 
     def _compute_prompt_logprobs(self, step: SchedulerOutput) -> list[Tensor]:
@@ -164,41 +199,43 @@ class ModelRunner:
 
     def _prepare(self, step: SchedulerOutput, logits_indices: list[int]) -> _Program:
         """Upload a step's inputs, and return the program that computes it."""
-        shape = self._choose_shape(step, len(logits_indices))
-        inputs = pack_inputs(step, logits_indices, shape)
-        self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
+        exact_shape = StepShape(
+            num_tokens=len(step.token_ids),
+            num_seqs=len(step.req_slots),
+            num_logits=len(logits_indices),
+            max_query_len=max(step.num_scheduled),
+            drafter_only=bool(step.num_proposals),
+            cache_only=not (logits_indices or step.prompt_targets or self._drafter),
+        )
         host = HostLengths(step.req_slots, step.num_scheduled, step.num_computed)
-        is_decode = shape.max_query_len == 1 and shape.num_logits in (0, shape.num_tokens)
-        has_drafts = bool(step.num_proposals) or any(step.num_drafts)
-        if shape in self._programs:
-            program = self._programs[shape]
-        elif is_decode or (has_drafts and shape.num_tokens <= _MAX_CAPTURED_DRAFT_TOKENS):
-            program = self._bind(shape, host=None)
-            program = _Program(program.token_ids, program.batch, self._ops.capture(program.run))
-            self._programs[shape] = program
-        else:
-            program = self._bind(shape, host)
-        self._ops.prepare(dataclasses.replace(program.batch, host=host))
+        shape = self._choose_captured_shape(exact_shape, has_drafts=any(step.num_drafts))
+        program = self._capture(shape) if shape else self._bind(exact_shape, host)
+        self._load_inputs(program, pack_inputs(step, logits_indices, shape or exact_shape), host)
         return program
 
-    def _choose_shape(self, step: SchedulerOutput, num_logits: int) -> StepShape:
-        """Pad a step of one token for each request to a size that the back end captures.
+    def _choose_captured_shape(self, shape: StepShape, has_drafts: bool) -> StepShape | None:
+        """Return the shape as which a step is captured, or None if it runs from Python."""
+        if self._ops.uses_buckets:
+            return self._buckets.pad(shape)
+        is_decode = shape.max_query_len == 1 and shape.num_logits in (0, shape.num_tokens)
+        is_small = shape.num_tokens <= _MAX_CAPTURED_DRAFT_TOKENS
+        return shape if is_decode or (is_small and (has_drafts or shape.drafter_only)) else None
 
-        The padding of tokens does not depend on sampling, so every pipeline stage pads alike.
-        """
-        num_seqs = len(step.req_slots)
-        max_query_len = max(step.num_scheduled)
-        num_padding = 0
-        if max_query_len == 1:
-            num_padding = min(self._ops.padded_batch_size(num_seqs), self._max_running) - num_seqs
-        return StepShape(
-            num_tokens=len(step.token_ids) + num_padding,
-            num_seqs=num_seqs + num_padding,
-            num_logits=num_logits + num_padding if num_logits == num_seqs else num_logits,
-            max_query_len=max_query_len,
-            drafter_only=bool(step.num_proposals),
-            cache_only=not (num_logits or step.prompt_targets or self._drafter),
-        )
+    def _run_padding(self, shape: StepShape, program: _Program) -> None:
+        """Run a step that is all padding, and so touches no page."""
+        inputs = pack_inputs(SchedulerOutput(), logits_indices=[], shape=shape)
+        self._load_inputs(program, inputs, HostLengths([], [], []))
+        program.run()
+
+    def _load_inputs(self, program: _Program, inputs: np.ndarray, host: HostLengths) -> None:
+        self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
+        self._ops.prepare(dataclasses.replace(program.batch, host=host))
+
+    def _capture(self, shape: StepShape) -> _Program:
+        if shape not in self._programs:
+            program = self._bind(shape, host=None)
+            self._programs[shape] = dataclasses.replace(program, run=self._ops.capture(program.run))
+        return self._programs[shape]
 
     def _bind(self, shape: StepShape, host: HostLengths | None) -> _Program:
         where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)

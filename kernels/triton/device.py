@@ -17,6 +17,7 @@ from triton import knobs
 from triton.runtime import driver
 
 from ...core.errors import ConfigError
+from ..interface import LaunchCounts
 
 # For `maxnreg`. By default, ptxas may spill registers to fit more programs on an SM.
 MAX_REGISTERS = 255
@@ -66,8 +67,20 @@ class LibraryCall:
 Launch = KernelLaunch | LibraryCall
 
 
+@dataclass(frozen=True)
+class Graph:
+    """Captured launches. Calling it queues all of them at once."""
+
+    launches: list[Launch]
+    replay: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.replay()
+
+
 class _ThreadState(threading.local):
     recorded: list[Callable[[], Any]] | None = None
+    counts: LaunchCounts | None = None
 
 
 @dataclass(frozen=True)
@@ -102,8 +115,14 @@ class TritonDevice:
         """Run `code` now, or add it to this thread's recording. The meta device runs nothing."""
         if self._thread.recorded is not None:
             self._thread.recorded.append(code)
-        elif self.torch_device.type != "meta":
+            return
+        if self._thread.counts is not None:
+            _count(code, self._thread.counts)
+        if self.torch_device.type != "meta":
             code()
+
+    def count_launches(self, counts: LaunchCounts | None) -> None:
+        self._thread.counts = counts
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Callable[[], Any]]]:
@@ -192,6 +211,15 @@ def next_power_of_2(size: int, minimum: int = 1) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def _count(code: Callable[[], Any], counts: LaunchCounts) -> None:
+    if isinstance(code, Graph):
+        counts.graphs += 1
+        for launch in code.launches:
+            _count(launch, counts)
+    elif isinstance(code, Launch):
+        counts.kernels[code.name] += code.launches
 
 
 def _find_tensors(arguments: Iterable[object]) -> Iterator[Tensor]:

@@ -13,6 +13,7 @@ from ..interface import (
     Activation,
     AttentionMask,
     ForwardBatch,
+    LaunchCounts,
     Ops,
     PackedWeight,
     PagedCache,
@@ -58,6 +59,7 @@ class TritonOps(Ops):
     """
 
     name = "triton"
+    uses_buckets = True
 
     def __init__(self, dtype: torch.dtype, meta: bool = False) -> None:
         """With `meta`, no GPU is needed: weights can be packed, as shapes only, but no op runs."""
@@ -66,10 +68,11 @@ class TritonOps(Ops):
         self.device = self._device.torch_device
         self.dtype = dtype
         self.activation_dtype = dtype
+        self.captures_ahead = self.device.type == "cuda"
         self.weight_bytes = 0  # of all weights packed so far
 
-    def padded_batch_size(self, num_seqs: int) -> int:
-        return replay.padded_batch_size(num_seqs)
+    def count_launches(self, counts: LaunchCounts | None) -> None:
+        self._device.count_launches(counts)
 
     def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
         return replay.GraphReplay(self._device, run_ops)

@@ -1,4 +1,4 @@
-"""`cache_size: auto` and padded steps, which the engine uses only on a GPU, run on the CPU."""
+"""`cache_size: auto`, which the engine uses only on a GPU, run on the CPU."""
 
 import functools
 import threading
@@ -12,7 +12,6 @@ from kvspan.core.settings import GiB, MiB, parse_settings
 from kvspan.engine.config import build_worker_configs
 from kvspan.engine.executor import memory
 from kvspan.engine.executor.rank import Rank
-from kvspan.engine.scheduler import speculator
 from kvspan.kernels.device import measure_spare_memory
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
@@ -46,7 +45,10 @@ def test_auto_is_the_default_and_one_gibibyte_without_a_gpu():
 
 
 @in_loop
-async def test_all_ranks_take_the_least_room_and_their_models_follow(rooms):
+async def test_all_ranks_take_the_least_room_and_their_models_follow(rooms, monkeypatch):
+    # The steps that are captured before the cache is sized must not outlive it.
+    monkeypatch.setattr(Ops, "uses_buckets", True)
+    monkeypatch.setattr(Ops, "captures_ahead", True)
     rooms += [9 * MiB, 3 * MiB + 5, 4 * MiB, 2 * GiB]
     async with node(zoo.tiny("qwen3_5_text"), cache_size="auto", tp=2, pp=2) as worker:
         assert [len(rank.storage.pool) for rank in worker.ranks] == [3 * MiB] * 4
@@ -91,22 +93,3 @@ def test_ranks_that_share_a_gpu_get_the_same_whichever_loads_first(monkeypatch):
     assert measure_spare_memory(device, 2) == first > 25 * GiB
     gpu.free = 5 * GiB  # another program has the rest
     assert measure_spare_memory(device, 2) < 4 * GiB
-
-
-@pytest.mark.parametrize(
-    ("family", "drafter", "parallel"),
-    [("qwen3_5_text", None, {"tp": 2, "pp": 2}), ("gemma3_text", "llama", {})],
-)
-@in_loop
-async def test_padding_changes_no_answer(family, drafter, parallel, monkeypatch):
-    monkeypatch.setattr(Ops, "padded_batch_size", lambda _, rows: -(-rows // 4) * 4)
-    monkeypatch.setattr(speculator.Speculator, "count_useful_drafts", lambda *_: 3)
-    speculation = {"method": "draft_model", "model": str(zoo.tiny(drafter))} if drafter else {}
-    async with node(zoo.tiny(family), speculation=speculation, **parallel) as worker:
-        await worker.check([tokens(1), tokens(62), tokens(40)], max_tokens=6)
-        shapes = [
-            shape for shape in worker.ranks[-1].runner.captured_shapes if shape.max_query_len == 1
-        ]
-    assert shapes
-    assert all((shape.num_tokens, shape.num_seqs) == (4, 4) for shape in shapes)
-    assert any(shape.drafter_only for shape in shapes) == bool(drafter)

@@ -152,16 +152,6 @@ def test_sampling_from_several_blocks_of_logits(make_ops, monkeypatch):
         assert out.tolist() == expected.tolist() and out[0] == 70
 
 
-def test_padded_batch_sizes_are_few_and_waste_little(make_ops):
-    sizes = {
-        num_seqs: make_ops(torch.float32).padded_batch_size(num_seqs) for num_seqs in range(1, 257)
-    }
-    assert all(
-        num_seqs <= size < max(num_seqs + 8, 1.25 * num_seqs) for num_seqs, size in sizes.items()
-    )
-    assert len(set(sizes.values())) == 19 and all(sizes[size] == size for size in sizes.values())
-
-
 def test_a_replay_follows_its_inputs_and_keeps_eager_code_in_its_place(make_ops):
     ops = make_ops(torch.float32)
     passes = []
@@ -231,4 +221,4 @@ async def test_two_ranks_replay_around_their_collectives_and_a_drafter(make_ops,
     speculation = {"method": "draft_model", "model": str(drafter)}
     async with node(folder, kernels="triton", tp=2, speculation=speculation) as worker:
         await worker.check([tokens(2)], max_tokens=5)
-        assert any(shape.num_tokens == 2 for shape in worker.rank.runner.captured_shapes)
+        assert any(shape.num_logits == 8 for shape in worker.rank.runner.captured_shapes)

@@ -178,8 +178,9 @@ def test_a_pass_only_calls_ops_and_few_collectives(model, collectives):
         decoder.forward(batch.positions, batch)
         decoder.logits(logits, batch.req_slots)
     assert not any(group.method_calls for group in mesh._groups)
-    for call in ops.eager.call_args_list:
-        call.args[0]()
+    for call in ops.call.call_args_list:
+        call.args[1]()
+    assert not ops.eager.called
     assert sum(len(group.method_calls) for group in mesh._groups) == collectives
 
 
