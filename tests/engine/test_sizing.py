@@ -197,7 +197,14 @@ def test_capacity_is_what_a_worker_admits(family, length, block_size):
     for request_id in range(100):
         prompt = tokens(length, request_id)
         scheduler.add(
-            Request(request_id, prompt, SamplingParams(8), DecodePolicy(), print, import_length=length - 1)
+            Request(
+                request_id,
+                prompt,
+                SamplingParams(8),
+                DecodePolicy(),
+                print,
+                import_length=length - 1,
+            )
         )
     scheduler.schedule()
     result = planned(folder, dtype="float32", prompt_tokens=length, **options)
