@@ -1,4 +1,4 @@
-"""Prefix hashes. Two prefixes have the same key only if their model, salt and tokens are equal."""
+"""Prefix hashes. Two prefixes of a model have the same key only if salt and tokens are equal."""
 
 from __future__ import annotations
 
@@ -12,6 +12,20 @@ from ..core.messages import Key
 # Prefixes are matched in units of this many tokens, whatever the block size.
 UNIT = 16
 _UNIT_BYTES = 4 * UNIT  # a token is hashed as a 32-bit integer
+
+
+def join_identity(sampled: Sequence[str], digests: Sequence[str]) -> str:
+    """Return a model's identity: its fingerprints and dtype, a `+`, and its digests."""
+    return f"{'/'.join(sampled)}+{'/'.join(digests)}"
+
+
+def sampled_identity(identity: str) -> str:
+    """Return an identity without its digests, which is all that the oldest snapshots have.
+
+    Keys begin from this part, because those snapshots hold keys and no tokens to compute others
+    from. So whatever keeps or sends cached rows must compare the whole identity as well as keys.
+    """
+    return identity.partition("+")[0]
 
 
 class KeyChain(Protocol):
@@ -45,7 +59,8 @@ class TokenChain:
     def __init__(self, identity: str, salt: str, tokens: list[int]) -> None:
         self.salt = salt
         self.tokens = tokens
-        digests = (hashlib.sha256(part.encode()).digest() for part in (identity, salt))
+        parts = (sampled_identity(identity), salt)
+        digests = (hashlib.sha256(part.encode()).digest() for part in parts)
         self._keys = [hashlib.sha256(b"kvspan prefix 1" + b"".join(digests)).digest()]
 
     @property

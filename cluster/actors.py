@@ -27,7 +27,7 @@ from ..core.process import (
 )
 from ..core.settings import RouterSettings, TransferSettings
 from ..engine.config import WorkerConfig
-from ..models.loading.source import ModelSource, open_model
+from ..models.loading.source import ModelSource, find_local_copy
 from ..router.intake.defaults import ServedModel
 from ..worker.rendezvous import LOOPBACK, Rendezvous
 from . import mps
@@ -179,23 +179,11 @@ def with_local_models(config: WorkerConfig, host: str) -> WorkerConfig:
     for field in dataclasses.fields(config):
         source = getattr(config, field.name)
         if isinstance(source, ModelSource):
-            local_sources[field.name] = _find_local_copy(source, host)
+            try:
+                local_sources[field.name] = find_local_copy(source)
+            except ConfigError as error:
+                raise ConfigError(f"on {host}: {error}") from None
     return dataclasses.replace(config, **local_sources)
-
-
-def _find_local_copy(source: ModelSource, host: str) -> ModelSource:
-    """Open the model on this node, and check that it is the one that the supervisor opened."""
-    name = str(source.folder) if os.path.isdir(source.folder) else source.name
-    try:
-        local = open_model(name, source.dtype, source.weights)
-    except ConfigError as error:
-        raise ConfigError(f"on {host}: {error}") from None
-    if local.fingerprint != source.fingerprint:
-        raise ConfigError(
-            f"on {host}: {local.folder} holds other weights or another config than "
-            f"{source.folder} does where kvspan was started"
-        )
-    return dataclasses.replace(source, folder=local.folder, sharded=local.sharded)
 
 
 class RouterActor(Actor):

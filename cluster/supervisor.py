@@ -48,6 +48,7 @@ class Supervisor:
         model = ServedModel(
             name=source.name,
             folder=source.folder,
+            files=source.small_files,
             vocab_size=source.spec.vocab_size,
             max_model_len=configs["decode"].max_model_len,
         )

@@ -37,6 +37,11 @@ class FileName(NamedTuple):
         """The kind of file: `weights` or `cache`."""
         return self.owner.partition("-")[0]
 
+    @property
+    def worker(self) -> str:
+        """The owner without its layout and rank, such as `cache-decode-dp1`."""
+        return self.owner.partition("-pp")[0]
+
     def __str__(self) -> str:
         suffix = TEMPORARY if self.temporary else ""
         return f"{self.owner}-g{self.generation}.safetensors{suffix}"

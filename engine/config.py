@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..cache.groups import KVCacheGroup, build_groups
+from ..cache.keys import join_identity
 from ..cache.pool import max_sequence_length
 from ..cache.spec import LayerCaches
 from ..core.errors import ConfigError
@@ -57,9 +58,16 @@ class WorkerConfig:
     @property
     def identity(self) -> str:
         """A name for all that decides a cache's contents, apart from its layout and `kv_dtype`."""
-        target = f"{self.source.fingerprint}/{self.source.dtype}"
         drafter = self.draft or self.mtp
-        return f"{target}/{drafter.fingerprint}" if drafter else target
+        drafters = [drafter] if drafter else []
+        return join_identity(
+            sampled=[
+                self.source.fingerprint,
+                self.source.dtype,
+                *(d.fingerprint for d in drafters),
+            ],
+            digests=[self.source.digest, *(d.digest for d in drafters)],
+        )
 
     @property
     def draft_caches(self) -> LayerCaches:

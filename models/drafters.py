@@ -80,7 +80,7 @@ class MtpDrafter:
         ops = target.ops
         spec = rank_spec(mtp.spec, cache.rank_info)
         hidden_size = spec.hidden_size
-        weights = WeightLoader(mtp_reader(source, ops.device), ops)
+        weights = WeightLoader(mtp_reader(mtp, source, ops.device), ops)
         workspace = Workspace(
             ops=ops,
             weights=weights,

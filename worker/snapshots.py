@@ -10,7 +10,13 @@ from pathlib import Path
 from ..core.aio import cancel_and_wait
 from ..core.messages import SaveResult
 from ..engine.worker import Worker
-from ..transfer.snapshot.directory import WorkerName, find_snapshots, next_generation
+from ..transfer.snapshot.directory import (
+    Snapshot,
+    WorkerName,
+    find_snapshots,
+    next_generation,
+    remove_snapshot,
+)
 from ..transfer.snapshot.restore import restore_snapshots
 from ..transfer.snapshot.save import SnapshotContext, SnapshotWriter
 from ..transfer.span.manifest import SpanError
@@ -37,6 +43,8 @@ class SnapshotManager:
             roundings=tuple(sorted(lossy_dtypes)),
             on_release=worker.wake,
         )
+        # Restored snapshots of workers that the deployment lacks. The next save replaces them.
+        self._inherited: list[Snapshot] = []
         self._save_lock = asyncio.Lock()
         self._save_tasks: set[asyncio.Task[SaveResult]] = set()
 
@@ -48,16 +56,20 @@ class SnapshotManager:
         start_time = time.monotonic()
         name = WorkerName.parse(self._name)
         all_names = {WorkerName.parse(other) for other in self._options.worker_names}
+        restored: list[Snapshot] = []
         try:
             snapshots = await asyncio.to_thread(
                 find_snapshots, folder, self._context.model, name, all_names
             )
             max_model_len = self._worker.config.max_model_len
-            num_tokens = await restore_snapshots(self._context, snapshots, max_model_len)
+            num_tokens = await restore_snapshots(
+                self._context, snapshots, max_model_len, on_restored=restored.append
+            )
         except Exception as error:
             unexpected = not isinstance(error, SpanError)
             log.warning("%s: not restored: %s", self._name, error, exc_info=unexpected)
             return
+        self._inherited = [old for old in restored if old.owner not in {name, *all_names}]
         pending_copies = self._worker.flush_copies()
         if pending_copies:
             await pending_copies
@@ -87,11 +99,21 @@ class SnapshotManager:
                 generation = await asyncio.to_thread(next_generation, folder, name)
                 paths = [folder / file for file in name.file_names(parallel, generation)]
                 writer = SnapshotWriter(self._context, paths, self._options.snapshot_size)
-                return await writer.save()
+                result = await writer.save()
             except Exception as error:
                 unexpected = not isinstance(error, SpanError)
                 log.warning("%s: not saved: %s", self._name, error, exc_info=unexpected)
                 return _failed_save(str(error))
+            if result.files:
+                await asyncio.to_thread(self._remove_inherited)
+            return result
+
+    def _remove_inherited(self) -> None:
+        while self._inherited:
+            try:
+                remove_snapshot(self._inherited.pop())
+            except SpanError as error:
+                log.warning("An earlier snapshot was not removed: %s", error)
 
 
 def _failed_save(problem: str) -> SaveResult:

@@ -1,4 +1,4 @@
-"""A model's safetensors files: where each tensor is, and the model's fingerprint."""
+"""A model's safetensors files, and where each tensor is in them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from ...core import safetensors_io
 from ...core.errors import ConfigError
+from ...core.file_digests import FileStamp, open_unchanged
 from .quant_config import MODELOPT_FILE
 
 CONFIG_FILE = "config.json"
@@ -32,10 +31,6 @@ _TEXT_TENSOR = re.compile(
 MTP_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
 
 _COMPARE_BYTES = 1 << 20
-_NUM_SAMPLES = 4
-_SAMPLE_BYTES = 1024
-# These keys say how a config was saved, and nothing about the model.
-_INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "dtype", "torch_dtype"}
 
 
 @dataclass(frozen=True)
@@ -51,12 +46,13 @@ class CheckpointTensor(TensorForm):
     """A stored tensor, and where its bytes are."""
 
     file: Path
+    stamp: FileStamp  # the version of the file that the other fields describe
     start: int
     num_bytes: int
 
     def read(self, offsets: Iterable[int], max_bytes: int) -> Iterator[bytes]:
         """Yield the bytes at each offset into the tensor, stopping at the tensor's end."""
-        with self.file.open("rb") as stream:
+        with open_unchanged(self.file, self.stamp) as stream:
             for offset in offsets:
                 stream.seek(self.start + offset)
                 yield stream.read(min(max_bytes, self.num_bytes - offset))
@@ -141,13 +137,19 @@ def read_header(file: Path) -> CheckpointHeader:
     """Read a weight file's header, and check each tensor's size and position in the file."""
     tensors = {}
     try:
+        stamp = FileStamp.of(file)
         header = safetensors_io.read_header(file)
         for name, (info, start) in header.locate_tensors().items():
             item_bytes = ITEM_BYTES.get(info.dtype)
             if item_bytes and info.num_bytes != math.prod(info.shape) * item_bytes:
                 raise ValueError(f"{name} has {info.num_bytes} bytes, which does not fit its shape")
             tensors[name] = CheckpointTensor(
-                info.dtype, info.shape, file=file, start=start, num_bytes=info.num_bytes
+                info.dtype,
+                info.shape,
+                file=file,
+                stamp=stamp,
+                start=start,
+                num_bytes=info.num_bytes,
             )
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
@@ -159,26 +161,3 @@ def read_header(file: Path) -> CheckpointHeader:
 def digest_header(encoded: bytes) -> str:
     """Return the SHA-256 of a safetensors header's JSON, without the length before it."""
     return hashlib.sha256(encoded[safetensors_io.LENGTH_BYTES :]).hexdigest()
-
-
-def compute_fingerprint(raw_config: Mapping[str, Any], checkpoint: Checkpoint) -> str:
-    """Hash the raw config, and each tensor's name, dtype, shape and a few samples of its bytes."""
-    config_text = json.dumps(_without_incidental_keys(raw_config), sort_keys=True)
-    digest = xxhash.xxh3_128(config_text.encode())
-    for name, tensor in sorted(checkpoint.items()):
-        digest.update(json.dumps([name, tensor.dtype, tensor.shape]).encode())
-        last_offset = max(0, tensor.num_bytes - _SAMPLE_BYTES)
-        offsets = {last_offset * index // (_NUM_SAMPLES - 1) for index in range(_NUM_SAMPLES)}
-        for sample in tensor.read(sorted(offsets), _SAMPLE_BYTES):
-            digest.update(sample)
-    return digest.hexdigest()
-
-
-def _without_incidental_keys(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    return {
-        key: _without_incidental_keys(item)
-        for key, item in value.items()
-        if key not in _INCIDENTAL_KEYS
-    }

@@ -12,11 +12,11 @@ from ..spec.weight_map import Linear, Norm, iter_weight_slices
 from .checkpoint import (
     MTP_TENSOR,
     Checkpoint,
-    compute_fingerprint,
     list_weight_files,
     read_checkpoint,
 )
 from .hub import download
+from .identity import compute_digest, compute_fingerprint, digest_weight_files
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
 from .source import ModelSource
@@ -36,6 +36,11 @@ class MtpSpec:
     embedding_norm: Norm
     hidden_norm: Norm
     fingerprint: str
+    weight_digests: frozenset[str]
+
+    @property
+    def digest(self) -> str:
+        return compute_digest({}, self.weight_digests)
 
     def caches(self, dtype: str) -> LayerCaches:
         """Return the layer's cache, and one for the latest hidden state.
@@ -80,6 +85,7 @@ def open_mtp(source: ModelSource) -> MtpSpec:
         embedding_norm=embedding_norm,
         hidden_norm=hidden_norm,
         fingerprint=compute_fingerprint({}, checkpoint),
+        weight_digests=frozenset(digest_weight_files(checkpoint.values()).values()),
     )
 
 

@@ -7,7 +7,7 @@ new set has new file names, and no file that it lists is ever pruned.
 from __future__ import annotations
 
 import fcntl
-import itertools
+import hashlib
 import json
 import math
 import os
@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 
 from ...core.errors import ConfigError
+from ...core.file_digests import changed_since_start
 from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
 from ...core.parallel import ParallelConfig
 from ...core.safetensors_io import TensorInfo, encode_header, sync_folder, write_atomically
@@ -32,15 +33,17 @@ from .checkpoint import (
     digest_header,
     read_checkpoint,
 )
+from .identity import check_weight_files, digest_weight_files
 from .quant_layout import bounding_range
 from .shards import (
     FORMAT,
     MANIFEST_FILE,
-    VERSION,
+    MANIFEST_VERSION,
     HeldRanges,
     ShardManifest,
     ShardSet,
     format_key,
+    open_shard,
     read_manifest,
     shard_metadata,
 )
@@ -70,15 +73,13 @@ def write_shards(
         check_parallel_config(source.spec, parallel)
         distinct[parallel.tp, parallel.pp] = parallel
     checkpoint = read_checkpoint(source.folder)
+    check_weight_files(source.folder, checkpoint, source.weight_digests)
     try:
         with _lock_folder(folder):
             manifest = _claim_folder(folder, source, checkpoint)
             try:
                 _prune(folder)
-                for file in _find_files(source.folder, SMALL_FILES):
-                    write_atomically(
-                        folder / file.name, folder / _SCRATCH_FILE, [file.read_bytes()]
-                    )
+                _copy_small_files(source, folder)
                 for parallel in distinct.values():
                     manifest = _add_shard_set(
                         folder,
@@ -124,20 +125,65 @@ def _claim_folder(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> 
             raise ConfigError(f"{folder}: already holds a model's {file.name}; use another folder")
     if has_manifest:
         manifest = read_manifest(folder)
-        if manifest.fingerprint != source.fingerprint:
+        if manifest.fingerprint == source.fingerprint and not manifest.digest:
+            return _upgrade_manifest(folder, manifest, source, checkpoint)
+        if manifest.digest != source.digest:
             raise ConfigError(f"{folder}: holds shards of another model; use another folder")
         return manifest
     manifest = ShardManifest(
         format=FORMAT,
-        version=VERSION,
+        version=MANIFEST_VERSION,
         fingerprint=source.fingerprint,
         tied=source.spec.head == source.spec.embedding,
         sets=(),
         settings=source.raw_config,
         tensors={name: (form.dtype, form.shape) for name, form in sorted(checkpoint.items())},
+        digest=source.digest,
     )
     _write_manifest(folder, manifest)
     return manifest
+
+
+def _upgrade_manifest(
+    folder: Path, manifest: ShardManifest, source: ModelSource, checkpoint: Checkpoint
+) -> ShardManifest:
+    """Add the digests to a manifest of version 1, once its shards prove to be of this model."""
+    sets = []
+    for shards in manifest.sets:
+        digests = []
+        parallel = ParallelConfig(len(source.spec.layers), tp=shards.tp, pp=shards.pp)
+        for rank_info in parallel.rank_infos():
+            shard = open_shard(folder, manifest, rank_info)
+            for name, (stored, held) in shard.tensors.items():
+                if not _has_bytes(stored, _read_chunks(checkpoint[name], held)):
+                    raise ConfigError(
+                        f"{folder}: holds shards of another model, whose {name} differs; "
+                        "use another folder"
+                    )
+            digests += digest_weight_files(stored for stored, _ in shard.tensors.values()).values()
+        sets.append(msgspec.structs.replace(shards, digests=tuple(digests)))
+    manifest = msgspec.structs.replace(
+        manifest, version=MANIFEST_VERSION, sets=tuple(sets), digest=source.digest
+    )
+    _write_manifest(folder, manifest)
+    return manifest
+
+
+def _has_bytes(tensor: CheckpointTensor, chunks: Iterable[bytes]) -> bool:
+    offset = 0
+    for chunk in chunks:
+        if list(tensor.read([offset], len(chunk))) != [chunk]:
+            return False
+        offset += len(chunk)
+    return True
+
+
+def _copy_small_files(source: ModelSource, folder: Path) -> None:
+    for name, digest in source.small_files.digests.items():
+        data = (source.folder / name).read_bytes()
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise changed_since_start(source.folder / name)
+        write_atomically(folder / name, folder / _SCRATCH_FILE, [data])
 
 
 def _add_shard_set(
@@ -152,16 +198,19 @@ def _add_shard_set(
     """Write every rank's shard of one layout, then write and return a manifest that lists them."""
     catalogue = manifest.catalogue(source.name)
     generation = 1 + max((shards.generation for shards in manifest.sets), default=0)
+    headers = []
     digests = []
     for rank_info in parallel.rank_infos():
         file = folder / str(FileName(weights_owner(rank_info), generation))
         parts = iter_weight_slices(rank_spec(source.spec, rank_info))
         held = _collect_ranges(stored for part in parts for stored in catalogue.stored_slices(part))
         metadata = shard_metadata(source.fingerprint, rank_info)
-        digests.append(_write_shard(file, held, checkpoint, metadata))
+        header_digest, file_digest = _write_shard(file, held, checkpoint, metadata)
+        headers.append(header_digest)
+        digests.append(file_digest)
         on_written(file)
     other_sets = [shards for shards in manifest.sets if not shards.is_for(parallel)]
-    new_set = ShardSet(parallel.tp, parallel.pp, generation, tuple(digests))
+    new_set = ShardSet(parallel.tp, parallel.pp, generation, tuple(headers), tuple(digests))
     manifest = msgspec.structs.replace(manifest, sets=(*other_sets, new_set))
     _write_manifest(folder, manifest)
     return manifest
@@ -191,8 +240,8 @@ def _merge_ranges(ranges: Iterable[range]) -> tuple[range, ...]:
 
 def _write_shard(
     file: Path, held: dict[str, HeldRanges], checkpoint: Checkpoint, metadata: dict[str, str]
-) -> str:
-    """Write one shard, and return the digest of its header."""
+) -> tuple[str, str]:
+    """Write one shard, and return the digests of its header and of the whole file."""
     # The format allows no padding between tensors, so wide dtypes go first to stay aligned.
     names = sorted(held, key=lambda name: -ITEM_BYTES[checkpoint[name].dtype])
     tensors = {}
@@ -202,9 +251,17 @@ def _write_shard(
         num_bytes = math.prod(shape) * ITEM_BYTES[dtype]
         tensors[format_key(name, held[name])] = TensorInfo(dtype, shape, num_bytes)
     header = encode_header(metadata, tensors)
-    data = (chunk for name in names for chunk in _read_chunks(checkpoint[name], held[name]))
-    write_atomically(file, file.with_name(file.name + TEMPORARY), itertools.chain([header], data))
-    return digest_header(header)
+    digest = hashlib.sha256(header)
+
+    def chunks() -> Iterator[bytes]:
+        yield header
+        for name in names:
+            for chunk in _read_chunks(checkpoint[name], held[name]):
+                digest.update(chunk)
+                yield chunk
+
+    write_atomically(file, file.with_name(file.name + TEMPORARY), chunks())
+    return digest_header(header), digest.hexdigest()
 
 
 def _read_chunks(tensor: CheckpointTensor, held: HeldRanges) -> Iterator[bytes]:

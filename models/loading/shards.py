@@ -24,7 +24,8 @@ from .quant_layout import TensorCatalogue, bounding_range
 
 MANIFEST_FILE = "kvspan-shards.json"
 FORMAT = "kvspan-shards"
-VERSION = 1
+SHARD_VERSION = 1
+MANIFEST_VERSION = 2  # version 1 lacks the digests
 
 # For each axis of a tensor, the index ranges that a shard holds, in order and with gaps between.
 HeldRanges = tuple[tuple[range, ...], ...]
@@ -39,6 +40,7 @@ class ShardSet(Struct, frozen=True):
     pp: int
     generation: int
     headers: tuple[str, ...]  # for each rank, the SHA-256 of its file's header
+    digests: tuple[str, ...] = ()  # for each rank, the SHA-256 of its whole file
 
     def file_name(self, rank_info: RankInfo) -> FileName:
         return FileName(weights_owner(rank_info), self.generation)
@@ -62,6 +64,7 @@ class ShardManifest(Struct, frozen=True):
     sets: tuple[ShardSet, ...]
     settings: dict[str, Any]  # the original's raw config
     tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
+    digest: str = ""  # the original model's
 
     def catalogue(self, origin: str) -> TensorCatalogue:
         forms = {name: TensorForm(dtype, shape) for name, (dtype, shape) in self.tensors.items()}
@@ -73,6 +76,7 @@ class WeightShard:
     """One rank's weight file."""
 
     file: Path
+    listed_digest: str | None  # what the manifest says the file's SHA-256 is
     tensors: dict[str, tuple[CheckpointTensor, HeldRanges]]  # by name in the checkpoint
 
     def locate(self, part: WeightSlice) -> tuple[CheckpointTensor, Selection]:
@@ -101,7 +105,7 @@ def shard_metadata(fingerprint: str, rank_info: RankInfo) -> dict[str, str]:
     """Return a shard's metadata, which identifies its model and rank even if it is renamed."""
     return {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": str(SHARD_VERSION),
         "fingerprint": fingerprint,
         "layout": _describe_layout(rank_info.parallel),
         "rank": str(rank_info.rank),
@@ -111,8 +115,9 @@ def shard_metadata(fingerprint: str, rank_info: RankInfo) -> dict[str, str]:
 def read_manifest(folder: Path) -> ShardManifest:
     file = folder / MANIFEST_FILE
     values = read_json(file)
-    for key, expected in (("format", FORMAT), ("version", VERSION)):
-        if values.get(key) != expected:
+    for key, known in (("format", [FORMAT]), ("version", [1, MANIFEST_VERSION])):
+        if values.get(key) not in known:
+            expected = " and ".join(map(str, known))
             raise ConfigError(f"{file}: has {key} {values.get(key)}; this kvspan reads {expected}")
     try:
         manifest = msgspec.convert(values, ShardManifest)
@@ -121,6 +126,10 @@ def read_manifest(folder: Path) -> ShardManifest:
     for shards in manifest.sets:
         if shards.tp < 1 or shards.pp < 1 or len(shards.headers) != shards.tp * shards.pp:
             raise ConfigError(f"{file}: damaged: a set does not list one header for each rank")
+        if manifest.version > 1 and len(shards.digests) != len(shards.headers):
+            raise ConfigError(f"{file}: damaged: a set does not list one digest for each rank")
+    if (manifest.version > 1) != bool(manifest.digest):
+        raise ConfigError(f"{file}: damaged: its digest does not fit version {manifest.version}")
     return manifest
 
 
@@ -150,7 +159,8 @@ def open_shard(folder: Path, manifest: ShardManifest, rank_info: RankInfo) -> We
     for key, tensor in header.tensors.items():
         name, held = _parse_key(key)
         tensors[name] = (tensor, held)
-    return WeightShard(file, tensors)
+    listed_digest = shard_set.digests[rank_info.rank] if manifest.digest else None
+    return WeightShard(file, listed_digest, tensors)
 
 
 def _describe_layout(parallel: ParallelConfig | ShardSet) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...cache.spec import LayerCaches
 from ...core.dtypes import ITEM_SIZE
 from ...core.errors import ConfigError
+from ...core.file_digests import FileStamp, FolderContents, digest_files
 from ...core.parallel import ParallelConfig
 from ..families.common import Config
 from ..spec.model import ModelSpec
@@ -19,13 +20,13 @@ from .checkpoint import (
     INDEX_FILE,
     SINGLE_FILE,
     Checkpoint,
-    compute_fingerprint,
     list_weight_files,
     read_checkpoint,
     read_raw_config,
 )
 from .config import build_spec, read_config
 from .hub import download
+from .identity import compute_digest, compute_fingerprint, digest_weight_files
 from .quant_config import MODELOPT_FILE, read_quant_formats
 from .quant_layout import TensorCatalogue
 from .shards import MANIFEST_FILE, open_shard, read_manifest
@@ -59,7 +60,12 @@ class ModelSource:
     folder: Path
     spec: ModelSpec
     dtype: str
-    fingerprint: str
+    fingerprint: str  # of samples of the weights; compare `digest` to tell two models apart
+    digest: str
+    # The digests of the weight files. A manifest of version 2 lists those of its shards itself.
+    weight_digests: frozenset[str] = field(repr=False)
+    small_files: FolderContents = field(compare=False, repr=False)
+    revision: str | None = None  # the commit, if the model is from the hub
     sharded: bool = False  # whether `kvspan shard` wrote the folder
     weights: Weights = "checkpoint"
     # The config as it is written, and the text model's as transformers reads it.
@@ -81,10 +87,14 @@ class ModelSource:
 class _WeightsSummary(NamedTuple):
     catalogue: TensorCatalogue
     fingerprint: str
+    digest: str
+    weight_digests: frozenset[str]
     may_tie_head: bool  # false if the checkpoint has an LM head that differs from the embedding
 
 
-def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") -> ModelSource:
+def open_model(
+    name: str, dtype: str = "auto", weights: Weights = "checkpoint", revision: str | None = None
+) -> ModelSource:
     """Open a folder or a hub repository. Its config is checked before weights are downloaded.
 
     With random weights no weight file is read or downloaded, and `name` may also be a config file.
@@ -94,14 +104,16 @@ def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") 
     if on_hub and (path.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
     if on_hub:
-        config_file = download(name, [*SMALL_FILES, INDEX_FILE]) / CONFIG_FILE
+        config_file = download(name, [*SMALL_FILES, INDEX_FILE], revision) / CONFIG_FILE
     else:
         config_file = path.resolve() / CONFIG_FILE if path.is_dir() else path.absolute()
     folder = config_file.parent
+    small_files = FolderContents.record(folder, SMALL_FILES)
 
     raw_config = read_raw_config(folder, config_file.name)
     read_quant_formats(raw_config, name)  # to refuse unsupported ones early
     config = read_config(config_file)
+    small_files.check()
     spec = build_spec(config, name)
     chosen_dtype = config.get("dtype") if dtype == "auto" else dtype
     if chosen_dtype is not None:
@@ -110,6 +122,8 @@ def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") 
     sharded = weights == "checkpoint" and (folder / MANIFEST_FILE).exists()
     if weights == "random":
         fingerprint = f"random-{compute_fingerprint(raw_config, {})}"
+        digest = compute_digest(raw_config, ["random"])
+        weight_digests = frozenset()
         stored_dtype = "bfloat16"
     else:
         if on_hub:
@@ -117,13 +131,17 @@ def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") 
         summarise = _summarise_shards if sharded else _summarise_checkpoint
         summary = summarise(folder, raw_config, name)
         spec, stored_dtype = _match_weights(config, summary, name)
-        fingerprint = summary.fingerprint
+        _, fingerprint, digest, weight_digests, _ = summary
     source = ModelSource(
         name=name,
         folder=folder,
         spec=spec,
         dtype=chosen_dtype or stored_dtype,
         fingerprint=fingerprint,
+        digest=digest,
+        weight_digests=weight_digests,
+        small_files=small_files,
+        revision=folder.name if on_hub else None,
         sharded=sharded,
         weights=weights,
         raw_config=raw_config,
@@ -131,6 +149,27 @@ def open_model(name: str, dtype: str = "auto", weights: Weights = "checkpoint") 
     )
     check_row_sizes(source.caches, name)
     return source
+
+
+def find_local_copy(source: ModelSource) -> ModelSource:
+    """Open this node's copy of a model that was opened on another node, and refuse any other."""
+    if source.weights == "random":
+        return source
+    name = str(source.folder) if source.folder.is_dir() else source.name
+    local = open_model(name, source.dtype, revision=source.revision)
+    # A node needs only its own shards, so of version 1 it may have fewer, and another digest.
+    has_same_shards = local.sharded and local.weight_digests & source.weight_digests
+    if local.fingerprint != source.fingerprint or not (
+        local.digest == source.digest or has_same_shards
+    ):
+        raise ConfigError(
+            f"{local.folder} holds other weights or another config than "
+            f"{source.folder} does where kvspan was started"
+        )
+    weight_digests = source.weight_digests if has_same_shards else local.weight_digests
+    return replace(
+        source, folder=local.folder, sharded=local.sharded, weight_digests=weight_digests
+    )
 
 
 def _match_weights(config: Config, summary: _WeightsSummary, origin: str) -> tuple[ModelSpec, str]:
@@ -170,9 +209,12 @@ def _download_weights(name: str, folder: Path) -> None:
 
 def _summarise_checkpoint(folder: Path, raw_config: Config, origin: str) -> _WeightsSummary:
     checkpoint = read_checkpoint(folder)
+    weight_digests = frozenset(digest_weight_files(checkpoint.values()).values())
     return _WeightsSummary(
         catalogue=TensorCatalogue(checkpoint, read_quant_formats(raw_config, origin)),
         fingerprint=compute_fingerprint(raw_config, checkpoint),
+        digest=compute_digest(raw_config, weight_digests),
+        weight_digests=weight_digests,
         may_tie_head=not _has_separate_head(checkpoint),
     )
 
@@ -186,7 +228,18 @@ def _summarise_shards(folder: Path, raw_config: Config, origin: str) -> _Weights
             f"{folder}: config.json or {MODELOPT_FILE} has changed since the shards were written; "
             "edit the original model and split it again"
         )
-    return _WeightsSummary(manifest.catalogue(origin), manifest.fingerprint, manifest.tied)
+    weight_digests = frozenset()
+    if not manifest.digest:  # version 1 does not know the original's digest, so hash the shards
+        files = (folder / str(name) for shards in manifest.sets for name in shards.file_names())
+        stamps = {file: FileStamp.of(file) for file in files if file.exists()}
+        weight_digests = frozenset(digest_files(stamps).values())
+    return _WeightsSummary(
+        catalogue=manifest.catalogue(origin),
+        fingerprint=manifest.fingerprint,
+        digest=manifest.digest or compute_digest(raw_config, weight_digests),
+        weight_digests=weight_digests,
+        may_tie_head=manifest.tied,
+    )
 
 
 def _has_separate_head(checkpoint: Checkpoint) -> bool:

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ConfigError
+from ...core.file_digests import FileStamp, changed_since_start, open_unchanged
 from ...core.parallel import RankInfo
 from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
 from ..spec.weight_map import Linear, Selection, WeightSlice
-from .checkpoint import FLOAT_DTYPES, Checkpoint, CheckpointTensor, read_checkpoint, read_raw_config
-from .mtp import read_mtp_checkpoint
+from .checkpoint import FLOAT_DTYPES, CheckpointTensor, read_checkpoint
+from .identity import check_weight_files, digest_weight_files
+from .mtp import MtpSpec, read_mtp_checkpoint
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
 from .quant_read import read_quantised
 from .random_weights import RandomReader
-from .shards import open_shard, read_manifest
+from .shards import MANIFEST_FILE, open_shard, read_manifest
 from .source import ModelSource
 
 _CPU = torch.device("cpu")
@@ -37,35 +39,39 @@ def rank_reader(
 ) -> WeightReader:
     """Make one rank's reader. If the model is sharded, it opens only that rank's weight file.
 
-    Random weights are computed on `device`.
+    It refuses any file but those that `source` was opened with. Random weights are computed on
+    `device`.
     """
     if source.weights == "random":
         return RandomReader(source.fingerprint, source.raw_config, device)
-    if not source.sharded:
-        return folder_reader(source.folder)
+    if source.sharded:
+        return _shard_reader(source, rank_info)
+    checkpoint = read_checkpoint(source.folder)
+    catalogue = TensorCatalogue(checkpoint, read_quant_formats(source.raw_config, source.name))
+    check_weight_files(source.folder, checkpoint, source.weight_digests)
+    return _FileReader(catalogue, lambda part: (checkpoint[part.name], part.selection))
+
+
+def mtp_reader(mtp: MtpSpec, source: ModelSource, device: torch.device) -> WeightReader:
+    """Make a reader for a model's MTP head."""
+    if source.weights == "random":
+        return RandomReader(source.fingerprint, source.raw_config, device)
+    catalogue, checkpoint = read_mtp_checkpoint(source)
+    check_weight_files(source.folder, checkpoint, mtp.weight_digests)
+    return _FileReader(catalogue, lambda part: (checkpoint[part.name], part.selection))
+
+
+def _shard_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
     manifest = read_manifest(source.folder)
     if manifest.fingerprint != source.fingerprint:
         raise ConfigError(f"{source.folder}: holds shards of another model than {source.name}")
     shard = open_shard(source.folder, manifest, rank_info)
-    return _make_reader(manifest.catalogue(source.name), shard.locate)
-
-
-def mtp_reader(source: ModelSource, device: torch.device) -> WeightReader:
-    """Make a reader for a model's MTP head."""
-    if source.weights == "random":
-        return RandomReader(source.fingerprint, source.raw_config, device)
-    return checkpoint_reader(*read_mtp_checkpoint(source))
-
-
-def folder_reader(folder: Path) -> WeightReader:
-    """Make a reader for the text model in an ordinary checkpoint folder."""
-    checkpoint = read_checkpoint(folder)
-    formats = read_quant_formats(read_raw_config(folder), str(folder))
-    return checkpoint_reader(TensorCatalogue(checkpoint, formats), checkpoint)
-
-
-def checkpoint_reader(catalogue: TensorCatalogue, checkpoint: Checkpoint) -> WeightReader:
-    return _make_reader(catalogue, lambda part: (checkpoint[part.name], part.selection))
+    (digest,) = digest_weight_files(tensor for tensor, _ in shard.tensors.values()).values()
+    if shard.listed_digest not in (None, digest):
+        raise ConfigError(f"{shard.file}: damaged, or not the file that {MANIFEST_FILE} lists")
+    if manifest.digest != source.digest and digest not in source.weight_digests:
+        raise changed_since_start(shard.file)
+    return _FileReader(manifest.catalogue(source.name), shard.locate)
 
 
 def read_meta(part: WeightSlice) -> Tensor:
@@ -87,9 +93,12 @@ class WeightLoader:
         bias = self._read_bias(linear, parts)
         plain_parts = [part for part in parts if isinstance(part, Tensor)]
         if len(plain_parts) == len(parts):
-            return self._ops.pack(_concat_copy(plain_parts), bias)
-        copies = [_concat_copy([part]) if isinstance(part, Tensor) else part for part in parts]
-        return self._ops.pack_quantised(copies, bias)
+            packed = self._ops.pack(_concat_copy(plain_parts), bias)
+        else:
+            copies = [_concat_copy([part]) if isinstance(part, Tensor) else part for part in parts]
+            packed = self._ops.pack_quantised(copies, bias)
+        self._confirm_reads()
+        return packed
 
     def stack(self, linears: Iterable[Linear]) -> WeightStack:
         """Load layers of equal shape, such as experts, for `Ops.grouped_matmul`."""
@@ -97,7 +106,13 @@ class WeightLoader:
 
     def floats(self, part: WeightSlice) -> Tensor:
         """Load a small tensor that ops read without packing, as float32 on the device."""
-        return _concat_copy([self._read_dequantised(part)]).to(self._ops.device, torch.float32)
+        values = _concat_copy([self._read_dequantised(part)])
+        self._confirm_reads()
+        return values.to(self._ops.device, torch.float32)
+
+    def _confirm_reads(self) -> None:
+        if isinstance(self._read, _FileReader):
+            self._read.confirm()
 
     def _read_matrix(self, part: WeightSlice) -> Tensor | Quantised:
         if part.name == _EMBEDDING:  # `Ops.embed` accepts no quantised weight
@@ -121,28 +136,40 @@ class WeightLoader:
         return values.dequantise() if isinstance(values, Quantised) else values
 
 
-def _make_reader(
-    catalogue: TensorCatalogue, locate: Callable[[WeightSlice], tuple[CheckpointTensor, Selection]]
-) -> WeightReader:
-    """Make a reader, given a function that finds the tensor on disk that holds a slice."""
+class _FileReader:
+    """A reader of weight files. `locate` finds the tensor on disk that holds a slice."""
 
-    def view(part: WeightSlice) -> Tensor:
-        tensor, selection = locate(part)
-        return _select(_map_tensor(tensor), selection)
+    def __init__(
+        self,
+        catalogue: TensorCatalogue,
+        locate: Callable[[WeightSlice], tuple[CheckpointTensor, Selection]],
+    ) -> None:
+        self._catalogue = catalogue
+        self._locate = locate
+        self._unconfirmed: dict[Path, FileStamp] = {}
 
-    def read(part: WeightSlice) -> Tensor | Quantised:
-        layout = catalogue.find_layout(part)
+    def __call__(self, part: WeightSlice) -> Tensor | Quantised:
+        layout = self._catalogue.find_layout(part)
         if layout:
-            return read_quantised(part, layout, view)
-        return view(part).T if part.transposed else view(part)
+            return read_quantised(part, layout, self._view)
+        return self._view(part).T if part.transposed else self._view(part)
 
-    return read
+    def confirm(self) -> None:
+        """Raise a ConfigError if a file was written to while its views were being copied."""
+        while self._unconfirmed:
+            with open_unchanged(*self._unconfirmed.popitem()):
+                pass
+
+    def _view(self, part: WeightSlice) -> Tensor:
+        tensor, selection = self._locate(part)
+        self._unconfirmed[tensor.file] = tensor.stamp
+        return _select(_map_tensor(tensor), selection)
 
 
 def _map_tensor(tensor: CheckpointTensor) -> Tensor:
     """Memory-map one tensor. Only touched pages are read, and the last view's end unmaps it."""
     padding = tensor.start % mmap.ALLOCATIONGRANULARITY
-    with tensor.file.open("rb") as stream:
+    with open_unchanged(tensor.file, tensor.stamp) as stream:
         mapping = mmap.mmap(
             stream.fileno(),
             length=padding + tensor.num_bytes,

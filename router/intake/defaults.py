@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from ...core.errors import ConfigError, RequestError
+from ...core.file_digests import FolderContents
 from ...core.options import RequestOptions, check_options
 
 
@@ -22,6 +23,12 @@ class ServedModel:
     folder: Path  # holds config.json, the tokenizer's files and maybe generation_config.json
     vocab_size: int
     max_model_len: int
+    files: FolderContents | None = None  # those files, as they were when the deployment started
+
+    def check_files(self) -> None:
+        """Raise a ConfigError if what was just read from the folder may be another model's."""
+        if self.files:
+            self.files.check()
 
 
 @dataclass(frozen=True)

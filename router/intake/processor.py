@@ -76,6 +76,7 @@ class InputProcessor:
         self.model = model
         self.tokenizer = Tokenizer(model.folder)
         self._defaults = read_generation_defaults(model, self.tokenizer.eos_token_id)
+        model.check_files()
         self._template = ChatTemplate(self.tokenizer)
         self._grammar_checker = GrammarChecker(self.tokenizer.as_json, model.vocab_size)
 

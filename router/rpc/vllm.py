@@ -21,7 +21,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from ...cache.keys import UNIT
-from ...core.errors import RequestError
+from ...core.errors import ConfigError, RequestError
 from ...core.messages import Token
 from ...core.options import RequestOptions
 from ..dispatch.generation import Choice
@@ -52,6 +52,8 @@ class VllmEngineRpc(VllmEngineServicer):
     def __init__(self, service: RouterService) -> None:
         self._service = service
         self._defaults = read_generation_defaults(service.model, service.tokenizer.eos_token_id)
+        self._config = json.loads((service.model.folder / "config.json").read_bytes())
+        service.model.check_files()
 
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
@@ -80,7 +82,7 @@ class VllmEngineRpc(VllmEngineServicer):
     async def GetModelInfo(self, request: object, context: object) -> pb.GetModelInfoResponse:
         model = self._service.model
         defaults = self._defaults
-        config = json.loads((model.folder / "config.json").read_bytes())
+        config = self._config
         text_config = config | (config.get("text_config") or {})
         default_sampling = {
             "temperature": defaults.temperature,
@@ -143,6 +145,10 @@ class VllmEngineRpc(VllmEngineServicer):
 
     async def GetTokenizer(self, request: object, context: grpc.aio.ServicerContext) -> None:
         data = await asyncio.to_thread(_zip_tokenizer, self._service.model.folder)
+        try:
+            await asyncio.to_thread(self._service.model.check_files)
+        except ConfigError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         for start in range(0, len(data), _CHUNK_BYTES):
             end = start + _CHUNK_BYTES
             digest = hashlib.sha256(data).hexdigest() if end >= len(data) else ""

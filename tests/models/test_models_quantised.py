@@ -1,5 +1,6 @@
 """Tests that quantised checkpoints give right logprobs and stay packed, or are refused by name."""
 
+import functools
 import json
 import re
 import shutil
@@ -15,7 +16,7 @@ from kvspan.core.parallel import ParallelConfig
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from kvspan.models.loading.source import open_model
-from kvspan.models.loading.weights import folder_reader
+from kvspan.models.loading.weights import rank_reader
 from kvspan.models.spec.parallel import rank_spec
 from kvspan.models.spec.weight_map import WeightSlice, iter_weight_slices
 from support import zoo
@@ -74,6 +75,11 @@ class CountingOps(TorchOps):
                 assert part.group_size % 16 == 0 or part.group_size == columns
                 self.num_packed += rows * columns
         return super().pack_quantised(parts, bias)
+
+
+@functools.cache
+def folder_reader(folder):
+    return rank_reader(open_model(str(folder)), ParallelConfig(3).rank_info(0))
 
 
 @pytest.mark.parametrize(("family", "scheme", "options"), CASES)

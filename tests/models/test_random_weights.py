@@ -88,14 +88,16 @@ def test_matrices_have_full_rank_and_are_unrelated(tmp_path):
 
 def test_an_mtp_head_is_random_too(tmp_path):
     source = open_random(tmp_path, "qwen3_5_text")
-    (part,) = open_mtp(source).fc.parts
-    assert mtp_reader(source, torch.device("cpu"))(part).std() > 0
+    mtp = open_mtp(source)
+    (part,) = mtp.fc.parts
+    assert mtp_reader(mtp, source, torch.device("cpu"))(part).std() > 0
 
 
 def test_they_are_not_taken_for_the_real_model(tmp_path):
     folder = str(zoo.tiny("llama"))
     source = open_model(folder, weights="random")
     assert source.fingerprint != open_model(folder).fingerprint
+    assert source.digest != open_model(folder).digest
     with pytest.raises(ConfigError, match="need no shards"):
         write_shards(source, [ParallelConfig(3)], tmp_path)
 

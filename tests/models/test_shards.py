@@ -51,7 +51,7 @@ def contents(folder):
 
 def assert_same_weights(shards, original, parallel):
     assert (shards.spec, shards.dtype) == (original.spec, original.dtype)
-    assert shards.fingerprint == original.fingerprint
+    assert (shards.fingerprint, shards.digest) == (original.fingerprint, original.digest)
     shards.check_weights(parallel)
     for rank_info in parallel.rank_infos():
         readers = rank_reader(shards, rank_info), rank_reader(original, rank_info)
@@ -220,14 +220,18 @@ def test_version_1_opens(tmp_path):
         assert largest_error(ranks, zoo.tiny("llama"), SHORT_SCHEDULE) < 1e-4
 
 
-def test_version_1_is_what_is_written(tmp_path):
+def test_version_2_is_what_is_written(tmp_path):
+    """It is version 1, with digests in the manifest."""
     old = tmp_path / "old"
     new = tmp_path / "new"
     write_version_1(zoo.tiny("llama"), old)
-    fingerprint = {"fingerprint": split(zoo.tiny("llama"), new, TP).fingerprint}
+    source = split(zoo.tiny("llama"), new, TP)
+    fingerprint = {"fingerprint": source.fingerprint}
     expected, actual = (json.loads((folder / MANIFEST).read_text()) for folder in (old, new))
     expected["sets"][0]["headers"] = actual["sets"][0]["headers"]  # the order of keys is free
-    assert actual == expected | fingerprint
+    digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in shard_files(new)]
+    expected["sets"][0]["digests"] = digests
+    assert actual == expected | fingerprint | {"version": 2, "digest": source.digest}
     for file in shard_files(old):
         torch.testing.assert_close(load_file(new / file.name), load_file(file), rtol=0, atol=0)
         with safe_open(file, "pt") as old_file, safe_open(new / file.name, "pt") as new_file:
@@ -322,12 +326,12 @@ def test_nothing_is_clobbered(tmp_path):
     other, newer, loose = (tmp_path / name for name in ("other", "newer", "loose"))
     split(zoo.tiny("mistral"), other, ONE)
     split(model, newer, ONE)
-    edit_manifest(newer, version=2)
+    edit_manifest(newer, version=3)
     (shutil.copytree(other, loose) / MANIFEST).unlink()
     for source, folder, cause in (
         (model, model, "already holds a model's config.json"),
         (model, other, "shards of another model"),
-        (model, newer, "version 2"),
+        (model, newer, "version 3"),
         (model, loose, "already holds"),
         (other, other, "already split"),
     ):
@@ -399,7 +403,8 @@ def test_a_missing_layout_names_those_present(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"digest": ""}, "damaged.*digest"),
         ({"tensors": []}, "damaged.*tensors"),
         ({"sets": [{"tp": 2, "pp": 1, "generation": 1, "headers": []}]}, "damaged"),
     ],

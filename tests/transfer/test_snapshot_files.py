@@ -176,10 +176,10 @@ def test_what_is_evicted_during_a_save_is_saved_rightly_or_not_at_all(tmp_path):
 
 def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
     Store(HYBRID, model="other").compute(NEWER).save(tmp_path)
-    Store(HYBRID, SPLIT).compute(NEWER).save(tmp_path)
     Store(HYBRID).compute(NEWER).save(tmp_path, name=WorkerName("decode", 1))
     (tmp_path / "notes.txt").write_text("mine")
     others = contents(tmp_path)
+    Store(HYBRID, SPLIT).compute(NEWER).save(tmp_path)  # of an old layout
     store = Store(HYBRID).compute(*TEXTS)
     store.save(tmp_path)
     (file,) = store.save(tmp_path).files
@@ -190,6 +190,15 @@ def test_a_save_replaces_only_its_own_earlier_files(tmp_path):
     other = Store(HYBRID, model="other").restore(tmp_path)
     assert (same.has(TEXTS[0]), same.has(NEWER)) == (True, False)
     assert (other.restored, other.has(NEWER)) == (len(NEWER), True)
+
+
+def test_a_snapshot_with_no_digest_is_restored_and_replaced_by_one_that_has(tmp_path):
+    Store(HYBRID, SPLIT, model="sampled").compute(NEWER).save(tmp_path)
+    store = Store(HYBRID, model="sampled+base").restore(tmp_path)
+    assert store.has(NEWER)
+    assert store.save(tmp_path).files == [str(file) for file in tmp_path.iterdir()]
+    assert Store(HYBRID, model="sampled+base").restore(tmp_path).has(NEWER)
+    assert not Store(HYBRID, model="sampled+tuned").restore(tmp_path).restored
 
 
 def test_a_name_that_another_deployment_takes_first_is_left_to_it(tmp_path, monkeypatch):
@@ -341,7 +350,7 @@ def test_a_kill_at_any_step_leaves_a_whole_snapshot(tmp_path, caplog):
     module = f"transfer.{Path(__file__).stem}"
     program = f"import {module}; {module}.die_while_saving({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", program], cwd=TESTS, check=True)
-    for step, count, new in [("write_segment", 8, False), ("finish", 8, False), ("prune", 6, True)]:
+    for step, count, new in [("write_segment", 8, False), ("finish", 8, False), ("prune", 4, True)]:
         caplog.clear()
         assert len(contents(tmp_path / step)) == count
         store = Store(HYBRID, SPLIT).restore(tmp_path / step)

@@ -126,6 +126,21 @@ async def test_each_role_knows_what_the_other_has_saved_and_rounded(tmp_path, ca
 
 
 @in_loop
+async def test_a_missing_workers_snapshot_is_removed_once_its_heir_has_saved_it(tmp_path):
+    model = zoo.tiny("llama")
+    for name, kv_dtype, length in [("decode-1", "auto", 40), ("decode-2", "fp8", 50)]:
+        async with start_worker(model, tmp_path, name, kv_dtype=kv_dtype) as worker:
+            await worker.ask(tokens(length), 1)
+            last_files = (await save(worker)).files
+    async with start_worker(model, tmp_path) as worker:  # it cannot restore what fp8 has rounded
+        assert len(list(tmp_path.iterdir())) == 2
+        files = (await save(worker)).files
+    assert sorted(map(str, tmp_path.iterdir())) == files + last_files
+    async with start_worker(model, tmp_path) as worker:
+        assert await count_cached(worker, tokens(40)) == 39
+
+
+@in_loop
 async def test_damage_and_another_models_files_cost_a_recompute(tmp_path, caplog):
     model = zoo.tiny("qwen3_5_text")
     async with start_worker(model, tmp_path) as worker:

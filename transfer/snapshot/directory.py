@@ -14,7 +14,15 @@ import msgspec
 from ...core.messages import Role
 from ...core.names import FileName, cache_owner, parse_file_name
 from ...core.parallel import ParallelConfig
-from ..span.file_format import SnapshotHeader, SnapshotIndex, as_span_error, read_header, read_index
+from ..span.file_format import (
+    SnapshotHeader,
+    SnapshotIndex,
+    as_span_error,
+    is_of_model,
+    prune,
+    read_header,
+    read_index,
+)
 from ..span.manifest import SpanError
 
 log = logging.getLogger(__name__)
@@ -47,7 +55,9 @@ class WorkerName(NamedTuple):
 class Snapshot:
     """One generation of one worker's files, all of which are present and complete."""
 
+    owner: WorkerName
     paths: list[str]  # by rank
+    header: SnapshotHeader  # of any one file
     index: SnapshotIndex
 
 
@@ -79,7 +89,7 @@ def find_snapshots(
         except SpanError as error:
             log.warning("A snapshot file is left alone, and not restored: %s", error)
             continue
-        if header.model == model:
+        if is_of_model(header, model):
             saved[owner][file.generation][path.name] = header
     owners = assign_snapshots(name, workers, saved)
     snapshots = [_open_newest(folder, owner, saved[owner]) for owner in owners]
@@ -108,6 +118,15 @@ def assign_snapshots(
     peers = [worker for worker in workers if worker.role == name.role]
     peers.sort(key=lambda worker: (worker in saved, worker))
     return assigned + spare[peers.index(name) :: len(peers)]
+
+
+def remove_snapshot(snapshot: Snapshot) -> None:
+    """Remove a snapshot and the generations before it, unless its names now hold another save."""
+    for path in map(Path, snapshot.paths):
+        with as_span_error(path):
+            if path.exists() and read_header(path).save == snapshot.header.save:
+                prune(path, snapshot.header)
+                path.unlink(missing_ok=True)
 
 
 def _list_files(folder: Path) -> Iterator[FileName]:
@@ -146,4 +165,4 @@ def _open_generation(
             raise SpanError(f"{folder / file}: written by another rank, or at another time")
         if file != first_file:
             read_index(folder / file, header)
-    return Snapshot([str(folder / file) for file in files], index)
+    return Snapshot(name, [str(folder / file) for file in files], first, index)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from ...cache.keys import UNIT
 from ...cache.prefix import CacheHandle, CacheMatch
@@ -29,13 +29,17 @@ log = logging.getLogger(__name__)
 
 
 async def restore_snapshots(
-    context: SnapshotContext, snapshots: Iterable[Snapshot], max_model_len: int
+    context: SnapshotContext,
+    snapshots: Iterable[Snapshot],
+    max_model_len: int,
+    on_restored: Callable[[Snapshot], None] = lambda snapshot: None,
 ) -> int:
     """Restore snapshots, which come most important first. Return how many tokens were read.
 
     This chooses the most valuable records that the cache's tiers can hold, and restores them in
     reverse order. Ordinary eviction then leaves the best on the device, and orders them all as
-    they were ordered when they were saved.
+    they were ordered when they were saved. `on_restored` is called for each snapshot from which
+    some records were chosen, if all of those were restored.
     """
     pools = [tree.pool for tree in context.cache.trees]
     free_bytes = float(sum(pool.num_slabs * pool.slab_bytes for pool in pools))
@@ -51,10 +55,12 @@ async def restore_snapshots(
             if free_bytes > 0 and restorer.is_usable(record):
                 free_bytes -= restorer.estimate_bytes(record)
                 record_ids.append(record_id)
-        chosen.append((restorer, record_ids))
+        chosen.append((snapshot, restorer, record_ids))
     num_tokens = 0
-    for restorer, record_ids in reversed(chosen):
+    for snapshot, restorer, record_ids in reversed(chosen):
         num_tokens += await restorer.restore(record_ids[::-1])
+        if record_ids and not restorer.num_lost:
+            on_restored(snapshot)
     return num_tokens
 
 
@@ -81,6 +87,8 @@ class _Restorer:
     """Restores the records of one snapshot. Construction raises SpanError if none can be used."""
 
     def __init__(self, context: SnapshotContext, snapshot: Snapshot, max_model_len: int) -> None:
+        # Checksums are seeded with the identity that the snapshot was saved under.
+        context = replace(context, model=snapshot.header.model)
         index = snapshot.index
         groups = context.cache.pool.groups
         for dtype in index.roundings:
@@ -95,6 +103,7 @@ class _Restorer:
         self._records = index.records
         self._failures: dict[int, SpanError] = {}  # by record
         self._num_tokens_read = 0
+        self.num_lost = 0  # records that could not be restored
 
     def is_usable(self, record: SnapshotRecord) -> bool:
         """Return whether a request of at most `max_model_len` tokens could use a record."""
@@ -111,13 +120,12 @@ class _Restorer:
 
     async def restore(self, record_ids: list[int]) -> int:
         """Restore these records in order, and return how many tokens were read."""
-        num_lost = 0
         for record_id in record_ids:
             if not await self._restore_with_ancestors(record_id):
-                num_lost += 1
+                self.num_lost += 1
         if self._failures:
             cause = self._failures[min(self._failures)]
-            counts = f"{num_lost} of {len(record_ids)} prefixes"
+            counts = f"{self.num_lost} of {len(record_ids)} prefixes"
             log.warning("%s of %s are not restored: %s", counts, self._paths[0], cause)
         return self._num_tokens_read
 

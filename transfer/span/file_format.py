@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from ...cache.keys import sampled_identity
 from ...core import safetensors_io
 from ...core.names import TEMPORARY, parse_file_name
 from .manifest import Chunk, SpanEntry, SpanError, SpanPart
@@ -133,11 +134,11 @@ def read_index(path: Path, header: SnapshotHeader) -> bytes:
 
 
 def begin(path: Path, header: SnapshotHeader) -> None:
-    """Create the temporary file, and remove any that this rank left behind when it was killed."""
+    """Create the temporary file, and remove any that this worker left behind when it was killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for earlier in _earlier_files(path, header):
         if earlier.name.endswith(TEMPORARY):
-            earlier.unlink()
+            earlier.unlink(missing_ok=True)  # its other ranks remove them too
     # Creating the temporary file reserves the final name. Prompts can be inferred from a KV cache,
     # so only the owner may read it.
     temporary = temporary_path(path)
@@ -172,20 +173,25 @@ def discard(path: Path, header: SnapshotHeader) -> None:
 
 
 def prune(path: Path, header: SnapshotHeader) -> None:
-    """Remove the earlier generations that this file replaces."""
+    """Remove the earlier generations, of any layout, that this file's snapshot replaces."""
     for earlier in _earlier_files(path, header):
         earlier.unlink(missing_ok=True)
 
 
+def is_of_model(header: SnapshotHeader, identity: str) -> bool:
+    """Return whether a file is of this model, as far as the identity in its header can tell."""
+    return header.model in (identity, sampled_identity(identity))
+
+
 def _earlier_files(path: Path, header: SnapshotHeader) -> list[Path]:
-    """Return the older files of the same owner that are known to be of the same model."""
+    """Return the older files of the same worker that are known to be of the same model."""
     current = parse_file_name(path.name)
     assert current
     files = []
     for file in path.parent.iterdir():
         name = parse_file_name(file.name)
-        if name and name.owner == current.owner and name.generation < current.generation:
+        if name and name.worker == current.worker and name.generation < current.generation:
             with contextlib.suppress(SpanError):
-                if read_header(file).model == header.model:
+                if is_of_model(read_header(file), header.model):
                     files.append(file)
     return files
