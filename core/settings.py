@@ -152,6 +152,7 @@ class RouterSettings(_Section):
     disaggregate: Annotated[Literal["auto", "always", "never"], _Word] = "auto"
     local_prefill_ms: Number = Field(default=50, gt=0)
     max_queue: Integer = Field(default=4096, ge=1)
+    request_memory: Size = Field(default=4 << 30, gt=0)
     failover_seconds: Number = Field(default=60, ge=0)
     api_key: Secret = None
     admin_token: Secret = None

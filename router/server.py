@@ -26,11 +26,13 @@ from .auth import (
     load_tls_credentials,
 )
 from .http.app import build_app
+from .http.connections import DrainBodyMiddleware, GuardedProtocol
 from .http.monitoring import PAGE_PATHS
 from .intake.defaults import ServedModel
 from .intake.processor import MAX_REQUEST_BYTES
 from .rpc.admin import DRAIN_SECONDS, AdminRpc, ClusterAdmin
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
+from .rpc.receive import ReceiveInterceptor
 from .rpc.register import add_client_services
 from .service import RouterService
 
@@ -156,7 +158,8 @@ class RouterServer:
 
     def _build_grpc_server(self, admin_token: str) -> grpc.aio.Server:
         auth = GrpcAuthInterceptor(self._api_key, admin_token)
-        server = grpc.aio.server(interceptors=[auth], options=_GRPC_OPTIONS)
+        interceptors = [auth, ReceiveInterceptor(self._service)]
+        server = grpc.aio.server(interceptors=interceptors, options=_GRPC_OPTIONS)
         self._client_services = add_client_services(server, self._service)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -173,11 +176,12 @@ class RouterServer:
         if self._api_key:
             app = HttpAuthMiddleware(app, self._api_key, ("/health", *PAGE_PATHS))
         config = uvicorn.Config(
-            app,
+            DrainBodyMiddleware(app),
             ssl_certfile=self._settings.tls_certificate,
             ssl_keyfile=self._settings.tls_key,
-            # httptools takes headers of any length, and drops the body after `Upgrade: h2c`.
-            http="h11",
+            # This builds on h11, since httptools takes headers of any length, and drops the
+            # body after `Upgrade: h2c`.
+            http=GuardedProtocol,
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",

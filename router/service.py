@@ -17,6 +17,7 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.metrics import RequestMetrics
 from .intake.defaults import ServedModel
 from .intake.processor import InputProcessor
+from .memory import RequestMemory
 from .monitoring.collector import StateCollector
 from .monitoring.kv_events import KVEventPublisher
 from .placement.policy import PlacementPolicy
@@ -35,6 +36,7 @@ class RouterService:
         self.model = model
         self.processor = InputProcessor(model)
         self.tokenizer = self.processor.tokenizer
+        self.memory = RequestMemory(settings.request_memory)
         self.metrics = RequestMetrics(self._prometheus, model.name)
         self.dispatcher = Dispatcher(
             placement=PlacementPolicy(settings),

@@ -118,6 +118,7 @@ class ActiveGeneration:
         self.failure: str | None = None
         self.started_at = time.monotonic()
         self._unread: dict[int, ChoiceDelta] = {}  # by choice index
+        self.sending: list[ChoiceDelta] = []  # what the reader took last, until it asks for more
         self._changed = asyncio.Event()
 
     @property
@@ -134,6 +135,10 @@ class ActiveGeneration:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self.choices)
+
+    @property
+    def unsent_deltas(self) -> list[ChoiceDelta]:
+        return [*self.sending, *self._unread.values()]
 
     def unread_delta(self, choice: Choice) -> ChoiceDelta:
         """Return the delta that collects a choice's new output. A new one wakes the reader."""
@@ -153,9 +158,10 @@ class ActiveGeneration:
         """Yield all unread output as it comes. After the last, a failure raises Unavailable."""
         while self.num_unfinished or self._unread:
             if self._unread:
-                deltas = list(self._unread.values())
+                self.sending = list(self._unread.values())
                 self._unread = {}
-                yield deltas
+                yield self.sending
+                self.sending = []
             else:
                 await self._wait_for_change()
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from ...core.errors import RequestError
 from ..text.conversation import ChatMessage, Conversation, PromptEnding, Tool
-from .fields import JsonFields, convert_strictly, parse_json, serialize_schema
+from .fields import JsonFields, convert_strictly
+from .json_input import JsonParser, serialize_schema
 
 MAX_TOOLS = 512
 
@@ -25,8 +26,9 @@ _MEDIA_TYPES = {
 
 def parse_conversation(fields: JsonFields) -> Conversation:
     """Take the messages, the tools and the chat template's options from a request's fields."""
+    parser = JsonParser()
     messages = [
-        _parse_message(JsonFields(value, f"messages[{index}]"))
+        _parse_message(JsonFields(value, f"messages[{index}]"), parser)
         for index, value in enumerate(fields.require("messages", list))
     ]
     tool_choice = fields.take("tool_choice", str | dict, default="auto")
@@ -58,7 +60,7 @@ def _parse_ending(fields: JsonFields) -> PromptEnding:
     return "new turn"
 
 
-def _parse_message(fields: JsonFields) -> ChatMessage:
+def _parse_message(fields: JsonFields, parser: JsonParser) -> ChatMessage:
     role = fields.require("role", str)
     content = fields.take("content", str | list)
     if isinstance(content, list):
@@ -69,7 +71,7 @@ def _parse_message(fields: JsonFields) -> ChatMessage:
     optional: ChatMessage = {"name": fields.take("name", str)}
     if role == "assistant":
         optional["tool_calls"] = [
-            _parse_tool_call(JsonFields(call, fields.path(f"tool_calls[{index}]")))
+            _parse_tool_call(JsonFields(call, fields.path(f"tool_calls[{index}]")), parser)
             for index, call in enumerate(fields.take("tool_calls", list, default=[]))
         ]
         reasoning = fields.take("reasoning", str)
@@ -98,14 +100,14 @@ def _parse_text_part(fields: JsonFields) -> str:
     return text
 
 
-def _parse_tool_call(fields: JsonFields) -> ChatMessage:
+def _parse_tool_call(fields: JsonFields, parser: JsonParser) -> ChatMessage:
     call_id = fields.require("id", str)
     function = _take_function(fields)
     name = function.require("name", str)
     arguments = function.take("arguments", str | dict, default="")
     if isinstance(arguments, str):
         path = function.path("arguments")
-        arguments = convert_strictly(path, parse_json(path, arguments.strip() or "{}"), dict)
+        arguments = convert_strictly(path, parser.parse(path, arguments.strip() or "{}"), dict)
     function.ignore("parsed_arguments")
     fields.ignore("index")
     function.refuse_unused()

@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import msgspec
 
 from ...core.errors import RequestError
-from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, check_text
-
-MAX_DEPTH = 64  # of objects and arrays within one another
-MAX_BRACKETS = 1 << 20  # parsing very many objects or arrays would hold up every stream
-
-_LONG_JSON_LENGTH = 1 << 20
-# The parser holds the GIL except while it calls Python code. These hooks let other threads run.
-_GIL_RELEASING_HOOKS: dict[str, Any] = {
-    "parse_int": lambda text: int(text),
-    "parse_float": lambda text: float(text),
-}
+from .json_input import JsonParser
 
 # Options that are not implemented, each with the values that are accepted because they change
 # nothing. False is not such a value for every option, so a key that is not here may only be null.
@@ -93,52 +82,15 @@ class JsonFields:
         """Raise RequestError for any key that has not been taken, unless its value is neutral."""
         for key, value in self._unused.items():
             if not any(_json_equal(value, neutral) for neutral in _NEUTRAL_VALUES.get(key, ())):
-                raise RequestError(self.path(key), "is not supported")
+                raise RequestError(self.path(key[:100]), "is not supported")
 
 
-def parse_body(body: bytes, model_name: str) -> JsonFields:
+def parse_body(body: bytes, model_name: str, takes_token_ids: bool) -> JsonFields:
     """Parse a request's body, and check that its `model`, if it has one, is the served model."""
-    fields = JsonFields(parse_json("body", body))
+    fields = JsonFields(JsonParser(takes_token_ids).parse("body", body))
     if fields.take("model", str, default=model_name) != model_name:
         raise UnknownModel(model_name)
     return fields
-
-
-def parse_json(field: str, text: str | bytes) -> Any:
-    """Parse a client's JSON, within the limits on its depth and its number of brackets."""
-    too_deep = RequestError(field, f"must not nest JSON more than {MAX_DEPTH} deep")
-    hooks = {}
-    if len(text) > _LONG_JSON_LENGTH:
-        data = text if isinstance(text, bytes) else text.encode(errors="replace")
-        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-            raise RequestError(field, f"must have at most {MAX_BRACKETS} opening brackets")
-        hooks = _GIL_RELEASING_HOOKS
-    try:
-        # This parser lets NaN and lone surrogates through, so their fields can be named later.
-        value = json.loads(text, **hooks)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise RequestError(field, f"is not valid JSON: {error}") from None
-    if _is_too_deep(value):
-        raise too_deep
-    return value
-
-
-def serialize_schema(field: str, value: Any) -> str:
-    """Write a schema as JSON piece by piece, so that a huge one is refused before it costs much."""
-    pieces = []
-    length = 0
-    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
-        pieces.append(piece)
-        length += len(piece)
-        if length > MAX_STRUCTURED_OUTPUT_LENGTH:
-            raise RequestError(
-                field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
-            )
-    text = "".join(pieces)
-    check_text(field, text)
-    return text
 
 
 def convert_strictly(field: str, value: Any, value_type: Any) -> Any:
@@ -147,16 +99,6 @@ def convert_strictly(field: str, value: Any, value_type: Any) -> Any:
         return msgspec.convert(value, value_type)
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
         raise RequestError(field, str(error).replace("`$", f"`{field}")) from None
-
-
-def _is_too_deep(value: Any) -> bool:
-    containers = [[value]]  # the objects and arrays at one depth
-    for _ in range(MAX_DEPTH + 1):
-        contents = (item.values() if type(item) is dict else item for item in containers)
-        containers = [child for items in contents for child in items if type(child) in (dict, list)]
-        if not containers:
-            return False
-    return True
 
 
 def _json_equal(value: Any, other: Any) -> bool:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-
-from msgspec.json import encode
 
 from ...core.messages import Token
 from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ActiveGeneration, Choice, ChoiceDelta
-from ..intake.processor import in_thread_if_long
 from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from ..text.tool_parser import ResponseParser, ToolCallDelta
+from .json_output import LazyList, encode, encode_pieces
 from .requests import OpenAIRequest
 
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -70,22 +69,21 @@ class ResponseWriter:
         if api_request.include_usage:
             self._common_fields["usage"] = None
 
-    async def write_response(self, deltas: list[ChoiceDelta]) -> bytes:
+    def build_response(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
         """Return an unstreamed response's body, given each choice's whole answer as one delta."""
+        body = self._build_body(deltas)
+        return body | {"usage": self._build_usage()}
 
-        def write() -> bytes:
-            body = self._build_body(deltas)
-            return encode(body | {"usage": self._build_usage()})
-
-        return await in_thread_if_long(self._count_tokens(deltas), write)
-
-    async def write_events(self, deltas: list[ChoiceDelta]) -> bytes:
+    def write_events(self, deltas: list[ChoiceDelta]) -> bytes:
         """Return one event for each delta, since many clients read only an event's first choice."""
+        return b"".join([sse_event(encode(self._build_body([delta]))) for delta in deltas])
 
-        def write() -> bytes:
-            return b"".join([sse_event(encode(self._build_body([delta]))) for delta in deltas])
-
-        return await in_thread_if_long(self._count_tokens(deltas), write)
+    def write_long_events(self, deltas: list[ChoiceDelta]) -> Iterator[bytes]:
+        """Yield what `write_events` would return, in pieces."""
+        for delta in deltas:
+            yield b"data: "
+            yield from encode_pieces(self._build_body([delta]))
+            yield b"\n\n"
 
     def write_final_events(self) -> bytes:
         if not self._api_request.include_usage:
@@ -93,21 +91,23 @@ class ResponseWriter:
         body = self._common_fields | {"choices": [], "usage": self._build_usage()}
         return sse_event(encode(body)) + DONE_EVENT
 
-    def _count_tokens(self, deltas: list[ChoiceDelta]) -> int:
-        """Count the tokens that writing these deltas goes through, echoed prompts included."""
+    def measure(self, deltas: list[ChoiceDelta]) -> int:
+        """Count the tokens and alternatives that writing these deltas goes through."""
+        api_request = self._api_request
         num_tokens = 0
         for delta in deltas:
             num_tokens += len(delta.tokens)
-            if delta.is_first and self._api_request.echo:
+            if delta.is_first and (api_request.echo or api_request.return_token_ids):
                 num_tokens += len(delta.choice.prompt.token_ids)
-        return num_tokens
+        return num_tokens * (1 + (api_request.request.options.logprobs or 0))
 
     def _build_body(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
         api_request = self._api_request
         if api_request.echo_only:
             deltas = [_drop_answer(delta) for delta in deltas]
         self._num_tokens_sent += sum(len(delta.tokens) for delta in deltas)
-        body = self._common_fields | {"choices": [self._build_choice(delta) for delta in deltas]}
+        choices = LazyList(map(self._build_choice, deltas), has_large_items=True)
+        body = self._common_fields | {"choices": choices}
         if api_request.return_token_ids and api_request.is_chat and deltas[0].is_first:
             body["prompt_token_ids"] = deltas[0].choice.prompt.token_ids
         if api_request.continuous_usage:
@@ -147,6 +147,8 @@ class ResponseWriter:
         client_prompt = self._api_request.request.prompts[
             choice.index // self._generation.request.n
         ]
+        if isinstance(client_prompt, str) and not self._with_logprobs:
+            return client_prompt, [], []
         tokenizer = self._tokenizer
         token_ids = choice.prompt.token_ids
         detokenizer = IncrementalDetokenizer(
@@ -217,29 +219,28 @@ class ResponseWriter:
 
     def _build_completion_logprobs(self, tokens: list[Token], offsets: list[int]) -> dict[str, Any]:
         label = self._tokenizer.label
-        top_logprobs = []
-        for token in tokens:
-            top: dict[str, float | None] = {}
-            for candidate, logprob in [*(token.top or ()), (token.token, token.logprob)]:
-                top.setdefault(label(candidate), _clamp_logprob(logprob))
-            top_logprobs.append(None if token.logprob is None else top)
         return {
             "tokens": [label(token.token) for token in tokens],
-            "token_logprobs": [_clamp_logprob(token.logprob) for token in tokens],
-            "top_logprobs": top_logprobs,
+            "token_logprobs": LazyList(_clamp_logprob(token.logprob) for token in tokens),
+            "top_logprobs": LazyList(map(self._build_completion_top, tokens)),
             "text_offset": offsets,
         }
 
+    def _build_completion_top(self, token: Token) -> dict[str, float | None] | None:
+        if token.logprob is None:
+            return None
+        top: dict[str, float | None] = {}
+        for candidate, logprob in [*(token.top or ()), (token.token, token.logprob)]:
+            top.setdefault(self._tokenizer.label(candidate), _clamp_logprob(logprob))
+        return top
+
     def _build_chat_logprobs(self, delta: ChoiceDelta) -> dict[str, Any]:
-        content = []
-        for token in delta.tokens:
-            entry = self._build_logprob_entry(token.token, token.logprob)
-            entry["top_logprobs"] = [
-                self._build_logprob_entry(candidate, logprob)
-                for candidate, logprob in token.top or ()
-            ]
-            content.append(entry)
-        return {"content": content}
+        return {"content": LazyList(map(self._build_chat_logprob, delta.tokens))}
+
+    def _build_chat_logprob(self, token: Token) -> dict[str, Any]:
+        entry = self._build_logprob_entry(token.token, token.logprob)
+        entry["top_logprobs"] = [self._build_logprob_entry(*pair) for pair in token.top or ()]
+        return entry
 
     def _build_logprob_entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         return {

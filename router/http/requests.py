@@ -14,7 +14,8 @@ from ...core.errors import RequestError
 from ...core.options import RequestOptions, StructuredOutput
 from ..intake.processor import GenerationRequest, InputPrompt
 from .chat import parse_conversation
-from .fields import JsonFields, convert_strictly, parse_body, parse_json, serialize_schema
+from .fields import JsonFields, convert_strictly, parse_body
+from .json_input import JsonParser, serialize_schema
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _ANY_OBJECT = {"type": "object"}
@@ -49,7 +50,7 @@ class OpenAIRequest:
 
 def parse_request(body: bytes, model_name: str, is_chat: bool) -> OpenAIRequest:
     """Parse a body and check its keys and types. `InputProcessor` checks the values later."""
-    fields = parse_body(body, model_name)
+    fields = parse_body(body, model_name, takes_token_ids=not is_chat)
     prompts = _parse_prompts(fields, is_chat)
     options, client_keys = _parse_options(fields, is_chat)
     echo = not is_chat and fields.take("echo", bool, default=False)
@@ -173,7 +174,7 @@ def _parse_vllm_structured_outputs(request: JsonFields) -> list[StructuredOutput
     schema = fields.take("json", dict | str)
     if schema is not None:
         if isinstance(schema, str):
-            schema = parse_json(fields.path("json"), schema)
+            schema = JsonParser().parse(fields.path("json"), schema)
         outputs.append(_output_from_json("json_schema", fields.path("json"), schema))
     if fields.take("json_object", bool):
         outputs.append(_output_from_json("json_schema", fields.path("json_object"), _ANY_OBJECT))

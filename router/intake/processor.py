@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -19,6 +17,7 @@ from ..text.tokenizer import Tokenizer
 from .defaults import ServedModel, read_generation_defaults
 from .grammar_check import GrammarChecker
 from .grammar_writer import write_grammar
+from .threads import in_thread_if_long
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
@@ -28,7 +27,7 @@ MAX_PROMPT_TOKENS = 1 << 24
 MAX_GRAMMAR_BYTES = 1 << 25
 MAX_PROMPT_LOGPROBS = 1 << 22  # top logprobs included
 
-_MAX_INLINE_SIZE = 2048
+_TEXT_SLICE_LENGTH = 1 << 18
 _Value = TypeVar("_Value")
 
 InputPrompt = str | list[int] | Conversation
@@ -41,7 +40,7 @@ class GenerationRequest:
     id: str
     prompts: list[InputPrompt]
     options: RequestOptions
-    num_bytes: int  # on the wire
+    num_bytes: int = 0  # on the wire
     default_max_tokens: int | None = None  # None means the rest of the context
     # None adds them to a text but not to a conversation, whose template writes its own.
     add_special_tokens: bool | None = None
@@ -67,6 +66,7 @@ class ProcessedRequest:
     n: int
     stop: tuple[str, ...]
     cache_salt: str = ""  # only requests with equal salts share cached prefixes
+    num_bytes: int = 0  # on the wire
 
 
 class InputProcessor:
@@ -153,6 +153,7 @@ class InputProcessor:
             n=options.n,
             stop=options.stop,
             cache_salt=options.cache_salt,
+            num_bytes=request.num_bytes,
         )
 
     def _render(self, prompt: str | Conversation) -> tuple[str, str]:
@@ -180,7 +181,7 @@ class InputProcessor:
             token_ids = prompt
         else:
             field, text = self._render(prompt)
-            if len(text) > max_model_len * self.tokenizer.max_token_chars:  # not worth tokenising
+            if self._is_far_too_long(text):
                 raise RequestError(field, f"a text of {len(text)} characters {too_long}")
             if isinstance(prompt, Conversation):
                 has_structured_output = request.options.structured_output is not None
@@ -193,6 +194,21 @@ class InputProcessor:
             raise RequestError(field, f"a prompt of {len(token_ids)} tokens {too_long}")
         check_token_ids(field, token_ids, self.model.vocab_size)
         return token_ids, syntax
+
+    def _is_far_too_long(self, text: str) -> bool:
+        """Whether a text is not worth tokenising whole, which takes 100 bytes for a character."""
+        max_model_len = self.model.max_model_len
+        if len(text) > max_model_len * self.tokenizer.max_token_chars:
+            return True
+        if len(text) <= max(8 * max_model_len, _TEXT_SLICE_LENGTH):
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), _TEXT_SLICE_LENGTH):
+            piece = text[start : start + _TEXT_SLICE_LENGTH]
+            num_tokens += len(self.tokenizer.encode(piece, add_special_tokens=False))
+            if num_tokens > 2 * max_model_len:  # a cut adds only a few tokens
+                return True
+        return False
 
     def _build_grammar(
         self, options: RequestOptions, syntax: ResponseSyntax | None, stop_ids: tuple[int, ...]
@@ -271,13 +287,6 @@ class InputProcessor:
             grammar=grammar,
             prompt_logprobs=options.prompt_logprobs,
         )
-
-
-async def in_thread_if_long(size: int, work: Callable[[], _Value]) -> _Value:
-    """Run `work` without holding up other streams. `size` counts the bytes or tokens it handles."""
-    if size <= _MAX_INLINE_SIZE:
-        return work()
-    return await asyncio.to_thread(work)
 
 
 def _or_default(value: _Value | None, default: _Value) -> _Value:

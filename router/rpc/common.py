@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -13,8 +14,11 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ...core.errors import RequestError, Unavailable
-from ...core.options import StructuredOutput
-from ..dispatch.generation import Overloaded
+from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, StructuredOutput
+from ..dispatch.generation import ActiveGeneration, ChoiceDelta, Overloaded
+from ..intake.processor import GenerationRequest, ProcessedRequest
+from ..intake.threads import in_thread_if_long
+from ..memory import Lease
 from ..service import RouterService
 
 _MAX_ID_LENGTH = 256
@@ -39,6 +43,41 @@ async def abort_on_error(
         await context.abort(code, str(error)[:_MAX_DETAILS_LENGTH])
 
 
+async def process_request(
+    service: RouterService, lease: Lease, message: Message, read: Callable[[Any], GenerationRequest]
+) -> ProcessedRequest:
+    """Convert a request's message with `read`, and validate and tokenise the result."""
+    num_bytes = message.ByteSize()
+    lease.reserve_body(num_bytes)
+    request = await in_thread_if_long(num_bytes, lambda: read(message))
+    return await service.processor.process(replace(request, num_bytes=num_bytes))
+
+
+@contextlib.asynccontextmanager
+async def run_request(
+    service: RouterService,
+    message: Message,
+    read: Callable[[Any], GenerationRequest],
+    keeps_tokens: bool,
+) -> AsyncIterator[ActiveGeneration]:
+    """Run a request for the length of the block. If the client hangs up, gRPC cancels the block."""
+    async with service.memory.lease() as lease:
+        processed = await process_request(service, lease, message, read)
+        lease.reserve_request(processed, keeps_tokens)
+        with service.dispatcher.run(processed) as generation:
+            lease.watch(generation, keeps_tokens)
+            lease.end_if_unread()
+            yield generation
+
+
+def measure_reply(delta: ChoiceDelta, num_tokens: int, with_prompt: bool) -> int:
+    """Count the tokens and alternatives in a reply, for `in_thread_if_long`."""
+    choice = delta.choice
+    if with_prompt and choice.prompt_logprobs:
+        num_tokens += len(choice.prompt_logprobs)
+    return num_tokens * (1 + (choice.prompt.sampling.logprobs or 0))
+
+
 def read_request_id(request_id: str) -> str:
     """Check a client's request id, or make one up if it is empty."""
     if len(request_id) > _MAX_ID_LENGTH:
@@ -56,6 +95,9 @@ def read_structured_output(sampling: Any) -> StructuredOutput | None:
             refuse_unknown_fields(field, sampling.choice)
             # The message's one repeated field has a different name in each service.
             texts = [text for _, values in sampling.choice.ListFields() for text in values]
+            if sum(map(len, texts)) > MAX_STRUCTURED_OUTPUT_LENGTH:
+                problem = f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
+                raise RequestError(field, problem)
             return StructuredOutput("choice", json.dumps(texts), field)
         case "json_object" if sampling.json_object:
             return StructuredOutput("json_schema", '{"type": "object"}', field)

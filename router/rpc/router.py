@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -14,8 +15,17 @@ from ...proto.router_pb2_grpc import RouterServicer
 from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ChoiceDelta
 from ..intake.processor import Conversation, GenerationRequest, InputPrompt
+from ..intake.threads import in_thread_if_long
 from ..service import RouterService
-from .common import abort_on_error, read_request_id, read_structured_output, refuse_unknown_fields
+from .common import (
+    abort_on_error,
+    measure_reply,
+    process_request,
+    read_request_id,
+    read_structured_output,
+    refuse_unknown_fields,
+    run_request,
+)
 
 
 class RouterRpc(RouterServicer):
@@ -27,13 +37,15 @@ class RouterRpc(RouterServicer):
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
-        # When the client hangs up, gRPC cancels this task, which leaves the `with` block.
-        async with abort_on_error(self._service, context):
-            processed = await self._service.processor.process(_read_request(request))
-            with self._service.dispatcher.run(processed) as generation:
-                async for deltas in generation.deltas():
-                    for delta in deltas:
-                        await context.write(self._build_reply(processed.id, delta))
+        async with (
+            abort_on_error(self._service, context),
+            run_request(self._service, request, _read_request, keeps_tokens=False) as generation,
+        ):
+            async for deltas in generation.deltas():
+                for delta in deltas:
+                    size = measure_reply(delta, len(delta.tokens), with_prompt=delta.is_first)
+                    build = partial(self._build_reply, generation.request.id, delta)
+                    await context.write(await in_thread_if_long(size, build))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortReply:
         return pb.AbortReply(found=self._service.dispatcher.abort(request.request_id))
@@ -41,8 +53,8 @@ class RouterRpc(RouterServicer):
     async def Place(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> pb.PlaceReply:
-        async with abort_on_error(self._service, context):
-            processed = await self._service.processor.process(_read_request(request))
+        async with abort_on_error(self._service, context), self._service.memory.lease() as lease:
+            processed = await process_request(self._service, lease, request, _read_request)
             prompt = processed.prompts[0]
             route = self._service.dispatcher.preview(
                 prompt.token_ids, processed.cache_salt, prompt.sampling.prompt_logprobs
@@ -112,12 +124,7 @@ def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
         **values, cache_salt=request.cache_salt, structured_output=read_structured_output(sampling)
     )
     prompt = _read_prompt(request)
-    return GenerationRequest(
-        id=read_request_id(request.request_id),
-        prompts=[prompt],
-        options=options,
-        num_bytes=request.ByteSize(),
-    )
+    return GenerationRequest(read_request_id(request.request_id), [prompt], options)
 
 
 def _read_prompt(request: pb.GenerateRequest) -> InputPrompt:

@@ -12,6 +12,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,20 @@ from ...cache.keys import UNIT
 from ...core.errors import ConfigError, RequestError
 from ...core.messages import Token
 from ...core.options import RequestOptions
-from ..dispatch.generation import Choice
+from ..dispatch.generation import Choice, ChoiceDelta
 from ..intake.defaults import read_generation_defaults
 from ..intake.processor import GenerationRequest
+from ..intake.threads import in_thread_if_long
 from ..monitoring.collector import decode_reports, mean_cache_usage
 from ..service import RouterService
-from .common import abort_on_error, read_request_id, read_structured_output, refuse_unknown_fields
+from .common import (
+    abort_on_error,
+    measure_reply,
+    read_request_id,
+    read_structured_output,
+    refuse_unknown_fields,
+    run_request,
+)
 
 _TOKENIZER_FILES = ("tokenizer*", "*.jinja", "*_tokens*.json", "config.json", "generation_*.json")
 _CHUNK_BYTES = 1 << 20
@@ -58,17 +67,25 @@ class VllmEngineRpc(VllmEngineServicer):
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
-        async with abort_on_error(self._service, context):
-            processed = await self._service.processor.process(_read_request(request))
-            replies = _ReplyBuilder(request)
-            with self._service.dispatcher.run(processed) as generation:
-                async for deltas in generation.deltas():
-                    for delta in deltas:
-                        replies.tokens[delta.choice.index] += delta.tokens
-                        if request.stream and delta.tokens:
-                            await context.write(replies.build_chunk(delta.choice, delta.tokens))
-                        if delta.finish_reason:
-                            await context.write(replies.build_complete(delta.choice))
+        replies = _ReplyBuilder(request)
+        keeps_tokens = request.sampling_params.HasField("logprobs")
+        async with (
+            abort_on_error(self._service, context),
+            run_request(self._service, request, _read_request, keeps_tokens) as generation,
+        ):
+            async for deltas in generation.deltas():
+                for delta in deltas:
+                    choice = delta.choice
+                    if keeps_tokens:
+                        replies.tokens[choice.index] += delta.tokens
+                    if request.stream and delta.tokens:
+                        size = measure_reply(delta, len(delta.tokens), with_prompt=delta.is_first)
+                        build = partial(replies.build_chunk, delta)
+                        await context.write(await in_thread_if_long(size, build))
+                    if delta.finish_reason:
+                        size = measure_reply(delta, len(choice.token_ids), with_prompt=True)
+                        build = partial(replies.build_complete, choice)
+                        await context.write(await in_thread_if_long(size, build))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortResponse:
         for request_id in request.request_ids:
@@ -166,21 +183,24 @@ class _ReplyBuilder:
 
     def __init__(self, request: pb.GenerateRequest) -> None:
         self._params = request.sampling_params
-        self.tokens: defaultdict[int, list[Token]] = defaultdict(list)  # so far, by choice
+        # Each choice's tokens so far. They are kept only if their logprobs were asked for.
+        self.tokens: defaultdict[int, list[Token]] = defaultdict(list)
 
-    def build_chunk(self, choice: Choice, tokens: list[Token]) -> pb.GenerateResponse:
-        is_first = len(tokens) == len(self.tokens[choice.index])
+    def build_chunk(self, delta: ChoiceDelta) -> pb.GenerateResponse:
+        tokens = delta.tokens
         chunk = pb.GenerateStreamChunk(
             token_ids=[token.token for token in tokens],
-            **self._common_fields(choice, tokens, with_prompt=is_first),
+            completion_tokens=len(tokens),
+            **self._common_fields(delta.choice, tokens, with_prompt=delta.is_first),
         )
         return pb.GenerateResponse(chunk=chunk)
 
     def build_complete(self, choice: Choice) -> pb.GenerateResponse:
-        tokens = self.tokens.pop(choice.index)
+        tokens = self.tokens.pop(choice.index, [])
         reply = pb.GenerateComplete(
             output_ids=choice.token_ids,
             finish_reason=choice.finish_reason,
+            completion_tokens=len(choice.token_ids),
             **self._common_fields(choice, tokens, with_prompt=True),
         )
         if choice.detokenizer.matched_stop is not None:
@@ -198,7 +218,6 @@ class _ReplyBuilder:
         fields: dict[str, Any] = {
             "index": choice.index,
             "prompt_tokens": len(prompt),
-            "completion_tokens": len(tokens),
             "cached_tokens": choice.cached_tokens,
         }
         if params.HasField("logprobs"):
@@ -254,7 +273,6 @@ def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
         id=read_request_id(request.request_id),
         prompts=[prompt],
         options=options,
-        num_bytes=request.ByteSize(),
         default_max_tokens=max_tokens,
     )
 

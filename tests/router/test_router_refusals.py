@@ -6,7 +6,7 @@ import socket
 import openai
 import pytest
 
-from kvspan.router.http.fields import MAX_DEPTH
+from kvspan.router.http.json_input import MAX_DEPTH
 from kvspan.router.intake.processor import MAX_REQUEST_BYTES
 from support import openai_fixture
 from support.openai_fixture import HELLO, TEXT, chat, complete
