@@ -1,4 +1,4 @@
-"""The Ray actors: a worker's rank, the router, and the owner of a node's MPS daemon.
+"""The Ray actors: a worker's rank, the router, and the supervisor's agent on a node.
 
 Ray only starts and stops them. No request or token goes through Ray. Each actor imports its heavy
 modules itself, so that the supervisor's process does not have to.
@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -33,13 +34,12 @@ from ..worker.rendezvous import LOOPBACK, Rendezvous
 from . import mps
 from .admin_queue import AdminCall, AdminQueue
 from .runtime.offline import restore_home
+from .startup import CONNECTING_PHASE, Activity, measure_activity
 
 if TYPE_CHECKING:
     from ..engine.worker import Worker
     from ..kernels.interface import Ops
     from ..router.server import RouterServer
-
-CONNECTING_PHASE = "connecting its ranks"
 
 
 class Actor:
@@ -69,6 +69,7 @@ class RankPlacement:
     num_ranks_on_node: int  # of the whole deployment, including this rank
     on_remote_node: bool  # whether this is not the supervisor's node, which checked the model
     mps_folder: str | None
+    ranks_per_gpu: int = 0  # how many ranks share its GPU, including this one; 0 if it has no GPU
     core_board: str | None = None  # through which the node's ranks share cores (core/cores.py)
 
 
@@ -81,6 +82,9 @@ class RankActor(Actor):
         super().__init__()
         self._loop = LoopThread("kvspan-loop")
         self._phase = "starting"
+
+    def pid(self) -> int:
+        return os.getpid()
 
     def open_rendezvous(self, host: str | None) -> Rendezvous:
         return Rendezvous.open(host)
@@ -99,7 +103,7 @@ class RankActor(Actor):
         from ..transfer.transport.select import select_transport
         from ..worker.bootstrap import start_driver, start_follower
 
-        config = spec.config
+        config = dataclasses.replace(spec.config, ranks_per_gpu=max(placement.ranks_per_gpu, 1))
         if placement.on_remote_node:
             self._phase = "fetching the model"
             config = with_local_models(config, placement.host)
@@ -161,7 +165,10 @@ def _set_up_kernels(config: WorkerConfig, placement: RankPlacement) -> Ops:
 
     from ..kernels.select import select_ops
 
-    ops = select_ops(config.source.dtype)
+    try:
+        ops = select_ops(config.source.dtype, has_gpu=placement.ranks_per_gpu > 0)
+    except ConfigError as error:
+        raise ConfigError(f"on {placement.host}: {error}") from None
     num_threads = max(1, count_usable_cores() // placement.num_ranks_on_node)
     ops.num_threads = num_threads
     if placement.core_board and ops.name == "c":
@@ -234,16 +241,27 @@ class RouterActor(Actor):
         return await asyncio.wrap_future(self._loop.start(coroutine))
 
 
-class MpsActor(Actor):
-    """The owner of one node's MPS daemon."""
+class NodeActor(Actor):
+    """The supervisor's agent on one node. It owns the MPS daemon, and looks at ranks' processes."""
 
-    _daemon: mps.MpsDaemon | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._daemon: mps.MpsDaemon | None = None
+        self._daemon_lock = threading.Lock()
 
-    def ensure_running(self) -> str:
-        """Start the daemon if it is not running, and return its pipe directory."""
-        if self._daemon is None:
-            self._daemon = mps.MpsDaemon()
-        return self._daemon.ensure_running()
+    def ensure_mps(self) -> str:
+        """Start the MPS daemon if it is not running, and return its pipe directory."""
+        with self._daemon_lock:
+            if self._daemon is None:
+                self._daemon = mps.MpsDaemon()
+            return self._daemon.ensure_running()
+
+    def terminate_mps_clients(self, pids: list[int]) -> None:
+        if self._daemon:
+            self._daemon.terminate_clients(pids)
+
+    def measure_activity(self, pid: int) -> Activity:
+        return measure_activity(pid)
 
     def close(self) -> None:
         if self._daemon:

@@ -38,6 +38,9 @@ class AdminQueue:
     async def stop_worker(self, name: str) -> None:
         await self._call("stop_worker", name)
 
+    async def set_drained(self, name: str, drained: bool) -> None:
+        await self._call("set_drained", name, drained)
+
     async def next_call(self, timeout: float) -> AdminCall | None:
         try:
             async with asyncio.timeout(timeout):

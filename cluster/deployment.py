@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..core.messages import Role
+from ..core.defaults import resolve_roles
 from ..core.process import LoopThread
 from ..core.settings import Settings
-from ..engine.config import WorkerConfig, build_worker_configs
 from ..models.loading.source import open_model
 from ..router.auth import check_security_settings
+from .configs import RoleConfigs, check_configs
 from .runtime.connection import connect
 from .runtime.nodes import count_usable_gpus, kernels_use_gpus
 
@@ -35,12 +35,13 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
     # Check the settings and the model before Ray starts, so that a mistake is reported quickly.
     check_security_settings(settings.router)
     source = open_model(settings.model, settings.dtype, settings.weights)
-    may_use_gpus = kernels_use_gpus()
-    configs = build_worker_configs(settings, source, 1 if may_use_gpus else 0)
+    configs = check_configs(settings, source, kernels_use_gpus())
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:
-        if may_use_gpus:  # the real number of GPUs is known only now
-            configs = build_worker_configs(settings, source, count_usable_gpus())
+        num_gpus = count_usable_gpus()
+        if num_gpus:
+            settings = resolve_roles(settings, num_gpus)
+            configs = RoleConfigs(settings, source, on_gpu=True)
         supervisor = loop.run(_create_supervisor(settings, configs))
         try:
             loop.run(supervisor.start())
@@ -55,7 +56,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
             loop.run(supervisor.stop())
 
 
-async def _create_supervisor(settings: Settings, configs: dict[Role, WorkerConfig]) -> Supervisor:
+async def _create_supervisor(settings: Settings, configs: RoleConfigs) -> Supervisor:
     """Create the supervisor on the event loop that will run it."""
     from .supervisor import Supervisor  # imports Ray, which must happen after `connect`
 

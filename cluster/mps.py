@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Collection
 
 from ..core.errors import ConfigError, DeploymentError
 
@@ -51,13 +52,30 @@ class MpsDaemon:
 
     def ensure_running(self) -> str:
         """Start the daemon unless it answers already, and return its pipe directory."""
-        if self._ping() is None:
+        if self._answers():
             return self.folder
-        problem = self._run_control("-d") or self._ping()
-        if problem:
-            raise DeploymentError(f"the MPS daemon in {self.folder} did not start: {problem}")
+        try:
+            self._run_control("-d")
+            self._run_control(command="get_server_list\n")
+        except DeploymentError as error:
+            problem = f"the MPS daemon in {self.folder} did not start: {error}"
+            raise DeploymentError(problem) from None
         log.info("Started an MPS daemon in %s", self.folder)
         return self.folder
+
+    def terminate_clients(self, pids: Collection[int]) -> None:
+        """End the GPU work of these processes, after which it is safe to kill them.
+
+        Killing a client in mid-kernel can leave the other clients of its server in an undefined
+        state. A process that is no client, or no longer one, is skipped.
+        """
+        for server in self._list_pids("get_server_list"):
+            for client in self._list_pids(f"get_client_list {server}"):
+                if client in pids:
+                    # The answer is a CUDA status code.
+                    status = self._run_control(command=f"terminate_client {server} {client}\n")
+                    if status != "0":
+                        log.warning("MPS did not end the work of process %d: %s", client, status)
 
     def close(self) -> None:
         """Tell the daemon to quit, and wait for it. It quits once all its clients have exited."""
@@ -65,12 +83,19 @@ class MpsDaemon:
         self._cleanup.stdin.close()
         self._cleanup.stdout.read()
 
-    def _ping(self) -> str | None:
-        """Return None if the daemon answers, and otherwise an error message."""
-        return self._run_control(command="get_server_list\n")
+    def _answers(self) -> bool:
+        try:
+            self._run_control(command="get_server_list\n")
+        except DeploymentError:
+            return False
+        return True
 
-    def _run_control(self, *flags: str, command: str = "") -> str | None:
-        """Run the control program. Returns None on success, and otherwise an error message."""
+    def _list_pids(self, command: str) -> list[int]:
+        words = self._run_control(command=f"{command}\n").split()
+        return [int(word) for word in words if word.isdigit()]
+
+    def _run_control(self, *flags: str, command: str = "") -> str:
+        """Run the control program and return its output, or raise a DeploymentError."""
         # Collect the output in a file, because a new daemon would keep a pipe open.
         with tempfile.TemporaryFile() as output:
             try:
@@ -84,9 +109,9 @@ class MpsDaemon:
                     start_new_session=True,
                 )
             except subprocess.TimeoutExpired:
-                return f"no answer within {_CONTROL_TIMEOUT_SECONDS} s"
-            if process.returncode == 0:
-                return None
+                raise DeploymentError(f"no answer within {_CONTROL_TIMEOUT_SECONDS} s") from None
             output.seek(0)
             message = output.read().decode(errors="replace").strip()
-            return message or f"exit status {process.returncode}"
+        if process.returncode != 0:
+            raise DeploymentError(message or f"exit status {process.returncode}")
+        return message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any, NoReturn
@@ -10,61 +11,87 @@ from typing import Any, NoReturn
 from ..core.aio import all_of, first_of
 from ..core.errors import DeploymentError
 from ..core.messages import Peer, Report, Role
+from ..core.settings import RoleSettings
 from ..engine.config import WorkerConfig
 from ..worker.rendezvous import Rendezvous
-from .actors import CONNECTING_PHASE, RankActor, RankPlacement, WorkerSpec
+from .actors import RankActor, RankPlacement, WorkerSpec
 from .context import DeploymentContext
-from .runtime.nodes import await_actor, kill_actor
+from .runtime.nodes import ActorTimeout, await_actor, kill_actor
+from .runtime.placement import ClusterNode
 from .runtime.reservations import ReservedDevice
+from .startup import POLL_SECONDS, Activity, monitor_startup
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_POLL_SECONDS = 2
-_PROGRESS_REPEAT_SECONDS = 20  # how often a start-up phase that has not changed is logged again
-_CONNECT_TIMEOUT_SECONDS = 300
-_LOADING_SILENCE_SECONDS = 120  # an import or a compiler may hold the GIL for a long time
+
+class _RankHandle:
+    """One rank's actor, on its reserved device. It is the start-up monitor's `StartingRank`."""
+
+    def __init__(self, context: DeploymentContext, name: str, device: ReservedDevice) -> None:
+        self.name = name
+        self.node = device.node
+        self.actor = device.start_actor(RankActor)
+        self.pid: int | None = None  # known before the rank begins to load
+        self._context = context
+
+    async def phase(self) -> str | None:
+        with contextlib.suppress(ActorTimeout):
+            return await await_actor(self.actor.startup_phase.remote(), self.name, POLL_SECONDS)
+        return None
+
+    async def activity(self) -> Activity | None:
+        if self.pid is None:
+            return None
+        return await self._context.measure_activity(self.node, self.pid)
 
 
 class Replica:
     """One worker of a role. Call `reserve`, `start` and `kill`, and repeat to restart it."""
 
-    def __init__(
-        self, context: DeploymentContext, role: Role, index: int, config: WorkerConfig
-    ) -> None:
+    def __init__(self, context: DeploymentContext, role: Role, index: int) -> None:
         self.peer = Peer(role, index, address="")
         self.name = self.peer.name
-        self.config = config
+        self.settings: RoleSettings = getattr(context.settings, role)
         self.serving = False
+        self.drained = False  # whether an operator has taken it out of rotation
         self._context = context
         self._serving_since = 0.0
         self._devices: list[ReservedDevice] = []
-        self._actors: list[Any] = []  # by rank
+        self._ranks: list[_RankHandle] = []
+        # For each rank, the most ranks that have shared its GPU. A restarted rank must leave room
+        # for a neighbour that is down at that moment.
+        self._ranks_per_gpu = [0] * (self.settings.tp * self.settings.pp)
         self._failure_reason: asyncio.Future[str] = asyncio.Future()
 
     async def reserve(self) -> None:
-        self._devices = await self._context.reservations.acquire(self.name, self.config.settings)
+        self._devices = await self._context.reservations.acquire(self.name, self.settings)
 
-    async def start(self) -> None:
+    async def start(self, config: WorkerConfig) -> Report:
         """Start the ranks on the reserved devices, and wait until the worker listens at `peer`."""
         node_names = dict.fromkeys(device.node.name for device in self._devices)
         log.info("%s: starting on %s", self.name, ", ".join(node_names))
         self._failure_reason = asyncio.Future()
-        self._actors = [device.start_actor(RankActor) for device in self._devices]
-        address, report = await first_of([self._start_ranks(), self._monitor_startup()])
+        for index, device in enumerate(self._devices):
+            self._ranks.append(_RankHandle(self._context, f"{self.name} rank {index}", device))
+            if device.is_gpu:
+                self._ranks_per_gpu[index] = max(self._ranks_per_gpu[index], device.num_ranks)
+        monitor = monitor_startup(self.name, self._ranks, self._context.startup_progress)
+        address, report = await first_of([self._start_ranks(config), monitor])
         self.peer = Peer(self.peer.role, self.peer.replica, address)
         self.serving = True
         self._serving_since = time.monotonic()
         self._log_ready(report)
+        return report
 
     async def watch(self) -> NoReturn:
         """Raise a DeploymentError as soon as a rank stops or `mark_failed` is called."""
 
-        async def wait_for_rank(rank: int, actor: Any) -> str:
-            await await_actor(actor.wait_until_stopped.remote(), self._rank_name(rank))
+        async def wait_for_rank(rank: _RankHandle) -> str:
+            await await_actor(rank.actor.wait_until_stopped.remote(), rank.name)
             # A rank stops without an error only when its connection to rank 0 closes.
-            return f"{self._rank_name(rank)} has lost rank 0"
+            return f"{rank.name} has lost rank 0"
 
-        ranks = [wait_for_rank(rank, actor) for rank, actor in enumerate(self._actors)]
+        ranks = [wait_for_rank(rank) for rank in self._ranks]
         raise DeploymentError(await first_of([*ranks, self._failure_reason]))
 
     def report_silence(self, seconds: float) -> None:
@@ -79,76 +106,53 @@ class Replica:
         if self.serving and not self._failure_reason.done():
             self._failure_reason.set_result(reason)
 
-    def kill(self) -> None:
-        """Kill the ranks and release their devices."""
-        for actor in self._actors:
-            kill_actor(actor)
-        self._context.reservations.release(self._devices)
-        self._actors = []
-        self._devices = []
+    async def kill(self) -> None:
+        """Kill the ranks and release their devices. If this is cancelled, call it again."""
         self.serving = False
+        pids_by_node: dict[ClusterNode, list[int]] = {}
+        for rank in self._ranks:
+            if rank.pid is not None:
+                pids_by_node.setdefault(rank.node, []).append(rank.pid)
+        await all_of(
+            self._context.terminate_mps_clients(node, pids) for node, pids in pids_by_node.items()
+        )
+        for rank in self._ranks:
+            kill_actor(rank.actor)
+        self._context.reservations.release(self._devices)
+        self._ranks = []
+        self._devices = []
 
-    def _rank_name(self, rank: int) -> str:
-        return f"{self.name} rank {rank}"
-
-    async def _start_ranks(self) -> tuple[str, Report]:
+    async def _start_ranks(self, config: WorkerConfig) -> tuple[str, Report]:
         """Start every rank, and return the worker's address and first report."""
-        nodes = [device.node for device in self._devices]
-        multi_node = len({node.id for node in nodes}) > 1
-        call = self._actors[0].open_rendezvous.remote(nodes[0].address if multi_node else None)
-        rendezvous = await await_actor(call, self._rank_name(0))
-        results = await all_of(self._start_rank(rank, rendezvous) for rank in range(len(nodes)))
-        return results[0]
-
-    async def _start_rank(self, rank: int, rendezvous: Rendezvous) -> Any:
-        context = self._context
-        actor = self._actors[rank]
-        node = self._devices[rank].node
-        on_remote_node = node.id != context.local_node.id
+        first = self._ranks[0]
+        multi_node = len({rank.node.id for rank in self._ranks}) > 1
+        call = first.actor.open_rendezvous.remote(first.node.address if multi_node else None)
+        rendezvous = await await_actor(call, first.name)
         spec = WorkerSpec(
             name=self.name,
-            config=self.config,
-            transfer=context.settings.transfer,
-            secret=context.secret,
+            config=config,
+            transfer=self._context.settings.transfer,
+            secret=self._context.secret,
         )
+        indices = range(len(self._ranks))
+        results = await all_of(self._start_rank(index, spec, rendezvous) for index in indices)
+        return results[0]
+
+    async def _start_rank(self, index: int, spec: WorkerSpec, rendezvous: Rendezvous) -> Any:
+        context = self._context
+        rank = self._ranks[index]
+        rank.pid = await await_actor(rank.actor.pid.remote(), rank.name)
+        on_remote_node = rank.node.id != context.local_node.id
         placement = RankPlacement(
-            rank=rank,
-            host=node.address,
-            num_ranks_on_node=context.reservations.count_ranks_on(node),
+            rank=index,
+            host=rank.node.address,
+            num_ranks_on_node=context.reservations.count_ranks_on(rank.node),
             on_remote_node=on_remote_node,
-            mps_folder=await context.ensure_mps(node),
+            mps_folder=await context.ensure_mps(rank.node),
+            ranks_per_gpu=self._ranks_per_gpu[index],
             core_board=None if on_remote_node else context.core_board,
         )
-        call = actor.start.remote(spec, placement, rendezvous)
-        return await await_actor(call, self._rank_name(rank))
-
-    async def _monitor_startup(self) -> NoReturn:
-        """Log the start-up's progress. Raises if a rank freezes or the ranks cannot connect."""
-        last_phase = "starting"
-        seconds_in_phase = 0
-        while True:
-            await asyncio.sleep(_PROGRESS_POLL_SECONDS)
-            phase = await self._startup_phase()
-            unchanged = phase == last_phase
-            seconds_in_phase = seconds_in_phase + _PROGRESS_POLL_SECONDS if unchanged else 0
-            if phase == CONNECTING_PHASE and seconds_in_phase >= _CONNECT_TIMEOUT_SECONDS:
-                raise DeploymentError(
-                    f"the ranks of {self.name} have not connected in {seconds_in_phase} s. "
-                    "Can their nodes reach one another, on any port?"
-                )
-            if seconds_in_phase % _PROGRESS_REPEAT_SECONDS == 0:
-                log.info("%s: %s", self.name, f"still {phase}" if unchanged else phase)
-            last_phase = phase
-
-    async def _startup_phase(self) -> str:
-        """Return the phase of the first rank that is not just waiting for the others."""
-        phases = await all_of(
-            await_actor(
-                actor.startup_phase.remote(), self._rank_name(rank), _LOADING_SILENCE_SECONDS
-            )
-            for rank, actor in enumerate(self._actors)
-        )
-        return next((phase for phase in phases if phase != CONNECTING_PHASE), CONNECTING_PHASE)
+        return await await_actor(rank.actor.start.remote(spec, placement, rendezvous), rank.name)
 
     def _log_ready(self, report: Report) -> None:
         where = report.device

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,15 @@ class RouterHandle:
         ports = {"http_port": http_port, "grpc_port": grpc_port}
         self.settings = self.settings.model_copy(update=ports)
         self.listening.set()
+
+    async def set_max_model_len(self, length: int) -> None:
+        """Replace a router that has no workers yet, unless it has this limit already."""
+        if length == self._model.max_model_len:
+            return
+        self._model = dataclasses.replace(self._model, max_model_len=length)
+        await self.call("stop", timeout=_START_SECONDS)  # which frees its ports
+        self.kill()
+        await self.start()
 
     async def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         """Call one of `RouterServer`'s async methods."""

@@ -15,16 +15,15 @@ from typing import Any, NoReturn
 
 from ..core.aio import Backoff, all_of, cancel_and_wait
 from ..core.errors import ConfigError, DeploymentError
-from ..core.messages import Role, SaveResult
+from ..core.messages import Report, Role, SaveResult
 from ..core.settings import Settings
-from ..engine.config import WorkerConfig, build_worker_configs
 from ..router.intake.defaults import ServedModel
 from .admin_queue import AdminCall
+from .configs import RoleConfigs
 from .context import DeploymentContext
 from .replica import Replica
 from .router_handle import RouterHandle
 from .runtime.connection import stop_grace_seconds
-from .runtime.nodes import count_usable_gpus
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +36,20 @@ _ABORT_SECONDS = 2  # the part of a Ray job's grace period that is kept for endi
 class Supervisor:
     """The owner of a deployment's router and workers. Create and use it on one event loop.
 
-    `scale`, `switch` and `stop_worker` implement the router's `ClusterAdmin`.
+    `scale`, `switch`, `stop_worker` and `set_drained` implement the router's `ClusterAdmin`.
     """
 
-    def __init__(self, settings: Settings, configs: dict[Role, WorkerConfig]) -> None:
+    def __init__(self, settings: Settings, configs: RoleConfigs) -> None:
         self._settings = settings
-        self._configs = dict(configs)
+        self._configs = configs
         self._context = DeploymentContext(settings, secret=secrets.token_hex(32))
-        source = configs["decode"].source
+        source = configs.source
         model = ServedModel(
             name=source.name,
             folder=source.folder,
             files=source.small_files,
             vocab_size=source.spec.vocab_size,
-            max_model_len=configs["decode"].max_model_len,
+            max_model_len=configs.max_model_len,
         )
         self.router = RouterHandle(self._context, model)
         self._replicas: dict[str, Replica] = {}
@@ -79,8 +78,7 @@ class Supervisor:
                 await self._shut_down_router()
         finally:
             self.router.kill()
-            for replica in self._replicas.values():
-                replica.kill()
+            await all_of(replica.kill() for replica in self._replicas.values())
             await self._context.close()
 
     async def scale(self, role: Role, replicas: int) -> None:
@@ -104,7 +102,7 @@ class Supervisor:
         old_role = self._get_replica(name).peer.role
         if old_role == role:
             return name
-        await self._get_config(role)  # fail now if the new role cannot work
+        await self._configs.add_role(role)  # fail now if the new role cannot work
         await self.stop_worker(name)
         try:
             (replica,) = await self._add_replicas({role: 1})
@@ -123,11 +121,21 @@ class Supervisor:
         await self._remove_replicas([replica])
         log.info("%s has been stopped", name)
 
+    async def set_drained(self, name: str, drained: bool) -> None:
+        self._get_replica(name).drained = drained
+
     async def _start_all(self) -> None:
         counts: dict[Role, int] = {
             role: role_settings.replicas for role, role_settings in self._settings.roles.items()
         }
-        await all_of([self.router.start(), self._add_replicas(counts)])
+        replicas = await self._create_replicas(counts)
+        _, reports = await all_of([self.router.start(), self._start_replicas(replicas)])
+        self._configs.agree_on_length(
+            (replica.peer.role, report.cache_tokens)
+            for replica, report in zip(replicas, reports, strict=True)
+        )
+        await self.router.set_max_model_len(self._configs.max_model_len)
+        await self._put_in_service(replicas)
         self._serving = True
         self._spawn(self._keep_router_running())
 
@@ -135,26 +143,35 @@ class Supervisor:
         """Start new workers and attach them to the router. If one fails, all are removed."""
         replicas = await self._create_replicas(counts)
         try:
-            for replica in sorted(replicas, key=_placement_order):
-                await replica.reserve()
-            await all_of(replica.start() for replica in replicas)
-            await self._attach(replicas)
+            await self._start_replicas(replicas)
+            await self._put_in_service(replicas)
         except _EXPECTED_ERRORS:
             await self._remove_replicas(replicas)
             raise
+        return replicas
+
+    async def _start_replicas(self, replicas: list[Replica]) -> list[Report]:
+        # Reserve for all before any starts, so that each knows how many share its GPUs.
+        for replica in sorted(replicas, key=_placement_order):
+            await replica.reserve()
+        if not self._serving:  # nodes with GPUs may have joined only while we waited
+            await self._configs.set_device(self._context.reservations.uses_gpus)
+        return await all_of(replica.start(self._configs[replica.peer.role]) for replica in replicas)
+
+    async def _put_in_service(self, replicas: list[Replica]) -> None:
+        await self._attach(replicas)
         for replica in replicas:
             self._restart_tasks[replica.name] = self._spawn(self._keep_running(replica))
-        return replicas
 
     async def _create_replicas(self, counts: dict[Role, int]) -> list[Replica]:
         """Register new workers under their role's lowest free numbers, without starting them."""
         replicas = []
         for role, count in counts.items():
-            config = await self._get_config(role)
+            await self._configs.add_role(role)
             used_indices = {replica.peer.replica for replica in self._replicas_of(role)}
             free_indices = (index for index in itertools.count() if index not in used_indices)
             for index in itertools.islice(free_indices, count):
-                replicas.append(Replica(self._context, role, index, config))
+                replicas.append(Replica(self._context, role, index))
         self._replicas |= {replica.name: replica for replica in replicas}
         return replicas
 
@@ -165,11 +182,13 @@ class Supervisor:
                 await cancel_and_wait([self._restart_tasks.pop(replica.name)])
             with contextlib.suppress(DeploymentError):
                 await self.router.call("detach", replica.name, timeout=_CLOSE_SECONDS)
-            self._replicas.pop(replica.name).kill()
+            await replica.kill()
+            del self._replicas[replica.name]
 
     async def _attach(self, replicas: list[Replica]) -> None:
         await self.router.listening.wait()
-        await self.router.call("attach", [replica.peer for replica in replicas])
+        drained = [replica.name for replica in replicas if replica.drained]
+        await self.router.call("attach", [replica.peer for replica in replicas], drained)
 
     async def _keep_running(self, replica: Replica) -> NoReturn:
         """Restart a worker whenever it fails."""
@@ -177,15 +196,19 @@ class Supervisor:
         while True:
             try:
                 if not replica.serving:
-                    await replica.reserve()
-                    await replica.start()
+                    await self._start_replicas([replica])
                     await self._attach([replica])
                 backoff.record_serving()
                 await replica.watch()
             except _EXPECTED_ERRORS as error:
-                replica.kill()
                 delay = backoff.record_failure()
                 log.error("%s. Starting %s again in %g s", error, replica.name, delay)
+                # Ray's kill may take long to reach a node that was cut off. Until then, the router
+                # must not reconnect to the old ranks, and give them work.
+                replica.serving = False
+                with contextlib.suppress(DeploymentError):
+                    await self.router.call("abandon", replica.peer, timeout=_CLOSE_SECONDS)
+                await replica.kill()
                 await asyncio.sleep(delay)
 
     async def _keep_router_running(self) -> NoReturn:
@@ -222,7 +245,7 @@ class Supervisor:
         peer = replica.peer
         try:
             if replica.serving:
-                await self.router.call("attach", [peer])
+                await self.router.call("attach", [peer], [peer.name] if replica.drained else [])
         except DeploymentError as error:
             # The worker is not to blame if the router failed, or if it has restarted meanwhile.
             if self.router.listening.is_set() and replica.peer == peer:
@@ -250,23 +273,6 @@ class Supervisor:
         except DeploymentError as error:
             log.error("The stop was not a clean one: %s", error)
 
-    async def _get_config(self, role: Role) -> WorkerConfig:
-        """Return a role's config. If there were no prefill workers at the start, build theirs."""
-        if role not in self._configs:
-            if self._settings.router.disaggregate == "never":
-                raise ConfigError("router.disaggregate is never, so prefill workers would be idle")
-            decode = self._configs["decode"]
-            prefill = self._settings.prefill.model_copy(update={"replicas": 1})
-            settings = self._settings.model_copy(
-                update={"prefill": prefill, "max_model_len": decode.max_model_len}
-            )
-            num_gpus = await asyncio.to_thread(count_usable_gpus)
-            configs = await asyncio.to_thread(
-                build_worker_configs, settings, decode.source, num_gpus
-            )
-            self._configs[role] = configs[role]
-        return self._configs[role]
-
     def _replicas_of(self, role: Role) -> list[Replica]:
         return [replica for replica in self._replicas.values() if replica.peer.role == role]
 
@@ -293,7 +299,8 @@ class Supervisor:
 
 def _placement_order(replica: Replica) -> tuple[bool, int]:
     """Sort first the workers with the least choice of nodes: labelled ones, then large ones."""
-    return not replica.config.settings.node_labels, -replica.config.parallel.world_size
+    settings = replica.settings
+    return not settings.node_labels, -settings.tp * settings.pp
 
 
 def _log_save_results(results: dict[str, SaveResult]) -> None:

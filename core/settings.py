@@ -29,7 +29,6 @@ from .messages import Role
 
 MiB = 1 << 20
 GiB = 1 << 30
-DEFAULT_MAX_RUNNING = 256
 MAX_CACHE_SIZE = 512 * GiB
 _ALIASES = {
     "bf16": "bfloat16",
@@ -139,7 +138,7 @@ class TransferSettings(_Section):
 
     backend: Annotated[Literal["nixl", "ucx"], _Word] = "nixl"
     require_rdma: bool = False
-    staging_size: Size = Field(default=256 * MiB, ge=64 << 10)
+    staging_size: Size | None = Field(default=None, ge=64 << 10)
 
 
 class RouterSettings(_Section):
@@ -191,13 +190,16 @@ class SpeculationSettings(_Section):
 
 
 class Settings(_Section):
-    """A deployment's settings. docs/configuration.md describes every key."""
+    """A deployment's settings. docs/configuration.md describes every key.
+
+    A limit whose default depends on the device is None here. core/defaults.py resolves it.
+    """
 
     model: str = Field(min_length=1)
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
     max_model_len: Integer | None = Field(default=None, ge=2)
-    max_batch_tokens: Integer = Field(default=512, gt=0)
+    max_batch_tokens: Integer | None = Field(default=None, gt=0)
     prefill: RoleSettings = RoleSettings()
     decode: RoleSettings = RoleSettings()
     transfer: TransferSettings = TransferSettings()
@@ -215,14 +217,9 @@ class Settings(_Section):
             return {"prefill": self.prefill, "decode": self.decode}
         return {"decode": self.decode}
 
-    def max_batch_tokens_of(self, role: Role) -> int:
-        """Return the most tokens that one step of a role's worker computes."""
+    def max_batch_tokens_of(self, role: Role) -> int | None:
+        """Return the token budget that the settings give a role's steps, if they give one."""
         return getattr(self, role).max_batch_tokens or self.max_batch_tokens
-
-    def max_running_of(self, role: Role) -> int:
-        """Return the most requests that a role's worker runs at once."""
-        default = min(DEFAULT_MAX_RUNNING, self.max_batch_tokens_of(role))
-        return getattr(self, role).max_running or default
 
 
 def parse_settings(values: Mapping[str, Any], origin: str = "settings") -> Settings:
@@ -260,10 +257,10 @@ def _merge_and_validate(layers: list[_Layer]) -> Settings:
     if settings.decode.replicas == 0:
         origin = _find_origin(layers, ("decode", "replicas"))
         raise ConfigError(f"{origin}: decode.replicas: at least one is needed")
-    for role in settings.roles:
-        max_running = settings.max_running_of(role)
+    for role, role_settings in settings.roles.items():
+        max_running = role_settings.max_running
         max_batch_tokens = settings.max_batch_tokens_of(role)
-        if max_running > max_batch_tokens:
+        if max_running and max_batch_tokens and max_running > max_batch_tokens:
             raise ConfigError(
                 f"{_find_origin(layers, (role, 'max_running'))}: {role}.max_running: {max_running} "
                 f"requests need a token each in every step, but max_batch_tokens is "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +9,19 @@ from pathlib import Path
 from ..cache.groups import KVCacheGroup, build_groups
 from ..cache.keys import join_identity
 from ..cache.pool import max_sequence_length
+from ..cache.span_size import describe_group, span_bytes
 from ..cache.spec import LayerCaches
+from ..core.defaults import CPU_CACHE_SIZE, resolve_batch_limits, resolve_staging_size
 from ..core.errors import ConfigError
 from ..core.messages import Role
 from ..core.parallel import ParallelConfig
-from ..core.settings import GiB, RoleSettings, Settings, SpeculationSettings
+from ..core.settings import RoleSettings, Settings, SpeculationSettings
 from ..models.loading.mtp import MtpSpec, open_mtp
 from ..models.loading.source import ModelSource, open_model
 from ..models.spec.parallel import check_parallel_config
 from ..transfer.staging.allocator import check_staging_size
 
-log = logging.getLogger(__name__)
-
-CPU_CACHE_SIZE = GiB  # What `cache_size: auto` means without a GPU.
+_LENGTH_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,8 @@ class WorkerConfig:
     options: EngineOptions = field(default_factory=EngineOptions)
     draft: ModelSource | None = None
     mtp: MtpSpec | None = None
-    ranks_per_gpu: int = 1  # The largest number of ranks that share one GPU.
+    min_model_len: int = 2  # How far `max_model_len` may be lowered to fit the cache.
+    ranks_per_gpu: int = 1  # Set for each rank when it is placed: how many ranks share its GPU.
 
     @property
     def identity(self) -> str:
@@ -94,12 +94,12 @@ class WorkerConfig:
 
 
 def build_worker_configs(
-    settings: Settings, source: ModelSource, gpus: int = 0
+    settings: Settings, source: ModelSource, on_gpu: bool = False
 ) -> dict[Role, WorkerConfig]:
     """Build each role's config, so that any request that the router accepts fits each role's cache.
 
-    With `gpus`, a `cache_size` of auto stays open. The ranks then settle and check it, in
-    engine/executor/memory.py.
+    On a GPU, a `cache_size` of auto stays open. The ranks settle it (engine/executor/memory.py),
+    and whoever started them then lowers `max_model_len` with `fit_to_measured_cache`.
     """
     model_limit = source.spec.max_positions
     max_model_len = settings.max_model_len or model_limit
@@ -109,30 +109,63 @@ def build_worker_configs(
         )
     options = _build_options(settings)
     draft, mtp = _open_drafter(settings.speculation, source)
-    num_ranks = sum(role.replicas * role.tp * role.pp for role in settings.roles.values())
     configs: dict[Role, WorkerConfig] = {}
     for role, role_settings in settings.roles.items():
-        if not (role_settings.cache_size or gpus):
+        if not (role_settings.cache_size or on_gpu):
             role_settings = role_settings.model_copy(update={"cache_size": CPU_CACHE_SIZE})
+        limits = resolve_batch_limits(settings, role, on_gpu)
         config = WorkerConfig(
             source=source,
             settings=role_settings,
             max_model_len=max_model_len,
-            max_batch_tokens=settings.max_batch_tokens_of(role),
-            max_running=settings.max_running_of(role),
-            staging_size=settings.transfer.staging_size,
+            max_batch_tokens=limits.max_batch_tokens,
+            max_running=limits.max_running,
+            staging_size=0,  # It follows from both roles' configs.
             options=options,
             draft=draft,
             mtp=mtp,
-            ranks_per_gpu=-(-num_ranks // gpus) if gpus else 1,
+            min_model_len=settings.max_model_len or 2,
         )
         _check_parallel(role, source, config.parallel.target)
         if draft:
             _check_parallel(f"{role}: speculation.model", draft, config.parallel.drafter)
-        max_model_len = _fit_max_model_len(role, config, min_length=settings.max_model_len or 2)
-        check_staging_size(config.staging_size, config.groups)
+        max_model_len = _fit_max_model_len(role, config)
         configs[role] = config
-    return {role: replace(config, max_model_len=max_model_len) for role, config in configs.items()}
+
+    staging_size = resolve_staging_size(settings, _step_span_bytes(configs), on_gpu)
+    for config in configs.values():
+        check_staging_size(staging_size, config.groups)
+    return {
+        role: replace(config, max_model_len=max_model_len, staging_size=staging_size)
+        for role, config in configs.items()
+    }
+
+
+def fit_to_measured_cache(config: WorkerConfig, cache_tokens: int) -> int:
+    """Return the `max_model_len` for a started worker whose cache holds `cache_tokens` at most.
+
+    The result leaves a margin, because a worker that starts later may find a little less memory.
+    """
+    if config.settings.cache_size:
+        return config.max_model_len
+    fitting = int(cache_tokens * (1 - _LENGTH_MARGIN))
+    return min(config.max_model_len, max(fitting, config.min_model_len))
+
+
+def _step_span_bytes(configs: dict[Role, WorkerConfig]) -> int:
+    """Return the most cache that a prefill rank computes in one step, or 0 without that role."""
+    if "prefill" not in configs:
+        return 0
+    config = configs["prefill"]
+    span_groups = [describe_group(group) for group in config.groups]
+    num_tokens = min(config.max_batch_tokens, config.max_model_len)
+    even_share = int(span_bytes(span_groups, 0, num_tokens)) // config.parallel.world_size
+    # A rank holds more than its even share where heads are replicated, as MLA's latent is.
+    bytes_per_token = max(
+        sum(group.bytes_per_token(rank_info) for group in config.groups)
+        for rank_info in config.parallel.rank_infos()
+    )
+    return max(even_share, bytes_per_token * num_tokens)
 
 
 def _build_options(settings: Settings) -> EngineOptions:
@@ -175,18 +208,16 @@ def _check_parallel(where: str, source: ModelSource, parallel: ParallelConfig) -
         raise ConfigError(f"{where}: {error}") from None
 
 
-def _fit_max_model_len(role: Role, config: WorkerConfig, min_length: int) -> int:
+def _fit_max_model_len(role: Role, config: WorkerConfig) -> int:
     """Lower `max_model_len` to the longest request that the role's cache holds."""
     size = config.settings.cache_size
     length = config.max_model_len
     if size is None:
         return length
     fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
-    if fitting < min_length:
+    if fitting < config.min_model_len:
         raise ConfigError(
             f"{role}.cache_size: {size:,} bytes hold a request of at most "
             f"{fitting} tokens, not {length}; raise it, or lower max_model_len"
         )
-    if fitting < length:
-        log.info("max_model_len is %d, the most that %s.cache_size holds", fitting, role)
     return fitting

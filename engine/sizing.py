@@ -11,6 +11,7 @@ from ..cache.groups import KVCacheGroup, build_groups
 from ..cache.pool import PagePool, max_sequence_length
 from ..cache.span_size import describe_group, span_bytes
 from ..cache.spec import INDEX, INDEX_TAIL
+from ..core.defaults import resolve_batch_limits
 from ..core.errors import ConfigError
 from ..core.settings import Settings
 from ..models.loading.survey import ModelSurvey, survey_model
@@ -83,7 +84,8 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
     """Calculate the sizes for the decode worker that `settings` describes."""
     model = survey_model(settings.model, settings.dtype)
     role = settings.decode
-    step_tokens = settings.max_batch_tokens_of("decode")
+    limits = resolve_batch_limits(settings, "decode", on_gpu=False)
+    step_tokens = limits.max_batch_tokens
     parallel = model.parallel_config(role.tp, role.pp, role.dcp)
     groups = build_groups(model.caches, role.block_size, parallel, role.kv_dtype)
     sizings = [_size_group(group, prompt_tokens) for group in groups]
@@ -122,7 +124,7 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
         max_model_len=max_sequence_length(
             groups, role.cache_size, step_tokens, model.max_positions
         ),
-        notes=_build_notes(model, prompt_tokens, num_fitting, settings.max_running_of("decode")),
+        notes=_build_notes(model, prompt_tokens, num_fitting, limits.max_running),
     )
 
 

@@ -7,6 +7,7 @@ import errno
 import logging
 import secrets
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 import grpc
@@ -98,12 +99,17 @@ class RouterServer:
         self._servers = (http_server, grpc_server)
         return http_port, grpc_port
 
-    async def attach(self, peers: list[Peer]) -> None:
+    async def attach(self, peers: list[Peer], drained: Collection[str] = ()) -> None:
         """Connect to workers. Each replaces any attached worker of the same name.
 
         If one does not answer, this raises a ConnectionError that names it, and attaches none.
+        The workers whose names are in `drained` stay out of rotation.
         """
-        await self._dispatcher.registry.attach(peers, self._secret)
+        await self._dispatcher.registry.attach(peers, self._secret, drained)
+
+    async def abandon(self, peer: Peer) -> None:
+        """Treat a worker as dead until it is attached again, even if it should still answer."""
+        await self._dispatcher.registry.abandon(peer)
 
     async def detach(self, name: str) -> None:
         """Forget a worker, if it is known. Unless it was drained, its answers are recomputed."""

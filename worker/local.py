@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import msgspec
@@ -18,7 +18,7 @@ from ..core.process import LoopThread
 from ..core.settings import parse_settings
 from ..decode.admit import submit
 from ..decode.dense import DenseSource, check_dense
-from ..engine.config import build_worker_configs
+from ..engine.config import build_worker_configs, fit_to_measured_cache
 from ..engine.executor.executor import Executor
 from ..engine.executor.rank import Rank
 from ..engine.imports.importer import KVSource
@@ -63,9 +63,10 @@ class Engine:
         source = open_model(settings.model, settings.dtype)
         ops = select_ops(source.dtype)
         ops.num_threads = torch.get_num_threads()
-        num_gpus = 1 if ops.device.type == "cuda" else 0
-        config = build_worker_configs(settings, source, num_gpus)["decode"]
-        self._worker = Worker(config, Executor(Rank(config, ops)))
+        config = build_worker_configs(settings, source, ops.device.type == "cuda")["decode"]
+        rank = Rank(config, ops)
+        config = replace(config, max_model_len=fit_to_measured_cache(config, rank.cache_tokens))
+        self._worker = Worker(config, Executor(rank))
         self._loop = LoopThread("kvspan-loop")
         self._run_task = self._loop.run(self._start())
 

@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 from msgspec.structs import replace
 
-from ..cache.pool import max_sequence_length
 from ..cache.span_size import describe_group
 from ..core import wire
 from ..core.messages import GroupReport, Report, SamplingParams, SaveResult
@@ -20,8 +19,6 @@ from ..engine.worker import Worker
 from ..prefill.exporter import Exporter
 from ..transfer.protocol import Deadlines, ReceiverMessage
 from .snapshots import SnapshotManager
-
-_NO_LENGTH_LIMIT = 2**31
 
 
 class WorkerService:
@@ -44,11 +41,6 @@ class WorkerService:
         self.transport = self.peers.transport
         self.snapshots = SnapshotManager(name, worker)
         self._secret = secret
-        config = worker.config
-        cache_size = worker.executor.rank.cache_size
-        self._cache_tokens = max_sequence_length(
-            config.groups, cache_size, config.max_batch_tokens, _NO_LENGTH_LIMIT
-        )
         self._server = grpc.aio.server(options=wire.OPTIONS)
         self.run_task: asyncio.Task[None]  # ends only if the worker fails or is stopped
 
@@ -127,7 +119,7 @@ class WorkerService:
             counters=worker.counters,
             identity=worker.config.identity,
             fabric=self.transport.fabric if self.transport else None,
-            cache_tokens=self._cache_tokens,
+            cache_tokens=worker.executor.rank.cache_tokens,
             cache_bytes=pool.num_slabs * pool.slab_bytes,
             host_usage=host_tier.tree.pool.occupancy if host_tier else 0.0,
         )

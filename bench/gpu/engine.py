@@ -157,8 +157,8 @@ async def _run_worker(
         "decode": {"block_size": block_size, "cache_size": cache_size},
         "transfer": {"staging_size": "1MiB"},
     }
-    num_gpus = 1 if ops.device.type == "cuda" else 0
-    config = build_worker_configs(parse_settings(settings), source, num_gpus)["decode"]
+    on_gpu = ops.device.type == "cuda"
+    config = build_worker_configs(parse_settings(settings), source, on_gpu)["decode"]
     worker = Worker(config, Executor(Rank(config, ops)))
     task = asyncio.create_task(worker.run())
     try:

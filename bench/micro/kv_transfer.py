@@ -22,9 +22,9 @@ from ...cache.spec import KVCacheSpec, TensorSpec
 from ...cache.storage import KVStorage
 from ...core import wire
 from ...core.aio import when_all
+from ...core.defaults import MIN_STAGING_SIZE
 from ...core.parallel import ParallelConfig
 from ...core.process import LoopThread
-from ...core.settings import TransferSettings
 from ...kernels.c.ops import COps
 from ...kernels.device import DeviceQueue
 from ...prefill.sender import Sender
@@ -55,7 +55,7 @@ class _Side:
         torch.set_num_threads(1)
         groups = build_groups(((_LAYER_SPEC,),) * LAYERS, block_size, parallel)
         ops = COps(torch.bfloat16)
-        staging_size = TransferSettings().staging_size
+        staging_size = MIN_STAGING_SIZE
         size = groups[0].page_bytes * len(groups[0].blocks(0, len(_TOKENS)))
         self.stagings = []
         for rank in range(parallel.world_size):

@@ -14,8 +14,8 @@ from ...cache.pool import PagePool
 from ...cache.request_blocks import RequestBlocks
 from ...cache.spec import KVCacheSpec, TensorSpec
 from ...cache.storage import KVStorage
+from ...core.defaults import MIN_STAGING_SIZE
 from ...core.parallel import ParallelConfig
-from ...core.settings import TransferSettings
 from ...kernels.c.ops import COps
 from ...kernels.mesh import join_mesh
 from ...models.decoder import Decoder
@@ -62,7 +62,7 @@ def _measure_planning() -> list[Figure]:
     receiver = ParallelConfig(93, tp=8, dcp=8)
     num_tokens = 128 << 10
     groups = build_groups(caches, 1536, receiver)
-    staging_allocator = StagingAllocator(TransferSettings().staging_size)
+    staging_allocator = StagingAllocator(MIN_STAGING_SIZE)
     req_blocks = RequestBlocks(PagePool(groups, 8 << 30))
     req_blocks.allocate(num_tokens, num_tokens + 1)
     sent = Span(build_groups(caches, 1536, sender), "benchmark", "tokens", num_tokens)

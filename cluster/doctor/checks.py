@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from ...core.defaults import MAX_STAGING_SIZE
 from ...core.settings import MiB, RouterSettings, TransferSettings
 from ...transfer.transport.nics import SYSFS, RdmaPort, gpu_addresses, nearest_ports, rdma_ports
 
@@ -80,11 +81,12 @@ def check_memlock(settings: TransferSettings, sysfs: Path = SYSFS) -> Finding:
         return Finding("ok", "memlock", "unlimited")
     if not nearest_ports(None, sysfs):
         return Finding("ok", "memlock", f"{limit / MiB:g} MiB; only RDMA needs more")
+    staging = f"up to {(settings.staging_size or MAX_STAGING_SIZE) / MiB:g} MiB"
     return Finding(
         "warn",
         "memlock",
-        f"{limit / MiB:g} MiB, and RDMA locks a rank's {settings.staging_size / MiB:g} MiB of "
-        "staging and its queues: start Ray under `ulimit -l unlimited`",
+        f"{limit / MiB:g} MiB, and RDMA locks a rank's staging ({staging}) "
+        "and its queues: start Ray under `ulimit -l unlimited`",
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.errors import ConfigError, DeploymentError
 from ...core.settings import Settings, TransferSettings
 from ..runtime.connection import connect
-from ..runtime.nodes import list_nodes, start_actor_on_node, translate_ray_errors
+from ..runtime.nodes import kernels_use_gpus, list_nodes, start_actor_on_node, translate_ray_errors
 from ..runtime.placement import ClusterNode, matches_labels
 from .checks import Finding, check_ports, compare_versions
 from .probe import ProbeActor, ProbeEndpoint
@@ -55,7 +55,10 @@ def _check_nodes(
     probes: list[_Probe], settings: TransferSettings, single_node: bool
 ) -> Generator[tuple[str, Finding], None, list[_Probe]]:
     """Yield each node's findings, and return the probes whose transport has started."""
-    calls = [probe.actor.check_node.remote(settings, single_node) for probe in probes]
+    calls = []
+    for probe in probes:
+        has_gpu = kernels_use_gpus() and probe.node.free_gpus > 0
+        calls.append(probe.actor.check_node.remote(settings, single_node, has_gpu))
     reference: tuple[dict[str, str], str] | None = None  # the first node's versions and label
     ready_probes = []
     for index, probe in enumerate(probes):

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...core.defaults import MIN_STAGING_SIZE
+from ...core.errors import ConfigError
 from ...core.process import count_usable_cores
 from ...core.settings import MiB, TransferSettings
 from ...transfer.span.manifest import SpanError
@@ -37,10 +39,14 @@ class ProbeActor(Actor):
     """Checks one node. As an actor, it has the same limits and environment as a rank would."""
 
     def check_node(
-        self, settings: TransferSettings, single_node: bool
+        self, settings: TransferSettings, single_node: bool, has_gpu: bool
     ) -> tuple[dict[str, str], list[Finding]]:
         """Return the node's package versions, and the findings on its hardware and limits."""
-        findings = [_check_devices(), *check_nics(settings, single_node), check_memlock(settings)]
+        findings = [
+            _check_devices(has_gpu),
+            *check_nics(settings, single_node),
+            check_memlock(settings),
+        ]
         return installed_versions(), findings
 
     def open_endpoint(
@@ -53,8 +59,9 @@ class ProbeActor(Actor):
         from ...transfer.transport.select import select_transport
 
         device = torch.device("cuda:0" if use_gpu and torch.cuda.is_available() else "cpu")
-        self._read_size = min(_MAX_READ_BYTES, settings.staging_size // 2)
-        self._staging = allocate_staging(settings.staging_size, device)
+        staging_size = settings.staging_size or MIN_STAGING_SIZE
+        self._read_size = min(_MAX_READ_BYTES, staging_size // 2)
+        self._staging = allocate_staging(staging_size, device)
         self._staging[: self._read_size] = _random_bytes(seed, self._read_size)
         transport_factory = select_transport(settings, device, host)
         self._transport = transport_factory(self._staging)
@@ -113,13 +120,16 @@ def _random_bytes(seed: int, size: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(seed).integers(0, 256, size, np.uint8))
 
 
-def _check_devices() -> Finding:
+def _check_devices(has_gpu: bool) -> Finding:
     """Report which kernels a rank would use here, and on which device."""
     import torch
 
     from ...kernels.select import select_ops
 
-    ops = select_ops("float32")
+    try:
+        ops = select_ops("float32", has_gpu=has_gpu)
+    except ConfigError as error:
+        return Finding("fail", "devices", str(error))
     num_gpus = len(gpu_addresses())
     text = f"{count_usable_cores()} cores, {num_gpus or 'no'} NVIDIA GPUs; {ops.name} kernels"
     if ops.device.type == "cuda":

@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; kvspan stores nothing there
 _EXIT_SECONDS = 5
+_MAX_CAUSE_LENGTH = 600
 _JOB_STOP_SECONDS = 3  # Ray's default
 
 
@@ -110,18 +112,32 @@ def _private_cluster() -> Iterator[None]:
     with stand_in_home() as home_variables:
         try:
             with _set_environment(**home_variables), _keep_sigterm_handler():
-                ray.init(
-                    address="local",
-                    num_cpus=0,  # actors need none, and Ray would start an idle process for each
-                    include_dashboard=False,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    logging_level=logging.WARNING,
-                )
+                _start_private_ray()
             yield
         finally:
             ray_processes = set(psutil.Process().children(recursive=True)) - earlier_children
             ray.shutdown()
             kill_processes(list(ray_processes))
+
+
+def _start_private_ray() -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            num_cpus=0,  # actors need none, and Ray would start an idle process for each
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.WARNING,
+        )
+    except Exception as error:  # Ray raises several unrelated types here
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH].rstrip(".")
+        folder = os.path.join(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")
+        raise DeploymentError(
+            f"Ray did not start: {cause or type(error).__name__}. "
+            f"Its sockets and logs go in {folder}, which RAY_TMPDIR moves"
+        ) from None
 
 
 def kill_processes(processes: list[psutil.Process]) -> None:

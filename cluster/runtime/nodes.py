@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -16,10 +17,16 @@ from typing import Any
 from ...core.errors import ConfigError, DeploymentError
 from .placement import ClusterNode
 
+log = logging.getLogger(__name__)
+
 NODE_ID_LABEL = "ray.io/node-id"
 _DEFAULT_MAX_CONCURRENCY = 4
 _CONNECT_SECONDS = 2
 _POLL_SECONDS = 0.5
+
+
+class ActorTimeout(DeploymentError):
+    """An actor has not answered in time, and may still be alive."""
 
 
 def list_nodes() -> list[ClusterNode]:
@@ -76,7 +83,10 @@ def kernels_use_gpus() -> bool:
 
 
 def count_usable_gpus() -> int:
-    return sum(node.gpus for node in list_nodes()) if kernels_use_gpus() else 0
+    num_gpus = sum(node.gpus for node in list_nodes())
+    if num_gpus and "+cpu" in version("torch"):
+        log.warning("The cluster has GPUs, but torch %s is built without CUDA", version("torch"))
+    return num_gpus if kernels_use_gpus() else 0
 
 
 def start_actor_on_node(
@@ -157,7 +167,7 @@ async def await_actor(call: Any, actor_name: str, timeout: float | None = None) 
                     break
                 waited += _POLL_SECONDS
                 if waited >= timeout:
-                    raise DeploymentError(f"{actor_name} has not answered for {timeout:g} s")
+                    raise ActorTimeout(f"{actor_name} has not answered for {timeout:g} s")
             return await future
     finally:
         future.cancel()

@@ -57,7 +57,7 @@ class Reservations:
     def __init__(self, settings: ClusterSettings, allow_gpus: bool) -> None:
         self._settings = settings
         self._allow_gpus = allow_gpus
-        self._use_gpus = False
+        self.uses_gpus = False
         self._private_cluster = ray_address(settings) is None
         self._reserved: list[ReservedDevice] = []
 
@@ -75,7 +75,7 @@ class Reservations:
             # requested on that node would block all other groups.
             nodes, unreachable = await split_by_reachability(await asyncio.to_thread(list_nodes))
             if self._allow_gpus and any(node.gpus for node in nodes + unreachable):
-                self._use_gpus = True
+                self.uses_gpus = True
             try:
                 devices = self._choose_devices(nodes, role)
                 await self._reserve(devices)
@@ -106,7 +106,7 @@ class Reservations:
 
     def _choose_devices(self, nodes: list[ClusterNode], role: RoleSettings) -> list[ReservedDevice]:
         allowed = [node for node in nodes if matches_labels(node, role.node_labels)]
-        if allowed and not self._use_gpus:
+        if allowed and not self.uses_gpus:
             return self._choose_cpus(allowed, role)
 
         gpus = {node: self._candidate_gpus(node) for node in nodes}

@@ -8,11 +8,12 @@ import torch
 from torch import distributed
 
 from ...cache.pool import max_sequence_length
+from ...core.defaults import CPU_CACHE_SIZE
 from ...core.errors import ConfigError
 from ...core.settings import MAX_CACHE_SIZE, GiB, MiB
 from ...kernels.device import measure_spare_memory
 from ...kernels.mesh import COLLECTIVE_TIMEOUT
-from ..config import CPU_CACHE_SIZE, WorkerConfig
+from ..config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +45,12 @@ def agree_on_cache_size(
 
 def _measure_room(device: torch.device, ranks_per_gpu: int) -> int:
     if device.type != "cuda":
-        return CPU_CACHE_SIZE  # Ray may count a GPU that torch then cannot use.
+        return CPU_CACHE_SIZE  # KVSPAN_KERNELS has chosen the CPU on this rank's node.
     return measure_spare_memory(device, ranks_per_gpu)
 
 
 def _check_longest_request_fits(config: WorkerConfig, size: int) -> None:
-    length = config.max_model_len
+    length = config.min_model_len
     fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
     if fitting >= length:
         return

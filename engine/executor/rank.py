@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import distributed
 
+from ...cache.pool import max_sequence_length
 from ...cache.storage import KVStorage, StorageView
 from ...core.parallel import RankInfo
 from ...kernels.device import DeviceQueue, estimate_graph_bytes, release_cached_memory
@@ -25,6 +26,8 @@ from .runner import ModelRunner
 from .sampler import to_sampler_output
 
 RankCommand = SchedulerOutput | CopyPages | Ping | TransferCommand
+
+_NO_LENGTH_LIMIT = 2**31
 
 
 class Rank:
@@ -77,6 +80,10 @@ class Rank:
         if ops.captures_ahead:
             self.device_queue.submit(self.runner.capture_buckets, capture_progress).result()
             release_cached_memory(ops.device)
+        # The longest sequence that fits the empty cache, whatever `max_model_len` is.
+        self.cache_tokens = max_sequence_length(
+            config.groups, self.cache_size, config.max_batch_tokens, _NO_LENGTH_LIMIT
+        )
 
     def execute(self, command: RankCommand) -> asyncio.Future[Any]:
         if isinstance(command, SchedulerOutput):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from ...core.errors import ConfigError
 from ...core.messages import AllBlocksCleared, CacheEvent, Peer, Resync, SaveResult, Update
@@ -64,10 +64,11 @@ class WorkerRegistry:
             if connection.fault
         }
 
-    async def attach(self, peers: list[Peer], secret: str) -> None:
+    async def attach(self, peers: list[Peer], secret: str, drained: Collection[str] = ()) -> None:
         """Connect to all these workers, or raise ConnectionError and attach none.
 
-        Each replaces any attached worker of the same name.
+        Each replaces any attached worker of the same name, and stays out of rotation if that one
+        was. Otherwise `drained` says so. It may be older than what this registry knows.
         """
         connecting = (WorkerConnection.connect(peer, secret) for peer in peers)
         results = await asyncio.gather(*connecting, return_exceptions=True)
@@ -86,6 +87,10 @@ class WorkerRegistry:
                 replaced.append(previous)
             self.connections[peer] = connection
             self._placement.add(peer, connection.report)
+            is_drained = previous.admin_state != "ready" if previous else peer.name in drained
+            if is_drained:
+                connection.admin_state = "drained"
+                self._placement.retire(peer)
             self._tasks[peer] = asyncio.create_task(self._follow(connection))
         self.started = True
         await self._on_change()
@@ -101,6 +106,19 @@ class WorkerRegistry:
             self._remove(connection)
             await self._on_change()
             await connection.close()
+
+    async def abandon(self, peer: Peer) -> None:
+        """Give up on a worker, and never reconnect to it. It stays listed as dead."""
+        connection = self.connections.get(peer)
+        if connection is None:
+            return
+        self._tasks[peer].cancel()
+        was_alive = not connection.fault
+        connection.fault = "dead"
+        if was_alive:
+            self.recoveries["worker_lost"] += 1
+            self._handle_loss(connection, failed=True)
+        await self._on_change()
 
     async def retire(self, connection: WorkerConnection) -> None:
         """Take a worker out of rotation, so that it gets no new work."""

@@ -44,6 +44,10 @@ class ClusterAdmin(Protocol):
         """Stop a worker for good, so that it is not restarted."""
         ...
 
+    async def set_drained(self, name: str, drained: bool) -> None:
+        """Record whether a worker is to stay out of rotation when it or the router restarts."""
+        ...
+
 
 class AdminRpc(AdminServicer):
     """Implements kvspan.v1.Admin, which proto/admin.proto defines."""
@@ -63,6 +67,8 @@ class AdminRpc(AdminServicer):
             cluster = self._cluster if request.stop else None
             if cluster:
                 self._check_not_last_decode(self._registry.get(request.worker).peer)
+            await self._registry.retire(self._registry.get(request.worker))
+            await self._record_drained(request.worker, True)
             num_answers = await self._dispatcher.drain(request.worker, seconds)
             log.info("Drained %s", request.worker)
             if cluster:
@@ -74,6 +80,7 @@ class AdminRpc(AdminServicer):
     async def Restore(self, request: pb.RestoreRequest, context: _Context) -> pb.RestoreReply:
         async def restore() -> pb.RestoreReply:
             await self._registry.restore(self._registry.get(request.worker))
+            await self._record_drained(request.worker, False)
             return pb.RestoreReply()
 
         return await self._run_operation(restore, context)
@@ -133,6 +140,10 @@ class AdminRpc(AdminServicer):
         if self._optional_cluster is None:
             raise ConfigError("this router runs without a cluster, so it starts and stops nothing")
         return self._optional_cluster
+
+    async def _record_drained(self, name: str, drained: bool) -> None:
+        if self._optional_cluster:
+            await self._optional_cluster.set_drained(name, drained)
 
     def _check_not_last_decode(self, leaving: Peer) -> None:
         if [peer for peer in self._registry.connections if peer.role == "decode"] == [leaving]:

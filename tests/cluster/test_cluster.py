@@ -137,9 +137,11 @@ def test_a_killed_router_comes_back_on_its_ports_with_the_same_workers(server):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
     }
+    assert admin(server, "drain", "prefill-1").returncode == 0
     router.kill()
     server.wait_for_output("The router listens again")
     wait_until(lambda: server.healthy() and pids(server) == before)
+    assert server.states()["prefill-1"] == "drained"
     server.check(tokens(70))
 
 

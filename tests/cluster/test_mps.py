@@ -62,6 +62,15 @@ def test_a_daemon_is_private_and_is_started_again_only_if_it_does_not_answer():
     assert second != first and not os.path.exists(folder)
 
 
+def test_only_the_named_clients_are_terminated(caplog):
+    with contextlib.closing(MpsDaemon()) as daemon:
+        clients = Path(daemon.ensure_running(), "clients")
+        clients.write_text("11 12 13")
+        daemon.terminate_clients([11, 13, 14])
+        assert clients.read_text() == "12"
+    assert "did not end" not in caplog.text
+
+
 def test_a_daemon_quits_when_its_owner_is_killed():
     script = (
         "from kvspan.cluster.mps import MpsDaemon\n"

@@ -107,14 +107,18 @@ def test_a_ray_job_loses_no_request_when_the_link_is_cut(tmp_path, hosts, model)
                 wait_until(lambda: api.workers()["decode-2"]["running"])
                 # Like a fault beyond a switch: host a's link stays up, but b no longer answers.
                 b.run("ip address flush dev eth0")
-                wait_until(lambda: ready_workers(api) == workers_on_a, 10)
+                # Ray itself takes a minute to notice.
+                wait_until(lambda: ready_workers(api) == workers_on_a, 40)
                 assert api.healthy()
             assert b.count_no_route_errors()  # which shows that the counter works
 
             # decode-2 has no node label, so it restarts on a. prefill-0 must wait for b.
             wait_until(lambda: len(actors(launcher)) > 5)
             b.run("ip address add 10.0.0.2/24 dev eth0")
-            wait_until(lambda: api.states()["prefill-0"] == "ready" and not cut_off.is_running())
+            # The old ranks on b answer again until Ray's kill reaches them, but must get no work.
+            wait_until(lambda: api.states()["prefill-0"] == "ready")
+            assert api.workers()["prefill-0"]["pids"] != [pids["prefill-0"]]
+            wait_until(lambda: not cut_off.is_running())
             wait_until(lambda: api.states()["decode-2"] == "ready")
             assert a.has_process(api.workers()["decode-2"]["pids"][0])
             api.check(tokens(200))

@@ -1,5 +1,6 @@
 """`cache_size: auto`, which the engine uses only on a GPU, run on the CPU."""
 
+import dataclasses
 import functools
 import threading
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from support.workers import in_loop, make_config, node, tokens
 
 @pytest.fixture
 def rooms(monkeypatch):
-    """Return a list for the spare bytes that each rank will measure, in a cluster of 4 GPUs."""
+    """Return a list for the spare bytes that each rank will measure, as if on a GPU."""
     sizes = []
     lock = threading.Lock()
 
@@ -30,7 +31,7 @@ def rooms(monkeypatch):
             return sizes.pop()
 
     monkeypatch.setattr(
-        workers, "build_worker_configs", functools.partial(build_worker_configs, gpus=4)
+        workers, "build_worker_configs", functools.partial(build_worker_configs, on_gpu=True)
     )
     monkeypatch.setattr(memory, "_measure_room", measure_room)
     return sizes
@@ -72,7 +73,8 @@ def test_the_scales_of_an_fp8_cache_follow_too(rooms):
 )
 def test_too_little_room_is_refused_with_the_length_that_fits(rooms, room, advice):
     rooms.append(room)
-    config = make_config(zoo.tiny("llama"), cache_size="auto", max_model_len=2048, replicas=5)
+    config = make_config(zoo.tiny("llama"), cache_size="auto", max_model_len=2048)
+    config = dataclasses.replace(config, ranks_per_gpu=2)
     with pytest.raises(ConfigError, match=f"GPU that 2 ranks share.*not 2048.*{advice}"):
         Rank(config, TorchOps(torch.float32))
 

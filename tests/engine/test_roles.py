@@ -33,10 +33,15 @@ def add_prefill(scheduler, length):
     return request
 
 
-def limits(**values):
-    settings = parse_settings({"model": "m", "max_model_len": 64} | values)
-    configs = build_worker_configs(settings, open_model(str(zoo.tiny("llama"))))
-    return [(config.max_batch_tokens, config.max_running) for config in configs.values()]
+def build_configs(on_gpu, values, **model):
+    settings = parse_settings({"model": "m"} | values)
+    source = open_model(str(zoo.tiny("llama", **model)))
+    return build_worker_configs(settings, source, on_gpu).values()
+
+
+def limits(on_gpu=False, **values):
+    configs = build_configs(on_gpu, values | {"max_model_len": 64})
+    return [(config.max_batch_tokens, config.max_running) for config in configs]
 
 
 def test_a_roles_limits_win_over_the_top_level():
@@ -48,9 +53,33 @@ def test_a_roles_limits_win_over_the_top_level():
     assert limits(prefill={"max_running": 4}, decode={"max_running": 400}) == [(512, 4), (512, 400)]
 
 
+def test_the_default_limits_suit_the_device_and_the_role():
+    assert limits(on_gpu=True) == [(8192, 128), (2048, 512)]
+    assert limits(on_gpu=True, prefill={"replicas": 0}) == [(8192, 512)]
+    assert limits(on_gpu=True, max_batch_tokens=512) == [(512, 128), (512, 512)]
+    assert limits(decode={"max_running": 600}) == [(512, 256), (600, 600)]
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "values", "mebibytes"),
+    [
+        (False, {}, 256),
+        (True, {}, 512),  # 8,192 tokens of 32 KiB, twice
+        (True, {"prefill": {"tp": 2, "max_batch_tokens": 1 << 14}}, 512),
+        (True, {"max_batch_tokens": 1 << 16}, 2048),
+        (True, {"prefill": {"replicas": 0}}, 256),
+        (True, {"transfer": {"staging_size": "8MiB"}}, 8),
+    ],
+)
+def test_on_a_gpu_a_peers_half_of_staging_holds_a_prefill_step(on_gpu, values, mebibytes):
+    model = {"num_hidden_layers": 8, "num_key_value_heads": 2, "head_dim": 256}
+    configs = build_configs(on_gpu, values, max_position_embeddings=1 << 16, **model)
+    assert {config.staging_size for config in configs} == {mebibytes << 20}
+
+
 def test_more_running_requests_than_tokens_in_a_step_are_refused():
     with pytest.raises(ConfigError, match=r"decode\.max_running: 600 .* max_batch_tokens is 512"):
-        limits(decode={"max_running": 600})
+        limits(max_batch_tokens=512, decode={"max_running": 600})
 
 
 @in_loop

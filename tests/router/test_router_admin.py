@@ -36,6 +36,7 @@ class FakeCluster:
 
     def __init__(self):
         self.calls = []
+        self.drained = {}
         self.proceed = threading.Event()
         self.proceed.set()
 
@@ -57,6 +58,9 @@ class FakeCluster:
 
     async def stop_worker(self, name):
         await self.served.router.detach(name)
+
+    async def set_drained(self, name, drained):
+        self.drained[name] = drained
 
 
 def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
@@ -86,6 +90,36 @@ def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
         assert workers_used() == {"decode-1"}
         assert kvspan(served, "restore", "decode-0") == "decode-0 is restored"
         assert "decode-0" in workers_used()
+
+
+def test_a_drained_worker_stays_drained_when_it_is_attached_again():
+    cluster = FakeCluster()
+    with deploy(prefill=0, decode=2, cluster=cluster) as served:
+        peer = served.decodes[0].peer
+        kvspan(served, "drain", "decode-0")
+        assert cluster.drained == {"decode-0": True}
+        served.run(served.router.attach([peer]))  # as after the worker's restart
+        assert served.states()["decode-0"] == "drained"
+        served.run(served.router.detach(peer.name))
+        served.run(served.router.attach([peer], [peer.name]))  # as after the router's
+        assert served.states()["decode-0"] == "drained"
+        routes = [served.dispatcher.preview([n]) for n in range(4)]
+        assert peer not in {route.decode for route in routes}
+        kvspan(served, "restore", "decode-0")
+        assert cluster.drained == {"decode-0": False} and served.states()["decode-0"] == "ready"
+
+
+def test_a_worker_that_the_supervisor_gave_up_gets_no_work_although_it_answers():
+    with deploy(prefill=0, decode=2) as served:
+        first, second = served.decodes
+        with served.client.generate(PROMPT):
+            first.submitted()
+            served.run(served.router.abandon(first.peer))
+            assert second.submitted().prompt == PROMPT
+        assert served.dispatcher.registry._tasks[first.peer].cancelled()
+        assert served.states() == {"decode-0": "dead", "decode-1": "ready"}
+        served.run(served.router.attach([first.peer]))
+        assert served.states()["decode-0"] == "ready"
 
 
 def test_a_drain_that_runs_out_of_time_recomputes():
