@@ -34,7 +34,7 @@ from ..worker.rendezvous import LOOPBACK, Rendezvous
 from . import mps
 from .admin_queue import AdminCall, AdminQueue
 from .runtime.offline import restore_home
-from .startup import CONNECTING_PHASE, Activity, measure_activity
+from .startup import CONNECTING_PHASE, ProcessActivity, measure_activity
 
 if TYPE_CHECKING:
     from ..engine.worker import Worker
@@ -260,7 +260,7 @@ class NodeActor(Actor):
         if self._daemon:
             self._daemon.terminate_clients(pids)
 
-    def measure_activity(self, pid: int) -> Activity:
+    def measure_activity(self, pid: int) -> ProcessActivity:
         return measure_activity(pid)
 
     def close(self) -> None:

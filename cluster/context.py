@@ -20,7 +20,7 @@ from .runtime.nodes import (
 )
 from .runtime.placement import ClusterNode
 from .runtime.reservations import Reservations
-from .startup import Activity, SharedProgress
+from .startup import ProcessActivity, SharedProgress
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class DeploymentContext:
         except DeploymentError as error:
             log.warning("Killing ranks on %s without the help of MPS: %s", node.name, error)
 
-    async def measure_activity(self, node: ClusterNode, pid: int) -> Activity | None:
+    async def measure_activity(self, node: ClusterNode, pid: int) -> ProcessActivity | None:
         """Return the work that a process has done so far, or None if its node does not say."""
         actor = self._node_actor(node)
         try:

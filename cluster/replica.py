@@ -19,7 +19,7 @@ from .context import DeploymentContext
 from .runtime.nodes import ActorTimeout, await_actor, kill_actor
 from .runtime.placement import ClusterNode
 from .runtime.reservations import ReservedDevice
-from .startup import POLL_SECONDS, Activity, monitor_startup
+from .startup import POLL_SECONDS, ProcessActivity, monitor_startup
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class _RankHandle:
             return await await_actor(self.actor.startup_phase.remote(), self.name, POLL_SECONDS)
         return None
 
-    async def activity(self) -> Activity | None:
+    async def activity(self) -> ProcessActivity | None:
         if self.pid is None:
             return None
         return await self._context.measure_activity(self.node, self.pid)

@@ -34,14 +34,14 @@ _MIN_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Activity:
+class ProcessActivity:
     """The work that a process and its descendants have done since they started."""
 
     cpu_seconds: float = 0
     io_bytes: int = 0
 
 
-def measure_activity(pid: int) -> Activity:
+def measure_activity(pid: int) -> ProcessActivity:
     """Measure a process on this node. One that has gone has done nothing."""
     cpu_seconds = 0.0
     io_bytes = 0
@@ -56,7 +56,7 @@ def measure_activity(pid: int) -> Activity:
                 io = process.io_counters()
                 # Only `read_bytes` counts what is read through a mapping, as weights are.
                 io_bytes += io.read_chars + io.write_chars + io.read_bytes
-    return Activity(cpu_seconds, io_bytes)
+    return ProcessActivity(cpu_seconds, io_bytes)
 
 
 class StartingRank(Protocol):
@@ -66,7 +66,7 @@ class StartingRank(Protocol):
 
     async def phase(self) -> str | None: ...
 
-    async def activity(self) -> Activity | None: ...
+    async def activity(self) -> ProcessActivity | None: ...
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _RankProgress:
         self._rank = rank
         self._shared = shared
         self._frozen_seconds = 0  # since it last answered or advanced
-        self._activity: Activity | None = None
+        self._activity: ProcessActivity | None = None
 
     async def poll(self, measure: bool) -> None:
         phase = await self._rank.phase()

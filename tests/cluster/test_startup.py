@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvspan.cluster import startup
-from kvspan.cluster.startup import CONNECTING_PHASE, Activity, SharedProgress
+from kvspan.cluster.startup import CONNECTING_PHASE, ProcessActivity, SharedProgress
 from kvspan.core.errors import DeploymentError
 from support import zoo
 from support.deployed import Server
@@ -39,7 +39,7 @@ class ScriptedRank:
         return self._phase and self._phase.format(self.seconds // 200)
 
     async def activity(self):
-        return Activity(*(rate * self.seconds for rate in self._rates))
+        return ProcessActivity(*(rate * self.seconds for rate in self._rates))
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,7 @@ def test_the_work_of_a_child_process_counts_while_it_runs_and_afterwards():
     for activity in (during, startup.measure_activity(os.getpid())):
         assert activity.cpu_seconds - before.cpu_seconds > 0.25
         assert activity.io_bytes - before.io_bytes >= 1 << 26
-    assert startup.measure_activity(child.pid) == Activity()
+    assert startup.measure_activity(child.pid) == ProcessActivity()
 
 
 def test_a_ray_that_cannot_start_gives_a_message(tmp_path):
