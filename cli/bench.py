@@ -1,4 +1,4 @@
-"""`kvspan bench`, which measures this machine, and `kvspan bench serve`, a load generator."""
+"""`kvspan bench` and `bench engine`, which measure this machine, and the load of `bench serve`."""
 
 from __future__ import annotations
 
@@ -38,6 +38,35 @@ def suite(
     """Benchmark the CPU path on this machine, with a baseline from the same run for each figure."""
     if context.invoked_subcommand is None:
         run_suite(only or [], questions)
+
+
+@bench.command()
+def engine(
+    config: Annotated[str, typer.Argument(help="A config.json, a model folder or a hub name.")],
+    count: Annotated[
+        bool, Option("--count", help="Count a GPU's launches without one, and time nothing.")
+    ] = False,
+    tp: Annotated[int, Option(min=1, help="With --count, count one of so many TP ranks.")] = 1,
+    layers: Annotated[int | None, Option(min=1, help="Keep only the first layers.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time a model's decode steps and prompts on random weights, beside their floors."""
+    if tp > 1 and not count:
+        raise ConfigError("--tp: needs --count, since the benchmark runs on one device")
+    import torch
+
+    from ..bench.gpu import steps
+    from ..kernels.select import create_gpu_ops, select_ops
+
+    source = steps.open_random_model(config, layers)
+    dtype = getattr(torch, source.dtype)
+    ops = create_gpu_ops(dtype, meta=True) if count else select_ops(source.dtype)
+    ops.num_threads = torch.get_num_threads()
+    report = steps.measure_engine(source, ops, steps.Workloads(), tp)
+    if as_json:
+        print_json(report)
+    else:
+        print(steps.format_report(report))
 
 
 @bench.command()

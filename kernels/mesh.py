@@ -184,7 +184,7 @@ class _UnconnectedGroup:
 
 
 def join_mesh(
-    rank_info: RankInfo, store: Store, device: torch.device, host: str = "127.0.0.1"
+    rank_info: RankInfo, store: Store | None, device: torch.device, host: str = "127.0.0.1"
 ) -> Mesh:
     """Create this rank's mesh, and block until every rank of the worker has joined.
 
@@ -193,6 +193,7 @@ def join_mesh(
     """
     if device.type == "meta":
         return Mesh(rank_info, _UnconnectedGroup)
+    assert store is not None
     create_group = _nccl_factory(host) if device.type == "cuda" else _gloo_factory(host)
 
     def connect(name: str, rank: int, size: int) -> _ProcessGroup:

@@ -14,6 +14,13 @@ from .reference import TorchOps
 log = logging.getLogger(__name__)
 
 
+def create_gpu_ops(dtype: torch.dtype, meta: bool = False) -> Ops:
+    """Create the back end that a GPU serves with. With `meta` it needs none, and runs nothing."""
+    from .triton.ops import TritonOps
+
+    return TritonOps(dtype, meta)
+
+
 def select_ops(dtype: str, name: str | None = None, has_gpu: bool = False) -> Ops:
     """Create the Triton back end if there is a GPU, else the C one if it builds, else torch's.
 
@@ -25,9 +32,7 @@ def select_ops(dtype: str, name: str | None = None, has_gpu: bool = False) -> Op
     if has_gpu and name in ("auto", "triton"):
         _check_gpu()
     if name == "triton" or (name == "auto" and torch.cuda.is_available()):
-        from .triton.ops import TritonOps
-
-        return TritonOps(torch_dtype)
+        return create_gpu_ops(torch_dtype)
     if name in ("c", "auto"):
         from .c.build import BuildError
         from .c.ops import COps

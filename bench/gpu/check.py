@@ -24,6 +24,19 @@ _ENGINE_CASES = (
     EngineCase("qwen3_5_text", "float32"),
     EngineCase("qwen3_5_text", "bfloat16", cache_size="auto"),  # last, since it takes the whole GPU
 )
+# The shape of Llama 3.1 8B, for the benchmark.
+LLAMA_8B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+}
 
 
 def check(

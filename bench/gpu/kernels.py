@@ -40,7 +40,7 @@ class Roofline:
     @staticmethod
     def measure(ops: Ops, sizes: CaseSizes, repeats: int) -> Roofline:
         side = 2 * sizes.hidden_size
-        a, b, out = torch.randn(3, side, side, device=ops.device).to(ops.dtype)
+        a, b, out = torch.randn(3, side, side, device=ops.device).to(ops.activation_dtype)
         source, target = torch.ones(2, 4, side, side, device=ops.device)
         copy_seconds = _measure_seconds(lambda: target.copy_(source), ops.device, repeats)
         matmul_seconds = _measure_seconds(lambda: torch.matmul(a, b, out=out), ops.device, repeats)

@@ -63,7 +63,6 @@ class Rank:
         )
         self._mesh = None
         if config.parallel.world_size > 1:
-            assert store is not None
             self._mesh = join_mesh(self.storage.rank_info, store, ops.device, host)
         self.runner = self._load_runner(config, index, progress)
         self.device_queue = DeviceQueue(ops.device, "kvspan-rank")

@@ -102,7 +102,8 @@ class WeightLoader:
 
     def stack(self, linears: Iterable[Linear]) -> WeightStack:
         """Load layers of equal shape, such as experts, for `Ops.grouped_matmul`."""
-        return self._ops.stack([self.linear(linear) for linear in linears])
+        load_once = functools.cache(self.linear)
+        return self._ops.stack([load_once(linear) for linear in linears])
 
     def floats(self, part: WeightSlice) -> Tensor:
         """Load a small tensor that ops read without packing, as float32 on the device."""
