@@ -19,14 +19,20 @@ def shard(
     ],
     tp: Annotated[int | None, typer.Option(min=1, help="The tensor-parallel size.")] = None,
     pp: Annotated[int | None, typer.Option(min=1, help="The pipeline-parallel size.")] = None,
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
+    ] = False,
 ) -> None:
     """Split a model's weights into one file for each rank, to be served as `model: FOLDER`."""
     if model.endswith((".yaml", ".yml")) or Path(model).is_file():
-        if tp or pp:
-            raise ConfigError(f"{model}: gives the layouts, so --tp and --pp have no use")
+        if tp or pp or expert_parallel:
+            raise ConfigError(
+                f"{model}: gives the layouts, so --expert-parallel, --tp and --pp have no use"
+            )
         settings = load_settings(Path(model))
     else:
-        roles = {"prefill": {"replicas": 0}, "decode": {"tp": tp or 1, "pp": pp or 1}}
+        layout = {"tp": tp or 1, "pp": pp or 1, "expert_parallel": expert_parallel}
+        roles = {"prefill": {"replicas": 0}, "decode": layout}
         settings = parse_settings({"model": model, **roles})
     block_torch_import()
     from rich.filesize import decimal
@@ -38,7 +44,9 @@ def shard(
     source = open_model(settings.model, settings.dtype, settings.weights)
     num_layers = len(source.spec.layers)
     parallel_configs = [
-        ParallelConfig(num_layers, tp=role.tp, pp=role.pp, dcp=role.dcp)
+        ParallelConfig(
+            num_layers, tp=role.tp, pp=role.pp, dcp=role.dcp, expert_parallel=role.expert_parallel
+        )
         for role in settings.roles.values()
     ]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Tokens per stripe. It divides every block size, so a token's DCP rank does not depend on that.
 STRIPE = 16
@@ -24,6 +25,7 @@ class ParallelConfig(Struct, frozen=True):
     pp: int = 1
     dcp: int = 1
     num_draft_layers: int = 0  # these are all on the last stage
+    expert_parallel: bool = False  # whether a TP rank holds whole experts, or a slice of each
 
     @property
     def world_size(self) -> int:
@@ -48,12 +50,12 @@ class ParallelConfig(Struct, frozen=True):
     def target(self) -> ParallelConfig:
         """The configuration of the target model alone."""
         num_layers = self.num_layers - self.num_draft_layers
-        return ParallelConfig(num_layers, tp=self.tp, pp=self.pp, dcp=self.dcp)
+        return replace(self, num_layers=num_layers, num_draft_layers=0)
 
     @property
     def drafter(self) -> ParallelConfig:
         """The configuration of the draft model alone, on the ranks of the last stage."""
-        return ParallelConfig(self.num_draft_layers, tp=self.tp, pp=1, dcp=self.dcp)
+        return replace(self, num_layers=self.num_draft_layers, num_draft_layers=0, pp=1)
 
 
 class RankInfo(Struct, frozen=True):
@@ -82,6 +84,11 @@ class RankInfo(Struct, frozen=True):
         """Return this rank's heads. With more ranks than heads, neighbours hold the same head."""
         first = self.tp_rank * num_heads // self.parallel.tp
         return range(first, first + max(1, num_heads // self.parallel.tp))
+
+    def experts(self, num_experts: int) -> range:
+        """Return this rank's experts under expert parallelism. Ranks differ by one at most."""
+        tp = self.parallel.tp
+        return range(self.tp_rank * num_experts // tp, (self.tp_rank + 1) * num_experts // tp)
 
 
 def can_split_heads(num_heads: int, tp: int) -> bool:

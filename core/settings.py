@@ -123,6 +123,7 @@ class RoleSettings(_Section):
     tp: Integer = Field(default=1, ge=1)
     pp: Integer = Field(default=1, ge=1)
     dcp: Integer = Field(default=1, ge=1)
+    expert_parallel: bool = False
     kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
     cache_size: CacheSize = None  # None means auto

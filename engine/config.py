@@ -90,6 +90,7 @@ class WorkerConfig:
             pp=self.settings.pp,
             dcp=self.settings.dcp,
             num_draft_layers=num_draft_layers,
+            expert_parallel=self.settings.expert_parallel,
         )
 
 
@@ -126,6 +127,8 @@ def build_worker_configs(
             mtp=mtp,
             min_model_len=settings.max_model_len or 2,
         )
+        if role_settings.expert_parallel and not source.spec.has_experts:
+            raise ConfigError(f"{role}.expert_parallel: {source.name} has no experts")
         _check_parallel(role, source, config.parallel.target)
         if draft:
             _check_parallel(f"{role}: speculation.model", draft, config.parallel.drafter)

@@ -375,12 +375,21 @@ class Ops(ABC):
 
     @abstractmethod
     def grouped_matmul(
-        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+        self,
+        out: Tensor,
+        x: Tensor,
+        stack: WeightStack,
+        topk_ids: Tensor | None,
+        local_share: float = 1.0,
     ) -> None:
         """out[t, c] = x[t, c] @ matrix.T + bias, with matrix topk_ids[t, c] of the stack.
 
         out is [T, C, N] and x is [T, C, K], whose stride over C may be 0. topk_ids is dense int32
         [T, C], and distinct within a token. If it is None, C is E and topk_ids[t, c] is c.
+
+        An id of -1 stands for another rank's expert, and may repeat. Its row of `out` is left as it
+        is, and its row of x may hold NaN. `local_share` is the expected fraction of ids that are
+        not -1, and affects only speed.
         """
 
     @abstractmethod
@@ -392,11 +401,17 @@ class Ops(ABC):
         topk_ids (int32) and topk_weights (float32) are dense [T, C], with the best expert first.
         Ties go to the lower id. The ids are distinct and in [0, E) for any logits, even the NaN
         that padding may have.
+
+        Last, ids become indices into `routing.local_experts`. A chosen expert outside that range
+        gets the id -1 and the weight 0.
         """
 
     @abstractmethod
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
-        """out[T, A, N] = float32 weights[T, A, B] @ x[T, B, N], or `+=`. A and B are small."""
+        """out[T, A, N] = float32 weights[T, A, B] @ x[T, B, N], or `+=`. A and B are small.
+
+        A term whose weight is 0 is left out, even if its row of x holds NaN.
+        """
 
     @abstractmethod
     def hyper_connection_weights(

@@ -49,6 +49,10 @@ class RoutingArgs:
     topk_groups: int = 1  # only the experts of this many best groups can be chosen
     renormalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
     scale: float = 1.0  # then multiply them by this
+    local_experts: range | None = None  # the experts that this rank holds; None means all
+
+    def local_range(self, num_experts: int) -> range:
+        return self.local_experts or range(num_experts)
 
 
 @dataclass(frozen=True)

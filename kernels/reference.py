@@ -213,12 +213,17 @@ class TorchOps(Ops):
         return WeightStack(tuple(weights))
 
     def grouped_matmul(
-        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+        self,
+        out: Tensor,
+        x: Tensor,
+        stack: WeightStack,
+        topk_ids: Tensor | None,
+        local_share: float = 1.0,
     ) -> None:
         experts = cast(tuple[PackedWeight, ...], stack)
         if topk_ids is None:
             topk_ids = torch.arange(len(experts), device=x.device).expand(x.shape[:2])
-        for expert_id in topk_ids.unique().tolist():
+        for expert_id in topk_ids[topk_ids >= 0].unique().tolist():
             chosen = topk_ids == expert_id
             matrix, bias = _unpack(experts[expert_id])
             out[chosen] = F.linear(x[chosen].float(), matrix, bias).to(out.dtype)
@@ -234,11 +239,14 @@ class TorchOps(Ops):
         weights = scores.gather(1, best)
         if routing.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        topk_ids.copy_(best)
-        topk_weights.copy_(weights * routing.scale)
+        local = routing.local_range(logits.shape[1])
+        is_local = (best >= local.start) & (best < local.stop)
+        topk_ids.copy_(torch.where(is_local, best - local.start, -1))
+        topk_weights.copy_(torch.where(is_local, weights * routing.scale, 0))
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
-        _write_or_add(out, weights @ x.float(), add)
+        terms = weights[..., None] * x[:, None].float()
+        _write_or_add(out, terms.masked_fill_(weights[..., None] == 0, 0).sum(2), add)
 
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs

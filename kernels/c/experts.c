@@ -4,6 +4,8 @@
 #include "matmul.h"
 #include "topk.h"
 
+enum { OTHER_RANK = -1 };  // the id of an expert that this rank does not hold
+
 typedef struct {
     TensorView packed;
     TensorView bias;
@@ -88,6 +90,7 @@ static Error group_and_multiply(const GroupedMatmul *op, int64_t *sorted, Expert
     int64_t num_blocks = 0;
     memset(starts, 0, sizeof starts);
     for (int64_t pair = 0; pair < num_pairs; pair++) {
+        if (expert_of(op, pair) == OTHER_RANK) continue;
         if (!in_range(expert_of(op, pair), num_experts)) {
             return "an expert id lies outside the stack";
         }
@@ -96,7 +99,10 @@ static Error group_and_multiply(const GroupedMatmul *op, int64_t *sorted, Expert
     for (int64_t m = 0; m < num_experts; m++) {
         starts[m + 1] += starts[m];
     }
+    int64_t num_local_pairs = starts[num_experts];
+    if (num_local_pairs == 0) return NULL;
     for (int64_t pair = num_pairs - 1; pair >= 0; pair--) {
+        if (expert_of(op, pair) == OTHER_RANK) continue;
         sorted[--starts[expert_of(op, pair)]] = pair;
     }
 
@@ -112,7 +118,7 @@ static Error group_and_multiply(const GroupedMatmul *op, int64_t *sorted, Expert
             plan.max_block_pairs = max(plan.max_block_pairs, size);
         }
     }
-    int64_t cost = max(6, num_pairs / num_blocks) * GROUP_PANELS * depth;
+    int64_t cost = max(6, num_local_pairs / num_blocks) * GROUP_PANELS * depth;
     return parallel_for(multiply_experts, &plan, num_blocks * plan.num_groups, cost, num_threads);
 }
 
@@ -154,6 +160,8 @@ typedef struct {
     int64_t topk_groups;
     int64_t renormalise;
     double scale;
+    int64_t first_local;
+    int64_t num_local;
 } Route;
 
 // Fill `kept` with the groups whose two best experts have the largest sums.
@@ -206,12 +214,15 @@ static void route_token(const Route *op, int64_t token) {
     float sum = 0;
     float *topk_weights = at(&op->topk_weights, token, 0);
     for (int64_t c = 0; c < top_k; c++) {
-        *(int32_t *)at(&op->topk_ids, token, c) = index_of(best[c]);
         topk_weights[c] = scores[index_of(best[c])];
         sum += topk_weights[c];
     }
     for (int64_t c = 0; c < top_k; c++) {
-        topk_weights[c] = topk_weights[c] / (op->renormalise ? sum + 1e-20f : 1) * (float)op->scale;
+        float weight = topk_weights[c] / (op->renormalise ? sum + 1e-20f : 1) * (float)op->scale;
+        int64_t local_id = index_of(best[c]) - op->first_local;
+        bool is_local = in_range(local_id, op->num_local);
+        *(int32_t *)at(&op->topk_ids, token, c) = is_local ? local_id : OTHER_RANK;
+        topk_weights[c] = is_local ? weight : 0;
     }
 }
 
@@ -247,6 +258,7 @@ static Error weighted_sum_tokens(const void *arguments, int64_t start, int64_t s
                 int64_t remaining = size - i;
                 FloatVec sum = splat(0);
                 for (int64_t b = 0; b < inputs; b++) {
+                    if (weights[b] == 0) continue;
                     sum = fmadd(splat(weights[b]), load_partial(x + b * stride + i, remaining, 0),
                                 sum);
                 }

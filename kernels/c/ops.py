@@ -142,7 +142,12 @@ class COps(CachedOps):
         return WeightStack(PanelStack(cast(Sequence[PanelMatrix], weights)))
 
     def grouped_matmul(
-        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+        self,
+        out: Tensor,
+        x: Tensor,
+        stack: WeightStack,
+        topk_ids: Tensor | None,
+        local_share: float = 1.0,
     ) -> None:
         experts = cast(PanelStack, stack)
         num_tokens, top_k, _ = out.shape
@@ -168,6 +173,7 @@ class COps(CachedOps):
         expect_floats((num_tokens, num_experts), logits)
         expect_floats((num_tokens, top_k), topk_weights)
         expect_indices((num_tokens, top_k), topk_ids)
+        local = routing.local_range(num_experts)
         self._call(
             "route",
             topk_ids,
@@ -179,6 +185,8 @@ class COps(CachedOps):
             topk_groups,
             bool(routing.renormalise),
             float(routing.scale),
+            local.start,
+            len(local),
         )
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:

@@ -108,6 +108,7 @@ class _Assignment(NamedTuple):
     num_experts: int
     top_k: int
     token_lists: tuple[Tensor, Tensor] | None = None  # counts and lists, from `_list_expert_tokens`
+    local_share: float = 1.0  # the expected fraction of choices that go to this rank's experts
 
     def max_token_tiles(self, tile: MatmulTile) -> int:
         """Return an upper bound on the tiles of tokens, over all experts."""
@@ -132,6 +133,7 @@ def grouped_matmul(
     x: Tensor,
     runs: tuple[WeightParts, ...],
     topk_ids: Tensor | None,
+    local_share: float,
 ) -> None:
     """Multiply by a stack, whose `runs` each hold consecutive experts that are stored alike."""
     num_tokens, top_k, _ = out.shape
@@ -156,7 +158,9 @@ def grouped_matmul(
                 first_expert=first_expert,
                 TOP_K=top_k,
             )
-            assignment = _Assignment(num_tokens, num_experts, top_k, token_lists=(counts, lists))
+            assignment = _Assignment(
+                num_tokens, num_experts, top_k, token_lists=(counts, lists), local_share=local_share
+            )
             _multiply(device, out, x, run, assignment, add=False)
         first_expert += num_experts
 
@@ -222,7 +226,8 @@ def _choose_tile(
     tiles: tuple[MatmulTile, ...], assignment: _Assignment, num_outputs: int, num_sms: int
 ) -> MatmulTile:
     """Return the smallest tile that holds an expert's tokens, unless it idles half the GPU."""
-    tokens_per_expert = assignment.num_tokens * assignment.top_k / assignment.num_experts
+    num_pairs = assignment.num_tokens * assignment.top_k * assignment.local_share
+    tokens_per_expert = num_pairs / assignment.num_experts
     chosen = tiles[0]
     for larger in tiles[1:]:
         num_programs = assignment.count_programs(larger, num_outputs)

@@ -27,6 +27,7 @@ def route(
     num_groups = routing.num_groups if routing.topk_groups < routing.num_groups else 1
     group_size = logits.shape[1] // num_groups
     top_k = topk_ids.shape[1]
+    local = routing.local_range(logits.shape[1])
     device.launch(
         _route,
         (len(logits),),
@@ -36,6 +37,8 @@ def route(
         logits_stride=outer_strides(logits)[0],
         bias=None if routing.bias is None else routing.bias.contiguous(),
         scale=float(routing.scale),
+        FIRST_LOCAL=local.start,
+        NUM_LOCAL=len(local),
         SCORE=routing.score,
         RENORMALISE=routing.renormalise,
         NUM_GROUPS=num_groups,
@@ -78,6 +81,8 @@ def _route(
     logits_stride: tl.tensor,
     bias: tl.tensor | None,
     scale: tl.tensor,
+    FIRST_LOCAL: tl.constexpr,
+    NUM_LOCAL: tl.constexpr,
     SCORE: tl.constexpr,
     RENORMALISE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
@@ -121,6 +126,9 @@ def _route(
         priorities = tl.where(is_winner, -_INFINITY, priorities)
     if RENORMALISE:
         weights /= tl.sum(weights) + 1e-20
+    is_local = (ids >= FIRST_LOCAL) & (ids < FIRST_LOCAL + NUM_LOCAL)
+    ids = tl.where(is_local, ids - FIRST_LOCAL, -1)
+    weights = tl.where(is_local, weights, 0.0)
     tl.store(topk_ids + token * TOP_K + slots, ids, slots < TOP_K)
     tl.store(topk_weights + token * TOP_K + slots, weights * scale, slots < TOP_K)
 
@@ -167,7 +175,8 @@ def _weighted_sum(
     acc = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for _ in tl.static_range(NUM_TERMS):
         weight = tl.load(weight_ptrs, row_mask, 0.0)
-        acc += weight * tl.load(source, column_mask, 0.0).to(tl.float32)
+        values = tl.load(source, column_mask, 0.0).to(tl.float32)
+        acc += weight * tl.where(weight == 0, 0.0, values)
         weight_ptrs += weight_strides[2]
         source += x[2]
     target = out[0] + token * out[1] + rows * out[2] + columns

@@ -203,9 +203,15 @@ class TritonOps(Ops):
         return WeightStack(stack(cast(Sequence[WeightParts], weights)))
 
     def grouped_matmul(
-        self, out: Tensor, x: Tensor, stack: WeightStack, topk_ids: Tensor | None
+        self,
+        out: Tensor,
+        x: Tensor,
+        stack: WeightStack,
+        topk_ids: Tensor | None,
+        local_share: float = 1.0,
     ) -> None:
-        grouped_matmul(self._device, out, x, cast(tuple[WeightParts, ...], stack), topk_ids)
+        runs = cast(tuple[WeightParts, ...], stack)
+        grouped_matmul(self._device, out, x, runs, topk_ids, local_share)
 
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs

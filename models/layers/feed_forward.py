@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.parameters import RoutingArgs
-from ..spec.blocks import Experts, Mlp, MoeRouter
+from ..spec.blocks import Experts, Mlp
 from ..spec.weight_map import Linear
 from .workspace import ForwardPass, Workspace
 
@@ -36,7 +36,8 @@ class MoeModule:
     def __init__(self, spec: Experts, workspace: Workspace) -> None:
         weights = workspace.weights
         self.expert_spec = spec.experts[0]
-        self.router = _RouterModule(spec.router, workspace, num_experts=len(spec.experts))
+        self.router = _RouterModule(spec, workspace)
+        self.local_share = len(spec.experts) / spec.num_experts
         self.gate_up_proj = weights.stack(expert.gate_up_proj for expert in spec.experts)
         self.down_proj = weights.stack(expert.down_proj for expert in spec.experts)
         self.shared = MlpModule(spec.shared, workspace) if spec.shared else None
@@ -59,14 +60,20 @@ class MoeModule:
             expert_inputs = x[:, None].expand_as(expert_outputs)
             output_weights = topk_weights
         else:
-            expert_inputs = expert_outputs  # the buffer is free until the down projection
+            # The buffer is free until the down projection. The rows of other ranks' experts get
+            # zeros here, and keep them.
+            expert_inputs = expert_outputs
             ops.weighted_sum(expert_inputs, x[:, None], topk_weights[..., None])
             output_weights = step[self.unit_weights]
-        ops.grouped_matmul(step[self.gate_up], expert_inputs, self.gate_up_proj, topk_ids)
+        ops.grouped_matmul(
+            step[self.gate_up], expert_inputs, self.gate_up_proj, topk_ids, self.local_share
+        )
         gate = step[self.gate].flatten(0, 1)
         up = step[self.up].flatten(0, 1)
         ops.act_and_mul(gate, gate, up, self.expert_spec.activation, *self.expert_spec.clamp)
-        ops.grouped_matmul(expert_outputs, step[self.gate], self.down_proj, topk_ids)
+        ops.grouped_matmul(
+            expert_outputs, step[self.gate], self.down_proj, topk_ids, self.local_share
+        )
         ops.weighted_sum(out[:, None], expert_outputs, output_weights[:, None], add)
         if self.shared:
             self.shared(step, out, x, add=True)
@@ -75,7 +82,9 @@ class MoeModule:
 class _RouterModule:
     """Chooses each token's experts, and returns their ids and weights."""
 
-    def __init__(self, spec: MoeRouter, workspace: Workspace, num_experts: int) -> None:
+    def __init__(self, block: Experts, workspace: Workspace) -> None:
+        spec = block.router
+        num_experts = block.num_experts
         self.weight = workspace.weights.linear(spec.logits)
         self.routing = RoutingArgs(
             score=spec.score,
@@ -84,6 +93,7 @@ class _RouterModule:
             topk_groups=spec.topk_groups,
             renormalise=spec.renormalise,
             scale=spec.scale,
+            local_experts=range(block.first_expert, block.first_expert + len(block.experts)),
         )
         self.logits = workspace.buffer("router logits", num_experts, dtype=torch.float32)
         self.topk_ids = workspace.buffer("topk ids", spec.top_k, dtype=torch.int32)

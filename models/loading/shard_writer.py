@@ -24,7 +24,7 @@ from ...core.file_digests import changed_since_start
 from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
 from ...core.parallel import ParallelConfig
 from ...core.safetensors_io import TensorInfo, encode_header, sync_folder, write_atomically
-from ..spec.parallel import check_parallel_config, rank_spec
+from ..spec.parallel import check_parallel_config, rank_spec, weights_layout
 from ..spec.weight_map import WeightSlice, iter_weight_slices
 from .checkpoint import (
     ITEM_BYTES,
@@ -68,10 +68,10 @@ def write_shards(
         raise ConfigError(f"{source.name}: is already split; give the original model")
     if source.weights == "random":
         raise ConfigError("weights: random weights need no shards; each rank computes its own")
-    distinct = {}  # layouts that differ only in DCP share their shards
+    layouts = []
     for parallel in parallel_configs:
         check_parallel_config(source.spec, parallel)
-        distinct[parallel.tp, parallel.pp] = parallel
+        layouts.append(weights_layout(source.spec, parallel))
     checkpoint = read_checkpoint(source.folder)
     check_weight_files(source.folder, checkpoint, source.weight_digests)
     try:
@@ -80,7 +80,7 @@ def write_shards(
             try:
                 _prune(folder)
                 _copy_small_files(source, folder)
-                for parallel in distinct.values():
+                for parallel in dict.fromkeys(layouts):
                     manifest = _add_shard_set(
                         folder,
                         manifest,
@@ -210,7 +210,14 @@ def _add_shard_set(
         digests.append(file_digest)
         on_written(file)
     other_sets = [shards for shards in manifest.sets if not shards.is_for(parallel)]
-    new_set = ShardSet(parallel.tp, parallel.pp, generation, tuple(headers), tuple(digests))
+    new_set = ShardSet(
+        tp=parallel.tp,
+        pp=parallel.pp,
+        generation=generation,
+        headers=tuple(headers),
+        digests=tuple(digests),
+        expert_parallel=parallel.expert_parallel,
+    )
     manifest = msgspec.structs.replace(manifest, sets=(*other_sets, new_set))
     _write_manifest(folder, manifest)
     return manifest

@@ -33,7 +33,7 @@ HeldRanges = tuple[tuple[range, ...], ...]
 _KEY = re.compile(r"(.*)\[(.*)\]")
 
 
-class ShardSet(Struct, frozen=True):
+class ShardSet(Struct, frozen=True, omit_defaults=True):
     """The shards of one parallel layout. The field names are JSON keys."""
 
     tp: int
@@ -41,6 +41,7 @@ class ShardSet(Struct, frozen=True):
     generation: int
     headers: tuple[str, ...]  # for each rank, the SHA-256 of its file's header
     digests: tuple[str, ...] = ()  # for each rank, the SHA-256 of its whole file
+    expert_parallel: bool = False
 
     def file_name(self, rank_info: RankInfo) -> FileName:
         return FileName(weights_owner(rank_info), self.generation)
@@ -51,7 +52,7 @@ class ShardSet(Struct, frozen=True):
         return [self.file_name(rank_info) for rank_info in parallel.rank_infos()]
 
     def is_for(self, parallel: ParallelConfig) -> bool:
-        return (self.tp, self.pp) == (parallel.tp, parallel.pp)
+        return _describe_layout(self) == _describe_layout(parallel)
 
 
 class ShardManifest(Struct, frozen=True):
@@ -164,7 +165,8 @@ def open_shard(folder: Path, manifest: ShardManifest, rank_info: RankInfo) -> We
 
 
 def _describe_layout(parallel: ParallelConfig | ShardSet) -> str:
-    return f"tp {parallel.tp}, pp {parallel.pp}"
+    suffix = ", expert parallel" if parallel.expert_parallel else ""
+    return f"tp {parallel.tp}, pp {parallel.pp}{suffix}"
 
 
 def _parse_key(key: str) -> tuple[str, HeldRanges]:

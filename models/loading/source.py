@@ -13,6 +13,7 @@ from ...core.file_digests import FileStamp, FolderContents, digest_files
 from ...core.parallel import ParallelConfig
 from ..families.common import Config
 from ..spec.model import ModelSpec
+from ..spec.parallel import weights_layout
 from ..spec.weight_map import iter_weight_slices
 from .checkpoint import (
     CONFIG_FILE,
@@ -80,7 +81,7 @@ class ModelSource:
         """Refuse a folder of shards that lacks a valid file for some rank. Reads only headers."""
         if self.sharded:
             manifest = read_manifest(self.folder)
-            for rank_info in parallel.rank_infos():
+            for rank_info in weights_layout(self.spec, parallel).rank_infos():
                 open_shard(self.folder, manifest, rank_info)
 
 

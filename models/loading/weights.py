@@ -15,6 +15,7 @@ from ...core.file_digests import FileStamp, changed_since_start, open_unchanged
 from ...core.parallel import RankInfo
 from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
+from ..spec.parallel import weights_layout
 from ..spec.weight_map import Linear, Selection, WeightSlice
 from .checkpoint import FLOAT_DTYPES, CheckpointTensor, read_checkpoint
 from .identity import check_weight_files, digest_weight_files
@@ -65,7 +66,8 @@ def _shard_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
     manifest = read_manifest(source.folder)
     if manifest.fingerprint != source.fingerprint:
         raise ConfigError(f"{source.folder}: holds shards of another model than {source.name}")
-    shard = open_shard(source.folder, manifest, rank_info)
+    layout = weights_layout(source.spec, rank_info.parallel)
+    shard = open_shard(source.folder, manifest, layout.rank_info(rank_info.rank))
     (digest,) = digest_weight_files(tensor for tensor, _ in shard.tensors.values()).values()
     if shard.listed_digest not in (None, digest):
         raise ConfigError(f"{shard.file}: damaged, or not the file that {MANIFEST_FILE} lists")

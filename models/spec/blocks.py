@@ -253,6 +253,12 @@ class Experts:
     shared: Mlp | None = None  # the shared expert, which every token goes through
     shared_gate: Linear | None = None  # the logit of the shared expert's weight, which is else 1
     scale_inputs: bool = False  # whether routing weights scale an expert's input, not its output
+    first_expert: int = 0  # under expert parallelism, `experts` are a run that begins with this one
+
+    @property
+    def num_experts(self) -> int:
+        """The number of experts that the router chooses from, on all ranks together."""
+        return sum(part.num_rows for part in self.router.logits.parts)
 
 
 Mixer = Attention | LatentAttention | GatedDelta | Kda | Mamba2

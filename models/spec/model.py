@@ -62,5 +62,9 @@ class ModelSpec:
     embedding_scale: float = 1.0
     num_streams: int = 0  # residual streams, or 0 if the branches have no hyper-connections
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward.block, Experts) for layer in self.layers)
+
     def caches(self, dtype: str) -> LayerCaches:
         return tuple(layer.mixer.block.caches(dtype) for layer in self.layers)

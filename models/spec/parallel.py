@@ -20,13 +20,22 @@ def check_parallel_config(spec: ModelSpec, parallel: ParallelConfig) -> None:
     assert parallel.num_layers == num_layers
     if not 1 <= parallel.pp <= num_layers:
         problem = f"pp: the model's {num_layers} layers do not make {parallel.pp} stages"
-    elif reason := _find_tp_problem(spec, parallel.tp):
+    elif reason := _find_tp_problem(spec, parallel.tp, parallel.expert_parallel):
         problem = f"tp: {parallel.tp} ranks cannot share {reason}"
     elif reason := _find_dcp_problem(spec, parallel.tp, parallel.dcp):
         problem = f"dcp: {parallel.dcp} {reason}"
     else:
         return
-    raise ConfigError(f"{problem}. This model can take {_describe_supported_layouts(spec)}")
+    supported = _describe_supported_layouts(spec, parallel.expert_parallel)
+    raise ConfigError(f"{problem}. This model can take {supported}")
+
+
+def weights_layout(spec: ModelSpec, parallel: ParallelConfig) -> ParallelConfig:
+    """Return a layout without the options that change none of this model's weight slices."""
+    splits_experts = parallel.expert_parallel and parallel.tp > 1 and spec.has_experts
+    return ParallelConfig(
+        parallel.num_layers, tp=parallel.tp, pp=parallel.pp, expert_parallel=splits_experts
+    )
 
 
 def rank_spec(spec: ModelSpec, rank_info: RankInfo) -> ModelSpec:
@@ -71,7 +80,7 @@ def _count_heads(mixer: Mixer) -> tuple[int, int]:
     return mixer.recurrence.shape.num_heads, mixer.recurrence.shape.num_key_heads
 
 
-def _find_tp_problem(spec: ModelSpec, tp: int) -> str | None:
+def _find_tp_problem(spec: ModelSpec, tp: int, expert_parallel: bool) -> str | None:
     """Name the first thing that `tp` ranks cannot share, if there is one."""
     for layer in spec.layers:
         is_attention = isinstance(layer.mixer.block, Attention | LatentAttention)
@@ -83,8 +92,15 @@ def _find_tp_problem(spec: ModelSpec, tp: int) -> str | None:
             kind = "KV" if is_attention else "recurrent key"
             return f"{num_kv_heads} {kind} heads, since neither number divides the other"
         block = layer.feed_forward.block
-        mlps = (block,) if isinstance(block, Mlp) else (block.experts[0], block.shared)
-        for mlp in mlps:
+        if isinstance(block, Mlp):
+            sliced_mlps = [block]
+        elif not expert_parallel:
+            sliced_mlps = [block.experts[0], block.shared]
+        elif block.num_experts < tp:
+            return f"{block.num_experts} whole experts"
+        else:
+            sliced_mlps = [block.shared]
+        for mlp in sliced_mlps:
             if mlp and mlp.intermediate_size < tp:
                 return f"an MLP of width {mlp.intermediate_size}"
     return f"a vocabulary of {spec.vocab_size}" if spec.vocab_size < tp else None
@@ -111,9 +127,11 @@ def _find_dcp_problem(spec: ModelSpec, tp: int, dcp: int) -> str | None:
     return None
 
 
-def _describe_supported_layouts(spec: ModelSpec) -> str:
+def _describe_supported_layouts(spec: ModelSpec, expert_parallel: bool) -> str:
     max_tp, _ = _count_heads(spec.layers[0].mixer.block)
-    tp_sizes = [tp for tp in range(1, max_tp + 1) if not _find_tp_problem(spec, tp)]
+    tp_sizes = [
+        tp for tp in range(1, max_tp + 1) if not _find_tp_problem(spec, tp, expert_parallel)
+    ]
     min_tp_by_dcp: dict[int, int] = {}
     for tp in tp_sizes:
         for dcp in range(1, tp + 1):

@@ -60,10 +60,7 @@ def shard_block(block: Block, rank_info: RankInfo) -> Block:
         case Mlp():
             return _shard_mlp(block, rank_info)
         case Experts():
-            share = _share_of_dimension(block.experts[0].intermediate_size, rank_info)
-            experts = tuple(_slice_mlp(expert, share, rank_info) for expert in block.experts)
-            shared = _shard_mlp(block.shared, rank_info) if block.shared else None
-            return replace(block, experts=experts, shared=shared)
+            return _shard_experts(block, rank_info)
 
 
 @dataclass(frozen=True)
@@ -135,6 +132,20 @@ def _slice_mlp(block: Mlp, share: _Share, rank_info: RankInfo) -> Mlp:
         gate_up_proj=_column_parallel(block.gate_up_proj, share, share),
         down_proj=_row_parallel(block.down_proj, share, rank_info),
     )
+
+
+def _shard_experts(block: Experts, rank_info: RankInfo) -> Experts:
+    """Keep a slice of every expert, or some whole experts. The shared expert is always sliced."""
+    if block.shared:
+        block = replace(block, shared=_shard_mlp(block.shared, rank_info))
+    if rank_info.parallel.expert_parallel:
+        kept = rank_info.experts(block.num_experts)
+        return replace(
+            block, experts=block.experts[kept.start : kept.stop], first_expert=kept.start
+        )
+    share = _share_of_dimension(block.experts[0].intermediate_size, rank_info)
+    experts = tuple(_slice_mlp(expert, share, rank_info) for expert in block.experts)
+    return replace(block, experts=experts)
 
 
 def _shard_attention(block: Attention, rank_info: RankInfo) -> Attention:

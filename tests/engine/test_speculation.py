@@ -334,7 +334,12 @@ def build_mtp_checkpoint(family):
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    [("qwen3_5_text", {}), ("qwen3_5_moe_text", {"tp": 2}), ("qwen3_next", {"pp": 2})],
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {"tp": 2}),
+        ("qwen3_next", {"pp": 2}),
+        ("qwen3_next", {"tp": 2, "expert_parallel": True}),
+    ],
 )
 @in_loop
 async def test_the_mtp_head_proposes_what_its_definition_gives(family, parallel, monkeypatch):

@@ -68,6 +68,10 @@ def test_route(ops, score):
         checks.check_route(ops, RoutingArgs(score, noise(24) / 9, groups, kept), 40, 24, 5)
 
 
+def test_other_ranks_experts_are_skipped(ops):
+    checks.check_local_experts(ops)
+
+
 def test_weighted_sum_and_hyper_connection_weights(ops):
     for shape, add in itertools.product(
         [(1, 1, 1, 3), (9, 1, 8, 64), (70, 4, 5, 141)], [False, True]
@@ -265,7 +269,7 @@ def test_wrong_sizes_and_indices_are_refused(ops):
     x = noise(1, 1, 16)
     out = torch.zeros(1, 1, 16)
     stack = ops.stack([ops.pack(noise(16, 16))])
-    for expert_id in (-1, 1):
+    for expert_id in (-2, 1):
         with pytest.raises(RuntimeError, match="outside the stack"):
             ops.grouped_matmul(out, x, stack, ints([[expert_id]]))
 

@@ -75,6 +75,10 @@ def test_route(make_ops):
         op_checks_hybrid.check_route(ops, routing, tokens=4, experts=18)
 
 
+def test_other_ranks_experts_are_skipped(ops):
+    op_checks_hybrid.check_local_experts(ops)
+
+
 def test_weighted_sum_and_hyper_connection_weights(ops):
     op_checks_hybrid.check_weighted_sum(ops, 2, 1, 8, 1100, add=True)
     op_checks_hybrid.check_weighted_sum(ops, 2, 3, 5, 40)

@@ -10,7 +10,13 @@ import torch
 
 from kvspan.core.parallel import local_seq_len
 from kvspan.kernels.interface import PagedCache
-from kvspan.kernels.parameters import DecayArgs, HyperConnectionArgs, PoolingArgs, SparseSelection
+from kvspan.kernels.parameters import (
+    DecayArgs,
+    HyperConnectionArgs,
+    PoolingArgs,
+    RoutingArgs,
+    SparseSelection,
+)
 from kvspan.kernels.reference import TorchOps
 from support.op_checks import (
     CAUSAL,
@@ -222,6 +228,34 @@ def check_route(ops, routing, tokens=9, experts=16, chosen=3):
     smooth[2::3, ::2] = torch.nan
     ops.route(topk_ids, topk_weights, sliced(ops, smooth, torch.float32), routing)
     assert all(len(set(row) & set(range(experts))) == chosen for row in topk_ids.tolist())
+
+
+def check_local_experts(ops, tokens=5, size=40):
+    """Run a rank's share of an MoE block, through buffers whose unused rows hold NaN."""
+    matrices = noise(7, size, size, seed=1) / size**0.5
+    logits = noise(tokens, 7, seed=2)
+    logits[0, 2:5] = -9  # the first token chooses no local expert
+    x = noise(tokens, 1, size, seed=3).to(ops.dtype).float()
+    scores, chosen = logits.softmax(-1).topk(3)
+    is_local = (chosen >= 2) & (chosen < 5)
+    terms = (matrices.to(ops.dtype).float()[chosen] @ x[..., None])[..., 0]
+    expected = (scores * is_local)[:, None] @ terms
+
+    stack = ops.stack([ops.pack(matrix) for matrix in matrices[2:5]])
+    routing = RoutingArgs("softmax", renormalise=False, local_experts=range(2, 5))
+    for count in (1, tokens):
+        topk_ids = torch.zeros(count, 3, dtype=torch.int32, device=ops.device)
+        topk_weights = torch.zeros(count, 3, device=ops.device)
+        outputs = sliced(ops, torch.full((count, 3, size), torch.nan))
+        out = sliced(ops, torch.ones(count, 1, size))
+        ops.route(topk_ids, topk_weights, sliced(ops, logits[:count], torch.float32), routing)
+        ops.grouped_matmul(
+            outputs, sliced(ops, x[:count]).expand(-1, 3, -1), stack, topk_ids, 3 / 7
+        )
+        ops.weighted_sum(out, outputs, topk_weights[:, None])
+        assert topk_ids.tolist() == torch.where(is_local, chosen - 2, -1)[:count].tolist()
+        assert outputs.isnan().all(-1).tolist() == (~is_local[:count]).tolist()
+        assert_close(out, expected[:count], max(2e-5, 4 * torch.finfo(out.dtype).eps))
 
 
 def check_weighted_sum(ops, tokens, outputs, inputs, size, add=False):

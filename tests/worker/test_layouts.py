@@ -15,6 +15,8 @@ CASES = [
     ("gemma3_text", {"pp": 3, "block_size": 48}, {"tp": 4, "dcp": 2}),
     ("gpt_oss", {"tp": 4, "dcp": 2}, {"tp": 2}),
     ("qwen3_5_moe_text", {"pp": 3}, {"tp": 2, "pp": 2}),
+    ("qwen3_next", {"tp": 4, "expert_parallel": True}, {"tp": 2}),
+    ("deepseek_v3", {}, {"tp": 2, "pp": 2, "dcp": 2, "expert_parallel": True}),
     ("granitemoehybrid", {"tp": 2}, {}),
     ("kimi_linear", {"tp": 2, "pp": 2}, {"tp": 2, "dcp": 2, "block_size": 32}),
     ("glm5_next", {"tp": 2, "dcp": 2}, {"tp": 2, "pp": 2, "dcp": 2}),
@@ -87,9 +89,13 @@ async def test_if_one_rank_fails_a_chunk_no_rank_runs_the_span(caplog, monkeypat
         assert "on rank 1" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [("llama", {"pp": 2}), ("qwen3_moe", {"tp": 2, "expert_parallel": True})],
+)
 @in_loop
-async def test_a_lost_rank_ends_its_worker_and_its_requests():
-    async with node(zoo.tiny("llama"), pp=2) as worker:
+async def test_a_lost_rank_ends_its_worker_and_its_requests(family, parallel):
+    async with node(zoo.tiny(family), **parallel) as worker:
         call = worker.ask(tokens(10), 400)
         await until(lambda: len(call.messages) > 3)
         worker.followers[0].cancel()
