@@ -30,9 +30,10 @@ bench: setup
 	$(BIN)/kvspan bench
 
 # It installs nothing, so without a .venv any PYTHON that has a CUDA torch will do.
+# CONFIG=path/to/config.json names the model to benchmark.
 gpu-check:
 	path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/kvspan" && \
-	PYTHONPATH="$$path" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m kvspan.bench.gpu.check
+	PYTHONPATH="$$path" $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P -m kvspan.bench.gpu.check $(if $(CONFIG),"$(CONFIG)")
 
 # The stubs are committed. They register under kvspan/proto/, which no other package does.
 proto: setup

@@ -17,7 +17,7 @@ from ...cache.keys import UNIT, TokenChain
 from ...core.messages import Failure, SamplingParams, Submit, Token, Trace
 from ...core.settings import parse_settings
 from ...decode.admit import submit
-from ...engine.config import build_worker_configs
+from ...engine.config import WorkerConfig, build_worker_configs
 from ...engine.executor.executor import Executor
 from ...engine.executor.rank import Rank
 from ...engine.scheduler.request import Request
@@ -51,7 +51,8 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 class EngineCase:
     """A seeded model to serve.
 
-    With the defaults, a prompt takes several steps, and decode attention splits its keys.
+    With the defaults, a prompt takes several captured steps, which it shares with other requests'
+    decoding, and decode attention splits its keys.
     """
 
     family: str
@@ -60,6 +61,12 @@ class EngineCase:
     prompt_len: int = 50 * UNIT + 1  # so that a state is saved just before its last token
     max_tokens: int = 24
     hidden_size: int = 256
+    max_batch_tokens: int = 512
+
+    def make_prompts(self) -> list[list[int]]:
+        rng = random.Random(0)
+        lengths = (self.prompt_len, 2, self.prompt_len // 3)
+        return [rng.choices(range(_VOCAB_SIZE), k=length) for length in lengths]
 
 
 async def check_engine(
@@ -69,12 +76,10 @@ async def check_engine(
 
     The second worker is offered a damaged span first, and then a sound one.
     """
-    rng = random.Random(0)
     ops = make_ops(getattr(torch, case.dtype))
-    prompt_lens = (case.prompt_len, 2, case.prompt_len // 3)
-    prompts = [rng.choices(range(_VOCAB_SIZE), k=length) for length in prompt_lens]
+    prompts = case.make_prompts()
     with tempfile.TemporaryDirectory() as folder:
-        reference = _ReferenceModel(case, folder)
+        reference = ReferenceModel(case, folder)
         source = open_model(folder, case.dtype)
         async with (
             _run_worker(source, ops, case, block_size=16, cache_size="64MiB") as sender,
@@ -82,14 +87,14 @@ async def check_engine(
                 source, make_ops(ops.dtype), case, block_size=48, cache_size=case.cache_size
             ) as receiver,
         ):
-            requests = [_generate(sender, prompt, case.max_tokens) for prompt in prompts]
+            requests = [generate(sender, prompt, case.max_tokens) for prompt in prompts]
             outputs = await asyncio.gather(*requests)
             relays = [
                 _HostRelay(sender, receiver, limit=case.prompt_len - 1, corrupts=corrupts)
                 for corrupts in (True, False)
             ]
-            resumed = await _generate(receiver, prompts[0], case.max_tokens, relays)
-    name = f"{case.family}, {case.dtype}"
+            resumed = await generate(receiver, prompts[0], case.max_tokens, relays)
+    name = f"{case.family}, {case.dtype}, {case.prompt_len}"
     counters = receiver.counters
     miscount = abs(counters.transfers - 1) + abs(counters.transfer_failures - 1)
     return [
@@ -99,7 +104,7 @@ async def check_engine(
     ]
 
 
-class _ReferenceModel:
+class ReferenceModel:
     """A seeded transformers model, which is saved to `folder` for the workers to load."""
 
     def __init__(self, case: EngineCase, folder: str) -> None:
@@ -146,19 +151,25 @@ class _ReferenceModel:
         return logits.float().log_softmax(-1)
 
 
-@contextlib.asynccontextmanager
-async def _run_worker(
-    source: ModelSource, ops: Ops, case: EngineCase, block_size: int, cache_size: str
-) -> AsyncIterator[Worker]:
+def configure_worker(
+    source: ModelSource, case: EngineCase, on_gpu: bool, **role_settings: int | str
+) -> WorkerConfig:
     settings = {
         "model": source.name,
         "max_model_len": case.prompt_len + case.max_tokens,
+        "max_batch_tokens": case.max_batch_tokens,
         "prefill": {"replicas": 0},
-        "decode": {"block_size": block_size, "cache_size": cache_size},
+        "decode": {"max_running": 8, **role_settings},
         "transfer": {"staging_size": "1MiB"},
     }
-    on_gpu = ops.device.type == "cuda"
-    config = build_worker_configs(parse_settings(settings), source, on_gpu)["decode"]
+    return build_worker_configs(parse_settings(settings), source, on_gpu)["decode"]
+
+
+@contextlib.asynccontextmanager
+async def _run_worker(
+    source: ModelSource, ops: Ops, case: EngineCase, **role_settings: int | str
+) -> AsyncIterator[Worker]:
+    config = configure_worker(source, case, ops.device.type == "cuda", **role_settings)
     worker = Worker(config, Executor(Rank(config, ops)))
     task = asyncio.create_task(worker.run())
     try:
@@ -169,7 +180,7 @@ async def _run_worker(
         worker.executor.rank.close()
 
 
-async def _generate(
+async def generate(
     worker: Worker, prompt: list[int], max_tokens: int, kv_sources: Sequence[_HostRelay] = ()
 ) -> list[Token]:
     messages: asyncio.Queue[Token | Failure] = asyncio.Queue()

@@ -12,6 +12,8 @@ import torch
 from kvspan.bench.gpu.cases import CaseSizes, KernelCases
 from kvspan.bench.gpu.check import check
 from kvspan.bench.gpu.engine import EngineCase, check_engine
+from kvspan.bench.gpu.kernels import ToleranceCheck
+from kvspan.bench.gpu.ranks import check_two_ranks
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
 from support.triton_fixtures import interpreter_only, make_ops, quiet_numpy
@@ -84,6 +86,19 @@ def test_it_notices_a_wrong_round_trip(fault, passed):
 
     results = asyncio.run(check_engine(EngineCase("gemma3_text", "float16", **SHORT), Wrong))
     assert [result.passed for result in results][: len(passed)] == passed, results
+
+
+def test_two_ranks_in_processes_of_their_own():
+    case = EngineCase("gemma3_text", "bfloat16", **SHORT)
+    result = check_two_ranks(case, torch.cuda.is_available(), tp=2, dcp=2)
+    assert result.passed, result
+
+
+def test_a_check_that_raises_fails_and_the_next_still_runs(capsys):
+    others = [lambda: 1 / 0, lambda: [ToleranceCheck("the next", error=0, tolerance=0)]]
+    assert not check(TorchOps, torch.float16, TINY, [], repeats=1, other_checks=others)
+    printed = capsys.readouterr().out
+    assert "raised ZeroDivisionError" in printed and "the next" in printed
 
 
 @interpreter_only
