@@ -70,6 +70,9 @@ class Submit(Struct, frozen=True, tag=True):
 
     With `prefill`, the part of the prompt that is not cached here is pulled from that worker. If
     that fails, the `fallback_prefills` are tried in turn. If all fail, the prompt is computed here.
+
+    With `at_front`, the request goes to the head of the queue. It replaces one that had already
+    been admitted here, and was waiting for another prefill worker.
     """
 
     id: int
@@ -80,6 +83,7 @@ class Submit(Struct, frozen=True, tag=True):
     salt: str = ""
     hints: RoutingHints = RoutingHints()
     output_tokens: list[int] = []
+    at_front: bool = False
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -187,6 +191,14 @@ class WorkerRates(Struct, frozen=True):
     bytes_per_second: float | None = None  # of the transfers that it received
 
 
+class WorkerQueue(Struct, frozen=True):
+    """The requests that wait on a worker, and the room that it has for more."""
+
+    waiting: list[int]  # ids from the head of the queue, those of prompts to export included
+    free_req_slots: int
+    cache_usage: float  # the fraction of the cache that requests hold
+
+
 class Update(Struct):
     """A worker's message to the router, sent once per step or as a heartbeat."""
 
@@ -196,6 +208,7 @@ class Update(Struct):
     events: list[CacheEvent] = []
     num_earlier_events: int = 0  # the cache events that this Exchange has carried so far
     rates: WorkerRates | None = None
+    queue: WorkerQueue | None = None  # sent with each heartbeat
 
 
 class GroupReport(Struct, frozen=True):

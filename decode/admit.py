@@ -39,4 +39,6 @@ def submit(
     )
     request.on_progress = SpanImport(worker, request, sources).follow_status
     worker.add(request)
+    if message.at_front:
+        worker.scheduler.move_to_front(request)
     return request

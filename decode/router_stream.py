@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,15 @@ from ..core.messages import (
     Submit,
     Token,
     Update,
+    WorkerQueue,
     WorkerRates,
 )
 from ..engine.imports.peers import Peers
 from ..engine.scheduler.request import Request
 from .admit import submit
+
+# This bounds the router's work for one heartbeat, as it considers moving each of these requests.
+_MAX_REPORTED_WAITING = 128
 
 
 class RouterStream:
@@ -109,6 +114,15 @@ class RouterStream:
         self._update.events += events
         self._update_due.set()
 
+    def _describe_queue(self) -> WorkerQueue:
+        worker = self._worker
+        waiting = itertools.islice(worker.scheduler.waiting, _MAX_REPORTED_WAITING)
+        return WorkerQueue(
+            waiting=[request.id for request in waiting],
+            free_req_slots=worker.config.max_running - len(worker.scheduler.running),
+            cache_usage=worker.pool.usage,
+        )
+
     async def _send_heartbeats(self) -> None:
         worker = self._worker
         with contextlib.suppress(ConnectionError):  # A rank is gone, so the worker is stopping.
@@ -118,6 +132,7 @@ class RouterStream:
                     prompt_tokens_per_second=worker.prompt_rate.per_second,
                     bytes_per_second=worker.import_rate.per_second,
                 )
+                self._update.queue = self._describe_queue()
                 self._update_due.set()
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 

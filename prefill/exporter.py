@@ -127,7 +127,7 @@ class PrefillExport:
         policy = PrefillPolicy(start=pull.starts[0], stop=len(pull.tokens))
         self.breaks: Sequence[int] = policy.chunk_ends
         self._request = Request(
-            id=0,
+            id=pull.request_id,
             tokens=pull.tokens,
             sampling=SamplingParams(max_tokens=0),
             policy=policy,

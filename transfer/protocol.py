@@ -52,6 +52,7 @@ class Pull(Struct, frozen=True, tag=True):
     starts: tuple[int, int] = (0, 0)  # `Span.start` and `Span.window_start`
     compute: bool = True  # if false, the sender refuses unless it has all the tokens cached
     hints: RoutingHints = RoutingHints()
+    request_id: int = 0  # the router's, under which the sender reports the prompt as queued
 
 
 class Fetched(Struct, frozen=True, tag=True):

@@ -15,7 +15,8 @@ import psutil
 from ...cache.keys import UNIT, TokenChain
 from ...core.messages import BlockRemoved, BlockStored, GroupReport, Peer
 from ...core.settings import RouterSettings
-from ...router.placement.policy import PlacementPolicy, Route
+from ...router.placement.policy import PlacementPolicy
+from ...router.placement.route import Route
 from ..replay.simulator import idle_report
 from .suite import Figure
 

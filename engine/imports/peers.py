@@ -98,6 +98,7 @@ class PeerSource:
             starts=(span.start, span.window_start),
             compute=self.compute,
             hints=request.prefix.hints,
+            request_id=request.id,
         )
         channel = await peers.channel(self.peer)
         reader = RemoteReader(self.peer.name, channel, pull, peers.deadlines)

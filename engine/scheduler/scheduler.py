@@ -49,6 +49,11 @@ class Scheduler:
         self.prefix_policy.add_request(request)
         self.waiting.append(request)
 
+    def move_to_front(self, request: Request) -> None:
+        if request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
+            self.waiting.appendleft(request)
+
     def remove(self, request: Request) -> None:
         if request.status is RequestStatus.WAITING:
             self.waiting.remove(request)

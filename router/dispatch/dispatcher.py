@@ -10,7 +10,8 @@ from ...core.errors import RequestError, Unavailable
 from ...core.messages import Peer, Token, Update
 from ...core.settings import RouterSettings
 from ..intake.processor import ProcessedRequest
-from ..placement.policy import PlacementPolicy, Route
+from ..placement.policy import PlacementPolicy
+from ..placement.route import Route
 from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from .connection import WorkerConnection
@@ -168,8 +169,10 @@ class Dispatcher:
         self._metrics.request_started(generation)
         return generation
 
-    def _on_update(self, update: Update) -> None:
+    def _on_update(self, peer: Peer, update: Update) -> None:
         self._assignments.apply_update(update)
+        if update.queue:
+            self._assignments.rebalance(peer, update.queue.waiting)
         if update.paused:
             self._fail_waiting_if_overdue()
 

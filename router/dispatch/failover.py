@@ -1,4 +1,4 @@
-"""Tracks which worker runs which choice, and moves choices off lost or draining workers."""
+"""Tracks which worker runs which choice, and moves choices off lost, draining or busy ones."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from ...cache.keys import TokenChain
 from ...core.messages import Abort, Pause, Peer, PrefixSource, Submit, Token, Update
-from ..placement.policy import PlacementPolicy, Route
+from ..placement.policy import PlacementPolicy
+from ..placement.rebalance import QueuedRoute
+from ..placement.route import Route
 from .connection import WorkerConnection
 from .generation import Choice
 from .poison import MAX_STRIKES
 from .registry import WorkerRegistry
 
 _POLL_SECONDS = 0.05
+_MAX_REBALANCES = 3  # of one choice, so that no pattern of load can keep it moving
 
 
 @dataclass(slots=True, eq=False)
@@ -31,15 +34,16 @@ class _Attempt:
     id: int
     choice: Choice
     route: Route
+    chain: TokenChain  # of the tokens that were submitted
     prefill: Peer | None  # computes the prompt; None after the first token
     source: Peer | None  # has a prefix to be pulled; None after the first token
-    resumes_paused: bool  # `source` is a draining worker that keeps this choice's KV cache
+    paused_kv: PrefixSource | None  # kept by a draining worker; None after the first token
     started_at: float
     has_token: bool = False
 
     def depends_on(self, peer: Peer) -> bool:
         """Whether a drain of `peer` must wait for this attempt. A mere prefix hint is no reason."""
-        paused_on = self.source if self.resumes_paused else None
+        paused_on = self.paused_kv.peer if self.paused_kv else None
         return peer in (self.route.decode, self.prefill, paused_on)
 
 
@@ -56,7 +60,9 @@ class Assignments:
         on_token: Callable[[Choice, Token, float], None],
         on_failure: Callable[[Choice, str], None],
     ) -> None:
-        self.recoveries = {"answer_resumed": 0, "answer_drained": 0, "request_given_up": 0}
+        self.recoveries = dict.fromkeys(
+            ("answer_resumed", "answer_drained", "answer_rebalanced", "request_given_up"), 0
+        )
         self._placement = placement
         self._registry = registry
         self._on_token = on_token
@@ -86,7 +92,7 @@ class Assignments:
         for choice in choices:
             if self._placement.can_place:
                 route = self._placement.place(chain, prompt_logprobs=_needs_prompt_logprobs(choice))
-                self._submit(choice, route)
+                self._submit(choice, route, chain)
             else:
                 self._waiting[choice] = None
 
@@ -112,6 +118,7 @@ class Assignments:
                 attempt.has_token = True
                 attempt.prefill = None
                 attempt.source = None
+                attempt.paused_kv = None
                 self._placement.mark_prefilled(attempt.route)
             choice = attempt.choice
             self._on_token(choice, token, now)
@@ -130,6 +137,36 @@ class Assignments:
                 if attempt:
                     self._requeue_paused(attempt)
             self._place_waiting()
+
+    def rebalance(self, peer: Peer, waiting_ids: list[int]) -> None:
+        """Move the attempts that wait in a worker's queue, if another worker has room for them."""
+        if not self._placement.has_room:
+            return
+        now = time.monotonic()
+        for attempt_id in waiting_ids:
+            attempt = self._by_id.get(attempt_id)
+            if attempt is None or peer not in (attempt.route.decode, attempt.prefill):
+                continue
+            choice = attempt.choice
+            if choice.suspicion.is_suspect or choice.num_rebalances >= _MAX_REBALANCES:
+                continue
+            if len(attempt.chain) < len(choice.prompt.token_ids) + len(choice.token_ids):
+                attempt.chain = self._build_choice_chain(choice)  # it was preempted
+            queued = QueuedRoute(
+                route=attempt.route,
+                chain=attempt.chain,
+                worker=peer,
+                waited_seconds=now - max(attempt.started_at, choice.last_token_at),
+                prompt_logprobs=_needs_prompt_logprobs(choice),
+            )
+            route = self._placement.move(queued)
+            if route is None:
+                continue
+            choice.num_rebalances += 1
+            self.recoveries["answer_rebalanced"] += 1
+            self._end_attempt(attempt, abort_on_worker=True)
+            keeps_its_turn = route.decode == attempt.route.decode
+            self._submit(choice, route, attempt.chain, attempt.paused_kv, at_front=keeps_its_turn)
 
     def requeue_lost(self, connection: WorkerConnection, failed: bool) -> None:
         """Requeue every choice that depends on a lost worker. `place_soon` places them again.
@@ -189,12 +226,22 @@ class Assignments:
             avoid = set(self._suspects) if choice.suspicion.is_suspect else set()
             if candidates <= avoid:
                 continue
-            tokens = choice.prompt.token_ids + choice.token_ids
-            chain = self.build_chain(tokens, choice.generation.request.cache_salt)
+            chain = self._build_choice_chain(choice)
             route = self._placement.place(chain, avoid, _needs_prompt_logprobs(choice))
-            self._submit(choice, route, paused_kv=self._waiting.pop(choice))
+            self._submit(choice, route, chain, paused_kv=self._waiting.pop(choice))
 
-    def _submit(self, choice: Choice, route: Route, paused_kv: PrefixSource | None = None) -> None:
+    def _build_choice_chain(self, choice: Choice) -> TokenChain:
+        tokens = choice.prompt.token_ids + choice.token_ids
+        return self.build_chain(tokens, choice.generation.request.cache_salt)
+
+    def _submit(
+        self,
+        choice: Choice,
+        route: Route,
+        chain: TokenChain,
+        paused_kv: PrefixSource | None = None,
+        at_front: bool = False,
+    ) -> None:
         """Start an attempt. `paused_kv` is the KV cache that a draining worker keeps for it."""
         if paused_kv and not self._can_transfer(paused_kv.peer, route.decode):
             paused_kv = None
@@ -214,9 +261,10 @@ class Assignments:
             id=next(self._attempt_ids),
             choice=choice,
             route=route,
+            chain=chain,
             prefill=route.prefill if use_prefill else None,
             source=source.peer if source else None,
-            resumes_paused=paused_kv is not None,
+            paused_kv=paused_kv,
             started_at=time.monotonic(),
         )
         self._by_id[attempt.id] = attempt
@@ -237,6 +285,7 @@ class Assignments:
             salt=request.cache_salt,
             hints=replace(route.hints, source=source),
             output_tokens=list(choice.token_ids),
+            at_front=at_front,
         )
         self._registry.connections[route.decode].send(submit)
 

@@ -11,7 +11,7 @@ from typing import Literal
 from ...core.errors import Unavailable
 from ...core.messages import FinishReason, PromptLogprob, Token, Trace
 from ..intake.processor import ProcessedRequest, TokenizedPrompt
-from ..placement.policy import Route
+from ..placement.route import Route
 from ..text.detokenizer import IncrementalDetokenizer
 from .poison import Suspicion
 
@@ -45,6 +45,7 @@ class Choice:
     detokenizer: IncrementalDetokenizer
     route: Route | None = None  # the latest; None until the choice is first placed
     num_moves: int = 0  # from one route to another
+    num_rebalances: int = 0  # those of the moves that only took it out of a queue
     suspicion: Suspicion = field(default_factory=Suspicion)
     token_ids: list[int] = field(default_factory=list)  # generated so far
     trace: Trace | None = None  # arrives with the first token

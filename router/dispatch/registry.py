@@ -25,7 +25,7 @@ class WorkerRegistry:
     def __init__(
         self,
         placement: PlacementPolicy,
-        on_update: Callable[[Update], None],
+        on_update: Callable[[Peer, Update], None],
         on_loss: Callable[[WorkerConnection, bool], None],
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
@@ -199,7 +199,9 @@ class WorkerRegistry:
                 self._notify_listeners(peer, events)
             if update.rates:
                 self._placement.set_rates(peer, update.rates)
-            self._on_update(update)
+            if update.queue:
+                self._placement.set_queue(peer, update.queue)
+            self._on_update(peer, update)
 
         try:
             return await connection.exchange(apply)

@@ -32,6 +32,11 @@ _MIN_PULL_SECONDS = 0.005
 _HOST_BYTES_PER_SECOND = 10e9
 
 
+def count_load_tokens(load: LoadTable) -> Column:
+    """Return each worker's unfinished work, in prompt tokens."""
+    return load.queued_tokens + TOKENS_PER_ANSWER * load.num_running
+
+
 class PendingPrefix(NamedTuple):
     """A prefix that a worker will have cached once it has computed its queue."""
 
@@ -89,7 +94,7 @@ class CostEstimate:
         tie_break = 1e-6 / (1 + load.last_chosen_age)  # favours the least recently chosen
         if policy == "round_robin":
             return tie_break, tie_break
-        load_tokens = load.queued_tokens + TOKENS_PER_ANSWER * load.num_running + tie_break
+        load_tokens = count_load_tokens(load) + tie_break
         if policy == "least_loaded":
             return load_tokens, load.num_running + tie_break
 
@@ -108,6 +113,10 @@ class CostEstimate:
             self._compute_seconds + compute_penalty / speed,
             self._receive_seconds + receive_penalty / speed,
         )
+
+    def seconds_to_obtain(self, by_transfer: bool) -> Column:
+        """Return how long each worker needs to receive, or to compute, what it lacks."""
+        return self._receive_seconds if by_transfer else self._compute_seconds
 
     def local_prefill_reason(self, decode: int, prefill: int) -> str | None:
         """Return why slot `decode` should compute the prompt in place of `prefill`, or None."""

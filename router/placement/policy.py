@@ -6,35 +6,24 @@ import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...cache.keys import UNIT, KeyChain
-from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerRates
+from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerQueue, WorkerRates
 from ...core.settings import RouterSettings
 from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
 from .load import LoadTable, cheapest
 from .prefix_index import PrefixIndex
+from .rebalance import QueuedRoute, Rebalancer
 from .reuse_predictor import ReusePrediction, ReusePredictor
+from .route import Route
 
 # The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
 _RECENT_TURNOVERS = 1.0
 _MAX_FALLBACK_PREFILLS = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    """The workers that were chosen for one choice of a request."""
-
-    decode: Peer
-    prefill: Peer | None  # None if the decode worker computes the prompt itself
-    fallback_prefills: tuple[Peer, ...] = ()
-    hints: RoutingHints = field(default_factory=RoutingHints)
-    cached_tokens: int = 0  # the expected cache hit
-    reason: str = ""  # one sentence, for people
-    id: int = field(default=0, compare=False)  # identifies the route's load; 0 in a preview
 
 
 class _QueuedPrompt(NamedTuple):
@@ -72,6 +61,7 @@ class PlacementPolicy:
         self._load = LoadTable()
         self._index = PrefixIndex(unit)
         self._predictor = ReusePredictor()
+        self._rebalancer = Rebalancer(self._load)
         self._route_ids = itertools.count(1)
         self._queued: dict[int, _QueuedPrompt] = {}  # by route id
         self._decode_slots: dict[int, int] = {}  # by route id
@@ -79,6 +69,11 @@ class PlacementPolicy:
     @property
     def can_place(self) -> bool:
         return self._load.totals.num_prompt_workers > 0
+
+    @property
+    def has_room(self) -> bool:
+        """Whether any worker could take queued requests from another."""
+        return self._rebalancer.has_room
 
     @property
     def num_index_entries(self) -> int:
@@ -104,6 +99,7 @@ class PlacementPolicy:
             return
         slot = self._load.remove(peer)
         self._index.remove(slot)
+        self._rebalancer.remove(slot)
         self._queued = {
             route_id: prompt for route_id, prompt in self._queued.items() if prompt.slot != slot
         }
@@ -125,6 +121,11 @@ class PlacementPolicy:
         if peer in self._load.slots:
             self._load.set_rates(peer, rates)
 
+    def set_queue(self, peer: Peer, queue: WorkerQueue) -> None:
+        slot = self._load.slots.get(peer)
+        if slot is not None:
+            self._rebalancer.set_queue(slot, queue)
+
     def preview(self, chain: KeyChain, prompt_logprobs: bool = False) -> Route:
         """Return the route that `place` would choose now, and record nothing."""
         route, *_ = self._decide(chain, avoid=(), prompt_logprobs=prompt_logprobs, route_id=0)
@@ -139,30 +140,51 @@ class PlacementPolicy:
         worker decodes. With `prompt_logprobs`, the decoding worker computes the whole prompt,
         whatever is cached.
         """
-        load = self._load
-        length = len(chain)
         route_id = next(self._route_ids)
         route, selection, cost, prediction = self._decide(chain, avoid, prompt_logprobs, route_id)
-
-        num_uncached = length - route.cached_tokens
-        self._queued[route_id] = _QueuedPrompt(selection.compute, num_uncached, chain, length)
-        self._decode_slots[route_id] = selection.decode
-        load.queued_tokens[selection.compute] += num_uncached
-        load.num_running[selection.decode] += 1
-
-        load.last_chosen_age += 1
-        load.last_chosen_age[selection.decode] = 0
-        if selection.prefills:
-            load.last_chosen_age[selection.prefills[0]] = 0
-
-        for slot in {selection.compute, selection.decode}:
-            load.recent_tokens[slot] += length - cost.local_hit[slot]
-        load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
-        turnovers = num_uncached / load.totals.capacity
-        load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
-
+        turnovers = self._add_load(route, chain, selection, cost)
         self._predictor.record(chain, prediction.prompt_class, route_id, turnovers)
         return route
+
+    def move(self, queued: QueuedRoute) -> Route | None:
+        """Return a route on which a queued request would start sooner, or None to leave it.
+
+        A new route takes over the load of the old one. rebalance.py has the rules.
+        """
+        load = self._load
+        old = queued.route
+        origin = load.slots[queued.worker]
+        prompt = self._queued.get(old.id)
+        num_queued = prompt.num_uncached if prompt and prompt.slot == origin else 0
+        may_disaggregate = self._settings.disaggregate != "never" and not queued.prompt_logprobs
+        allowed = self._rebalancer.find_destinations(queued, num_queued, may_disaggregate)
+        if not allowed.any():
+            return None
+
+        match = self._index.match(queued.chain, self._usable_caches((), queued.prompt_logprobs))
+        # The hit that the route counted on may be a prompt that is still being computed.
+        pending = PendingPrefix(prompt.slot, old.cached_tokens) if prompt else None
+        cost = CostEstimate(load, self._settings, len(queued.chain), match, pending)
+        destination = self._rebalancer.choose(queued, cost, allowed)
+        if destination is None:
+            return None
+        selection = self._select_around(queued, cost, destination)
+        if destination not in (selection.decode, selection.compute):
+            return None
+
+        route = self._build_route(
+            cost,
+            selection,
+            num_shared=old.hints.fork,
+            retention_priority=old.hints.retention_priority,
+            route_id=next(self._route_ids),
+        )
+        self.mark_finished(old)
+        self._add_load(route, queued.chain, selection, cost)
+        self._rebalancer.record_move(destination, len(queued.chain))
+        return replace(
+            route, reason=f"Moved from the queue of {queued.worker.name}. {route.reason}"
+        )
 
     def mark_prefilled(self, route: Route) -> None:
         """Release a route's prefill load, because its first token has come or never will."""
@@ -177,16 +199,44 @@ class PlacementPolicy:
         if slot is not None:
             self._load.num_running[slot] -= 1
 
+    def _add_load(
+        self, route: Route, chain: KeyChain, selection: _Selection, cost: CostEstimate
+    ) -> float:
+        """Count a route against its workers. Returns the share of all the caches that it fills."""
+        load = self._load
+        length = len(chain)
+        num_uncached = length - route.cached_tokens
+        self._queued[route.id] = _QueuedPrompt(selection.compute, num_uncached, chain, length)
+        self._decode_slots[route.id] = selection.decode
+        load.queued_tokens[selection.compute] += num_uncached
+        load.num_running[selection.decode] += 1
+
+        load.last_chosen_age += 1
+        load.last_chosen_age[selection.decode] = 0
+        if selection.prefills:
+            load.last_chosen_age[selection.prefills[0]] = 0
+
+        for slot in {selection.compute, selection.decode}:
+            load.recent_tokens[slot] += length - cost.local_hit[slot]
+        load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
+        turnovers = num_uncached / load.totals.capacity
+        load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
+        return turnovers
+
+    def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
+        """Return a bit mask of the slots whose caches a prompt may use."""
+        if prompt_logprobs:
+            return 0
+        all_slots = (1 << self._load.num_slots) - 1
+        return all_slots - sum(1 << slot for slot in avoided)
+
     def _decide(
         self, chain: KeyChain, avoid: Collection[Peer], prompt_logprobs: bool, route_id: int
     ) -> tuple[Route, _Selection, CostEstimate, ReusePrediction]:
         assert self.can_place
         load = self._load
         avoided = {load.slots[peer] for peer in avoid if peer in load.slots}
-        usable_caches = 0  # a bit mask of slots
-        if not prompt_logprobs:
-            all_slots = (1 << load.num_slots) - 1
-            usable_caches = all_slots - sum(1 << slot for slot in avoided)
+        usable_caches = self._usable_caches(avoided, prompt_logprobs)
         match = self._index.match(chain, usable_caches)
         prediction = self._predictor.predict(
             chain, match.num_shared, load.totals.num_prompt_workers
@@ -202,16 +252,33 @@ class PlacementPolicy:
 
         cost = CostEstimate(load, self._settings, len(chain), match, pending)
         selection = self._select(cost, avoided, prompt_logprobs, prediction.hot_length)
+        route = self._build_route(
+            cost,
+            selection,
+            num_shared=num_shared,
+            retention_priority=prediction.retention_priority,
+            route_id=route_id,
+        )
+        return route, selection, cost, prediction
 
+    def _build_route(
+        self,
+        cost: CostEstimate,
+        selection: _Selection,
+        num_shared: int,
+        retention_priority: float,
+        route_id: int,
+    ) -> Route:
+        load = self._load
         num_cached = int(cost.compute_start[selection.compute])
         pulls = num_cached > cost.local_hit[selection.compute]
         hints = RoutingHints(
             source=cost.source if pulls else None,
             fork=num_shared if num_shared > num_cached else 0,
-            retention_priority=prediction.retention_priority,
+            retention_priority=retention_priority,
         )
         prefills = [load.peers[slot] for slot in selection.prefills]
-        route = Route(
+        return Route(
             decode=load.peers[selection.decode],
             prefill=prefills[0] if prefills else None,
             fallback_prefills=tuple(prefills[1:]),
@@ -220,7 +287,17 @@ class PlacementPolicy:
             reason=self._explain(cost, selection, hints),
             id=route_id,
         )
-        return route, selection, cost, prediction
+
+    def _select_around(
+        self, queued: QueuedRoute, cost: CostEstimate, destination: int
+    ) -> _Selection:
+        """Select the workers of a route that is to use `destination`."""
+        load = self._load
+        role = load.peers[destination].role
+        avoided = {slot for slot, peer in load.peers.items() if peer.role == role}
+        if role == "prefill" and queued.route.decode.role == "decode":
+            avoided = set(load.peers) - {load.slots[queued.route.decode]}  # only the prompt moves
+        return self._select(cost, avoided - {destination}, queued.prompt_logprobs, hot_length=0)
 
     def _select(
         self, cost: CostEstimate, avoided: set[int], prompt_logprobs: bool, hot_length: int
