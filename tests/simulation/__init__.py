@@ -1,0 +1,1 @@
+"""A seeded simulation of a whole deployment. See docs/internals/simulation.md."""
