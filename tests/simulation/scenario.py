@@ -17,6 +17,7 @@ log = logging.getLogger("kvspan.simulation")
 
 FAULTS = (
     "kill",
+    "crash loop",
     "lost rank",
     "freeze",
     "frozen rank",
@@ -151,6 +152,10 @@ class _Scenario:
         match kind:
             case "kill":
                 deployment.kill(replica)
+            case "crash loop":
+                for _ in range(6):
+                    deployment.kill(deployment.replicas.get(name, replica))
+                    await asyncio.sleep(rng.uniform(0.5, 4))
             case "lost rank":
                 replica.executor.lose_rank()
             case "freeze":
