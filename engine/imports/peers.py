@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ...core.messages import Peer, RoutingHints, Submit, Trace
 from ...core.wire import WorkerChannel
@@ -16,9 +17,11 @@ from ..worker import Worker
 from .importer import KVSource
 
 
-class _Connection(NamedTuple):
+@dataclass
+class _Connection:
     peer_name: str
     channel: WorkerChannel
+    num_transfers: int = 0
 
 
 class Peers:
@@ -31,7 +34,7 @@ class Peers:
         self.transport = worker.executor.rank.staging.transport
         self.address = ""  # This worker's own address, once it listens.
         self._secret = secret
-        self._connections: dict[str, _Connection] = {}  # By address, oldest first.
+        self._connections: dict[str, _Connection] = {}  # By address.
 
     def sources_for(self, request: Submit) -> list[KVSource]:
         """List the sources of a request's span, in the order in which to try them."""
@@ -56,23 +59,36 @@ class Peers:
             return []
         return [PeerSource(self, source.peer, limit=source.position, compute=False)]
 
-    async def channel(self, peer: Peer) -> WorkerChannel:
-        """Return the channel to a peer. A restarted peer has a new address and a new channel."""
-        if peer.address in self._connections:
-            return self._connections[peer.address].channel
-        old_addresses = [
-            address for address, old in self._connections.items() if old.peer_name == peer.name
-        ]
-        channel = WorkerChannel(peer.address, self._secret)
-        self._connections[peer.address] = _Connection(peer.name, channel)
-        for address in old_addresses[:-1]:  # The latest may still be finishing a transfer.
-            await self._connections.pop(address).channel.close()
-        return channel
+    @contextlib.asynccontextmanager
+    async def channel(self, peer: Peer) -> AsyncIterator[WorkerChannel]:
+        """Lend the channel to a peer for one transfer.
+
+        A restarted peer has a new address, so its other channels are closed, unless they are in
+        use. Closing one cancels its calls, and their transfers would wait for good. A request that
+        has queued for long may name an old address, so the newest channel may be the dead one.
+        """
+        if peer.address not in self._connections:
+            channel = WorkerChannel(peer.address, self._secret)
+            self._connections[peer.address] = _Connection(peer.name, channel)
+        connection = self._connections[peer.address]
+        connection.num_transfers += 1
+        try:
+            while address := self._find_idle_address(peer.name):
+                await self._connections.pop(address).channel.close()
+            yield connection.channel
+        finally:
+            connection.num_transfers -= 1
 
     async def close(self) -> None:
         while self._connections:
             _, connection = self._connections.popitem()
             await connection.channel.close()
+
+    def _find_idle_address(self, peer_name: str) -> str | None:
+        for address, connection in self._connections.items():
+            if connection.peer_name == peer_name and not connection.num_transfers:
+                return address
+        return None
 
 
 @dataclass
@@ -100,11 +116,11 @@ class PeerSource:
             hints=request.prefix.hints,
             request_id=request.id,
         )
-        channel = await peers.channel(self.peer)
-        reader = RemoteReader(self.peer.name, channel, pull, peers.deadlines)
-        group_bytes = await reader.receive_into(
-            span, request.req_blocks, worker.staging_allocator, executor=worker
-        )
+        async with peers.channel(self.peer) as channel:
+            reader = RemoteReader(self.peer.name, channel, pull, peers.deadlines)
+            group_bytes = await reader.receive_into(
+                span, request.req_blocks, worker.staging_allocator, executor=worker
+            )
         worker.import_rate.add(sum(group_bytes.values()), reader.read_seconds)
         if not self.compute:
             worker.counters.prefix_pulls += 1
