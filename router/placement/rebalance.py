@@ -85,6 +85,8 @@ class Rebalancer:
         decodes = load.in_rotation["decode"]
         load_tokens = count_load_tokens(load)
         if queued.worker != queued.route.decode:
+            # If its decode worker is draining, the drain is about to place the request afresh.
+            takers &= decodes[load.slots[queued.route.decode]]
             return takers & prefills & (load_tokens < load_tokens[origin] - num_queued_tokens)
 
         allowed = load_tokens < load_tokens[origin] - num_queued_tokens - TOKENS_PER_ANSWER
