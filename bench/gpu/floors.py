@@ -39,6 +39,11 @@ class StepFloors:
                 block = (block.router, block.shared, block.shared_gate)
             self._layers.append(self._weigh((layer.mixer.block, block)))
 
+    @property
+    def total_weight_bytes(self) -> float:
+        """The size of the layers and the LM head."""
+        return sum(part.num_bytes for part in [self._head, *self._layers])
+
     def decode_ms(self, batch_size: int, context: int) -> float:
         """Return the time to read the weights and the caches once, and to write the states."""
         cache_bytes = 0

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import psutil
 import torch
 from msgspec import Struct
 from torch.profiler import ProfilerActivity, profile
@@ -101,6 +102,9 @@ def measure_engine(
         report.bytes_per_second = roofline.bytes_per_second
         report.flops_per_second = roofline.flops_per_second
         floors = StepFloors(source, roofline)
+        # A GPU raises an error when it is full, but the host would swap, or kill the process.
+        if not on_gpu and floors.total_weight_bytes > psutil.virtual_memory().available:
+            raise _too_large(source)
     began = time.perf_counter()
     engine = _start_engine(source, ops, workloads, tp)
     if is_timed:
@@ -171,10 +175,14 @@ def _start_engine(source: ModelSource, ops: Ops, workloads: Workloads, tp: int) 
             decode={"tp": tp, "cache_size": cache_size},
         )
     except torch.OutOfMemoryError:
-        raise ConfigError(
-            f"{source.name}: its {len(spec.layers)} layers do not fit this GPU; "
-            "measure some of them with --layers"
-        ) from None
+        raise _too_large(source) from None
+
+
+def _too_large(source: ModelSource) -> ConfigError:
+    return ConfigError(
+        f"{source.name}: its {len(source.spec.layers)} layers do not fit this device's memory; "
+        "measure some of them with --layers, or count their launches with --count"
+    )
 
 
 def _size_ample_cache(source: ModelSource, workloads: Workloads) -> int:

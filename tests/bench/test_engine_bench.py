@@ -40,6 +40,12 @@ def test_the_command_counts_a_full_size_config_without_a_gpu(llama_8b):
         assert "ms" not in step and "floor_ms" not in step
 
 
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"intermediate_size": 1 << 27}))
+    with pytest.raises(ConfigError, match=r"32 layers do not fit.*--layers"):
+        bench(str(tmp_path))
+
+
 def test_tp_cannot_be_timed(llama_8b):
     with pytest.raises(ConfigError, match="--tp: needs --count"):
         bench(llama_8b, "--tp", "2")

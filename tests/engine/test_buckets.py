@@ -4,6 +4,7 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from kvspan.engine.scheduler.speculator import Speculator
 from kvspan.kernels import device, mesh
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
+from kvspan.kernels.select import create_gpu_ops
 from support import zoo
 from support.driver import Ranks, largest_error
 from support.triton_fixtures import interpreter_only, make_ops, quiet_numpy
@@ -117,6 +119,27 @@ def test_collectives_carry_16_bit_activations(family, dcp, as_on_cuda):
     schedule = [(20, 1), (1, 3)]
     with Ranks(folder, half_ops) as alone, Ranks(folder, half_ops, tp=4, dcp=dcp) as ranks:
         assert largest_error(ranks, folder, schedule) < 3 * largest_error(alone, folder, schedule)
+
+
+@pytest.mark.parametrize(("family", "dcp"), [("gpt_oss", 2), ("granitemoehybrid", 1)])
+def test_no_collective_reads_a_value_on_the_host(family, dcp, monkeypatch):
+    """A graph could not capture that. On the meta device, which has no values, it raises."""
+    config = make_config(zoo.tiny(family), dtype="bfloat16", tp=4, dcp=dcp, pp=3)
+    monkeypatch.setattr(mesh, "_UnconnectedGroup", mock_group)
+    for index in (0, 4, 8):
+        ops = create_gpu_ops(torch.bfloat16, meta=True)
+        with (
+            mock.patch.object(ops, "call") as call,
+            contextlib.closing(Rank(config, ops, index=index)) as rank,
+        ):
+            rank.runner.run_largest_steps()
+            assert call.called
+            for entry in call.call_args_list:
+                entry.args[1]()
+
+
+def mock_group(name, rank, size):
+    return mock.Mock(rank=lambda: rank, size=lambda: size)
 
 
 def test_graphs_share_the_pool_of_a_living_graph(monkeypatch):
