@@ -26,7 +26,7 @@ import grpc
 
 from kvspan.core import options
 from kvspan.proto import router_pb2 as pb
-from kvspan.router.http.json_input import MAX_TOKEN_IDS, MAX_VALUES
+from kvspan.router.http.json_input import MAX_FRACTIONS, MAX_TOKEN_IDS, MAX_VALUES
 from kvspan.router.intake.processor import MAX_REQUEST_BYTES, MAX_TOKENIZED_LENGTH
 from kvspan.router.rpc.receive import MAX_FIELDS
 from support import zoo
@@ -133,7 +133,7 @@ def at_once(count, send):
 
 def body_cases(send):
     path = "/v1/completions"
-    keys = {f"key{index}": "" for index in range(VALUES)}
+    keys = {f"key{index}": "" for index in range(VALUES // 2)}
     tiny_chunks = b"1\r\n \r\n" * (1 << 18) + b"0\r\n\r\n"
     chunked = {"Transfer-Encoding": "chunked"}
     return {
@@ -146,11 +146,11 @@ def body_cases(send):
             16, lambda: send.complete(prompt="a " * (BODY // 2))
         ),
         "A body in 2^18 chunks of one byte": lambda: send.post(path, tiny_chunks, **chunked),
-        "2^18 JSON keys": lambda: send.complete(logit_bias=keys),
-        "2^18 numbers in an earlier call": lambda: send.chat(
-            messages=earlier_call({"a": [1e-300 / 3] * VALUES})
+        "2^18 JSON keys and values": lambda: send.complete(logit_bias=keys),
+        "2^15 fractions in an earlier call": lambda: send.chat(
+            messages=earlier_call({"a": [1e-300 / 3] * MAX_FRACTIONS})
         ),
-        "87,000 messages": lambda: send.chat(messages=HELLO * (VALUES // 3)),
+        "52,000 messages": lambda: send.chat(messages=HELLO * (VALUES // 5)),
         "6 million token ids": lambda: send.complete(prompt=[1000] * (MAX_TOKEN_IDS - 100)),
         "10 million characters of text": lambda: send.complete(prompt="a " * 5_000_000),
         "`/tokenize`, 2^22 characters": lambda: send.post(
@@ -196,7 +196,7 @@ def option_cases(send):
         "An ambiguous grammar, `n` 64": lambda: send.constrain(
             n=64, max_tokens=14, grammar="start: s\ns: s s | /[a-zA-Z ]/"
         ),
-        "512 tools, with 2^18 values": lambda: send.chat(tools=tools(512, 240)),
+        "512 tools, with 2^18 values": lambda: send.chat(tools=tools(512, 120)),
         "512 strict tools": lambda: send.chat(tools=tools(512, 1, strict=True)),
         # The bias makes every token " the", so that each stop string nearly matches throughout.
         "64 stop strings of 1,024 characters, `n` 128": lambda: send.complete(
@@ -217,7 +217,7 @@ def size_cases(send):
     scored = {"prompt": [[5] * 4096] * 48, "echo": True, "logprobs": 20}
     sampling = pb.SamplingOptions(max_tokens=1, logprobs=20, prompt_logprobs=True)
     scored_rpc = pb.GenerateRequest(token_ids=pb.TokenIds(ids=[5] * 32768), sampling=sampling)
-    many = {"n": 128, "ignore_eos": True, "logprobs": 20}
+    many = {"prompt": [5], "n": 128, "ignore_eos": True, "logprobs": 20}
     return {
         "2^24 prompt tokens, as `n` 128": lambda: send.complete(5, prompt=longest, n=128),
         "6 million prompt tokens, in 1,024 prompts": lambda: send.complete(

@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 60
 _REPORT_SECONDS = 2
 _SAVE_SECONDS = 600
 _SLOW_WRITE_SECONDS = 0.003
-_MAX_BATCH_IDS = 1 << 20  # keeps a message far below the size at which a worker ends the stream
+_MAX_BATCH_IDS = 1 << 17  # a worker takes in a whole message in one turn of its event loop
 
 _Inbox = asyncio.Queue[Update | None]  # None ends the stream
 

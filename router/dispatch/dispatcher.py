@@ -24,6 +24,7 @@ _STARTING = "the workers are still starting"
 _STOPPING = "the server is shutting down"
 _NO_WORKER = "no worker is available"
 _POLL_SECONDS = 0.05
+_TOKENS_PER_TURN = 1 << 17  # of a request's prompts, which are hashed in one turn of the loop
 
 
 class Dispatcher:
@@ -96,8 +97,7 @@ class Dispatcher:
         """Start a request. Leaving the block aborts whatever has not finished."""
         generation = self._admit(request)
         try:
-            for start in range(0, len(generation.choices), request.n):
-                self._assignments.start(generation.choices[start : start + request.n])
+            self._start_prompts(generation, first_choice=0)
             yield generation
         finally:
             if self._generations.get(request.id) is generation:
@@ -168,6 +168,21 @@ class Dispatcher:
         self._generations[request.id] = generation
         self._metrics.request_started(generation)
         return generation
+
+    def _start_prompts(self, generation: ActiveGeneration, first_choice: int) -> None:
+        """Start some of a request's prompts, and leave the rest for the loop's next turn."""
+        request = generation.request
+        if self._generations.get(request.id) is not generation:
+            return
+        num_tokens = 0
+        for start in range(first_choice, len(generation.choices), request.n):
+            if num_tokens >= _TOKENS_PER_TURN:
+                asyncio.get_running_loop().call_soon(self._start_prompts, generation, start)
+                return
+            self._assignments.start(generation.choices[start : start + request.n])
+            num_tokens += len(generation.choices[start].prompt.token_ids)
+        if first_choice:
+            self._fail_waiting_if_overdue()
 
     def _on_update(self, peer: Peer, update: Update) -> None:
         self._assignments.apply_update(update)

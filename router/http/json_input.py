@@ -16,7 +16,8 @@ from ...core.errors import RequestError
 from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, check_text
 
 MAX_DEPTH = 64  # of objects and arrays within one another
-MAX_VALUES = 1 << 18  # the items of all arrays and objects together
+MAX_VALUES = 1 << 18  # keys included
+MAX_FRACTIONS = 1 << 15  # a chat template writes them out again, which is slow
 MAX_TOKEN_IDS = 6_000_000  # more five-digit ids than fit in a body
 
 _MAX_DIGITS = 100  # converting an integer takes time that grows with the square of its length
@@ -34,20 +35,28 @@ class JsonParser:
         self._takes_token_ids = takes_token_ids
         self._num_values = 0
         self._num_integers = 0
+        self._num_fractions = 0
 
     def parse(self, field: str, data: str | bytes) -> Any:
         """Parse a text. NaN and lone surrogates are let through. Raises RequestError."""
+
+        def parse_fraction(text: str) -> float:
+            self._num_fractions += 1
+            if self._num_fractions > MAX_FRACTIONS:
+                raise RequestError(field, f"must have at most {MAX_FRACTIONS} decimal fractions")
+            return float(text)
+
         try:
             if not isinstance(data, str):
                 data = data.decode(json.detect_encoding(data), "surrogatepass")
             self._count(field, data)
             if len(data) <= _SLICE_LENGTH:
-                return json.loads(data)
+                return json.loads(data, parse_float=parse_fraction)
             # The parser lets other threads run only while it calls Python code, such as these.
             return json.loads(
                 data,
                 parse_int=_parse_integer,
-                parse_float=lambda text: float(text),
+                parse_float=parse_fraction,
                 object_hook=lambda value: value,
             )
         except RequestError:
@@ -59,7 +68,7 @@ class JsonParser:
         depth = 0
         for skeleton in _skeletons(text):
             num_openings = skeleton.count(b"[") + skeleton.count(b"{")
-            num_values = num_openings + skeleton.count(b",")
+            num_values = num_openings + skeleton.count(b",") + skeleton.count(b":")
             if self._takes_token_ids:
                 # Every value but an integer has some other character.
                 num_others = len(skeleton.translate(None, _INTEGER_LIST_BYTES))

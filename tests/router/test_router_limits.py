@@ -15,6 +15,7 @@ from kvspan.core.errors import RequestError
 from kvspan.core.messages import Token, Update
 from kvspan.proto import router_pb2 as pb
 from kvspan.router import memory
+from kvspan.router.dispatch import dispatcher
 from kvspan.router.http import json_input
 from kvspan.router.http.json_input import MAX_VALUES, JsonParser
 from kvspan.router.http.json_output import LazyList, encode, encode_pieces
@@ -41,7 +42,7 @@ JSON_VALUES = st.recursive(
 def count_values(value):
     if not isinstance(value, dict | list):
         return 0
-    items = value.values() if isinstance(value, dict) else value
+    items = [*value, *value.values()] if isinstance(value, dict) else value
     return len(items) + sum(map(count_values, items))
 
 
@@ -104,6 +105,14 @@ def test_a_body_in_tiny_chunks_arrives_whole(served):
     connection = http.client.HTTPConnection("127.0.0.1", served.http_port, timeout=WAIT)
     connection.request("POST", "/v1/completions", chunks, {"transfer-encoding": "chunked"})
     assert json.loads(read(connection)[1])["choices"][0]["text"] == TEXT
+
+
+def test_prompts_that_start_in_several_turns_all_get_their_answers(served, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_TOKENS_PER_TURN", 3)
+    served.decode.script = lambda submit: [submit.prompt[0], EOS]
+    prompts = [[token, 5] for token in range(100, 107)]
+    choices = complete(served, prompts, n=2, extra={"return_token_ids": True}).choices
+    assert [choice.token_ids[0] for choice in choices] == sorted([*range(100, 107)] * 2)
 
 
 def test_pieces_join_to_the_whole():
