@@ -9,6 +9,8 @@ from typing import Any
 from ..core.cores import create_core_board
 from ..core.errors import DeploymentError
 from ..core.settings import Settings
+from ..core.tokenizer_files import read_tokenizer_json
+from ..engine.config import WorkerConfig
 from .actors import NodeActor
 from .runtime.nodes import (
     ActorTimeout,
@@ -41,6 +43,12 @@ class DeploymentContext:
         self.core_board = create_core_board()  # for the ranks on the local node
         self.startup_progress = SharedProgress()
         self._node_actors: dict[str, Any] = {}  # by node id; each starts when it is first needed
+        self._tokenizer_lock = asyncio.Lock()
+
+    async def tokenizer_json(self, config: WorkerConfig) -> str | None:
+        """Load the tokenizer once for all workers, which then need not import transformers."""
+        async with self._tokenizer_lock:
+            return await asyncio.to_thread(read_tokenizer_json, config.source.folder)
 
     async def ensure_mps(self, node: ClusterNode) -> str | None:
         """Make sure that the node's MPS daemon runs. Returns its pipe directory, if MPS is on."""

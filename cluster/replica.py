@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..core.aio import all_of, first_of
@@ -130,7 +131,7 @@ class Replica:
         rendezvous = await await_actor(call, first.name)
         spec = WorkerSpec(
             name=self.name,
-            config=config,
+            config=replace(config, tokenizer_json=await self._context.tokenizer_json(config)),
             transfer=self._context.settings.transfer,
             secret=self._context.secret,
         )

@@ -6,18 +6,22 @@ A constraint's state depends only on the answer so far, so any worker can rebuil
 from __future__ import annotations
 
 import copy
+import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from tokenizers import Tokenizer
 
 from .errors import ConfigError
+from .process import count_usable_cores
 from .tokenizer_files import load_tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors would quote the answer
 _MAX_PROBLEM_LENGTH = 300
+_MAX_MASK_THREADS = 8
 # llguidance needs one end token for all answers, but each request has its own stop tokens. So it
 # is given this made-up token.
 _END_TOKEN = "<|end of grammar|>"
@@ -50,7 +54,13 @@ class GrammarCompiler:
         _raise_if_failed(matcher)
         eos_ids = (*self._eos_ids, tokenizer.eos_token)
         banned_ids = {token for token in eos_ids if token < self._vocab_size}
-        return Constraint(matcher, self._vocab_size, frozenset(stop_ids), banned_ids)
+        return Constraint(
+            matcher=matcher,
+            matcher_vocab_size=tokenizer.vocab_size,
+            vocab_size=self._vocab_size,
+            stop_ids=frozenset(stop_ids),
+            banned_ids=banned_ids,
+        )
 
     def load(self) -> LLTokenizer:
         """Load the tokenizer, which is slow, unless it is already loaded. Raises GrammarError."""
@@ -75,9 +85,15 @@ class Constraint:
     """One answer's state in its grammar. A stop token is never text, and can only end it."""
 
     def __init__(
-        self, matcher: LLMatcher, vocab_size: int, stop_ids: frozenset[int], banned_ids: set[int]
+        self,
+        matcher: LLMatcher,
+        matcher_vocab_size: int,
+        vocab_size: int,
+        stop_ids: frozenset[int],
+        banned_ids: set[int],
     ) -> None:
         self._matcher = matcher
+        self._matcher_vocab_size = matcher_vocab_size
         self._stop_ids = stop_ids
         self._never_text = stop_ids | banned_ids
         self._vocab_size = vocab_size
@@ -88,8 +104,12 @@ class Constraint:
 
         The mask fills whole 32-bit words. If no token is allowed, GrammarError is raised.
         """
+        return self._finish_mask(b"" if self._ended else self._matcher.compute_bitmask())
+
+    def _finish_mask(self, matcher_mask: bytes) -> bytes:
+        """Fit llguidance's mask to the model's vocabulary and to this answer's stop tokens."""
         size = (self._vocab_size + 31) // 32 * 4
-        mask = bytearray(size) if self._ended else bytearray(self._matcher.compute_bitmask()[:size])
+        mask = bytearray(matcher_mask[:size].ljust(size, b"\0"))
         _raise_if_failed(self._matcher)
         for token in (*self._never_text, *range(self._vocab_size, size * 8)):
             mask[token >> 3] &= ~(1 << (token & 7))
@@ -119,6 +139,27 @@ class Constraint:
             self._ended = token in self._stop_ids and self._matcher.is_accepting()
             return self._ended
         return self._matcher.try_consume_tokens([token]) == 1
+
+
+def compute_masks(constraints: Sequence[Constraint]) -> list[bytes | GrammarError]:
+    """Compute the `allowed_mask` of several unfinished answers in parallel, without the GIL."""
+    if not constraints:
+        return []
+    bitmask = allocate_token_bitmask(len(constraints), constraints[0]._matcher_vocab_size)
+    matchers = [(constraint._matcher, row) for row, constraint in enumerate(constraints)]
+    fill_next_token_bitmask_par(_start_executor(), matchers, bitmask)
+    results: list[bytes | GrammarError] = []
+    for constraint, row in zip(constraints, bitmask, strict=True):
+        try:
+            results.append(constraint._finish_mask(row.tobytes()))
+        except GrammarError as error:
+            results.append(error)
+    return results
+
+
+@functools.cache
+def _start_executor() -> LLExecutor:
+    return LLExecutor(min(_MAX_MASK_THREADS, count_usable_cores()))
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:

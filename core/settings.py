@@ -168,6 +168,7 @@ class ClusterSettings(_Section):
     address: str | None = Field(default=None, min_length=1)
     mps: bool = False
     start_seconds: Number = Field(default=60, gt=0)
+    hang_seconds: Number | None = Field(default=None, gt=0)  # None goes by the device
     restart_seconds: Number = Field(default=30, gt=0)
     stop_seconds: Number = Field(default=20, ge=0)
 

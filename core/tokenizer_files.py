@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -34,3 +35,15 @@ def load_tokenizer(folder: Path) -> Any:
     except Exception as error:  # tokenizers raises plain Exception
         raise ConfigError(f"model: cannot load the tokenizer in {folder}: {error}") from error
     return tokenizer
+
+
+@functools.cache
+def read_tokenizer_json(folder: Path) -> str | None:
+    """Return a model's tokenizer as the `tokenizers` library reads it, or None if it has none.
+
+    The folder is read once, so a worker that restarts gets the tokenizer of the first start.
+    """
+    try:
+        return load_tokenizer(folder).backend_tokenizer.to_str()
+    except ConfigError:
+        return None

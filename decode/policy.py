@@ -20,8 +20,8 @@ class DecodePolicy:
         self._prompt_seconds = prompt_seconds
 
     def admits(self, request: Request) -> bool:
-        if request.sampling.grammar and not request.output.constraint:
-            return False  # Its grammar is still compiling.
+        if request.output.awaits_mask:
+            return False
         # After a preemption, its last sampled tokens must come back first, and may finish it.
         return not (request.num_pending_tokens or request.output.on_close)
 

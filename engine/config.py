@@ -31,6 +31,7 @@ class EngineOptions:
     state_interval: int = 0  # The tokens between two saved window or recurrent states.
     # The time that a step may spend on prompts while answers are streaming.
     prompt_seconds: float | None = None
+    hang_seconds: float | None = None  # The shortest deadline of a step. None goes by the device.
     events_with_tokens: bool = False
     snapshot_dir: Path | None = None
     snapshot_size: int = 0  # The largest snapshot file of one rank.
@@ -54,6 +55,8 @@ class WorkerConfig:
     mtp: MtpSpec | None = None
     min_model_len: int = 2  # How far `max_model_len` may be lowered to fit the cache.
     ranks_per_gpu: int = 1  # Set for each rank when it is placed: how many ranks share its GPU.
+    # The tokenizer for grammars. With it, a worker has no need to import transformers.
+    tokenizer_json: str | None = field(default=None, repr=False)
 
     @property
     def identity(self) -> str:
@@ -181,6 +184,7 @@ def _build_options(settings: Settings) -> EngineOptions:
     return EngineOptions(
         state_interval=settings.checkpoint_interval,
         prompt_seconds=router.local_prefill_ms / 1000 if throttled else None,
+        hang_seconds=settings.cluster.hang_seconds,
         events_with_tokens=router.cache_events is not None,
         snapshot_dir=settings.checkpoint_dir,
         snapshot_size=settings.checkpoint_size,

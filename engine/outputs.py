@@ -4,24 +4,10 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..core.grammar import Constraint, GrammarCompiler
 from ..core.messages import PromptLogprob, Token, Trace
 from .scheduler.batch import ScheduledBatch
 from .scheduler.request import Request
 from .step import Logprobs, SamplerOutput
-
-
-def compile_grammar(compiler: GrammarCompiler, request: Request) -> tuple[Constraint, bytes]:
-    """Return a request's constraint after its output so far, and the next mask.
-
-    This is slow, so call it on a thread.
-    """
-    sampling = request.sampling
-    assert sampling.grammar
-    constraint = compiler.start(sampling.grammar, sampling.stop_token_ids)
-    for token in request.tokens[request.prompt_length :]:
-        constraint.accept(token)
-    return constraint, constraint.allowed_mask()
 
 
 def record_prompt_logprobs(batch: ScheduledBatch, output: SamplerOutput) -> None:
@@ -41,15 +27,12 @@ def record_prompt_logprobs(batch: ScheduledBatch, output: SamplerOutput) -> None
 
 
 def append_token(request: Request, output: SamplerOutput, row: int) -> Token:
-    """Add one sampled token to a request, and return its message. It can raise GrammarError."""
+    """Add one sampled token to a request, and return its message."""
     state = request.output
     token = output.tokens[row]
     is_first = len(request.tokens) == request.prompt_length + state.num_earlier_tokens
     request.tokens.append(token)
     finish_reason = request.finish_reason
-    if state.constraint and not finish_reason:
-        state.constraint.accept(token)
-        state.mask = state.constraint.allowed_mask()
     logprob = None
     top = None
     if request.sampling.logprobs is not None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..cache.keys import UNIT, KeyChain
 from ..cache.pool import PagePool
 from ..cache.prefix import PrefixCache
-from ..core.grammar import GrammarCompiler, GrammarError
+from ..core.grammar import GrammarCompiler
 from ..core.messages import CacheEvent, Failure
 from ..transfer.span.span import Span
 from ..transfer.staging.allocator import StagingAllocator
@@ -26,6 +26,7 @@ from ..transfer.transport.base import StagingEndpoint
 from . import outputs
 from .config import WorkerConfig
 from .executor.executor import Executor
+from .grammar_masks import GrammarMasks
 from .rate import RateMeter
 from .scheduler.batch import ScheduledBatch
 from .scheduler.prefix_policy import PrefixCachePolicy
@@ -33,7 +34,8 @@ from .scheduler.proposers import ModelProposer, NgramProposer
 from .scheduler.request import Request, RequestStatus
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
-from .step import CopyPages, SamplerOutput
+from .step import CopyPages, SamplerOutput, SchedulerOutput
+from .watchdog import DEFAULT_HANG_SECONDS, StepHangError, StepWatchdog
 
 # The tokens whose arithmetic takes as long as reading 16-bit weights, by device type.
 _FREE_TOKENS = {"cpu": 6, "cuda": 150}
@@ -59,16 +61,21 @@ class Worker:
             watermark=config.settings.host_watermark,
             with_tokens=config.options.events_with_tokens,
         )
-        self.scheduler = _build_scheduler(config, self.cache, executor.rank.ops.device.type)
+        device_type = executor.rank.ops.device.type
+        self.scheduler = _build_scheduler(config, self.cache, device_type)
         self.staging_allocator = StagingAllocator(config.staging_size, config.groups)
         self.counters = self.scheduler.counters
         self.prompt_rate = RateMeter()  # In tokens.
         self.import_rate = RateMeter()  # In bytes.
         self.event_listeners: list[Callable[[list[CacheEvent]], None]] = []
         self.stop_reason: str | None = None
-        self._grammars = GrammarCompiler(config.source.folder, config.source.spec.vocab_size)
+        self.grammar_masks = GrammarMasks(_build_grammar_compiler(config), self.wake, self.fail)
         self._in_flight: deque[_QueuedStep] = deque()
         self._busy_since = 0.0  # When the ranks began the oldest step in flight.
+        self._watchdog = StepWatchdog(
+            min_seconds=config.options.hang_seconds or DEFAULT_HANG_SECONDS[device_type],
+            free_tokens=_FREE_TOKENS[device_type],
+        )
         self._wakeup = asyncio.Event()
         executor.on_failure = self.wake
 
@@ -87,9 +94,7 @@ class Worker:
         if self.stop_reason:
             self.fail(request, self.stop_reason)
         elif request.sampling.grammar:
-            loop = asyncio.get_running_loop()
-            job = loop.run_in_executor(None, outputs.compile_grammar, self._grammars, request)
-            job.add_done_callback(partial(self._on_grammar_compiled, request))
+            self.grammar_masks.update(request, request.output.num_earlier_tokens)
 
     def remove(self, request: Request) -> None:
         """End a request in any status, and free what it holds."""
@@ -172,16 +177,17 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until cancelled, or until a step fails. Either way, every request is told."""
-        # One step runs on each pipeline stage, and one is queued. More would delay new requests.
-        max_in_flight = self.config.parallel.pp + 1
+        watchdog = asyncio.create_task(self._watch_for_hangs())
         try:
             while True:
                 await self._wakeup.wait()
                 self._wakeup.clear()
                 self._apply_finished_steps()
+                self.grammar_masks.start_jobs()
                 if self.executor.failure:
                     raise self.executor.failure
-                advanced = len(self._in_flight) < max_in_flight and self._schedule_step()
+                advanced = self._may_queue_step() and self._schedule_step()
+                self.grammar_masks.start_jobs()
                 self.publish_events()
                 if advanced:
                     self.wake()
@@ -193,6 +199,39 @@ class Worker:
             for request in [*self.scheduler.running, *self.scheduler.waiting]:
                 self.fail(request, self.stop_reason)
             raise
+        finally:
+            watchdog.cancel()
+            self.grammar_masks.close()
+
+    async def _watch_for_hangs(self) -> None:
+        """Fail the worker if its ranks hang. While no step is queued, an empty job is watched."""
+        probe = None
+        try:
+            while True:
+                if self._in_flight:
+                    batch, step_outputs, copies = self._in_flight[0]
+                    job = copies if copies and step_outputs.done() else step_outputs
+                    await self._watchdog.tick(job, batch.step)
+                    continue
+                # A KV transfer's kernels can hang too, and the probe then waits behind them.
+                if probe is None or probe.done():
+                    probe = self.executor.execute(CopyPages([]))
+                    probe.add_done_callback(self._on_step_done)
+                await self._watchdog.tick(probe, SchedulerOutput())
+        except StepHangError as error:
+            self.executor.failure = self.executor.failure or error
+            self.wake()
+
+    def _may_queue_step(self) -> bool:
+        """Keep one step running on each pipeline stage, and one queued.
+
+        More would delay new requests. The queued one waits for any masks that are about to come,
+        so that their requests need not sit it out.
+        """
+        num_stages = self.config.parallel.pp
+        if self.grammar_masks.expects_masks_soon:
+            return len(self._in_flight) < num_stages
+        return len(self._in_flight) <= num_stages
 
     def _schedule_step(self) -> bool:
         """Schedule and queue one step. Return whether any request has made progress."""
@@ -202,6 +241,8 @@ class Worker:
             self._queue_step(batch.proposal)
         if batch.requests:
             self._queue_step(batch)
+        for request in batch.unchecked_drafts:
+            self.grammar_masks.check_drafts(request)
         for request in batch.progressed:
             if request.status is RequestStatus.WAITING:
                 self._close_if_settled(request)
@@ -247,6 +288,7 @@ class Worker:
         now = time.monotonic()
         if max(step.num_scheduled) >= UNIT and not step.num_proposals:
             self.prompt_rate.add(len(step.token_ids), now - self._busy_since)
+        self._watchdog.record(step, now - self._busy_since)
         self._busy_since = now
         for request in batch.requests:
             request.times.computed = now
@@ -278,17 +320,15 @@ class Worker:
             if output.tokens[row] < 0:
                 self.fail(request, "the model's logits were not finite")
                 return
-            try:
-                message = outputs.append_token(request, output, row)
-            except GrammarError as error:
-                self.fail(request, str(error))
-                return
+            message = outputs.append_token(request, output, row)
             if message.finish:
                 # No draft ends an answer, so this is the last row. The token is held back until
                 # the answer is cached, so that the next turn finds it.
                 request.output.on_close = partial(request.emit, message)
             else:
                 request.emit(message)
+        if request.output.constraint and not request.output.on_close:
+            self.grammar_masks.update(request, num_new_tokens=len(rows))
         if num_drafts:
             self.scheduler.verified(request, num_drafts, num_accepted=len(rows) - 1)
 
@@ -304,15 +344,11 @@ class Worker:
         self.publish_events()
         on_close()
 
-    def _on_grammar_compiled(self, request: Request, job: asyncio.Future[Any]) -> None:
-        error = job.exception()
-        if request.status is RequestStatus.FINISHED:
-            return
-        if error:
-            self.fail(request, str(error))
-            return
-        request.output.constraint, request.output.mask = job.result()
-        self.wake()
+
+def _build_grammar_compiler(config: WorkerConfig) -> GrammarCompiler:
+    tokenizer_json = config.tokenizer_json
+    source = (lambda: tokenizer_json) if tokenizer_json else config.source.folder
+    return GrammarCompiler(source, config.source.spec.vocab_size)
 
 
 def _build_scheduler(config: WorkerConfig, cache: PrefixCache, device_type: str) -> Scheduler:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any
 
 import grpc
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from ..cache.span_size import describe_group
 from ..core import wire
+from ..core.grammar import GrammarError
 from ..core.messages import GroupReport, Report, SamplingParams, SaveResult
 from ..decode.policy import DecodePolicy
 from ..decode.router_stream import RouterStream
@@ -79,6 +81,10 @@ class WorkerService:
             prefix=PrefixState(enabled=False),
         )
         worker.add(request)
+        if worker.config.tokenizer_json:
+            # Loading it holds the GIL, which would stall every stream at the first grammar.
+            with contextlib.suppress(GrammarError):  # Each grammar then gets this error.
+                await asyncio.to_thread(worker.grammar_masks.compiler.load)
         await answered.wait()
         worker.counters.prefill_tokens = 0
         if not worker.stop_reason:

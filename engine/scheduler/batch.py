@@ -18,6 +18,8 @@ class ScheduledBatch:
     requests: list[Request] = field(default_factory=list)  # In the step's order.
     # The requests that were admitted, preempted or given a prompt chunk.
     progressed: list[Request] = field(default_factory=list)
+    # The requests whose proposed drafts must be checked against their grammars.
+    unchecked_drafts: list[Request] = field(default_factory=list)
     num_ready: int = 0  # How many requests could have run.
     proposal: ScheduledBatch | None = None  # A step of the drafter alone, queued ahead of this one.
 
@@ -40,7 +42,7 @@ class ScheduledBatch:
         """Sample after the request that was added last, and after each of its drafts."""
         step = self.step
         if request.output.mask:
-            masks = [request.output.mask, *request.spec.masks[: len(drafts)]]
+            masks = [request.output.mask, *(request.spec.masks or [])[: len(drafts)]]
             first_row = len(step.num_drafts) + sum(step.num_drafts)
             step.grammar_masks += enumerate(masks, first_row)
         step.sampling_indices.append(len(step.req_slots) - 1)

@@ -52,7 +52,10 @@ class PrefixCachePolicy:
             return False
         chain = request.prefix.cache_handle.chain
         limit = request.reusable_length
-        min_length = match.position + _MIN_TOKENS_TO_WAIT_FOR
+        # The gain counts from the request's arrival, so it does not give up just before the end.
+        min_length = max(
+            request.prefix.hit_on_arrival + _MIN_TOKENS_TO_WAIT_FOR, match.position + 1
+        )
         for other in running:
             if other.prefix.stored_until >= other.prompt_length - 1 or not other.prefix.enabled:
                 continue

@@ -58,6 +58,7 @@ class PrefixState:
     # missing from the window and recurrent groups.
     import_starts: tuple[int, int] = (0, 0)
     computed_from: int = sys.maxsize  # The first prompt position that this worker computed.
+    hit_on_arrival: int = 0  # The cached tokens then, by which the queue judges its length.
     hit_counted: bool = False  # A preempted request must not count its cache hit again.
 
 
@@ -68,6 +69,8 @@ class OutputState:
     num_earlier_tokens: int = 0  # Output tokens that other workers generated before a move.
     constraint: Constraint | None = None
     mask: bytes | None = None  # A bit for each token that the constraint allows next.
+    awaits_mask: bool = False  # Whether a thread is computing its masks.
+    mask_is_cheap: bool = False  # Whether the latest one took little time.
     prompt_logprobs: list[PromptLogprob] | None = None  # Set while they are wanted and unsent.
     trace: Trace | None = None  # How its KV import went.
     # Set once the request has finished or is to pause. It is called after the request's removal.
@@ -84,7 +87,7 @@ class SpecState:
     backup: RequestBlocks | None = None  # A copy of the recurrent state, to rewind to.
     backup_position: int | None = None
     proposed: list[int] | None = None  # Drafts from the ranks' drafter, not yet verified.
-    masks: list[bytes] = field(default_factory=list)  # The grammar mask after each draft.
+    masks: list[bytes] | None = None  # The grammar mask after each of those, once computed.
     grade: int = 0  # The proposer's confidence in the latest drafts.
     # By grade: the decayed counts of accepted and of rejected drafts.
     acceptance: dict[int, tuple[float, float]] = field(default_factory=dict)
@@ -120,6 +123,7 @@ class Request:
     # Until this position, decode steps can take the fast path: they allocate no page and save no
     # state.
     fast_until: int = 0
+    num_passed_by: int = 0  # The prompt tokens that were admitted ahead of it while it lacked room.
     num_pending_tokens: int = 0  # Tokens that queued steps will sample.
     spec: SpecState = field(default_factory=SpecState)
     times: RequestTimes = field(default_factory=RequestTimes)
@@ -137,8 +141,8 @@ class Request:
             if not self.spec.needs_recompute:
                 return 0
             return max(0, len(self.tokens) - 1 - self.num_scheduled)
-        if self.num_pending_tokens and self.output.constraint:
-            return 0  # The next grammar mask depends on the pending token.
+        if self.output.constraint and (self.num_pending_tokens or self.output.awaits_mask):
+            return 0  # Its next grammar mask is not known yet.
         length = len(self.tokens) + self.num_pending_tokens
         if self.num_pending_tokens and length - self.prompt_length >= self.sampling.max_tokens:
             return 0

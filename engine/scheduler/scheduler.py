@@ -6,6 +6,7 @@ rank. So a page can be freed, and given away, as soon as the last job that uses 
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 
 from ...cache.prefix import CacheMatch
@@ -13,6 +14,7 @@ from ...cache.request_blocks import RequestBlocks
 from ...core.messages import Counters
 from ..step import NewRequestData
 from .batch import ScheduledBatch
+from .fairness import grant_short_prompts
 from .prefix_policy import PrefixCachePolicy
 from .request import Request, RequestStatus
 from .speculator import Speculator
@@ -20,8 +22,19 @@ from .speculator import Speculator
 _MAX_SKIPPED = 16  # The number of waiting requests that one step may pass over.
 
 
+class _Refusal(enum.Enum):
+    """Why a waiting request cannot start in this step."""
+
+    NOT_YET = enum.auto()  # It waits for something of its own, so those behind it may go first.
+    NO_TOKENS = enum.auto()
+    NO_PAGES = enum.auto()
+
+
 class Scheduler:
-    """Schedules first come, first served, and preempts the youngest when pages run out."""
+    """Schedules first come, first served, but for short prompts (fairness.py).
+
+    When pages run out, the youngest running request is preempted.
+    """
 
     def __init__(
         self,
@@ -47,6 +60,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.req_blocks = RequestBlocks(self.pool)
         self.prefix_policy.add_request(request)
+        request.prefix.hit_on_arrival = self.prefix_policy.match(request).position
         self.waiting.append(request)
 
     def move_to_front(self, request: Request) -> None:
@@ -86,11 +100,15 @@ class Scheduler:
         batch = ScheduledBatch(num_ready=len(ready))
         num_preemptions = self.counters.preemptions
         token_budget = self._count_spare_tokens(len(ready), prompt_tokens_per_second)
+        waiting = self.waiting if self._free_req_slots else ()
+        grants = grant_short_prompts(ready, waiting, token_budget)
+        token_budget -= sum(grants.values())
         out_of_pages = False
         for request in ready:
             if request.num_scheduled < request.fast_until:
                 batch.add_decode(request)
                 continue
+            token_budget += grants.pop(request, 0)
             # This is 0 if an older request has just preempted this one.
             num_tokens = min(request.num_unscheduled, 1 + token_budget)
             if num_tokens:
@@ -109,7 +127,7 @@ class Scheduler:
                 self._add_to_batch(request, num_tokens, drafts, batch)
                 token_budget -= len(drafts)
         if not out_of_pages and num_preemptions == self.counters.preemptions:
-            self._admit(token_budget, batch)
+            self._admit(token_budget, grants, batch)
         return batch
 
     def queued(self, batch: ScheduledBatch) -> None:
@@ -197,36 +215,61 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, token_budget: int, batch: ScheduledBatch) -> None:
-        """Start waiting requests, while there are tokens, pages and request slots for them."""
+    def _admit(self, token_budget: int, grants: dict[Request, int], batch: ScheduledBatch) -> None:
+        """Start waiting requests in order, and then the short ones that have `grants`."""
         num_skipped = 0
+        blocked = None  # The oldest request that lacks pages.
         while num_skipped < min(len(self.waiting), _MAX_SKIPPED) and self._free_req_slots:
             request = self.waiting[num_skipped]
-            match = self.prefix_policy.match(request)
-            admitted = request.policy.admits(request)
-            if not admitted or self.prefix_policy.should_wait(request, match, self.running):
+            token_budget += grants.pop(request, 0)
+            result = self._try_to_start(request, token_budget, batch)
+            if result is _Refusal.NOT_YET:
                 num_skipped += 1
-                continue
-            start = max(match.position, request.import_length)
-            importing = start > match.position
-            if not (importing or token_budget) or not self._has_room(request, match, start):
-                return
-            num_tokens = 0 if importing else min(len(request.tokens) - start, token_budget)
-            # An import also takes the page of the token that follows it.
-            stop = start + (1 if importing else num_tokens)
-            if not self.prefix_policy.resume(request, match, start, stop):
-                if self.running or not request.prefix.enabled:
-                    return
-                request.prefix.enabled = False  # The cached pages are too scattered to share.
-                continue
-            del self.waiting[num_skipped]
-            self._start(request, match, importing)
-            if num_tokens:
-                num_tokens = self._limit_chunk(request, num_tokens)
-                self._add_to_batch(request, num_tokens, [], batch)
-                token_budget -= num_tokens
+            elif isinstance(result, _Refusal):
+                blocked = request if result is _Refusal.NO_PAGES else None
+                break
             else:
-                batch.progressed.append(request)
+                token_budget -= result
+        for request, num_granted in grants.items():
+            if not self._free_req_slots or (blocked and not _may_pass(request, blocked)):
+                return
+            result = self._try_to_start(request, token_budget + num_granted, batch)
+            if isinstance(result, _Refusal):
+                continue
+            token_budget += num_granted - result
+            if blocked:
+                blocked.num_passed_by += len(request.tokens) - request.prefix.hit_on_arrival
+
+    def _try_to_start(
+        self, request: Request, token_budget: int, batch: ScheduledBatch
+    ) -> int | _Refusal:
+        """Start a waiting request if it can run, and return how many tokens it takes."""
+        match = self.prefix_policy.match(request)
+        admitted = request.policy.admits(request)
+        if not admitted or self.prefix_policy.should_wait(request, match, self.running):
+            return _Refusal.NOT_YET
+        start = max(match.position, request.import_length)
+        if not self._has_room(request, match, start):
+            return _Refusal.NO_PAGES
+        importing = start > match.position
+        if not (importing or token_budget):
+            return _Refusal.NO_TOKENS
+        num_tokens = 0 if importing else min(len(request.tokens) - start, token_budget)
+        # An import also takes the page of the token that follows it.
+        stop = start + (1 if importing else num_tokens)
+        if not self.prefix_policy.resume(request, match, start, stop):
+            if self.running or not request.prefix.enabled:
+                return _Refusal.NO_PAGES
+            request.prefix.enabled = False  # The cached pages are too scattered to share.
+            return self._try_to_start(request, token_budget, batch)
+        self.waiting.remove(request)
+        self._start(request, match, importing)
+        if not num_tokens:
+            batch.progressed.append(request)
+            return 0
+        num_tokens = self._limit_chunk(request, num_tokens)
+        self._add_to_batch(request, num_tokens, [], batch)
+        return num_tokens
 
     def _start(self, request: Request, match: CacheMatch, importing: bool) -> None:
         self.running.append(request)
@@ -241,6 +284,8 @@ class Scheduler:
         """Check for room for all of a request's tokens, beside what the running ones reserve."""
         length = len(request.tokens)
         num_reserved = sum(other.policy.reserved_blocks for other in self.running)
+        # The pages of a running prompt's later chunks are not allocated yet.
+        num_promised_tokens = sum(max(0, other.num_unscheduled - 1) for other in self.running)
         num_shared_tokens = self.prefix_policy.cache.count_shared_tokens(match)
         needed = []
         for group in self.pool.groups:
@@ -248,6 +293,7 @@ class Scheduler:
             num_pages = min(len(group.blocks(start, length)), max_blocks)
             if group.spec.reach == "full":
                 num_pages -= num_shared_tokens // group.block_size
+                num_pages += num_promised_tokens // group.block_size
             if not group.is_recurrent:
                 num_pages += num_reserved
             needed.append(num_pages)
@@ -294,6 +340,17 @@ class Scheduler:
         request.req_blocks.release()
         request.num_scheduled = 0
         request.fast_until = 0
+
+
+def _may_pass(request: Request, blocked: Request) -> bool:
+    """Return whether a short request may take pages that an older one is waiting for.
+
+    The older one is passed by at most its own length, and never if its answer has begun.
+    """
+    if len(blocked.tokens) > blocked.prompt_length:
+        return False
+    length = len(request.tokens) - request.prefix.hit_on_arrival
+    return blocked.num_passed_by + length <= len(blocked.tokens)
 
 
 def _trim_windows(request: Request) -> None:

@@ -12,11 +12,9 @@ goes back to the last position at which every group can resume:
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 
 from ...cache.request_blocks import RequestBlocks
-from ...core.grammar import GrammarError
 from ..step import MAX_DRAFTS_PER_STEP
 from .batch import ScheduledBatch
 from .prefix_policy import PrefixCachePolicy
@@ -74,11 +72,17 @@ class Speculator:
                 return None  # The drafts must follow the pending token.
             if not self._allocate(request, num_tokens + num_drafts):
                 return []
+            request.spec.masks = None
             proposed = self.proposer.propose(request, num_drafts)
             if proposed is None:
                 self._schedule_proposal(request, num_tokens, num_drafts, batch)
                 return None
-        drafts = self._keep_valid_drafts(request, proposed[:room])
+        stop_token_ids = request.sampling.stop_token_ids
+        drafts = list(itertools.takewhile(lambda t: t not in stop_token_ids, proposed[:room]))
+        if drafts and request.output.constraint and request.spec.masks is None:
+            request.spec.proposed = drafts
+            batch.unchecked_drafts.append(request)
+            return None
         if drafts:
             self._begin(request, back_up=True)
         return drafts
@@ -182,25 +186,6 @@ class Speculator:
         self._begin(request, back_up=self._drafter_has_state)
         batch.proposal.add(request, num_tokens)
         batch.proposal.step.num_proposals.append(num_drafts)
-
-    def _keep_valid_drafts(self, request: Request, proposed: list[int]) -> list[int]:
-        """Cut the drafts at the first stop token or breach of the grammar, and note their masks."""
-        stop_token_ids = request.sampling.stop_token_ids
-        drafts = list(itertools.takewhile(lambda token: token not in stop_token_ids, proposed))
-        mask = request.output.mask
-        if not (request.output.constraint and mask):
-            return drafts
-        constraint = request.output.constraint.fork()
-        request.spec.masks = []
-        with contextlib.suppress(GrammarError):
-            for token in drafts:
-                is_allowed = mask[token >> 3] >> (token & 7) & 1
-                if not is_allowed:
-                    break
-                constraint.accept(token)
-                mask = constraint.allowed_mask()
-                request.spec.masks.append(mask)
-        return drafts[: len(request.spec.masks)]
 
     def _begin(self, request: Request, back_up: bool) -> None:
         spec = request.spec

@@ -13,6 +13,8 @@ from kvspan.core.messages import Failure
 from support import zoo
 from support.workers import in_loop, make_config, node, tokens, until
 
+pytestmark = pytest.mark.usefixtures("either_device")
+
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "seed": 7, "frequency_penalty": 0.3}
 
 

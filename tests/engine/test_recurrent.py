@@ -9,6 +9,8 @@ import torch
 from support import zoo
 from support.workers import in_loop, node, pair, tokens, until
 
+pytestmark = pytest.mark.usefixtures("either_device")
+
 FAMILIES = ["qwen3_5_text", "kimi_linear", "granitemoehybrid"]
 each_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -7,6 +7,8 @@ from kvspan.core.messages import Failure
 from support import zoo
 from support.workers import in_loop, node, pair, tokens
 
+pytestmark = pytest.mark.usefixtures("either_device")
+
 
 @in_loop
 async def test_a_bias_moves_the_choice_and_leaves_logprobs_raw():
@@ -60,3 +62,17 @@ async def test_a_grammar_that_does_not_compile_fails_its_request_alone():
         await worker.check([tokens(9)])
         assert [type(message) for message in (await bad).messages] == [Failure]
         await worker.idle()
+
+
+@pytest.mark.parametrize("num_prompts", [3, 5])
+@in_loop
+async def test_prompt_logprobs_of_a_step_that_is_padded_and_samples_nothing(num_prompts):
+    """A recurrent model saves state after tokens 16 and 17, so token 17 is a step of its own."""
+    folder = zoo.tiny("qwen3_5_text")
+    async with node(folder, max_batch_tokens=128) as worker:
+        prompts = [tokens(18, seed) for seed in range(num_prompts)]
+        calls = [worker.ask(prompt, 1, prompt_logprobs=True) for prompt in prompts]
+        for call in calls:
+            found = [entry.logprob for entry in (await call).messages[0].prompt]
+            expected = zoo.reference_logprobs(folder, call.prompt)[range(17), call.prompt[1:]]
+            assert found == pytest.approx(expected.tolist(), abs=1e-4)

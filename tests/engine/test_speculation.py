@@ -90,6 +90,7 @@ async def test_rewind_at_every_accepted_length_across_every_edge(family):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.usefixtures("either_device")
 @in_loop
 async def test_stop_rules_and_sampling_hold_inside_an_accepted_run(family):
     folder = zoo.tiny(family)
@@ -165,6 +166,7 @@ async def test_the_drafters_cache_travels_in_the_span(family, drafter, sender, r
 @pytest.mark.parametrize(
     ("family", "drafter"), [("llama", "qwen3_5_text"), ("qwen3_5_text", "llama")]
 )
+@pytest.mark.usefixtures("either_device")
 @in_loop
 async def test_wrong_drafts_survive_preemption_and_transfers(family, drafter, monkeypatch):
     monkeypatch.setattr(Speculator, "count_useful_drafts", lambda *_: 3)
@@ -189,6 +191,7 @@ async def test_a_copy_of_state_gives_way_to_the_answer_itself():
         await worker.idle()
 
 
+@pytest.mark.usefixtures("either_device")
 @in_loop
 async def test_a_step_of_the_drafter_keeps_to_the_batch_size(monkeypatch):
     """Two late rejections come back together, and each leaves five tokens to compute again."""
@@ -240,6 +243,7 @@ async def test_a_speculating_answer_can_be_paused_and_moved(use_draft_model):
         assert (new.counters.prefix_pulls, new.counters.prefill_tokens) == (5, 0)
 
 
+@pytest.mark.usefixtures("either_device")
 @in_loop
 async def test_a_constraint_holds_inside_an_accepted_run():
     folder = zoo.tiny("gemma3_text", tokenizer=True)
