@@ -55,6 +55,7 @@ class Replica:
         self.settings: RoleSettings = getattr(context.settings, role)
         self.serving = False
         self.drained = False  # whether an operator has taken it out of rotation
+        self.cache_tokens = 0  # the longest request that its cache holds, once it has started
         self._context = context
         self._serving_since = 0.0
         self._devices: list[ReservedDevice] = []
@@ -67,7 +68,7 @@ class Replica:
     async def reserve(self) -> None:
         self._devices = await self._context.reservations.acquire(self.name, self.settings)
 
-    async def start(self, config: WorkerConfig) -> Report:
+    async def start(self, config: WorkerConfig) -> None:
         """Start the ranks on the reserved devices, and wait until the worker listens at `peer`."""
         node_names = dict.fromkeys(device.node.name for device in self._devices)
         log.info("%s: starting on %s", self.name, ", ".join(node_names))
@@ -79,10 +80,10 @@ class Replica:
         monitor = monitor_startup(self.name, self._ranks, self._context.startup_progress)
         address, report = await first_of([self._start_ranks(config), monitor])
         self.peer = Peer(self.peer.role, self.peer.replica, address)
+        self.cache_tokens = report.cache_tokens
         self.serving = True
         self._serving_since = time.monotonic()
         self._log_ready(report)
-        return report
 
     async def watch(self) -> NoReturn:
         """Raise a DeploymentError as soon as a rank stops or `mark_failed` is called."""

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from ..core.aio import Backoff, all_of, cancel_and_wait
 from ..core.errors import ConfigError, DeploymentError
-from ..core.messages import Report, Role, SaveResult
+from ..core.messages import Role, SaveResult
 from ..core.settings import Settings
 from ..router.intake.defaults import ServedModel
 from .admin_queue import AdminCall
@@ -129,10 +129,9 @@ class Supervisor:
             role: role_settings.replicas for role, role_settings in self._settings.roles.items()
         }
         replicas = await self._create_replicas(counts)
-        _, reports = await all_of([self.router.start(), self._start_replicas(replicas)])
+        await all_of([self.router.start(), self._start_replicas(replicas)])
         self._configs.agree_on_length(
-            (replica.peer.role, report.cache_tokens)
-            for replica, report in zip(replicas, reports, strict=True)
+            (replica.peer.role, replica.cache_tokens) for replica in replicas
         )
         await self.router.set_max_model_len(self._configs.max_model_len)
         await self._put_in_service(replicas)
@@ -150,13 +149,13 @@ class Supervisor:
             raise
         return replicas
 
-    async def _start_replicas(self, replicas: list[Replica]) -> list[Report]:
+    async def _start_replicas(self, replicas: list[Replica]) -> None:
         # Reserve for all before any starts, so that each knows how many share its GPUs.
         for replica in sorted(replicas, key=_placement_order):
             await replica.reserve()
         if not self._serving:  # nodes with GPUs may have joined only while we waited
             await self._configs.set_device(self._context.reservations.uses_gpus)
-        return await all_of(replica.start(self._configs[replica.peer.role]) for replica in replicas)
+        await all_of(replica.start(self._configs[replica.peer.role]) for replica in replicas)
 
     async def _put_in_service(self, replicas: list[Replica]) -> None:
         await self._attach(replicas)

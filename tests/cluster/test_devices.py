@@ -116,7 +116,9 @@ class FakeCluster:
 
         def start(_, placement, __):
             self.events.append(("ranks on its GPU", placement.ranks_per_gpu))
-            report = SimpleNamespace(device="cuda", kernels="triton", transport=None, fabric=None)
+            report = SimpleNamespace(
+                device="cuda", kernels="triton", transport=None, fabric=None, cache_tokens=1
+            )
             return answer(("address", report))
 
         methods = {

@@ -1,5 +1,6 @@
 """Patches that every process of a deployment applies to itself, so that kvspan needs no hooks."""
 
+import contextlib
 import importlib.machinery
 import os
 import random
@@ -63,6 +64,21 @@ def pretend_gpu(spare_bytes):
 def inject_faults(folder, damage_fraction):
     """Damage some transferred chunks, and hang a rank's step once `folder/hang-PID` exists."""
 
+    @AfterImport("kvspan.core.aio")
+    def _(module):
+        module._MAX_DELAY_SECONDS = 2  # or a worker that is harmed often would hardly ever be up
+
+    @AfterImport("kvspan.engine.scheduler.speculator")
+    def _(module):
+        count_useful = module.Speculator.count_useful_drafts
+
+        def count_drafts(self, request, batch_size):
+            """Let a third of the requests speculate, although it never pays on a tiny model."""
+            num_useful = count_useful(self, request, batch_size)
+            return 3 if request.spec.grade and request.id % 3 == 0 else num_useful
+
+        module.Speculator.count_useful_drafts = count_drafts
+
     @AfterImport("kvspan.transfer.staging.executor")
     def _(module):
         verify = module.Staging._verify
@@ -83,7 +99,7 @@ def inject_faults(folder, damage_fraction):
         trigger = os.path.join(folder, f"hang-{os.getpid()}")
 
         def hang_or_run(self, *arguments):
-            if os.path.exists(trigger):
+            with contextlib.suppress(FileNotFoundError):
                 os.unlink(trigger)  # which tells the test that the step hangs
                 threading.Event().wait()
             return run(self, *arguments)
