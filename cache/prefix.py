@@ -50,6 +50,9 @@ class CacheHandle:
     pinned: PrefixNode | None = None  # the node of the request's last whole cached unit
     # The nodes that the request resumed at or stored, in order.
     resume_nodes: list[PrefixNode] = field(default_factory=list)
+    # From `reserve_state` until `store`, by position: the pages to which a step writes recurrent
+    # state. An entry has no pages if they were not needed, or did not fit.
+    reserved_states: dict[int, RequestBlocks] = field(default_factory=dict)
 
 
 class PrefixCache:
@@ -148,14 +151,27 @@ class PrefixCache:
             self.host.touch(match.resume_node, cache_handle.retention_priority)
         return allocated
 
+    def reserve_state(self, cache_handle: CacheHandle, position: int) -> list[tuple[int, int]]:
+        """Prepare to `store` a position in the middle of the request's next step.
+
+        Returns each recurrent group with the page to which the step must write its state there, or
+        nothing if the cache has that state already, or has no room for it.
+        """
+        state = RequestBlocks(self.pool)
+        cache_handle.reserved_states[position] = state
+        node = self.device.nodes.get(cache_handle.chain.key(position))
+        if not (node and self.device.can_resume_at(node)):
+            state.allocate_state()
+        return [(group, page) for group, _, page in state.take_table_updates()]
+
     def store(
         self, cache_handle: CacheHandle, position: int, last: bool = False, done: bool = False
     ) -> None:
-        """Let later requests resume at `position`, where this request's queued work ends.
+        """Let later requests resume at `position`, which this request's queued work reaches.
 
-        Recurrent state must be at exactly `position`. It is copied if there is room, but if this is
-        the request's `last` use of it, the cache takes the page itself. If every rank has already
-        `done` the work, the prefix is announced at once.
+        Unless `reserve_state` was called, recurrent state must be at exactly `position`. It is
+        copied if there is room, but if this is the request's `last` use of it, the cache takes the
+        page itself. If every rank has already `done` the work, the prefix is announced at once.
         """
         tree = self.device
         chain = cache_handle.chain
@@ -170,8 +186,14 @@ class PrefixCache:
             node = tree.nodes.get(tail[0]) or tree.extend(node, [tail], req_blocks)
 
         node.num_pins += 1  # or making room for the saved state might evict it
+        reserved = cache_handle.reserved_states.pop(position, None)
         if node.stop and not tree.can_resume_at(node):
-            self._save_state(node, req_blocks, last)
+            if reserved is None:
+                self._save_current_state(node, req_blocks, last)
+            elif reserved.num_pages:
+                self._attach_state(node, req_blocks, recurrent_state=reserved)
+        if reserved:
+            reserved.release()
         if node.stop and tree.can_resume_at(node):
             if not node.queued and (self.has_stateful_groups or position > aligned):
                 tree.use([node], cache_handle.retention_priority)
@@ -184,6 +206,8 @@ class PrefixCache:
 
     def release(self, cache_handle: CacheHandle) -> None:
         """Unpin a request's prefix, and record its use. The caller releases the request's pages."""
+        while cache_handle.reserved_states:
+            cache_handle.reserved_states.popitem()[1].release()
         tree = self.device
         pinned = cache_handle.pinned
         resume_nodes = [
@@ -285,21 +309,27 @@ class PrefixCache:
         pages = tree.pages(node, index, blocks)
         return shared, [(block, tree, page) for block, page in zip(blocks, pages, strict=True)]
 
-    def _save_state(self, node: PrefixNode, req_blocks: RequestBlocks, last: bool) -> None:
-        """Attach a request's window pages and recurrent state to a node, if there is room."""
-        groups = self.pool.groups
+    def _save_current_state(self, node: PrefixNode, req_blocks: RequestBlocks, last: bool) -> None:
+        """Attach the state that a request has reached to a node, if there is room."""
+        if last:
+            self._attach_state(node, req_blocks, recurrent_state=req_blocks)
+            return
         state_copy = RequestBlocks(self.pool)
-        if not last:
-            blocks = [range(1 if group.is_recurrent else 0) for group in groups]
-            if not state_copy.allocate_blocks(blocks):
-                return
+        if state_copy.allocate_state():
             self.copy_state(req_blocks, state_copy)
+            self._attach_state(node, req_blocks, recurrent_state=state_copy)
+            state_copy.release()
+
+    def _attach_state(
+        self, node: PrefixNode, req_blocks: RequestBlocks, recurrent_state: RequestBlocks
+    ) -> None:
+        """Attach a request's window pages, and the pages of a recurrent state, to a node."""
         state: SavedState = {}
         for index in self.device.stateful_groups:
-            owner = state_copy if state_copy.held_blocks(index) else req_blocks
-            state[index] = owner.pages(index, groups[index].blocks(node.stop, node.stop))
+            group = self.pool.groups[index]
+            owner = recurrent_state if group.is_recurrent else req_blocks
+            state[index] = owner.pages(index, group.blocks(node.stop, node.stop))
         self.device.attach_state(node, state)
-        state_copy.release()
 
     def _pin(self, cache_handle: CacheHandle, node: PrefixNode | None) -> None:
         """Move a request's pin forward to the last whole unit on the way to `node`."""

@@ -66,6 +66,11 @@ class RequestBlocks:
         self.allocated_until = min(ends, default=sys.maxsize)
         return True
 
+    def allocate_state(self) -> bool:
+        """Allocate a page in each recurrent group, or none and return False."""
+        groups = self.pool.groups
+        return self.allocate_blocks([range(1 if group.is_recurrent else 0) for group in groups])
+
     def allocate_blocks(self, blocks_by_group: list[range]) -> bool:
         """Extend each group's run to the end of its range, or extend none and return False."""
         missing = []

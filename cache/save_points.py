@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import bisect
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+# The most states that one request saves in the middle of one step.
+MAX_STEP_SAVES = 8
 
 
 @dataclass
@@ -32,3 +36,10 @@ class StateSavePoints:
         periodic = (position // self.interval + 1) * self.interval if self.interval else sys.maxsize
         index = bisect.bisect(self.positions, position)
         return min(periodic, self.positions[index]) if index < len(self.positions) else periodic
+
+    def between(self, start: int, stop: int) -> Iterator[int]:
+        """Yield the save points after `start` and before `stop`."""
+        position = self.next_after(start)
+        while position < stop:
+            yield position
+            position = self.next_after(position)

@@ -12,6 +12,7 @@ from ..kernels.device import allocate_bytes, allocate_pinned
 from ..kernels.interface import Ops, PagedCache
 from .groups import PAGE_UNIT, KVCacheGroup
 from .request_blocks import PageCopy
+from .save_points import MAX_STEP_SAVES
 
 
 class KVStorage:
@@ -19,6 +20,7 @@ class KVStorage:
 
     A running request's `req_slot` is its row in every block table. Entry `i` of the row is the page
     of block `i`. Entries for blocks that the request does not hold are stale, and must not be read.
+    A recurrent group has one block, and after it the pages to which a step saves states.
     """
 
     def __init__(
@@ -41,12 +43,11 @@ class KVStorage:
         self.tiers: dict[str, Tensor] = {}
         if host_size:
             self.tiers["host"] = allocate_pinned(host_size, ops.device)
-        self.block_tables = [
-            torch.zeros(
-                max_running, len(group.blocks(0, max_length)), dtype=torch.int32, device=ops.device
-            )
-            for group in groups
-        ]
+        self.block_tables: list[Tensor] = []
+        for group in groups:
+            width = 1 + MAX_STEP_SAVES if group.is_recurrent else len(group.blocks(0, max_length))
+            table = torch.zeros(max_running, width, dtype=torch.int32, device=ops.device)
+            self.block_tables.append(table)
         self.resize(size)
 
     def resize(self, size: int) -> None:

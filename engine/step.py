@@ -33,6 +33,9 @@ class SchedulerOutput(Struct, tag=True):
     num_drafts: list[int] = []  # For each of those. It also samples before each draft.
     # New entries of the block tables, as (group, request slot, block, page).
     table_updates: list[tuple[int, int, int, int]] = []
+    # By a request's index: after how many of its tokens in this step it saves recurrent state. The
+    # states go to the pages of blocks 1, 2 and so on.
+    save_offsets: dict[int, list[int]] = {}
     new_requests: list[NewRequestData] = []
     # A row of the sampler, with a bit for each token that it may give.
     grammar_masks: list[tuple[int, bytes]] = []

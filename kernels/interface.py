@@ -24,7 +24,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NewType
 
@@ -57,6 +57,8 @@ class HostLengths:
     req_slots: Sequence[int]
     query_lens: Sequence[int]
     context_lens: Sequence[int]  # the tokens that were cached before this step
+    # The rows of `ForwardBatch.save_offsets` that have entries, by index and without their zeros.
+    save_offsets: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ class ForwardBatch:
     query_start_loc: Tensor  # [S + 1]
     req_slots: Tensor  # [S] each sequence's row in the block tables
     max_query_len: int  # no sequence owns more tokens than this
+    # [S, any]: after how many of its tokens a sequence saves its recurrent state. A row ascends,
+    # stays below the sequence's query length, and is filled up with zeros.
+    save_offsets: Tensor | None = None
     # Ops get this only in a step that is not captured, since a graph is replayed at other lengths.
     host: HostLengths | None = None
 
@@ -93,6 +98,17 @@ class PagedCache:
     scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
     dcp_rank: int = 0
     dcp_size: int = 1
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The arguments of one `causal_conv1d`."""
+
+    out: Tensor
+    x: Tensor
+    taps: Tensor
+    bias: Tensor | None
+    state: PagedCache
 
 
 @dataclass(frozen=True)
@@ -302,6 +318,7 @@ class Ops(ABC):
 
     # Recurrent layers. A sequence's state is one row, `data[block_table[req_slot, 0], :, 0]`. An op
     # reads it as zeros if the sequence starts at position 0, and overwrites it with the new state.
+    # It also writes the state after `batch.save_offsets[s, k]` tokens to the page of block 1 + k.
 
     @abstractmethod
     def causal_conv1d(
@@ -319,6 +336,11 @@ class Ops(ABC):
         `conv_state` is [W - 1, D]: the inputs before the step, oldest first. x is rounded to the
         state's dtype before use, so that the result does not depend on how a prompt is chunked.
         """
+
+    def causal_conv1d_many(self, convolutions: Sequence[Convolution], batch: ForwardBatch) -> None:
+        """Run several convolutions with the same number of taps, such as a layer's q, k and v."""
+        for conv in convolutions:
+            self.causal_conv1d(conv.out, conv.x, conv.taps, conv.bias, conv.state, batch)
 
     @abstractmethod
     def gated_delta(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator
 
 import torch
@@ -32,14 +33,23 @@ def iter_states(
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield each sequence's tokens and a view [H, num_rows, -1] of its recurrent state.
 
-    The state of a sequence that starts at position 0 is zeroed first.
+    The state of a sequence that starts at position 0 is zeroed first. A sequence that saves states
+    comes in several stretches, and its state is copied between them.
     """
+    starts = batch.query_start_loc.tolist()
     for req_slot, tokens in iter_sequences(batch):
-        page = int(cache.block_table[req_slot, 0])
-        state = cache.data[page, :, 0].unflatten(1, (num_rows, -1))
+        pages = cache.block_table[req_slot].tolist()
+        state = cache.data[pages[0], :, 0].unflatten(1, (num_rows, -1))
         if batch.positions[tokens.start] == 0:
             state.zero_()
-        yield tokens, state
+        start = tokens.start
+        if batch.save_offsets is not None:
+            index = bisect.bisect(starts, start) - 1
+            for block, offset in enumerate(filter(None, batch.save_offsets[index].tolist()), 1):
+                yield slice(start, tokens.start + offset), state
+                cache.data[pages[block]] = cache.data[pages[0]]
+                start = tokens.start + offset
+        yield slice(start, tokens.stop), state
 
 
 def is_local(cache: PagedCache, positions: Tensor) -> Tensor:

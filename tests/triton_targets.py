@@ -27,9 +27,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kvspan.kernels.triton as package
+from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.kernels.interface import (
     Activation,
     AttentionMask,
+    Convolution,
     ForwardBatch,
     PagedCache,
     SamplingMetadata,
@@ -164,6 +166,7 @@ def batch_of(tokens):
         query_start_loc=indices(count + 1),
         req_slots=indices(count),
         max_query_len=tokens,
+        save_offsets=indices(count, MAX_STEP_SAVES),
     )
 
 
@@ -210,11 +213,13 @@ def index(ops, tokens, heads=32, width=128):
     ops.select_pools(out, empty(tokens, heads, width, dtype=ops.dtype), weights, pooled, 4, batch)
 
 
-def convolution(ops, tokens, heads=32, width=128):
-    x = empty(tokens, 3 * heads, width, dtype=ops.dtype)[:, :heads]
-    taps = empty(4, heads, width, dtype=F32)
-    conv_state = paged(heads, 1, 3 * width, ops.dtype)
-    ops.causal_conv1d(torch.empty_like(x), x, taps, taps[0], conv_state, batch_of(tokens))
+def convolution(ops, tokens, head_counts=(16, 16, 32), width=128):
+    convolutions = []
+    for x in empty(tokens, sum(head_counts), width, dtype=ops.dtype).split(head_counts, 1):
+        taps = empty(4, x.shape[1], width, dtype=F32)
+        state = paged(x.shape[1], 1, 3 * width, ops.dtype)
+        convolutions.append(Convolution(torch.empty_like(x), x, taps, taps[0], state))
+    ops.causal_conv1d_many(convolutions, batch_of(tokens))
 
 
 def recurrence(ops, tokens, heads=32, key_heads=16, rows=128, width=128, num_decays=1, mamba=False):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...cache.groups import round_up
+from ...cache.save_points import MAX_STEP_SAVES
 from ..step import SchedulerOutput
 from .sampler import SampleRow
 
@@ -34,13 +35,15 @@ class InputSlices(NamedTuple):
     token_req_slots: slice
     query_start_loc: slice
     req_slots: slice
+    save_offsets: slice
     logits_indices: slice
 
 
 def locate_inputs(num_tokens: int, num_seqs: int, num_logits: int) -> InputSlices:
     slices = []
     start = 0
-    for size in (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_logits):
+    num_saves = num_seqs * MAX_STEP_SAVES
+    for size in (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_saves, num_logits):
         slices.append(slice(start, start + size))
         start += round_up(size, _ALIGNMENT)
     return InputSlices(*slices)
@@ -65,6 +68,8 @@ def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepSha
     packed[where.token_req_slots][:num_owned] = req_slots.repeat(query_lens)
     packed[where.query_start_loc][1:] = query_ends
     packed[where.req_slots] = req_slots
+    for index, offsets in step.save_offsets.items():
+        packed[where.save_offsets].reshape(-1, MAX_STEP_SAVES)[index, : len(offsets)] = offsets
     packed[where.logits_indices][: len(logits_indices)] = logits_indices
     return packed
 

@@ -207,7 +207,7 @@ class ModelRunner:
             drafter_only=bool(step.num_proposals),
             cache_only=not (logits_indices or step.prompt_targets or self._drafter),
         )
-        host = HostLengths(step.req_slots, step.num_scheduled, step.num_computed)
+        host = HostLengths(step.req_slots, step.num_scheduled, step.num_computed, step.save_offsets)
         shape = self._choose_captured_shape(exact_shape, has_drafts=any(step.num_drafts))
         program = self._capture(shape) if shape else self._bind(exact_shape, host)
         self._load_inputs(program, pack_inputs(step, logits_indices, shape or exact_shape), host)
@@ -247,6 +247,7 @@ class ModelRunner:
             query_start_loc=self._inputs[where.query_start_loc],
             req_slots=self._inputs[where.req_slots],
             max_query_len=shape.max_query_len,
+            save_offsets=self._inputs[where.save_offsets].view(shape.num_seqs, -1),
             host=host,
         )
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterable
 
 from ...cache.keys import KeyChain, TokenChain
 from ...cache.prefix import CacheHandle, CacheMatch, PrefixCache
-from ...cache.save_points import StateSavePoints
+from ...cache.save_points import MAX_STEP_SAVES, StateSavePoints
+from ..step import SchedulerOutput
 from .request import Request, RequestStatus
 
 # A request waits for a running one that is about to cache at least this many more of its tokens.
@@ -25,7 +27,7 @@ class PrefixCachePolicy:
         self.cache = cache
         self.identity = identity
         self._interval = interval if cache.has_stateful_groups else 0
-        # Recurrent state can be saved only where a step ends. A window can be saved anywhere.
+        # A window can be saved after its step. Recurrent state is overwritten by the next token.
         self.recurrent = any(group.is_recurrent for group in cache.pool.groups)
 
     def add_request(self, request: Request) -> None:
@@ -64,7 +66,7 @@ class PrefixCachePolicy:
             if common < min_length or common <= other.prefix.stored_until:
                 continue
             if other.status is RequestStatus.RUNNING:
-                if not self.recurrent or other.num_scheduled <= common:
+                if not self.recurrent or _can_save_in_step(other, common):
                     self._save_at_fork(other, common)
                     return True
                 continue
@@ -86,14 +88,32 @@ class PrefixCachePolicy:
         return True
 
     def limit_chunk(self, request: Request, num_tokens: int) -> int:
-        """Shorten a request's next chunk, so that it ends where recurrent state is to be saved."""
-        if not (self.recurrent and request.prefix.enabled):
-            return num_tokens
-        save_point = request.prefix.save_points.next_after(request.num_scheduled)
-        room = save_point - request.num_scheduled
-        if room == 1 and request.num_pending_tokens:
-            return 0  # A saved state is named by its tokens, so the last one must be known.
-        return min(num_tokens, room)
+        """Shorten a request's next chunk, if it passes more save points than one step can save."""
+        return self._limit(request, num_tokens, max_saves=MAX_STEP_SAVES)
+
+    def limit_verify(self, request: Request, num_tokens: int) -> int:
+        """Shorten a verify step so that it passes no save point, since it may be rewound."""
+        return self._limit(request, num_tokens, max_saves=0)
+
+    def plan_saves(self, request: Request, step: SchedulerOutput, index: int) -> None:
+        """Have a step save recurrent state at the points in the middle of its chunk `index`.
+
+        Call this once the step has all its other pages, so that saved states get only spare room.
+        """
+        prefix = request.prefix
+        if not (self.recurrent and prefix.enabled):
+            return
+        start = step.num_computed[index]
+        positions = list(prefix.save_points.between(start, request.num_scheduled))
+        # The latest states save the most work, so they are the first to get pages.
+        pages = {p: self.cache.reserve_state(prefix.cache_handle, p) for p in reversed(positions)}
+        saved = [position for position in positions if pages[position]]
+        assert len(saved) <= MAX_STEP_SAVES
+        for block, position in enumerate(saved, 1):
+            for group, page in pages[position]:
+                step.table_updates.append((group, request.req_slot, block, page))
+        if saved:
+            step.save_offsets[index] = [position - start for position in saved]
 
     def on_imported(self, request: Request) -> None:
         """Store the prefix that a request has just imported."""
@@ -111,11 +131,10 @@ class PrefixCachePolicy:
             return
         if previous < request.prompt_length - 1 and not self.cache.has_stateful_groups:
             self.cache.store(prefix.cache_handle, known - known % self.cache.unit)
-        position = prefix.save_points.next_after(previous)
-        while position <= known:
-            if not self.recurrent or position == request.num_scheduled:
+        for position in prefix.save_points.between(previous, known + 1):
+            is_reserved = position in prefix.cache_handle.reserved_states
+            if not self.recurrent or is_reserved or position == request.num_scheduled:
                 self.cache.store(prefix.cache_handle, position)
-            position = prefix.save_points.next_after(position)
 
     def on_release(self, request: Request) -> None:
         """Store the position that a request has reached, just before it gives up its pages."""
@@ -132,6 +151,18 @@ class PrefixCachePolicy:
                 self.cache.store(prefix.cache_handle, min(position, length), last=True, done=done)
         self.cache.release(prefix.cache_handle)
 
+    def _limit(self, request: Request, num_tokens: int, max_saves: int) -> int:
+        """Shorten a chunk so that it has at most `max_saves` save points before its end."""
+        if not (self.recurrent and request.prefix.enabled):
+            return num_tokens
+        start = request.num_scheduled
+        save_points = request.prefix.save_points
+        if request.num_pending_tokens and save_points.next_after(start) == start + 1:
+            return 0  # A saved state is named by its tokens, so the last one must be known.
+        stop = start + num_tokens
+        too_many = itertools.islice(save_points.between(start, stop), max_saves, None)
+        return next(too_many, stop) - start
+
     def _save_at_fork(self, request: Request, position: int) -> None:
         if self.cache.has_stateful_groups:
             request.prefix.save_points.add(position - position % self.cache.unit)
@@ -140,6 +171,13 @@ class PrefixCachePolicy:
 def _reads_cache(request: Request) -> bool:
     """Prompt logprobs need the logits of every prompt token, and a cache holds none."""
     return request.prefix.enabled and request.output.prompt_logprobs is None
+
+
+def _can_save_in_step(request: Request, position: int) -> bool:
+    """Return whether a new save point lies after the step being planned, or still fits in it."""
+    prefix = request.prefix
+    planned = list(prefix.save_points.between(prefix.stored_until, request.num_scheduled))
+    return request.num_scheduled <= position or len(planned) < MAX_STEP_SAVES
 
 
 def _common_length(first: KeyChain, second: KeyChain, limit: int) -> int:

@@ -128,6 +128,10 @@ class Scheduler:
                 token_budget -= len(drafts)
         if not out_of_pages and num_preemptions == self.counters.preemptions:
             self._admit(token_budget, grants, batch)
+        if len(batch.step.token_ids) > len(batch.requests):  # A decode step has no middle.
+            for index, request in enumerate(batch.requests):
+                if batch.step.num_scheduled[index] > 1:
+                    self.prefix_policy.plan_saves(request, batch.step, index)
         return batch
 
     def queued(self, batch: ScheduledBatch) -> None:

@@ -167,14 +167,12 @@ class Speculator:
             return 0
         num_remaining = request.sampling.max_tokens - num_generated - request.num_pending_tokens
         num_drafts = min(token_budget, self.max_drafts, num_remaining - 1)
-        return self._prefix_policy.limit_chunk(request, num_tokens + num_drafts) - num_tokens
+        return self._prefix_policy.limit_verify(request, num_tokens + num_drafts) - num_tokens
 
     def _allocate(self, request: Request, num_tokens: int) -> bool:
         """Allocate the backup and the drafts' pages. No request is preempted for a draft."""
-        pool = request.req_blocks.pool
-        request.spec.backup = request.spec.backup or RequestBlocks(pool)
-        state_blocks = [range(1 if group.is_recurrent else 0) for group in pool.groups]
-        if not request.spec.backup.allocate_blocks(state_blocks):
+        request.spec.backup = request.spec.backup or RequestBlocks(request.req_blocks.pool)
+        if not request.spec.backup.allocate_state():
             return False
         start = request.num_scheduled
         return request.req_blocks.allocate(start, start + num_tokens)

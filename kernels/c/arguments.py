@@ -74,6 +74,18 @@ def batch_fields(batch: ForwardBatch, num_tokens: int) -> tuple[Tensor, ...]:
     return batch.positions, batch.token_req_slots, batch.query_start_loc, batch.req_slots
 
 
+def state_fields(
+    cache: PagedCache, batch: ForwardBatch, num_tokens: int, num_heads: int, width: int
+) -> tuple[Tensor | int, ...]:
+    """Check a recurrent op's cache and batch, and return the fields of `States` in recurrent.c."""
+    save_offsets = ABSENT
+    if batch.save_offsets is not None:
+        save_offsets = batch.save_offsets
+        expect_indices((len(batch.req_slots), save_offsets.shape[1]), save_offsets)
+    fields = plain_cache_fields(cache, num_heads, width)
+    return *fields, *batch_fields(batch, num_tokens), save_offsets
+
+
 def staging_fields(staging: Tensor, rows: StagedRows) -> tuple[Tensor | int, ...]:
     """Check a transfer's arguments, and return the fields of `StagedRows` in transfer.c."""
     _, num_layers, num_heads, _, width = rows.data.shape

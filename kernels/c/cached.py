@@ -18,6 +18,7 @@ from .arguments import (
     expect_indices,
     optional_floats,
     plain_cache_fields,
+    state_fields,
 )
 
 # Sizes are limited because these ops keep blocks of rows on the stack.
@@ -91,8 +92,7 @@ class CachedOps(Ops):
         expect_floats((num_taps, num_heads, head_size), taps)
         self._call(
             "causal_conv1d",
-            *plain_cache_fields(conv_state, num_heads, width=(num_taps - 1) * head_size),
-            *batch_fields(batch, num_tokens),
+            *state_fields(conv_state, batch, num_tokens, num_heads, (num_taps - 1) * head_size),
             out,
             x,
             taps,
@@ -157,8 +157,7 @@ class CachedOps(Ops):
         expect_floats((num_heads,), decay.rate)
         self._call(
             "scan",
-            *plain_cache_fields(state, num_heads, width=key_size * value_size),
-            *batch_fields(batch, num_tokens),
+            *state_fields(state, batch, num_tokens, num_heads, width=key_size * value_size),
             out,
             queries,
             keys,

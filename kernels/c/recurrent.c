@@ -20,6 +20,7 @@
 typedef struct {
     PagedCache cache;
     ForwardBatch batch;
+    TensorView save_offsets;  // or empty
 } States;
 
 // A work item, which is one head of one sequence. Consecutive items belong to different sequences,
@@ -28,13 +29,60 @@ typedef struct {
     Sequence sequence;
     int64_t head;
     char *state;
+    int64_t seq_index;
 } HeadState;
 
 static HeadState head_state_at(const States *op, int64_t index) {
     int64_t num_seqs = op->batch.req_slots.size[0];
     int64_t head = index / num_seqs;
     Sequence sequence = sequence_at(&op->batch, index % num_seqs);
-    return (HeadState){sequence, head, find_row(&op->cache, sequence.req_slot, head, 0).at};
+    char *state = find_row(&op->cache, sequence.req_slot, head, 0).at;
+    return (HeadState){sequence, head, state, index % num_seqs};
+}
+
+// After how many of its tokens an item saves its state for the k-th time, or 0 if it does not.
+static int64_t save_offset(const States *op, HeadState item, int64_t k) {
+    if (!op->save_offsets.size[0] || k >= op->save_offsets.size[1]) return 0;
+    return int_at(&op->save_offsets, item.seq_index, k);
+}
+
+static char *saved_row(const States *op, HeadState item, int64_t k) {
+    return find_row(&op->cache, item.sequence.req_slot, item.head, 1 + k).at;
+}
+
+static Error check_pages(const States *op, HeadState item) {
+    if (!item.state) return NO_SUCH_PAGE;
+    for (int64_t k = 0, done = 0, offset; (offset = save_offset(op, item, k)); k++, done = offset) {
+        if (offset <= done || offset >= item.sequence.num_tokens) {
+            return "a state is to be saved outside its sequence, or out of order";
+        }
+        if (!saved_row(op, item, k)) return NO_SUCH_PAGE;
+    }
+    return NULL;
+}
+
+// Advances an item's state over its tokens. `next` is the state needed after this one, or NULL.
+typedef void AdvanceFn(const States *op, HeadState item, const char *next);
+
+// Run `advance` on the items [start, stop), stretch by stretch, and save a state between stretches.
+INLINE Error advance_heads(AdvanceFn *advance, const States *op, int64_t start, int64_t stop) {
+    for (int64_t index = start; index < stop; index++) {
+        HeadState item = head_state_at(op, index);
+        if (!item.sequence.num_tokens) continue;
+        HeadState stretch = item;
+        int64_t done = 0;
+        for (int64_t k = 0, offset; (offset = save_offset(op, item, k)); k++, done = offset) {
+            stretch.sequence.num_tokens = offset - done;
+            advance(op, stretch, NULL);
+            memcpy(saved_row(op, item, k), item.state,
+                   op->cache.data.size[3] * op->cache.data.item_size);
+            stretch.sequence.start = item.sequence.start + offset;
+            stretch.sequence.position = item.sequence.position + offset;
+        }
+        stretch.sequence.num_tokens = item.sequence.num_tokens - done;
+        advance(op, stretch, index + 1 < stop ? head_state_at(op, index + 1).state : NULL);
+    }
+    return NULL;
 }
 
 // Check the batch, then run `work` on every head of every sequence. `op` must be the first field of
@@ -46,7 +94,8 @@ static Error for_each_state(WorkFn *work, const States *op, int64_t cost, int nu
     if (error || num_seqs == 0) return error;
     for (int64_t s = 0; s < num_seqs; s++) {
         HeadState item = head_state_at(op, s);
-        if (item.sequence.num_tokens && !item.state) return NO_SUCH_PAGE;
+        error = item.sequence.num_tokens ? check_pages(op, item) : NULL;
+        if (error) return error;
     }
     return parallel_for(work, op, num_seqs * op->cache.data.size[1], cost * num_tokens / num_seqs,
                         num_threads);
@@ -66,7 +115,9 @@ typedef struct {
     TensorView bias;  // or empty
 } CausalConv1d;
 
-static void convolve_head(const CausalConv1d *op, HeadState item) {
+static void convolve_head(const States *states, HeadState item, const char *next) {
+    (void)next;
+    const CausalConv1d *op = (const CausalConv1d *)states;
     Type type = op->states.cache.data.type;
     int64_t taps = op->taps.size[0];
     int64_t size = op->x.size[2];
@@ -115,13 +166,7 @@ static void convolve_head(const CausalConv1d *op, HeadState item) {
 }
 
 static Error convolve_heads(const void *op, int64_t start, int64_t stop) {
-    for (int64_t index = start; index < stop; index++) {
-        HeadState item = head_state_at(op, index);
-        if (item.sequence.num_tokens) {
-            convolve_head(op, item);
-        }
-    }
-    return NULL;
+    return advance_heads(convolve_head, op, start, stop);
 }
 
 Error causal_conv1d(const CausalConv1d *op, int num_threads) {
@@ -246,8 +291,8 @@ INLINE void step_band(int vectors, const Scan *op, int64_t head, const PreparedT
     }
 }
 
-// `next` is the state that this thread will need after this one, or NULL.
-static void scan_head(const Scan *op, HeadState item, const char *next) {
+static void scan_head(const States *states, HeadState item, const char *next) {
+    const Scan *op = (const Scan *)states;
     int64_t rows = op->keys.size[2];
     int64_t columns = op->values.size[2];
     _Alignas(CACHE_LINE) float vectors[CHUNK][4 * rows];
@@ -283,13 +328,7 @@ static void scan_head(const Scan *op, HeadState item, const char *next) {
 }
 
 static Error scan_heads(const void *op, int64_t start, int64_t stop) {
-    for (int64_t index = start; index < stop; index++) {
-        HeadState item = head_state_at(op, index);
-        if (item.sequence.num_tokens) {
-            scan_head(op, item, index + 1 < stop ? head_state_at(op, index + 1).state : NULL);
-        }
-    }
-    return NULL;
+    return advance_heads(scan_head, op, start, stop);
 }
 
 Error scan(const Scan *op, int num_threads) {

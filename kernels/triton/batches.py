@@ -37,6 +37,14 @@ def batch_arguments(batch: ForwardBatch) -> dict[str, Tensor | int]:
     }
 
 
+def save_arguments(batch: ForwardBatch, is_decode: bool) -> dict[str, Tensor | int | None]:
+    """Return a recurrent kernel's arguments for saving states, which one token never does."""
+    if is_decode or batch.save_offsets is None:
+        return {"save_offsets": None, "MAX_SAVES": 0}
+    save_offsets = require_contiguous(batch.save_offsets)
+    return {"save_offsets": save_offsets, "MAX_SAVES": save_offsets.shape[1]}
+
+
 def variants_to_launch(
     device: TritonDevice, batch: ForwardBatch, layer_key: tuple[Hashable, ...]
 ) -> tuple[bool, ...]:
@@ -68,6 +76,38 @@ def decode_seq_index(PAIRS_PER_TOKEN: tl.constexpr, BLOCK_PAIRS: tl.constexpr) -
 
 
 @triton.jit
+def find_prefill_seq(
+    query_start_loc: tl.tensor,
+    num_seqs: tl.tensor,
+    PAIRS_PER_TOKEN: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the index of this program's sequence in the prefill variant, and of its tile there."""
+    # Late tiles of attention read the most keys, so the order is reversed to start them first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    # Sequence s owns the programs from query_start_loc[s] * PAIRS_PER_TOKEN // BLOCK_PAIRS + s
+    # on, of which at most one is spare. Bisection finds this program's sequence.
+    seq = 0
+    upper = num_seqs
+    while upper - seq > 1:
+        middle = (seq + upper) // 2
+        earlier_tiles = tl.load(query_start_loc + middle) * PAIRS_PER_TOKEN // BLOCK_PAIRS
+        is_reached = earlier_tiles + middle <= program
+        seq = tl.where(is_reached, middle, seq)
+        upper = tl.where(is_reached, upper, middle)
+    return seq, program - tl.load(query_start_loc + seq) * PAIRS_PER_TOKEN // BLOCK_PAIRS - seq
+
+
+@triton.jit
+def count_saves(
+    save_offsets: tl.tensor, seq: tl.tensor, stop: tl.tensor, MAX_SAVES: tl.constexpr
+) -> tl.tensor:
+    """Count the states that a sequence saves after fewer than `stop` tokens."""
+    offsets = tl.load(save_offsets + seq * MAX_SAVES + tl.arange(0, MAX_SAVES))
+    return tl.sum(((offsets > 0) & (offsets < stop)).to(tl.int32))
+
+
+@triton.jit
 def find_tile(
     query_start_loc: tl.tensor,
     req_slots: tl.tensor,
@@ -85,19 +125,7 @@ def find_tile(
         seq = decode_seq_index(PAIRS_PER_TOKEN, BLOCK_PAIRS)
         tile = tl.program_id(0) % ((PAIRS_PER_TOKEN + BLOCK_PAIRS - 1) // BLOCK_PAIRS)
     else:
-        # Late tiles of attention read the most keys, so the order is reversed to start them first.
-        program = tl.num_programs(0) - 1 - tl.program_id(0)
-        # Sequence s owns the programs from query_start_loc[s] * PAIRS_PER_TOKEN // BLOCK_PAIRS + s
-        # on, of which at most one is spare. Bisection finds this program's sequence.
-        seq = 0
-        upper = num_seqs
-        while upper - seq > 1:
-            middle = (seq + upper) // 2
-            earlier_tiles = tl.load(query_start_loc + middle) * PAIRS_PER_TOKEN // BLOCK_PAIRS
-            is_reached = earlier_tiles + middle <= program
-            seq = tl.where(is_reached, middle, seq)
-            upper = tl.where(is_reached, upper, middle)
-        tile = program - tl.load(query_start_loc + seq) * PAIRS_PER_TOKEN // BLOCK_PAIRS - seq
+        seq, tile = find_prefill_seq(query_start_loc, num_seqs, PAIRS_PER_TOKEN, BLOCK_PAIRS)
     query_start = tl.load(query_start_loc + seq)
     req_slot = tl.load(req_slots + seq)
     query_len = tl.load(query_start_loc + seq + 1) - query_start

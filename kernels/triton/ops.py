@@ -12,6 +12,7 @@ from torch import Tensor
 from ..interface import (
     Activation,
     AttentionMask,
+    Convolution,
     ForwardBatch,
     LaunchCounts,
     Ops,
@@ -165,7 +166,10 @@ class TritonOps(Ops):
         conv_state: PagedCache,
         batch: ForwardBatch,
     ) -> None:
-        convolution.causal_conv1d(self._device, out, x, taps, bias, conv_state, batch)
+        self.causal_conv1d_many([Convolution(out, x, taps, bias, conv_state)], batch)
+
+    def causal_conv1d_many(self, convolutions: Sequence[Convolution], batch: ForwardBatch) -> None:
+        convolution.causal_conv1d(self._device, convolutions, batch)
 
     def gated_delta(
         self,

@@ -84,9 +84,11 @@ def row_offset(STRIDES: tl.tuple, location: tl.tuple, head: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def state_row(cache: CacheArgs, req_slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Return a pointer to a request's only row in a recurrent cache."""
-    page = tl.load(cache.block_table + req_slot * cache.block_table_stride).to(tl.int64)
+def state_row(
+    cache: CacheArgs, req_slot: tl.tensor, head: tl.tensor, block: tl.tensor
+) -> tl.tensor:
+    """Return a pointer to a recurrent state: the request's own in block 0, or one that it saves."""
+    page = tl.load(cache.block_table + req_slot * cache.block_table_stride + block).to(tl.int64)
     return cache.data + page * cache.STRIDES[0] + head * cache.STRIDES[1]
 
 

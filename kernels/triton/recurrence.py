@@ -11,6 +11,9 @@ chunk at a time:
 The decays and the square matrices `solve` and `qk` do not depend on S, so `_prepare_chunks` makes
 them for all chunks in parallel. Every decay is the exponential of a sum over just its own range of
 tokens. None is a quotient or a difference, so strong decays neither overflow nor swallow weak ones.
+
+A state is saved in the middle of a chunk by advancing a copy of S over only the chunk's first
+tokens. `solve` is triangular, so it serves for those too.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
@@ -30,7 +33,14 @@ import triton.language as tl
 from ...core.errors import ConfigError
 from ..interface import ForwardBatch, PagedCache
 from ..parameters import DecayArgs
-from .batches import count_tiles, find_tile, variants_to_launch
+from .batches import (
+    count_saves,
+    count_tiles,
+    find_prefill_seq,
+    find_tile,
+    save_arguments,
+    variants_to_launch,
+)
 from .device import (
     MAX_REGISTERS,
     TritonDevice,
@@ -80,8 +90,13 @@ def scan(
     batch: ForwardBatch,
     beta: Tensor | None = None,
     skip: Tensor | None = None,
+    num_done: Tensor | None = None,
 ) -> None:
-    """Launch the gated delta rule if there is a `beta`, or else Mamba2, which takes `skip`."""
+    """Launch the gated delta rule if there is a `beta`, or else Mamba2, which takes `skip`.
+
+    int32 num_done[S] counts the first tokens of each sequence that a library has already advanced
+    its state over. Saves before those are skipped too. It must be 0 for a sequence of one token.
+    """
     _, num_heads, value_dim = out.shape
     _, num_key_heads, key_dim = keys.shape
     if key_dim > _MAX_KEY_DIM:
@@ -108,7 +123,7 @@ def scan(
     )
     layer_key = (scan, out, queries, keys, values, forget, beta, decay.floor, state.data)
     for is_decode in variants_to_launch(device, batch, layer_key):
-        terms = None if is_decode else _compute_chunk_terms(device, inputs, out, batch)
+        terms = None if is_decode else _compute_chunk_terms(device, inputs, out, batch, num_done)
         device.launch(
             _advance_state,
             (len(batch.req_slots), num_heads, ceil_div(value_dim, block_value_dim)),
@@ -119,6 +134,8 @@ def scan(
             positions=require_contiguous(batch.positions),
             query_start_loc=require_contiguous(batch.query_start_loc),
             req_slots=require_contiguous(batch.req_slots),
+            num_done=None if is_decode else num_done,
+            **save_arguments(batch, is_decode),
             IS_DECODE=is_decode,
             num_warps=8,
             num_stages=1,
@@ -127,7 +144,11 @@ def scan(
 
 
 def _compute_chunk_terms(
-    device: TritonDevice, inputs: ScanInputs, out: Tensor, batch: ForwardBatch
+    device: TritonDevice,
+    inputs: ScanInputs,
+    out: Tensor,
+    batch: ForwardBatch,
+    num_done: Tensor | None,
 ) -> ChunkTerms:
     num_tokens, num_heads, _ = out.shape
 
@@ -148,6 +169,7 @@ def _compute_chunk_terms(
         query_start_loc=batch.query_start_loc,
         req_slots=batch.req_slots,
         num_seqs=len(batch.req_slots),
+        num_done=num_done,
         num_warps=1,
         num_stages=1,
         maxnreg=MAX_REGISTERS,
@@ -249,19 +271,23 @@ def _decayed_products(
     return qk, kk
 
 
-@triton.jit(do_not_specialize=["query_start_loc", "req_slots", "num_seqs"])
+@triton.jit(do_not_specialize=["query_start_loc", "req_slots", "num_seqs", "num_done"])
 def _prepare_chunks(
     terms: ChunkTerms,
     inputs: ScanInputs,
     query_start_loc: tl.tensor,
     req_slots: tl.tensor,
     num_seqs: tl.tensor,
+    num_done: tl.tensor | None,
 ) -> None:
     """Write the terms of one chunk and head. `solve` is inverse(1 + strength * kk) * strength.T."""
     query_start, query_len, _, first_offset, is_idle = find_tile(
         query_start_loc, req_slots, num_seqs, PAIRS_PER_TOKEN=1, BLOCK_PAIRS=_CHUNK, IS_DECODE=False
     )
-    if is_idle:
+    if num_done is not None:
+        seq, _ = find_prefill_seq(query_start_loc, num_seqs, PAIRS_PER_TOKEN=1, BLOCK_PAIRS=_CHUNK)
+        first_offset += tl.load(num_done + seq)
+    if is_idle | (first_offset >= query_len):
         return
     head = tl.program_id(1).to(tl.int64)
     lanes = tl.arange(0, _CHUNK)
@@ -298,7 +324,12 @@ def _advance_token(
 
 @triton.jit
 def _advance_chunk(
-    inputs: ScanInputs, tile: tl.tuple, state: tl.tensor, values: tl.tensor, terms: ChunkTerms
+    inputs: ScanInputs,
+    tile: tl.tuple,
+    state: tl.tensor,
+    values: tl.tensor,
+    terms: ChunkTerms,
+    decay_to_end: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the state after a chunk, and each token's query @ the state at that token."""
     token_mask = tile[2]
@@ -315,11 +346,25 @@ def _advance_chunk(
     result += _dot(load_tile(terms.qk, tile, lanes, _CHUNK), updates)
     # `decay_from_start` only falls, so its minimum is the decay over the whole chunk.
     state *= tl.min(tl.where(token_mask[:, None], decay_from_start, 1.0), 0)[:, None]
-    decay_to_end = load_tile(terms.decay_to_end, tile, decays, inputs.NUM_DECAYS)
     return state + _dot(tl.trans(keys * decay_to_end), updates), result
 
 
-@triton.jit(do_not_specialize=["positions", "query_start_loc", "req_slots"])
+@triton.jit
+def _state_within_chunk(
+    inputs: ScanInputs, tile: tl.tuple, state: tl.tensor, columns: tl.tensor, terms: ChunkTerms
+) -> tl.tensor:
+    """Return the state after the first tokens of a chunk, which are those in the tile's mask."""
+    lanes = tl.arange(0, _CHUNK)
+    g = load_log_decay(inputs, tile, decay_columns(inputs))
+    decay_to_end = _decay_over(lanes[None, :] > lanes[:, None], g)
+    values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
+    state, _ = _advance_chunk(inputs, tile, state, values, terms, decay_to_end)
+    return state
+
+
+@triton.jit(
+    do_not_specialize=["positions", "query_start_loc", "req_slots", "num_done", "save_offsets"]
+)
 def _advance_state(
     out: tl.tuple,
     terms: ChunkTerms,  # None in the decode variant
@@ -328,32 +373,49 @@ def _advance_state(
     positions: tl.tensor,
     query_start_loc: tl.tensor,
     req_slots: tl.tensor,
+    num_done: tl.tensor | None,
+    save_offsets: tl.tensor | None,
+    MAX_SAVES: tl.constexpr,
     IS_DECODE: tl.constexpr,
 ) -> None:
-    query_start = tl.load(query_start_loc + tl.program_id(0))
-    req_slot = tl.load(req_slots + tl.program_id(0))
-    query_len = tl.load(query_start_loc + tl.program_id(0) + 1) - query_start
-    if (req_slot < 0) | ((query_len == 1) != IS_DECODE):
+    seq = tl.program_id(0)
+    query_start = tl.load(query_start_loc + seq)
+    req_slot = tl.load(req_slots + seq).to(tl.int64)
+    query_len = tl.load(query_start_loc + seq + 1) - query_start
+    start = 0 if num_done is None else tl.load(num_done + seq)
+    if (req_slot < 0) | ((query_len == 1) != IS_DECODE) | (query_len == start):
         return
     head = tl.program_id(1).to(tl.int64)
     rows = tl.arange(0, inputs.BLOCK_KEY_DIM)[:, None]
     first_column = tl.program_id(2) * inputs.BLOCK_VALUE_DIM
     columns = (first_column + tl.arange(0, inputs.BLOCK_VALUE_DIM))[None, :]
     column_mask = columns < inputs.VALUE_DIM
-    state_ptrs = state_row(cache, req_slot.to(tl.int64), head) + rows * inputs.VALUE_DIM + columns
+    state_ptrs = state_row(cache, req_slot, head, 0) + rows * inputs.VALUE_DIM + columns
     # At position 0 the state is stale, and must read as zeros.
-    num_valid_rows = tl.where(tl.load(positions + query_start) == 0, 0, inputs.KEY_DIM)
+    num_valid_rows = tl.where(tl.load(positions + query_start + start) == 0, 0, inputs.KEY_DIM)
     state = tl.load(state_ptrs, (rows < num_valid_rows) & column_mask, 0.0)
 
     BLOCK_TOKENS: tl.constexpr = 1 if IS_DECODE else _CHUNK
-    for first_offset in range(0, 1 if IS_DECODE else query_len, BLOCK_TOKENS):
+    for first_offset in range(start, 1 if IS_DECODE else query_len, BLOCK_TOKENS):
         offsets = first_offset + tl.arange(0, BLOCK_TOKENS)
-        tile = ((query_start + offsets).to(tl.int64), head, offsets < query_len)
+        tokens = (query_start + offsets).to(tl.int64)
+        if save_offsets is not None:
+            first_save = count_saves(save_offsets, seq, first_offset, MAX_SAVES)
+            end_save = count_saves(save_offsets, seq, first_offset + _CHUNK, MAX_SAVES)
+            for save in range(first_save, end_save):
+                is_before = offsets < tl.load(save_offsets + seq * MAX_SAVES + save)
+                saved = _state_within_chunk(
+                    inputs, (tokens, head, is_before), state, columns, terms
+                )
+                target = state_row(cache, req_slot, head, 1 + save) + rows * inputs.VALUE_DIM
+                tl.store(target + columns, saved, (rows < inputs.KEY_DIM) & column_mask)
+        tile = (tokens, head, offsets < query_len)
         values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
         if IS_DECODE:
             state, result = _advance_token(inputs, tile, state, values)
         else:
-            state, result = _advance_chunk(inputs, tile, state, values, terms)
+            to_end = load_tile(terms.decay_to_end, tile, decay_columns(inputs), inputs.NUM_DECAYS)
+            state, result = _advance_chunk(inputs, tile, state, values, terms, to_end)
         if inputs.beta is None:
             result += tl.load(inputs.skip + head) * values
         else:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Activation, PackedWeight, PagedCache
+from ...kernels.interface import Activation, Convolution, PackedWeight, PagedCache
 from ...kernels.parameters import DecayArgs
 from ..spec.blocks import GatedDelta, Kda, Mamba2, Recurrence
 from .parallel import TensorParallelNorm
@@ -49,16 +49,12 @@ class _RecurrentCore:
 
     def convolve(self, step: ForwardPass, qkv: list[Tensor]) -> list[Tensor]:
         """Convolve the buffers of queries, keys and values, and return this step's results."""
-        for x, conv in zip(qkv, self.convolutions, strict=True):
-            step.ops.causal_conv1d(
-                step[conv.out],
-                step[x],
-                taps=conv.taps,
-                bias=conv.bias,
-                conv_state=conv.state,
-                batch=step.batch,
-            )
-        return [step[conv.out] for conv in self.convolutions]
+        convolutions = [
+            Convolution(step[conv.out], step[x], conv.taps, conv.bias, conv.state)
+            for x, conv in zip(qkv, self.convolutions, strict=True)
+        ]
+        step.ops.causal_conv1d_many(convolutions, step.batch)
+        return [conv.out for conv in convolutions]
 
 
 class DeltaModule:

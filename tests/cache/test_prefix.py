@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import max_sequence_length
+from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.core.messages import RoutingHints, SamplingParams
 from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.request import PrefixState, Request, RequestStatus
@@ -70,6 +71,7 @@ TRAFFIC = st.fixed_dictionaries(
         "token_budget": st.integers(4, 70),
         "num_stages": st.integers(1, 3),
         "room": st.floats(1, 4),
+        "interval": st.sampled_from([16, 64]),
         "host": st.sampled_from([0, 0, 0.5, 3]),
         "seed": st.integers(),
     }
@@ -90,7 +92,7 @@ def test_the_fast_path_for_decode_schedules_the_same_steps_as_the_general_one(tr
     assert run_traffic(**traffic) == general
 
 
-def run_traffic(caches, block_size, token_budget, num_stages, room, host, seed):
+def run_traffic(caches, block_size, token_budget, num_stages, room, interval, host, seed):
     """Check every answer and every page. Return each step, with what was cached after it."""
     history = []
     rng = random.Random(seed)
@@ -101,7 +103,9 @@ def run_traffic(caches, block_size, token_budget, num_stages, room, host, seed):
     ):
         size += size // 8
     tier = {"host_size": int(size * host), "watermark": rng.choice([0, 0.7, 1])}
-    scheduler = scheduler_for(groups, int(size * room), 4, token_budget, num_stages, 64, **tier)
+    scheduler = scheduler_for(
+        groups, int(size * room), 4, token_budget, num_stages, interval, **tier
+    )
     bench = Bench(scheduler)
     requests = []
     aborted = set()
@@ -246,6 +250,57 @@ def test_a_hit_may_be_part_device_and_part_host(kind):
     match = bench.cache.match(TokenChain("model", "", long), 199)
     assert (match.position, match.on_host, match.device_node.stop) == (199, True, 100)
     assert bench.finish(make_request(long, 5)).cached_tokens == 199
+
+
+def saved_positions(bench):
+    return sorted(node.stop for node in bench.cache.device.nodes.values() if node.saved_state)
+
+
+@hybrids
+def test_a_prompt_is_one_step_and_leaves_every_state(kind):
+    bench = bench_for(kind, token_budget=512, interval=128)
+    bench.scheduler.add(make_request(random_tokens(256), 5, hints=RoutingHints(fork=40)))
+    assert bench.advance().step.num_scheduled == [256]
+    assert saved_positions(bench) == [32, 128, 240, 255, 256]
+
+
+def test_a_chunk_is_cut_only_where_a_step_can_save_no_more_states():
+    bench = bench_for("recurrent", token_budget=512, interval=16)
+    bench.scheduler.add(make_request(random_tokens(200), 5))
+    first = 16 * (MAX_STEP_SAVES + 1)
+    assert [bench.advance().step.num_scheduled for _ in "12"] == [[first], [200 - first]]
+    assert saved_positions(bench) == [*range(16, 200, 16), 199]
+
+
+def test_a_fork_is_saved_in_a_step_that_is_already_planned():
+    bench = bench_for("recurrent", token_budget=512)
+    bench.finish(*[make_request(random_tokens(320) + random_tokens(20, n)) for n in (1, 2, 3)])
+    assert bench.scheduler.counters.prefill_tokens == 320 + 3 * 20
+
+
+@pytest.mark.parametrize(("num_spare", "expected"), [(0, []), (1, [39]), (2, [32, 39])])
+def test_a_full_pool_saves_the_latest_states_that_fit_and_delays_no_prompt(num_spare, expected):
+    (group,) = build_groups(KINDS["no full group"], 16)
+    bench = bench_for("no full group", size=(1 + num_spare) * group.page_bytes)
+    prompt = random_tokens(40)
+    bench.scheduler.add(make_request(prompt, 5))
+    assert bench.advance().step.num_scheduled == [40]
+    assert saved_positions(bench) == expected
+    bench.finish()
+    assert bench.scheduler.counters.preemptions == 0
+    bench.finish(make_request(prompt, 5))  # The rank checks whatever this resumes from.
+    account_for_every_page(bench)
+
+
+def test_a_step_that_is_never_queued_leaves_no_state_and_loses_no_page():
+    bench = bench_for("recurrent")
+    request = make_request(random_tokens(40))
+    bench.scheduler.add(request)
+    assert bench.scheduler.schedule().step.save_offsets == {0: [32, 39]}
+    request.prefix.enabled = False
+    bench.scheduler.remove(request)
+    assert not saved_positions(bench)
+    account_for_every_page(bench)
 
 
 def test_a_prefix_is_announced_only_when_its_step_has_ended():

@@ -6,6 +6,9 @@ test_scheduler.py covers those that concern only state slots, and test_spans.py 
 import pytest
 import torch
 
+from kvspan.cache.keys import TokenChain
+from kvspan.core.messages import RoutingHints
+from kvspan.kernels.interface import Ops
 from support import zoo
 from support.workers import in_loop, node, pair, tokens, until
 
@@ -54,6 +57,55 @@ async def test_the_last_prompt_token_advances_the_state_once(family):
             await decode.check([tokens(length)], 3, via=prefill)
             after = prefill.counters.prefill_tokens + decode.counters.prefill_tokens
             assert after == before + length
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_text", {"kernels": "torch"}),
+        ("qwen3_5_text", {"padded": True, "tp": 2, "pp": 2}),
+        ("granitemoehybrid", {"padded": True}),
+        ("glm5_next", {}),  # It also has the tail of a sparse index.
+        ("llama", {"drafter": "qwen3_5_text"}),  # Only the drafter has a state.
+    ],
+    ids=str,
+)
+@in_loop
+async def test_a_prompt_is_one_step_that_saves_the_states_of_shorter_prompts(
+    family, options, monkeypatch
+):
+    options = {"kernels": "c", "max_batch_tokens": 128, "checkpoint_interval": 64} | options
+    monkeypatch.setattr(Ops, "uses_buckets", options.pop("padded", False))
+    if drafter := options.pop("drafter", None):
+        options["speculation"] = {"method": "draft_model", "model": str(zoo.tiny(drafter))}
+    prompt = tokens(90)
+    async with node(zoo.tiny(family), **options) as worker:
+        run = worker.rank.runner.run
+        steps = []
+        monkeypatch.setattr(worker.rank.runner, "run", lambda step: steps.append(step) or run(step))
+        await worker.check([prompt], 1, request={"hints": RoutingHints(fork=20)})
+        assert [step.num_scheduled for step in steps] == [[90]]
+        for end in (89, 80, 64, 16):
+            (resumed,) = await worker.check([[*prompt[:end], 1, 2]], 3)
+            assert resumed.trace.cached_tokens == end
+            # A prompt that fills whole units has its last state copied after its step.
+            length = end if end % 16 == 0 else end + 1
+            await worker.ask(prompt[:length], 1, request={"salt": str(end)})
+            if options["kernels"] == "c":  # Its results do not depend on where a step ends.
+                cut_there = await saved_state_of(worker, str(end), prompt, end)
+                assert all(
+                    map(torch.equal, await saved_state_of(worker, "", prompt, end), cut_there)
+                )
+
+
+async def saved_state_of(worker, salt, prompt, position):
+    """Return the tensors of the recurrent state that the first rank has saved at a position."""
+    await worker.pages()
+    key = TokenChain(worker.worker.config.identity, salt, prompt).key(position)
+    saved_state = worker.worker.cache.device.nodes[key].saved_state
+    storage = worker.rank.storage
+    groups = [index for index, group in enumerate(storage.groups) if group.is_recurrent]
+    return [planes[0][saved_state[g][0]] for g in groups for planes in storage.planes[g]]
 
 
 @in_loop

@@ -57,7 +57,7 @@ def test_state_memory_grows_with_requests_and_never_with_tokens():
     for count, length in enumerate([5, 3000], 1):
         request = add_request(scheduler, length)
         while not request.num_pending_tokens:
-            scheduler.schedule()
+            scheduler.queued(scheduler.schedule())
             assert scheduler.pool.num_in_use[0] == count
 
 

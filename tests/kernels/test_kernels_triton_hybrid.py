@@ -8,6 +8,7 @@ import torch
 from kvspan.core.errors import ConfigError
 from kvspan.kernels.interface import PagedCache
 from kvspan.kernels.parameters import DecayArgs, RoutingArgs, SparseSelection
+from kvspan.kernels.reference import TorchOps
 from support import op_checks_hybrid, zoo
 from support.driver import Driver, largest_error
 from support.op_checks import assert_matches, ints, noise, sliced
@@ -34,12 +35,45 @@ def test_causal_conv1d(ops):
     op_checks_hybrid.check_causal_conv1d(ops, MIXED, heads=3, size=100, bias=True, dtype=ops.dtype)
     op_checks_hybrid.check_causal_conv1d(ops, [(0, 3), (4, 5)], taps=2, dtype=torch.float16)
     op_checks_hybrid.check_causal_conv1d(ops, [(3, 43)], taps=19)
+    op_checks_hybrid.check_causal_conv1d_many(ops, MIXED[:3], [(1, 24), (1, 24), (3, 100)])
 
 
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrence(make_ops, name):
     op_checks_hybrid.check_recurrence(make_ops(torch.float32), RECURRENCES[name], MIXED)
     op_checks_hybrid.check_recurrence(make_ops(torch.float16), RECURRENCES[name], [(3, 4), (0, 17)])
+
+
+def test_a_recurrence_goes_on_where_a_library_stopped(make_ops):
+    ops = make_ops(torch.float32)
+    from kvspan.kernels.triton import recurrence  # only now, once the interpreter is chosen
+
+    layer = RecurrenceShape(heads=1, key_heads=1, size=16)
+    steps = [(0, 30), (4, 7), (9, 10)]
+    num_done = [21, 3, 0]
+    batch = op_checks_hybrid.saving_batch_of(ops, steps)
+    inputs = layer.inputs(34)
+    (decay,) = layer.parameters(ops)
+    reference = TorchOps(ops.dtype)
+    expected = op_checks_hybrid.moved(layer.state(ops, steps), "cpu")
+    state = op_checks_hybrid.moved(expected, "cpu")
+    host_decay, host_batch = op_checks_hybrid.moved([decay, batch], "cpu")
+    expected_out = torch.zeros(34, 1, 16)
+    reference.gated_delta(expected_out, *inputs, host_decay, expected, host_batch)
+    # The library's part: the first 21 tokens of one sequence, and all of the next.
+    first_tokens = [x[[*range(21), 30, 31, 32]] for x in inputs]
+    first_batch = batch_of(reference, [(0, 21), (4, 7)])
+    reference.gated_delta(torch.zeros(24, 1, 16), *first_tokens, host_decay, state, first_batch)
+    expected.data[expected.block_table[0, 1:4]] = torch.nan  # The saves before token 21.
+    expected.data[expected.block_table[1, 1:3]] = torch.nan
+    expected_out[[*range(21), 30, 31, 32]] = 0
+
+    state = op_checks_hybrid.moved(state, ops.device)
+    out, *qkv_forget, beta = (sliced(ops, x) for x in (0 * expected_out, *inputs))
+    done = ints(num_done, ops.device)
+    recurrence.scan(ops._device, out, *qkv_forget, decay, state, batch, beta=beta, num_done=done)
+    assert_matches(out, expected_out)
+    op_checks_hybrid.assert_close(state.data, expected.data)
 
 
 @pytest.mark.parametrize("by_row", [False, True])

@@ -5,8 +5,10 @@ from collections import deque
 from typing import NamedTuple
 
 from kvspan.cache.groups import PAGE_UNIT
+from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import PagePool
 from kvspan.cache.prefix import PrefixCache
+from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.core.messages import AllBlocksCleared, BlockStored
 from kvspan.engine.scheduler.prefix_policy import PrefixCachePolicy
 from kvspan.engine.scheduler.request import RequestStatus
@@ -34,6 +36,7 @@ class _Chunk(NamedTuple):
     start: int
     salt: str
     tokens: list
+    save_offsets: list
 
 
 class FakeRank:
@@ -87,7 +90,10 @@ class FakeRank:
             new_tokens = [next(token_ids) for _ in range(step.num_scheduled[index])]
             pending = new_tokens == [PENDING_TOKEN]
             tokens = self._sampled[req_slot] if pending else request.tokens[:start] + new_tokens
-            chunks.append(_Chunk(req_slot, start, request.prefix.salt, tokens))
+            save_offsets = step.save_offsets.get(index, [])
+            assert len(save_offsets) <= MAX_STEP_SAVES and save_offsets == sorted(set(save_offsets))
+            assert all(0 < offset < len(new_tokens) for offset in save_offsets)
+            chunks.append(_Chunk(req_slot, start, request.prefix.salt, tokens, save_offsets))
             if not (pending and tokens[-1] == STOP):
                 active.append(chunks[-1])
         for g in range(len(self.groups)):
@@ -105,6 +111,9 @@ class FakeRank:
             for position in range(chunk.start, len(chunk.tokens)):
                 page = self.tables[g, chunk.req_slot, self.block(group, position)]
                 self.write(g, page, position, chunk.salt, chunk.tokens)
+            for block, offset in enumerate(chunk.save_offsets if group.is_recurrent else [], 1):
+                page = self.tables.pop((g, chunk.req_slot, block))  # It serves only this step.
+                self.write(g, page, chunk.start + offset - 1, chunk.salt, chunk.tokens)
         if not group.is_recurrent:  # Attention reads after all requests have written.
             for chunk in chunks:
                 self.read(g, chunk)
@@ -150,8 +159,25 @@ class Bench:
         sampled = self.rank.run(batch)
         self.scheduler.queued(batch)
         self.flush()
+        for index, offsets in batch.step.save_offsets.items():
+            for offset in offsets:
+                self.check_saved_state(
+                    batch.requests[index], batch.step.num_computed[index] + offset
+                )
         self.flight.append((batch, sampled, self.cache.take_unannounced()))
         return batch
+
+    def check_saved_state(self, request, position):
+        """Check every row of the state that is saved at a position, unless it has been evicted."""
+        salt = request.prefix.salt
+        node = self.cache.device.nodes.get(TokenChain("model", salt, request.tokens).key(position))
+        for g in (node and node.saved_state) or ():
+            group = self.rank.groups[g]
+            for token in self.rank.needed(group, position):
+                block = self.rank.block(group, token)
+                (page,) = self.cache.device.pages(node, g, range(block, block + 1))
+                found = self.rank.pages["device"][page][self.rank.row(group, token)]
+                assert found == (g, salt, bytes(request.tokens[: token + 1]))
 
     def flush(self):
         self.rank.copy(self.cache.take_copies())

@@ -8,8 +8,9 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 
 import torch
 
+from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.core.parallel import local_seq_len
-from kvspan.kernels.interface import PagedCache
+from kvspan.kernels.interface import Convolution, PagedCache
 from kvspan.kernels.parameters import (
     DecayArgs,
     HyperConnectionArgs,
@@ -36,6 +37,8 @@ FP8 = torch.float8_e4m3fn
 
 def moved(value, device):
     """Copy a tensor, or a dataclass of tensors, to a device. Other values are returned as is."""
+    if isinstance(value, list):
+        return [moved(item, device) for item in value]
     if is_dataclass(value):
         parts = {f.name: moved(getattr(value, f.name), device) for f in fields(value)}
         return replace(value, **parts)
@@ -57,6 +60,16 @@ def batch_of(ops, steps):
     req_slots = iter(range(len(steps)))
     spans = [(next(req_slots), *step) if step else (-1, 0, 1) for step in steps]
     return make_batch(spans, ops.device)
+
+
+def saving_batch_of(ops, steps):
+    """Make a batch that saves states near each sequence's ends, and in and between chunks of 16."""
+    rows = []
+    for step in steps:
+        length = step[1] - step[0] if step else 0
+        offsets = sorted({n for n in (1, 2, 16, 21, 26, length - 1) if 0 < n < length})
+        rows.append(offsets + [0] * (MAX_STEP_SAVES - len(offsets)))
+    return replace(batch_of(ops, steps), save_offsets=ints(rows, ops.device))
 
 
 def ends(steps):
@@ -119,9 +132,10 @@ class CacheFormat:
 
 
 def make_states(ops, heads, width, dtype, steps):
-    """Make each sequence's state: noise if it resumes, NaN if it starts. One page is unused."""
+    """Make each sequence's state: noise if it resumes, NaN if it starts. Other pages are NaN."""
     unpadded = [step for step in steps if step]
-    states = CacheFormat(dtype, block=1).empty(ops, "", heads, width, [1] * len(unpadded))
+    num_blocks = [1 + MAX_STEP_SAVES] * len(unpadded)
+    states = CacheFormat(dtype, block=1).empty(ops, "", heads, width, num_blocks)
     for req_slot, (start, _) in enumerate(unpadded):
         if start:
             page = int(states.block_table[req_slot, 0])
@@ -131,7 +145,7 @@ def make_states(ops, heads, width, dtype, steps):
 
 def check_causal_conv1d(ops, steps, heads=2, size=16, taps=4, bias=False, dtype=torch.float32):
     """`dtype` is that of the convolution's state."""
-    batch = batch_of(ops, steps)
+    batch = saving_batch_of(ops, steps)
     conv_state = make_states(ops, heads, (taps - 1) * size, dtype, steps)
     shape = (len(batch.positions), heads, size)
     out = sliced(ops, torch.zeros(shape))
@@ -142,6 +156,27 @@ def check_causal_conv1d(ops, steps, heads=2, size=16, taps=4, bias=False, dtype=
     clear_padding(batch, out)
     assert_matches(out, expected[0])
     assert_same_bits(conv_state, expected[4])
+
+
+def check_causal_conv1d_many(ops, steps, shapes, taps=4):
+    """`shapes` holds each convolution's (heads, head size)."""
+    batch = saving_batch_of(ops, steps)
+    convolutions = []
+    for seed, (heads, size) in enumerate(shapes):
+        shape = (len(batch.positions), heads, size)
+        conv = Convolution(
+            out=sliced(ops, torch.zeros(shape)),
+            x=sliced(ops, noise(*shape, seed=seed)),
+            taps=noise(taps, heads, size, seed=seed + 10).to(ops.device),
+            bias=None,
+            state=make_states(ops, heads, (taps - 1) * size, ops.dtype, steps),
+        )
+        convolutions.append(conv)
+    expected, _ = run_both(ops, "causal_conv1d_many", convolutions, batch)
+    for conv, reference in zip(convolutions, expected, strict=True):
+        clear_padding(batch, conv.out)
+        assert_matches(conv.out, host(reference.out))
+        assert_same_bits(conv.state, reference.state)
 
 
 @dataclass(frozen=True)
@@ -181,7 +216,7 @@ class RecurrenceShape:
 
 def check_recurrence(ops, layer, steps):
     """Check `gated_delta` or `selective_scan`."""
-    batch = batch_of(ops, steps)
+    batch = saving_batch_of(ops, steps)
     state = layer.state(ops, steps)
     inputs = [sliced(ops, x) for x in layer.inputs(len(batch.positions))]
     out = sliced(ops, torch.zeros(inputs[2].shape))
