@@ -350,8 +350,11 @@ def compile_for(arch, workloads):
         with mock.patch(f"{TritonOps.__module__}.find_device", return_value=device):
             ops = TritonOps(dtype)
         for tokens in TOKEN_COUNTS:
-            with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+            with device.recording() as launches:  # The meta device would not call them.
                 workload(ops, tokens)
+            with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+                for launch in launches:
+                    launch()
             for kernel in launched:
                 if kernel.hash not in known:
                     known.add(kernel.hash)
