@@ -72,7 +72,7 @@ def _render(reply: StatusReply) -> Group:
         f"{totals['running']} running, {totals['waiting']} waiting, "
         f"{rates['completion_tokens']:,.0f} tokens/s",
         f"hit rate {hit_rate:.0%} of {totals['prompt_tokens']:,} prompt tokens; "
-        f"handed over {transferred}, now {transfer_rate}/s",
+        f"transferred {transferred}, now {transfer_rate}/s",
         "",
         _workers_table(list(reply.workers)),
     ]

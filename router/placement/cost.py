@@ -132,7 +132,7 @@ class CostEstimate:
         if is_idle and compute[decode] <= min(_IDLE_BUDGET_FACTOR * budget, disaggregated + budget):
             return "the rest is short, and would delay no answer"
         if _LOCAL_SLOWDOWN * (queue[decode] + compute[decode]) < disaggregated:
-            return "prefill is the bottleneck" if queue[prefill] else "a hand-over is slower"
+            return "prefill is the bottleneck" if queue[prefill] else "a KV transfer is slower"
         return None
 
     def _consider_pull(

@@ -356,7 +356,7 @@ class PlacementPolicy:
             text += f" and {int(load.num_running[decode]):,} running"
         elif selection.prefills:
             prefill = load.peers[selection.prefills[0]]
-            text += f"; it lacks nothing that {prefill.name} could hand over"
+            text += f"; it lacks nothing that {prefill.name} could send"
         return f"{text} (policy {self._settings.policy})."
 
 

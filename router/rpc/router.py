@@ -14,9 +14,10 @@ from ...proto import router_pb2 as pb
 from ...proto.router_pb2_grpc import RouterServicer
 from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ChoiceDelta
-from ..intake.processor import Conversation, GenerationRequest, InputPrompt
+from ..intake.processor import GenerationRequest, InputPrompt
 from ..intake.threads import in_thread_if_long
 from ..service import RouterService
+from ..text.conversation import Conversation
 from .common import (
     abort_on_error,
     measure_reply,

@@ -105,7 +105,7 @@ def test_status_in_a_terminal():
         ask(served, [5] * 40, key=KEY, request_id="[red]\x1b[2J")
         shown = run(status, served, env={"KVSPAN_API_KEY": KEY})
         assert shown.exit_code == 0
-        assert "hit rate 25% of 40 prompt tokens; handed over 4.0 KiB" in shown.output
+        assert "hit rate 25% of 40 prompt tokens; transferred 4.0 KiB" in shown.output
         assert "[red]\ufffd[2J" in shown.output and "\x1b" not in shown.output
         assert "prefill-0  ready" in shown.output
 

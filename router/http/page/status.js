@@ -70,7 +70,7 @@ function figureCards({ totals, rates, history }) {
     figureCard("good", "Prefix hit rate", formatPercent(hitRate),
       `${formatCount(totals.cached_tokens)} tokens not computed`,
       hits.map((hit, index) => hit / (prompts[index] || 1)), 1),
-    figureCard("transfer", "Cache handed over", `${formatBytes(rates.transfer_bytes)}/s`,
+    figureCard("transfer", "KV transfer", `${formatBytes(rates.transfer_bytes)}/s`,
       `${formatBytes(totals.transfer_bytes)} in all`, columns(history.transfer_bytes)),
     figureCard("decode", "Generated tokens", `${formatCount(rates.completion_tokens)} /s`,
       `${formatCount(totals.completion_tokens)} in all · ${formatCount(totals.running)} running`,
