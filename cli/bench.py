@@ -15,6 +15,7 @@ from ..bench.micro.suite import BENCHMARKS, run_suite
 from ..core.errors import ConfigError
 from .output import plain_console, plain_table, print_json, progress_bar
 from .remote import ApiKey
+from .replay import TraceTimeUnit
 
 if TYPE_CHECKING:
     from ..bench.load.report import LoadSummary
@@ -90,6 +91,7 @@ def serve(
     trace: Annotated[
         Path | None, Option(help="A trace of arrivals and prompts, as for `kvspan replay`.")
     ] = None,
+    time_unit: TraceTimeUnit = None,
     speed: Annotated[float, Option(help="Play the trace this many times faster.")] = 1,
     prompt_tokens: Annotated[int, Option(min=1, help="The prompt length, without a trace.")] = 256,
     output_tokens: Annotated[int, Option(min=1, help="The output length, without a trace.")] = 64,
@@ -128,8 +130,11 @@ def serve(
         concurrency = _DEFAULT_CLIENTS
 
     if trace:
+        recorded = read_trace(trace, time_unit=time_unit)
+        for note in recorded.notes:
+            typer.echo(note, err=True)
         workload = generator.requests_from_trace(
-            read_trace(trace), max_requests=requests, speed=speed, seed=seed
+            recorded, max_requests=requests, speed=speed, seed=seed
         )
     else:
         workload = generator.synthetic_requests(

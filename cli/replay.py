@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Option
 
+from ..bench.replay.time_units import TimeUnit
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
 from ..core.settings import GiB, parse_size
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 _MAX_WORKERS = 1000
 
+TraceTimeUnit = Annotated[
+    TimeUnit | None,
+    Option(help="The unit of the trace's timestamps. Default: ms, or s for BurstGPT."),
+]
+
 
 def _model_option(help: str, **limits: Any) -> Any:
     """Return an option that --help lists among those that go with --model."""
@@ -26,7 +32,9 @@ def _model_option(help: str, **limits: Any) -> Any:
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="A trace: Mooncake's JSON lines, or Azure's CSV.")],
+    trace: Annotated[
+        Path, typer.Argument(help="A trace: Mooncake's JSON lines, or Azure's or BurstGPT's CSV.")
+    ],
     workers: Annotated[
         int, Option(min=1, max=_MAX_WORKERS, help="The number of decode workers.")
     ] = 16,
@@ -45,6 +53,7 @@ def replay(
         int | None,
         Option(min=1, max=1 << 20, help="Tokens per hash id in the trace. Default: inferred."),
     ] = None,
+    time_unit: TraceTimeUnit = None,
     plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     model: Annotated[
@@ -105,7 +114,7 @@ def replay(
         answer_speed=_validate_speed("--answer-speed", answer_speed),
         link=parse_link(link),
     )
-    workload = read_trace(trace, block_tokens)
+    workload = read_trace(trace, block_tokens, time_unit)
     simulator = ReplaySimulator(workload, scenario)
     with progress_bar("Replaying", total=len(workload.requests)) as advance:
         summary = simulator.run(on_finish=advance)

@@ -223,7 +223,7 @@ class ReplaySimulator:
         )
 
     def _build_notes(self) -> list[str]:
-        notes = []
+        notes = list(self._trace.notes)
         requests = self._trace.requests
         if not self._trace.has_prefixes:
             notes.append("The trace has no hash_ids, so it shows load alone: nothing can hit.")

@@ -1,4 +1,4 @@
-"""Reads request traces: Mooncake's JSON lines, and Azure's CSV, which has no prefix hashes."""
+"""Reads request traces: Mooncake's JSON lines, and the CSVs of Azure and BurstGPT."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from dateutil import parser as dates
 from ...cache.groups import ceil_div
 from ...core.errors import ConfigError
 from ...core.messages import Key
+from .time_units import TICKS_PER_SECOND, TimeUnit, doubt_time_unit
 
 _DEFAULT_BLOCK_TOKENS = 512
 _MAX_TOKENS = 1 << 24
@@ -29,14 +30,18 @@ _FIELDS = {
     "timestamp": "timestamp",
     "inputlength": "input_length",
     "contexttokens": "input_length",
+    "requesttokens": "input_length",
     "outputlength": "output_length",
     "generatedtokens": "output_length",
+    "responsetokens": "output_length",
     "hashids": "hash_ids",
 }
+_BURSTGPT_COLUMN = "requesttokens"
 _REQUIRED_FIELDS = ("timestamp", "input_length", "output_length")
 _EXPECTED = (
     "JSON lines with timestamp, input_length, output_length and hash_ids, "
-    "or a CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
+    "or a CSV with TIMESTAMP, ContextTokens and GeneratedTokens, "
+    "or with Timestamp, Request tokens and Response tokens"
 )
 
 RawRecord = tuple[str, list[tuple[str, Any]]]  # its place in the file, and its (name, value) pairs
@@ -76,33 +81,58 @@ class WorkloadTrace:
     requests: list[TraceRequest]  # in order of arrival
     unit: int  # tokens per block hash
     has_prefixes: bool  # whether the file has block hashes
+    notes: tuple[str, ...] = ()  # what the user should know about how the file was read
 
 
 class _Row(NamedTuple):
     where: str
-    time: float | str  # seconds, or a date that is not parsed yet
+    time: float | str  # in the trace's time unit, or a date that is not parsed yet
     length: int
     output: int
     ids: list[str] | None
 
 
-def read_trace(file: Path, block_tokens: int | None = None) -> WorkloadTrace:
+def read_trace(
+    file: Path, block_tokens: int | None = None, time_unit: TimeUnit | None = None
+) -> WorkloadTrace:
     """Read a trace file. A ConfigError names the file, the line and the cause."""
     try:
         text = _decode_text(file.expanduser().read_bytes())
         read_records = _read_json if text.lstrip()[:1] in ("{", "[") else _read_csv
-        return make_trace(list(read_records(text)), block_tokens)
+        return make_trace(list(read_records(text)), block_tokens, time_unit)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror or error}") from None
     except (ConfigError, csv.Error, EOFError, zlib.error) as error:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def make_trace(records: Sequence[RawRecord], block_tokens: int | None = None) -> WorkloadTrace:
-    """Build a trace from records. `block_tokens` is inferred if it is not given."""
+def make_trace(
+    records: Sequence[RawRecord], block_tokens: int | None = None, time_unit: TimeUnit | None = None
+) -> WorkloadTrace:
+    """Build a trace from records. The block size and the time unit default to the format's own."""
+    notes = []
     rows = [_parse_row(where, pairs) for where, pairs in records]
+    is_burstgpt = bool(records) and any(
+        _plain_name(name) == _BURSTGPT_COLUMN for name, _ in records[0][1]
+    )
+    if is_burstgpt:  # it logs some failed requests with no tokens at all
+        rows = [row for row in rows if row.length or row.output]
+        if len(rows) < len(records):
+            notes.append(
+                f"Failed requests with no tokens are left out: {len(records) - len(rows):,}."
+            )
     if not rows:
         raise ConfigError(f"it has no requests; expected {_EXPECTED}")
+    for row in rows:
+        if not row.length:
+            raise ConfigError(f"{row.where}: a prompt needs at least one token")
+
+    assumed_unit = time_unit or ("s" if is_burstgpt else "ms")
+    arrivals = _arrival_seconds(rows, assumed_unit)
+    numbers = [row.time for row in rows if not isinstance(row.time, str)]
+    if numbers and not time_unit and (doubt := doubt_time_unit(numbers, assumed_unit)):
+        notes.append(doubt)
+
     has_prefixes = rows[0].ids is not None
     for row in rows:
         if (row.ids is not None) != has_prefixes:
@@ -111,11 +141,14 @@ def make_trace(records: Sequence[RawRecord], block_tokens: int | None = None) ->
         unit = _infer_block_size(rows, block_tokens)
     else:
         unit = block_tokens or _DEFAULT_BLOCK_TOKENS
+    return WorkloadTrace(_build_requests(rows, arrivals, unit), unit, has_prefixes, tuple(notes))
 
+
+def _build_requests(rows: list[_Row], arrivals: list[float], unit: int) -> list[TraceRequest]:
     # A block's key depends on all earlier blocks, whether or not the trace's own ids are chained.
     keys: dict[tuple[Key, object], Key] = {}
     requests = []
-    for row_index, (row, arrival) in enumerate(zip(rows, _arrival_seconds(rows), strict=True)):
+    for row_index, (row, arrival) in enumerate(zip(rows, arrivals, strict=True)):
         ids: list[object] = list(row.ids or [])
         # A block with no id gets one that no other request has.
         ids += [row_index] * (ceil_div(row.length, unit) - len(ids))
@@ -125,7 +158,7 @@ def make_trace(records: Sequence[RawRecord], block_tokens: int | None = None) ->
             key = keys.setdefault((key, block_id), len(keys).to_bytes(8))
             block_keys.append(key)
         requests.append(TraceRequest(arrival, BlockChain(block_keys, row.length, unit), row.output))
-    return WorkloadTrace(sorted(requests, key=lambda request: request.arrival), unit, has_prefixes)
+    return sorted(requests, key=lambda request: request.arrival)
 
 
 def _decode_text(data: bytes) -> str:
@@ -193,8 +226,12 @@ def _read_csv_rows(
             yield where, list(zip(header, row, strict=False))
 
 
+def _plain_name(name: str) -> str:
+    return re.sub("[^a-z]", "", name.lower())
+
+
 def _canonical_field(name: str) -> str | None:
-    return _FIELDS.get(re.sub("[^a-z]", "", name.lower()))
+    return _FIELDS.get(_plain_name(name))
 
 
 def _parse_row(where: str, pairs: list[tuple[str, Any]]) -> _Row:
@@ -211,8 +248,6 @@ def _parse_row(where: str, pairs: list[tuple[str, Any]]) -> _Row:
     for field in _REQUIRED_FIELDS:
         if field not in values:
             raise ConfigError(f"{where}: {field} is missing; expected {_EXPECTED}")
-    if not values["input_length"]:
-        raise ConfigError(f"{where}: a prompt needs at least one token")
     return _Row(
         where=where,
         time=values["timestamp"],
@@ -241,9 +276,9 @@ def _parse_time(value: Any) -> float | str:
         if re.fullmatch(r"\d{1,3},\d{3}", value):
             raise ValueError("it is not clear whether the comma marks thousands: leave it out")
         value = _parse_number(value)
-    if type(value) not in (int, float) or not abs(value) < 1e18:
-        raise ValueError("expected milliseconds, or a date with the time of day")
-    return value / 1000
+    if type(value) not in (int, float) or not abs(value) < 1e19:
+        raise ValueError("expected a number, or a date with the time of day")
+    return float(value)
 
 
 def _parse_number(text: str) -> float:
@@ -290,7 +325,7 @@ def _infer_block_size(rows: list[_Row], given: int | None) -> int:
     )
 
 
-def _arrival_seconds(rows: list[_Row]) -> list[float]:
+def _arrival_seconds(rows: list[_Row], time_unit: TimeUnit) -> list[float]:
     """Return each row's seconds after the earliest.
 
     Dates such as 01/02 are read both month first and day first. If both readings are valid for the
@@ -298,10 +333,10 @@ def _arrival_seconds(rows: list[_Row]) -> list[float]:
     """
     for row in rows:
         if type(row.time) is not type(rows[0].time):
-            raise ConfigError(f"{row.where}: timestamp: dates and milliseconds are mixed")
+            raise ConfigError(f"{row.where}: timestamp: dates and numbers are mixed")
     readings = []
     for day_first in (False, True):
-        parsed = [_parse_timestamp(row, day_first) for row in rows]
+        parsed = [_parse_timestamp(row, time_unit, day_first) for row in rows]
         times = [time for time in parsed if time is not None]
         if len(times) == len(rows):
             earliest = min(times)
@@ -317,11 +352,11 @@ def _arrival_seconds(rows: list[_Row]) -> list[float]:
     return readings[0]
 
 
-def _parse_timestamp(row: _Row, day_first: bool) -> float | None:
+def _parse_timestamp(row: _Row, time_unit: TimeUnit, day_first: bool) -> float | None:
     """Return a row's time in seconds, or None if its day and month are not in the given order."""
     text = row.time
     if not isinstance(text, str):
-        return text
+        return text / TICKS_PER_SECOND[time_unit]
     try:
         try:
             timestamp = datetime.fromisoformat(text)

@@ -26,6 +26,12 @@ TABLE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-06 18:15:48.0000000,1536,8
 2023-11-06 18:15:50.5000000,1100,9
 """
+BURSTGPT = """Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens
+5,,2,ChatGPT,1100,7,1107
+6,,1,GPT-4,0,0,0
+6.5,a1,3,ChatGPT,1536,8,1544
+9,a1,2,GPT-4,1100,9,1109
+"""
 HYBRID = (
     (KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),
     (KVCacheSpec("state", (TensorSpec("s", 1, ("d",), (1 << 15,), "float32"),), "recurrent"),),
@@ -81,8 +87,9 @@ def simulate(rows, **scenario):
         TABLE.replace(",", "\t").replace("2023-11-06", "06/11/2023").replace("\n", "\r"),
         TABLE.replace("2023-11-06 18", "Nov 6 2023 6").replace("000000,", " PM,"),
         TABLE.replace("18:15:48.0000000", "19:15:48+01:00").replace("1536", "1 536"),
+        BURSTGPT,
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_traces_read_the_same_however_they_were_saved(write, content):
     trace = read_trace(write(content))
@@ -108,7 +115,7 @@ def test_traces_read_the_same_however_they_were_saved(write, content):
         (LINES.replace("1536", "true"), "line 2: input_length: expected a whole number"),
         (LINES.replace("1536", "0"), "line 2: a prompt needs at least one token"),
         (LINES.replace("1536", "9000"), "line 2: 3 hash_ids do not make 9000 tokens"),
-        (LINES.replace("1500", "NaN"), "line 2: timestamp: expected milliseconds"),
+        (LINES.replace("1500", "NaN"), "line 2: timestamp: expected a number"),
         (LINES.replace("[0, 1, 3]", "{}"), "line 2: hash_ids: expected a list"),
         (LINES.replace(', "hash_ids": [0, 1, 3]', ""), "line 2: hash_ids: give them for every"),
         (TABLE.replace("1536", "1,536"), "line 3: it has 4 values for 3 columns"),
@@ -125,6 +132,36 @@ def test_traces_read_the_same_however_they_were_saved(write, content):
 def test_a_bad_trace_is_refused_with_its_line_and_cause(write, content, cause):
     with pytest.raises(ConfigError, match=f"trâce: .*{cause}"):
         read_trace(write(content))
+
+
+@pytest.mark.parametrize(
+    ("start", "gap", "likely"),
+    [
+        (0, 12.25, "s"),
+        (1_700_000_000, 3000, "s"),
+        (0, 300_000, "us"),
+        (1_700_000_000 * 10**9, 10**9, "ns"),
+        (0, 300, None),
+        (0, 0, None),
+        (1_700_000_000_000, 1, None),
+    ],
+)
+def test_a_time_unit_that_looks_wrong_is_pointed_out(write, run, start, gap, likely):
+    file = write(json.dumps([ROWS[0] | {"timestamp": start + i * gap} for i in range(50)]))
+    notes = run(file, "--json")["notes"]
+    if likely is None:
+        assert notes == []
+        return
+    assert f"give --time-unit {likely}." in notes[0]
+    told = run(file, "--json", "--time-unit", likely)
+    ticks = {"s": 1, "us": 1e6, "ns": 1e9}[likely]
+    assert told["notes"] == []
+    assert 0 < told["seconds"] - 49 * gap / ticks < 0.12  # the last prompt takes at most 0.11 s
+
+
+def test_failed_requests_of_burstgpt_are_counted(write, run):
+    result = run(write(BURSTGPT), "--json")
+    assert result["requests"] == 3 and "left out: 1." in result["notes"][0]
 
 
 def test_block_size_is_inferred_from_the_trace_and_ids_are_chained(write):
