@@ -1,4 +1,4 @@
-"""The 32-bit hashes that interface.py defines, in torch. Values are held in int64."""
+"""The 32-bit hashes that the op interface defines, in torch. Values are held in int64."""
 
 from __future__ import annotations
 

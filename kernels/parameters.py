@@ -1,4 +1,4 @@
-"""Argument bundles for the ops that take many parameters. interface.py lists the shape letters."""
+"""Argument bundles for the ops that take many parameters. The interface lists the shape letters."""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ from .interface import (
     PackedWeight,
     PagedCache,
     SamplingMetadata,
+    SortedTokens,
     StagedRows,
     WeightStack,
 )
@@ -219,6 +220,7 @@ class TorchOps(Ops):
         stack: WeightStack,
         topk_ids: Tensor | None,
         local_share: float = 1.0,
+        sorted_tokens: SortedTokens | None = None,
     ) -> None:
         experts = cast(tuple[PackedWeight, ...], stack)
         if topk_ids is None:

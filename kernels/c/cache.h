@@ -6,7 +6,7 @@
 #define STRIPE 16  // as in core/layout.py
 #define NO_SUCH_PAGE "a request slot, position or page lies outside the cache"
 
-// ForwardBatch and PagedCache mirror the classes in interface.py.
+// ForwardBatch and PagedCache mirror the classes in interface/inputs.py.
 typedef struct {
     TensorView positions;
     TensorView token_req_slots;

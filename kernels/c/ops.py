@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ConfigError
-from ..interface import Activation, PackedWeight, SamplingMetadata, StagedRows, WeightStack
+from ..interface import (
+    Activation,
+    PackedWeight,
+    SamplingMetadata,
+    SortedTokens,
+    StagedRows,
+    WeightStack,
+)
 from ..parameters import HyperConnectionArgs, RoutingArgs
 from .arguments import (
     ABSENT,
@@ -148,6 +155,7 @@ class COps(CachedOps):
         stack: WeightStack,
         topk_ids: Tensor | None,
         local_share: float = 1.0,
+        sorted_tokens: SortedTokens | None = None,
     ) -> None:
         experts = cast(PanelStack, stack)
         num_tokens, top_k, _ = out.shape

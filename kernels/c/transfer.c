@@ -1,4 +1,4 @@
-// Ops that copy rows between pages and staging, and checksum them. `StagedRows` in interface.py
+// Ops that copy rows between pages and staging, and checksum them. The interface's `StagedRows`
 // gives the format.
 #include "copy.h"
 

@@ -19,6 +19,7 @@ from ..interface import (
     PackedWeight,
     PagedCache,
     SamplingMetadata,
+    SortedTokens,
     StagedRows,
     WeightStack,
 )
@@ -213,6 +214,7 @@ class TritonOps(Ops):
         stack: WeightStack,
         topk_ids: Tensor | None,
         local_share: float = 1.0,
+        sorted_tokens: SortedTokens | None = None,
     ) -> None:
         runs = cast(tuple[WeightParts, ...], stack)
         grouped_matmul(self._device, out, x, runs, topk_ids, local_share)

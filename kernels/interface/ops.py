@@ -1,38 +1,16 @@
-"""The ops that models, the sampler and KV transfer are built from.
-
-reference.py implements every op in plain torch, and so defines its values.
-
-Shapes: T tokens in the step, S sequences, H heads, D head size, K inputs, N outputs, V vocabulary,
-E experts, C experts chosen per token, R rows in a page.
-
-Every back end keeps these rules:
-
-- An op writes into tensors that the caller owns, and never synchronises with the host. Anything
-  that differs between two steps of the same shape is read from tensors.
-- A token's result does not depend on the other sequences in the batch.
-- Sums are float32. An activation is float32 or `Ops.activation_dtype`, and may be a slice of a
-  wider buffer: its last dimension is contiguous, and the others have any stride.
-- Cache rows that a token may not attend to can hold any bits, NaN included, and stale block table
-  entries may point anywhere. Neither may affect a result.
-- Padding is a token or sequence whose request slot is negative. It touches no page, and its output
-  is unspecified.
-- An output overlaps no input, unless its op allows it.
-"""
+"""Every op, with its shapes and its formula. `__init__.py` lists the shape letters."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NewType
+from collections.abc import Sequence
+from typing import Literal, NewType
 
 import torch
 from torch import Tensor
 
-from ..core.cores import CoreSharing
-from .parameters import (
+from ..parameters import (
     DecayArgs,
     HyperConnectionArgs,
     PoolingArgs,
@@ -41,167 +19,28 @@ from .parameters import (
     RoutingArgs,
     SparseSelection,
 )
-from .quantised import Quantised
+from ..quantised import Quantised
+from .backend import Backend
+from .inputs import (
+    AttentionMask,
+    Convolution,
+    ForwardBatch,
+    PagedCache,
+    SamplingMetadata,
+    StagedRows,
+)
 
 # A matrix and its bias, in a form that only the back end that packed them understands.
 PackedWeight = NewType("PackedWeight", object)
 # Several packed weights of one shape, such as a layer's experts.
 WeightStack = NewType("WeightStack", object)
+# The tokens that chose each expert, in a form that only the back end that sorted them understands.
+SortedTokens = NewType("SortedTokens", object)
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
-@dataclass(frozen=True)
-class HostLengths:
-    """A step's sequences as the host knows them, in the batch's order and without the padding."""
-
-    req_slots: Sequence[int]
-    query_lens: Sequence[int]
-    context_lens: Sequence[int]  # the tokens that were cached before this step
-    # The rows of `ForwardBatch.save_offsets` that have entries, by index and without their zeros.
-    save_offsets: Mapping[int, Sequence[int]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class ForwardBatch:
-    """The tokens of one step, sequence after sequence. All tensors are dense and int32.
-
-    Sequence s owns tokens [query_start_loc[s], query_start_loc[s + 1]). If `max_query_len` is 1,
-    it owns token s. Otherwise a padding sequence may be empty, and the tokens after the last
-    sequence are padding.
-    """
-
-    positions: Tensor  # [T], consecutive within a sequence
-    token_req_slots: Tensor  # [T] each token's row in the block tables
-    query_start_loc: Tensor  # [S + 1]
-    req_slots: Tensor  # [S] each sequence's row in the block tables
-    max_query_len: int  # no sequence owns more tokens than this
-    # [S, any]: after how many of its tokens a sequence saves its recurrent state. A row ascends,
-    # stays below the sequence's query length, and is filled up with zeros.
-    save_offsets: Tensor | None = None
-    # Ops get this only in a step that is not captured, since a graph is replayed at other lengths.
-    host: HostLengths | None = None
-
-
-@dataclass(frozen=True)
-class PagedCache:
-    """One cached tensor of a layer, such as its keys.
-
-    A request's row `i` is `data[block_table[req_slot, i // R], :, i % R]`.
-
-    Under DCP, a rank holds only every `dcp_size`-th stripe of tokens, starting at stripe
-    `dcp_rank`, in consecutive rows (see `local_seq_len` in core/parallel.py). `store` skips the
-    other tokens. Attention does not see them, and supports no window or chunk.
-    """
-
-    data: Tensor  # [pages, H, R, D], strided; offsets into it need 64 bits
-    block_table: Tensor  # [request slots, blocks] int32
-    scales: Tensor | None = None  # float32 [pages, H, R, 1], if `data` is fp8: see fp8.py
-    dcp_rank: int = 0
-    dcp_size: int = 1
-
-
-@dataclass(frozen=True)
-class Convolution:
-    """The arguments of one `causal_conv1d`."""
-
-    out: Tensor
-    x: Tensor
-    taps: Tensor
-    bias: Tensor | None
-    state: PagedCache
-
-
-@dataclass(frozen=True)
-class AttentionMask:
-    """Which earlier tokens a query attends to, besides itself. The default is all of them."""
-
-    window: int = 0  # if set, the last `window` tokens, the query's own included
-    chunk: int = 0  # if set, the tokens since the last multiple of `chunk`
-
-
-@dataclass(frozen=True)
-class StagedRows:
-    """Rows of one cached tensor, and where they lie in the staging buffer.
-
-    The same n rows are taken from each of L layers and H heads. In staging, a layer's rows are
-    dense [H, n, width], and its checksums are dense [H, n] uint32. A row's checksum is computed
-    modulo 2**32 over its little-endian 32-bit words w[0], w[1], ...:
-
-        sum((w[i] ^ (w[i] >> 16)) * (2 * i + 1) * 0x9E3779B1)
-            + mix(mix(salt + head) + row index)
-
-    `mix` is MurmurHash3's 32-bit finaliser. Any change to a single word changes the checksum, and
-    an intact row from another span, layer, head or position fails it too.
-    """
-
-    data: Tensor  # [pages, L, H, R, width], strided; a row is a whole number of words
-    locations: Tensor  # [n, 3] int32: page, row within the page, row index in the sequence
-    layers: Tensor  # [L, 3] int64: byte offset of the rows, of the checksums (multiples of 4), salt
-    first_head: int = 0  # the model's index of head 0
-
-
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """How to sample one token from each of S rows of logits."""
-
-    temperature: Tensor  # [S] float32; 0 takes the largest logit, and the first in a tie
-    top_k: Tensor  # [S] int32; 0 keeps every token
-    top_p: Tensor  # [S] float32; 1 keeps every token
-    noise_keys: Tensor  # [S, 2] int32, which determine a row's Gumbel noise
-    # Hints that hold for every row, so that a back end may skip work.
-    all_greedy: bool = False
-    no_top_k_top_p: bool = False
-
-
-@dataclass
-class LaunchCounts:
-    """What ops have queued on a device."""
-
-    graphs: int = 0
-    kernels: Counter[str] = field(default_factory=Counter)  # by name, inside graphs or not
-
-
-class Ops(ABC):
+class Ops(Backend, ABC):
     """A back end: every op, for one model dtype on one device."""
-
-    name: str
-    device: torch.device
-    dtype: torch.dtype  # weights are rounded to this
-    activation_dtype: torch.dtype
-    num_threads: int = 1  # CPU threads that the next op may use
-    cores: CoreSharing | None = None  # if set, a back end may use its share of these instead
-    token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
-    uses_buckets: bool = False  # whether steps are padded to a few shapes, which are all captured
-    captures_ahead: bool = False  # whether those are captured at start-up, and not on first use
-
-    def count_launches(self, counts: LaunchCounts | None) -> None:  # noqa: B027
-        """Add what this thread launches from now on to `counts`. Only a GPU back end counts."""
-
-    def capture(self, run_ops: Callable[[], Any]) -> Callable[[], Any]:
-        """Return a callable with the effect of `run_ops()`, at less cost if the back end can.
-
-        `run_ops` must do nothing but call this back end, with the same tensors each time. It may be
-        called one extra time to record it, which changes no tensor.
-        """
-        return run_ops
-
-    def prepare(self, batch: ForwardBatch) -> None:  # noqa: B027
-        """Do the host's work for the next forward pass, such as planning a library's kernels.
-
-        It is called before every pass, outside any graph, and `batch.host` is always set.
-        """
-
-    def call(self, name: str, code: Callable[[], Any], launches: int = 1) -> None:
-        """Run torch code as one op, inside the step's graph. It launches `launches` kernels.
-
-        A graph repeats the kernels of `code` but not its Python. So `code` must not synchronise
-        with the host, and must leave its results in tensors that existed before.
-        """
-        self.eager(code)
-
-    def eager(self, code: Callable[[], Any]) -> None:
-        """Run Python code at this place in every replay. On a GPU, this cuts the graph in two."""
-        code()
 
     # Dense layers and attention
 
@@ -403,6 +242,7 @@ class Ops(ABC):
         stack: WeightStack,
         topk_ids: Tensor | None,
         local_share: float = 1.0,
+        sorted_tokens: SortedTokens | None = None,
     ) -> None:
         """out[t, c] = x[t, c] @ matrix.T + bias, with matrix topk_ids[t, c] of the stack.
 
@@ -411,8 +251,15 @@ class Ops(ABC):
 
         An id of -1 stands for another rank's expert, and may repeat. Its row of `out` is left as it
         is, and its row of x may hold NaN. `local_share` is the expected fraction of ids that are
-        not -1, and affects only speed.
+        not -1, and affects only speed. So does `sorted_tokens`, from `sort_tokens` of the same ids.
         """
+
+    def sort_tokens(self, topk_ids: Tensor, num_experts: int) -> SortedTokens | None:
+        """Sort the tokens by expert once for several `grouped_matmul`s, if that saves any work.
+
+        The result is valid until other ids are sorted or multiplied.
+        """
+        return None
 
     @abstractmethod
     def route(
