@@ -3,7 +3,7 @@
     receiver                          sender
     Pull ---------------------------> starts computing
          <--------------------------- Offer
-    plans; for each chunk:
+    plans; for each chunk, in the order that the sender chooses:
          <--------------------------- Staged     the chunk's lease begins
     reads it, verifies it
     Fetched ------------------------>

@@ -27,7 +27,7 @@ class ChunkReader(Protocol):
         ...
 
     async def wait_for_chunk(self, chunk: int) -> None:
-        """Wait until the chunk can be fetched."""
+        """Wait until the chunk can be fetched. Chunks may become ready in any order."""
         ...
 
     async def fetch(
@@ -66,6 +66,7 @@ async def receive_span(
     )
 
     async def receive_chunk(chunk: int, rank_chunks: list[RankChunk]) -> None:
+        await reader.wait_for_chunk(chunk)
         buffer = await staging_allocator.acquire(plan.buffer_sizes[chunk], reader.peer)
         try:
             await reader.fetch(chunk, rank_chunks, buffer, executor)
@@ -78,6 +79,5 @@ async def receive_span(
 
     async with together() as tasks:
         for chunk, rank_chunks in enumerate(plan.rank_chunks):
-            await reader.wait_for_chunk(chunk)
             tasks.create_task(receive_chunk(chunk, rank_chunks))
     return plan.group_bytes

@@ -25,6 +25,9 @@ class StagingEndpoint(Struct, frozen=True):
     gpu: int | None  # None for host memory
     machine: str = ""  # the same for all ranks under one Linux kernel
     ports: tuple[int, ...] = ()  # on which the transport listens for TCP
+    pid: int = 0
+    pid_namespace: int = 0  # its inode, without which `pid` means nothing to a peer
+    ipc_handle: bytes = b""  # CUDA's, if the staging is GPU memory
 
 
 class ReadRange(NamedTuple):
