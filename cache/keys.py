@@ -1,13 +1,15 @@
-"""Prefix hashes. Two prefixes of a model have the same key only if salt and tokens are equal."""
+"""Prefix hashes. Two prefixes of a model share a key only if salt, tokens and images are equal."""
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import struct
 from collections.abc import Sequence
 from typing import Protocol
 
 from ..core.messages import Key
+from ..core.prompt import Image, Prompt
 
 # Prefixes are matched in units of this many tokens, whatever the block size.
 UNIT = 16
@@ -51,15 +53,17 @@ class KeyChain(Protocol):
 class TokenChain:
     """A KeyChain in which each key is the SHA-256 of the previous key and the tokens since then.
 
-    Cache snapshots on disk depend on these exact keys. `tokens` is not copied, and may grow.
+    An image is hashed in with its first token, so it names every prefix that holds any of it.
+
+    Cache snapshots on disk depend on these exact keys. The tokens are not copied, and may grow.
     """
 
     unit = UNIT
 
-    def __init__(self, identity: str, salt: str, tokens: list[int]) -> None:
-        self.salt = salt
-        self.tokens = tokens
-        parts = (sampled_identity(identity), salt)
+    def __init__(self, identity: str, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.tokens = prompt.tokens
+        parts = (sampled_identity(identity), prompt.salt)
         digests = (hashlib.sha256(part.encode()).digest() for part in parts)
         self._keys = [hashlib.sha256(b"kvspan prefix 1" + b"".join(digests)).digest()]
 
@@ -70,8 +74,11 @@ class TokenChain:
             sha256 = hashlib.sha256
             unhashed = _pack(self.tokens[(len(keys) - 1) * UNIT :])
             key = keys[-1]
+            images = self.prompt.images
             for end in range(_UNIT_BYTES, len(unhashed) + 1, _UNIT_BYTES):
                 key = sha256(key + unhashed[end - _UNIT_BYTES : end]).digest()
+                if images:
+                    key = _mix_images(key, images, (len(keys) - 1) * UNIT, len(keys) * UNIT)
                 keys.append(key)
         return keys
 
@@ -85,7 +92,24 @@ class TokenChain:
         if not remainder:
             return unit_key
         tail = self.tokens[position - remainder : position]
-        return hashlib.sha256(unit_key + _pack(tail)).digest()
+        key = hashlib.sha256(unit_key + _pack(tail)).digest()
+        if self.prompt.images:
+            return _mix_images(key, self.prompt.images, position - remainder, position)
+        return key
+
+
+def _mix_images(key: Key, images: Sequence[Image], start: int, stop: int) -> Key:
+    """Hash the images that begin in [start, stop) into a key.
+
+    What is hashed here is no whole number of tokens long, so no text can have the same key.
+    """
+    first = bisect.bisect_left(images, start, key=lambda image: image.offset)
+    for image in images[first:]:
+        if image.offset >= stop:
+            break
+        place = _pack([image.offset, image.rows, image.columns])
+        key = hashlib.sha256(b"kvspan image 1" + key + place + image.digest).digest()
+    return key
 
 
 def _pack(tokens: list[int]) -> bytes:

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .prompt import Prompt
+
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
 Tier = Literal["device", "host"]
@@ -76,11 +78,10 @@ class Submit(Struct, frozen=True, tag=True):
     """
 
     id: int
-    prompt: list[int]
+    prompt: Prompt
     sampling: SamplingParams
     prefill: Peer | None = None
     fallback_prefills: tuple[Peer, ...] = ()
-    salt: str = ""
     hints: RoutingHints = RoutingHints()
     output_tokens: list[int] = []
     at_front: bool = False

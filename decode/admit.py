@@ -27,15 +27,16 @@ def submit(
     trusted = all(source.trusted for source in sources)
     request = Request(
         id=message.id,
-        tokens=message.prompt + message.output_tokens,
+        tokens=message.prompt.tokens + message.output_tokens,
         sampling=message.sampling,
         policy=DecodePolicy(worker.config.options.prompt_seconds),
         emit=emit,
-        prefix=PrefixState(message.salt, message.hints, enabled=trusted),
+        prefix=PrefixState(message.prompt.salt, message.hints, enabled=trusted),
         output=OutputState(
             num_earlier_tokens=len(message.output_tokens),
             prompt_logprobs=[] if wants_prompt_logprobs else None,
         ),
+        images=message.prompt.images,
     )
     request.on_progress = SpanImport(worker, request, sources).follow_status
     worker.add(request)

@@ -38,7 +38,7 @@ class Exporter:
             await stream.write(Refusal(problem))
             return
         # The span is named by the tokens that were asked for, whatever the router has hinted.
-        chain = TokenChain(worker.config.identity, pull.salt, pull.tokens)
+        chain = TokenChain(worker.config.identity, pull.prompt)
         cached = CachedExport.of(worker, chain, pull.hints.retention_priority, counted=pull.compute)
         if not (cached or pull.compute):
             await stream.write(Refusal(f"these {len(chain)} tokens are not cached here"))
@@ -58,7 +58,7 @@ class Exporter:
 
     def _find_problem(self, pull: Pull) -> str | None:
         config = self._worker.config
-        tokens = pull.tokens
+        tokens = pull.prompt.tokens
         if not 0 < len(tokens) <= config.max_model_len:
             return f"{len(tokens)} tokens, expected 1 to {config.max_model_len}"
         if min(tokens) < 0 or max(tokens) >= config.source.spec.vocab_size:
@@ -124,18 +124,19 @@ class PrefillExport:
         self._worker = peers.worker
         self._progress = asyncio.Event()
         self._failure = "the request was dropped"
-        policy = PrefillPolicy(start=pull.starts[0], stop=len(pull.tokens))
+        policy = PrefillPolicy(start=pull.starts[0], stop=len(pull.prompt.tokens))
         self.breaks: Sequence[int] = policy.chunk_ends
         self._request = Request(
             id=pull.request_id,
-            tokens=pull.tokens,
+            tokens=pull.prompt.tokens,
             sampling=SamplingParams(max_tokens=0),
             policy=policy,
             emit=self._on_failure,
             on_progress=self._on_progress,
-            prefix=PrefixState(pull.salt, pull.hints),
+            prefix=PrefixState(pull.prompt.salt, pull.hints),
+            images=pull.prompt.images,
         )
-        sources = peers.cached_sources(pull.hints, len(pull.tokens))
+        sources = peers.cached_sources(pull.hints, len(pull.prompt.tokens))
         self._import = SpanImport(self._worker, self._request, sources, self._progress.set)
         self._worker.add(self._request)
         self.req_blocks = self._request.req_blocks

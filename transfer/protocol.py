@@ -24,6 +24,7 @@ from msgspec import Struct
 
 from ..core.messages import RoutingHints
 from ..core.parallel import ParallelConfig
+from ..core.prompt import Prompt
 from .span.manifest import Manifest
 from .transport.base import StagingEndpoint
 
@@ -42,13 +43,12 @@ class Deadlines:
 
 
 class Pull(Struct, frozen=True, tag=True):
-    """The receiver's request for the KV cache of `tokens`, sharded for its own layout."""
+    """The receiver's request for the KV cache of all of `prompt`, sharded for its own layout."""
 
     receiver: str
-    tokens: list[int]
+    prompt: Prompt
     parallel: ParallelConfig
     chunk_bytes: int
-    salt: str = ""
     starts: tuple[int, int] = (0, 0)  # `Span.start` and `Span.window_start`
     compute: bool = True  # if false, the sender refuses unless it has all the tokens cached
     hints: RoutingHints = RoutingHints()

@@ -15,6 +15,7 @@ from ..core.errors import RequestError
 from ..core.messages import Failure, SamplingParams, Submit, Token
 from ..core.options import RequestOptions, check_options, check_token_ids
 from ..core.process import LoopThread
+from ..core.prompt import Prompt
 from ..core.settings import parse_settings
 from ..decode.admit import submit
 from ..decode.dense import DenseSource, check_dense
@@ -126,7 +127,9 @@ class Engine:
     ) -> Answer:
         outputs: asyncio.Queue[Token | Failure] = asyncio.Queue()
         kv_sources = [kv_source] if kv_source else []
-        request = submit(self._worker, Submit(0, prompt, sampling), outputs.put_nowait, kv_sources)
+        request = submit(
+            self._worker, Submit(0, Prompt(prompt), sampling), outputs.put_nowait, kv_sources
+        )
         answer = Answer(token_ids=[], logprobs=[], imported_bytes={})
         try:
             while True:

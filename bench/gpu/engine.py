@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...cache.keys import UNIT, TokenChain
 from ...core.messages import Failure, SamplingParams, Submit, Token, Trace
+from ...core.prompt import Prompt
 from ...core.settings import parse_settings
 from ...decode.admit import submit
 from ...engine.config import WorkerConfig, build_worker_configs
@@ -185,7 +186,7 @@ async def generate(
 ) -> list[Token]:
     messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
     sampling = SamplingParams(max_tokens, temperature=1.0, top_p=0.9, logprobs=0)
-    submit(worker, Submit(0, prompt, sampling), messages.put_nowait, kv_sources)
+    submit(worker, Submit(0, Prompt(prompt), sampling), messages.put_nowait, kv_sources)
     output = []
     for _ in range(max_tokens):
         message = await messages.get()
@@ -210,7 +211,7 @@ class _HostRelay:
         sender = self.sender
         receiver = self.receiver
         allocator = receiver.staging_allocator
-        chain = TokenChain(sender.config.identity, "", request.tokens[: span.stop])
+        chain = TokenChain(sender.config.identity, request.as_prompt().prefix(span.stop))
         export = CachedExport.of(sender, chain, 1.0)
         assert export, "the sender has not kept its prompt"
         sender_span = sender.describe_span(chain, span.stop)

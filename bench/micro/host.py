@@ -19,6 +19,7 @@ from pydantic import SecretStr
 from ...core import wire
 from ...core.messages import Peer, SamplingParams, Submit
 from ...core.process import block_torch_import
+from ...core.prompt import Prompt
 from ...core.settings import RouterSettings, parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...models.loading.source import open_model
@@ -88,7 +89,8 @@ async def _time_worker_step(config: WorkerConfig) -> float:
         num_received = 0
         start = 0.0
         num_warm_up = 0
-        await stream.write([Submit(n, [n] * 64, SamplingParams(_STEPS)) for n in range(_BATCH)])
+        sampling = SamplingParams(_STEPS)
+        await stream.write([Submit(n, Prompt([n] * 64), sampling) for n in range(_BATCH)])
         while num_received < _BATCH * _STEPS:
             update: Any = await stream.read()
             num_received += len(update.tokens)

@@ -25,6 +25,7 @@ from ...core.aio import when_all
 from ...core.defaults import MIN_STAGING_SIZE
 from ...core.parallel import ParallelConfig
 from ...core.process import LoopThread
+from ...core.prompt import Prompt
 from ...kernels.c.ops import COps
 from ...kernels.device import DeviceQueue
 from ...prefill.sender import Sender
@@ -145,7 +146,7 @@ class TransferHarness:
         self._channel = self._channel or wire.WorkerChannel(self._address, "")
         side = self._side
         start = time.perf_counter()
-        pull = Pull("benchmark", _TOKENS, side.parallel, side.staging_allocator.chunk_bytes)
+        pull = Pull("benchmark", Prompt(_TOKENS), side.parallel, side.staging_allocator.chunk_bytes)
         reader = RemoteReader("sender", self._channel, pull, Deadlines())
         sizes = await reader.receive_into(
             side.span(), side.req_blocks, side.staging_allocator, side

@@ -14,6 +14,7 @@ import psutil
 
 from ...cache.keys import UNIT, TokenChain
 from ...core.messages import BlockRemoved, BlockStored, GroupReport, Peer
+from ...core.prompt import Prompt
 from ...core.settings import RouterSettings
 from ...router.placement.policy import PlacementPolicy
 from ...router.placement.route import Route
@@ -74,7 +75,7 @@ class _Cluster:
             count = min(batch, rounds - first)
             for peer in self._random.choices(self._peers, k=count):
                 self._replace_cache(peer)
-            chains = [TokenChain("", "", self._random_prompt()) for _ in range(count)]
+            chains = [TokenChain("", Prompt(self._random_prompt())) for _ in range(count)]
             hash_ms += [_timed(chain.key, _PROMPT_TOKENS)[0] for chain in chains]
             gc.collect(1)  # or the collector's walk through these lists of tokens would be timed
             for chain in chains:
@@ -107,7 +108,7 @@ class _Cluster:
         self.placement.apply_events(peer, self._stored_events(text_id, length))
 
     def _stored_events(self, text_id: int, length: int) -> list[BlockStored]:
-        chain = TokenChain("", "", self._text(text_id)[:length])
+        chain = TokenChain("", Prompt(self._text(text_id)[:length]))
         keys = chain.keys[1:]
         if length % UNIT:
             keys.append(chain.key(length))

@@ -40,7 +40,7 @@ class Peers:
         """List the sources of a request's span, in the order in which to try them."""
         # A prefill worker computes only the prompt. Its dtype or layout could round the output
         # tokens differently from the worker that generated them.
-        length = len(request.prompt) - 1
+        length = len(request.prompt.tokens) - 1
         computing: list[KVSource] = []
         if request.prefill and self.transport:
             for peer in (request.prefill, *request.fallback_prefills):
@@ -105,12 +105,12 @@ class PeerSource:
         peers = self.peers
         worker = peers.worker
         assert peers.transport
+        prompt = request.as_prompt().prefix(span.stop)
         pull = Pull(
             receiver=peers.name,
-            tokens=request.tokens[: span.stop],
+            prompt=prompt if self.compute else prompt.without_pixels(),
             parallel=worker.config.parallel,
             chunk_bytes=worker.staging_allocator.chunk_bytes,
-            salt=request.prefix.salt,
             starts=(span.start, span.window_start),
             compute=self.compute,
             hints=request.prefix.hints,

@@ -32,7 +32,7 @@ class PrefixCachePolicy:
 
     def add_request(self, request: Request) -> None:
         prefix = request.prefix
-        chain = TokenChain(self.identity, prefix.salt, request.tokens)
+        chain = TokenChain(self.identity, request.as_prompt())
         prefix.cache_handle = CacheHandle(
             chain, request.req_blocks, prefix.hints.retention_priority
         )

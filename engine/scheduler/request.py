@@ -20,6 +20,7 @@ from ...core.messages import (
     Token,
     Trace,
 )
+from ...core.prompt import Image, Prompt
 
 if TYPE_CHECKING:
     from ...core.grammar import Constraint
@@ -139,6 +140,7 @@ class Request:
     import_length: int = 0  # How many leading tokens come in a span, unless they are cached.
     prefix: PrefixState = field(default_factory=PrefixState)
     output: OutputState = field(default_factory=OutputState)
+    images: tuple[Image, ...] = ()
 
     prompt_length: int = field(init=False)
     status: RequestStatus = RequestStatus.WAITING
@@ -155,6 +157,10 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens) - self.output.num_earlier_tokens
+
+    def as_prompt(self) -> Prompt:
+        """Return all that names the request's cache. It shares `tokens`, so it grows with them."""
+        return Prompt(self.tokens, self.prefix.salt, self.images)
 
     @property
     def num_unscheduled(self) -> int:

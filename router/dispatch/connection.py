@@ -196,10 +196,13 @@ class WorkerConnection:
 
 def _estimate_size(submit: Submit) -> int:
     """Estimate the size of a Submit, in token ids."""
+    prompt = submit.prompt
     sampling = submit.sampling
     num_sampling_ids = len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
-    num_chars = len(sampling.grammar or "") + len(submit.salt)
-    return len(submit.prompt) + len(submit.output_tokens) + num_sampling_ids + num_chars
+    num_chars = len(sampling.grammar or "") + len(prompt.salt)
+    num_pixel_bytes = sum(len(image.pixels) for image in prompt.images)
+    num_ids = len(prompt.tokens) + len(submit.output_tokens) + num_sampling_ids
+    return num_ids + num_chars + num_pixel_bytes // 4
 
 
 async def _deliver_updates(inbox: _Inbox, on_update: Callable[[Update], None]) -> None:

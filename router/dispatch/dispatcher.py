@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from ...core.errors import RequestError, Unavailable
 from ...core.messages import Peer, Token, Update
+from ...core.prompt import Prompt
 from ...core.settings import RouterSettings
 from ..intake.processor import ProcessedRequest
 from ..placement.policy import PlacementPolicy
@@ -89,7 +90,7 @@ class Dispatcher:
         """Return the route that a prompt would get now. Raises Unavailable."""
         if self.problem:
             raise Unavailable(self.problem)
-        chain = self._assignments.build_chain(prompt, salt)
+        chain = self._assignments.build_chain(Prompt(prompt, salt))
         return self._placement.preview(chain, prompt_logprobs)
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ...cache.keys import TokenChain
 from ...core.messages import Abort, Pause, Peer, PrefixSource, Submit, Token, Update
+from ...core.prompt import Prompt
 from ..placement.policy import PlacementPolicy
 from ..placement.rebalance import QueuedRoute
 from ..placement.route import Route
@@ -78,17 +79,15 @@ class Assignments:
     def waiting(self) -> list[Choice]:
         return list(self._waiting)
 
-    def build_chain(self, tokens: list[int], salt: str) -> TokenChain:
+    def build_chain(self, prompt: Prompt) -> TokenChain:
         """Build a prompt's cache keys, under the model identity that the workers report."""
         connection = next(iter(self._registry.connections.values()), None)
         identity = connection.report.identity if connection else ""
-        return TokenChain(identity, salt, tokens)
+        return TokenChain(identity, prompt)
 
     def start(self, choices: list[Choice]) -> None:
         """Place the choices of one prompt, which is hashed once for all of them."""
-        chain = self.build_chain(
-            choices[0].prompt.token_ids, choices[0].generation.request.cache_salt
-        )
+        chain = self.build_chain(_prompt_of(choices[0]))
         for choice in choices:
             if self._placement.can_place:
                 route = self._placement.place(chain, prompt_logprobs=_needs_prompt_logprobs(choice))
@@ -231,8 +230,7 @@ class Assignments:
             self._submit(choice, route, chain, paused_kv=self._waiting.pop(choice))
 
     def _build_choice_chain(self, choice: Choice) -> TokenChain:
-        tokens = choice.prompt.token_ids + choice.token_ids
-        return self.build_chain(tokens, choice.generation.request.cache_salt)
+        return self.build_chain(_prompt_of(choice).followed_by(choice.token_ids))
 
     def _submit(
         self,
@@ -278,11 +276,10 @@ class Assignments:
         )
         submit = Submit(
             id=attempt.id,
-            prompt=choice.prompt.token_ids,
+            prompt=_prompt_of(choice),
             sampling=sampling,
             prefill=attempt.prefill,
             fallback_prefills=route.fallback_prefills if use_prefill else (),
-            salt=request.cache_salt,
             hints=replace(route.hints, source=source),
             output_tokens=list(choice.token_ids),
             at_front=at_front,
@@ -324,6 +321,11 @@ class Assignments:
         if self._suspects.get(attempt.route.decode) is attempt.choice:
             del self._suspects[attempt.route.decode]
             self.place_soon()
+
+
+def _prompt_of(choice: Choice) -> Prompt:
+    salt = choice.generation.request.cache_salt
+    return Prompt(choice.prompt.token_ids, salt, choice.prompt.images)
 
 
 def _needs_prompt_logprobs(choice: Choice) -> bool:

@@ -11,6 +11,7 @@ from msgspec import structs
 from ...core.errors import RequestError
 from ...core.messages import SamplingParams
 from ...core.options import RequestOptions, check_options, check_text, check_token_ids
+from ...core.prompt import Image
 from ..text.chat_template import ChatTemplate
 from ..text.conversation import Conversation, ResponseSyntax
 from ..text.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ class TokenizedPrompt:
     starts_text: bool  # whether the answer begins a new text, rather than continuing the prompt's
     shown_special_ids: frozenset[int] = frozenset()  # special tokens that the answer's text keeps
     syntax: ResponseSyntax | None = None  # only for a conversation
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)

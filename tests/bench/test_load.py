@@ -43,7 +43,7 @@ def test_a_trace_keeps_its_lengths_and_its_shared_prefixes(served, tmp_path):
     file.write_text("\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in rows))
     submits.queue.clear()
     assert run(served, "--trace", file).exit_code == 0
-    third, second, first = sorted((submit.prompt for submit in submits.queue), key=len)
+    third, second, first = sorted((submit.prompt.tokens for submit in submits.queue), key=len)
     assert (len(first), len(second), len(third)) == (40, 35, 16)
     assert first[:32] == second[:32] and first[32:35] != second[32:] and first[:16] != third
 

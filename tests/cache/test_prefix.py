@@ -12,6 +12,7 @@ from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import max_sequence_length
 from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.core.messages import RoutingHints, SamplingParams
+from kvspan.core.prompt import Prompt
 from kvspan.decode.policy import DecodePolicy
 from kvspan.engine.scheduler.request import PrefixState, Request, RequestStatus
 from kvspan.engine.scheduler.scheduler import Scheduler
@@ -247,7 +248,7 @@ def test_a_hit_may_be_part_device_and_part_host(kind):
     bench.finish(make_request(long))
     bench.cache.clear()
     bench.finish(make_request(short))
-    match = bench.cache.match(TokenChain("model", "", long), 199)
+    match = bench.cache.match(TokenChain("model", Prompt(long)), 199)
     assert (match.position, match.on_host, match.device_node.stop) == (199, True, 100)
     assert bench.finish(make_request(long, 5)).cached_tokens == 199
 
@@ -316,6 +317,10 @@ def test_keys_depend_on_model_salt_and_every_token_and_never_change():
     tokens = list(range(40))
     chains = [("m", "", tokens), ("n", "", tokens), ("m", "s", tokens), ("", "m", tokens)]
     chains.append(("m", "", [1, *tokens[1:]]))
-    keys = [TokenChain(*chain).key(stop) for chain in chains for stop in (16, 32, 39, 40)]
+    keys = [
+        TokenChain(model, Prompt(ids, salt)).key(stop)
+        for model, salt, ids in chains
+        for stop in (16, 32, 39, 40)
+    ]
     assert len(set(keys)) == len(keys)
     assert keys[3].hex()[:16] == "75c3f72f5595c19a"

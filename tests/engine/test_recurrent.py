@@ -8,6 +8,7 @@ import torch
 
 from kvspan.cache.keys import TokenChain
 from kvspan.core.messages import RoutingHints
+from kvspan.core.prompt import Prompt
 from kvspan.kernels.interface import Ops
 from support import zoo
 from support.workers import in_loop, node, pair, tokens, until
@@ -101,7 +102,7 @@ async def test_a_prompt_is_one_step_that_saves_the_states_of_shorter_prompts(
 async def saved_state_of(worker, salt, prompt, position):
     """Return the tensors of the recurrent state that the first rank has saved at a position."""
     await worker.pages()
-    key = TokenChain(worker.worker.config.identity, salt, prompt).key(position)
+    key = TokenChain(worker.worker.config.identity, Prompt(prompt, salt)).key(position)
     saved_state = worker.worker.cache.device.nodes[key].saved_state
     storage = worker.rank.storage
     groups = [index for index, group in enumerate(storage.groups) if group.is_recurrent]

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 
 from kvspan.cache.keys import TokenChain
 from kvspan.core.messages import BlockStored, Failure, SamplingParams, Update
+from kvspan.core.prompt import Prompt
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient, open_channel
 from support import openai_fixture
@@ -57,7 +58,7 @@ def test_grpc_generate_tells_what_happened(served):
     assert b"".join(entry.token_bytes for entry in entries[:-1]) == TEXT.encode()
     assert not any(reply.finish_reason or reply.HasField("trace") for reply in earlier)
     assert (last.request_id, last.finish_reason) == ("mine", "stop")
-    assert last.usage.prompt_tokens == len(served.decode.submitted().prompt)
+    assert last.usage.prompt_tokens == len(served.decode.submitted().prompt.tokens)
     assert last.usage.completion_tokens == len(script)
     assert last.trace.decode_seconds > 0 and "decode-0" in last.trace.reason
     assert last.trace == router_pb2.Trace(
@@ -147,7 +148,7 @@ def test_salts_biases_and_prompt_logprobs(served):
     options = {"min_p": 0.25, "logit_bias": {9: -3, 4: 1}, "prompt_logprobs": True, "logprobs": 1}
     replies = list(served.client.generate([5, 6, 7], cache_salt="tenant", **options))
     submit = served.decode.submitted()
-    assert (submit.salt, submit.sampling.min_p) == ("tenant", 0.25)
+    assert (submit.prompt.salt, submit.sampling.min_p) == ("tenant", 0.25)
     assert submit.sampling.logit_bias == ((4, 1), (9, -3))
     scores = [(e.token_id, e.logprob) for reply in replies for e in reply.prompt_logprobs]
     assert scores == [(6, logprob(6)), (7, logprob(7))]
@@ -181,7 +182,7 @@ def test_place_says_where_generate_goes_and_starts_nothing():
     prompt = list(range(100, 165))
     with deploy(prefill=0, decode=2) as served:
         holder = served.decodes[1]
-        keys = TokenChain("", "mine", prompt).keys
+        keys = TokenChain("", Prompt(prompt, "mine")).keys
         stored = BlockStored(
             parent=keys[0], start=0, stop=64, keys=keys[1:], groups=(0,), tier="device"
         )
@@ -253,7 +254,7 @@ def test_a_stream_adds_up_to_the_whole_answer(served, engine):
 def test_unset_fields_are_neutral_and_set_ones_reach_the_worker(served, engine):
     list(engine.Generate(vllm.GenerateRequest(text="Hi", sampling_params={"seed": 0})))
     submit = served.decode.submitted()
-    assert submit.prompt == ids("Hi")
+    assert submit.prompt.tokens == ids("Hi")
     assert submit.sampling == SamplingParams(
         MAX_MODEL_LEN - 1, temperature=1, stop_token_ids=(EOS,)
     )

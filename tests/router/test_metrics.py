@@ -20,6 +20,7 @@ from kvspan.core.messages import (
     Peer,
     Update,
 )
+from kvspan.core.prompt import Prompt
 from kvspan.router.dispatch.activity import HISTORY_SECONDS, RECENT_REQUESTS, Activity
 from kvspan.router.monitoring.kv_events import KVEventPublisher
 from support.scripted import EOS, MODEL, WAIT, ScriptedWorker, deploy, read, wait_until
@@ -157,7 +158,7 @@ def subscriber(endpoint, publish_cleared):
 
 
 TOKENS = list(range(100, 137))
-CHAIN = TokenChain("", "", TOKENS)
+CHAIN = TokenChain("", Prompt(TOKENS))
 KEYS = [*CHAIN.keys[1:], CHAIN.key(37)]
 HASHES = [int.from_bytes(key, "big") % 2**64 for key in KEYS]
 

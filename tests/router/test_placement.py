@@ -15,6 +15,7 @@ from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import UNIT, TokenChain
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHints, WorkerRates
+from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
@@ -34,7 +35,7 @@ def text(length, seed=0):
 
 
 def chain(tokens, salt=""):
-    return TokenChain("model", salt, tokens)
+    return TokenChain("model", Prompt(tokens, salt))
 
 
 def worker_config(model, cache_size=1 << 24, host_size=0, block_size=UNIT):

@@ -115,7 +115,7 @@ def test_a_worker_that_the_supervisor_gave_up_gets_no_work_although_it_answers()
         with served.client.generate(PROMPT):
             first.submitted()
             served.run(served.router.abandon(first.peer))
-            assert second.submitted().prompt == PROMPT
+            assert second.submitted().prompt.tokens == PROMPT
         assert served.dispatcher.registry._tasks[first.peer].cancelled()
         assert served.states() == {"decode-0": "dead", "decode-1": "ready"}
         served.run(served.router.attach([first.peer]))

@@ -85,7 +85,7 @@ def test_an_agents_loop_whole_and_streamed(served):
         messages = [*HELLO, turn, *results]
         (last,) = completions.create(model=MODEL, messages=messages, tools=[STRICT]).choices
         assert (last.finish_reason, last.message.tool_calls) == ("stop", None)
-        prompt = served.call("/detokenize", {"tokens": served.decode.submitted().prompt})[1]
+        prompt = served.call("/detokenize", {"tokens": served.decode.submitted().prompt.tokens})[1]
         assert f"Wait.\n{CALL % 'Oslo'}\n{CALL % 'Rome'}<|im_end|>" in prompt["prompt"]
 
 

@@ -49,7 +49,7 @@ def test_a_chat_is_the_same_whole_and_streamed(served):
         HELLO, add_generation_prompt=True
     )["input_ids"]
     submit = served.decode.submitted()
-    assert submit.prompt == reply.prompt_token_ids == prompt
+    assert submit.prompt.tokens == reply.prompt_token_ids == prompt
     assert submit.sampling.max_tokens == MAX_MODEL_LEN - len(prompt)
     (whole,) = reply.choices
     assert (whole.message.role, whole.message.content) == ("assistant", TEXT)
@@ -68,7 +68,7 @@ def test_text_parts_and_the_developer_role(served):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     chat(served, [{"role": "developer", "content": "Hm"}, {"role": "user", "content": parts}])
     chat(served, [{"role": "system", "content": "Hm"}, {"role": "user", "content": "one\ntwo"}])
-    assert served.decode.submitted().prompt == served.decode.submitted().prompt
+    assert served.decode.submitted().prompt.tokens == served.decode.submitted().prompt.tokens
 
 
 def test_every_option_reaches_the_worker(served):
@@ -80,7 +80,7 @@ def test_every_option_reaches_the_worker(served):
     complete(served, [5, 6], extra=options | extras, user="someone")
     list(served.client.generate([5, 6], **options, **extras))
     for submit in (served.decode.submitted(), served.decode.submitted()):
-        assert (submit.prompt, submit.prefill) == ([5, 6], served.prefills[0].peer)
+        assert (submit.prompt.tokens, submit.prefill) == ([5, 6], served.prefills[0].peer)
         assert submit.sampling == SamplingParams(**options, stop_token_ids=(8, 9))
 
 
@@ -88,7 +88,7 @@ def test_biases_min_p_and_the_salt_reach_the_worker(served):
     chat(served, logit_bias={"7": -100, "9": 2.5}, extra={"min_p": 0.125, "cache_salt": "mine"})
     submit = served.decode.submitted()
     assert (submit.sampling.logit_bias, submit.sampling.min_p) == (((7, -100), (9, 2.5)), 0.125)
-    assert submit.salt == "mine"
+    assert submit.prompt.salt == "mine"
 
 
 def test_a_reply_says_what_was_cached_and_where_it_went(served):
@@ -160,7 +160,7 @@ def test_tokenize_agrees_with_what_workers_get(served):
         ("/v1/chat/completions", {"messages": HELLO, "tools": [tool]}),
     ]:
         served.call(path, body)
-        prompt = served.decode.submitted().prompt
+        prompt = served.decode.submitted().prompt.tokens
         reply = served.call("/tokenize", body)[1]
         assert (reply["tokens"], reply["count"]) == (prompt, len(prompt))
     body = {"prompt": " a" * 5000 + "<|im_end|>" + TEXT, "return_token_strs": True}
@@ -191,7 +191,11 @@ def test_omitted_options_get_their_defaults(served):
 
 @pytest.mark.parametrize("prompts", [["a", "b"], [ids("a"), ids("b")]])
 def test_prompts_times_n(served, prompts):
-    served.decode.script = lambda submit: [*submit.prompt, *ids(str(submit.sampling.choice)), EOS]
+    served.decode.script = lambda submit: [
+        *submit.prompt.tokens,
+        *ids(str(submit.sampling.choice)),
+        EOS,
+    ]
     expected = ["a0", "a1", "a2", "b0", "b1", "b2"]
     reply = complete(served, prompts, n=3)
     assert [(c.index, c.text) for c in reply.choices] == list(enumerate(expected))

@@ -159,7 +159,7 @@ def test_a_request_that_kills_workers_fails_alone(fast_heartbeats, workers, n):
     with deploy(prefill=0, decode=workers) as served:
         for worker in served.decodes:
             worker.script = script
-            worker.fatal = lambda submit: submit.prompt == poison
+            worker.fatal = lambda submit: submit.prompt.tokens == poison
         neighbours = [served.client.generate([5, n], max_tokens=40) for n in range(6)]
         wait_until(lambda: served.dispatcher.num_queued == 6)
         fatal = served.client.generate(poison, n=n)

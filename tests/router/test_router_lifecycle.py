@@ -10,6 +10,7 @@ import pytest
 from kvspan.cache.keys import TokenChain
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import AllBlocksCleared, BlockStored, Token, Trace, Update
+from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.router.server import RouterServer
 from support.scripted import (
@@ -156,7 +157,7 @@ def test_cache_events_steer_requests_and_a_gap_is_repaired():
     prompt = list(range(100, 420))
 
     def stored(salt):
-        keys = TokenChain("", salt, prompt).keys
+        keys = TokenChain("", Prompt(prompt, salt)).keys
         return BlockStored(
             parent=keys[0], start=0, stop=len(prompt), keys=keys[1:], groups=(0,), tier="device"
         )
@@ -177,7 +178,7 @@ def test_cache_events_steer_requests_and_a_gap_is_repaired():
         wait_until(lambda: cached("a") == len(prompt))
         assert cached("") == 0
         with served.client.generate([*prompt, 5], cache_salt="a"):
-            assert holder.submitted().salt == "a"
+            assert holder.submitted().prompt.salt == "a"
 
         holder.cache = [stored("b")]
         served.tell(holder, Update(events=[stored("c")], num_earlier_events=1))

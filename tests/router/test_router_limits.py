@@ -109,7 +109,7 @@ def test_a_body_in_tiny_chunks_arrives_whole(served):
 
 def test_prompts_that_start_in_several_turns_all_get_their_answers(served, monkeypatch):
     monkeypatch.setattr(dispatcher, "_TOKENS_PER_TURN", 3)
-    served.decode.script = lambda submit: [submit.prompt[0], EOS]
+    served.decode.script = lambda submit: [submit.prompt.tokens[0], EOS]
     prompts = [[token, 5] for token in range(100, 107)]
     choices = complete(served, prompts, n=2, extra={"return_token_ids": True}).choices
     assert [choice.token_ids[0] for choice in choices] == sorted([*range(100, 107)] * 2)

@@ -116,7 +116,7 @@ def test_chat_keeps_the_conversation_until_new():
         result = run(chat, served, "--system", "Be brief", input="Sky?\n\nSea?\n/new\nSky?\n")
         assert result.stdout == "Blue.\n" * 3
         assert result.stderr.count("[prefill-0 -> decode-0, 0 of") == 3
-        first, second, third = (served.decode.submitted().prompt for _ in range(3))
+        first, second, third = (served.decode.submitted().prompt.tokens for _ in range(3))
         assert second[: len(first) + 3] == first + served.decode.script
         assert third == first
 

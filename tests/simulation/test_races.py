@@ -3,6 +3,7 @@
 import asyncio
 
 from kvspan.core.messages import Peer, SamplingParams, Submit
+from kvspan.core.prompt import Prompt
 from simulation.world import World, build_config
 
 
@@ -16,7 +17,7 @@ def test_a_peers_former_addresses_do_not_cut_off_a_transfer_from_its_present_one
         decode = deployment.dispatcher.registry.get("decode-0")
         for port in (901, 902, 903):
             former = Peer("prefill", 0, f"simulated:{port}")
-            decode.send(Submit(port, [port % 3] * 20, SamplingParams(1), prefill=former))
+            decode.send(Submit(port, Prompt([port % 3] * 20), SamplingParams(1), prefill=former))
             await asyncio.sleep(0.2)
         await world.finish([client])
         assert client.result()[0].trace.prefill == "prefill-0"

@@ -170,7 +170,7 @@ class Bench:
     def check_saved_state(self, request, position):
         """Check every row of the state that is saved at a position, unless it has been evicted."""
         salt = request.prefix.salt
-        node = self.cache.device.nodes.get(TokenChain("model", salt, request.tokens).key(position))
+        node = self.cache.device.nodes.get(TokenChain("model", request.as_prompt()).key(position))
         for g in (node and node.saved_state) or ():
             group = self.rank.groups[g]
             for token in self.rank.needed(group, position):

@@ -183,7 +183,7 @@ class ScriptedWorker:
         if sampling.prompt_logprobs:
             prompt_logprobs = [
                 PromptLogprob(logprob(token), _top(token, sampling.logprobs))
-                for token in submit.prompt[1:]
+                for token in submit.prompt.tokens[1:]
             ]
         script = self.script(submit) if callable(self.script) else self.script
         num_skipped = len(submit.output_tokens)

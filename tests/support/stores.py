@@ -9,6 +9,7 @@ from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
 from kvspan.cache.prefix import CacheHandle, PrefixCache
 from kvspan.cache.request_blocks import RequestBlocks
+from kvspan.core.prompt import Prompt
 from kvspan.transfer.snapshot.directory import WorkerName, find_snapshots, next_generation
 from kvspan.transfer.snapshot.restore import restore_snapshots
 from kvspan.transfer.snapshot.save import SnapshotContext, SnapshotWriter
@@ -59,7 +60,7 @@ class Store(FakeWorker):
         return self
 
     def match(self, tokens):
-        return self.cache.match(TokenChain(self.context.model, "", tokens), len(tokens))
+        return self.cache.match(TokenChain(self.context.model, Prompt(tokens)), len(tokens))
 
     def has(self, tokens):
         """Return whether the cache resumes at the end of `tokens`. If so, check every row."""
@@ -99,7 +100,7 @@ class Store(FakeWorker):
 
     def _resume(self, tokens, stop):
         cache_handle = CacheHandle(
-            TokenChain(self.context.model, "", tokens), RequestBlocks(self.pool)
+            TokenChain(self.context.model, Prompt(tokens)), RequestBlocks(self.pool)
         )
         assert self.cache.resume(cache_handle, self.match(tokens), len(tokens), stop)
         self.flush()

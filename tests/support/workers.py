@@ -13,6 +13,7 @@ import uvloop
 from torch.distributed import HashStore
 
 from kvspan.core.messages import Failure, Peer, SamplingParams, Submit
+from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RoleSettings, parse_settings
 from kvspan.decode.admit import submit
 from kvspan.engine.config import build_worker_configs
@@ -111,15 +112,16 @@ class Node:
         """Submit a prompt, and return its Call.
 
         `via` is the node that prefills it, or `source` is the KVSource to import from. `request`
-        holds further fields of the Submit message.
+        holds further fields of the Submit message and of its Prompt.
         """
         call = Call(prompt)
+        fields = dict(request or {})
         message = Submit(
             id=next(_ids),
-            prompt=prompt,
+            prompt=Prompt(prompt, fields.pop("salt", ""), fields.pop("images", ())),
             sampling=SamplingParams(max_tokens, **({"logprobs": 0} | sampling)),
             prefill=via.peer if via else None,
-            **(request or {}),
+            **fields,
         )
         sources = [source] if source else self.service.peers.sources_for(message)
         call.request = submit(self.worker, message, call.emit, sources)

@@ -16,6 +16,7 @@ from kvspan.core.messages import (
     SamplingParams,
     Submit,
 )
+from kvspan.core.prompt import Prompt
 from kvspan.prefill.exporter import CachedExport
 from kvspan.transfer.protocol import Deadlines
 from support import zoo
@@ -162,7 +163,7 @@ async def test_spans_that_cross_do_not_wait_for_each_others_staging():
 async def test_an_export_that_leaves_no_room_is_waited_for():
     async with node(zoo.tiny("llama"), cache_size="144KiB", max_model_len=190) as worker:
         await worker.check([tokens(97)], 1)
-        chain = TokenChain(worker.worker.config.identity, "", tokens(97)[:96])
+        chain = TokenChain(worker.worker.config.identity, Prompt(tokens(97)[:96]))
         export = CachedExport.of(worker.worker, chain, 0)
         call = worker.ask(tokens(20), 150)
         await until(lambda: len(call.messages) > 96 - 20)
@@ -216,7 +217,7 @@ async def test_a_router_hears_events_in_sequence_with_heartbeats_and_can_start_o
                 if condition(update):
                     return
 
-        await stream.write([Submit(1, tokens(70), SamplingParams(5))])
+        await stream.write([Submit(1, Prompt(tokens(70)), SamplingParams(5))])
         await listen(lambda update: any(token.finish for token in update.tokens))
         assert isinstance(events[0], AllBlocksCleared)
         saved_states = [e.stop for e in events if isinstance(e, BlockStored) and e.groups == (0,)]
@@ -230,7 +231,7 @@ async def test_a_router_hears_events_in_sequence_with_heartbeats_and_can_start_o
         assert {key for event in events[before + 1 :] for key in event.keys} == keys
         await listen(lambda update: update.rates and update.rates.prompt_tokens_per_second)
 
-        await stream.write([Submit(2, tokens(9), SamplingParams(400))])
+        await stream.write([Submit(2, Prompt(tokens(9)), SamplingParams(400))])
         await listen(lambda update: update.tokens)
         await stream.write([Pause(2)])
         await listen(lambda update: update.paused == [2])
