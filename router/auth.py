@@ -14,15 +14,14 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..core.errors import ConfigError
 from ..core.settings import RouterSettings
-from .http.replies import error_body
+from .http.errors import ApiError
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 
-_BAD_API_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY`"
+_BAD_API_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY` or `X-Api-Key`"
 _BAD_ADMIN_TOKEN = "wrong or missing admin token: send it as `authorization: Bearer TOKEN`"
 
 
@@ -79,18 +78,16 @@ class HttpAuthMiddleware:
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = scope["headers"]
-        authorization = next((value for name, value in headers if name == b"authorization"), b"")
-        if scope["path"] in self._open_paths or _has_bearer_secret(authorization, self._key):
+        if scope["path"] in self._open_paths or self._has_key(dict(scope["headers"])):
             await self._app(scope, receive, send)
-            return
-        refusal = Response(
-            error_body(401, _BAD_API_KEY),
-            status_code=401,
-            headers={"www-authenticate": "Bearer"},
-            media_type="application/json",
-        )
-        await refusal(scope, receive, send)
+        else:
+            await ApiError(401, _BAD_API_KEY).response(scope["path"])(scope, receive, send)
+
+    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+        """Whether the key is in OpenAI's header or in Anthropic's."""
+        if _has_bearer_secret(headers.get(b"authorization", b""), self._key):
+            return True
+        return hmac.compare_digest(headers.get(b"x-api-key", b""), self._key)
 
 
 class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):

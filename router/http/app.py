@@ -11,21 +11,35 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from ...core.errors import RequestError
 from ..intake.processor import InputProcessor
-from ..intake.threads import MAX_INLINE_SIZE, in_thread_if_long
+from ..intake.threads import in_thread_if_long
 from ..service import RouterService
-from .exchange import Exchange, error_response, refusal_response
-from .fields import JsonFields, UnknownModel, parse_body
+from .errors import ApiError, UnknownModel
+from .exchange import Exchange
+from .generate import generate
 from .monitoring import monitoring_routes
+from .openapi import TypedRoutes
 from .replies import ResponseWriter
-from .requests import parse_request
-from .tokenize import detokenize, tokenize
+from .requests import ChatBody, CompletionBody, parse_chat, parse_completion
+from .tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody, detokenize, tokenize
+
+# Each route has its path, its name, its body's type, its parser and the writer of its reply.
+_GENERATING_ROUTES = [
+    ("/v1/completions", "create_completion", CompletionBody, parse_completion, ResponseWriter),
+    ("/v1/chat/completions", "create_chat_completion", ChatBody, parse_chat, ResponseWriter),
+]
+# These need no worker, so one function turns the request's body into the reply's.
+_CONVERTING_ROUTES = [
+    ("/tokenize", "tokenize", [TokenizeTextBody, TokenizeChatBody], tokenize),
+    ("/detokenize", "detokenize", [DetokenizeBody], detokenize),
+]
 
 
 def build_app(service: RouterService) -> FastAPI:
     """Build the application. It does no authentication: `HttpAuthMiddleware` wraps it for that."""
-    app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from outside
+    # FastAPI's documentation pages would load scripts from outside.
+    app = FastAPI(title="kvspan", docs_url=None, redoc_url=None)
+    _add_post_routes(app, service)
     app.include_router(monitoring_routes(service))
     model = service.model
     model_card = {
@@ -36,14 +50,6 @@ def build_app(service: RouterService) -> FastAPI:
         "max_model_len": model.max_model_len,
     }
 
-    @app.post("/v1/completions")
-    async def create_completion() -> Response:
-        return Exchange(service, partial(_generate, is_chat=False))
-
-    @app.post("/v1/chat/completions")
-    async def create_chat_completion() -> Response:
-        return Exchange(service, partial(_generate, is_chat=True))
-
     @app.get("/v1/models")
     async def list_models() -> Response:
         return JSONResponse({"object": "list", "data": [model_card]})
@@ -51,16 +57,8 @@ def build_app(service: RouterService) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
         if name != model.name:
-            return refusal_response(UnknownModel(model.name))
+            return ApiError.from_exception(UnknownModel(model.name)).response("/v1/models")
         return JSONResponse(model_card)
-
-    @app.post("/tokenize")
-    async def tokenize_route() -> Response:
-        return Exchange(service, partial(_convert, convert=tokenize), counts_refusals=False)
-
-    @app.post("/detokenize")
-    async def detokenize_route() -> Response:
-        return Exchange(service, partial(_convert, convert=detokenize), counts_refusals=False)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -71,54 +69,37 @@ def build_app(service: RouterService) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         problem = service.dispatcher.problem
-        return error_response(503, problem) if problem else JSONResponse({"status": "ok"})
+        if problem:
+            return ApiError(503, problem).response("/health")
+        return JSONResponse({"status": "ok"})
 
     app.exception_handler(HTTPException)(_handle_routing_error)
     return app
 
 
+def _add_post_routes(app: FastAPI, service: RouterService) -> None:
+    routes = TypedRoutes(app)
+    for path, name, body_type, parse, make_writer in _GENERATING_ROUTES:
+        handle = partial(generate, parse=parse, make_writer=make_writer)
+        routes.add(path, name, [body_type], partial(Exchange, service, handle))
+    for path, name, body_types, convert in _CONVERTING_ROUTES:
+        handle = partial(_convert, convert=convert)
+        routes.add(
+            path, name, body_types, partial(Exchange, service, handle, counts_refusals=False)
+        )
+
+
 async def _handle_routing_error(request: Request, error: HTTPException) -> Response:
-    """Report an unknown path or method in OpenAI's error format."""
+    """Report an unknown path or method in the API's error format."""
     message = f"{request.method} {request.url.path}: {error.detail}"
-    response = error_response(error.status_code, message)
+    response = ApiError(error.status_code, message).response(request.url.path)
     response.headers.update(error.headers or {})
     return response
 
 
 async def _convert(
-    exchange: Exchange, convert: Callable[[InputProcessor, JsonFields], dict[str, Any]]
+    exchange: Exchange, convert: Callable[[InputProcessor, bytes], dict[str, Any]]
 ) -> None:
-    service = exchange.service
     body = await exchange.read_body()
-
-    def parse_and_convert() -> dict[str, Any]:
-        fields = parse_body(body, service.model.name, takes_token_ids=convert is detokenize)
-        return convert(service.processor, fields)
-
-    await exchange.send_json(await in_thread_if_long(len(body), parse_and_convert), len(body))
-
-
-async def _generate(exchange: Exchange, is_chat: bool) -> None:
-    service = exchange.service
-    body = await exchange.read_body()
-    api_request = await in_thread_if_long(
-        len(body), lambda: parse_request(body, service.model.name, is_chat)
-    )
-    try:
-        processed = await service.processor.process(api_request.request)
-    except RequestError as error:
-        raise api_request.rename_error_field(error) from None
-    with exchange.run(processed, api_request.stream) as generation:
-        writer = ResponseWriter(api_request, generation, service.model.name, service.tokenizer)
-        if not api_request.stream:
-            deltas = await generation.wait_finished()
-            await exchange.send_json(writer.build_response(deltas), writer.measure(deltas))
-            return
-        await exchange.start_events()
-        async for deltas in generation.deltas():
-            size = writer.measure(deltas)
-            if size <= MAX_INLINE_SIZE:
-                await exchange.send_chunk(writer.write_events(deltas))
-            else:
-                await exchange.send_pieces(writer.write_long_events(deltas), size)
-        await exchange.send_chunk(writer.write_final_events(), is_last=True)
+    reply = await in_thread_if_long(len(body), lambda: convert(exchange.service.processor, body))
+    await exchange.send_json(reply, len(body))

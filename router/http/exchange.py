@@ -12,21 +12,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import RequestError, Unavailable
-from ..dispatch.generation import ActiveGeneration, Overloaded
+from ..dispatch.generation import ActiveGeneration
 from ..intake.processor import MAX_REQUEST_BYTES, ProcessedRequest
 from ..intake.threads import MAX_INLINE_SIZE
 from ..service import RouterService
-from .fields import UnknownModel
+from .errors import ApiError, BodyTooLarge
 from .json_output import encode, encode_pieces, in_chunks
-from .replies import DONE_EVENT, error_body, sse_event
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-class _BodyTooLarge(RequestError):
-    def __init__(self) -> None:
-        super().__init__("body", f"must be at most {MAX_REQUEST_BYTES >> 20} MiB")
 
 
 class Exchange(Response):
@@ -45,7 +39,7 @@ class Exchange(Response):
         self.service = service
         self._handle = handle
         self._counts_refusals = counts_refusals
-        self._is_streaming = False
+        self._write_error: Callable[[ApiError], bytes] | None = None  # set once a stream begins
         self._has_hung_up = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,22 +52,22 @@ class Exchange(Response):
         except (RequestError, Unavailable) as error:
             if isinstance(error, RequestError) and self._counts_refusals:
                 self.service.metrics.request_refused()
-            response = refusal_response(error)
+            refusal = ApiError.from_exception(error)
         # The error is sent only now that the request's memory is free, as sending may block.
-        if self._is_streaming:
-            await self.send_chunk(sse_event(bytes(response.body)) + DONE_EVENT, is_last=True)
+        if self._write_error:
+            await self.send_chunk(self._write_error(refusal), is_last=True)
         else:
-            await response(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)
 
     async def read_body(self) -> bytes:
         if int(self._request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-            raise _BodyTooLarge
+            raise BodyTooLarge
         body = bytearray()
         try:
             async for chunk in self._request.stream():
                 body += chunk
                 if len(body) > MAX_REQUEST_BYTES:
-                    raise _BodyTooLarge
+                    raise BodyTooLarge
                 self._lease.reserve_body(len(body))
         except ClientDisconnect:
             raise RequestError("body", "the client hung up while sending it") from None
@@ -102,9 +96,10 @@ class Exchange(Response):
         await self.send_pieces(encode_pieces(value), size)
         await self.send_chunk(b"", is_last=True)
 
-    async def start_events(self) -> None:
+    async def start_events(self, write_error: Callable[[ApiError], bytes]) -> None:
+        """Begin a stream. `write_error` returns the events that end it, should it fail."""
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming = True
+        self._write_error = write_error
 
     def send_chunk(self, data: bytes, is_last: bool = False) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
@@ -121,18 +116,3 @@ class Exchange(Response):
             pass
         self._has_hung_up = True
         self.service.dispatcher.abort(request_id)
-
-
-def error_response(status: int, message: str, param: str | None = None) -> Response:
-    return Response(error_body(status, message, param), status, media_type="application/json")
-
-
-def refusal_response(error: RequestError | Unavailable) -> Response:
-    if isinstance(error, RequestError):
-        status = {UnknownModel: 404, _BodyTooLarge: 413}.get(type(error), 400)
-        return error_response(status, str(error), error.field)
-    if isinstance(error, Overloaded):
-        response = error_response(429, str(error))
-        response.headers["retry-after"] = "1"
-        return response
-    return error_response(503, str(error))

@@ -7,13 +7,14 @@ first counted in slices, and one that is over a limit is never parsed.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...core.errors import RequestError
-from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, check_text
+from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH
 
 MAX_DEPTH = 64  # of objects and arrays within one another
 MAX_VALUES = 1 << 18  # keys included
@@ -25,6 +26,11 @@ _SLICE_LENGTH = 1 << 16
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _INTEGER_LIST_BYTES = b"0123456789-, \t\r\n"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class MalformedJson(RequestError):
+    """A text is not JSON, or nests too deeply to be read as JSON."""
 
 
 class JsonParser:
@@ -38,7 +44,10 @@ class JsonParser:
         self._num_fractions = 0
 
     def parse(self, field: str, data: str | bytes) -> Any:
-        """Parse a text. NaN and lone surrogates are let through. Raises RequestError."""
+        """Parse a text. NaN is let through. Raises RequestError.
+
+        A lone surrogate, which a client leaves when it cuts a text inside an emoji, becomes U+FFFD.
+        """
 
         def parse_fraction(text: str) -> float:
             self._num_fractions += 1
@@ -48,21 +57,23 @@ class JsonParser:
 
         try:
             if not isinstance(data, str):
-                data = data.decode(json.detect_encoding(data), "surrogatepass")
+                data = data.decode(json.detect_encoding(data))
             self._count(field, data)
             if len(data) <= _SLICE_LENGTH:
-                return json.loads(data, parse_float=parse_fraction)
-            # The parser lets other threads run only while it calls Python code, such as these.
-            return json.loads(
-                data,
-                parse_int=_parse_integer,
-                parse_float=parse_fraction,
-                object_hook=lambda value: value,
-            )
+                value = json.loads(data, parse_float=parse_fraction)
+            else:
+                # The parser lets other threads run only while it calls Python code, such as these.
+                value = json.loads(
+                    data,
+                    parse_int=_parse_integer,
+                    parse_float=parse_fraction,
+                    object_hook=lambda value: value,
+                )
         except RequestError:
             raise
         except ValueError as error:
-            raise RequestError(field, f"is not valid JSON: {error}") from None
+            raise MalformedJson(field, f"is not valid JSON: {error}") from None
+        return _replace_surrogates(value) if _may_escape_surrogates(data) else value
 
     def _count(self, field: str, text: str) -> None:
         depth = 0
@@ -82,7 +93,7 @@ class JsonParser:
             steps = skeleton.translate(_DEPTH_STEPS, _NOT_BRACKETS)
             may_be_too_deep = depth + num_openings > MAX_DEPTH
             if may_be_too_deep and depth + np.frombuffer(steps, np.int8).cumsum().max() > MAX_DEPTH:
-                raise RequestError(field, f"must not nest JSON more than {MAX_DEPTH} deep")
+                raise MalformedJson(field, f"must not nest JSON more than {MAX_DEPTH} deep")
             depth += 2 * num_openings - len(steps)
 
 
@@ -97,9 +108,27 @@ def serialize_schema(field: str, value: Any) -> str:
             raise RequestError(
                 field, f"must have at most {MAX_STRUCTURED_OUTPUT_LENGTH} characters"
             )
-    text = "".join(pieces)
-    check_text(field, text)
-    return text
+    return "".join(pieces)
+
+
+def _may_escape_surrogates(text: str) -> bool:
+    for start in range(0, len(text), _SLICE_LENGTH):
+        piece = text[start : start + _SLICE_LENGTH + 2]
+        if "\\ud" in piece or "\\uD" in piece:
+            return True
+    return False
+
+
+def _replace_surrogates(value: Any) -> Any:
+    """Return parsed JSON without surrogates. The parser has already joined those that pair up."""
+    if isinstance(value, dict):
+        return {_replace_surrogates(key): _replace_surrogates(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_surrogates(item) for item in value]
+    if not isinstance(value, str) or value.isascii():
+        return value
+    starts = range(0, len(value), _SLICE_LENGTH)
+    return "".join(_SURROGATE.sub("\ufffd", value[at : at + _SLICE_LENGTH]) for at in starts)
 
 
 def _skeletons(text: str) -> Iterator[bytes]:

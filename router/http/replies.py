@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,29 +11,25 @@ from typing import Any
 from ...core.messages import Token
 from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ActiveGeneration, Choice, ChoiceDelta
+from ..intake.defaults import ServedModel
 from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from ..text.tool_parser import ResponseParser, ToolCallDelta
+from .errors import ApiError
 from .json_output import LazyList, encode, encode_pieces
 from .requests import OpenAIRequest
 
 DONE_EVENT = b"data: [DONE]\n\n"
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
-_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-
-
-def error_body(status: int, message: str, param: str | None = None) -> bytes:
-    """Return the JSON of an error. `param` is the request's field that is at fault."""
-    error_type = "invalid_request_error" if status < 500 else "server_error"
-    code = "model_not_found" if (status, param) == (404, "model") else _ERROR_CODES.get(status)
-    error = {"message": message, "type": error_type, "param": param, "code": code}
-    # Unlike msgspec, json escapes any lone surrogate that the message quotes from the client.
-    return json.dumps({"error": error}).encode()
 
 
 def sse_event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
+
+
+def write_error_event(error: ApiError) -> bytes:
+    return sse_event(encode(error.openai_body())) + DONE_EVENT
 
 
 class ResponseWriter:
@@ -44,7 +39,7 @@ class ResponseWriter:
         self,
         api_request: OpenAIRequest,
         generation: ActiveGeneration,
-        model_name: str,
+        model: ServedModel,
         tokenizer: Tokenizer,
     ) -> None:
         self._api_request = api_request
@@ -54,6 +49,7 @@ class ResponseWriter:
         self._parsers: dict[int, ResponseParser] = {}  # by choice index
         self._num_echoed_chars: dict[int, int] = {}  # by choice index
         self._num_tokens_sent = 0
+        self.write_error = write_error_event
         if api_request.is_chat:
             self._build_choice = self._build_chat_choice
             object_type = "chat.completion.chunk" if api_request.stream else "chat.completion"
@@ -64,7 +60,7 @@ class ResponseWriter:
             "id": generation.request.id,
             "object": object_type,
             "created": int(time.time()),
-            "model": model_name,
+            "model": model.name,
         }
         if api_request.include_usage:
             self._common_fields["usage"] = None

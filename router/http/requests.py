@@ -1,196 +1,202 @@
-"""Parsing a request to /v1/completions or /v1/chat/completions."""
+"""Requests to /v1/completions and /v1/chat/completions."""
 
 from __future__ import annotations
 
-import re
-import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import msgspec
+from msgspec import Struct, structs
 
 from ...core.errors import RequestError
 from ...core.options import RequestOptions, StructuredOutput
+from ..intake.defaults import ServedModel
 from ..intake.processor import GenerationRequest, InputPrompt
-from .chat import parse_conversation
-from .fields import JsonFields, convert_strictly, parse_body
-from .json_input import JsonParser, serialize_schema
+from ..text.conversation import Conversation, PromptEnding
+from .bodies import convert_body, convert_strictly, load_body, required
+from .chat import ChatTool, ChatToolChoice, ChatTurn, read_messages, read_tools
+from .conversation import reasoning_kwargs
+from .options import (
+    ApiRequest,
+    GenerationBody,
+    JsonSchemaOption,
+    json_output,
+    merge_max_tokens,
+    new_id,
+    read_options,
+)
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-_ANY_OBJECT = {"type": "object"}
-# The options that a request may give under their own name and with their own type.
-_OPTION_TYPES = {
-    field.name: field.type
-    for field in msgspec.structs.fields(RequestOptions)
-    if field.name not in ("logit_bias", "prompt_logprobs", "structured_output")
-}
+
+
+class StreamOption(Struct, kw_only=True):
+    """What a stream reports beside the answer."""
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # events are never padded
+
+
+class ResponseFormatOption(Struct, kw_only=True):
+    """The form of the answer."""
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: JsonSchemaOption | None = None
+
+
+class OpenAIBody(GenerationBody, kw_only=True):
+    """The keys that a completion and a chat completion share."""
+
+    n: int | None = None
+    max_completion_tokens: int | None = None
+    response_format: ResponseFormatOption | None = None
+    stream_options: StreamOption | None = None
+    return_token_ids: bool | None = None
+    return_trace: bool | None = None
+    prompt_cache_retention: str | None = None  # has no effect
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    """A request to continue a text, a list of token ids, or a list of either."""
+
+    prompt: str | list[int | str | list[int]]
+    echo: bool | None = None
+    logprobs: int | bool | None = None
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    """A request to answer a conversation."""
+
+    messages: list[ChatTurn]
+    tools: list[ChatTool] | None = None
+    tool_choice: str | ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
 
 
 @dataclass(frozen=True)
-class OpenAIRequest:
-    """A request to the OpenAI API: what to generate, and the form that the response must take."""
+class OpenAIRequest(ApiRequest):
+    """A completion or a chat completion: what to generate, and the form of the response."""
 
-    request: GenerationRequest
     is_chat: bool
-    stream: bool
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
     return_trace: bool
     echo: bool
     echo_only: bool  # max_tokens is 0. A worker still samples one token, which is not reported
-    client_keys: Mapping[str, str]  # by option, where the client gave it under another name
-
-    def rename_error_field(self, error: RequestError) -> RequestError:
-        """Return the same error, but naming the key that the client used for the option."""
-        problem = str(error).removeprefix(f"{error.field}: ")
-        return RequestError(self.client_keys.get(error.field, error.field), problem)
 
 
-def parse_request(body: bytes, model_name: str, is_chat: bool) -> OpenAIRequest:
-    """Parse a body and check its keys and types. `InputProcessor` checks the values later."""
-    fields = parse_body(body, model_name, takes_token_ids=not is_chat)
-    prompts = _parse_prompts(fields, is_chat)
-    options, client_keys = _parse_options(fields, is_chat)
-    echo = not is_chat and fields.take("echo", bool, default=False)
-    options["prompt_logprobs"] = echo and options["logprobs"] is not None
-    echo_only = echo and options.get("max_tokens") == 0
-    if echo_only:
-        options["max_tokens"] = 1
-    id_prefix = "chatcmpl" if is_chat else "cmpl"
-    request = GenerationRequest(
-        id=f"{id_prefix}-{uuid.uuid4().hex}",
-        prompts=prompts,
-        options=RequestOptions(**options),
-        num_bytes=len(body),
-        default_max_tokens=None if is_chat else _COMPLETION_MAX_TOKENS,
-        add_special_tokens=fields.take("add_special_tokens", bool),
+def parse_completion(data: bytes, model: ServedModel) -> OpenAIRequest:
+    values = load_body(data, model, takes_token_ids=True)
+    values.pop("parallel_tool_calls", None)  # some clients send it with every request
+    body = convert_body(values, CompletionBody)
+    if body.logprobs is True:
+        raise RequestError("logprobs", "must be the number of alternatives, not true")
+    options = _read_options(body, logprobs=None if body.logprobs is False else body.logprobs)
+    echo_only = bool(body.echo) and options.max_tokens == 0
+    options = structs.replace(
+        options,
+        max_tokens=1 if echo_only else options.max_tokens,
+        prompt_logprobs=bool(body.echo) and options.logprobs is not None,
     )
-    stream_options = JsonFields(fields.take("stream_options", default={}), "stream_options")
-    api_request = OpenAIRequest(
+    request = GenerationRequest(
+        id=new_id("cmpl-"),
+        prompts=_read_prompts(body.prompt),
+        options=options,
+        num_bytes=len(data),
+        default_max_tokens=_COMPLETION_MAX_TOKENS,
+        add_special_tokens=body.add_special_tokens,
+    )
+    return _describe_response(body, request, echo=bool(body.echo), echo_only=echo_only)
+
+
+def parse_chat(data: bytes, model: ServedModel) -> OpenAIRequest:
+    body = convert_body(load_body(data, model), ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs", "needs logprobs to be true")
+    request = GenerationRequest(
+        id=new_id("chatcmpl-"),
+        prompts=[read_conversation(body)],
+        options=_read_options(body, logprobs=(body.top_logprobs or 0) if body.logprobs else None),
+        num_bytes=len(data),
+        add_special_tokens=body.add_special_tokens,
+    )
+    return _describe_response(body, request)
+
+
+def read_conversation(body: ChatBody) -> Conversation:
+    messages = read_messages(body.messages)
+    tools, forced_tools = read_tools(body.tools or [], body.tool_choice)
+    names_one_function = isinstance(body.tool_choice, ChatToolChoice)
+    return Conversation(
+        messages=messages,
+        tools=tools,
+        forced_tools=forced_tools,
+        parallel_tool_calls=body.parallel_tool_calls is not False and not names_one_function,
+        ending=_read_ending(body),
+        template_kwargs=reasoning_kwargs(body.reasoning_effort) | (body.chat_template_kwargs or {}),
+    )
+
+
+def _read_ending(body: ChatBody) -> PromptEnding:
+    if not body.continue_final_message:
+        return "nothing" if body.add_generation_prompt is False else "new turn"
+    if body.add_generation_prompt:
+        raise RequestError("continue_final_message", "needs add_generation_prompt to be false")
+    return "open turn"
+
+
+def _read_prompts(prompt: str | list[Any]) -> list[InputPrompt]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if prompt and not isinstance(prompt[0], int):
+        return [*convert_strictly("prompt", prompt, list[str | list[int]])]
+    return [convert_strictly("prompt", prompt, list[int])]
+
+
+def _read_options(body: OpenAIBody, logprobs: int | None) -> RequestOptions:
+    return read_options(
+        body,
+        _read_response_format(body.response_format or ResponseFormatOption()),
+        max_tokens=merge_max_tokens(body, "max_completion_tokens", body.max_completion_tokens),
+        n=body.n,
+        logprobs=logprobs,
+    )
+
+
+def _read_response_format(option: ResponseFormatOption) -> StructuredOutput | None:
+    field = "response_format"
+    if option.type == "json_schema":
+        json_schema = required(f"{field}.json_schema", option.json_schema)
+        schema = required(f"{field}.json_schema.schema", json_schema.schema)
+        return json_output(field, schema, json_schema.strict)
+    if option.json_schema:
+        raise RequestError(f"{field}.json_schema", "needs type to be json_schema")
+    return json_output(field) if option.type == "json_object" else None
+
+
+def _describe_response(
+    body: OpenAIBody, request: GenerationRequest, echo: bool = False, echo_only: bool = False
+) -> OpenAIRequest:
+    is_chat = isinstance(body, ChatBody)
+    client_keys = {"logprobs": "top_logprobs"} if is_chat else {}
+    if body.max_completion_tokens is not None:
+        client_keys["max_tokens"] = "max_completion_tokens"
+    stream_options = body.stream_options or StreamOption()
+    return OpenAIRequest(
         request=request,
+        stream=bool(body.stream),
+        client_keys=client_keys,
         is_chat=is_chat,
-        stream=fields.take("stream", bool, default=False),
-        include_usage=stream_options.take("include_usage", bool, default=False),
-        continuous_usage=stream_options.take("continuous_usage_stats", bool, default=False),
-        return_token_ids=fields.take("return_token_ids", bool, default=False),
-        return_trace=fields.take("return_trace", bool, default=False),
+        include_usage=bool(stream_options.include_usage),
+        continuous_usage=bool(stream_options.continuous_usage_stats),
+        return_token_ids=bool(body.return_token_ids),
+        return_trace=bool(body.return_trace),
         echo=echo,
         echo_only=echo_only,
-        client_keys=client_keys,
     )
-    for key in ("user", "safety_identifier", "prompt_cache_key"):  # accepted, but not used
-        fields.take(key, str)
-    stream_options.refuse_unused()
-    fields.refuse_unused()
-    return api_request
-
-
-def _parse_prompts(fields: JsonFields, is_chat: bool) -> list[InputPrompt]:
-    if is_chat:
-        return [parse_conversation(fields)]
-    value = fields.require("prompt")
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        return convert_strictly("prompt", value, list[str | list[int]])
-    return [convert_strictly("prompt", value, str | list[int])]
-
-
-def _parse_options(fields: JsonFields, is_chat: bool) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the arguments of `RequestOptions`, and `OpenAIRequest.client_keys`."""
-    stop = fields.take("stop", str | tuple[str, ...]) or ()
-    options: dict[str, Any] = {
-        "stop": (stop,) if isinstance(stop, str) else stop,
-        "logprobs": _parse_chat_logprobs(fields) if is_chat else _parse_completion_logprobs(fields),
-        "logit_bias": _parse_logit_bias(fields),
-        "structured_output": _parse_structured_output(fields),
-    }
-    for name, option_type in _OPTION_TYPES.items():
-        value = fields.take(name, option_type)
-        if value is not None:
-            options[name] = value
-    client_keys = {"logprobs": "top_logprobs"} if is_chat else {}
-    max_tokens = fields.take("max_completion_tokens", int)
-    if max_tokens is not None:
-        if options.setdefault("max_tokens", max_tokens) != max_tokens:
-            raise RequestError("max_completion_tokens", "differs from max_tokens; give one of them")
-        client_keys["max_tokens"] = "max_completion_tokens"
-    return options, client_keys
-
-
-def _parse_chat_logprobs(fields: JsonFields) -> int | None:
-    enabled = fields.take("logprobs", bool)
-    num_top = fields.take("top_logprobs", int, default=0)
-    if num_top and not enabled:
-        raise RequestError("top_logprobs", "needs logprobs to be true")
-    return num_top if enabled else None
-
-
-def _parse_completion_logprobs(fields: JsonFields) -> int | None:
-    num_top = fields.take("logprobs", default=False)
-    return None if num_top is False else convert_strictly("logprobs", num_top, int)
-
-
-def _parse_logit_bias(fields: JsonFields) -> tuple[tuple[int, float], ...]:
-    biases = fields.take("logit_bias", dict[str, float], default={})
-    if not all(re.fullmatch(r"-?[0-9]{1,18}", key) for key in biases):
-        raise RequestError("logit_bias", "its keys must be token ids")
-    return tuple((int(key), bias) for key, bias in biases.items())
-
-
-def _parse_structured_output(fields: JsonFields) -> StructuredOutput | None:
-    """Return the request's one structured output, from OpenAI's key or from vLLM's."""
-    outputs = _parse_response_format(fields) + _parse_vllm_structured_outputs(fields)
-    if len(outputs) > 1:
-        raise RequestError(outputs[1].field, f"cannot be combined with {outputs[0].field}")
-    return outputs[0] if outputs else None
-
-
-def _parse_response_format(request: JsonFields) -> list[StructuredOutput]:
-    value = request.take("response_format", dict)
-    if not value:
-        return []
-    fields = JsonFields(value, "response_format")
-    schema = None
-    strict = True
-    match fields.require("type", Literal["text", "json_object", "json_schema"]):
-        case "json_object":
-            schema = _ANY_OBJECT
-        case "json_schema":
-            json_schema = fields.require_object("json_schema")
-            schema = json_schema.require("schema", dict)
-            strict = json_schema.take("strict", bool, default=True)
-            json_schema.ignore("name", "description")
-            json_schema.refuse_unused()
-    fields.refuse_unused()
-    if schema is None:
-        return []
-    return [_output_from_json("json_schema", "response_format", schema, lenient=not strict)]
-
-
-def _parse_vllm_structured_outputs(request: JsonFields) -> list[StructuredOutput]:
-    fields = JsonFields(request.take("structured_outputs", default={}), "structured_outputs")
-    outputs = []
-    schema = fields.take("json", dict | str)
-    if schema is not None:
-        if isinstance(schema, str):
-            schema = JsonParser().parse(fields.path("json"), schema)
-        outputs.append(_output_from_json("json_schema", fields.path("json"), schema))
-    if fields.take("json_object", bool):
-        outputs.append(_output_from_json("json_schema", fields.path("json_object"), _ANY_OBJECT))
-    choices = fields.take("choice", list[str])
-    if choices is not None:
-        outputs.append(_output_from_json("choice", fields.path("choice"), choices))
-    for kind in ("regex", "grammar"):
-        text = fields.take(kind, str)
-        if text is not None:
-            outputs.append(StructuredOutput(kind=kind, text=text, field=fields.path(kind)))
-    fields.refuse_unused()
-    return outputs
-
-
-def _output_from_json(
-    kind: Literal["json_schema", "choice"], field: str, value: Any, lenient: bool = False
-) -> StructuredOutput:
-    text = serialize_schema(field, value)
-    return StructuredOutput(kind=kind, text=text, field=field, lenient=lenient)

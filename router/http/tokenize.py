@@ -7,21 +7,43 @@ from typing import Any
 from ...core.errors import RequestError
 from ...core.options import check_token_ids
 from ..intake.processor import MAX_TOKENIZED_LENGTH, InputProcessor
-from .chat import parse_conversation
-from .fields import JsonFields
+from .bodies import RequestBody, convert_body, load_body
 from .json_output import LazyList
+from .requests import ChatBody, read_conversation
 
 
-def tokenize(processor: InputProcessor, fields: JsonFields) -> dict[str, Any]:
+class TokenizeTextBody(RequestBody, kw_only=True):
+    """A request for the tokens of a text."""
+
+    prompt: str
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeChatBody(ChatBody, kw_only=True):
+    """A request for the tokens of a chat's prompt. Its sampling options have no effect."""
+
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(RequestBody, kw_only=True):
+    """A request for the text of some tokens."""
+
+    tokens: list[int]
+
+
+def tokenize(processor: InputProcessor, data: bytes) -> dict[str, Any]:
     """Return the response body of /tokenize, for a `prompt` or a conversation."""
-    text = fields.take("prompt", str)
-    prompt = parse_conversation(fields) if text is None else text
-    add_special_tokens = fields.take("add_special_tokens", bool)
-    return_token_strs = fields.take("return_token_strs", bool)
-    fields.refuse_unused()
-    token_ids = processor.tokenize(prompt, add_special_tokens)
+    values = load_body(data, processor.model)
+    if values.get("prompt") is None:
+        body = convert_body(values, TokenizeChatBody)
+        prompt = read_conversation(body)
+    else:
+        body = convert_body(values, TokenizeTextBody)
+        prompt = body.prompt
+    token_ids = processor.tokenize(prompt, body.add_special_tokens)
     token_strs = None
-    if return_token_strs:
+    if body.return_token_strs:
         token_strs = LazyList(map(processor.tokenizer.label, token_ids))
     return {
         "count": len(token_ids),
@@ -31,10 +53,10 @@ def tokenize(processor: InputProcessor, fields: JsonFields) -> dict[str, Any]:
     }
 
 
-def detokenize(processor: InputProcessor, fields: JsonFields) -> dict[str, Any]:
+def detokenize(processor: InputProcessor, data: bytes) -> dict[str, Any]:
     """Return the response body of /detokenize."""
-    token_ids = fields.require("tokens", list[int])
-    fields.refuse_unused()
+    values = load_body(data, processor.model, takes_token_ids=True)
+    token_ids = convert_body(values, DetokenizeBody).tokens
     if len(token_ids) > MAX_TOKENIZED_LENGTH:
         raise RequestError("tokens", f"takes at most {MAX_TOKENIZED_LENGTH} ids")
     check_token_ids("tokens", token_ids, processor.model.vocab_size)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from ...core.errors import RequestError
+from ...core.errors import ContextLengthError, RequestError
 from ...core.messages import SamplingParams
 from ...core.options import RequestOptions, check_options, check_text, check_token_ids
 from ...core.prompt import Image
@@ -162,7 +162,7 @@ class InputProcessor:
         """Return the field that an error should name, and the text to tokenise."""
         if isinstance(prompt, Conversation):
             if len(prompt.messages) > self.model.max_model_len:  # not worth rendering
-                raise RequestError("messages", "are more than max_model_len has tokens")
+                raise ContextLengthError("messages", self.model.max_model_len)
             field = "messages"
             text = self._template.render(prompt)
         else:
@@ -176,7 +176,6 @@ class InputProcessor:
     ) -> tuple[list[int], ResponseSyntax | None]:
         """Return a prompt's validated token ids and, for a conversation, its answer's syntax."""
         max_model_len = self.model.max_model_len
-        too_long = f"leaves no room for an answer: max_model_len is {max_model_len} tokens"
         syntax = None
         if isinstance(prompt, list):
             field = "prompt"
@@ -184,7 +183,7 @@ class InputProcessor:
         else:
             field, text = self._render(prompt)
             if self._is_far_too_long(text):
-                raise RequestError(field, f"a text of {len(text)} characters {too_long}")
+                raise ContextLengthError(field, max_model_len)
             if isinstance(prompt, Conversation):
                 has_structured_output = request.options.structured_output is not None
                 syntax = self._template.response_syntax(prompt, text, has_structured_output)
@@ -193,7 +192,7 @@ class InputProcessor:
         if not token_ids:
             raise RequestError(field, "must not be empty")
         if len(token_ids) >= max_model_len:
-            raise RequestError(field, f"a prompt of {len(token_ids)} tokens {too_long}")
+            raise ContextLengthError(field, max_model_len, len(token_ids))
         check_token_ids(field, token_ids, self.model.vocab_size)
         return token_ids, syntax
 
@@ -242,14 +241,8 @@ class InputProcessor:
         max_tokens = request.options.max_tokens
         room = self.model.max_model_len - num_prompt_tokens
         if max_tokens is None:
-            default = request.default_max_tokens or room
-            max_tokens = min(max(default, min_tokens), room)
-        if max_tokens > room:
-            raise RequestError(
-                "max_tokens",
-                f"{max_tokens} is too many: the prompt has {num_prompt_tokens} tokens "
-                f"and max_model_len is {self.model.max_model_len}, which leaves {room}",
-            )
+            max_tokens = max(request.default_max_tokens or room, min_tokens)
+        max_tokens = min(max_tokens, room)
         if min_tokens > max_tokens:
             raise RequestError(
                 "min_tokens", f"{min_tokens} is more than the answer's limit of {max_tokens}"

@@ -264,16 +264,13 @@ def _read_request(request: pb.GenerateRequest) -> GenerationRequest:
     if request.WhichOneof("input") is None:
         raise RequestError("input", "is required: set tokenized or text")
     prompt = request.text if request.HasField("text") else list(request.tokenized.input_ids)
-    # Like vLLM, end an answer at the end of the context rather than refuse a large max_tokens. So
-    # a valid limit is passed as the default, which is clamped, and only an invalid one is checked.
-    max_tokens = params.max_tokens if params.HasField("max_tokens") else None
-    is_valid = max_tokens is not None and max_tokens >= max(1, params.min_tokens)
-    options = _read_options(params, max_tokens=None if is_valid else max_tokens)
+    max_tokens = None
+    if params.HasField("max_tokens"):
+        max_tokens = min(params.max_tokens, 2**31 - 1)  # the field is unsigned, and only a cap
     return GenerationRequest(
         id=read_request_id(request.request_id),
         prompts=[prompt],
-        options=options,
-        default_max_tokens=max_tokens,
+        options=_read_options(params, max_tokens),
     )
 
 

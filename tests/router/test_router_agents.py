@@ -153,17 +153,10 @@ def function(**fields):
     return [{"type": "function", "function": {"name": "f"} | fields}]
 
 
-def earlier_call(arguments):
-    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
-    return [*HELLO, {"role": "assistant", "tool_calls": [call]}]
-
-
 JSON = {"response_format": {"type": "json_object"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
     ("messages[0].content[0].type", "no images", {"messages": IMAGE}),
-    ("messages[1].tool_calls[0].function.arguments", "JSON", {"messages": earlier_call("{")}),
-    ("messages[1].tool_calls[0].function.arguments", "object", {"messages": earlier_call("1")}),
     ("tools", "at most 512", {"tools": function() * 513}),
     ("tools[0].type", "only function", {"tools": [{"type": "web_search"}]}),
     ("tools[0].function.name", "letters", {"tools": function(name='a"b')}),
@@ -190,7 +183,6 @@ REFUSED = [
             ("Unsatisfiable", {"type": "integer", "minimum": 2, "maximum": 1}),
             ("no further token", {"$ref": "#"}),
             ("does not fetch", {"$ref": "other.json"}),
-            ("surrogate", {"const": "\ud800"}),
             ("cannot be", {"maximum": float("nan")}),
             ("at most 1048576 characters", {"enum": [*range(200_000)]}),
         ]

@@ -169,7 +169,6 @@ def test_tokenize_agrees_with_what_workers_get(served):
     assert served.call("/detokenize", {"tokens": reply["tokens"]})[1] == {"prompt": body["prompt"]}
     assert served.call("/tokenizer_info")[1]["eos_token"] == "<|im_end|>"
     for path, field, body in [
-        ("/tokenize", "prompt", {"prompt": "\ud800"}),
         ("/tokenize", "prompt", {"prompt": "a" * (2**22 + 1)}),
         ("/tokenize", "messages", {}),
         ("/detokenize", "tokens", {"tokens": [-1]}),

@@ -18,8 +18,8 @@ served = openai_fixture.served
 NAN = float("nan")
 INFINITY = float("inf")
 WRONG_ANYWHERE = {
-    "max_tokens": [0, -1, True, 1.5, "3", MAX_MODEL_LEN, 10**30],
-    "max_completion_tokens": [0, MAX_MODEL_LEN],
+    "max_tokens": [0, -1, True, 1.5, "3", 10**30],
+    "max_completion_tokens": [0],
     "min_tokens": [-1, MAX_MODEL_LEN],
     "temperature": [-1, NAN, INFINITY, 1e39, 1e-46, 10**400, True, "\ud800"],
     "top_p": [0, 1e-46, 2, NAN],
@@ -29,13 +29,12 @@ WRONG_ANYWHERE = {
     "frequency_penalty": [-INFINITY],
     "repetition_penalty": [0, 1e-46, 1e39],
     "n": [0, 10**9, True],
-    "stop": [[""], [1], "\ud800", ["x"] * 65, "x" * 1025, 5],
+    "stop": [[""], [1], ["x"] * 65, "x" * 1025, 5],
     "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 5, [2**70]],
     "ignore_eos": [1],
     "stream": ["yes"],
     "stream_options": [5],
     "model": [5],
-    "user": [5],
     "tools": [5],
     "tool_choice": ["required"],
     "response_format": [5],
@@ -46,21 +45,24 @@ WRONG_ANYWHERE = {
         {"5": True}, [5], dict.fromkeys(map(str, range(1025)), 1),
     ],
     "min_p": [-0.1, 1.5, NAN],
-    "cache_salt": [5, "\ud800", "s" * 1025],
+    "cache_salt": [5, "s" * 1025],
     "best_of": [2, True],
     "suffix": ["end"],
     "temprature": [0],
-    "\ud800": [1],
+    "topP": [0.5],
+    "typical_p": [0.5],
+    "guided_regex": ["a"],
+    "max_new_tokens": [5],
+    "web_search_options": [{}],
 }  # fmt: skip
 WRONG_PROMPTS = [
     None, "", [], [[]], ["a", ""], [-1], [VOCAB_SIZE], [2**70], [True], [1.0], [5, "a"], 5, {},
-    "\ud800", [5] * MAX_MODEL_LEN, " a" * MAX_MODEL_LEN, "a" * 10**6, ["a"] * 1025,
+    [5] * MAX_MODEL_LEN, " a" * MAX_MODEL_LEN, "a" * 10**6, ["a"] * 1025,
 ]  # fmt: skip
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 WRONG_MESSAGES = [
     ("messages", []),
     ("messages", "Hi"),
-    ("messages", [{"role": "user", "content": "\ud800"}]),
     ("messages", [{"role": "user", "content": " a" * MAX_MODEL_LEN}]),
     ("messages[0]", ["Hi"]),
     ("messages[0].role", [{"content": "Hi"}]),
@@ -69,6 +71,9 @@ WRONG_MESSAGES = [
     ("messages[0].content", [{"role": "user"}]),
     ("messages[0].content", [{"role": "user", "content": 5}]),
     ("messages[0].content[0].type", [{"role": "user", "content": [IMAGE]}]),
+    ("messages[0].images", [{"role": "user", "content": "Hi", "images": ["AAAA"]}]),
+    ("messages[1].prefix", [*HELLO, {"role": "assistant", "content": "A", "prefix": True}]),
+    ("messages[1].function_call", [*HELLO, {"role": "assistant", "function_call": {"name": "f"}}]),
     ("messages[1].tool_calls[0].id", [*HELLO, {"role": "assistant", "tool_calls": [{}]}]),
 ]
 

@@ -1,0 +1,167 @@
+"""Converting a request's JSON to its declared type, and deciding about keys that the type lacks.
+
+A key that only labels a request, a message or a tool is passed over. An option that would change
+the answer is refused, since ignoring it would give a plausible wrong answer.
+"""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ...core.errors import RequestError
+from ..intake.defaults import ServedModel
+from .errors import UnknownModel
+from .json_input import JsonParser
+
+_MAX_UNKNOWN_KEYS = 256
+_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+# The options of OpenAI, Anthropic, vLLM, SGLang and llama.cpp that a route refuses unless its type
+# declares them. Each has the values that are accepted all the same, because they change nothing.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "background": (False,),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "context_management": ([], {}, {"edits": []}, _KEEP_ALL_THINKING),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logprobs": (False,),
+    "mcp_servers": ([],),
+    "modalities": ([], ["text"]),
+    "n": (1,),
+    "no_stop_trim": (False,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_trace": (False,),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+# More such options, which have no neutral value but null, and the families that their names form.
+_OTHER_OPTIONS = re.compile(
+    r"""
+    audio | chat_template | compaction | container | conversation | documents | ebnf
+    | enable_thinking | extra_body | grammar | input | instructions | json_schema
+    | kv_transfer_params | lora | lora_path | messages | moderation | n_predict | output_config
+    | output_format | previous_response_id | prompt | prompt_embeds | prompt_logprobs | reasoning
+    | regex | repetition_detection | response_format | samplers | structural_tag | system | text
+    | tfs_z | think | thinking | thread | vllm_xargs | web_search_options
+    | (dry|dynatemp|guided|logits|mirostat|mm|reasoning|repeat|stop|thinking|top|xtc)(_\w+)?
+    | \w+_(penalty|processor|token_ids|tokens)
+    """,
+    re.VERBOSE,
+)
+_STORES_NOTHING = "is not supported: kvspan stores no responses, so send the whole conversation"
+_PROBLEMS = {"previous_response_id": _STORES_NOTHING, "conversation": _STORES_NOTHING}
+
+_Value = TypeVar("_Value")
+_Body = TypeVar("_Body", bound="RequestBody")
+
+
+class RequestBody(Struct, kw_only=True):
+    """The base of every request's type. Null is the same as an absent key."""
+
+    model: str | None = None
+
+
+def load_body(data: bytes, model: ServedModel, takes_token_ids: bool = False) -> dict[str, Any]:
+    """Parse a request's JSON, and check that its `model`, if it has one, is the served model."""
+    values = JsonParser(takes_token_ids).parse("body", data)
+    if not isinstance(values, dict):
+        raise RequestError("body", "must be a JSON object")
+    name = values.get("model")
+    if isinstance(name, str) and name != model.name:
+        raise UnknownModel(model.name)
+    return values
+
+
+def convert_body(values: dict[str, Any], body_type: type[_Body]) -> _Body:
+    """Check a parsed request against its type. A RequestError names the key by its full path."""
+    declared = body_type.__struct_fields__
+    unknown = [key for key, value in values.items() if value is not None and key not in declared]
+    if len(unknown) > _MAX_UNKNOWN_KEYS:
+        raise RequestError("body", f"must have at most {_MAX_UNKNOWN_KEYS} unknown keys")
+    for key in unknown:
+        _refuse_if_option(key[:100], values[key], declared)
+    body = convert_strictly("", values, body_type)
+    _refuse_unknown_suboptions("", values, body)
+    return body
+
+
+def convert_strictly(field: str, value: Any, value_type: type[_Value]) -> _Value:
+    """Convert parsed JSON to a type. Neither a boolean nor a string is accepted as a number."""
+    try:
+        return msgspec.convert(value, value_type)
+    except msgspec.ValidationError as error:
+        raise _name_the_field(field, str(error)) from None
+
+
+def required(field: str, value: _Value | None) -> _Value:
+    """Return a value that is optional in its type, but needed because of another key's value."""
+    if value is None:
+        raise RequestError(field, "is required")
+    return value
+
+
+def _refuse_if_option(key: str, value: Any, declared: tuple[str, ...]) -> None:
+    if key in _NEUTRAL_VALUES or _OTHER_OPTIONS.fullmatch(key):
+        if not any(_json_equal(value, neutral) for neutral in _NEUTRAL_VALUES.get(key, ())):
+            raise RequestError(key, _PROBLEMS.get(key, "is not supported"))
+        return
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
+    similar = difflib.get_close_matches(snake_case, declared, n=1, cutoff=0.88)
+    if similar:
+        raise RequestError(key, f"is not supported; did you mean {similar[0]}?")
+
+
+def _refuse_unknown_suboptions(prefix: str, values: dict[str, Any], parent: Struct) -> None:
+    """Refuse any unknown key inside an option that is an object, since no label stands there."""
+    for name in parent.__struct_fields__:
+        option = getattr(parent, name)
+        if not isinstance(option, Struct):
+            continue
+        for key, value in values[name].items():
+            if value is not None and key not in option.__struct_fields__:
+                raise RequestError(f"{prefix}{name}.{key[:100]}", "is not supported")
+        _refuse_unknown_suboptions(f"{prefix}{name}.", values[name], option)
+
+
+def _name_the_field(field: str, message: str) -> RequestError:
+    """Restate an error of msgspec, which ends in a path such as `$.messages[0].role`."""
+    problem, has_path, path = message.rpartition(" - at `$")
+    if not has_path:
+        problem = message
+        path = ""
+    path = (field + path.removesuffix("`")).removeprefix(".")
+    missing = re.fullmatch(r"Object missing required field `(\w+)`", problem)
+    if missing:
+        return RequestError(f"{path}.{missing[1]}".removeprefix("."), "is required")
+    if problem.startswith("Invalid "):  # msgspec's word for a value outside a Literal or a union
+        value = problem[:100].partition(" value ")[2]
+        return RequestError(path, f"{value} is not supported")
+    owner = re.sub(r"(\[[\d.]+\])+$", "", path)
+    if owner == path or problem.startswith("Expected `object"):
+        return RequestError(path, problem)
+    return RequestError(owner, f"{problem}, at {path}")  # an item in a list of plain values
+
+
+def _json_equal(value: Any, other: Any) -> bool:
+    """Compare as JSON does, where true is not 1."""
+    return value == other and isinstance(value, bool) == isinstance(other, bool)
