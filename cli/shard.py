@@ -41,7 +41,7 @@ def shard(
     from ..models.loading.shard_writer import write_shards
     from ..models.loading.source import open_model
 
-    source = open_model(settings.model, settings.dtype, settings.weights)
+    source = open_model(settings.model, settings.dtype, settings.weights, settings.revision)
     num_layers = len(source.spec.layers)
     parallel_configs = [
         ParallelConfig(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Group, RenderableType
@@ -16,12 +17,15 @@ from .output import (
     format_duration,
     plain_console,
     plain_table,
+    print_json,
     replace_control_characters,
     scale_bytes,
 )
 from .remote import DEFAULT_ADDRESS, Address, ApiKey, Ca, Tls, translate_rpc_errors
 
 if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
     from ..proto.router_pb2 import RequestStatus, StatusReply, WorkerStatus
 
 _TIMEOUT_SECONDS = 10
@@ -42,6 +46,9 @@ def status(
     tls: Tls = False,
     ca: Ca = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; with --watch, one line each second.")
+    ] = False,
 ) -> None:
     """Show a running deployment's workers and requests. Exits with 1 if it cannot serve."""
     from ..router.client import Client
@@ -50,13 +57,40 @@ def status(
     with translate_rpc_errors(address), Client(address, api_key=api_key, tls=ca or tls) as client:
         reply = client.status(_TIMEOUT_SECONDS)
         if not watch:
-            console.print(_render(reply))
+            if as_json:
+                print_json(_to_json(reply))
+            else:
+                console.print(_render(reply))
             raise typer.Exit(0 if reply.healthy else 1)
+        if as_json:
+            with contextlib.suppress(KeyboardInterrupt):
+                while True:
+                    print(json.dumps(_to_json(reply)), flush=True)
+                    time.sleep(1)
+                    reply = client.status(_TIMEOUT_SECONDS)
+            return
         live = Live(_render(reply), console=console, auto_refresh=False)
         with contextlib.suppress(KeyboardInterrupt), live:
             while True:
                 time.sleep(1)
                 live.update(_render(client.status(_TIMEOUT_SECONDS)), refresh=True)
+
+
+def _to_json(message: Message) -> dict[str, Any]:
+    """Convert a message to a dict. Protobuf's own conversion writes 64-bit integers as strings."""
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type is None:
+            value = list(value) if field.is_repeated else value
+        elif field.message_type.GetOptions().map_entry:
+            value = dict(sorted(value.items()))
+        elif field.is_repeated:
+            value = [_to_json(item) for item in value]
+        else:
+            value = _to_json(value) if message.HasField(field.name) else None
+        fields[field.name] = value
+    return fields
 
 
 def _render(reply: StatusReply) -> Group:

@@ -58,6 +58,7 @@ class WorkerSpec:
     config: WorkerConfig
     transfer: TransferSettings
     secret: str
+    nodes: tuple[str, ...] = ()  # the name of each rank's node
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class RankActor(Actor):
 
         config = dataclasses.replace(spec.config, ranks_per_gpu=max(placement.ranks_per_gpu, 1))
         if placement.on_remote_node:
-            self._phase = "fetching the model"
+            self._phase = "checking its copy of the model"  # a download logs its own progress
             config = with_local_models(config, placement.host)
         self._phase = "preparing its kernels"
         ops = _set_up_kernels(config, placement)
@@ -152,7 +153,7 @@ class RankActor(Actor):
     ) -> tuple[str, Report]:
         from ..worker.server import WorkerService
 
-        service = WorkerService(spec.name, worker, spec.secret)
+        service = WorkerService(spec.name, worker, spec.secret, nodes=spec.nodes)
         address = await service.start(f"[{host}]" if ":" in host else host)
         await service.warm_up()
         self._run_future = self._loop.start(asyncio.wait_for(service.run_task, timeout=None))

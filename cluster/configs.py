@@ -12,6 +12,7 @@ from ..core.messages import Role
 from ..core.settings import Settings
 from ..engine.config import WorkerConfig, build_worker_configs, fit_to_measured_cache
 from ..models.loading.source import ModelSource
+from ..router.intake.defaults import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,20 @@ class RoleConfigs:
     @property
     def max_model_len(self) -> int:
         return self._configs["decode"].max_model_len
+
+    def served_model(self) -> ServedModel:
+        """Describe the model for the router."""
+        source = self.source
+        name, *aliases = dict.fromkeys(self._settings.served_model_name or [source.name])
+        return ServedModel(
+            name=name,
+            aliases=tuple(aliases),
+            path=source.name,
+            folder=source.folder,
+            files=source.small_files,
+            vocab_size=source.spec.vocab_size,
+            max_model_len=self.max_model_len,
+        )
 
     async def set_device(self, on_gpu: bool) -> None:
         """Build the configs again if the first workers were not placed as expected."""

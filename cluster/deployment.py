@@ -34,7 +34,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
     """Start a deployment, yield it once it serves, and stop it when the block ends."""
     # Check the settings and the model before Ray starts, so that a mistake is reported quickly.
     check_security_settings(settings.router)
-    source = open_model(settings.model, settings.dtype, settings.weights)
+    source = open_model(settings.model, settings.dtype, settings.weights, settings.revision)
     configs = check_configs(settings, source, kernels_use_gpus())
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:

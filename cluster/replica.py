@@ -135,6 +135,7 @@ class Replica:
             config=replace(config, tokenizer_json=await self._context.tokenizer_json(config)),
             transfer=self._context.settings.transfer,
             secret=self._context.secret,
+            nodes=tuple(rank.node.name for rank in self._ranks),
         )
         indices = range(len(self._ranks))
         results = await all_of(self._start_rank(index, spec, rendezvous) for index in indices)

@@ -17,7 +17,6 @@ from ..core.aio import Backoff, all_of, cancel_and_wait
 from ..core.errors import ConfigError, DeploymentError
 from ..core.messages import Role, SaveResult
 from ..core.settings import Settings
-from ..router.intake.defaults import ServedModel
 from .admin_queue import AdminCall
 from .configs import RoleConfigs
 from .context import DeploymentContext
@@ -43,15 +42,7 @@ class Supervisor:
         self._settings = settings
         self._configs = configs
         self._context = DeploymentContext(settings, secret=secrets.token_hex(32))
-        source = configs.source
-        model = ServedModel(
-            name=source.name,
-            folder=source.folder,
-            files=source.small_files,
-            vocab_size=source.spec.vocab_size,
-            max_model_len=configs.max_model_len,
-        )
-        self.router = RouterHandle(self._context, model)
+        self.router = RouterHandle(self._context, configs.served_model())
         self._replicas: dict[str, Replica] = {}
         self._restart_tasks: dict[str, asyncio.Task[None]] = {}  # for each worker that has started
         self._tasks: set[asyncio.Task[None]] = set()

@@ -15,9 +15,14 @@ from typing import Any
 import yaml
 
 from .errors import ConfigError
+from .variables import NAME_PATTERN
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _MAX_DEPTH = 3  # section.key.label, where a label may have dots of its own
+# Inside `{...}` or `[...]`, YAML would take the braces of `${NAME}` for its own. So while it
+# parses, they are replaced by two of Unicode's private characters.
+_VARIABLE = re.compile(rf"\$\{{({NAME_PATTERN})\}}")
+_HIDDEN_VARIABLE = re.compile(rf"\$\ue000({NAME_PATTERN})\ue001")
 
 
 def read_document(file: Path) -> dict[str, Any]:
@@ -46,6 +51,13 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         return _nest(pairs)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"--set: {error}") from None
+
+
+def read_list(value: Any) -> Any:
+    """Turn one string into a list. `--set` leaves `[a, b]` as a string, so parse that form."""
+    if not isinstance(value, str):
+        return value
+    return _parse(value) if value.startswith("[") else [value]
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,6 +102,7 @@ def _parse(text: str) -> Any:
     """Parse YAML. An error gives the line's number but not its text, which may hold a secret."""
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)(^|[:,])[ \xa0]+", lambda run: run[0].replace("\xa0", " "), text)
+    text = _VARIABLE.sub("$\ue000\\1\ue001", text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -109,6 +122,9 @@ class _Loader(yaml.SafeLoader):
         initial: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
         for initial, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_scalar(self, node: Any) -> str:
+        return _HIDDEN_VARIABLE.sub(r"${\1}", str(super().construct_scalar(node)))
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

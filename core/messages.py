@@ -245,6 +245,17 @@ class Counters(Struct):
     accepted_tokens: int = 0
 
 
+class WorkerLayout(Struct, frozen=True):
+    """How a worker splits the model and its cache. The field names are public, in `/status`."""
+
+    tp: int
+    pp: int
+    dcp: int
+    expert_parallel: bool
+    block_size: int
+    kv_dtype: str
+
+
 class Report(Struct, frozen=True):
     """A worker's current state. The field names are public, as keys of `/status`."""
 
@@ -264,6 +275,8 @@ class Report(Struct, frozen=True):
     cache_tokens: int = 0  # the longest sequence that fits an empty cache, ignoring max_model_len
     cache_bytes: int = 0  # the size of each rank's pool
     host_usage: float = 0.0
+    nodes: tuple[str, ...] = ()  # the name of each rank's node, if Ray placed the worker
+    layout: WorkerLayout | None = None
 
 
 class SaveResult(Struct, frozen=True):

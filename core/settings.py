@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -23,9 +25,10 @@ from pydantic import (
     model_validator,
 )
 
-from .documents import overlay, read_assignments, read_document
+from .documents import overlay, read_assignments, read_document, read_list
 from .errors import ConfigError
 from .messages import Role
+from .variables import Expansion, KeyPath, UnsetVariable
 
 MiB = 1 << 20
 GiB = 1 << 30
@@ -98,6 +101,23 @@ def _parse_path(value: Any) -> Any:
         raise ValueError("there is no such home folder") from None
 
 
+def _parse_origin(value: str) -> str:
+    """Return an origin as a browser spells it, which is how it is compared."""
+    origin = value.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", origin):
+        raise ValueError("expected * or an origin with no path, such as https://chat.example.com")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _parse_traces_url(value: str) -> str:
+    url = urlsplit(value)
+    if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc:
+        raise ValueError(
+            "expected an OTLP/HTTP address with no password, such as http://collector:4318"
+        )
+    return value if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
+
+
 Integer = Annotated[int, BeforeValidator(_require_plain_integer)]
 Number = Annotated[float, BeforeValidator(_reject_boolean), Field(allow_inf_nan=False)]
 Size = Annotated[Integer, BeforeValidator(parse_size)]
@@ -108,6 +128,9 @@ Port = Annotated[Integer, Field(ge=0, le=65535)]
 Location = Annotated[Path, BeforeValidator(_parse_path)]
 # A blank secret is most likely an unset variable, so it must not silently disable authentication.
 Secret = Annotated[Annotated[SecretStr, Field(min_length=1)] | None, BeforeValidator(_reject_null)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(read_list)]
+Origin = Annotated[str, AfterValidator(_parse_origin)]
 _Layer = tuple[str, Mapping[str, Any]]  # where some values came from, and the values
 _Word = BeforeValidator(_normalise_word)
 
@@ -159,7 +182,13 @@ class RouterSettings(_Section):
     tls_certificate: Location | None = None
     tls_key: Location | None = None
     allow_no_key: bool = False
+    public_metrics: bool = False
+    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(read_list)] = ()
+    access_log: bool = True
+    traces_endpoint: Annotated[str, AfterValidator(_parse_traces_url)] | None = None
     cache_events: str | None = None
+    cache_events_replay: Name | None = None
+    cache_events_pod: Annotated[str, Field(pattern=r"^[^@\s]+$")] | None = None
 
 
 class ClusterSettings(_Section):
@@ -198,6 +227,8 @@ class Settings(_Section):
     """
 
     model: str = Field(min_length=1)
+    revision: Name | None = None
+    served_model_name: Names = ()  # empty means `model`
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
     max_model_len: Integer | None = Field(default=None, ge=2)
@@ -226,22 +257,28 @@ class Settings(_Section):
 
 def parse_settings(values: Mapping[str, Any], origin: str = "settings") -> Settings:
     """Validate nested values. `origin` tells where they came from, in error messages."""
-    return _merge_and_validate([(origin, values)])
+    return _merge_and_validate([(origin, values)], expansion=None)
 
 
 def load_settings(
-    file: Path | None, overrides: Mapping[str, Any] | None = None, assignments: Sequence[str] = ()
+    file: Path | None,
+    overrides: Mapping[str, Any] | None = None,
+    assignments: Sequence[str] = (),
+    expansion: Expansion | None = None,
 ) -> Settings:
-    """Load a settings file. `--set` assignments override it, and `overrides` override both."""
+    """Load a settings file. `--set` assignments override it, and `overrides` override both.
+
+    `${NAME}` is expanded in the result. Pass an `expansion` to learn which variables that took.
+    """
     layers: list[_Layer] = [
         (str(file), read_document(file)) if file else ("settings", {}),
         ("--set", read_assignments(assignments)),
         ("options", overrides or {}),
     ]
-    return _merge_and_validate(layers)
+    return _merge_and_validate(layers, expansion or Expansion())
 
 
-def _merge_and_validate(layers: list[_Layer]) -> Settings:
+def _merge_and_validate(layers: list[_Layer], expansion: Expansion | None) -> Settings:
     values: dict[str, Any] = {}
     for _, layer in layers:
         values = overlay(values, layer)
@@ -249,10 +286,13 @@ def _merge_and_validate(layers: list[_Layer]) -> Settings:
         if value is None and _section_type(key):
             values[key] = {}  # a section with nothing under it is null in YAML
     try:
-        settings = Settings.model_validate(values)
+        settings = Settings.model_validate(expansion.expand(values) if expansion else values)
+    except UnsetVariable as error:
+        raise ConfigError(f"{_find_origin(layers, error.path)}: {error}") from None
     except ValidationError as error:
+        written = expansion.written if expansion else {}
         problems = (
-            f"{_find_origin(layers, problem['loc'])}: {_explain(problem)}"
+            f"{_find_origin(layers, problem['loc'])}: {_explain(problem, written)}"
             for problem in error.errors()
         )
         raise ConfigError("; ".join(problems)) from None
@@ -274,7 +314,7 @@ def _merge_and_validate(layers: list[_Layer]) -> Settings:
 def _find_origin(layers: list[_Layer], path: Sequence[Any]) -> str:
     """Return the origin of the last layer that sets a key."""
     for origin, values in reversed(layers):
-        with contextlib.suppress(KeyError, TypeError):
+        with contextlib.suppress(LookupError, TypeError):
             functools.reduce(operator.getitem, path, values)
             return origin
     return layers[0][0]
@@ -294,8 +334,8 @@ def _known_keys() -> list[str]:
     return keys
 
 
-def _explain(problem: Any) -> str:
-    """Reword one of pydantic's errors."""
+def _explain(problem: Any, written: Mapping[KeyPath, str]) -> str:
+    """Reword one of pydantic's errors. `written` has the values that variables went into."""
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(key, _known_keys(), n=1, cutoff=0)[0]
@@ -309,4 +349,9 @@ def _explain(problem: Any) -> str:
     cause = problem["msg"].removeprefix("Value error, ")
     if key in ("router.api_key", "router.admin_token") or _section_type(key):
         return f"{key}: {cause}"  # the value may be, or contain, a secret
+    if key == "router.traces_endpoint":
+        return f"{key}: {cause}"  # it may contain a password
+    for path, text in written.items():
+        if all(ours == theirs for ours, theirs in zip(path, problem["loc"], strict=False)):
+            return f"{key}: {cause}, got the value of {text!r}"  # which may be a secret
     return f"{key}: {cause}, got {problem['input']!r}"

@@ -267,7 +267,7 @@ class RequestStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., started: _Optional[float] = ..., seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "role", "replica", "state", "pids", "device", "kernels", "transport", "running", "waiting", "pages_in_use", "cache_usage", "bytes_per_token", "groups", "counters", "fabric", "cache_tokens", "host_usage", "cache_bytes")
+    __slots__ = ("name", "role", "replica", "state", "pids", "device", "kernels", "transport", "running", "waiting", "pages_in_use", "cache_usage", "bytes_per_token", "groups", "counters", "fabric", "cache_tokens", "host_usage", "cache_bytes", "nodes", "layout")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -294,6 +294,8 @@ class WorkerStatus(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_USAGE_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     replica: int
@@ -313,7 +315,25 @@ class WorkerStatus(_message.Message):
     cache_tokens: int
     host_usage: float
     cache_bytes: int
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., replica: _Optional[int] = ..., state: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., cache_usage: _Optional[float] = ..., bytes_per_token: _Optional[_Iterable[int]] = ..., groups: _Optional[_Iterable[_Union[GroupStatus, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., fabric: _Optional[str] = ..., cache_tokens: _Optional[int] = ..., host_usage: _Optional[float] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    layout: WorkerLayout
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., replica: _Optional[int] = ..., state: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., cache_usage: _Optional[float] = ..., bytes_per_token: _Optional[_Iterable[int]] = ..., groups: _Optional[_Iterable[_Union[GroupStatus, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., fabric: _Optional[str] = ..., cache_tokens: _Optional[int] = ..., host_usage: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., nodes: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[WorkerLayout, _Mapping]] = ...) -> None: ...
+
+class WorkerLayout(_message.Message):
+    __slots__ = ("tp", "pp", "dcp", "expert_parallel", "block_size", "kv_dtype")
+    TP_FIELD_NUMBER: _ClassVar[int]
+    PP_FIELD_NUMBER: _ClassVar[int]
+    DCP_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    tp: int
+    pp: int
+    dcp: int
+    expert_parallel: bool
+    block_size: int
+    kv_dtype: str
+    def __init__(self, tp: _Optional[int] = ..., pp: _Optional[int] = ..., dcp: _Optional[int] = ..., expert_parallel: _Optional[bool] = ..., block_size: _Optional[int] = ..., kv_dtype: _Optional[str] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "layers", "block_size", "page_bytes", "pages_in_use", "pages_cached", "host_pages", "reach", "extent")

@@ -5,7 +5,7 @@ import warnings
 
 from . import router_pb2 as kvspan_dot_proto_dot_router__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -74,7 +74,7 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Place(self, request, context):
-        """Where Generate would send this request now. Nothing runs, and nothing is reserved.
+        """Reports where Generate would send this request now. Nothing runs, and nothing is reserved.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..core.errors import ConfigError
 from ..core.settings import RouterSettings
 from .http.errors import ApiError
+from .monitoring.event_sockets import check_event_settings
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 
 _BAD_API_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY` or `X-Api-Key`"
@@ -44,6 +45,7 @@ def check_security_settings(settings: RouterSettings) -> None:
             f"router.host: {settings.host!r} is not a loopback address, so others could use the "
             "model; set router.api_key, or router.allow_no_key: true"
         )
+    check_event_settings(settings)
 
 
 def load_tls_credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:

@@ -26,6 +26,7 @@ from .auth import (
     check_security_settings,
     load_tls_credentials,
 )
+from .http.access import AccessMiddleware, allow_origins
 from .http.app import build_app
 from .http.connections import DrainBodyMiddleware, GuardedProtocol
 from .http.monitoring import PAGE_PATHS
@@ -180,7 +181,12 @@ class RouterServer:
         """
         app = build_app(self._service)
         if self._api_key:
-            app = HttpAuthMiddleware(app, self._api_key, ("/health", *PAGE_PATHS))
+            open_paths = ["/health", *PAGE_PATHS]
+            if self._settings.public_metrics:
+                open_paths.append("/metrics")
+            app = HttpAuthMiddleware(app, self._api_key, open_paths)
+        app = allow_origins(app, self._settings.allowed_origins)
+        app = AccessMiddleware(app, write_log=self._settings.access_log)
         config = uvicorn.Config(
             DrainBodyMiddleware(app),
             ssl_certfile=self._settings.tls_certificate,

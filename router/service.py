@@ -49,10 +49,14 @@ class RouterService:
         self._prometheus.register(self._collector)
         self._publisher = None
         if settings.cache_events:
-            self._publisher = KVEventPublisher(
-                settings.cache_events, model.name, allow_no_key=settings.allow_no_key
-            )
+            self._publisher = KVEventPublisher(settings, model.name)
         self.dispatcher.registry.event_listeners.append(self._on_cache_events)
+        self._tracer = None
+        if settings.traces_endpoint:
+            from .monitoring.tracing import RequestTracer  # the SDK is slow to import
+
+            self._tracer = RequestTracer(settings.traces_endpoint, model.name)
+            self.dispatcher.end_listeners.append(self._tracer.record)
 
     async def status(self) -> dict[str, Any]:
         """Return the body of /status, from fresh worker reports."""
@@ -87,6 +91,9 @@ class RouterService:
     def close(self) -> None:
         if self._publisher:
             self._publisher.close()
+        if self._tracer:
+            self._tracer.close()
+            self._tracer = None
 
     def _on_cache_events(self, peer: Peer, events: list[CacheEvent]) -> None:
         connection = self.dispatcher.connections[peer]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..cache.span_size import describe_group
 from ..core import wire
 from ..core.grammar import GrammarError
-from ..core.messages import GroupReport, Report, SamplingParams, SaveResult
+from ..core.messages import GroupReport, Report, SamplingParams, SaveResult, WorkerLayout
 from ..decode.policy import DecodePolicy
 from ..decode.router_stream import RouterStream
 from ..engine.imports.peers import Peers
@@ -36,6 +36,7 @@ class WorkerService:
         worker: Worker,
         secret: str,
         deadlines: Deadlines | None = None,
+        nodes: tuple[str, ...] = (),
     ) -> None:
         self.name = name
         self.worker = worker
@@ -43,6 +44,7 @@ class WorkerService:
         self.transport = self.peers.transport
         self.snapshots = SnapshotManager(name, worker)
         self._secret = secret
+        self._nodes = nodes
         self._server = grpc.aio.server(options=wire.OPTIONS)
         self.run_task: asyncio.Task[None]  # ends only if the worker fails or is stopped
 
@@ -128,6 +130,20 @@ class WorkerService:
             cache_tokens=worker.executor.rank.cache_tokens,
             cache_bytes=pool.num_slabs * pool.slab_bytes,
             host_usage=host_tier.tree.pool.occupancy if host_tier else 0.0,
+            nodes=self._nodes,
+            layout=self._layout(),
+        )
+
+    def _layout(self) -> WorkerLayout:
+        config = self.worker.config
+        settings = config.settings
+        return WorkerLayout(
+            tp=settings.tp,
+            pp=settings.pp,
+            dcp=settings.dcp,
+            expert_parallel=settings.expert_parallel,
+            block_size=settings.block_size,
+            kv_dtype=config.source.dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
         )
 
     def _group_report(self, group_id: int) -> GroupReport:

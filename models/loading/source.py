@@ -104,6 +104,8 @@ def open_model(
     on_hub = not path.is_dir() and not (weights == "random" and path.is_file())
     if on_hub and (path.exists() or name.startswith(("/", ".", "~"))):
         raise ConfigError(f"{name}: no such folder")
+    if revision and not on_hub:
+        raise ConfigError(f"revision: is for a model on the hub, and {name} is on this machine")
     if on_hub:
         config_file = download(name, [*SMALL_FILES, INDEX_FILE], revision) / CONFIG_FILE
     else:
@@ -157,7 +159,8 @@ def find_local_copy(source: ModelSource) -> ModelSource:
     if source.weights == "random":
         return source
     name = str(source.folder) if source.folder.is_dir() else source.name
-    local = open_model(name, source.dtype, revision=source.revision)
+    revision = None if Path(name).expanduser().is_dir() else source.revision
+    local = open_model(name, source.dtype, revision=revision)
     # A node needs only its own shards, so of version 1 it may have fewer, and another digest.
     has_same_shards = local.sharded and local.weight_digests & source.weight_digests
     if local.fingerprint != source.fingerprint or not (

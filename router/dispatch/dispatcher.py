@@ -50,6 +50,8 @@ class Dispatcher:
             on_change=self._on_workers_changed,
         )
         self.num_queued = 0  # choices that have no token yet
+        # Listeners get each request that has ended, and its outcome.
+        self.end_listeners: list[Callable[[ActiveGeneration, str], None]] = []
         self._assignments = Assignments(
             placement, self.registry, on_token=self._on_token, on_failure=self._on_choice_failed
         )
@@ -253,4 +255,6 @@ class Dispatcher:
     def _end(self, generation: ActiveGeneration, outcome: str, failure: str | None = None) -> None:
         del self._generations[generation.request.id]
         self._metrics.request_ended(generation, outcome)
-        generation.end(failure)
+        generation.end(outcome, failure)
+        for listener in self.end_listeners:
+            listener(generation, outcome)

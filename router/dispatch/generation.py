@@ -13,6 +13,7 @@ from ...core.messages import FinishReason, PromptLogprob, Token, Trace
 from ..intake.processor import ProcessedRequest, TokenizedPrompt
 from ..placement.route import Route
 from ..text.detokenizer import IncrementalDetokenizer
+from .caller import Caller, current_caller
 from .poison import Suspicion
 
 AnswerFinish = FinishReason | Literal["abort"]
@@ -114,6 +115,7 @@ class ActiveGeneration:
 
     def __init__(self, request: ProcessedRequest) -> None:
         self.request = request
+        self.caller = current_caller.get() or Caller()
         self.choices: list[Choice] = []
         self.num_unfinished = len(request.prompts) * request.n
         self.failure: str | None = None
@@ -150,9 +152,13 @@ class ActiveGeneration:
             self._changed.set()
         return delta
 
-    def end(self, failure: str | None) -> None:
+    def end(self, outcome: str, failure: str | None) -> None:
         """Wake the reader, because every choice has finished or the request has failed."""
         self.failure = failure
+        self.caller.summary = (
+            f"id={self.request.id} outcome={outcome} prompt_tokens={self.prompt_tokens} "
+            f"cached_tokens={self.cached_tokens} completion_tokens={self.completion_tokens}"
+        )
         self._changed.set()
 
     async def deltas(self) -> AsyncIterator[list[ChoiceDelta]]:

@@ -52,13 +52,14 @@ def build_app(service: RouterService) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model_card]})
+        cards = [model_card | {"id": name} for name in model.names]
+        return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        if name != model.name:
-            return ApiError.from_exception(UnknownModel(model.name)).response("/v1/models")
-        return JSONResponse(model_card)
+        if name not in model.names:
+            return ApiError.from_exception(UnknownModel(model.names)).response("/v1/models")
+        return JSONResponse(model_card | {"id": name})
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

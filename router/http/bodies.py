@@ -87,8 +87,8 @@ def load_body(data: bytes, model: ServedModel, takes_token_ids: bool = False) ->
     if not isinstance(values, dict):
         raise RequestError("body", "must be a JSON object")
     name = values.get("model")
-    if isinstance(name, str) and name != model.name:
-        raise UnknownModel(model.name)
+    if isinstance(name, str) and name not in model.names:
+        raise UnknownModel(model.names)
     return values
 
 

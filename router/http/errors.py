@@ -25,8 +25,8 @@ _ANTHROPIC_TYPES = {
 class UnknownModel(RequestError):
     """The request names a model other than the one that is served."""
 
-    def __init__(self, served: str) -> None:
-        super().__init__("model", f"this server has only {served}")
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__("model", f"this server has only {', '.join(names)}")
 
 
 class BodyTooLarge(RequestError):

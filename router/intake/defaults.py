@@ -24,6 +24,13 @@ class ServedModel:
     vocab_size: int
     max_model_len: int
     files: FolderContents | None = None  # those files, as they were when the deployment started
+    aliases: tuple[str, ...] = ()  # other names that clients may ask for
+    path: str | None = None  # the hub name or folder that it was loaded from
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every name that clients may ask for. Replies and metrics carry the first."""
+        return (self.name, *self.aliases)
 
     def check_files(self) -> None:
         """Raise a ConfigError if what was just read from the folder may be another model's."""

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import ipaddress
-import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-import zmq
 
 from ...cache.keys import UNIT
-from ...core.errors import ConfigError
 from ...core.messages import (
     AllBlocksCleared,
     BlockRemoved,
@@ -22,8 +18,10 @@ from ...core.messages import (
     Key,
     Peer,
 )
+from ...core.settings import RouterSettings
+from .event_sockets import EventSockets
+from .merged_cache import MergedCache
 
-_MAX_BACKLOG = 10_000  # in batches. A subscriber that falls further behind loses some
 _MEDIA = {"device": "GPU", "host": "CPU"}
 _SPEC_KINDS = {
     "full": "full_attention",
@@ -37,53 +35,30 @@ _Event = dict[str, Any]
 class KVEventPublisher:
     """Publishes all workers' events on one socket, in one numbered sequence. It never blocks."""
 
-    def __init__(self, endpoint: str, model: str, allow_no_key: bool) -> None:
+    def __init__(self, settings: RouterSettings, model: str) -> None:
         self._model = model
-        self._sequence_numbers = itertools.count()
-        self._ranks: dict[str, int] = {}  # vLLM's data_parallel_rank, by worker name
-        if not endpoint.startswith(("tcp://", "ipc://")):
-            raise ConfigError("router.cache_events: expected tcp://HOST:PORT or ipc://PATH")
-        if not (allow_no_key or _is_local(endpoint)):
-            raise ConfigError(
-                f"router.cache_events: the events hold prompts' tokens, and {endpoint} would give "
-                "them to anyone who connects. Use tcp://127.0.0.1:PORT or ipc://PATH, "
-                "or set router.allow_no_key"
-            )
-        self._socket = zmq.Context.instance().socket(zmq.PUB)
-        self._socket.setsockopt(zmq.SNDHWM, _MAX_BACKLOG)
-        self._socket.setsockopt(zmq.IPV6, "[" in endpoint)
-        try:
-            self._socket.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
-        except zmq.ZMQError as error:
-            self.close()
-            problem = f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}"
-            raise ConfigError(f"router.cache_events: {problem}") from None
+        self._pod = settings.cache_events_pod
+        self._merged_cache = MergedCache()  # used only if there is a pod
+        self._ranks: dict[str, int] = {}  # vLLM's data_parallel_rank, by publisher name
+        self._sockets = EventSockets(settings)
 
     def publish(
         self, peer: Peer, groups: Sequence[GroupReport], events: Sequence[CacheEvent]
     ) -> None:
+        if self._pod:
+            events = self._merged_cache.apply(peer.name, events)
         batch: list[_Event] = []
         for event in events:
             batch.extend(_to_vllm_events(event, groups))
         if not batch:
             return
-        rank = self._ranks.setdefault(peer.name, len(self._ranks))
-        topic = f"kv@{peer.name}@{self._model}".encode()
+        name = self._pod or peer.name
+        rank = self._ranks.setdefault(name, len(self._ranks))
         payload = msgspec.msgpack.encode([time.time(), batch, rank])
-        sequence_number = next(self._sequence_numbers).to_bytes(8, "big")
-        self._socket.send_multipart([topic, sequence_number, payload])
+        self._sockets.send(f"kv@{name}@{self._model}".encode(), payload)
 
     def close(self) -> None:
-        self._socket.close(linger=0)
-
-
-def _is_local(endpoint: str) -> bool:
-    scheme, _, address = endpoint.partition("://")
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return scheme == "ipc" or host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+        self._sockets.close()
 
 
 def _to_vllm_events(event: CacheEvent, groups: Sequence[GroupReport]) -> Iterator[_Event]:

@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 
 from ...core.errors import RequestError
 from .. import memory
+from ..dispatch.caller import Caller, current_caller, pick_trace_headers
 from ..intake.processor import MAX_REQUEST_BYTES
 from ..intake.threads import in_thread_if_long
 from ..service import RouterService
@@ -53,6 +54,8 @@ class ReceiveInterceptor(grpc.aio.ServerInterceptor):
         request_type = _find_request_type(handler_call_details.method)
 
         async def handle(_: object, context: grpc.aio.ServicerContext) -> Any:
+            metadata = handler_call_details.invocation_metadata or ()
+            current_caller.set(Caller(trace_headers=pick_trace_headers(metadata)))
             async with abort_on_error(self._service, context):
                 request = await self._receive(context, request_type, handler.request_deserializer)
             return await (handler.unary_stream or handler.unary_unary)(request, context)

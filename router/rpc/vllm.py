@@ -108,7 +108,7 @@ class VllmEngineRpc(VllmEngineServicer):
             "repetition_penalty": defaults.repetition_penalty,
         }
         return pb.GetModelInfoResponse(
-            model_path=model.name,
+            model_path=model.path or model.name,
             served_model_name=model.name,
             tokenizer_path=str(model.folder),
             is_generation=True,

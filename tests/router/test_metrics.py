@@ -21,6 +21,7 @@ from kvspan.core.messages import (
     Update,
 )
 from kvspan.core.prompt import Prompt
+from kvspan.core.settings import RouterSettings
 from kvspan.router.dispatch.activity import HISTORY_SECONDS, RECENT_REQUESTS, Activity
 from kvspan.router.monitoring.kv_events import KVEventPublisher
 from support.scripted import EOS, MODEL, WAIT, ScriptedWorker, deploy, read, wait_until
@@ -222,7 +223,8 @@ def test_each_group_of_a_saved_state_is_named(tmp_path_factory):
         group("sliding", reach="sliding", extent=128),
         group("gated-delta", reach="recurrent"),
     ]
-    with contextlib.closing(KVEventPublisher(endpoint, MODEL, allow_no_key=False)) as publisher:
+    settings = RouterSettings(cache_events=endpoint)
+    with contextlib.closing(KVEventPublisher(settings, MODEL)) as publisher:
 
         def tell(*events):
             publisher.publish(Peer("decode", 0, ""), groups, events)
@@ -246,4 +248,4 @@ def test_each_group_of_a_saved_state_is_named(tmp_path_factory):
 )
 def test_bad_endpoints(endpoint, cause):
     with pytest.raises(ConfigError, match=f"router.cache_events: .*{cause}"):
-        KVEventPublisher(endpoint, MODEL, allow_no_key=False)
+        KVEventPublisher(RouterSettings(cache_events=endpoint), MODEL)

@@ -39,7 +39,8 @@ def test_the_page_follows_a_deployment(browser):
         browser.open(origin)
         wait_until(lambda: browser.texts("#idle"))
         assert browser.texts(".worker h3") == ["prefill-0ready", "decode-0ready", "decode-1ready"]
-        assert browser.texts(".ranks")[2] == "rank 0 · pid 101 · 256 B/token"
+        assert browser.texts(".ranks")[2] == "rank 0 on node-1 · pid 101 · 256 B/token"
+        assert browser.texts(".layout")[2] == "tp 1 · pp 1 · dcp 1 · fp8 cache in blocks of 16"
 
         for worker in served.decodes:
             worker.script = [7, 8, EOS]

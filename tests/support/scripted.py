@@ -35,6 +35,7 @@ from kvspan.core.messages import (
     Token,
     Trace,
     Update,
+    WorkerLayout,
 )
 from kvspan.core.settings import RouterSettings
 from kvspan.router.client import Client
@@ -246,6 +247,8 @@ class ScriptedWorker:
             bytes_per_token=[256],
             groups=[group],
             counters=self.counters,
+            nodes=(f"node-{self.replica}",),
+            layout=WorkerLayout(1, 1, 1, expert_parallel=False, block_size=16, kv_dtype="fp8"),
         )
 
 
@@ -253,7 +256,8 @@ class ScriptedDeployment:
     """A router and its scripted workers, on a loop in another thread so that clients may block."""
 
     def __init__(self, prefill, decode, cluster, settings):
-        self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN)
+        aliases = settings.pop("aliases", ())
+        self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN, aliases=aliases)
         defaults = {"http_port": 0, "grpc_port": 0, "disaggregate": "always"}
         self.router = RouterServer(
             self.model, RouterSettings(**defaults | settings), SECRET, cluster

@@ -91,15 +91,23 @@ function groupRow(group, cacheBytes) {
     element("span", "faint", host ? `${formatBytes(host)} in the host tier` : ""));
 }
 
+function describeLayout(layout) {
+  const experts = layout.expert_parallel ? " · expert parallel" : "";
+  const cache = `${layout.kv_dtype} cache in blocks of ${layout.block_size}`;
+  return `tp ${layout.tp} · pp ${layout.pp} · dcp ${layout.dcp}${experts} · ${cache}`;
+}
+
 function workerCard(report) {
   const transport = [report.transport, report.fabric].filter(Boolean).join(" over ");
   const compute = `${report.kernels} kernels on ${report.device}`;
   const load = `${report.running} running · ${report.waiting} waiting`;
   const ranks = report.pids.map((pid, rank) => element("span", "",
-    `rank ${rank} · pid ${pid} · ${formatBytes(report.bytes_per_token[rank] ?? 0)}/token`));
+    `rank ${rank}`, report.nodes[rank] ? ` on ${report.nodes[rank]}` : "",
+    ` · pid ${pid} · ${formatBytes(report.bytes_per_token[rank] ?? 0)}/token`));
   return element("div", `card worker ${report.role}`,
     element("h3", "", report.name, element("span", `badge ${report.state}`, report.state)),
     element("p", "faint", transport ? `${compute} · ${transport}` : compute),
+    element("p", "layout faint", report.layout ? describeLayout(report.layout) : ""),
     element("div", "ranks faint", ...ranks),
     element("p", "", `${load} · ${formatPercent(report.cache_usage)} of cache held`),
     ...report.groups.map((group) => groupRow(group, report.cache_bytes)));
