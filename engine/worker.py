@@ -61,7 +61,8 @@ class Worker:
             watermark=config.settings.host_watermark,
             with_tokens=config.options.events_with_tokens,
         )
-        device_type = executor.rank.ops.device.type
+        # The meta device stands for a GPU, when launches are only counted.
+        device_type = "cpu" if executor.rank.ops.device.type == "cpu" else "cuda"
         self.scheduler = _build_scheduler(config, self.cache, device_type)
         self.staging_allocator = StagingAllocator(config.staging_size, config.groups)
         self.counters = self.scheduler.counters

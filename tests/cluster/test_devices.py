@@ -21,7 +21,7 @@ from kvspan.kernels.select import select_ops
 from kvspan.models.loading.source import open_model
 from support import patches, zoo
 from support.deployed import NO_PROXY_OPENER, Api, Command
-from support.workers import in_loop, tokens
+from support.workers import in_loop, make_config, tokens
 
 
 @pytest.mark.parametrize(("given", "expected"), [("", "=lo"), ("^docker,lo", "^docker,lo")])
@@ -104,6 +104,9 @@ class FakeCluster:
     def count_ranks_on(self, _):
         return sum(self.gpu_loads)
 
+    async def tokenizer_json(self, _):
+        return None
+
     async def ensure_mps(self, _):
         return None
 
@@ -143,7 +146,7 @@ async def test_ranks_learn_who_shares_their_gpu_and_leave_mps_before_they_are_ki
     replica = Replica(cluster, "decode", 0)
     for _ in range(2):
         await replica.reserve()
-        await replica.start(config=None)
+        await replica.start(config=make_config(zoo.tiny("llama")))
         await replica.kill()
         cluster.gpu_loads = [1, 1]  # the neighbour is down at the restart, and will be back
     started = [("ranks on its GPU", 2), ("ranks on its GPU", 1)]
