@@ -13,6 +13,8 @@ import typer
 from typer import Argument, Option
 
 from ..core.errors import ConfigError, DeploymentError
+from ..core.process import block_torch_import
+from ..core.variables import Expansion
 from .serve import Assignments
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ Interface = Annotated[
 ]
 Port = Annotated[int, Option(min=1, max=65535, help="The Ray head's port.")]
 DryRun = Annotated[
-    bool, Option("--dry-run", help="Check the settings and print what would run, then exit.")
+    bool,
+    Option("--dry-run", help="Check the settings and the model, print what would run, and exit."),
 ]
 
 
@@ -52,6 +55,9 @@ def hosts(
         str | None, Option(help="The path of Python on the hosts. Default: the same as here.")
     ] = None,
     dry_run: DryRun = False,
+    gpus_per_node: Annotated[
+        int | None, Option(min=0, max=1024, help="For --dry-run: the number of GPUs on each host.")
+    ] = None,
 ) -> None:
     """Serve on a list of hosts, over ssh, until SIGTERM or Ctrl-C."""
     from ..cluster.launch.host import ServeRequest
@@ -59,10 +65,16 @@ def hosts(
     from ..core.process import run_until_signalled
 
     assignments = assignments or []
+    settings = None
     serve_request = None
     if file:
-        _load_checked_settings(file, assignments)
-        serve_request = ServeRequest(file.expanduser().read_bytes(), assignments)
+        expansion = Expansion()
+        settings = _load_checked_settings(file, assignments, expansion)
+        serve_request = ServeRequest(
+            settings=file.expanduser().read_bytes(),
+            assignments=assignments,
+            environment=expansion.environment_for_head(),
+        )
     elif assignments:
         raise ConfigError("--set: needs a YAML file to change")
     config = LaunchConfig(
@@ -74,10 +86,12 @@ def hosts(
         port=port,
         dashboard_port=dashboard_port,
     )
-    if dry_run:
-        print(config.describe())
-    else:
+    if not dry_run:
         run_until_signalled(run_launch(config))
+        return
+    names = [host.rpartition("@")[2] for host in config.hosts]
+    plan = _rehearse(settings, names, gpus_per_node) if settings else ""
+    print(f"{config.describe()}\n{plan}", end="")
 
 
 @launch.command()
@@ -107,7 +121,9 @@ def slurm(
     script = slurm_script(arguments, nodes, gpus_per_node, settings.cluster.stop_seconds)
     command = ["sbatch", *(options or [])]
     if dry_run:
-        print(f"{script}# To be given to: {shlex.join(command)}")
+        names = [f"NODE{number}" for number in range(nodes)]
+        plan = _rehearse(settings, names, gpus_per_node, has_real_names=False)
+        print(f"{script}{plan}# To be given to: {shlex.join(command)}")
         return
     try:
         status = subprocess.run(command, input=script.encode()).returncode
@@ -134,12 +150,25 @@ def host(
         raise typer.Exit(run_host(config))
 
 
-def _load_checked_settings(file: Path, assignments: list[str]) -> Settings:
+def _rehearse(
+    settings: Settings, names: list[str], gpus_per_node: int | None, has_real_names: bool = True
+) -> str:
+    """Check a launch on these nodes, and return its plan as comments for a shell."""
+    from ..cluster.launch.dry_run import PlannedNodes, rehearse
+
+    lines = rehearse(settings, PlannedNodes(names, gpus_per_node, has_real_names))
+    return "".join(f"# {line}\n" for line in "\n".join(lines).splitlines())
+
+
+def _load_checked_settings(
+    file: Path, assignments: list[str], expansion: Expansion | None = None
+) -> Settings:
     """Load the settings, and refuse now what the head would refuse after the hosts have started."""
+    block_torch_import()
     from ..core.settings import load_settings
     from ..router.auth import check_security_settings
 
-    settings = load_settings(file, None, assignments)
+    settings = load_settings(file, None, assignments, expansion)
     check_security_settings(settings.router)
     if settings.cluster.address:
         raise ConfigError("cluster.address: a launcher starts its own cluster; leave it out")

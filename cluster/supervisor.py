@@ -23,6 +23,7 @@ from .context import DeploymentContext
 from .replica import Replica
 from .router_handle import RouterHandle
 from .runtime.connection import stop_grace_seconds
+from .runtime.placement import placement_order
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ class Supervisor:
 
     async def _start_replicas(self, replicas: list[Replica]) -> None:
         # Reserve for all before any starts, so that each knows how many share its GPUs.
-        for replica in sorted(replicas, key=_placement_order):
+        for replica in sorted(replicas, key=lambda replica: placement_order(replica.settings)):
             await replica.reserve()
         if not self._serving:  # nodes with GPUs may have joined only while we waited
             await self._configs.set_device(self._context.reservations.uses_gpus)
@@ -285,12 +286,6 @@ class Supervisor:
         error = task.exception()
         if error and not self._fatal_error.done():
             self._fatal_error.set_exception(error)
-
-
-def _placement_order(replica: Replica) -> tuple[bool, int]:
-    """Sort first the workers with the least choice of nodes: labelled ones, then large ones."""
-    settings = replica.settings
-    return not settings.node_labels, -settings.tp * settings.pp
 
 
 def _log_save_results(results: dict[str, SaveResult]) -> None:

@@ -14,3 +14,6 @@ decode:
   cache_size: 48GiB
 transfer:
   staging_size: 2GiB
+router:
+  host: 0.0.0.0
+  api_key: ${KVSPAN_API_KEY}  # export it first; the client commands read the same variable

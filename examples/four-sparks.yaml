@@ -16,3 +16,6 @@ transfer:
   require_rdma: true
 cluster:
   mps: true
+router:
+  host: 0.0.0.0
+  api_key: ${KVSPAN_API_KEY}  # export it first; the client commands read the same variable

@@ -19,3 +19,6 @@ decode:
 transfer:
   staging_size: 2GiB
   require_rdma: true
+router:
+  host: 0.0.0.0
+  api_key: ${KVSPAN_API_KEY}  # export it first; the client commands read the same variable

@@ -31,6 +31,7 @@ from ..runtime.connection import OBJECT_STORE_BYTES, kill_processes
 from ..runtime.offline import stand_in_home
 
 READY = "This node has joined the Ray cluster at"  # the launcher waits for this line
+HOST_LABEL = "kvspan/host"
 _END_OF_INPUT = b""
 _RAY_OUTPUT_FILE = "start.txt"
 _POLL_SECONDS = 0.2
@@ -43,6 +44,7 @@ class ServeRequest(msgspec.Struct):
 
     settings: bytes  # the contents of the YAML file
     assignments: list[str]  # the values of --set
+    environment: dict[str, str] = {}  # the variables that those two refer to
 
 
 @dataclass(frozen=True)
@@ -139,17 +141,23 @@ def _read_cluster_address(folder: Path) -> str | None:
         return None
 
 
+def node_labels(name: str, number: int) -> dict[str, str]:
+    """Return the labels that a launcher gives a host's node."""
+    # Ray limits a label's value to 63 characters, with a letter or digit at each end.
+    return {"kvspan/node": str(number), HOST_LABEL: name[:63].strip("-._")}
+
+
 def _ray_start_options(host: HostConfig, folder: Path) -> list[str]:
     """Return the options for `ray start`.
 
     Other clusters may share the host, so the node has its own folder and only the head's ports are
     fixed.
     """
-    label = host.name[:63].strip("-._")  # Ray's rules for a label's value
+    labels = node_labels(host.name, host.number)
     options = [
         f"--temp-dir={folder}",
         f"--node-name={host.name}",
-        f"--labels=kvspan/node={host.number},kvspan/host={label}",
+        "--labels=" + ",".join(f"{key}={value}" for key, value in labels.items()),
         f"--num-cpus={count_usable_cores()}",
         f"--object-store-memory={OBJECT_STORE_BYTES}",
         "--min-worker-port=0",
@@ -211,7 +219,8 @@ def _run_serve(request: ServeRequest, address: str) -> Iterator[subprocess.Popen
         file.flush()
         command = [sys.executable, "-m", "kvspan", "serve", file.name, f"--address={address}"]
         command += [f"--set={assignment}" for assignment in request.assignments]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
+        environment = os.environ | request.environment
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as process:
             try:
                 yield process
             finally:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 SSH = "ssh -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=20 {host}"
 # Without --propagate, a Slurm step would inherit the login node's limit on locked memory.
 SRUN = "srun --nodes=1 --ntasks=1 --whole --cpu-bind=none --propagate=NONE --nodelist={host} sh -c"
-_FORWARDED_PREFIXES = ("KVSPAN_", "NCCL_", "UCX_", "HF_TOKEN", "HF_HUB_OFFLINE")  # of variables
+_FORWARDED_PREFIXES = ("KVSPAN_", "NCCL_", "UCX_", "OTEL_", "HF_TOKEN", "HF_HUB_OFFLINE")
 _MAX_LINE_BYTES = 1 << 24
 _HOST_STOP_SECONDS = 40
 # Slurm sends SIGTERM this long, plus `cluster.stop_seconds`, before a job's time limit.

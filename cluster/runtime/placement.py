@@ -41,6 +41,11 @@ def matches_labels(node: ClusterNode, selectors: Mapping[str, str]) -> bool:
     return True
 
 
+def placement_order(role: RoleSettings) -> tuple[bool, int]:
+    """Sort first the workers with the least choice of nodes: labelled ones, then large ones."""
+    return not role.node_labels, -role.tp * role.pp
+
+
 def fit_ranks(capacity: Mapping[ClusterNode, int], tp: int, pp: int) -> list[ClusterNode] | None:
     """Return a node for each rank, or None if the nodes' capacities (in ranks) are too small.
 

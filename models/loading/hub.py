@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 _LOG_INTERVAL_SECONDS = 5
 
 
+class HubUnreachable(ConfigError):
+    """The hub gave no answer about a model, which is not in its cache either."""
+
+
 def download(
     name: str, files: list[str], revision: str | None = None, show_progress: bool = False
 ) -> Path:
@@ -25,6 +29,7 @@ def download(
     even for cached files, so set `show_progress` only when some are known to be missing.
     """
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     if show_progress and sys.stderr.isatty():
         tqdm_class = None  # the hub's own bars
@@ -40,9 +45,8 @@ def download(
         )
     except Exception as error:  # the hub's own errors, and those of its HTTP client
         cause = " ".join(str(error).split())
-        raise ConfigError(
-            f"{name}: not a folder, and not available from the hub: {cause}"
-        ) from None
+        error_type = HubUnreachable if isinstance(error, LocalEntryNotFoundError) else ConfigError
+        raise error_type(f"{name}: not a folder, and not available from the hub: {cause}") from None
     return Path(folder)
 
 

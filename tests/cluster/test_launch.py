@@ -1,10 +1,12 @@
 """The launchers' dry runs and refusals, and the example files. test_two_nodes.py runs them."""
 
 import shlex
+import shutil
 import socket
 import subprocess
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -17,9 +19,18 @@ from kvspan.cluster.runtime.placement import ClusterNode
 from kvspan.core.errors import ConfigError, DeploymentError
 from kvspan.core.settings import ClusterSettings, load_settings, parse_settings
 from kvspan.router.auth import check_security_settings
+from support import zoo
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TWO_DGX = str(EXAMPLES / "two-dgx.yaml")
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    """The examples' key is set, and the hub is out of reach."""
+    monkeypatch.setenv("KVSPAN_API_KEY", "the-examples-key")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("kvspan.cli.launch.block_torch_import", lambda: None)
 
 
 def launch(*arguments):
@@ -32,17 +43,95 @@ def launch(*arguments):
 def test_an_example_loads_and_fills_its_machines(name, ranks):
     settings = load_settings(EXAMPLES / f"{name}.yaml")
     assert sum(role.replicas * role.tp * role.pp for role in settings.roles.values()) == ranks
+    check_security_settings(settings.router)
+    assert settings.router.host == ("127.0.0.1" if name == "cluster" else "0.0.0.0")
 
 
-def test_the_ray_job_asks_for_what_its_settings_need_and_for_a_real_key():
-    secret, job, _ = yaml.safe_load_all((EXAMPLES / "rayjob.yaml").read_text())
-    settings = parse_settings(yaml.safe_load(secret["stringData"]["cluster.yaml"]))
-    groups = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+def test_the_ray_job_asks_for_what_its_settings_need(tmp_path):
+    config_map, claim, job, _ = yaml.safe_load_all((EXAMPLES / "rayjob.yaml").read_text())
+    (tmp_path / "cluster.yaml").write_text(config_map["data"]["cluster.yaml"])
+    settings = load_settings(tmp_path / "cluster.yaml")
+    check_security_settings(settings.router)
+    cluster = job["spec"]["rayClusterSpec"]
+    groups = cluster["workerGroupSpecs"]
     for role, group in zip(settings.roles.values(), groups, strict=True):
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert (role.node_labels, role.tp) == (group["labels"], int(limits["nvidia.com/gpu"]))
-    with pytest.raises(ConfigError, match="api_key"):
-        check_security_settings(settings.router)
+        assert settings.transfer.require_rdma and any(key.startswith("rdma/") for key in limits)
+    for group in (*groups, cluster["headGroupSpec"]):
+        pod = group["template"]["spec"]
+        container = pod["containers"][0]
+        variables = {variable["name"]: variable.get("value") for variable in container["env"]}
+        assert {"name": "models", "mountPath": variables["HF_HOME"]} in container["volumeMounts"]
+        assert pod["volumes"][-1]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert "KVSPAN_API_KEY" in variables  # the head's
+
+
+def plan(*arguments):
+    return [line[2:].strip() for line in launch(*arguments, "--dry-run").splitlines()]
+
+
+def test_a_dry_run_says_where_ranks_and_clients_go():
+    shown = plan("hosts", TWO_DGX, "--hosts=me@dgx1,dgx2")
+    assert shown[3:8] == [
+        "If each node has 8 GPUs, the fewest that fit (see --gpus-per-node):",
+        "prefill-0 (tp 4, pp 1, dcp 1): ranks 0-3 on dgx1",
+        "prefill-1 (tp 4, pp 1, dcp 1): ranks 0-3 on dgx1",
+        "decode-0 (tp 8, pp 1, dcp 4): ranks 0-7 on dgx2",
+        "OpenAI API at http://dgx1:8000/v1, gRPC at dgx1:50051.",
+    ]
+    assert shown[-1].startswith("Not checked: Qwen/") and "the hub is out of reach" in shown[-1]
+
+    sparks = str(EXAMPLES / "four-sparks.yaml")
+    label = "--set=decode.node_labels={ray.io/accelerator-type: GB10}"
+    shown = plan("slurm", sparks, "--nodes=4", "--gpus-per-node=1", label)
+    ranks = ", ".join(f"rank {rank} on NODE{rank}" for rank in range(4))
+    assert f"prefill-0 (tp 4, pp 1, dcp 1): {ranks}" in shown
+    assert "Not checked: decode's label ray.io/accelerator-type." in shown
+    with pytest.raises(ConfigError, match=r"decode-0 needs 4 GPUs .* lacks 4"):
+        plan("slurm", sparks, "--nodes=4", "--gpus-per-node=1", "--set=cluster.mps=false")
+
+
+def test_a_dry_run_refuses_the_models_that_serve_would(tmp_path):
+    model = shutil.copytree(zoo.tiny("llama", tokenizer=True), tmp_path / "model")
+    (tmp_path / "cluster.yaml").write_text(f"model: {model}")
+    arguments = ["hosts", str(tmp_path / "cluster.yaml"), "--hosts=a,b", "--gpus-per-node=0"]
+    assert plan(*arguments)[4:] == [
+        "prefill-0 (tp 1, pp 1, dcp 1): rank 0 on a",
+        "decode-0 (tp 1, pp 1, dcp 1): rank 0 on b",
+        "OpenAI API at http://127.0.0.1:8000/v1, gRPC at 127.0.0.1:50051, for clients on a only. "
+        "For others, set router.host.",
+        "Not checked: the nodes' memory, ports, NICs and TLS files.",
+    ]
+    for assignment, cause in (
+        ("decode.tp=7", "decode: .*7"),
+        ("max_model_len=99999999", "max_model_len"),
+        ("prefill.cache_size=1", "prefill.cache_size"),
+        ("model=/no/such", "no such folder"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            plan(*arguments, f"--set={assignment}")
+    (model / "generation_config.json").write_text("{")
+    with pytest.raises(ConfigError, match="generation_config"):
+        plan(*arguments)
+
+
+def test_the_head_gets_the_launchers_variables_on_its_input_only(monkeypatch):
+    launches = []
+    monkeypatch.setattr("kvspan.cluster.launch.launcher.run_launch", launches.append)
+    monkeypatch.setattr("kvspan.core.process.run_until_signalled", lambda _: None)
+    monkeypatch.setenv("CHAT_KEY", "a-secret")
+    monkeypatch.setenv("HOME", "/launcher")
+    assignments = ["router.api_key=${CHAT_KEY}", "checkpoint_dir=${HOME}/cache"]
+    launch("hosts", TWO_DGX, "--hosts=a,b", *(f"--set={text}" for text in assignments))
+    (config,) = launches
+    request = config.serve_request
+    assert "a-secret" not in f"{config.describe()} {request.settings} {request.assignments}"
+
+    monkeypatch.setattr("os.environ", {"HOME": "/head"} | request.environment)
+    settings = load_settings(Path(TWO_DGX), None, request.assignments)
+    assert settings.router.api_key.get_secret_value() == "a-secret"
+    assert settings.checkpoint_dir == Path("/launcher/cache") and "HOME" not in request.environment
 
 
 def test_a_dry_run_shows_each_hosts_command_and_no_secret(tmp_path, monkeypatch):
@@ -61,7 +150,7 @@ def test_a_dry_run_shows_each_hosts_command_and_no_secret(tmp_path, monkeypatch)
 
 def test_a_quoted_home_folder_is_expanded(monkeypatch):
     monkeypatch.setenv("HOME", str(EXAMPLES))
-    assert "ssh" in launch("hosts", "~/two-dgx.yaml", "--hosts=a", "--dry-run")
+    assert "ssh" in launch("hosts", "~/two-dgx.yaml", "--hosts=a,b", "--dry-run")
     assert shlex.quote(TWO_DGX) in launch("slurm", "~/two-dgx.yaml", "--nodes=2", "--dry-run")
 
 
@@ -78,7 +167,7 @@ def test_a_slurm_dry_run_is_a_batch_script():
     script = launch("slurm", TWO_DGX, *options, "--", "--time=60")
     for directive in ("--nodes=2", "--gpus-per-node=8", "--signal=B:TERM@120"):
         assert f"\n#SBATCH {directive}\n" in script
-    assert script.endswith("sbatch --time=60\n")
+    assert script.endswith("sbatch --time=60\n") and "the-examples-key" not in script
     subprocess.run(["sh", "-n"], input=script, text=True, check=True)
 
 
@@ -91,7 +180,11 @@ def test_a_slurm_dry_run_is_a_batch_script():
         ([TWO_DGX, "--hosts=@/no/such/file"], "No such file"),
         ([TWO_DGX, "--hosts=a", "--shell=ssh"], "has no {host}"),
         ([TWO_DGX, "--hosts=a", "--set=decode.pt=2"], "unknown key"),
-        ([TWO_DGX, "--hosts=a", "--set=router.host=0.0.0.0"], "api_key"),
+        ([TWO_DGX, "--hosts=a", "--set=router.api_key=${NOT_SET}"], "NOT_SET is not set"),
+        ([str(EXAMPLES / "cluster.yaml"), "--hosts=a", "--set=router.host=0.0.0.0"], "api_key"),
+        ([TWO_DGX, "--hosts=a"], "decode-0 needs a node labelled kvspan/node=1"),
+        ([TWO_DGX, "--hosts=a,b", "--gpus-per-node=4"], "decode-0 needs 8 GPUs .* lacks 4"),
+        ([TWO_DGX, "--hosts=a,b", "--set=router.cache_events=5557"], "cache_events"),
         ([TWO_DGX, "--hosts=a", "--set=cluster.address=auto"], "its own cluster"),
         (["--hosts=a", "--set=decode.tp=2"], "needs a YAML file"),
     ],

@@ -152,6 +152,8 @@ def test_under_slurm_a_worker_spans_nodes_with_separate_model_copies(tmp_path, h
         server.ready(reference=model).check(tokens(300))
         decode = server.workers()["decode-0"]
         assert sorted(map(a.has_process, decode["pids"])) == [False, True]
+        assert sorted(decode["nodes"]) == ["a", "b"] and decode["layout"]["tp"] == 2
+        assert not re.search("fetching|downloading", server.output, re.IGNORECASE)
         assert decode["counters"]["transfers"] == 1
         assert re.search(r"decode-0: ready, .* spans by nixl", server.output)
         assert a.count_no_route_errors() == b.count_no_route_errors() == 0
