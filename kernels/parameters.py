@@ -50,6 +50,14 @@ class RoutingArgs:
     renormalise: bool = True  # divide the chosen scores by (their sum + 1e-20)
     scale: float = 1.0  # then multiply them by this
     local_experts: range | None = None  # the experts that this rank holds; None means all
+    # A further expert that every token takes. Its weight is 1 or, if it is gated, the sigmoid of
+    # one more logit after the routed experts' logits.
+    shared_expert: Literal["ungated", "gated"] | None = None
+
+    def count_routed(self, topk_weights: Tensor, logits: Tensor) -> tuple[int, int]:
+        """Return how many routed experts a token chooses, and from how many."""
+        top_k = topk_weights.shape[1] - (self.shared_expert is not None)
+        return top_k, logits.shape[1] - (self.shared_expert == "gated")
 
     def local_range(self, num_experts: int) -> range:
         return self.local_experts or range(num_experts)

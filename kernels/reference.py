@@ -233,18 +233,22 @@ class TorchOps(Ops):
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
     ) -> None:
+        top_k, num_experts = routing.count_routed(topk_weights, logits)
+        logits, shared_logit = logits.tensor_split([num_experts], 1)
         scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
         ranking_scores = logits if routing.bias is None else scores + routing.bias
         if routing.topk_groups < routing.num_groups:
             ranking_scores = _mask_worst_groups(ranking_scores, routing)
-        best = _argsort_descending(ranking_scores)[:, : topk_ids.shape[1]]
+        best = _argsort_descending(ranking_scores)[:, :top_k]
         weights = scores.gather(1, best)
         if routing.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        local = routing.local_range(logits.shape[1])
+        local = routing.local_range(num_experts)
         is_local = (best >= local.start) & (best < local.stop)
-        topk_ids.copy_(torch.where(is_local, best - local.start, -1))
-        topk_weights.copy_(torch.where(is_local, weights * routing.scale, 0))
+        topk_ids[:, :top_k] = torch.where(is_local, best - local.start, -1)
+        topk_weights[:, :top_k] = torch.where(is_local, weights * routing.scale, 0)
+        topk_ids[:, top_k:] = len(local)
+        topk_weights[:, top_k:] = shared_logit.sigmoid() if routing.shared_expert == "gated" else 1
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
         terms = weights[..., None] * x[:, None].float()

@@ -6,7 +6,8 @@ and replay it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from .layers.hyper_connections import ResidualStreams
 from .layers.mla import MlaModule
 from .layers.parallel import StageBoundary, TensorParallelBlock, VocabParallel
 from .layers.recurrent import DeltaModule, Mamba2Module
-from .layers.workspace import ForwardPass, Module, RmsNorm, Workspace
+from .layers.workspace import ForwardPass, Module, RmsNorm, SummedModule, Workspace
 from .loading.source import ModelSource
 from .loading.weights import WeightLoader, rank_reader, read_meta
 from .spec.blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
@@ -119,8 +120,7 @@ class Decoder:
         else:
             skip_last = cache_only and not self.next_stage
             branches = self.branches[:-1] if skip_last else self.branches
-            for branch in branches:
-                branch(step, hidden, hidden, add=True)
+            _add_branches(step, hidden, branches)
 
         if self.next_stage:
             self.boundary.send(step, self.next_stage)
@@ -151,13 +151,35 @@ class BranchModule:
         self.output = workspace.buffer("block output", workspace.hidden_size, dtype=torch.float32)
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
+        self.pre_norm(step[self.normed], x)
+        self.run_block(step, out, add)
+
+    def add_and_normalise(self, step: ForwardPass, residual: Tensor, norm: RmsNorm) -> None:
+        """Add `run_block`'s output to the residual, and write the sum's `norm` to `normed`."""
         normed = step[self.normed]
-        self.pre_norm(normed, x)
+        if isinstance(self.block, SummedModule) and not self.post_norm:
+            terms, weights = self.block.compute_terms(step, normed)
+            step.ops.add_rms_norm(normed, residual, terms, weights, norm.gain, norm.epsilon)
+        else:
+            self.run_block(step, residual, add=True)
+            norm(normed, residual)
+
+    def run_block(self, step: ForwardPass, out: Tensor, add: bool) -> None:
+        """Run all of the branch but its first norm, whose result must be in `normed`."""
+        normed = step[self.normed]
         if self.post_norm:
             self.block(step, step[self.output], normed, add=False)
             self.post_norm(out, step[self.output], add)
         else:
             self.block(step, out, normed, add)
+
+
+def _add_branches(step: ForwardPass, residual: Tensor, branches: Sequence[BranchModule]) -> None:
+    """Add each branch to the residual in turn. All of them share the buffer `normed`."""
+    branches[0].pre_norm(step[branches[0].normed], residual)
+    for branch, following in pairwise(branches):
+        branch.add_and_normalise(step, residual, following.pre_norm)
+    branches[-1].run_block(step, residual, add=True)
 
 
 def _build_module(block: Block, workspace: Workspace, cache: dict[str, PagedCache]) -> Module:

@@ -101,7 +101,7 @@ def stacked(ops, tokens, num_experts=288, top_k=8, outputs=4096, inputs=4096, fo
     # This stands in for `ops.stack`, which is slow on the meta device.
     fields = (x.expand(num_experts, *x.shape[1:]) if torch.is_tensor(x) else x for x in part)
     count = top_k or num_experts
-    topk_ids = indices(tokens, top_k) if top_k else None
+    topk_ids = empty(tokens, top_k, dtype=torch.int32) if top_k else None
     x = empty(tokens, 1 if top_k else count, inputs, dtype=ops.dtype).expand(-1, count, -1)
     out = empty(tokens, count, outputs, dtype=ops.dtype)
     ops.grouped_matmul(out, x, ((part._make(fields),),), topk_ids)
@@ -116,6 +116,11 @@ def mixing(ops, tokens, experts=256, groups=8, score="sigmoid", hidden=7168):
     ops.route(topk_ids, topk_weights, empty(tokens, experts, dtype=F32), routing)
     results = empty(tokens, 8, hidden, dtype=ops.dtype)
     ops.weighted_sum(empty(tokens, 1, hidden, dtype=F32), results, topk_weights[:, None], add=True)
+    normed = empty(tokens, hidden, dtype=ops.dtype)
+    residual = empty(tokens, hidden, dtype=F32)
+    ops.add_rms_norm(normed, residual, results, topk_weights, empty(hidden, dtype=F32), 1e-6)
+    gated = RoutingArgs("softmax", shared_expert="gated")
+    ops.route(topk_ids, topk_weights, empty(tokens, experts + 1, dtype=F32), gated)
     read, carry, logits = (empty(tokens, *shape, dtype=F32) for shape in ([4], [4, 5], [24]))
     ops.hyper_connection_weights(
         read, carry, logits, HyperConnectionArgs(logits[0], logits[0], 20, 1e-6)
@@ -131,6 +136,7 @@ def rowwise(ops, tokens, hidden=5376, heads=32, width=128):
     ops.rms_norm(residual, x, empty(hidden, dtype=F32), 1e-6, add=True)
     queries = empty(tokens, 2 * heads, width, dtype=ops.dtype)[:, :heads]
     ops.rms_norm(queries, queries, empty(width, dtype=F32), 1e-6)
+    ops.gated_rms_norm(queries, queries, empty(width, dtype=F32), 1e-6, "silu")
     for interleaved in (False, True):
         ops.rope(queries, empty(131072, 2, width // 2, dtype=F32), indices(tokens), interleaved)
     gate, up = empty(tokens, 8 * hidden, dtype=ops.dtype).chunk(2, 1)

@@ -115,6 +115,9 @@ class KernelCases:
         ids = torch.randperm(num_tokens, generator=self._generator).int()
         yield KernelCase("embed", (out, UnpackedWeight([x]), ids, 2.0))
         yield KernelCase("rms_norm", (out, x, self._randn_float32(sizes.hidden_size), 1e-6))
+        heads, gates = self._randn(2, num_tokens, sizes.num_heads, sizes.head_dim)
+        arguments = (heads, gates, self._randn_float32(sizes.head_dim), 1e-6, "silu")
+        yield KernelCase("gated_rms_norm", arguments, traffic=3 * heads.nbytes)
         yield KernelCase("act_and_mul", (out, x, x.flip(0), "silu"))
 
         batch = _make_batch(num_seqs=1, first_position=0, query_len=num_tokens)
@@ -202,7 +205,11 @@ class KernelCases:
         n = sizes.hidden_size // 4
         k = sizes.hidden_size
         stack = UnpackedWeight(list(self._randn(sizes.num_experts, n, k) * k**-0.5))
-        for label, num_tokens in (("decode", sizes.batch_size), ("prefill", sizes.prompt_len)):
+        for label, num_tokens in (
+            ("unsorted", min(16, sizes.batch_size)),
+            ("decode", sizes.batch_size),
+            ("prefill", sizes.prompt_len),
+        ):
             pairs = torch.arange(num_tokens * top_k).view(num_tokens, top_k)
             topk_ids = (pairs % sizes.num_experts).int()
             out = self._zeros(num_tokens, top_k, n)
@@ -220,6 +227,9 @@ class KernelCases:
         out = self._randn_float32(sizes.prompt_len, 1, k)
         weights = topk_weights[: sizes.prompt_len, None]
         yield KernelCase("weighted_sum", (out, expert_outputs, weights))
+        normed = self._zeros(sizes.prompt_len, k)
+        arguments = (normed, out[:, 0], expert_outputs, weights[:, 0], self._randn_float32(k), 1e-6)
+        yield KernelCase("add_rms_norm", arguments, outputs=(0, 1))
 
         read = self._randn_float32(sizes.num_tokens, 4)
         carry = self._randn_float32(sizes.num_tokens, 4, 5)

@@ -162,6 +162,8 @@ typedef struct {
     double scale;
     int64_t first_local;
     int64_t num_local;
+    int64_t num_experts;  // any further logit is the shared expert's gate
+    int64_t top_k;        // any further id or weight is the shared expert's
 } Route;
 
 // Fill `kept` with the groups whose two best experts have the largest sums.
@@ -182,8 +184,8 @@ static void choose_groups(const Route *op, SortKey *kept, const float *ranking_s
 }
 
 static void route_token(const Route *op, int64_t token) {
-    int64_t num_experts = op->logits.size[1];
-    int64_t top_k = op->topk_ids.size[1];
+    int64_t num_experts = op->num_experts;
+    int64_t top_k = op->top_k;
     int64_t group_size = num_experts / op->num_groups;
     const float *logits = at(&op->logits, token, 0);
     float scores[num_experts + LANES];
@@ -223,6 +225,11 @@ static void route_token(const Route *op, int64_t token) {
         bool is_local = in_range(local_id, op->num_local);
         *(int32_t *)at(&op->topk_ids, token, c) = is_local ? local_id : OTHER_RANK;
         topk_weights[c] = is_local ? weight : 0;
+    }
+    if (op->topk_ids.size[1] > top_k) *(int32_t *)at(&op->topk_ids, token, top_k) = op->num_local;
+    if (op->topk_weights.size[1] > top_k) {
+        bool is_gated = op->logits.size[1] > num_experts;
+        topk_weights[top_k] = is_gated ? sigmoid(splat(logits[num_experts]))[0] : 1;
     }
 }
 

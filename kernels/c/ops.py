@@ -172,15 +172,16 @@ class COps(CachedOps):
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs
     ) -> None:
-        num_tokens, num_experts = logits.shape
-        top_k = topk_ids.shape[1]
+        num_tokens = len(logits)
+        top_k, num_experts = routing.count_routed(topk_weights, logits)
         topk_groups = min(routing.topk_groups, routing.num_groups)
         group_size, remainder = divmod(num_experts, routing.num_groups)
         assert remainder == 0 and 0 < top_k <= group_size * topk_groups
         assert topk_groups == routing.num_groups or group_size >= 2
-        expect_floats((num_tokens, num_experts), logits)
-        expect_floats((num_tokens, top_k), topk_weights)
-        expect_indices((num_tokens, top_k), topk_ids)
+        assert topk_ids.shape[1] in (top_k, topk_weights.shape[1])
+        expect_floats(logits.shape, logits)
+        expect_floats((num_tokens, topk_weights.shape[1]), topk_weights)
+        expect_indices((num_tokens, topk_ids.shape[1]), topk_ids)
         local = routing.local_range(num_experts)
         self._call(
             "route",
@@ -195,6 +196,8 @@ class COps(CachedOps):
             float(routing.scale),
             local.start,
             len(local),
+            num_experts,
+            top_k,
         )
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:

@@ -33,6 +33,9 @@ class Backend:
     token_minor: frozenset[str] = frozenset()  # cached tensors to store as [width][row] in a page
     uses_buckets: bool = False  # whether steps are padded to a few shapes, which are all captured
     captures_ahead: bool = False  # whether those are captured at start-up, and not on first use
+    # Whether to stack a shared expert with the routed ones. That saves launches, but gives one
+    # expert far more tokens than the others.
+    stacks_shared_expert: bool = False
 
     def count_launches(self, counts: LaunchCounts | None) -> None:
         """Add what this thread launches from now on to `counts`. Only a GPU back end counts."""

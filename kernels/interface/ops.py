@@ -73,6 +73,33 @@ class Ops(Backend, ABC):
     ) -> None:
         """Normalise x[T, D] or x[T, H, D] over D, times a float32 gain[D]. `out` may be `x`."""
 
+    def add_rms_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        terms: Tensor,
+        weights: Tensor,
+        gain: Tensor,
+        epsilon: float,
+    ) -> None:
+        """Add a `weighted_sum` to float32 residual[T, D], and write its `rms_norm` to out[T, D].
+
+        terms is [T, B, D], and float32 weights is [T, B].
+        """
+        self.weighted_sum(residual[:, None], terms, weights[:, None], add=True)
+        self.rms_norm(out, residual, gain, epsilon)
+
+    def gated_rms_norm(
+        self, x: Tensor, gates: Tensor, gain: Tensor, epsilon: float, activation: Activation
+    ) -> None:
+        """x = rms_norm(x) * activation(gates), for [T, H, D] whose heads are adjacent.
+
+        A back end that fuses these ops need not round between them.
+        """
+        self.rms_norm(x, x, gain, epsilon)
+        rows = x.view(len(x), -1)
+        self.act_and_mul(rows, gates.view(len(x), -1), rows, activation)
+
     @abstractmethod
     def rope(
         self, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False
@@ -273,6 +300,9 @@ class Ops(Backend, ABC):
 
         Last, ids become indices into `routing.local_experts`. A chosen expert outside that range
         gets the id -1 and the weight 0.
+
+        With `routing.shared_expert`, topk_weights has one more column, for that expert's weight. If
+        topk_ids has it too, it gets the id that follows those of the local experts.
         """
 
     @abstractmethod

@@ -23,12 +23,12 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
+from .assignment import Assignment, TokenLists, find_tokens, sort_tokens
 from .device import (
     MAX_REGISTERS,
     TRITON_DTYPES,
     TritonDevice,
     ceil_div,
-    next_power_of_2,
     with_strides,
 )
 from .formats import from_e2m1, from_e4m3, from_e8m0
@@ -36,7 +36,6 @@ from .weights import WeightPart, WeightParts
 
 _BLOCK_K_BYTES = 128  # of each dequantised weight row, per step along K
 _BAND_TILES = tl.constexpr(8)  # token tiles that sweep the weights together, to share them in L2
-_BLOCK_IDS = tl.constexpr(1024)  # entries of `topk_ids` that are scanned at a time
 
 
 class MatmulTile(NamedTuple):
@@ -101,30 +100,8 @@ class WeightArgs(NamedTuple):
         )
 
 
-class _Assignment(NamedTuple):
-    """Which tokens each expert multiplies: those in its list, or without lists, all of them."""
-
-    num_tokens: int
-    num_experts: int
-    top_k: int
-    token_lists: tuple[Tensor, Tensor] | None = None  # counts and lists, from `_list_expert_tokens`
-    local_share: float = 1.0  # the expected fraction of choices that go to this rank's experts
-
-    def max_token_tiles(self, tile: MatmulTile) -> int:
-        """Return an upper bound on the tiles of tokens, over all experts."""
-        all_tiles = self.num_experts * ceil_div(self.num_tokens, tile.tokens)
-        if self.token_lists is None:
-            return all_tiles
-        num_pairs = self.num_tokens * self.top_k
-        max_padding = self.num_experts * (tile.tokens - 1)
-        return min(all_tiles, num_pairs, (num_pairs + max_padding) // tile.tokens)
-
-    def count_programs(self, tile: MatmulTile, num_outputs: int) -> int:
-        return self.max_token_tiles(tile) * ceil_div(num_outputs, tile.outputs)
-
-
 def matmul(device: TritonDevice, out: Tensor, x: Tensor, weight: WeightParts, add: bool) -> None:
-    _multiply(device, out, x, weight, _Assignment(len(x), num_experts=1, top_k=1), add=add)
+    _multiply(device, out, x, weight, Assignment(len(x), num_experts=1, top_k=1), add=add)
 
 
 def grouped_matmul(
@@ -134,32 +111,25 @@ def grouped_matmul(
     runs: tuple[WeightParts, ...],
     topk_ids: Tensor | None,
     local_share: float,
+    token_lists: TokenLists | None = None,
 ) -> None:
     """Multiply by a stack, whose `runs` each hold consecutive experts that are stored alike."""
-    num_tokens, top_k, _ = out.shape
+    run_lens = [len(run[0].codes) for run in runs]
+    if topk_ids is not None and token_lists is None:
+        token_lists = sort_tokens(device, topk_ids, sum(run_lens))
     first_expert = 0
-    for run in runs:
-        num_experts = len(run[0].codes)
-        if topk_ids is None:
+    for run, num_experts in zip(runs, run_lens, strict=True):
+        if token_lists is None:
             experts = slice(first_expert, first_expert + num_experts)
-            assignment = _Assignment(num_tokens, num_experts, top_k=num_experts)
+            assignment = Assignment(len(x), num_experts, top_k=num_experts)
             _multiply(device, out[:, experts], x[:, experts], run, assignment, add=False)
         else:
-            # A token chooses an expert at most once, so no list is longer than `num_tokens`.
-            counts = device.scratch("counts", torch.int32, num_experts)
-            lists = device.scratch("lists", torch.int32, num_experts, num_tokens)
-            device.launch(
-                _list_expert_tokens,
-                (num_experts,),
-                counts=counts,
-                lists=lists,
-                topk_ids=topk_ids,
-                num_tokens=num_tokens,
-                first_expert=first_expert,
-                TOP_K=top_k,
-            )
-            assignment = _Assignment(
-                num_tokens, num_experts, top_k, token_lists=(counts, lists), local_share=local_share
+            assignment = Assignment(
+                num_tokens=len(x),
+                num_experts=num_experts,
+                top_k=out.shape[1],
+                token_lists=token_lists._replace(FIRST_EXPERT=tl.constexpr(first_expert)),
+                local_share=local_share * num_experts / sum(run_lens),
             )
             _multiply(device, out, x, run, assignment, add=False)
         first_expert += num_experts
@@ -170,7 +140,7 @@ def _multiply(
     out: Tensor,
     x: Tensor,
     weight: WeightParts,
-    assignment: _Assignment,
+    assignment: Assignment,
     add: bool,
 ) -> None:
     """Launch once for each part of `weight`. out and x are [T, C, ...], or [T, ...] if C is 1."""
@@ -192,19 +162,17 @@ def _multiply(
             stage_bytes = tile.outputs * _BLOCK_K_BYTES + tile.tokens * block_k * x.element_size()
             device.launch(
                 _matmul,
-                (assignment.count_programs(tile, num_outputs) if tile is chosen else 0,),
+                (_count_programs(assignment, tile, num_outputs) if tile is chosen else 0,),
                 out=with_strides(target),
                 x=with_strides(x),
                 weight=weight_args,
                 token_lists=assignment.token_lists,
                 num_tokens=assignment.num_tokens,
-                num_token_tiles=assignment.max_token_tiles(tile),
+                num_token_tiles=assignment.max_token_tiles(tile.tokens),
                 num_inputs=x.shape[-1],
                 ADD=add,
                 NUM_EXPERTS=assignment.num_experts if is_routed else 0,
-                TOP_K=assignment.top_k if is_routed else 0,
                 DTYPE=TRITON_DTYPES[part.dtype],
-                BLOCK_EXPERTS=next_power_of_2(assignment.num_experts) if is_routed else 0,
                 BLOCK_OUTPUTS=tile.outputs,
                 BLOCK_TOKENS=tile.tokens,
                 BLOCK_K=block_k,
@@ -212,6 +180,10 @@ def _multiply(
                 num_stages=min(tile.stages, device.max_shared_memory // stage_bytes),
                 maxnreg=MAX_REGISTERS,
             )
+
+
+def _count_programs(assignment: Assignment, tile: MatmulTile, num_outputs: int) -> int:
+    return assignment.max_token_tiles(tile.tokens) * ceil_div(num_outputs, tile.outputs)
 
 
 def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile, ...]:
@@ -223,73 +195,17 @@ def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile
 
 
 def _choose_tile(
-    tiles: tuple[MatmulTile, ...], assignment: _Assignment, num_outputs: int, num_sms: int
+    tiles: tuple[MatmulTile, ...], assignment: Assignment, num_outputs: int, num_sms: int
 ) -> MatmulTile:
     """Return the smallest tile that holds an expert's tokens, unless it idles half the GPU."""
     num_pairs = assignment.num_tokens * assignment.top_k * assignment.local_share
     tokens_per_expert = num_pairs / assignment.num_experts
     chosen = tiles[0]
     for larger in tiles[1:]:
-        num_programs = assignment.count_programs(larger, num_outputs)
+        num_programs = _count_programs(assignment, larger, num_outputs)
         if tokens_per_expert > chosen.tokens and 2 * num_programs >= num_sms:
             chosen = larger
     return chosen
-
-
-@triton.jit(do_not_specialize=["topk_ids", "num_tokens", "first_expert"])
-def _list_expert_tokens(
-    counts: tl.tensor,
-    lists: tl.tensor,
-    topk_ids: tl.tensor,
-    num_tokens: tl.tensor,
-    first_expert: tl.tensor,
-    TOP_K: tl.constexpr,
-) -> None:
-    """List where an expert occurs in the flattened `topk_ids`. Each expert has its own program."""
-    expert_list = lists + tl.program_id(0).to(tl.int64) * num_tokens
-    count = 0
-    for first_pair in range(0, num_tokens * TOP_K, _BLOCK_IDS):
-        pairs = first_pair + tl.arange(0, _BLOCK_IDS)
-        experts = tl.load(topk_ids + pairs, pairs < num_tokens * TOP_K, -1)
-        is_match = experts == first_expert + tl.program_id(0)
-        offsets = count + tl.cumsum(is_match.to(tl.int32), 0) - 1
-        tl.store(expert_list + offsets, pairs, is_match & (offsets < num_tokens))
-        count += tl.sum(is_match.to(tl.int32))
-    tl.store(counts + tl.program_id(0), tl.minimum(count, num_tokens))
-
-
-@triton.jit
-def _find_tokens(
-    tile: tl.tensor,
-    token_lists: tl.tuple | None,
-    num_tokens: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Return a token tile's expert, its tokens, their top-k slots, and how many of them exist."""
-    lanes = tl.arange(0, BLOCK_TOKENS)
-    if token_lists is None:
-        tiles_per_expert = tl.cdiv(num_tokens, BLOCK_TOKENS)
-        expert = (tile // tiles_per_expert).to(tl.int64)
-        first = tile % tiles_per_expert * BLOCK_TOKENS
-        num_valid = num_tokens - first
-        tokens = first + lanes
-        slots = expert
-    else:
-        counts, lists = token_lists
-        experts = tl.arange(0, BLOCK_EXPERTS)
-        token_counts = tl.load(counts + experts, experts < NUM_EXPERTS, 0)
-        tile_counts = (token_counts + BLOCK_TOKENS - 1) // BLOCK_TOKENS
-        is_earlier = tl.cumsum(tile_counts, 0) <= tile
-        expert = tl.sum(is_earlier.to(tl.int32)).to(tl.int64)
-        first = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * BLOCK_TOKENS
-        num_valid = tl.load(counts + expert, expert < NUM_EXPERTS, 0) - first
-        pairs = tl.load(lists + expert * num_tokens + first + lanes, lanes < num_valid, 0)
-        tokens = pairs // TOP_K
-        slots = (pairs % TOP_K).to(tl.int64)
-    return expert, tokens.to(tl.int64), slots, num_valid
 
 
 @triton.jit
@@ -338,15 +254,13 @@ def _matmul(
     out: tl.tuple,
     x: tl.tuple,
     weight: WeightArgs,
-    token_lists: tl.tuple | None,
+    token_lists: TokenLists | None,
     num_tokens: tl.tensor,
     num_token_tiles: tl.tensor,
     num_inputs: tl.tensor,
     ADD: tl.constexpr,
-    NUM_EXPERTS: tl.constexpr,  # 0 without `token_lists`, like TOP_K and BLOCK_EXPERTS
-    TOP_K: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,  # 0 without `token_lists`
     DTYPE: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -356,14 +270,14 @@ def _matmul(
     index_in_band = tl.program_id(0) % programs_per_band
     band_tiles = tl.minimum(num_token_tiles - band * _BAND_TILES, _BAND_TILES)
     token_tile = band * _BAND_TILES + index_in_band % band_tiles
-    expert, tokens, slots, num_valid = _find_tokens(
-        token_tile, token_lists, num_tokens, NUM_EXPERTS, TOP_K, BLOCK_EXPERTS, BLOCK_TOKENS
+    expert, tokens, slots, token_mask, is_idle = find_tokens(
+        token_tile, token_lists, num_tokens, NUM_EXPERTS, BLOCK_TOKENS
     )
-    if num_valid <= 0:
+    if is_idle:
         return
     output_tile = index_in_band // band_tiles
     outputs = (output_tile * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS))[:, None]
-    token_mask = tl.arange(0, BLOCK_TOKENS)[None, :] < num_valid
+    token_mask = token_mask[None, :]
     output_mask = outputs < weight.num_rows
 
     rows = expert * weight.num_rows + outputs

@@ -25,9 +25,9 @@ def route(
     routing: RoutingArgs,
 ) -> None:
     num_groups = routing.num_groups if routing.topk_groups < routing.num_groups else 1
-    group_size = logits.shape[1] // num_groups
-    top_k = topk_ids.shape[1]
-    local = routing.local_range(logits.shape[1])
+    top_k, num_experts = routing.count_routed(topk_weights, logits)
+    group_size = num_experts // num_groups
+    local = routing.local_range(num_experts)
     device.launch(
         _route,
         (len(logits),),
@@ -45,9 +45,12 @@ def route(
         GROUP_SIZE=group_size,
         TOPK_GROUPS=routing.topk_groups,
         TOP_K=top_k,
+        SHARED_EXPERT=routing.shared_expert,
+        NUM_IDS=topk_ids.shape[1],
+        NUM_WEIGHTS=topk_weights.shape[1],
         BLOCK_GROUPS=next_power_of_2(num_groups),
         BLOCK_GROUP_SIZE=next_power_of_2(group_size),
-        BLOCK_TOP_K=next_power_of_2(top_k),
+        BLOCK_TOP_K=next_power_of_2(topk_weights.shape[1]),
         num_warps=1,
     )
 
@@ -89,6 +92,9 @@ def _route(
     GROUP_SIZE: tl.constexpr,
     TOPK_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SHARED_EXPERT: tl.constexpr,
+    NUM_IDS: tl.constexpr,
+    NUM_WEIGHTS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_GROUP_SIZE: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
@@ -128,9 +134,14 @@ def _route(
         weights /= tl.sum(weights) + 1e-20
     is_local = (ids >= FIRST_LOCAL) & (ids < FIRST_LOCAL + NUM_LOCAL)
     ids = tl.where(is_local, ids - FIRST_LOCAL, -1)
-    weights = tl.where(is_local, weights, 0.0)
-    tl.store(topk_ids + token * TOP_K + slots, ids, slots < TOP_K)
-    tl.store(topk_weights + token * TOP_K + slots, weights * scale, slots < TOP_K)
+    weights = tl.where(is_local, weights, 0.0) * scale
+    shared_weight = 1.0
+    if SHARED_EXPERT == "gated":
+        shared_weight = tl.sigmoid(tl.load(logits + token * logits_stride + NO_EXPERT))
+    ids = tl.where(slots < TOP_K, ids, NUM_LOCAL)
+    weights = tl.where(slots < TOP_K, weights, shared_weight)
+    tl.store(topk_ids + token * NUM_IDS + slots, ids, slots < NUM_IDS)
+    tl.store(topk_weights + token * NUM_WEIGHTS + slots, weights, slots < NUM_WEIGHTS)
 
 
 def weighted_sum(device: TritonDevice, out: Tensor, x: Tensor, weights: Tensor, add: bool) -> None:

@@ -47,8 +47,10 @@ from . import (
     sample,
     spans,
 )
+from .assignment import TokenLists, sort_tokens
 from .device import find_device
 from .matmul import grouped_matmul, matmul
+from .norms import add_rms_norm, gated_rms_norm, rms_norm
 from .weights import WeightParts, pack, stack
 
 
@@ -62,6 +64,7 @@ class TritonOps(Ops):
 
     name = "triton"
     uses_buckets = True
+    stacks_shared_expert = True
 
     def __init__(self, dtype: torch.dtype, meta: bool = False) -> None:
         """With `meta`, no GPU is needed: weights can be packed, as shapes only, but no op runs."""
@@ -106,7 +109,23 @@ class TritonOps(Ops):
     def rms_norm(
         self, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool = False
     ) -> None:
-        rowwise.rms_norm(self._device, out, x, gain, epsilon, add)
+        rms_norm(self._device, out, x, gain, epsilon, add)
+
+    def add_rms_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        terms: Tensor,
+        weights: Tensor,
+        gain: Tensor,
+        epsilon: float,
+    ) -> None:
+        add_rms_norm(self._device, out, residual, terms, weights, gain, epsilon)
+
+    def gated_rms_norm(
+        self, x: Tensor, gates: Tensor, gain: Tensor, epsilon: float, activation: Activation
+    ) -> None:
+        gated_rms_norm(self._device, x, gates, gain, epsilon, activation)
 
     def rope(
         self, x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False
@@ -217,7 +236,11 @@ class TritonOps(Ops):
         sorted_tokens: SortedTokens | None = None,
     ) -> None:
         runs = cast(tuple[WeightParts, ...], stack)
-        grouped_matmul(self._device, out, x, runs, topk_ids, local_share)
+        token_lists = cast(TokenLists | None, sorted_tokens)
+        grouped_matmul(self._device, out, x, runs, topk_ids, local_share, token_lists)
+
+    def sort_tokens(self, topk_ids: Tensor, num_experts: int) -> SortedTokens | None:
+        return SortedTokens(sort_tokens(self._device, topk_ids, num_experts))
 
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, routing: RoutingArgs

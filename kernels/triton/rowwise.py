@@ -139,6 +139,19 @@ def act_and_mul(
 
 
 @triton.jit
+def activate(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        activated = x * tl.sigmoid(slope * x)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
+        activated = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(ACTIVATION == "sigmoid", "unknown activation")
+        activated = tl.sigmoid(x)
+    return activated
+
+
+@triton.jit
 def _act_and_mul(
     out: tl.tensor,
     gate: tl.tensor,
@@ -159,63 +172,9 @@ def _act_and_mul(
     # tl.minimum and tl.clamp would turn NaN into the limit.
     x = tl.where(x > limit, limit, x)
     factor = tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor)) + shift
-    if ACTIVATION == "silu":
-        activated = x * tl.sigmoid(slope * x)
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and the constant is 2 * sqrt(2 / pi).
-        activated = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    else:
-        tl.static_assert(ACTIVATION == "sigmoid", "unknown activation")
-        activated = tl.sigmoid(x)
+    activated = activate(x, slope, ACTIVATION)
     tl.debug_barrier()
     tl.store(out + row * out_stride + columns, activated * factor, mask)
-
-
-def rms_norm(
-    device: TritonDevice, out: Tensor, x: Tensor, gain: Tensor, epsilon: float, add: bool
-) -> None:
-    if x.dim() == 2:
-        out = out[:, None]
-        x = x[:, None]
-    tiles = HeadTiles.cover(*x.shape)
-    device.launch(
-        _rms_norm,
-        tiles.grid,
-        out=out,
-        x=x,
-        gain=gain.contiguous(),
-        out_strides=outer_strides(out),
-        x_strides=outer_strides(x),
-        epsilon=float(epsilon),
-        ADD=add,
-        **tiles.constants,
-    )
-
-
-@triton.jit
-def _rms_norm(
-    out: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
-    out_strides: tl.tuple,
-    x_strides: tl.tuple,
-    epsilon: tl.tensor,
-    ADD: tl.constexpr,
-    NUM_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> None:
-    token, heads, columns, mask = head_tile(NUM_HEADS, HEAD_DIM, BLOCK_HEADS, BLOCK_DIM)
-    source = x + token * x_strides[0] + heads * x_strides[1] + columns
-    target = out + token * out_strides[0] + heads * out_strides[1] + columns
-    values = tl.load(source, mask, 0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + epsilon)[:, None]
-    values *= tl.load(gain + columns, columns < HEAD_DIM, 0.0)
-    if ADD:
-        values += tl.load(target, mask, 0.0).to(tl.float32)
-    tl.debug_barrier()
-    tl.store(target, values, mask)
 
 
 def rope(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ...kernels.parameters import RoutingArgs
 from ..spec.blocks import Experts, Mlp
-from ..spec.weight_map import Linear
-from .workspace import ForwardPass, Workspace
+from .workspace import ForwardPass, SummedModule, Workspace
 
 
 class MlpModule:
@@ -30,62 +31,97 @@ class MlpModule:
         ops.matmul(out, gate, self.down_proj, add)
 
 
-class MoeModule:
-    """Runs an `Experts` block."""
+class MoeModule(SummedModule):
+    """Runs an `Experts` block. A shared expert's output is the last term of the weighted sum."""
 
     def __init__(self, spec: Experts, workspace: Workspace) -> None:
         weights = workspace.weights
         self.expert_spec = spec.experts[0]
-        self.router = _RouterModule(spec, workspace)
-        self.local_share = len(spec.experts) / spec.num_experts
-        self.gate_up_proj = weights.stack(expert.gate_up_proj for expert in spec.experts)
-        self.down_proj = weights.stack(expert.down_proj for expert in spec.experts)
-        self.shared = MlpModule(spec.shared, workspace) if spec.shared else None
-        if self.shared and spec.shared_gate:
-            self.shared = _GatedSharedExpert(self.shared, spec.shared_gate, workspace)
+        self.shared = None
+        stacked = spec.experts
+        num_stacked_choices = spec.router.top_k
+        num_local_choices = spec.router.top_k * len(spec.experts) / spec.num_experts
+        if spec.shared:
+            if workspace.ops.stacks_shared_expert and _are_alike(spec.shared, self.expert_spec):
+                stacked += (spec.shared,)
+                num_stacked_choices += 1
+                num_local_choices += 1
+            else:
+                self.shared = MlpModule(spec.shared, workspace)
+        self.router = _RouterModule(spec, workspace, num_stacked_choices)
+        self.num_stacked = len(stacked)
+        self.local_share = num_local_choices / num_stacked_choices
+        self.gate_up_proj = weights.stack(expert.gate_up_proj for expert in stacked)
+        self.down_proj = weights.stack(expert.down_proj for expert in stacked)
 
-        top_k = spec.router.top_k
         size = self.expert_spec.intermediate_size
-        self.gate_up = workspace.buffer("gate and up", top_k, 2 * size)
+        num_terms = self.router.topk_weights.shape[1]
+        self.gate_up = workspace.buffer("gate and up", num_stacked_choices, 2 * size)
         self.gate, self.up = workspace.split(self.gate_up, size, size)
-        self.expert_outputs = workspace.buffer("expert outputs", top_k, workspace.hidden_size)
+        self.expert_outputs = workspace.buffer("expert outputs", num_terms, workspace.hidden_size)
         # If the routing weights scale the experts' inputs, their outputs are summed with these.
-        self.unit_weights = workspace.constant(1, shape=(top_k,)) if spec.scale_inputs else None
+        self.unit_weights = workspace.constant(1, shape=(num_terms,)) if spec.scale_inputs else None
+        assert not (spec.scale_inputs and spec.shared_gate)
 
-    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops = step.ops
-        expert_outputs = step[self.expert_outputs]
+    def compute_terms(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = step[self.expert_outputs]
         topk_ids, topk_weights = self.router(step, x)
+        stacked = slice(topk_ids.shape[1])
         if self.unit_weights is None:
-            expert_inputs = x[:, None].expand_as(expert_outputs)
+            inputs = x[:, None].expand_as(outputs[:, stacked])
             output_weights = topk_weights
         else:
             # The buffer is free until the down projection. The rows of other ranks' experts get
             # zeros here, and keep them.
-            expert_inputs = expert_outputs
-            ops.weighted_sum(expert_inputs, x[:, None], topk_weights[..., None])
+            inputs = outputs[:, stacked]
+            step.ops.weighted_sum(inputs, x[:, None], topk_weights[:, stacked, None])
             output_weights = step[self.unit_weights]
-        ops.grouped_matmul(
-            step[self.gate_up], expert_inputs, self.gate_up_proj, topk_ids, self.local_share
+        self._run_stack(step, outputs[:, stacked], inputs, topk_ids)
+        if self.shared:
+            self.shared(step, outputs[:, -1], x, add=False)
+        return outputs, output_weights
+
+    def _run_stack(self, step: ForwardPass, out: Tensor, x: Tensor, topk_ids: Tensor) -> None:
+        ops = step.ops
+        multiply = functools.partial(
+            ops.grouped_matmul,
+            topk_ids=topk_ids,
+            local_share=self.local_share,
+            sorted_tokens=ops.sort_tokens(topk_ids, self.num_stacked),
         )
+        multiply(step[self.gate_up], x, self.gate_up_proj)
         gate = step[self.gate].flatten(0, 1)
         up = step[self.up].flatten(0, 1)
         ops.act_and_mul(gate, gate, up, self.expert_spec.activation, *self.expert_spec.clamp)
-        ops.grouped_matmul(
-            expert_outputs, step[self.gate], self.down_proj, topk_ids, self.local_share
-        )
-        ops.weighted_sum(out[:, None], expert_outputs, output_weights[:, None], add)
-        if self.shared:
-            self.shared(step, out, x, add=True)
+        multiply(out, step[self.gate], self.down_proj)
+
+
+def _are_alike(first: Mlp, second: Mlp) -> bool:
+    """Return whether two MLPs differ only in their weights, so that they can share a stack."""
+
+    def describe(mlp: Mlp) -> tuple[object, ...]:
+        has_biases = (any(mlp.gate_up_proj.biases), any(mlp.down_proj.biases))
+        return mlp.intermediate_size, mlp.activation, mlp.clamp, has_biases
+
+    return describe(first) == describe(second)
 
 
 class _RouterModule:
-    """Chooses each token's experts, and returns their ids and weights."""
+    """Chooses each token's experts, and returns their ids and weights.
 
-    def __init__(self, block: Experts, workspace: Workspace) -> None:
+    The shared expert's gate is one more row of the router's matrix.
+    """
+
+    def __init__(self, block: Experts, workspace: Workspace, num_ids: int) -> None:
         spec = block.router
-        num_experts = block.num_experts
-        self.weight = workspace.weights.linear(spec.logits)
+        logits_proj = spec.logits
+        num_logits = block.num_experts
+        shared_expert = "ungated" if block.shared else None
+        if block.shared_gate:
+            logits_proj += block.shared_gate
+            num_logits += 1
+            shared_expert = "gated"
+        self.weight = workspace.weights.linear(logits_proj)
         self.routing = RoutingArgs(
             score=spec.score,
             bias=workspace.weights.floats(spec.bias) if spec.bias else None,
@@ -94,10 +130,12 @@ class _RouterModule:
             renormalise=spec.renormalise,
             scale=spec.scale,
             local_experts=range(block.first_expert, block.first_expert + len(block.experts)),
+            shared_expert=shared_expert,
         )
-        self.logits = workspace.buffer("router logits", num_experts, dtype=torch.float32)
-        self.topk_ids = workspace.buffer("topk ids", spec.top_k, dtype=torch.int32)
-        self.topk_weights = workspace.buffer("topk weights", spec.top_k, dtype=torch.float32)
+        num_weights = spec.top_k + bool(block.shared)
+        self.logits = workspace.aligned_buffer("router logits", num_logits, dtype=torch.float32)
+        self.topk_ids = workspace.buffer("topk ids", num_ids, dtype=torch.int32)
+        self.topk_weights = workspace.buffer("topk weights", num_weights, dtype=torch.float32)
 
     def __call__(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
         logits = step[self.logits]
@@ -106,23 +144,3 @@ class _RouterModule:
         step.ops.matmul(logits, x, self.weight)
         step.ops.route(topk_ids, topk_weights, logits, self.routing)
         return topk_ids, topk_weights
-
-
-class _GatedSharedExpert:
-    """A shared expert whose output is scaled by one sigmoid gate for each token."""
-
-    def __init__(self, mlp: MlpModule, gate_proj: Linear, workspace: Workspace) -> None:
-        self.mlp = mlp
-        self.gate_proj = workspace.weights.linear(gate_proj)
-        self.ones = workspace.constant(1, shape=(1,))
-        self.gate = workspace.buffer("shared gate", 1, dtype=torch.float32)
-        self.output = workspace.buffer("shared output", workspace.hidden_size)
-
-    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
-        ops = step.ops
-        gate = step[self.gate]
-        output = step[self.output]
-        ops.matmul(gate, x, self.gate_proj)
-        ops.act_and_mul(gate, gate, step[self.ones], "sigmoid")
-        self.mlp(step, output, x, add=False)
-        ops.weighted_sum(out[:, None], output[:, None], gate[:, None], add)

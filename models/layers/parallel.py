@@ -16,32 +16,26 @@ from ...kernels.interface import PackedWeight
 from ...kernels.mesh import CommGroup, PipelineLink, sum_in_order
 from ..spec.tensor_parallel import split_dimension
 from ..spec.weight_map import Norm
-from .workspace import ForwardPass, Module, RmsNorm, Workspace
+from .workspace import ForwardPass, Module, RmsNorm, SummedModule, Workspace
 
 # The columns after a partial result that hold its log-sum-exp. So many keep the rows aligned.
 _LSE_COLUMNS = 16
 
 
-class TensorParallelBlock:
-    """One rank's share of a block, followed by an all-reduce of the output."""
+class TensorParallelBlock(SummedModule):
+    """One rank's share of a block, followed by an all-reduce, whose result is the only term."""
 
     def __init__(self, block: Module, tp_group: CommGroup, workspace: Workspace) -> None:
         self.block = block
         self.tp_group = tp_group
         self.output = workspace.buffer("all-reduce", workspace.hidden_size)
+        self.ones = workspace.constant(1, shape=(1,))
 
-    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
+    def compute_terms(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
         output = step[self.output]
         self.block(step, output, x, add=False)
-
-        def all_reduce() -> None:
-            self.tp_group.all_reduce(output)
-            if add:
-                out.add_(output)
-            else:
-                out.copy_(output)
-
-        step.ops.call("all_reduce", all_reduce, launches=2)
+        step.ops.call("all_reduce", lambda: self.tp_group.all_reduce(output))
+        return output[:, None], step[self.ones]
 
 
 class StageBoundary:

@@ -77,33 +77,37 @@ class DeltaModule:
         value_dim = num_heads * shape.value_size
         qkv_dim = 2 * shape.num_key_heads * key_size + value_dim
         qkv_shapes = shape.conv_inputs.values()
+        # One matmul gives the outputs of both `in_proj` and `control_proj`.
+        self.in_proj = weights.linear(spec.in_proj + spec.control_proj)
         if isinstance(spec, Kda):
-            self.projected = workspace.buffer("projected", qkv_dim)
-            self.qkv = workspace.split(self.projected, *qkv_shapes)
-            self.controls = workspace.buffer("controls", num_heads + 2 * key_size)
-            self.beta, forget_input, gate_input = workspace.split(
-                self.controls, num_heads, key_size, key_size
+            width = qkv_dim + num_heads + 2 * key_size
+            self.projected = workspace.aligned_buffer("projected", width)
+            *self.qkv, self.beta, forget_input, gate_input = workspace.split(
+                self.projected, *qkv_shapes, num_heads, key_size, key_size
             )
             forget = workspace.buffer("forget", num_heads * key_size, dtype=torch.float32)
             self.forget = workspace.view_heads(forget, num_heads, key_size)
-            self.gates = workspace.buffer("gates", value_dim)
+            gates = workspace.buffer("gates", value_dim)
+            self.gates = workspace.view_heads(gates, num_heads, shape.value_size)
             self.up_projections = [
                 (forget, forget_input, weights.linear(spec.forget_proj)),
-                (self.gates, gate_input, weights.linear(spec.gate_proj)),
+                (gates, gate_input, weights.linear(spec.gate_proj)),
             ]
         else:
-            self.projected = workspace.buffer("projected", qkv_dim + value_dim)
-            *self.qkv, self.gates = workspace.split(self.projected, *qkv_shapes, value_dim)
-            self.controls = workspace.buffer("controls", 2 * num_heads, dtype=torch.float32)
-            self.beta, self.forget = workspace.split(self.controls, num_heads, (num_heads, 1))
-        self.in_proj = weights.linear(spec.in_proj)
-        self.control_proj = weights.linear(spec.control_proj)
+            width = qkv_dim + value_dim + 2 * num_heads
+            self.projected = workspace.aligned_buffer("projected", width)
+            *self.qkv, self.gates, self.beta, self.forget = workspace.split(
+                self.projected,
+                *qkv_shapes,
+                (num_heads, shape.value_size),
+                num_heads,
+                (num_heads, 1),
+            )
 
     def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
         ops = step.ops
         core = self.core
         ops.matmul(step[self.projected], x, self.in_proj)
-        ops.matmul(step[self.controls], x, self.control_proj)
         for result, low_rank, weight in self.up_projections:
             ops.matmul(step[result], step[low_rank], weight)
         queries, keys, values = core.convolve(step, self.qkv)
@@ -119,10 +123,14 @@ class DeltaModule:
             state=core.state,
             batch=step.batch,
         )
-        self.norm(output_heads, output_heads)
-        output = step[core.output]
-        ops.act_and_mul(output, step[self.gates], output, self.gate_activation)
-        ops.matmul(out, output, self.out_proj, add)
+        ops.gated_rms_norm(
+            output_heads,
+            gates=step[self.gates],
+            gain=self.norm.gain,
+            epsilon=self.norm.epsilon,
+            activation=self.gate_activation,
+        )
+        ops.matmul(out, step[core.output], self.out_proj, add)
 
 
 class Mamba2Module:

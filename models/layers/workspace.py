@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from ..loading.weights import WeightLoader
 from ..spec.blocks import Rope, Temperature
 from ..spec.weight_map import Norm
 from .rope import build_cos_sin
+
+_ROW_ALIGNMENT = 16  # GPU kernels use wide loads only on rows of a multiple of this many values.
 
 
 class ForwardPass(dict[Tensor, Tensor]):
@@ -43,6 +46,18 @@ class Module(Protocol):
         ...
 
 
+class SummedModule(ABC):
+    """A `Module` that ends in a weighted sum, which its caller may fuse with the next norm."""
+
+    @abstractmethod
+    def compute_terms(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return terms[T, B, D] and float32 weights[T, B], whose weighted sum is `block(x)`."""
+
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
+        terms, weights = self.compute_terms(step, x)
+        step.ops.weighted_sum(out[:, None], terms, weights[:, None], add)
+
+
 @dataclass(eq=False)
 class Workspace:
     """Everything that modules are built from, including their preallocated buffers.
@@ -67,6 +82,11 @@ class Workspace:
             size = (self.max_batch_tokens, *shape)
             self._tensors[key] = torch.zeros(size, dtype=dtype, device=self.ops.device)
         return self._tensors[key]
+
+    def aligned_buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a [max_batch_tokens, width] buffer whose rows are aligned, whatever the width."""
+        padded = self.buffer(name, width + -width % _ROW_ALIGNMENT, dtype=dtype)
+        return self.split(padded, width)[0]
 
     def constant(self, value: float, shape: tuple[int, ...]) -> Tensor:
         """Return a float32 buffer that is filled with `value`."""

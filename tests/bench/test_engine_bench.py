@@ -15,6 +15,27 @@ from kvspan.core.errors import ConfigError
 from kvspan.kernels.select import create_gpu_ops, select_ops
 from support import zoo
 
+QWEN3_5_35B = {
+    "model_type": "qwen3_5_moe_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "max_position_embeddings": 262144,
+    "num_hidden_layers": 40,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
 
 @pytest.fixture
 def llama_8b(tmp_path):
@@ -35,7 +56,7 @@ def test_the_command_counts_a_full_size_config_without_a_gpu(llama_8b):
     ]
     for step in report["steps"][:5]:
         assert (step["graphs"], step["passes"]) == (1, 1)
-        assert step["kernel_launches"]["all_reduce"] == 8
+        assert step["kernel_launches"]["all_reduce"] == 4
         assert step["launches"] == sum(step["kernel_launches"].values())
         assert "ms" not in step and "floor_ms" not in step
 
@@ -58,7 +79,19 @@ def test_a_step_of_up_to_2048_tokens_is_one_graph_at_tp_4(family):
     workloads = steps.Workloads(batch_sizes=[3], prompt_lens=[5, 2048])
     report = steps.measure_engine(source, ops, workloads, tp=4)
     assert len(report.steps) == 3
-    assert all(step.graphs == step.passes > 0 for step in report.steps)
+    assert all(step.graphs == step.passes == 1 for step in report.steps)
+
+
+def test_qwen3_5_35b_decodes_in_550_launches_and_takes_a_prompt_in_one_graph(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_35B))
+    source = steps.open_random_model(str(tmp_path))
+    workloads = steps.Workloads(batch_sizes=[1, 24], context=16, prompt_lens=[256, 2048])
+    report = steps.measure_engine(source, create_gpu_ops(torch.bfloat16, meta=True), workloads)
+    assert [(step.graphs, step.passes) for step in report.steps] == [(1, 1)] * 4
+    alone, batch, *_ = report.steps
+    assert alone.kernel_launches["_causal_conv1d"] == 30
+    # The larger batch also sorts its tokens by expert, once in each layer.
+    assert alone.launches + 40 == batch.launches <= 550
 
 
 def test_steps_are_timed_as_far_as_they_fit():

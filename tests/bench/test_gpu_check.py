@@ -66,8 +66,10 @@ def test_it_names_a_wrong_kernel(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "FAILED" in line] == [
         "rms_norm",
+        "gated_rms_norm",
         "qk_norm_rope_store",
         "weighted_sum",
+        "add_rms_norm",
     ]
 
 

@@ -68,6 +68,10 @@ def test_route(ops, score):
         checks.check_route(ops, RoutingArgs(score, noise(24) / 9, groups, kept), 40, 24, 5)
 
 
+def test_a_shared_expert_is_routed_last(ops):
+    checks.check_shared_expert(ops)
+
+
 def test_other_ranks_experts_are_skipped(ops):
     checks.check_local_experts(ops)
 

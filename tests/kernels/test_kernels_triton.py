@@ -92,6 +92,13 @@ def test_rowwise_ops(ops):
     op_checks.check_index_select(ops, 9, 37)
 
 
+def test_fused_norms(ops):
+    op_checks.check_add_rms_norm(ops, 2, 9, 1100)
+    op_checks.check_add_rms_norm(ops, 2, 1, 16)
+    op_checks.check_gated_rms_norm(ops, 2, 9, 141, "silu")
+    op_checks.check_gated_rms_norm(ops, 2, 1, 16, "sigmoid")
+
+
 def test_sample(make_ops):
     op_checks.check_sample(make_ops(torch.float32), 64)
 

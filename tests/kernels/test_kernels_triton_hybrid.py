@@ -107,10 +107,11 @@ def test_route(make_ops):
         RoutingArgs("sigmoid", bias, num_groups=6, topk_groups=2),
     ):
         op_checks_hybrid.check_route(ops, routing, tokens=4, experts=18)
+    op_checks_hybrid.check_shared_expert(ops)
 
 
 def test_other_ranks_experts_are_skipped(ops):
-    op_checks_hybrid.check_local_experts(ops)
+    op_checks_hybrid.check_local_experts(ops, tokens=17)  # With so many, they are sorted.
 
 
 def test_weighted_sum_and_hyper_connection_weights(ops):

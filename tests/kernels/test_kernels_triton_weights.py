@@ -104,17 +104,19 @@ def test_the_parts_of_a_weight_may_differ_in_format(ops):
 
 def test_grouped_matmul(ops):
     check_grouped_matmul(ops, 1, 70, 40, members=9, chosen=3, bias=True, shared=True)
+    check_grouped_matmul(ops, 16, 10, 24, chosen=3)  # the most tokens that are not sorted
     check_grouped_matmul(ops, 21, 10, 70, bias=True)
     check_grouped_matmul(ops, 530, 5, 8, members=3)
     check_grouped_matmul(ops, 18, 10, 24, members=3, chosen=None)
 
 
-@pytest.mark.parametrize("topk_ids", [[[3, 0], [1, 2], [0, 1]], None])
+@pytest.mark.parametrize("topk_ids", [[[3, 0], [1, 2], [0, 1]] * n for n in (1, 6)] + [None])
 def test_a_stack_of_quantised_experts_that_are_not_all_alike(ops, topk_ids):
     members = [["nvfp4", "fp8"], ["nvfp4", "fp8"], ["mxfp4", "mxfp4"], ["plain", "plain"]]
     count = 2 if topk_ids else 4
-    x = sliced(ops, noise(3, count, 160))
-    out = sliced(ops, torch.zeros(3, count, 12))
+    tokens = len(topk_ids) if topk_ids else 3
+    x = sliced(ops, noise(tokens, count, 160))
+    out = sliced(ops, torch.zeros(tokens, count, 12))
     expected = host(out)
     for backend, target, source in ((TorchOps(ops.dtype), expected, host(x)), (ops, out, x)):
         weights = [

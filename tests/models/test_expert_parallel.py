@@ -47,6 +47,23 @@ def test_equals_transformers_whatever_the_buffers_held(family, options, tp, ops)
         assert largest_error(ranks, folder, SHORT_SCHEDULE) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "expert_parallel"),
+    [
+        ("qwen3_5_moe_text", {"shared_expert_intermediate_size": 32}, False),  # gated
+        ("llama4_text", {}, False),  # weights that scale the inputs
+        ("deepseek_v3", {"n_shared_experts": 2}, True),  # A rank's slice is one expert wide.
+    ],
+)
+def test_a_shared_expert_in_the_stack(family, options, expert_parallel, monkeypatch):
+    monkeypatch.setattr(COps, "stacks_shared_expert", True)
+    folder = zoo.tiny(family, **options)
+    with Ranks(folder, COps, tp=2, expert_parallel=expert_parallel) as ranks:
+        blocks = [branch.block.block for branch in ranks.drivers[0].decoder.branches]
+        assert {block.shared for block in blocks if isinstance(block, MoeModule)} == {None}
+        assert largest_error(ranks, folder, SHORT_SCHEDULE) < 1e-4
+
+
 def test_a_token_has_the_same_bits_in_any_batch():
     ids = token_ids(20)
     with Ranks(zoo.tiny("gpt_oss"), COps, tp=4, expert_parallel=True) as ranks:

@@ -86,6 +86,33 @@ def check_rms_norm(ops, shape, add=False, in_place=False):
     assert_matches(out, expected)
 
 
+def check_add_rms_norm(ops, tokens, num_terms, size):
+    """One term has the weight 0 and holds NaN, like the row of another rank's expert."""
+    terms = noise(tokens, num_terms, size)
+    weights = noise(tokens, num_terms, seed=1)
+    terms[0, -1] = torch.nan
+    weights[0, -1] = 0
+    gain = noise(size, seed=2)
+    out = sliced(ops, torch.zeros(tokens, size))
+    residual = sliced(ops, noise(tokens, size, seed=3), torch.float32)
+    tensors = [out, residual, sliced(ops, terms), sliced(ops, weights, torch.float32)]
+    expected = [host(tensor) for tensor in tensors]
+    TorchOps(ops.dtype).add_rms_norm(*expected, gain, 0.01)
+    ops.add_rms_norm(*tensors, gain.to(ops.device), 0.01)
+    assert_matches(out, expected[0])
+    assert_matches(residual, expected[1])
+
+
+def check_gated_rms_norm(ops, tokens, heads, size, activation):
+    x, gates = (sliced(ops, 3 * noise(tokens, heads * size, seed=seed)) for seed in range(2))
+    x, gates = (rows.unflatten(1, (heads, size)) for rows in (x, gates))
+    gain = noise(size, seed=2)
+    expected = host(x)
+    TorchOps(ops.dtype).gated_rms_norm(expected, host(gates), gain, 0.01, activation)
+    ops.gated_rms_norm(x, gates, gain.to(ops.device), 0.01, activation)
+    assert_matches(x, expected)
+
+
 def check_rope(ops, tokens, heads, size, pairs, interleaved=False):
     x = sliced(ops, noise(tokens, heads, size))
     angles = 3 * noise(50, pairs, seed=1)

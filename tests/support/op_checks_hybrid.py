@@ -265,6 +265,27 @@ def check_route(ops, routing, tokens=9, experts=16, chosen=3):
     assert all(len(set(row) & set(range(experts))) == chosen for row in topk_ids.tolist())
 
 
+def check_shared_expert(ops, tokens=3, experts=6, chosen=2):
+    """Check that a shared expert only adds a last column to what `route` gives without it."""
+    logits = sliced(ops, noise(tokens, experts + 1), torch.float32)
+    routing = RoutingArgs("softmax", scale=2.5, local_experts=range(1, 5))
+
+    def route(num_ids, num_weights, num_logits, shared_expert):
+        topk_ids = torch.zeros(tokens, num_ids, dtype=torch.int32, device=ops.device)
+        topk_weights = torch.zeros(tokens, num_weights, device=ops.device)
+        options = replace(routing, shared_expert=shared_expert)
+        ops.route(topk_ids, topk_weights, logits[:, :num_logits], options)
+        return topk_ids.tolist(), topk_weights.cpu()
+
+    routed_ids, routed_weights = route(chosen, chosen, experts, None)
+    ids, weights = route(chosen + 1, chosen + 1, experts + 1, "gated")
+    assert ids == [[*row, 4] for row in routed_ids]
+    assert_close(weights, torch.cat([routed_weights, host(logits)[:, -1:].sigmoid()], 1))
+    ids, weights = route(chosen, chosen + 1, experts, "ungated")
+    assert ids == routed_ids
+    assert_close(weights, torch.cat([routed_weights, torch.ones(tokens, 1)], 1))
+
+
 def check_local_experts(ops, tokens=5, size=40):
     """Run a rank's share of an MoE block, through buffers whose unused rows hold NaN."""
     matrices = noise(7, size, size, seed=1) / size**0.5
