@@ -1,4 +1,4 @@
-"""The FastAPI application, with the OpenAI API, the tokenizer's routes and /health."""
+"""The FastAPI application, with the generating APIs, the tokenizer's routes and /health."""
 
 from __future__ import annotations
 
@@ -17,19 +17,26 @@ from ..service import RouterService
 from .errors import ApiError, UnknownModel
 from .exchange import Exchange
 from .generate import generate
+from .messages.reply import MessagesWriter
+from .messages.request import MessagesBody, count_tokens, parse_messages_request
 from .monitoring import monitoring_routes
 from .openapi import TypedRoutes
-from .replies import ResponseWriter
+from .replies import CompletionWriter
 from .requests import ChatBody, CompletionBody, parse_chat, parse_completion
+from .responses.reply import ResponsesWriter
+from .responses.request import ResponsesBody, parse_responses_request
 from .tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody, detokenize, tokenize
 
 # Each route has its path, its name, its body's type, its parser and the writer of its reply.
 _GENERATING_ROUTES = [
-    ("/v1/completions", "create_completion", CompletionBody, parse_completion, ResponseWriter),
-    ("/v1/chat/completions", "create_chat_completion", ChatBody, parse_chat, ResponseWriter),
+    ("/v1/completions", "create_completion", CompletionBody, parse_completion, CompletionWriter),
+    ("/v1/chat/completions", "create_chat_completion", ChatBody, parse_chat, CompletionWriter),
+    ("/v1/responses", "create_response", ResponsesBody, parse_responses_request, ResponsesWriter),
+    ("/v1/messages", "create_message", MessagesBody, parse_messages_request, MessagesWriter),
 ]
 # These need no worker, so one function turns the request's body into the reply's.
 _CONVERTING_ROUTES = [
+    ("/v1/messages/count_tokens", "count_tokens", [MessagesBody], count_tokens),
     ("/tokenize", "tokenize", [TokenizeTextBody, TokenizeChatBody], tokenize),
     ("/detokenize", "detokenize", [DetokenizeBody], detokenize),
 ]

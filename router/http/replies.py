@@ -32,7 +32,7 @@ def write_error_event(error: ApiError) -> bytes:
     return sse_event(encode(error.openai_body())) + DONE_EVENT
 
 
-class ResponseWriter:
+class CompletionWriter:
     """Writes the response to one request, either whole or as server-sent events."""
 
     def __init__(
