@@ -129,11 +129,12 @@ class TorchOps(Ops):
         for req_slot, tokens in iter_sequences(batch):
             positions = batch.positions[tokens]
             first = first_visible(positions, mask)
+            ends = positions + 1 if batch.visible_ends is None else batch.visible_ends[tokens]
             kv_positions = local_positions(keys, int(first[0]), int(positions[-1]) + 1)
             k = read_rows(keys, req_slot, kv_positions).repeat_interleave(queries_per_kv, 1)
             v = read_rows(values, req_slot, kv_positions).repeat_interleave(queries_per_kv, 1)
             scores = torch.einsum("thd,shd->ths", queries[tokens].float(), k) * scale
-            masked = (kv_positions < first[:, None]) | (kv_positions > positions[:, None])
+            masked = (kv_positions < first[:, None]) | (kv_positions >= ends[:, None])
             scores.masked_fill_(masked[:, None], -torch.inf)
             weights = _softmax(scores, sinks, lse=None if lse is None else lse[tokens])
             out[tokens] = torch.einsum("ths,shd->thd", weights, v).to(out.dtype)

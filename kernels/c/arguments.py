@@ -42,6 +42,14 @@ def optional_floats(shape: tuple[int, ...], tensor: Tensor | None) -> Tensor:
     return tensor
 
 
+def optional_indices(shape: tuple[int, ...], tensor: Tensor | None) -> Tensor:
+    """Check and return an optional int32 tensor, or return ABSENT if it is None."""
+    if tensor is None:
+        return ABSENT
+    expect_indices(shape, tensor)
+    return tensor
+
+
 def cache_fields(cache: PagedCache) -> tuple[Tensor | int, ...]:
     """Check a cache, and return the fields of `PagedCache` in cache.h."""
     data = cache.data

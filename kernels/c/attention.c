@@ -27,6 +27,8 @@ typedef struct {
     int64_t chunk;
     TensorView sinks;  // or empty
     TensorView lse;    // or empty
+    // Empty if attention is causal.
+    TensorView visible_ends;
 } Attend;
 
 typedef struct {
@@ -247,14 +249,20 @@ static bool find_strips(Strips *strips, const Attend *op, const QueryBlock *bloc
     return true;
 }
 
-static Range visible_range(const Attend *op, int32_t position) {
+// The positions that a token sees. `token` counts from the sequence's first one in this step.
+static Range visible_range(const Attend *op, Sequence sequence, int64_t token) {
+    int32_t position = sequence.position + token;
     int32_t first = 0;
     if (op->window) {
         first = max(0, position - op->window + 1);
     } else if (op->chunk) {
         first = position - position % op->chunk;
     }
-    return (Range){first, local_seq_len(&op->keys, position + 1)};
+    int32_t end = position + 1;
+    if (op->visible_ends.size[0]) {
+        end = int_at(&op->visible_ends, sequence.start + token, 0);
+    }
+    return (Range){first, local_seq_len(&op->keys, end)};
 }
 
 INLINE int64_t queries_per_kv_head(const Attend *op) {
@@ -306,7 +314,7 @@ static Error attend_block(const Attend *op, const QueryBlock *block, const Strip
         for (int64_t d = 0; d < key_size; d += LANES) {
             vec_store(queries + r * key_size + d, vec_load(query + d) * (float)op->scale);
         }
-        rows[r] = (RowState){visible_range(op, sequence.position + token), -FLT_MAX, splat(0)};
+        rows[r] = (RowState){visible_range(op, sequence, token), -FLT_MAX, splat(0)};
     }
 
     Strips strips;
@@ -355,8 +363,8 @@ static bool find_block(QueryBlock *block, const AttendPlan *plan, int64_t item) 
     if (count == 0) return true;
     block->count = count;
     block->visible =
-        (Range){visible_range(op, sequence.position + first / queries_per_kv).start,
-                visible_range(op, sequence.position + (first + count - 1) / queries_per_kv).stop};
+        (Range){visible_range(op, sequence, first / queries_per_kv).start,
+                visible_range(op, sequence, (first + count - 1) / queries_per_kv).stop};
     block->base = block->visible.start / KV_TILE * KV_TILE;
     return find_strips(&block->first_strips, op, block, block->base);
 }

@@ -17,6 +17,7 @@ from .arguments import (
     expect_floats,
     expect_indices,
     optional_floats,
+    optional_indices,
     plain_cache_fields,
     state_fields,
 )
@@ -74,6 +75,7 @@ class CachedOps(Ops):
             mask.chunk,
             optional_floats((num_heads,), sinks),
             optional_floats((num_tokens, num_heads), lse),
+            optional_indices((num_tokens,), batch.visible_ends),
         )
 
     def causal_conv1d(

@@ -38,6 +38,16 @@ class ForwardBatch:
     save_offsets: Tensor | None = None
     # Ops get this only in a step that is not captured, since a graph is replayed at other lengths.
     host: HostLengths | None = None
+    # [T] each token's row in RoPE's table, for a model in which that may differ from its position.
+    rope_positions: Tensor | None = None
+    # [T] the position after the last token that each token attends to, if attention is not causal
+    # in this step. Within a sequence it never falls, and never passes the sequence's last token.
+    visible_ends: Tensor | None = None
+
+    @property
+    def rope_rows(self) -> Tensor:
+        """Each token's row in RoPE's table."""
+        return self.positions if self.rope_positions is None else self.rope_positions
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class Ops(Backend, ABC):
             self.rms_norm(new_keys, new_keys, norms.key_gain, norms.epsilon)
         if rope:
             rotated = x[:, :-num_kv_heads] if rope.rotate_keys else queries
-            self.rope(rotated, rope.cos_sin, batch.positions, rope.interleaved)
+            self.rope(rotated, rope.cos_sin, batch.rope_rows, rope.interleaved)
         self.store(keys, new_keys, batch)
         self.store(values, new_values, batch)
 
@@ -175,6 +175,9 @@ class Ops(Backend, ABC):
         lse: Tensor | None = None,
     ) -> None:
         """Causal attention of queries[T, H, D] over the cache, which already holds this step.
+
+        With `batch.visible_ends` it is not causal: a token also sees the later ones up to its end.
+        A window still counts back from the token itself.
 
         Consecutive query heads share a KV head. Keys and values share a block table, and a page has
         a multiple of 16 rows. float32 sinks[H] adds one unscaled score to each head, whose value is

@@ -121,6 +121,7 @@ def attend(
             sinks=sinks,
             splits=splits,
             **batch_arguments(batch),
+            visible_ends=None if is_decode else batch.visible_ends,
             scale=float(scale),
             window=mask.window or _UNLIMITED,
             chunk=mask.chunk or _UNLIMITED,
@@ -192,7 +193,7 @@ def _attend_range(
     return state
 
 
-@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "sinks", "window", "chunk"])
+@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "sinks", "visible_ends", "window", "chunk"])
 def _attend(
     out: tl.tuple,
     lse: tl.tensor | None,
@@ -205,6 +206,7 @@ def _attend(
     query_start_loc: tl.tensor,
     req_slots: tl.tensor,
     num_seqs: tl.tensor,
+    visible_ends: tl.tensor | None,  # None if attention is causal
     scale: tl.tensor,
     window: tl.tensor,
     chunk: tl.tensor,
@@ -235,10 +237,15 @@ def _attend(
     # Each pair sees rows [pair_first, pair_end), and the whole tile sees [tile_first, end).
     first_position = tl.load(positions + query_start)
     pair_first = _first_visible(first_position + token_offsets, window, chunk)
-    pair_end = local_seq_len(keys, first_position + token_offsets + 1)
     tile_first = _first_visible(first_position + first_pair // QUERIES_PER_KV, window, chunk)
     end_offset = tl.minimum((first_pair + BLOCK_PAIRS - 1) // QUERIES_PER_KV + 1, query_len)
-    end = local_seq_len(keys, first_position + end_offset)
+    if visible_ends is None:
+        pair_end = local_seq_len(keys, first_position + token_offsets + 1)
+        end = local_seq_len(keys, first_position + end_offset)
+    else:
+        last_token = query_start + end_offset - 1
+        pair_end = local_seq_len(keys, tl.load(visible_ends + tl.minimum(tokens, last_token)))
+        end = local_seq_len(keys, tl.load(visible_ends + last_token))
     begin = tile_first // BLOCK_KEYS * BLOCK_KEYS
     bounds = (tile_first, pair_first, pair_end)
 

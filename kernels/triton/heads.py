@@ -49,6 +49,7 @@ def qk_norm_rope_store(
         key_norm=key_norm,
         cos_sin=with_strides(rope.cos_sin) if rope else None,
         positions=require_contiguous(batch.positions),
+        rope_positions=batch.rope_positions if rope else None,
         token_req_slots=require_contiguous(batch.token_req_slots),
         NUM_QUERY_HEADS=num_query_heads,
         NUM_QUERY_TILES=num_query_tiles,
@@ -99,7 +100,7 @@ def _load_heads(
     return values
 
 
-@triton.jit(do_not_specialize=["positions", "token_req_slots"])
+@triton.jit(do_not_specialize=["positions", "rope_positions", "token_req_slots"])
 def _qk_norm_rope_store(
     x: tl.tuple,
     keys: CacheArgs,
@@ -108,6 +109,7 @@ def _qk_norm_rope_store(
     key_norm: tl.tuple | None,
     cos_sin: tl.tuple | None,
     positions: tl.tensor,
+    rope_positions: tl.tensor | None,
     token_req_slots: tl.tensor,
     NUM_QUERY_HEADS: tl.constexpr,
     NUM_QUERY_TILES: tl.constexpr,
@@ -123,6 +125,9 @@ def _qk_norm_rope_store(
     kv_tile = tl.program_id(1) - NUM_QUERY_TILES  # negative for a tile of queries
     req_slot = tl.load(token_req_slots + token).to(tl.int64)
     position = tl.load(positions + token)
+    rope_row = position
+    if rope_positions is not None:
+        rope_row = tl.load(rope_positions + token)
     if req_slot < 0:
         return
     NUM_KEY_TILES: tl.constexpr = (NUM_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -133,7 +138,7 @@ def _qk_norm_rope_store(
         ptrs = token_ptr + heads * x[2]
         mask = heads < NUM_QUERY_HEADS
         result = _load_heads(
-            ptrs, mask, HEAD_DIM, BLOCK_DIM, query_norm, cos_sin, position, ROPE_PAIRS, INTERLEAVED
+            ptrs, mask, HEAD_DIM, BLOCK_DIM, query_norm, cos_sin, rope_row, ROPE_PAIRS, INTERLEAVED
         )
         columns = tl.arange(0, BLOCK_DIM)[None, :]
         tl.debug_barrier()  # queries are written in place
@@ -150,7 +155,7 @@ def _qk_norm_rope_store(
                 BLOCK_DIM,
                 key_norm,
                 cos_sin,
-                position,
+                rope_row,
                 ROPE_PAIRS,
                 INTERLEAVED,
             )

@@ -140,4 +140,4 @@ class RotaryEmbedding:
         self.interleaved = isinstance(spec, Rope) and spec.interleaved
 
     def __call__(self, step: ForwardPass, x: Tensor) -> None:
-        step.ops.rope(x, self.cos_sin, step.batch.positions, self.interleaved)
+        step.ops.rope(x, self.cos_sin, step.batch.rope_rows, self.interleaved)
