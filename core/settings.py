@@ -33,6 +33,7 @@ from .variables import Expansion, KeyPath, UnsetVariable
 MiB = 1 << 20
 GiB = 1 << 30
 MAX_CACHE_SIZE = 512 * GiB
+_MAX_IMAGE_PIXELS = 89_000_000  # above this, Pillow takes a file for a decompression bomb
 _ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -116,6 +117,13 @@ def _parse_traces_url(value: str) -> str:
             "expected an OTLP/HTTP address with no password, such as http://collector:4318"
         )
     return value if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
+
+
+def _parse_host(value: str) -> str:
+    host = value.strip().lower()
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", host, re.ASCII):
+        raise ValueError("expected a host such as images.example.com, or a host and a port")
+    return host
 
 
 Integer = Annotated[int, BeforeValidator(_require_plain_integer)]
@@ -220,6 +228,15 @@ class SpeculationSettings(_Section):
         return self
 
 
+class ImageSettings(_Section):
+    """The `images` section: the limits on a request's images, and where they may come from."""
+
+    max_count: Integer = Field(default=32, ge=0)  # 0 turns images off
+    max_bytes: Size = Field(default=20 * MiB, gt=0)
+    max_pixels: Integer = Field(default=64_000_000, gt=0, le=_MAX_IMAGE_PIXELS)
+    allowed_hosts: tuple[Annotated[str, AfterValidator(_parse_host)], ...] = ()
+
+
 class Settings(_Section):
     """A deployment's settings. docs/configuration.md describes every key.
 
@@ -239,6 +256,7 @@ class Settings(_Section):
     router: RouterSettings = RouterSettings()
     cluster: ClusterSettings = ClusterSettings()
     speculation: SpeculationSettings = SpeculationSettings()
+    images: ImageSettings = ImageSettings()
     checkpoint_interval: Integer = Field(default=4096, ge=0, multiple_of=16)
     checkpoint_dir: Location | None = None
     checkpoint_size: Size = Field(default=4 * GiB, gt=0)

@@ -18,6 +18,7 @@ from ..core.parallel import ParallelConfig
 from ..core.settings import RoleSettings, Settings, SpeculationSettings
 from ..models.loading.mtp import MtpSpec, open_mtp
 from ..models.loading.source import ModelSource, open_model
+from ..models.loading.vision import VisionSource
 from ..models.spec.parallel import check_parallel_config
 from ..transfer.staging.allocator import check_staging_size
 
@@ -38,6 +39,7 @@ class EngineOptions:
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     worker_names: tuple[str, ...] = ()  # All the workers that the deployment starts with.
     kv_dtypes: tuple[str, ...] = ()  # The `kv_dtype` of each role.
+    takes_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class WorkerConfig:
     options: EngineOptions = field(default_factory=EngineOptions)
     draft: ModelSource | None = None
     mtp: MtpSpec | None = None
+    # Whether the vision tower is loaded at start-up, and not when a prompt first needs it.
+    preloads_tower: bool = False
     min_model_len: int = 2  # How far `max_model_len` may be lowered to fit the cache.
     ranks_per_gpu: int = 1  # Set for each rank when it is placed: how many ranks share its GPU.
     # The tokenizer for grammars. With it, a worker has no need to import transformers.
@@ -63,14 +67,28 @@ class WorkerConfig:
         """A name for all that decides a cache's contents, apart from its layout and `kv_dtype`."""
         drafter = self.draft or self.mtp
         drafters = [drafter] if drafter else []
+        vision = self.source.vision
+        # The tower is left out of the sampled part, from which the keys of text begin too.
+        vision_digests = [vision.digest] if isinstance(vision, VisionSource) else []
         return join_identity(
             sampled=[
                 self.source.fingerprint,
                 self.source.dtype,
                 *(d.fingerprint for d in drafters),
             ],
-            digests=[self.source.digest, *(d.digest for d in drafters)],
+            digests=[self.source.digest, *(d.digest for d in drafters), *vision_digests],
         )
+
+    @property
+    def vision(self) -> VisionSource | None:
+        """The model's image input, unless it has none or the settings turn it off."""
+        vision = self.source.vision
+        return vision if self.options.takes_images and isinstance(vision, VisionSource) else None
+
+    @property
+    def max_step_tokens(self) -> int:
+        """The most tokens in one step, which may overrun its budget to finish an image."""
+        return self.max_batch_tokens + (self.vision.spec.max_overrun if self.vision else 0)
 
     @property
     def draft_caches(self) -> LayerCaches:
@@ -128,6 +146,7 @@ def build_worker_configs(
             options=options,
             draft=draft,
             mtp=mtp,
+            preloads_tower=role == "prefill" or "prefill" not in settings.roles,
             min_model_len=settings.max_model_len or 2,
         )
         if role_settings.expert_parallel and not source.spec.has_experts:
@@ -191,6 +210,7 @@ def _build_options(settings: Settings) -> EngineOptions:
         speculation=settings.speculation,
         worker_names=tuple(worker_names),
         kv_dtypes=tuple(role.kv_dtype for role in settings.roles.values()),
+        takes_images=settings.images.max_count > 0,
     )
 
 
@@ -221,7 +241,7 @@ def _fit_max_model_len(role: Role, config: WorkerConfig) -> int:
     length = config.max_model_len
     if size is None:
         return length
-    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
+    fitting = max_sequence_length(config.groups, size, config.max_step_tokens, limit=length)
     if fitting < config.min_model_len:
         raise ConfigError(
             f"{role}.cache_size: {size:,} bytes hold a request of at most "

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..cache.request_blocks import PageCopy
 from ..core.messages import SamplingParams
+from ..core.prompt import Image
 
 MAX_DRAFTS_PER_STEP = 128  # Over all the requests of one step.
 # In `token_ids`: a token that an earlier step samples, and that the rank fills in by itself.
@@ -19,6 +21,22 @@ class NewRequestData(Struct, frozen=True):
     sampling: SamplingParams
     tokens: list[int]
     prompt_length: int
+
+
+class ImageChunk(Struct, frozen=True):
+    """The tokens of one image that a step computes."""
+
+    image: Image
+    req_slot: int
+    first_index: int  # Of its first token in the step's `token_ids`.
+    start: int  # It has tokens [start, stop), counted from the image's first.
+    stop: int
+    rope_position: int  # Of the image's first token.
+
+    @property
+    def indices(self) -> slice:
+        """Where its tokens are in the step's `token_ids`."""
+        return slice(self.first_index, self.first_index + self.stop - self.start)
 
 
 class SchedulerOutput(Struct, tag=True):
@@ -44,6 +62,15 @@ class SchedulerOutput(Struct, tag=True):
     # If this is set, only the drafter runs, and it proposes so many tokens for each request. They
     # come back pass by pass: every request's first draft, then the second drafts, and so on.
     num_proposals: list[int] = []
+    images: list[ImageChunk] = []
+    # For text after an image: (start, stop, shift) adds `shift` to the RoPE positions of
+    # `token_ids[start:stop]`.
+    rope_shifts: list[tuple[int, int, int]] = []
+
+    def without_pixels(self) -> SchedulerOutput:
+        """Return the step for a rank that does not run the vision tower."""
+        images = [replace(chunk, image=chunk.image.without_pixels()) for chunk in self.images]
+        return replace(self, images=images)
 
 
 class CopyPages(Struct, frozen=True, tag=True):

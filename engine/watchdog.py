@@ -6,7 +6,7 @@ import asyncio
 from typing import Any
 
 from .rate import RateMeter
-from .step import SchedulerOutput
+from .step import ImageChunk, SchedulerOutput
 
 # The shortest deadline, by device type. On a GPU a step may first have to compile a kernel.
 DEFAULT_HANG_SECONDS = {"cpu": 15.0, "cuda": 90.0}
@@ -25,7 +25,7 @@ class StepWatchdog:
     """Gives the oldest queued job a deadline that follows from the worker's measured speed.
 
     `free_tokens` is the fixed cost of a step, in tokens. Nothing has a deadline until one step has
-    been measured.
+    been measured, and no step with images until one of those has.
     """
 
     def __init__(self, min_seconds: float, free_tokens: float) -> None:
@@ -33,11 +33,18 @@ class StepWatchdog:
         self._free_tokens = free_tokens
         # Speed is measured twice: as if attention were free, and as if it were very costly.
         self._rates = (RateMeter(), RateMeter())
+        self._image_rate = RateMeter()  # The vision tower's speed has nothing to do with those.
         self._job: asyncio.Future[Any] | None = None
         self._waited_seconds = 0.0
 
     def record(self, step: SchedulerOutput, seconds: float) -> None:
         """Learn from a step that has finished."""
+        if step.images:
+            # A later chunk of an image usually finds it encoded.
+            first_chunks = [chunk for chunk in step.images if not chunk.start]
+            if first_chunks:
+                self._image_rate.add(_measure_image_work(first_chunks), seconds)
+            return
         for rate, work in zip(self._rates, self._measure_work(step), strict=True):
             rate.add(work, seconds)
 
@@ -48,7 +55,12 @@ class StepWatchdog:
             if rate.per_second is None:
                 return None
             predictions.append(work / rate.per_second)
-        return self._min_seconds + _MARGIN * max(predictions)
+        seconds = max(predictions)
+        if step.images:
+            if self._image_rate.per_second is None:
+                return None
+            seconds += _measure_image_work(step.images) / self._image_rate.per_second
+        return self._min_seconds + _MARGIN * seconds
 
     async def tick(self, job: asyncio.Future[Any], step: SchedulerOutput) -> None:
         """Wait a moment, and raise StepHangError if `job` has now been the oldest for too long.
@@ -73,3 +85,9 @@ class StepWatchdog:
         num_attended = sum(map(int.__mul__, step.num_scheduled, step.num_computed))
         num_attended += len(step.token_ids) * max(step.num_scheduled, default=0) // 2
         return plain, plain + num_attended / _CONTEXT_TOKENS
+
+
+def _measure_image_work(chunks: list[ImageChunk]) -> float:
+    """Measure the encoding of whole images, whose tokens all attend to one another."""
+    sizes = (chunk.image.rows * chunk.image.columns for chunk in chunks)
+    return sum(size * (1 + size / _CONTEXT_TOKENS) for size in sizes)

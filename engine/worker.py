@@ -29,12 +29,14 @@ from .executor.executor import Executor
 from .grammar_masks import GrammarMasks
 from .rate import RateMeter
 from .scheduler.batch import ScheduledBatch
+from .scheduler.images import ImagePolicy
 from .scheduler.prefix_policy import PrefixCachePolicy
 from .scheduler.proposers import ModelProposer, NgramProposer
 from .scheduler.request import Request, RequestStatus
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
 from .step import CopyPages, SamplerOutput, SchedulerOutput
+from .tower_loader import TowerLoader
 from .watchdog import DEFAULT_HANG_SECONDS, StepHangError, StepWatchdog
 
 # The tokens whose arithmetic takes as long as reading 16-bit weights, by device type.
@@ -63,7 +65,9 @@ class Worker:
         )
         # The meta device stands for a GPU, when launches are only counted.
         device_type = "cpu" if executor.rank.ops.device.type == "cpu" else "cuda"
-        self.scheduler = _build_scheduler(config, self.cache, device_type)
+        tower = executor.rank.tower if config.vision else None
+        self.tower_loader = TowerLoader(tower, self.wake, self.fail) if tower else None
+        self.scheduler = _build_scheduler(config, self.cache, device_type, self.tower_loader)
         self.staging_allocator = StagingAllocator(config.staging_size, config.groups)
         self.counters = self.scheduler.counters
         self.prompt_rate = RateMeter()  # In tokens.
@@ -94,6 +98,8 @@ class Worker:
         self.wake()
         if self.stop_reason:
             self.fail(request, self.stop_reason)
+        elif request.images and not self.scheduler.image_policy:
+            self.fail(request, "this worker takes no images")
         elif request.sampling.grammar:
             self.grammar_masks.update(request, request.output.num_earlier_tokens)
 
@@ -352,7 +358,9 @@ def _build_grammar_compiler(config: WorkerConfig) -> GrammarCompiler:
     return GrammarCompiler(source, config.source.spec.vocab_size)
 
 
-def _build_scheduler(config: WorkerConfig, cache: PrefixCache, device_type: str) -> Scheduler:
+def _build_scheduler(
+    config: WorkerConfig, cache: PrefixCache, device_type: str, tower_loader: TowerLoader | None
+) -> Scheduler:
     prefix_policy = PrefixCachePolicy(cache, config.identity, config.options.state_interval)
     speculation = config.options.speculation
     speculator = None
@@ -365,10 +373,14 @@ def _build_scheduler(config: WorkerConfig, cache: PrefixCache, device_type: str)
             free_tokens=_FREE_TOKENS[device_type],
             drafter_has_state=any(spec.reach == "recurrent" for spec in draft_specs),
         )
+    image_policy = None
+    if config.vision and tower_loader:
+        image_policy = ImagePolicy(config.vision.spec, tower_loader.require)
     return Scheduler(
         prefix_policy,
         max_running=config.max_running,
         max_batch_tokens=config.max_batch_tokens,
         num_stages=config.parallel.pp,
         speculator=speculator,
+        image_policy=image_policy,
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ from .loading.weights import WeightLoader, rank_reader, read_meta
 from .spec.blocks import Attention, Block, Experts, GatedDelta, Kda, LatentAttention, Mamba2, Mlp
 from .spec.model import Branch, ModelSpec
 from .spec.parallel import rank_spec
+
+
+class GivenEmbeddings(NamedTuple):
+    """Embeddings that replace those of some of a step's tokens, such as an image's."""
+
+    indices: Tensor  # [n] int64
+    values: Tensor  # [n, hidden size] float32
 
 
 class Decoder:
@@ -91,6 +99,7 @@ class Decoder:
                 on_progress((position + 1) / len(spec.layers))
         self.streams = ResidualStreams(spec, workspace) if spec.num_streams else None
         self.norm = RmsNorm(spec.norm, workspace)
+        self.rope_tables = workspace.rope_tables
 
         self.hidden = workspace.buffer("hidden", spec.hidden_size, dtype=torch.float32)
         self.residual = self.streams.between_layers if self.streams else self.hidden
@@ -100,7 +109,13 @@ class Decoder:
         self.selected = workspace.buffer("block output", spec.hidden_size, dtype=torch.float32)
         self.normed = workspace.buffer("normed", spec.hidden_size)
 
-    def forward(self, ids: Tensor, batch: ForwardBatch, cache_only: bool = False) -> None:
+    def forward(
+        self,
+        ids: Tensor,
+        batch: ForwardBatch,
+        cache_only: bool = False,
+        given: GivenEmbeddings | None = None,
+    ) -> None:
         """Run int32 ids[T] through this stage's layers, and write their caches.
 
         `cache_only` skips the model's last feed-forward block, which caches nothing. `logits` must
@@ -112,6 +127,8 @@ class Decoder:
             self.boundary.receive(step, self.previous_stage)
         else:
             self.vocab_ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
+            if given:
+                self.ops.call("given_embeddings", lambda: hidden.index_copy_(0, *given))
             if self.streams:
                 self.streams.copy_from(step, hidden)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from ..cache.keys import KeyChain, TokenChain
 from ..cache.prefix import CacheHandle
 from ..cache.request_blocks import RequestBlocks
 from ..core.messages import Failure, SamplingParams, Token
+from ..core.prompt import Prompt
 from ..engine.imports.importer import SpanImport
 from ..engine.imports.peers import Peers
 from ..engine.scheduler.request import PrefixState, Request, RequestStatus
@@ -66,6 +68,23 @@ class Exporter:
         start, window_start = pull.starts
         if not 0 <= window_start <= start <= len(tokens):
             return f"a span of {len(tokens)} tokens cannot start at {pull.starts}"
+        return self._find_image_problem(pull.prompt) if pull.compute else None
+
+    def _find_image_problem(self, prompt: Prompt) -> str | None:
+        """Check what would otherwise fail a step, and with it the worker."""
+        vision = self._worker.config.vision
+        previous_stop = 0
+        for image in prompt.images:
+            if vision is None:
+                return "this worker takes no images"
+            spec = vision.spec
+            if min(image.rows, image.columns) < 1 or image.offset < previous_stop:
+                return f"{image} is empty, or out of order"
+            if len(image.pixels) != math.prod(spec.pixel_shape(image)):
+                return f"{image} has {len(image.pixels)} bytes of pixels"
+            if spec.bidirectional and image.stop > len(prompt.tokens):
+                return f"{image} can be computed only as a whole"
+            previous_stop = image.stop
         return None
 
 

@@ -10,6 +10,7 @@ prints one JSON line per kernel. `--wide` tries every variant and many more, at 
 """
 
 import argparse
+import dataclasses
 import importlib
 import itertools
 import json
@@ -196,6 +197,18 @@ def attention(
         ops.attend(out, fused[:, : heads * sharing], cache, cache, batch, 0.1, mask, sinks, lse)
 
 
+def image_attention(ops, tokens, width=256):
+    cache = paged(4, 16, width, ops.dtype, 1)
+    rows = indices(tokens)
+    batch = dataclasses.replace(batch_of(tokens), rope_positions=rows, visible_ends=rows)
+    fused = empty(tokens, 16, width, dtype=ops.dtype)
+    gain = empty(width, dtype=F32)
+    rope = RopeArgs(empty(131072, 2, width // 8, dtype=F32))
+    ops.qk_norm_rope_store(fused, cache, cache, batch, QKNorms(gain, gain, 1e-6), rope)
+    out = empty(tokens, 8, width, dtype=ops.dtype)
+    ops.attend(out, fused[:, :8], cache, cache, batch, 0.1, AttentionMask(window=1024))
+
+
 def latent(ops, tokens, heads=128, rope_dim=64, pools=0, cache=None, dcp_size=1):
     cache = paged(1, 16, 512 + rope_dim, cache or ops.dtype, dcp_size)
     batch = batch_of(tokens)
@@ -327,6 +340,8 @@ WIDE = [
     (F16, partial(projection, outputs=1, inputs=1, bias=True)),
     (F16, partial(rowwise, hidden=1, heads=1, width=2)),
     (F16, partial(attention, heads=1, sharing=19, width=24)),
+    (BF16, image_attention),
+    (BF16, partial(image_attention, width=128)),
     (BF16, partial(projection, x_dtype=F32)),
     (BF16, partial(attention, sharing=8, width=64, sinks=True)),
     (F16, partial(rowwise, hidden=16384, heads=128, width=256)),

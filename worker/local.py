@@ -58,6 +58,7 @@ class Engine:
                 "dtype": dtype,
                 "max_model_len": max_model_len,
                 "prefill": {"replicas": 0},
+                "images": {"max_count": 0},
                 "decode": {"block_size": block_size, "cache_size": cache_size},
             }
         )

@@ -88,6 +88,8 @@ class WorkerService:
             with contextlib.suppress(GrammarError):  # Each grammar then gets this error.
                 await asyncio.to_thread(worker.grammar_masks.compiler.load)
         await answered.wait()
+        if worker.tower_loader and worker.config.preloads_tower:
+            await worker.tower_loader.load()
         worker.counters.prefill_tokens = 0
         if not worker.stop_reason:
             await self.snapshots.restore()

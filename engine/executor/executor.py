@@ -95,7 +95,10 @@ class Executor:
         self, step: SchedulerOutput | CopyPages
     ) -> asyncio.Future[list[SamplerOutput | None]]:
         """Run a command on every rank. It fails as soon as one rank does, as the rest may hang."""
-        return asyncio.gather(*self._dispatch([step] * self._world_size))
+        commands = [step] * self._world_size
+        if isinstance(step, SchedulerOutput) and step.images:
+            commands[1:] = [step.without_pixels()] * (self._world_size - 1)
+        return asyncio.gather(*self._dispatch(commands))
 
     def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
         """Give each rank its command. The future ends only when no rank uses the buffer."""

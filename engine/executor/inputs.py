@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -37,20 +38,31 @@ class InputSlices(NamedTuple):
     req_slots: slice
     save_offsets: slice
     logits_indices: slice
+    rope_positions: slice  # Only a model with M-RoPE uploads these.
 
 
+@functools.lru_cache(maxsize=1024)
 def locate_inputs(num_tokens: int, num_seqs: int, num_logits: int) -> InputSlices:
     slices = []
     start = 0
     num_saves = num_seqs * MAX_STEP_SAVES
-    for size in (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_saves, num_logits):
+    sizes = (num_tokens, num_tokens, num_tokens, num_seqs + 1, num_seqs, num_saves, num_logits)
+    for size in (*sizes, num_tokens):
         slices.append(slice(start, start + size))
         start += round_up(size, _ALIGNMENT)
     return InputSlices(*slices)
 
 
-def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepShape) -> np.ndarray:
-    """Build the buffer's contents, with padding as `ForwardBatch` describes it."""
+def pack_inputs(
+    step: SchedulerOutput,
+    logits_indices: list[int],
+    shape: StepShape,
+    first_rope_row: int | None = None,
+) -> np.ndarray:
+    """Build the buffer's contents, with padding as `ForwardBatch` describes it.
+
+    `first_rope_row` is given for a model with M-RoPE: see `ImageInputs`.
+    """
     num_padding = shape.num_seqs - len(step.req_slots)
     padding_len = 1 if shape.max_query_len == 1 else 0
     req_slots = np.array(step.req_slots + [NO_REQ_SLOT] * num_padding)
@@ -61,7 +73,8 @@ def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepSha
     num_owned = query_ends[-1]  # The tokens that belong to a sequence.
 
     where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
-    packed = np.zeros(where.logits_indices.stop, np.int32)
+    last = where.logits_indices if first_rope_row is None else where.rope_positions
+    packed = np.zeros(last.stop, np.int32)
     packed[where.token_ids][: len(step.token_ids)] = step.token_ids
     packed[where.positions][:num_owned] = np.arange(num_owned) + position_shifts.repeat(query_lens)
     packed[where.token_req_slots] = NO_REQ_SLOT
@@ -71,6 +84,14 @@ def pack_inputs(step: SchedulerOutput, logits_indices: list[int], shape: StepSha
     for index, offsets in step.save_offsets.items():
         packed[where.save_offsets].reshape(-1, MAX_STEP_SAVES)[index, : len(offsets)] = offsets
     packed[where.logits_indices][: len(logits_indices)] = logits_indices
+    if first_rope_row is not None:
+        rope_positions = packed[where.rope_positions]
+        rope_positions[:] = packed[where.positions]
+        for start, stop, shift in step.rope_shifts:
+            rope_positions[start:stop] += shift
+        for chunk in step.images:
+            indices = chunk.indices
+            rope_positions[indices] = first_rope_row + np.arange(indices.start, indices.stop)
     return packed
 
 

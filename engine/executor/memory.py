@@ -51,7 +51,7 @@ def _measure_room(device: torch.device, ranks_per_gpu: int) -> int:
 
 def _check_longest_request_fits(config: WorkerConfig, size: int) -> None:
     length = config.min_model_len
-    fitting = max_sequence_length(config.groups, size, config.max_batch_tokens, limit=length)
+    fitting = max_sequence_length(config.groups, size, config.max_step_tokens, limit=length)
     if fitting >= length:
         return
     sharing = ""

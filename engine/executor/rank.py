@@ -16,11 +16,13 @@ from ...kernels.interface import Ops
 from ...kernels.mesh import Mesh, join_mesh
 from ...models.decoder import Decoder
 from ...models.drafters import Drafter, DraftModel, MtpDrafter
+from ...models.vision_tower import VisionTower
 from ...transfer.staging.commands import TransferCommand
 from ...transfer.staging.executor import Staging
 from ...transfer.transport.base import TransportFactory
 from ..config import WorkerConfig
 from ..step import MAX_DRAFTS_PER_STEP, CopyPages, Ping, SchedulerOutput
+from .images import ImageInputs
 from .memory import agree_on_cache_size
 from .runner import ModelRunner
 from .sampler import to_sampler_output
@@ -64,6 +66,9 @@ class Rank:
         self._mesh = None
         if config.parallel.world_size > 1:
             self._mesh = join_mesh(self.storage.rank_info, store, ops.device, host)
+        self.tower = None
+        if config.vision and index == 0:
+            self.tower = VisionTower(config.source, config.vision, ops)
         self.runner = self._load_runner(config, index, progress)
         self.device_queue = DeviceQueue(ops.device, "kvspan-rank")
         self.staging = Staging(
@@ -81,7 +86,7 @@ class Rank:
             release_cached_memory(ops.device)
         # The longest sequence that fits the empty cache, whatever `max_model_len` is.
         self.cache_tokens = max_sequence_length(
-            config.groups, self.cache_size, config.max_batch_tokens, _NO_LENGTH_LIMIT
+            config.groups, self.cache_size, config.max_step_tokens, _NO_LENGTH_LIMIT
         )
 
     def execute(self, command: RankCommand) -> asyncio.Future[Any]:
@@ -109,7 +114,9 @@ class Rank:
         """
         num_graphs = len(self.runner.list_buckets()) if self.ops.device.type == "cuda" else 0
         graph_bytes = estimate_graph_bytes(num_graphs, len(self.storage.rank_info.layers))
-        size = agree_on_cache_size(config, self.ops.device, index, store, reserved=graph_bytes)
+        tower_bytes = self.tower.estimate_bytes(config.max_model_len) if self.tower else 0
+        reserved = graph_bytes + tower_bytes
+        size = agree_on_cache_size(config, self.ops.device, index, store, reserved)
         self.runner.release_graphs()
         release_cached_memory(self.ops.device)
         self.storage.resize(size)
@@ -120,22 +127,29 @@ class Rank:
     ) -> ModelRunner:
         rank_info = config.parallel.target.rank_info(index)
         max_drafts = 0 if config.options.speculation.method == "none" else MAX_DRAFTS_PER_STEP
+        vision = config.vision.spec if config.vision else None
+        num_spare_rope_rows = config.max_step_tokens if vision and vision.rope_axes else 0
         model = Decoder(
             config.source,
             self.ops,
             StorageView(self.storage, rank_info, first_layer=0),
-            max_batch_tokens=config.max_batch_tokens,
-            max_model_len=config.max_model_len,
+            max_batch_tokens=config.max_step_tokens,
+            max_model_len=config.max_model_len + num_spare_rope_rows,
             mesh=self._mesh_for(rank_info),
             on_progress=progress,
             max_logits=config.max_running + max_drafts,
         )
+        images = None
+        if vision:
+            tp_group = self._mesh.tp if self._mesh else None
+            images = ImageInputs(vision, model, self.tower, tp_group, config.max_model_len)
         return ModelRunner(
             model,
             self.storage,
             max_tokens=config.max_batch_tokens,
             drafter=self._load_drafter(config, model),
             max_drafts=max_drafts,
+            images=images,
         )
 
     def _load_drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
@@ -151,19 +165,19 @@ class Rank:
                 config.draft,
                 self.ops,
                 cache,
-                max_batch_tokens=config.max_batch_tokens,
+                max_batch_tokens=config.max_step_tokens,
                 max_model_len=config.max_model_len,
                 mesh=mesh,
                 max_logits=config.max_running,
             )
-            return DraftModel(decoder, config.max_batch_tokens)
+            return DraftModel(decoder, config.max_step_tokens)
         assert config.mtp
         return MtpDrafter(
             config.mtp,
             config.source,
             target,
             cache=cache,
-            max_batch_tokens=config.max_batch_tokens,
+            max_batch_tokens=config.max_step_tokens,
             max_model_len=config.max_model_len,
             mesh=mesh,
         )

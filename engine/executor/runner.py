@@ -15,10 +15,11 @@ from torch import Tensor
 from ...cache.storage import KVStorage
 from ...kernels.device import download, upload
 from ...kernels.interface import ForwardBatch, HostLengths
-from ...models.decoder import Decoder
+from ...models.decoder import Decoder, GivenEmbeddings
 from ...models.drafters import Drafter
 from ..step import PENDING_TOKEN, SchedulerOutput
 from .buckets import MAX_CAPTURED_TOKENS, StepBuckets
+from .images import ImageInputs
 from .inputs import NO_REQ_SLOT, StepShape, list_sample_rows, locate_inputs, pack_inputs
 from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
 
@@ -48,9 +49,12 @@ class ModelRunner:
         max_tokens: int,
         drafter: Drafter | None = None,
         max_drafts: int = 0,
+        images: ImageInputs | None = None,
     ) -> None:
         self._model = model
         self._drafter = drafter
+        self._images = images
+        self._first_rope_row = images.first_rope_row if images else None
         self._ops = model.ops
         self._storage = storage
         self._is_last_stage = storage.rank_info.stage == storage.rank_info.parallel.pp - 1
@@ -76,8 +80,8 @@ class ModelRunner:
         self._logits = torch.empty(max_logits, model.spec.vocab_size, device=device)
         draft_shape = (self._max_running, drafter.vocab_size) if drafter else (0, 0)
         self._draft_logits = torch.empty(draft_shape, device=device)
-        largest = locate_inputs(max_tokens, self._max_running, max_logits)
-        self._inputs = torch.zeros(largest.logits_indices.stop, dtype=torch.int32, device=device)
+        largest = locate_inputs(len(model.hidden), self._max_running, max_logits)
+        self._inputs = torch.zeros(largest.rope_positions.stop, dtype=torch.int32, device=device)
 
     @property
     def captured_shapes(self) -> list[StepShape]:
@@ -208,10 +212,22 @@ class ModelRunner:
             cache_only=not (logits_indices or step.prompt_targets or self._drafter),
         )
         host = HostLengths(step.req_slots, step.num_scheduled, step.num_computed, step.save_offsets)
-        shape = self._choose_captured_shape(exact_shape, has_drafts=any(step.num_drafts))
-        program = self._capture(shape) if shape else self._bind(exact_shape, host)
-        self._load_inputs(program, pack_inputs(step, logits_indices, shape or exact_shape), host)
+        if step.images:
+            shape = None
+            program = self._bind_images(step, exact_shape, host)
+        else:
+            shape = self._choose_captured_shape(exact_shape, has_drafts=any(step.num_drafts))
+            program = self._capture(shape) if shape else self._bind(exact_shape, host)
+        inputs = pack_inputs(step, logits_indices, shape or exact_shape, self._first_rope_row)
+        self._load_inputs(program, inputs, host)
         return program
+
+    def _bind_images(self, step: SchedulerOutput, shape: StepShape, host: HostLengths) -> _Program:
+        """Encode a step's images. It is never captured, so that no graph need provide for them."""
+        assert self._images
+        self._images.write_rope_rows(step)
+        visible_ends = self._images.find_visible_ends(step)
+        return self._bind(shape, host, self._images.embed(step), visible_ends)
 
     def _choose_captured_shape(self, shape: StepShape, has_drafts: bool) -> StepShape | None:
         """Return the shape as which a step is captured, or None if it runs from Python."""
@@ -223,7 +239,7 @@ class ModelRunner:
 
     def _run_padding(self, shape: StepShape, program: _Program) -> None:
         """Run a step that is all padding, and so touches no page."""
-        inputs = pack_inputs(SchedulerOutput(), logits_indices=[], shape=shape)
+        inputs = pack_inputs(SchedulerOutput(), [], shape, self._first_rope_row)
         self._load_inputs(program, inputs, HostLengths([], [], []))
         program.run()
 
@@ -237,11 +253,18 @@ class ModelRunner:
             self._programs[shape] = dataclasses.replace(program, run=self._ops.capture(program.run))
         return self._programs[shape]
 
-    def _bind(self, shape: StepShape, host: HostLengths | None) -> _Program:
+    def _bind(
+        self,
+        shape: StepShape,
+        host: HostLengths | None,
+        embeddings: GivenEmbeddings | None = None,
+        visible_ends: Tensor | None = None,
+    ) -> _Program:
         where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
         token_ids = self._inputs[where.token_ids]
         logits_indices = self._inputs[where.logits_indices]
-        batch = ForwardBatch(
+        # A drafter knows nothing of images. It reads their tokens as text, which costs only drafts.
+        text_batch = ForwardBatch(
             positions=self._inputs[where.positions],
             token_req_slots=self._inputs[where.token_req_slots],
             query_start_loc=self._inputs[where.query_start_loc],
@@ -250,18 +273,25 @@ class ModelRunner:
             save_offsets=self._inputs[where.save_offsets].view(shape.num_seqs, -1),
             host=host,
         )
+        batch = text_batch
+        if self._images and not shape.drafter_only:
+            has_mrope = self._first_rope_row is not None
+            rope_positions = self._inputs[where.rope_positions] if has_mrope else None
+            batch = dataclasses.replace(
+                batch, rope_positions=rope_positions, visible_ends=visible_ends
+            )
 
         def run_drafter() -> None:
             assert self._drafter
             logits = self._draft_logits[: shape.num_logits]
-            self._drafter.propose(logits, token_ids, batch, logits_indices)
+            self._drafter.propose(logits, token_ids, text_batch, logits_indices)
 
         def run_model() -> None:
-            self._model.forward(token_ids, batch, shape.cache_only)
+            self._model.forward(token_ids, batch, shape.cache_only, embeddings)
             if shape.num_logits:
                 self._model.logits(self._logits[: shape.num_logits], logits_indices)
             if self._drafter:
-                self._drafter.extend(token_ids, batch)
+                self._drafter.extend(token_ids, text_batch)
 
         return _Program(token_ids, batch, run_drafter if shape.drafter_only else run_model)
 

@@ -22,6 +22,7 @@ class ScheduledBatch:
     unchecked_drafts: list[Request] = field(default_factory=list)
     num_ready: int = 0  # How many requests could have run.
     proposal: ScheduledBatch | None = None  # A step of the drafter alone, queued ahead of this one.
+    overrunning: Request | None = None  # The one that exceeds the budget, to finish an image.
 
     def add(self, request: Request, num_tokens: int) -> None:
         """Compute a request's next `num_tokens` tokens in this step."""

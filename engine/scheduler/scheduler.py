@@ -15,6 +15,7 @@ from ...core.messages import Counters
 from ..step import NewRequestData
 from .batch import ScheduledBatch
 from .fairness import grant_short_prompts
+from .images import ImagePolicy
 from .prefix_policy import PrefixCachePolicy
 from .request import Request, RequestStatus
 from .speculator import Speculator
@@ -43,6 +44,7 @@ class Scheduler:
         max_batch_tokens: int,
         num_stages: int = 1,
         speculator: Speculator | None = None,
+        image_policy: ImagePolicy | None = None,
     ) -> None:
         assert max_running <= max_batch_tokens, "every running request gets a token in every step"
         self.prefix_policy = prefix_policy
@@ -50,12 +52,14 @@ class Scheduler:
         self.max_batch_tokens = max_batch_tokens
         self.num_stages = num_stages
         self.speculator = speculator
+        self.image_policy = image_policy
         self.counters = Counters()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first. It includes the importing requests.
         self._has_windows = any(group.spec.extent for group in self.pool.groups)
         self._free_req_slots = list(reversed(range(max_running)))
         self._sampler_req_slots: set[int] = set()  # Their requests are known to the sampler.
+        self._num_with_images = 0  # Of the running requests.
 
     def add(self, request: Request) -> None:
         request.req_blocks = RequestBlocks(self.pool)
@@ -112,14 +116,14 @@ class Scheduler:
             # This is 0 if an older request has just preempted this one.
             num_tokens = min(request.num_unscheduled, 1 + token_budget)
             if num_tokens:
-                num_tokens = self._limit_chunk(request, num_tokens)
+                num_tokens = self._limit_chunk(request, num_tokens, batch)
             if not num_tokens:
                 continue
             if not self._allocate_or_preempt(request, num_tokens, batch):
                 out_of_pages = True
                 continue
             # A request that sits out for its proposal pays too, which bounds the drafter's step.
-            token_budget -= num_tokens - 1
+            token_budget = max(0, token_budget - (num_tokens - 1))
             drafts: list[int] | None = []
             if self.speculator and request.req_slot in self._sampler_req_slots:
                 drafts = self.speculator.choose_drafts(request, num_tokens, token_budget, batch)
@@ -132,6 +136,8 @@ class Scheduler:
             for index, request in enumerate(batch.requests):
                 if batch.step.num_scheduled[index] > 1:
                     self.prefix_policy.plan_saves(request, batch.step, index)
+        if self._num_with_images and self.image_policy:
+            self.image_policy.describe_images(batch)
         return batch
 
     def queued(self, batch: ScheduledBatch) -> None:
@@ -191,9 +197,13 @@ class Scheduler:
                 return num_spare if limit is None else min(num_spare, limit)
         return num_spare
 
-    def _limit_chunk(self, request: Request, num_tokens: int) -> int:
-        num_tokens = request.policy.limit_chunk(request.num_scheduled, num_tokens)
-        return self.prefix_policy.limit_chunk(request, num_tokens)
+    def _limit_chunk(self, request: Request, num_tokens: int, batch: ScheduledBatch) -> int:
+        start = request.num_scheduled
+        num_tokens = request.policy.limit_chunk(start, num_tokens)
+        num_tokens = self.prefix_policy.limit_chunk(request, num_tokens)
+        if request.images and self.image_policy:
+            return self.image_policy.fit_chunk(request, start, num_tokens, batch)
+        return num_tokens
 
     def _allocate_or_preempt(
         self, request: Request, num_tokens: int, batch: ScheduledBatch
@@ -233,14 +243,14 @@ class Scheduler:
                 blocked = request if result is _Refusal.NO_PAGES else None
                 break
             else:
-                token_budget -= result
+                token_budget = max(0, token_budget - result)
         for request, num_granted in grants.items():
             if not self._free_req_slots or (blocked and not _may_pass(request, blocked)):
                 return
             result = self._try_to_start(request, token_budget + num_granted, batch)
             if isinstance(result, _Refusal):
                 continue
-            token_budget += num_granted - result
+            token_budget = max(0, token_budget + num_granted - result)
             if blocked:
                 blocked.num_passed_by += len(request.tokens) - request.prefix.hit_on_arrival
 
@@ -253,12 +263,19 @@ class Scheduler:
         if not admitted or self.prefix_policy.should_wait(request, match, self.running):
             return _Refusal.NOT_YET
         start = max(match.position, request.import_length)
+        image_policy = self.image_policy if request.images else None
+        if image_policy and not image_policy.admits(request, start):
+            return _Refusal.NOT_YET
         if not self._has_room(request, match, start):
             return _Refusal.NO_PAGES
         importing = start > match.position
+        num_tokens = 0 if importing else min(len(request.tokens) - start, token_budget)
+        if image_policy and num_tokens:
+            num_tokens = image_policy.fit_chunk(request, start, num_tokens, batch)
+            if not num_tokens:
+                return _Refusal.NO_TOKENS
         if not (importing or token_budget):
             return _Refusal.NO_TOKENS
-        num_tokens = 0 if importing else min(len(request.tokens) - start, token_budget)
         # An import also takes the page of the token that follows it.
         stop = start + (1 if importing else num_tokens)
         if not self.prefix_policy.resume(request, match, start, stop):
@@ -268,15 +285,17 @@ class Scheduler:
             return self._try_to_start(request, token_budget, batch)
         self.waiting.remove(request)
         self._start(request, match, importing)
+        if num_tokens:
+            num_tokens = self._limit_chunk(request, num_tokens, batch)
         if not num_tokens:
             batch.progressed.append(request)
             return 0
-        num_tokens = self._limit_chunk(request, num_tokens)
         self._add_to_batch(request, num_tokens, [], batch)
         return num_tokens
 
     def _start(self, request: Request, match: CacheMatch, importing: bool) -> None:
         self.running.append(request)
+        self._num_with_images += bool(request.images)
         request.req_slot = self._free_req_slots.pop()
         request.status = RequestStatus.IMPORTING if importing else RequestStatus.RUNNING
         request.num_scheduled = 0 if importing else match.position
@@ -291,9 +310,12 @@ class Scheduler:
         # The pages of a running prompt's later chunks are not allocated yet.
         num_promised_tokens = sum(max(0, other.num_unscheduled - 1) for other in self.running)
         num_shared_tokens = self.prefix_policy.cache.count_shared_tokens(match)
+        max_step_tokens = self.max_batch_tokens
+        if request.images and self.image_policy:
+            max_step_tokens += self.image_policy.spec.max_overrun
         needed = []
         for group in self.pool.groups:
-            max_blocks = group.max_blocks(length, self.max_batch_tokens)
+            max_blocks = group.max_blocks(length, max_step_tokens)
             num_pages = min(len(group.blocks(start, length)), max_blocks)
             if group.spec.reach == "full":
                 num_pages -= num_shared_tokens // group.block_size
@@ -336,6 +358,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         """Take back a running request's slot and pages."""
         self.running.remove(request)
+        self._num_with_images -= bool(request.images)
         self._free_req_slots.append(request.req_slot)
         self._sampler_req_slots.discard(request.req_slot)
         if self.speculator:

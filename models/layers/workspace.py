@@ -115,6 +115,11 @@ class Workspace:
             self._tensors[rope] = build_cos_sin(rope, self.max_model_len).to(self.ops.device)
         return self._tensors[rope]
 
+    @property
+    def rope_tables(self) -> list[Tensor]:
+        """The tables of cosines and sines that modules have asked for so far."""
+        return [table for key, table in self._tensors.items() if isinstance(key, Rope)]
+
 
 class RmsNorm:
     """An RMS norm with its gain loaded."""

@@ -1,7 +1,9 @@
-"""Turn a config.json into a ModelSpec. This is the only file in models/ that uses transformers."""
+"""Turn a config.json into a ModelSpec. transformers fills in the defaults."""
 
 from __future__ import annotations
 
+import copy
+import json
 import warnings
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -54,6 +56,22 @@ def build_spec(config: Config, origin: str, tensor_names: Container[str] = ()) -
         return READERS[config["model_type"]](config, tensor_names)
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
+
+
+def fill_vision_defaults(
+    raw_config: Config, processor_class: str, settings: Config
+) -> tuple[Config, Config]:
+    """Return a multimodal config and its image processor's settings, as transformers reads them."""
+    import transformers
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            config_class = transformers.CONFIG_MAPPING[raw_config["model_type"]]
+            config = config_class.from_dict(copy.deepcopy(dict(raw_config)))
+            processor = getattr(transformers, processor_class).from_dict(copy.deepcopy(settings))
+        return config.to_dict(), json.loads(processor.to_json_string())
+    except Exception as error:  # as in `read_config`
+        raise ConfigError(f"its image processor: {' '.join(str(error).split())}") from None
 
 
 def _load_with_transformers(file: Path, raw_config: Config) -> Any:

@@ -39,15 +39,18 @@ from .shards import (
     FORMAT,
     MANIFEST_FILE,
     MANIFEST_VERSION,
+    TOWER_FILE,
     HeldRanges,
     ShardManifest,
     ShardSet,
+    TowerCopy,
     format_key,
     open_shard,
     read_manifest,
     shard_metadata,
 )
 from .source import SMALL_FILES, ModelSource
+from .vision import TOWER_TENSOR, VisionSource
 
 _CHUNK_BYTES = 16 << 20
 _SCRATCH_FILE = f"{FORMAT}{TEMPORARY}"  # the temporary name of the manifest and the small files
@@ -80,6 +83,7 @@ def write_shards(
             try:
                 _prune(folder)
                 _copy_small_files(source, folder)
+                manifest = _add_tower(folder, manifest, source)
                 for parallel in dict.fromkeys(layouts):
                     manifest = _add_shard_set(
                         folder,
@@ -120,7 +124,9 @@ def _claim_folder(folder: Path, source: ModelSource, checkpoint: Checkpoint) -> 
     for file in _find_files(folder, _MODEL_FILES):
         name = parse_file_name(file.name)
         is_snapshot = name is not None and name.kind == "cache"
-        is_ours = has_manifest and (name is not None or _is_small_file(file))
+        is_ours = has_manifest and (
+            name is not None or file.name == TOWER_FILE or _is_small_file(file)
+        )
         if not is_snapshot and not is_ours:
             raise ConfigError(f"{folder}: already holds a model's {file.name}; use another folder")
     if has_manifest:
@@ -186,6 +192,25 @@ def _copy_small_files(source: ModelSource, folder: Path) -> None:
         write_atomically(folder / name, folder / _SCRATCH_FILE, [data])
 
 
+def _add_tower(folder: Path, manifest: ShardManifest, source: ModelSource) -> ShardManifest:
+    """Copy the vision tower, if the model has one, then write and return a manifest that has it."""
+    vision = source.vision
+    if not isinstance(vision, VisionSource):
+        return manifest
+    if manifest.tower and manifest.tower.digest != vision.digest:
+        raise ConfigError(
+            f"{folder}: holds another vision tower or image processor; use another folder"
+        )
+    tower = read_checkpoint(source.folder, TOWER_TENSOR)
+    check_weight_files(source.folder, tower, vision.weight_digests)
+    whole = {name: tuple((range(size),) for size in form.shape) for name, form in tower.items()}
+    _, file_digest = _write_shard(folder / TOWER_FILE, whole, tower, {}, lambda name, _: name)
+    copy = TowerCopy(vision.digest, file_digest, vision.num_parameters, vision.settings)
+    manifest = msgspec.structs.replace(manifest, tower=copy)
+    _write_manifest(folder, manifest)
+    return manifest
+
+
 def _add_shard_set(
     folder: Path,
     manifest: ShardManifest,
@@ -246,7 +271,11 @@ def _merge_ranges(ranges: Iterable[range]) -> tuple[range, ...]:
 
 
 def _write_shard(
-    file: Path, held: dict[str, HeldRanges], checkpoint: Checkpoint, metadata: dict[str, str]
+    file: Path,
+    held: dict[str, HeldRanges],
+    checkpoint: Checkpoint,
+    metadata: dict[str, str],
+    name_tensor: Callable[[str, HeldRanges], str] = format_key,
 ) -> tuple[str, str]:
     """Write one shard, and return the digests of its header and of the whole file."""
     # The format allows no padding between tensors, so wide dtypes go first to stay aligned.
@@ -256,7 +285,7 @@ def _write_shard(
         dtype = checkpoint[name].dtype
         shape = tuple(sum(map(len, ranges)) for ranges in held[name])
         num_bytes = math.prod(shape) * ITEM_BYTES[dtype]
-        tensors[format_key(name, held[name])] = TensorInfo(dtype, shape, num_bytes)
+        tensors[name_tensor(name, held[name])] = TensorInfo(dtype, shape, num_bytes)
     header = encode_header(metadata, tensors)
     digest = hashlib.sha256(header)
 
@@ -304,7 +333,7 @@ def _prune(folder: Path) -> None:
     for file in list(folder.iterdir()):
         name = parse_file_name(file.name)
         is_stale_shard = name is not None and name.kind == "weights" and name not in listed
-        if is_stale_shard or file.name == _SCRATCH_FILE:
+        if is_stale_shard or file.name in (_SCRATCH_FILE, TOWER_FILE + TEMPORARY):
             file.unlink()
 
 

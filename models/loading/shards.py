@@ -23,6 +23,7 @@ from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue, bounding_range
 
 MANIFEST_FILE = "kvspan-shards.json"
+TOWER_FILE = "kvspan-vision.safetensors"
 FORMAT = "kvspan-shards"
 SHARD_VERSION = 1
 MANIFEST_VERSION = 2  # version 1 lacks the digests
@@ -55,7 +56,16 @@ class ShardSet(Struct, frozen=True, omit_defaults=True):
         return _describe_layout(self) == _describe_layout(parallel)
 
 
-class ShardManifest(Struct, frozen=True):
+class TowerCopy(Struct, frozen=True):
+    """The vision tower, which is kept whole in TOWER_FILE. The field names are JSON keys."""
+
+    digest: str  # of the original model's tower and `settings`
+    file_digest: str
+    num_parameters: int
+    settings: dict[str, Any]  # the image processor's
+
+
+class ShardManifest(Struct, frozen=True, omit_defaults=True):
     """A summary of the original model, and the complete shard sets. Field names are JSON keys."""
 
     format: str
@@ -66,6 +76,7 @@ class ShardManifest(Struct, frozen=True):
     settings: dict[str, Any]  # the original's raw config
     tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
     digest: str = ""  # the original model's
+    tower: TowerCopy | None = None
 
     def catalogue(self, origin: str) -> TensorCatalogue:
         forms = {name: TensorForm(dtype, shape) for name, (dtype, shape) in self.tensors.items()}

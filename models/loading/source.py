@@ -31,6 +31,7 @@ from .identity import compute_digest, compute_fingerprint, digest_weight_files
 from .quant_config import MODELOPT_FILE, read_quant_formats
 from .quant_layout import TensorCatalogue
 from .shards import MANIFEST_FILE, open_shard, read_manifest
+from .vision import NoVision, VisionSource, open_vision
 
 # Patterns for the files that a model needs besides its weights. Keep them narrow: when offline, the
 # hub's client refuses a cache that lacks any matching file.
@@ -49,6 +50,8 @@ SMALL_FILES = [
     "tiktoken.model",
     "tekken.json",
 ]
+
+_NO_RANDOM_TOWER = NoVision("random weights have no vision tower")
 
 Weights = Literal["checkpoint", "random"]
 
@@ -72,6 +75,7 @@ class ModelSource:
     # The config as it is written, and the text model's as transformers reads it.
     raw_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     config: Config = field(default_factory=dict, compare=False, repr=False)
+    vision: VisionSource | NoVision = field(default=_NO_RANDOM_TOWER, compare=False, repr=False)
 
     @property
     def caches(self) -> LayerCaches:
@@ -128,6 +132,7 @@ def open_model(
         digest = compute_digest(raw_config, ["random"])
         weight_digests = frozenset()
         stored_dtype = "bfloat16"
+        vision = _NO_RANDOM_TOWER
     else:
         if on_hub:
             _download_weights(name, folder)
@@ -135,6 +140,7 @@ def open_model(
         summary = summarise(folder, raw_config, name)
         spec, stored_dtype = _match_weights(config, summary, name)
         _, fingerprint, digest, weight_digests, _ = summary
+        vision = open_vision(name, folder, raw_config, spec, on_hub=on_hub, sharded=sharded)
     source = ModelSource(
         name=name,
         folder=folder,
@@ -149,6 +155,7 @@ def open_model(
         weights=weights,
         raw_config=raw_config,
         config=config,
+        vision=vision,
     )
     check_row_sizes(source.caches, name)
     return source
@@ -172,8 +179,26 @@ def find_local_copy(source: ModelSource) -> ModelSource:
         )
     weight_digests = source.weight_digests if has_same_shards else local.weight_digests
     return replace(
-        source, folder=local.folder, sharded=local.sharded, weight_digests=weight_digests
+        source,
+        folder=local.folder,
+        sharded=local.sharded,
+        weight_digests=weight_digests,
+        vision=_match_vision(source, local),
     )
+
+
+def _match_vision(source: ModelSource, local: ModelSource) -> VisionSource | NoVision:
+    """Return the local copy's image input, if the deployment has one, and refuse any other."""
+    if isinstance(source.vision, NoVision):
+        return source.vision
+    if isinstance(local.vision, NoVision):
+        raise ConfigError(f"{local.folder} takes no images: {local.vision.reason}")
+    if local.vision.digest != source.vision.digest:
+        raise ConfigError(
+            f"{local.folder} holds another vision tower or image processor than "
+            f"{source.folder} does where kvspan was started"
+        )
+    return local.vision
 
 
 def _match_weights(config: Config, summary: _WeightsSummary, origin: str) -> tuple[ModelSpec, str]:

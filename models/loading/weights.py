@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -17,15 +17,16 @@ from ...kernels.interface import Ops, PackedWeight, WeightStack
 from ...kernels.quantised import Quantised
 from ..spec.parallel import weights_layout
 from ..spec.weight_map import Linear, Selection, WeightSlice
-from .checkpoint import FLOAT_DTYPES, CheckpointTensor, read_checkpoint
+from .checkpoint import FLOAT_DTYPES, CheckpointTensor, read_checkpoint, read_header
 from .identity import check_weight_files, digest_weight_files
 from .mtp import MtpSpec, read_mtp_checkpoint
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
 from .quant_read import read_quantised
 from .random_weights import RandomReader
-from .shards import MANIFEST_FILE, open_shard, read_manifest
+from .shards import MANIFEST_FILE, TOWER_FILE, open_shard, read_manifest
 from .source import ModelSource
+from .vision import TOWER_TENSOR, VisionSource
 
 _CPU = torch.device("cpu")
 _MIN_MAPPED_BYTES = 64 << 10
@@ -60,6 +61,19 @@ def mtp_reader(mtp: MtpSpec, source: ModelSource, device: torch.device) -> Weigh
     catalogue, checkpoint = read_mtp_checkpoint(source)
     check_weight_files(source.folder, checkpoint, mtp.weight_digests)
     return _FileReader(catalogue, lambda part: (checkpoint[part.name], part.selection))
+
+
+def read_tower(source: ModelSource, vision: VisionSource, ops: Ops) -> Iterator[tuple[str, Tensor]]:
+    """Yield the vision tower's tensors, on a back end's device and in its activations' dtype."""
+    if source.sharded:
+        tower = read_header(source.folder / TOWER_FILE).tensors
+    else:
+        tower = read_checkpoint(source.folder, TOWER_TENSOR)
+    check_weight_files(source.folder, tower, vision.weight_digests)
+    for name, tensor in tower.items():
+        with open_unchanged(tensor.file, tensor.stamp):
+            values = _map_tensor(tensor).to(ops.device, ops.dtype, copy=True)
+        yield name, values.to(ops.activation_dtype)
 
 
 def _shard_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:

@@ -89,8 +89,10 @@ def test_weighted_sum_and_hyper_connection_weights(ops):
 def test_attention_over_any_cache(ops, cache):
     checks.check_attend(ops, cache, LONG, heads=6, size=64)
     checks.check_attend(ops, cache, LONG, heads=2, size=24, sinks=True)
+    checks.check_attend_within_images(ops, cache)
     if cache.dcp_size == 1:
         checks.check_attend(ops, cache, LONG, mask=AttentionMask(window=37))
+        checks.check_attend_within_images(ops, cache, AttentionMask(window=9))
 
 
 @pytest.mark.parametrize("cache", CACHES)

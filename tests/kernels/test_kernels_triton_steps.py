@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401, F811 (imported fixtures)
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,10 +39,10 @@ HEADS = [
 ]
 
 
-def run_fused_op(ops, cache_format, heads, kv_heads, size, normed, rope):
+def run_fused_op(ops, cache_format, heads, kv_heads, size, normed, rope, rope_positions=None):
     """Check the queries, and return each cache paired with the reference's."""
     steps = [(15, 17), None, (40, 41)]
-    batch = batch_of(ops, steps)
+    batch = replace(batch_of(ops, steps), rope_positions=rope_positions)
     caches = [
         cache_format.empty(ops, "", kv_heads, size, op_checks_hybrid.ends(steps)) for _ in range(2)
     ]
@@ -67,6 +69,19 @@ def test_fused_heads_equal_the_separate_ops(make_ops, dtype, layer):
         op_checks_hybrid.assert_close(
             cache.data, expected.data, max(2e-5, 2 * torch.finfo(dtype).eps)
         )
+
+
+def test_fused_heads_rotate_by_other_positions_than_they_store_at(make_ops):
+    ops = make_ops(torch.float32)
+    rope_positions = ints([40, 3, 0, 17], ops.device)
+    for cache, expected in run_fused_op(ops, CacheFormat(), *HEADS[0], rope_positions):
+        op_checks_hybrid.assert_close(cache.data, expected.data)
+
+
+def test_attention_within_images(make_ops):
+    ops = make_ops(torch.float32)
+    op_checks_hybrid.check_attend_within_images(ops, CacheFormat(), AttentionMask(window=9))
+    op_checks_hybrid.check_attend_within_images(ops, CacheFormat(dcp_rank=1, dcp_size=4))
 
 
 def test_fused_heads_fill_a_dcp_shard_of_an_fp8_cache(make_ops):

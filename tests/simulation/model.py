@@ -31,6 +31,7 @@ def describe_model(family):
         fingerprint=family,
         digest=family,
         dtype="float32",
+        vision=None,
         caches=tuple((layer,) for layer in layers),
         spec=SimpleNamespace(layers=layers, vocab_size=VOCAB_SIZE),
     )

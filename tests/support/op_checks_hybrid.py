@@ -357,6 +357,22 @@ def check_attend(ops, cache, steps, heads=4, kv_heads=2, size=16, sinks=False, m
     _check_attending(ops, "attend", batch, heads, size, *arguments)
 
 
+def check_attend_within_images(ops, cache, mask=CAUSAL):
+    """Check `attend` with `visible_ends`. The last sequence resumes inside an image."""
+    steps = [(0, 30), None, (7, 8), (250, 275)]
+    keys = cache.filled(ops, "key", 1, 16, ends(steps))
+    values = replace(
+        cache.filled(ops, "value", 1, 16, ends(steps), 1), block_table=keys.block_table
+    )
+    batch = batch_of(ops, steps)
+    visible_ends = batch.positions + 1
+    for first, stop, end in [(2, 21, 21), (23, 30, 30), (32, 52, 270)]:
+        visible_ends[first:stop] = end
+    batch = replace(batch, visible_ends=visible_ends)
+    queries = sliced(ops, 2 * noise(len(batch.positions), 3, 16, seed=2))
+    _check_attending(ops, "attend", batch, 3, 16, queries, keys, values, batch, 0.25, mask, None)
+
+
 def choose_pools(positions, size, count):
     """Make a random selection, in which a token's choice depends only on its position."""
     pools = torch.full((len(positions), count), -1, dtype=torch.int32)
