@@ -256,6 +256,17 @@ class WorkerLayout(Struct, frozen=True):
     kv_dtype: str
 
 
+class LibraryCheck(Struct, frozen=True):
+    """What the start-up check found for one library call at one shape: see docs/libraries.md."""
+
+    call: str
+    shape: str
+    outcome: Literal["used", "passed", "slower", "disagrees", "raises", "unsupported"]
+    detail: str = ""
+    error: float | None = None  # against our own kernel, if the call agrees with it
+    microseconds: float | None = None
+
+
 class Report(Struct, frozen=True):
     """A worker's current state. The field names are public, as keys of `/status`."""
 
@@ -275,6 +286,7 @@ class Report(Struct, frozen=True):
     cache_tokens: int = 0  # the longest sequence that fits an empty cache, ignoring max_model_len
     cache_bytes: int = 0  # the size of each rank's pool
     host_usage: float = 0.0
+    libraries: list[LibraryCheck] = []
     nodes: tuple[str, ...] = ()  # the name of each rank's node, if Ray placed the worker
     layout: WorkerLayout | None = None
 

@@ -248,6 +248,7 @@ class Settings(_Section):
     served_model_name: Names = ()  # empty means `model`
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
+    batch_invariant: bool = False
     max_model_len: Integer | None = Field(default=None, ge=2)
     max_batch_tokens: Integer | None = Field(default=None, gt=0)
     prefill: RoleSettings = RoleSettings()

@@ -33,6 +33,7 @@ class EngineOptions:
     # The time that a step may spend on prompts while answers are streaming.
     prompt_seconds: float | None = None
     hang_seconds: float | None = None  # The shortest deadline of a step. None goes by the device.
+    batch_invariant: bool = False  # If set, a GPU uses no library kernels.
     events_with_tokens: bool = False
     snapshot_dir: Path | None = None
     snapshot_size: int = 0  # The largest snapshot file of one rank.
@@ -204,6 +205,7 @@ def _build_options(settings: Settings) -> EngineOptions:
         state_interval=settings.checkpoint_interval,
         prompt_seconds=router.local_prefill_ms / 1000 if throttled else None,
         hang_seconds=settings.cluster.hang_seconds,
+        batch_invariant=settings.batch_invariant,
         events_with_tokens=router.cache_events is not None,
         snapshot_dir=settings.checkpoint_dir,
         snapshot_size=settings.checkpoint_size,

@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 def create_gpu_ops(dtype: torch.dtype, meta: bool = False) -> Ops:
     """Create the back end that a GPU serves with. With `meta` it needs none, and runs nothing."""
-    from .triton.ops import TritonOps
+    from .libraries.ops import LibraryOps
 
-    return TritonOps(dtype, meta)
+    return LibraryOps(dtype, meta)
 
 
 def select_ops(dtype: str, name: str | None = None, has_gpu: bool = False) -> Ops:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Ray must stay on loopback, whichever test starts it. See cluster/runtime/offline.py.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -7,6 +8,9 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["UCX_NET_DEVICES"] = "lo"
 # torch's threads spin while they wait for one another, which is ruinous on busy cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# transformers would spend seconds on importing fla, whose kernels need a GPU.
+if not os.path.exists("/dev/nvidiactl"):
+    sys.modules["fla"] = None
 
 from hypothesis import settings
 

@@ -7,6 +7,7 @@ To cover a new kernel, call its op from one of WORKLOADS.
     python tests/triton_targets.py 90 121 [--wide]
 
 prints one JSON line per kernel. `--wide` tries every variant and many more, at minutes a target.
+`--libraries` compiles the kernels of kernels/libraries/ instead.
 """
 
 import argparse
@@ -38,6 +39,10 @@ from kvspan.kernels.interface import (
     SamplingMetadata,
     StagedRows,
 )
+from kvspan.kernels.libraries import cudnn, fp8_matmul
+from kvspan.kernels.libraries.delta_rule import DeltaRule
+from kvspan.kernels.libraries.segments import FlaCall, FlaPlan
+from kvspan.kernels.libraries.trials import Thresholds
 from kvspan.kernels.parameters import (
     DecayArgs,
     HyperConnectionArgs,
@@ -48,6 +53,7 @@ from kvspan.kernels.parameters import (
     SparseSelection,
 )
 from kvspan.kernels.quantised import Quantised
+from kvspan.kernels.triton.assignment import Assignment, sort_tokens
 from kvspan.kernels.triton.device import TritonDevice
 from kvspan.kernels.triton.ops import TritonOps
 
@@ -349,6 +355,41 @@ WIDE = [
 ]
 
 
+def fp8_products(ops, tokens, outputs=1536, inputs=7168, num_experts=256, top_k=8):
+    device = ops._device
+    (part,) = ops.pack_quantised([matrix("fp8", outputs, inputs)], None)
+    x = empty(tokens, 1, inputs, dtype=ops.dtype)
+    dense = Assignment(tokens, num_experts=1, top_k=1)
+    fp8_matmul.multiply(device, empty(tokens, 1, outputs, dtype=F32), x, part, dense, add=True)
+    lists = sort_tokens(device, empty(tokens, top_k, dtype=torch.int32), num_experts)
+    routed = Assignment(tokens, num_experts, top_k, lists)
+    out = empty(tokens, top_k, outputs, dtype=ops.dtype)
+    fp8_matmul.multiply(device, out, x.expand(-1, top_k, -1), part, routed, add=False)
+
+
+def gathered_rows(ops, tokens):
+    chunk = cudnn.PromptChunk(0, tokens, slice(tokens), context_len=tokens, query_len=tokens)
+    for cache in (paged(8, 16, 128, BF16), paged(1, 16, 576, FP8)):
+        cudnn.gather_rows(ops._device, cache, chunk, range(tokens, 2 * tokens), ops.dtype)
+
+
+def around_fla(ops, tokens, heads=32, size=128, num_decays=1):
+    x = empty(tokens, heads, size, dtype=ops.dtype)
+    forget = empty(tokens, heads, num_decays, dtype=F32)
+    decay = DecayArgs(empty(heads, dtype=F32), forget[0])
+    state = paged(heads, 1, size * size, F32)
+    beta = empty(tokens, heads, dtype=F32)
+    rule = DeltaRule(x, x, x, x, forget, beta, decay, state, batch_of(tokens), Thresholds())
+    call = FlaCall(tokens=None, cu_seqlens=None, states=empty(2, 3, dtype=torch.int32))
+    with mock.patch.object(TritonDevice, "call"):
+        rule.run(ops._device, FlaPlan([call], num_done=indices(tokens)))
+
+
+def library_workloads(arch):
+    workloads = [gathered_rows, around_fla, partial(around_fla, num_decays=128)]
+    return [(BF16, workload) for workload in workloads + [fp8_products] * (arch >= 89)]
+
+
 def compile_for(arch, workloads):
     """Yield a description of each distinct kernel that the workloads launch."""
     target = GPUTarget("cuda", arch, 32)
@@ -427,8 +468,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="+", type=int, choices=TARGETS)
     parser.add_argument("--wide", action="store_true")
+    parser.add_argument("--libraries", action="store_true")
     arguments = parser.parse_args()
     for arch in arguments.targets:
+        if arguments.libraries:
+            print(*map(json.dumps, compile_for(arch, library_workloads(arch))), sep="\n")
+            continue
         names = set()
         variants = WIDE if arguments.wide else VARIANTS[arch]
         for kernel in compile_for(arch, WORKLOADS + variants):

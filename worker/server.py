@@ -132,6 +132,7 @@ class WorkerService:
             cache_tokens=worker.executor.rank.cache_tokens,
             cache_bytes=pool.num_slabs * pool.slab_bytes,
             host_usage=host_tier.tree.pool.occupancy if host_tier else 0.0,
+            libraries=worker.executor.rank.libraries,
             nodes=self._nodes,
             layout=self._layout(),
         )

@@ -28,6 +28,7 @@ from . import steps
 from .cases import CaseSizes, KernelCases
 from .engine import EngineCase, check_engine
 from .kernels import Roofline, ToleranceCheck, check_kernel
+from .libraries import check_libraries
 from .ranks import check_two_ranks
 
 _ENGINE_CASES = (
@@ -97,6 +98,12 @@ def _check_engine(case: EngineCase, make_ops: Callable[[torch.dtype], Ops]) -> l
     return asyncio.run(check_engine(case, make_ops))
 
 
+def _check_libraries() -> list[ToleranceCheck]:
+    from ...kernels.libraries.ops import LibraryOps
+
+    return check_libraries(LibraryOps(torch.bfloat16), CaseSizes())
+
+
 def _check_layout(layout: dict[str, int]) -> list[ToleranceCheck]:
     return [check_two_ranks(EngineCase("gemma3_text", "bfloat16"), on_gpu=True, **layout)]
 
@@ -137,6 +144,7 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print("Each trial of the engine sends one damaged span on purpose, and warns of it.\n")
+    layout_checks = [partial(_check_layout, layout) for layout in _LAYOUTS]
     try:
         passed = check(
             create_gpu_ops,
@@ -144,7 +152,7 @@ def main() -> None:
             CaseSizes(),
             _ENGINE_CASES,
             repeats=20,
-            other_checks=[partial(_check_layout, layout) for layout in _LAYOUTS],
+            other_checks=[_check_libraries, *layout_checks],
         )
         _benchmark(sys.argv[1] if len(sys.argv) > 1 else None)
     except ConfigError as error:

@@ -10,6 +10,7 @@ from torch import distributed
 
 from ...cache.pool import max_sequence_length
 from ...cache.storage import KVStorage, StorageView
+from ...core.messages import LibraryCheck
 from ...core.parallel import RankInfo
 from ...kernels.device import DeviceQueue, estimate_graph_bytes, release_cached_memory
 from ...kernels.interface import Ops
@@ -23,6 +24,7 @@ from ...transfer.transport.base import TransportFactory
 from ..config import WorkerConfig
 from ..step import MAX_DRAFTS_PER_STEP, CopyPages, Ping, SchedulerOutput
 from .images import ImageInputs
+from .libraries import agree_on_libraries
 from .memory import agree_on_cache_size
 from .runner import ModelRunner
 from .sampler import to_sampler_output
@@ -78,6 +80,9 @@ class Rank:
             device_queue=self.device_queue,
             transport_factory=transport_factory,
         )
+        self.libraries: list[LibraryCheck] = []
+        if ops.has_libraries and not config.options.batch_invariant:
+            self._choose_libraries(config, index, store)
         if ops.captures_ahead:
             self.device_queue.submit(self.runner.run_largest_steps).result()
         self.cache_size = fixed_size or self._size_cache(config, index, store)
@@ -106,6 +111,16 @@ class Rank:
         self.device_queue.close()
         self.runner.release_graphs()
         self.staging.close()
+
+    def _choose_libraries(
+        self, config: WorkerConfig, index: int, store: distributed.Store | None
+    ) -> None:
+        """Run the start-up check on the thread that will run steps, since cuDNN plans by thread."""
+        job = self.device_queue.submit(self.ops.try_libraries, self.runner.trace_largest_step)
+        self.libraries = agree_on_libraries(job.result(), index, config.parallel.world_size, store)
+        used = {check.shape: check.call for check in self.libraries if check.outcome == "used"}
+        self.ops.use_libraries(used)
+        release_cached_memory(self.ops.device)
 
     def _size_cache(self, config: WorkerConfig, index: int, store: distributed.Store | None) -> int:
         """Settle `cache_size: auto`, and allocate the cache.

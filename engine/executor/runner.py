@@ -92,6 +92,14 @@ class ModelRunner:
         drafter_shapes = self._buckets.list_shapes(drafter_only=True) if self._drafter else []
         return self._buckets.list_shapes() + drafter_shapes
 
+    def trace_largest_step(self) -> None:
+        """Call the ops of the largest step, for `Ops.try_libraries`, which does not run them."""
+        max_tokens = self._buckets.max_tokens
+        host = HostLengths([], [], []) if max_tokens > MAX_CAPTURED_TOKENS else None
+        for drafter_only in (False, True) if self._drafter else (False,):
+            shape = self._buckets.mixed_shape(max_tokens, self._max_running, drafter_only)
+            self._bind(shape, host).run()
+
     def run_largest_steps(self) -> None:
         """Run the largest steps on padding, so that scratch memory and the graphs' pool exist."""
         max_tokens = self._buckets.max_tokens

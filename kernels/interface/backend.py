@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ...core.cores import CoreSharing
+from ...core.messages import LibraryCheck
 from .inputs import ForwardBatch
 
 
@@ -36,6 +37,7 @@ class Backend:
     # Whether to stack a shared expert with the routed ones. That saves launches, but gives one
     # expert far more tokens than the others.
     stacks_shared_expert: bool = False
+    has_libraries: bool = False  # whether `try_libraries` has any to try
 
     def count_launches(self, counts: LaunchCounts | None) -> None:
         """Add what this thread launches from now on to `counts`. Only a GPU back end counts."""
@@ -47,6 +49,16 @@ class Backend:
         called one extra time to record it, which changes no tensor.
         """
         return run_ops
+
+    def try_libraries(self, run_ops: Callable[[], Any]) -> list[LibraryCheck]:
+        """Try each library call that could compute an op of `run_ops`, against our own kernel.
+
+        `run_ops` is a largest step. It only shows the layers' shapes: none of its ops is run.
+        """
+        return []
+
+    def use_libraries(self, calls: Mapping[str, str]) -> None:
+        """From now on, use these library calls, by shape. No step may have been captured yet."""
 
     def prepare(self, batch: ForwardBatch) -> None:
         """Do the host's work for the next forward pass, such as planning a library's kernels.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NewType
 
 import torch
@@ -37,6 +38,22 @@ WeightStack = NewType("WeightStack", object)
 # The tokens that chose each expert, in a form that only the back end that sorted them understands.
 SortedTokens = NewType("SortedTokens", object)
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class LatentMaps:
+    """How each head of an MLA layer maps its queries into latent space, and its results back."""
+
+    to_latent: WeightStack  # H matrices [L, D]
+    from_latent: WeightStack  # H matrices [value size, L]
+    queries: Tensor  # [T, H, L], which an op may overwrite
+    results: Tensor  # the same
+
+    def split_queries(self, queries: Tensor, latents: PagedCache) -> tuple[Tensor, Tensor | None]:
+        """Split queries[T, H, D + X] into the part that is mapped and the one that RoPE rotated."""
+        rope_size = latents.data.shape[3] - self.queries.shape[2]
+        nope, rope = queries.tensor_split([queries.shape[2] - rope_size], -1)
+        return nope, rope if rope_size else None
 
 
 class Ops(Backend, ABC):
@@ -353,6 +370,25 @@ class Ops(Backend, ABC):
         followed by rope_queries[T, H, X], if given. Its first L values are the value, so out is
         [T, H, L]. A page has a multiple of 16 rows. `lse` is as in `attend`.
         """
+
+    def attend_mla(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        maps: LatentMaps,
+        latents: PagedCache,
+        batch: ForwardBatch,
+        scale: float,
+        selection: SparseSelection | None = None,
+    ) -> None:
+        """`attend_latent` between its two maps, from queries[T, H, D + X] to out[T, H, value size].
+
+        A back end may instead apply the maps to the latents, which gives ordinary keys and values.
+        """
+        nope, rope = maps.split_queries(queries, latents)
+        self.grouped_matmul(maps.queries, nope, maps.to_latent, topk_ids=None)
+        self.attend_latent(maps.results, maps.queries, rope, latents, batch, scale, selection)
+        self.grouped_matmul(out, maps.results, maps.from_latent, topk_ids=None)
 
     @abstractmethod
     def pool_keys(

@@ -15,6 +15,7 @@ One kernel serves plain and grouped products. A plain weight is a stack of one e
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ class WeightArgs(NamedTuple):
 
 
 def matmul(device: TritonDevice, out: Tensor, x: Tensor, weight: WeightParts, add: bool) -> None:
-    _multiply(device, out, x, weight, Assignment(len(x), num_experts=1, top_k=1), add=add)
+    multiply(device, out, x, weight, Assignment(len(x), num_experts=1, top_k=1), add=add)
 
 
 def grouped_matmul(
@@ -112,8 +113,13 @@ def grouped_matmul(
     topk_ids: Tensor | None,
     local_share: float,
     token_lists: TokenLists | None = None,
+    multiply_run: Callable[..., None] | None = None,
 ) -> None:
-    """Multiply by a stack, whose `runs` each hold consecutive experts that are stored alike."""
+    """Multiply by a stack, whose `runs` each hold consecutive experts that are stored alike.
+
+    `multiply_run` takes the place of `multiply`, if another kernel is to compute the products.
+    """
+    multiply_run = multiply_run or multiply
     run_lens = [len(run[0].codes) for run in runs]
     if topk_ids is not None and token_lists is None:
         token_lists = sort_tokens(device, topk_ids, sum(run_lens))
@@ -122,7 +128,7 @@ def grouped_matmul(
         if token_lists is None:
             experts = slice(first_expert, first_expert + num_experts)
             assignment = Assignment(len(x), num_experts, top_k=num_experts)
-            _multiply(device, out[:, experts], x[:, experts], run, assignment, add=False)
+            multiply_run(device, out[:, experts], x[:, experts], run, assignment, add=False)
         else:
             assignment = Assignment(
                 num_tokens=len(x),
@@ -131,11 +137,11 @@ def grouped_matmul(
                 token_lists=token_lists._replace(FIRST_EXPERT=tl.constexpr(first_expert)),
                 local_share=local_share * num_experts / sum(run_lens),
             )
-            _multiply(device, out, x, run, assignment, add=False)
+            multiply_run(device, out, x, run, assignment, add=False)
         first_expert += num_experts
 
 
-def _multiply(
+def multiply(
     device: TritonDevice,
     out: Tensor,
     x: Tensor,
@@ -152,7 +158,7 @@ def _multiply(
         block_k = _BLOCK_K_BYTES // part.dtype.itemsize
         num_outputs = target.shape[-1]
         tiles = _candidate_tiles(device, part)
-        chosen = _choose_tile(tiles, assignment, num_outputs, device.num_sms)
+        chosen = choose_tile(tiles, assignment, num_outputs, device.num_sms)
         weight_args = WeightArgs.of(part, x.shape[-1], block_k)
         # On first use, the other tiles are compiled too, by launching them with an empty grid.
         weight_key = (part.format, part.group_size, part.codes.shape, part.bias is None)
@@ -194,7 +200,7 @@ def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile
     return _DEQUANTISING_TILES
 
 
-def _choose_tile(
+def choose_tile(
     tiles: tuple[MatmulTile, ...], assignment: Assignment, num_outputs: int, num_sms: int
 ) -> MatmulTile:
     """Return the smallest tile that holds an expert's tokens, unless it idles half the GPU."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.interface import PagedCache
+from ...kernels.interface import LatentMaps, PagedCache
 from ...kernels.parameters import PoolingArgs, SparseSelection
 from ..spec.blocks import Indexer, LatentAttention
 from .parallel import DcpAttention
@@ -59,15 +59,34 @@ class MlaModule:
         ops.store(self.latent_cache, step[buffers.cache_row], step.batch)
 
         selection = self.indexer(step, x, q_compressed) if self.indexer else None
+        if self.dcp:
+            self._attend_across_ranks(step, self.dcp, selection)
+        else:
+            maps = LatentMaps(
+                self.to_latent, self.from_latent, step[buffers.q_latent], step[buffers.attended]
+            )
+            ops.attend_mla(
+                step[buffers.output_heads],
+                queries=step[buffers.query_heads],
+                maps=maps,
+                latents=self.latent_cache,
+                batch=step.batch,
+                scale=self.spec.scale,
+                selection=selection,
+            )
+        ops.matmul(out, step[buffers.output], self.out_proj, add)
+
+    def _attend_across_ranks(
+        self, step: ForwardPass, dcp: DcpAttention, selection: SparseSelection | None
+    ) -> None:
+        """Do what `Ops.attend_mla` does, with DCP's collectives around the attention itself."""
+        ops = step.ops
+        buffers = self.buffers
         q_latent = step[buffers.q_latent]
-        q_rope = step[buffers.q_rope]
         attended = step[buffers.attended]
         ops.grouped_matmul(q_latent, step[buffers.q_nope], self.to_latent, topk_ids=None)
-        local_out = attended
-        lse = None
-        if self.dcp:
-            local_out, queries, lse = self.dcp.gather_queries(step, q_latent, q_rope)
-            q_latent, q_rope = queries.tensor_split([self.spec.latent_size], -1)
+        local_out, queries, lse = dcp.gather_queries(step, q_latent, step[buffers.q_rope])
+        q_latent, q_rope = queries.tensor_split([self.spec.latent_size], -1)
         ops.attend_latent(
             local_out,
             queries=q_latent,
@@ -78,10 +97,8 @@ class MlaModule:
             selection=selection,
             lse=lse,
         )
-        if self.dcp:
-            self.dcp.merge(step, attended)
+        dcp.merge(step, attended)
         ops.grouped_matmul(step[buffers.output_heads], attended, self.from_latent, topk_ids=None)
-        ops.matmul(out, step[buffers.output], self.out_proj, add)
 
 
 class _MlaBuffers:
@@ -101,8 +118,8 @@ class _MlaBuffers:
             self.queries = workspace.buffer("queries", num_heads * query_size)
         else:  # the projection gives the queries themselves
             self.queries = self.q_compressed
-        query_heads = workspace.view_heads(self.queries, num_heads, query_size)
-        self.q_nope, self.q_rope = workspace.split(query_heads, spec.nope_size, spec.rope_size)
+        self.query_heads = workspace.view_heads(self.queries, num_heads, query_size)
+        self.q_nope, self.q_rope = workspace.split(self.query_heads, spec.nope_size, spec.rope_size)
         self.q_latent = workspace.buffer("latent queries", num_heads, spec.latent_size)
         self.attended = workspace.buffer("attended", num_heads, spec.latent_size)
         self.output = workspace.buffer("mixer output", num_heads * spec.value_size)

@@ -39,6 +39,9 @@ def test_the_page_follows_a_deployment(browser):
         browser.open(origin)
         wait_until(lambda: browser.texts("#idle"))
         assert browser.texts(".worker h3") == ["prefill-0ready", "decode-0ready", "decode-1ready"]
+        assert browser.texts(".libraries .bad")[2] == "cublas at 1 of 2 shapes"
+        tooltip = browser.evaluate("document.querySelector('.libraries .bad').title")
+        assert tooltip.endswith("\nmatmul 8 x 64: raises (<b>Error</b>)")
         assert browser.texts(".ranks")[2] == "rank 0 on node-1 · pid 101 · 256 B/token"
         assert browser.texts(".layout")[2] == "tp 1 · pp 1 · dcp 1 · fp8 cache in blocks of 16"
 

@@ -53,6 +53,7 @@ class SimulatedExecutor:
         self.rank = SimpleNamespace(
             cache_size=config.settings.cache_size,
             cache_tokens=count_cache_tokens(config),
+            libraries=[],
             ops=SimpleNamespace(device=torch.device("cpu"), name="simulated"),
             staging=SimpleNamespace(transport=SimpleNamespace(name="simulated", fabric="tcp")),
         )

@@ -26,6 +26,7 @@ from kvspan.core.messages import (
     AllBlocksCleared,
     Counters,
     GroupReport,
+    LibraryCheck,
     Pause,
     Peer,
     PromptLogprob,
@@ -247,6 +248,10 @@ class ScriptedWorker:
             bytes_per_token=[256],
             groups=[group],
             counters=self.counters,
+            libraries=[
+                LibraryCheck("cublas", "matmul 64 x 64", "used", "takes 1 us, and our kernel 2"),
+                LibraryCheck("cublas", "matmul 8 x 64", "raises", "<b>Error</b>"),
+            ],
             nodes=(f"node-{self.replica}",),
             layout=WorkerLayout(1, 1, 1, expert_parallel=False, block_size=16, kv_dtype="fp8"),
         )

@@ -97,6 +97,18 @@ function describeLayout(layout) {
   return `tp ${layout.tp} · pp ${layout.pp} · dcp ${layout.dcp}${experts} · ${cache}`;
 }
 
+// One badge for each library call. Its tooltip has every shape that the start-up check tried.
+function libraryBadges(checks) {
+  return [...new Set(checks.map((check) => check.call))].map((call) => {
+    const tried = checks.filter((check) => check.call === call);
+    const count = (...outcomes) => tried.filter((check) => outcomes.includes(check.outcome)).length;
+    const tone = count("raises", "disagrees") ? "bad" : count("used") ? "good" : "";
+    const lines = tried.map((check) => `${check.shape}: ${check.outcome} (${check.detail})`);
+    const text = `${call} at ${count("used")} of ${tried.length} shapes`;
+    return titled(element("span", `badge ${tone}`, text), lines.join("\n"));
+  });
+}
+
 function workerCard(report) {
   const transport = [report.transport, report.fabric].filter(Boolean).join(" over ");
   const compute = `${report.kernels} kernels on ${report.device}`;
@@ -108,6 +120,7 @@ function workerCard(report) {
     element("h3", "", report.name, element("span", `badge ${report.state}`, report.state)),
     element("p", "faint", transport ? `${compute} · ${transport}` : compute),
     element("p", "layout faint", report.layout ? describeLayout(report.layout) : ""),
+    element("div", "libraries", ...libraryBadges(report.libraries)),
     element("div", "ranks faint", ...ranks),
     element("p", "", `${load} · ${formatPercent(report.cache_usage)} of cache held`),
     ...report.groups.map((group) => groupRow(group, report.cache_bytes)));
