@@ -10,6 +10,7 @@ from dataclasses import replace
 from ..core.errors import ConfigError
 from ..core.messages import Role
 from ..core.settings import Settings
+from ..core.tokenizer_files import read_chat_template
 from ..engine.config import WorkerConfig, build_worker_configs, fit_to_measured_cache
 from ..models.loading.source import ModelSource
 from ..router.intake.defaults import ServedModel
@@ -45,6 +46,7 @@ class RoleConfigs:
             files=source.small_files,
             vocab_size=source.spec.vocab_size,
             max_model_len=self.max_model_len,
+            chat_template=read_chat_template(self._settings.chat_template),
         )
 
     async def set_device(self, on_gpu: bool) -> None:

@@ -43,8 +43,8 @@ _MAX_BIAS = 100
 class StructuredOutput(Struct, frozen=True):
     """A structured-output constraint, which the generated text must match."""
 
-    kind: Literal["json_schema", "regex", "choice", "grammar"]
-    text: str  # for a choice, a JSON list of strings; for a grammar, Lark or GBNF
+    kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
+    text: str  # for a regex, its pattern; for a grammar, Lark or GBNF; for the others, JSON
     field: str = "response_format"  # the request field to name in an error
     lenient: bool = False  # whether to ignore schema keywords that cannot be enforced
 

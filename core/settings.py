@@ -250,6 +250,7 @@ class Settings(_Section):
     weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
     batch_invariant: bool = False
     max_model_len: Integer | None = Field(default=None, ge=2)
+    chat_template: Location | None = None
     max_batch_tokens: Integer | None = Field(default=None, gt=0)
     prefill: RoleSettings = RoleSettings()
     decode: RoleSettings = RoleSettings()

@@ -163,7 +163,11 @@ class Dispatcher:
         for prompt in request.prompts:
             for _ in range(request.n):
                 detokenizer = IncrementalDetokenizer(
-                    self._tokenizer, request.stop, prompt.starts_text, prompt.shown_special_ids
+                    self._tokenizer,
+                    stop=request.stop,
+                    starts_text=prompt.starts_text,
+                    shown_special_ids=prompt.shown_special_ids,
+                    syntax=prompt.syntax,
                 )
                 choice = Choice(len(generation.choices), generation, prompt, detokenizer)
                 generation.choices.append(choice)

@@ -35,6 +35,13 @@ class ChoiceDelta:
     text_offsets: list[int] = field(default_factory=list)
     finish_reason: AnswerFinish | None = None
 
+    @property
+    def was_cut(self) -> bool:
+        """Whether this delta ends an answer that the model did not end itself."""
+        if self.finish_reason is None:
+            return False
+        return self.finish_reason != "stop" or self.choice.detokenizer.stopped
+
 
 @dataclass(slots=True, eq=False)
 class Choice:

@@ -117,7 +117,8 @@ class BlockWriter(ABC):
         for start, end in itertools.pairwise([0, *cuts, None]):
             is_last = end is None and delta.finish_reason is not None
             self._num_silent_tokens += 1
-            for block, text in self._place(self._parser.feed(delta.text[start:end], is_last)):
+            parsed = self._parser.feed(delta.text[start:end], is_last, delta.was_cut)
+            for block, text in self._place(parsed):
                 block.data += text.encode()
                 additions.setdefault(block, []).append(text)
                 if block.kind == "reasoning":

@@ -27,6 +27,7 @@ class StructuredOutputsOption(Struct, kw_only=True):
     choice: list[str] | None = None
     regex: str | None = None
     grammar: str | None = None
+    structural_tag: str | None = None
 
 
 class JsonSchemaOption(Struct, kw_only=True):
@@ -153,4 +154,7 @@ def _read_structured_outputs(option: StructuredOutputsOption) -> list[Structured
         outputs.append(StructuredOutput("regex", option.regex, "structured_outputs.regex"))
     if option.grammar is not None:
         outputs.append(StructuredOutput("grammar", option.grammar, "structured_outputs.grammar"))
+    if option.structural_tag is not None:
+        field = "structured_outputs.structural_tag"
+        outputs.append(StructuredOutput("structural_tag", option.structural_tag, field))
     return outputs

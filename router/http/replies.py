@@ -181,7 +181,7 @@ class CompletionWriter:
             self._parsers[delta.choice.index] = ResponseParser(syntax)
             message["role"] = "assistant"
         parser = self._parsers[delta.choice.index]
-        parsed = parser.feed(delta.text, is_last=delta.finish_reason is not None)
+        parsed = parser.feed(delta.text, delta.finish_reason is not None, delta.was_cut)
         message["content"] = parsed.content
         if not parsed.content and (parsed.calls or parsed.reasoning):
             message["content"] = None

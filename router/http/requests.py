@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from ...core.errors import RequestError
 from ...core.options import RequestOptions, StructuredOutput
@@ -15,6 +15,7 @@ from ..text.conversation import Conversation, PromptEnding
 from .bodies import convert_body, convert_strictly, load_body, required
 from .chat import ChatTool, ChatToolChoice, ChatTurn, read_messages, read_tools
 from .conversation import reasoning_kwargs
+from .json_input import serialize_schema
 from .options import (
     ApiRequest,
     GenerationBody,
@@ -39,8 +40,12 @@ class StreamOption(Struct, kw_only=True):
 class ResponseFormatOption(Struct, kw_only=True):
     """The form of the answer."""
 
-    type: Literal["text", "json_object", "json_schema"] | None = None
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
     json_schema: JsonSchemaOption | None = None
+    # A structural tag has either a format, or structures and triggers.
+    format: dict[str, Any] | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
 
 
 class OpenAIBody(GenerationBody, kw_only=True):
@@ -171,6 +176,11 @@ def _read_options(body: OpenAIBody, logprobs: int | None) -> RequestOptions:
 
 def _read_response_format(option: ResponseFormatOption) -> StructuredOutput | None:
     field = "response_format"
+    tag = {key: value for key, value in structs.asdict(option).items() if value is not None}
+    if option.type == "structural_tag":
+        return StructuredOutput("structural_tag", serialize_schema(field, to_builtins(tag)), field)
+    if misplaced := tag.keys() - {"type", "json_schema"}:
+        raise RequestError(f"{field}.{min(misplaced)}", "needs type to be structural_tag")
     if option.type == "json_schema":
         json_schema = required(f"{field}.json_schema", option.json_schema)
         schema = required(f"{field}.json_schema.schema", json_schema.schema)

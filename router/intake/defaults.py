@@ -26,6 +26,7 @@ class ServedModel:
     files: FolderContents | None = None  # those files, as they were when the deployment started
     aliases: tuple[str, ...] = ()  # other names that clients may ask for
     path: str | None = None  # the hub name or folder that it was loaded from
+    chat_template: str | None = None  # Jinja source that replaces the model's own
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -76,7 +76,7 @@ class InputProcessor:
 
     def __init__(self, model: ServedModel) -> None:
         self.model = model
-        self.tokenizer = Tokenizer(model.folder)
+        self.tokenizer = Tokenizer(model.folder, model.chat_template)
         self._defaults = read_generation_defaults(model, self.tokenizer.eos_token_id)
         model.check_files()
         self._template = ChatTemplate(self.tokenizer)
@@ -185,7 +185,9 @@ class InputProcessor:
             if self._is_far_too_long(text):
                 raise ContextLengthError(field, max_model_len)
             if isinstance(prompt, Conversation):
-                has_structured_output = request.options.structured_output is not None
+                # A structural tag describes the calls too, so its answer is parsed like a free one.
+                output = request.options.structured_output
+                has_structured_output = output is not None and output.kind != "structural_tag"
                 syntax = self._template.response_syntax(prompt, text, has_structured_output)
             add_special_tokens = _or_default(request.add_special_tokens, syntax is None)
             token_ids = self.tokenizer.encode(text, add_special_tokens) if text else []
@@ -222,7 +224,8 @@ class InputProcessor:
             raise RequestError("min_tokens", f"cannot be used with {cause}")
         if options.ignore_eos and not stop_ids:
             raise RequestError("ignore_eos", f"leaves no stop token for {cause}")
-        return write_grammar(options.structured_output, syntax, self.tokenizer.added_tokens)
+        added_tokens = self.tokenizer.added_tokens
+        return write_grammar(options.structured_output, syntax, added_tokens, stop_ids)
 
     def _answer_starts_text(self, prompt: InputPrompt, token_ids: list[int]) -> bool:
         if isinstance(prompt, Conversation):

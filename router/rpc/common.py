@@ -89,7 +89,7 @@ def read_structured_output(sampling: Any) -> StructuredOutput | None:
     """Read the oneof `constraint` of either service's sampling message."""
     field = sampling.WhichOneof("constraint")
     match field:
-        case "json_schema" | "regex" | "grammar":
+        case "json_schema" | "regex" | "grammar" | "structural_tag":
             return StructuredOutput(field, getattr(sampling, field), field)
         case "choice":
             refuse_unknown_fields(field, sampling.choice)

@@ -50,7 +50,6 @@ _UNSUPPORTED = {
     "kv_transfer_params": "kvspan moves caches itself, so register it as a regular worker",
     "kv_transfer_params_json": "kvspan moves caches itself, so register it as a regular worker",
     "data_parallel_rank": "the deployment is one engine, of rank 0",
-    "structural_tag": "use json_schema, regex, choice or grammar",
     "truncate_prompt_tokens": "shorten the prompt instead",
 }
 
@@ -161,7 +160,7 @@ class VllmEngineRpc(VllmEngineServicer):
         )
 
     async def GetTokenizer(self, request: object, context: grpc.aio.ServicerContext) -> None:
-        data = await asyncio.to_thread(_zip_tokenizer, self._service.model.folder)
+        data = await asyncio.to_thread(_zip_tokenizer, self._service)
         try:
             await asyncio.to_thread(self._service.model.check_files)
         except ConfigError as error:
@@ -307,11 +306,20 @@ def _read_options(params: pb.SamplingParams, max_tokens: int | None) -> RequestO
     )
 
 
-def _zip_tokenizer(folder: Path) -> bytes:
+def _zip_tokenizer(service: RouterService) -> bytes:
+    """Zip the tokenizer's files, with the tokenizer and the template that the router uses."""
+    folder = service.model.folder
     files = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
+    contents = {file.name: file.read_bytes() for file in filter(Path.is_file, files)}
+    is_converted = "tokenizer.json" not in contents
+    if is_converted:
+        contents["tokenizer.json"] = service.tokenizer.as_json().encode()
+    template = service.tokenizer.template_source
+    if template and (is_converted or service.model.chat_template):
+        contents["chat_template.jinja"] = template.encode()
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-        for file in sorted(filter(Path.is_file, files)):
+        for name, content in sorted(contents.items()):
             # A bare ZipInfo has no date, so the digest depends on the contents alone.
-            archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes(), zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return data.getvalue()

@@ -1,17 +1,19 @@
 """Rendering a conversation as a prompt, with the model's chat template.
 
-If the template cannot render tools, tool calls or their results, they are written as plain text.
+The conversation is first fitted to what the template accepts. The prompt is then checked, so that
+a template which drops a message in a way that no probe showed causes a refusal, and no silent loss.
 """
 
 from __future__ import annotations
 
-import itertools
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import contextlib
+import re
+from dataclasses import replace
 
 from ...core.errors import RequestError
-from .conversation import ChatMessage, Conversation, ResponseSyntax, Tool
+from .conversation import ChatMessage, Conversation, ResponseSyntax, Tool, describe_tool
+from .fitting import fit_messages, simplify_schema
+from .template_traits import TemplateTraits, TurnOrder, probe_template
 from .tokenizer import Tokenizer
 from .tool_formats import (
     HARMONY,
@@ -32,52 +34,45 @@ _ROLES = {
     "tool": "tool",
     "developer": "system",
 }
-_TOOL_INSTRUCTIONS = """You can call these functions, each described in JSON:
-{tools}
-
-To call one, write the following, and then wait for its result:
-{example}"""
-
-
-@dataclass(frozen=True)
-class _CallStyle:
-    """The form in which a template expects the tool calls of earlier turns."""
-
-    arguments_as_text: bool  # as JSON text, and not as a dict
-    empty_content: str | None  # the content of a turn that has only calls
+# The start of a text, up to the first character that a template would escape by writing JSON.
+_EXCERPT = re.compile(r'[^\s"\\\x00-\x1f][^"\\\x00-\x1f]{0,63}')
 
 
 class ChatTemplate:
-    """A model's chat template, whose support for tools is found by rendering probe messages."""
+    """A model's chat template, whose traits are found by rendering probe messages."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        tool = Tool("probe_tool", "probe description", {"type": "object", "properties": {}})
-        question = {"role": "user", "content": "probe question"}
-        self._renders_tools = tool.description in self._try_render([question], tool)
-        self._call_style, probe_prompt = self._probe_call_style(question, tool)
-        template_text = tokenizer.template_source + probe_prompt
+        self._traits = probe_template(tokenizer)
+        template_text = tokenizer.template_source + self._traits.sample_prompt
         self.tool_format = _detect_tool_format(template_text)
         self._reasoning_format = self._detect_reasoning_format(template_text)
 
     def render(self, conversation: Conversation) -> str:
         """Return the prompt, including special tokens such as BOS. Raises RequestError."""
-        messages = _normalize_roles(conversation.messages)
-        if self.tool_format.call_id_format:
-            messages = _renumber_calls(messages, self.tool_format.call_id_format)
-        if self._call_style is None:
-            messages = _write_calls_as_text(messages, self.tool_format)
-        else:
-            if not self.tool_format.allows_parallel:
-                messages = list(_split_parallel_calls(messages))
-            messages = [_apply_call_style(message, self._call_style) for message in messages]
-        tools = [_describe_tool(tool) for tool in conversation.tools]
-        if tools and not self._renders_tools:
-            messages = _add_tool_instructions(messages, tools, self.tool_format)
-            tools = []
-        return self._tokenizer.render_chat(
-            messages, tools, conversation.ending, conversation.template_kwargs
-        )
+        messages = list(map(self._keep_quoted_marker, _normalize_roles(conversation.messages)))
+        conversation = replace(conversation, messages=messages)
+        traits = self._traits
+        try:
+            return self._render_whole(conversation, traits)
+        except RequestError as error:
+            problem = error
+        tools = conversation.tools
+        if tools and traits.renders_tools and not self._can_render(tools):
+            with contextlib.suppress(RecursionError):
+                tools = tuple(replace(t, parameters=simplify_schema(t.parameters)) for t in tools)
+            if self._can_render(tools):
+                conversation = replace(conversation, tools=tools)
+            else:
+                traits = replace(traits, renders_tools=False)
+            try:
+                return self._render_whole(conversation, traits)
+            except RequestError as error:
+                problem = error
+        try:  # nearly every template takes turns that alternate
+            return self._render_whole(conversation, replace(traits, order=TurnOrder()))
+        except RequestError:
+            raise problem from None
 
     def response_syntax(
         self, conversation: Conversation, prompt: str, has_structured_output: bool
@@ -125,28 +120,89 @@ class ChatTemplate:
                 return reasoning
         return None
 
-    def _probe_call_style(self, question: ChatMessage, tool: Tool) -> tuple[_CallStyle | None, str]:
-        """Return the style in which the template renders a call, and a prompt with a call in it.
+    def _render_whole(self, conversation: Conversation, traits: TemplateTraits) -> str:
+        """Render a conversation, and raise RequestError if the prompt lacks one of its messages."""
+        prompt = self._render_fitted(conversation, traits)
+        excerpts = list(map(self._excerpt, conversation.messages))
+        if _find_lost(conversation.messages, excerpts, prompt) is None:
+            return prompt
+        # The template may only have edited a text, such as by taking a switch out of it. It cannot
+        # have a reason to edit a label.
+        labels = [f"label {index} end" if text else "" for index, text in enumerate(excerpts)]
+        labelled = [
+            message | {"content": label or message["content"]}
+            for message, label in zip(conversation.messages, labels, strict=True)
+        ]
+        labelled_prompt = self._render_fitted(replace(conversation, messages=labelled), traits)
+        lost = _find_lost(labelled, labels, labelled_prompt)
+        if lost is not None:
+            problem = "this model's chat template would leave it out of the prompt"
+            raise RequestError(f"messages[{lost}]", problem)
+        return prompt
 
-        The style is None if the template drops calls or their results.
-        """
-        function = {"name": tool.name, "arguments": {"probe_key": "probe value"}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-        result = {"role": "tool", "content": "probe result", "tool_call_id": call["id"]}
-        for arguments_as_text, empty_content in itertools.product((False, True), ("", None)):
-            style = _CallStyle(arguments_as_text, empty_content)
-            text = self._try_render([question, _apply_call_style(turn, style), result], tool)
-            # Single quotes mean that the template printed a Python dict, which is not JSON.
-            if "probe value" in text and "'probe value'" not in text and "probe result" in text:
-                return style, text
-        return None, ""
+    def _render_fitted(self, conversation: Conversation, traits: TemplateTraits) -> str:
+        tools = [describe_tool(tool) for tool in conversation.tools]
+        messages = fit_messages(
+            conversation.messages,
+            traits=traits,
+            tool_format=self.tool_format,
+            unrendered_tools=[] if traits.renders_tools else tools,
+            has_open_turn=conversation.ending == "open turn",
+        )
+        return self._tokenizer.render_chat(
+            messages,
+            tools=tools if traits.renders_tools else [],
+            ending=conversation.ending,
+            template_kwargs=conversation.template_kwargs,
+        )
 
-    def _try_render(self, messages: list[ChatMessage], tool: Tool) -> str:
+    def _can_render(self, tools: tuple[Tool, ...]) -> bool:
         try:
-            return self._tokenizer.render_chat(messages, [_describe_tool(tool)], "new turn", {})
+            self._render_fitted(
+                Conversation([{"role": "user", "content": "?"}], tools), self._traits
+            )
         except RequestError:
-            return ""
+            return False
+        return True
+
+    def _keep_quoted_marker(self, message: ChatMessage) -> ChatMessage:
+        """Keep a template from taking an answer's start for reasoning, at a marker that it quotes.
+
+        Templates look for reasoning in the content only if the message has none of its own.
+        """
+        reasoning = self._reasoning_format
+        content = message["content"]
+        if message["role"] != "assistant" or not reasoning or reasoning.close not in content:
+            return message
+        if content.lstrip().startswith(reasoning.open):
+            return message
+        return {"reasoning_content": ""} | message
+
+    def _excerpt(self, message: ChatMessage) -> str:
+        """Return a piece of a message that the prompt must have. Old reasoning may be dropped."""
+        text = message["content"]
+        if message["role"] == "assistant" and self._reasoning_format:
+            text = text.rpartition(self._reasoning_format.close)[2]
+        match = _EXCERPT.search(text)
+        return match[0].rstrip() if match else ""
+
+
+def _find_lost(messages: list[ChatMessage], excerpts: list[str], prompt: str) -> int | None:
+    """Return the index of the first message whose excerpt is not in its place in the prompt.
+
+    The leading system messages may be anywhere: Mistral's older models expect them near the end.
+    """
+    position = 0
+    is_leading = True
+    for index, (message, excerpt) in enumerate(zip(messages, excerpts, strict=True)):
+        is_leading = is_leading and message["role"] == "system"
+        found = prompt.find(excerpt, position)
+        if found < 0:
+            return index
+        position = found + len(excerpt)
+        if is_leading and index + 1 < len(messages) and messages[index + 1]["role"] != "system":
+            position = 0
+    return None
 
 
 def _detect_tool_format(template_text: str) -> ToolCallFormat:
@@ -163,112 +219,3 @@ def _normalize_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
         if message["role"] not in _ROLES:
             raise RequestError(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}")
     return [message | {"role": _ROLES[message["role"]]} for message in messages]
-
-
-def _describe_tool(tool: Tool) -> ChatMessage:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
-def _apply_call_style(message: ChatMessage, style: _CallStyle) -> ChatMessage:
-    calls = message.get("tool_calls")
-    if not calls:
-        return message
-    if style.arguments_as_text:
-        calls = [call | {"function": _serialize_arguments(call["function"])} for call in calls]
-    return message | {"content": message["content"] or style.empty_content, "tool_calls": calls}
-
-
-def _serialize_arguments(function: ChatMessage) -> ChatMessage:
-    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-
-def _renumber_calls(messages: list[ChatMessage], id_format: str) -> list[ChatMessage]:
-    """Give each call an id in the model's own format, and make its result refer to that id.
-
-    Ids go by position, so that a longer conversation keeps the prefix of a shorter one.
-    """
-    indices = itertools.count()
-    new_ids = {}
-    renumbered = []
-    for original in messages:
-        message = dict(original)
-        if original.get("tool_calls"):
-            message["tool_calls"] = []
-            for call in original["tool_calls"]:
-                new_id = id_format.format(name=call["function"]["name"], index=next(indices))
-                new_ids[call["id"]] = new_id
-                message["tool_calls"].append(call | {"id": new_id})
-        old_id = message.get("tool_call_id")
-        if old_id in new_ids:
-            message["tool_call_id"] = new_ids[old_id]
-        renumbered.append(message)
-    return renumbered
-
-
-def _split_parallel_calls(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
-    """Give each call a turn of its own, followed by its result.
-
-    This is for templates that refuse or drop a turn's second call.
-    """
-    deferred_turns: dict[str, ChatMessage] = {}  # by call id, each waiting for its result
-    for message in messages:
-        if message["role"] != "tool":
-            yield from deferred_turns.values()
-            deferred_turns = {}
-        calls = message.get("tool_calls")
-        if not calls:
-            call_turn = deferred_turns.pop(message.get("tool_call_id", ""), None)
-            if call_turn:
-                yield call_turn
-            yield message
-            continue
-        first_turn = message | {"tool_calls": calls[:1]}
-        if first_turn["content"]:  # gpt-oss's template has one place for content or reasoning
-            first_turn.pop("reasoning_content", None)
-        yield first_turn
-        blank_turn = {"role": "assistant", "content": ""}
-        deferred_turns = {call["id"]: blank_turn | {"tool_calls": [call]} for call in calls[1:]}
-    yield from deferred_turns.values()
-
-
-def _write_calls_as_text(
-    messages: list[ChatMessage], tool_format: ToolCallFormat
-) -> list[ChatMessage]:
-    """Turn calls into the assistant's text, and their results into the user's.
-
-    Results, and a user message that follows them, are merged into one turn.
-    """
-    turns: list[ChatMessage] = []
-    after_result = False
-    for message in messages:
-        role = message["role"]
-        content = message["content"]
-        if message.get("tool_calls"):
-            functions = [call["function"] for call in message["tool_calls"]]
-            text = tool_format.write([(item["name"], item["arguments"]) for item in functions])
-            message = {"role": role, "content": f"{content}\n{text}" if content else text}
-        elif role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        if after_result and message["role"] == "user":
-            previous = turns.pop()
-            message = message | {"content": f"{previous['content']}\n{message['content']}"}
-        turns.append(message)
-        after_result = role == "tool"
-    return turns
-
-
-def _add_tool_instructions(
-    messages: list[ChatMessage], tools: list[ChatMessage], tool_format: ToolCallFormat
-) -> list[ChatMessage]:
-    """Describe the tools in the first message, since not every template has a system role."""
-    instructions = _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example=tool_format.write([("function_name", {"argument_name": "value"})]),
-    )
-    first = messages[0]
-    if first["role"] == "system":
-        parts = (first["content"], instructions)
-    else:
-        parts = (instructions, first["content"])
-    return [first | {"content": "\n\n".join(filter(None, parts))}, *messages[1:]]

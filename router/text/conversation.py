@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -46,6 +47,9 @@ class Tool:
     description: str
     parameters: dict[str, Any]  # a JSON schema
     strict: bool = False
+
+    def has_argument(self, key: str) -> bool:
+        return _get_child(self.parameters.get("properties"), key) is not None
 
     def argument_types(self, key: str) -> set[str]:
         """Return the JSON types that an argument may have, or an empty set if they are unknown."""
@@ -142,6 +146,17 @@ class ResponseSyntax:
         """Whether a grammar constrains the tool calls."""
         any_strict = any(tool.strict for tool in self.tools.values())
         return bool(self.tools) and (self.must_call or self.has_structured_output or any_strict)
+
+
+def describe_tool(tool: Tool) -> dict[str, Any]:
+    """Return a tool in the form that chat templates take."""
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def json_type(value: Any) -> str:

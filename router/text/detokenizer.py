@@ -5,7 +5,10 @@ from __future__ import annotations
 import codecs
 from typing import TYPE_CHECKING
 
+from .tool_parser import ReasoningSkipper
+
 if TYPE_CHECKING:
+    from .conversation import ResponseSyntax
     from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -24,8 +27,12 @@ class IncrementalDetokenizer:
         stop: tuple[str, ...],
         starts_text: bool,
         shown_special_ids: frozenset[int] = frozenset(),
+        syntax: ResponseSyntax | None = None,
     ) -> None:
-        """`starts_text` and `shown_special_ids` are described in `TokenizedPrompt`."""
+        """The last three arguments are described in `TokenizedPrompt`.
+
+        Stop strings do not apply inside the reasoning that `syntax` allows.
+        """
         self._tokenizer = tokenizer
         self._stop = stop
         self._stop_first_chars = {string[0] for string in stop}
@@ -33,6 +40,9 @@ class IncrementalDetokenizer:
         self._shown_special_ids = shown_special_ids
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""  # text that may turn out to begin a stop string
+        self._skipper = None  # set until the reasoning has ended
+        if stop and syntax and syntax.reasoning_format:
+            self._skipper = ReasoningSkipper(syntax)
         self.num_chars = 0  # decoded so far, whether released or held
         self.matched_stop: str | None = None  # the stop string that ended the text
 
@@ -51,12 +61,24 @@ class IncrementalDetokenizer:
             data = self._tokenizer.first_token_bytes(token)
         text = self._decoder.decode(data)
         self.num_chars += len(text)
-        return self._release(text, may_stop) if self._stop else text
+        if not self._stop:
+            return text
+        if self._skipper is None:
+            return self._release(text, may_stop)
+        reasoning, rest = self._skipper.feed(text)
+        if rest is None:
+            return reasoning
+        self._skipper = None
+        return reasoning + self._release(rest, may_stop)
 
     def flush(self) -> str:
         """Return the text that was held back. An unfinished character becomes U+FFFD."""
         if self.stopped:
             return ""
+        if self._skipper:
+            reasoning, rest = self._skipper.feed("", is_last=True)
+            self._skipper = None
+            self._held = reasoning + (rest or "")
         return self._held + self._decoder.decode(b"", final=True)
 
     def _release(self, new_text: str, may_stop: bool) -> str:

@@ -13,7 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ...core.errors import RequestError
+from ...core.errors import ConfigError, RequestError
 from ...core.tokenizer_files import load_tokenizer
 
 # gpt-oss divides an answer into its reasoning and its reply with these. Without them, the two
@@ -45,8 +45,11 @@ _BYTE_DECODER = _build_byte_decoder()
 class Tokenizer:
     """A model's Hugging Face tokenizer and chat template. Safe to use from several threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is Jinja source that replaces the model's own. Raises ConfigError."""
         self._hf_tokenizer = load_tokenizer(folder)
+        if chat_template is not None:
+            self._replace_template(chat_template)
         self._backend = self._hf_tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         special = {entry.content: token for token, entry in added.items() if entry.special}
@@ -92,7 +95,8 @@ class Tokenizer:
         `ending` is a `PromptEnding`. Raises RequestError.
         """
         if not self._hf_tokenizer.chat_template:
-            raise RequestError("messages", "this model has no chat template; send a plain prompt")
+            problem = "this model has no chat template; send a plain prompt, or set chat_template"
+            raise RequestError("messages", problem)
         reserved = template_kwargs.keys() & _RESERVED_KWARGS
         if reserved:
             raise RequestError("chat_template_kwargs", f"{min(reserved)} cannot be set here")
@@ -118,6 +122,16 @@ class Tokenizer:
         """Return what a token adds at the start of a text, where SentencePiece drops a space."""
         text = self._backend.decode([token], skip_special_tokens=False)
         return self.text_bytes(token) if "\ufffd" in text else text.encode()
+
+    def _replace_template(self, source: str) -> None:
+        self._hf_tokenizer.chat_template = source
+        question = {"role": "user", "content": "probe question"}
+        try:
+            prompt = self.render_chat([question], tools=[], ending="new turn", template_kwargs={})
+        except RequestError as error:
+            raise ConfigError(f"chat_template: fails on a single question ({error})") from None
+        if question["content"] not in prompt:
+            raise ConfigError("chat_template: leaves the user's message out of the prompt")
 
     def _token_bytes(self, token: int) -> bytes:
         """Return a token's bytes. An id that the model has and the tokenizer lacks has none."""

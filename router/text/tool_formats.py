@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from string import Template
 from typing import Any
 
@@ -17,6 +18,7 @@ import regex
 
 # A marker, such as <tool_call> or [ARGS], is a part of a format that may be a token of its own.
 MARKER = regex.compile(r"<[^<>=\s]+>|\[/?[A-Z_]+\]")
+_TAG_START = regex.compile(r"<[^<>=\s]+[>=]")
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,26 @@ class ToolCallFormat:
     allows_parallel: bool = True  # whether one turn can hold several calls
     call_id_format: str | None = None  # set if the model knows only ids of this one form
 
-    @property
+    @cached_property
     def trigger(self) -> str | None:
         """The marker that announces calls. Without one, calls can only be the whole answer."""
         match = MARKER.match(self.start + self.head)
         return match[0] if match else None
+
+    @cached_property
+    def bare_head(self) -> str:
+        """What comes before the first call's arguments, if the model leaves out the trigger."""
+        return (self.start + self.head).removeprefix(self.trigger or "").lstrip()
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """The trigger, and then the start of `bare_head` if it stands out from ordinary text."""
+        tag = _TAG_START.match(self.bare_head)
+        return tuple(filter(None, [self.trigger, tag and tag[0]]))
+
+    @cached_property
+    def tail_markers(self) -> tuple[str, ...]:
+        return tuple(MARKER.findall(self.tail))
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         """Write calls, each given as a tool's name and its arguments, as the model would."""

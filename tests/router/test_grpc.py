@@ -18,13 +18,25 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from tokenizers import Tokenizer
 
 from kvspan.cache.keys import TokenChain
+from kvspan.core.grammar import GrammarCompiler
 from kvspan.core.messages import BlockStored, Failure, SamplingParams, Update
 from kvspan.core.prompt import Prompt
 from kvspan.proto import router_pb2, router_pb2_grpc
 from kvspan.router.client import AsyncClient, open_channel
 from support import openai_fixture
+from support.grammars import allows_tokens
 from support.openai_fixture import HELLO, TEXT
-from support.scripted import EOS, MAX_MODEL_LEN, MODEL, VOCAB_SIZE, deploy, ids, logprob, wait_until
+from support.scripted import (
+    EOS,
+    MAX_MODEL_LEN,
+    MODEL,
+    VOCAB_SIZE,
+    deploy,
+    ids,
+    logprob,
+    smollm2,
+    wait_until,
+)
 
 NAN = float("nan")
 
@@ -319,6 +331,17 @@ def test_what_a_gateway_asks_at_registration(engine):
     assert "chat_template" in json.loads(archive.read("tokenizer_config.json"))
     events = engine.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest())
     assert refusal(events)[0] == "UNIMPLEMENTED"
+
+
+def test_a_gateways_structural_tag_becomes_the_workers_grammar(served, engine):
+    tag = {"begin": "<n>", "content": {"type": "json_schema", "json_schema": {}}, "end": ""}
+    form = {"type": "triggered_tags", "triggers": ["<n"], "tags": [tag], "at_least_one": True}
+    list(engine.Generate(vllm_request(structural_tag=json.dumps({"format": form}))))
+    sampling = served.decode.submitted().sampling
+    compiler = GrammarCompiler(smollm2(), VOCAB_SIZE)
+    constraint = compiler.start(sampling.grammar, sampling.stop_token_ids)
+    assert allows_tokens(constraint, [*ids("<n>[1]"), EOS])
+    assert not allows_tokens(constraint, ids("[1]"))
 
 
 def test_what_would_change_the_answer_is_refused_and_never_ignored(served, engine):

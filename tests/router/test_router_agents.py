@@ -1,6 +1,7 @@
 """Tools, reasoning and structured output, through the openai package to a scripted worker."""
 
 import asyncio
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,6 +30,10 @@ class Weather(pydantic.BaseModel):
 
 
 STRICT = openai.pydantic_function_tool(Weather)
+OLD_TAG = {
+    "structures": [{"begin": "<n>", "schema": {"type": "integer"}, "end": "</n>"}],
+    "triggers": ["<n"],
+}
 LOOSE = {"type": "function", "function": {**STRICT["function"], "strict": False}}
 
 
@@ -122,6 +127,8 @@ def test_tool_choice_decides_the_prompt_and_the_grammar(served, allows):
         ("response_format", schema_format(Weather.model_json_schema()), '{"city": "é"}', "{}"),
         ("response_format", schema_format({"uniqueItems": True}, strict=False), "[1]", "[1"),
         ("structured_outputs", {"json": '{"maximum": 3, "type": "integer"}'}, "3", "4"),
+        ("response_format", {"type": "structural_tag"} | OLD_TAG, "So <n>1</n>.", "So <n>x</n>."),
+        ("structured_outputs", {"structural_tag": json.dumps(OLD_TAG)}, "<n>1</n>", "<n>1"),
         ("structured_outputs", {"regex": r"\d+/\d"}, "12/3", "12/"),
         ("structured_outputs", {"choice": ["a", 'a"b', "🦜"]}, 'a"b', "b"),
         ("structured_outputs", {"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
@@ -137,6 +144,7 @@ def test_a_format_becomes_the_workers_grammar(served, allows, key, value, good, 
 
 def test_reasoning_is_a_field_of_its_own(monkeypatch):
     model = chat_families.build_model("mistral")
+    (model.folder / "config.json").write_text("{}")
     monkeypatch.setattr(scripted, "smollm2", lambda: model.folder)
     with deploy() as served:
         served.decode.script = model.ids(f"[THINK] Hm, so. [/THINK]Yes{chat_families.END}")

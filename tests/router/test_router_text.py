@@ -163,10 +163,8 @@ def test_a_grammar_knows_sentencepieces_spaces_and_bytes(sentencepiece):
 
 
 def test_chat_templates_that_raise_or_are_missing(tmp_path):
-    with pytest.raises(RequestError, match=r"messages: .*no system role"):
-        process(
-            write_sentencepiece(tmp_path / "a"), Conversation([{"role": "system", "content": "a"}])
-        )
+    with pytest.raises(RequestError, match=r"messages: .*not today"):
+        process(write_sentencepiece(tmp_path / "a", "{{ raise_exception('not today') }}"), HELLO)
     with pytest.raises(RequestError, match=r"messages: .*no chat template"):
         process(write_sentencepiece(tmp_path / "b", template=None), HELLO)
 

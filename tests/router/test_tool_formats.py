@@ -11,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvspan.core.errors import RequestError
+from kvspan.core.grammar import GrammarError
 from kvspan.core.options import StructuredOutput
 from kvspan.router.intake.grammar_writer import write_grammar
 from kvspan.router.text.conversation import Conversation, Tool
 from kvspan.router.text.detokenizer import IncrementalDetokenizer
+from kvspan.router.text.scanner import Scanner
 from kvspan.router.text.tool_parser import ResponseParser
 from support.chat_families import CALLS, END, FAMILIES, TOOLS, build_model
 from support.grammars import allows_tokens
@@ -40,14 +42,15 @@ def syntax_of(name, chat, structured=False):
     return template.response_syntax(chat, template.render(chat), has_structured_output=structured)
 
 
-def parse_chunks(syntax, chunks):
+def parse_chunks(syntax, chunks, was_cut=False):
     """Return the reasoning, the content, the calls, and whether the calls are complete."""
     parser = ResponseParser(syntax)
     reasoning = ""
     content = ""
     calls = []
     for count, chunk in enumerate(chunks, 1):
-        delta = parser.feed(chunk, is_last=count == len(chunks))
+        is_last = count == len(chunks)
+        delta = parser.feed(chunk, is_last, was_cut=was_cut and is_last)
         reasoning += delta.reasoning
         content += delta.content
         for call in delta.calls:
@@ -152,7 +155,8 @@ def test_any_text_parses_the_same_however_it_is_chunked(name, data):
     family = FAMILIES[name]
     text = family.reasoning + family.answer
     markers = [*family.special_tokens.split(), *family.added_tokens.split()]
-    scraps = st.sampled_from([*markers, *' \n"\\{}[<a', text])
+    tags = ["\n<parameter=code>", "<function=get>", "</function>", family.answer]
+    scraps = st.sampled_from([*markers, *tags, *' \n"\\{}[<a', text])
     for _ in range(data.draw(st.integers(0, 4))):
         start = data.draw(st.integers(0, len(text)))
         num_cut = data.draw(st.sampled_from([0, 1, 9, 999]))
@@ -242,6 +246,96 @@ def test_irregular_calls_and_text_that_resembles_a_call(name, text, content, cal
     assert parse_answer(name, text) == ("", text if content is None else content, calls)
 
 
+_QWEN = "<function=get_weather>\n<parameter=city>\nParis\n"
+_QWEN_CALL = f"<tool_call>\n{_QWEN}</parameter>\n</function>\n</tool_call>"
+_GET = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
+_GLM = "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Paris"
+_QUOTED_TAGS = "a\n<parameter=city>\n<parameter=other>\n</function>\n</tool_call>\nb"
+_WITH_DAYS = ("get_weather", {"city": "Paris", "days": [1]})
+_ANALYSIS = "<|channel|>analysis<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        # A call in the reasoning counts only if it is the last thing that the model writes.
+        ("qwen3.5", f"Hm\n{_QWEN_CALL}", ("Hm", "", [PARIS])),
+        ("qwen3.5", f"Hm\n{_QWEN_CALL}\n{_QWEN_CALL}\n</think>\n\n", ("Hm", "", [PARIS, PARIS])),
+        ("qwen3.5", f"{_QWEN_CALL}</think>No", (_QWEN_CALL, "No", [])),
+        ("qwen3.5", f"{_QWEN_CALL}</think>{_QWEN_CALL}", (_QWEN_CALL, "", [PARIS])),
+        ("qwen3.5", f"{_QWEN_CALL} No.", (f"{_QWEN_CALL} No.", "", [])),
+        ("qwen3", f"<think>{_GET} Yes. {_GET}", (f"{_GET} Yes.", "", [GET])),
+        ("qwen3", "<think>A <tool_call> tag</think>Yes", ("A <tool_call> tag", "Yes", [])),
+        ("mistral", "[THINK]Hm[TOOL_CALLS]get[ARGS]{}", ("Hm", "", [GET])),
+        ("qwen3.5", "<think>\nHm</think>Yes", ("Hm", "Yes", [])),
+        # An opening tag is missing.
+        ("qwen3.5", f"</think>So.\n{_QWEN_CALL[12:]}", ("", "So.", [PARIS])),
+        ("qwen3.5", "</think><function=f></function>", ("", "<function=f></function>", [])),
+        ("qwen3", _GET[11:], ("", "", [GET])),
+        ("qwen3", '{"name": "Ada", "arguments": {}}', ("", '{"name": "Ada", "arguments": {}}', [])),
+        ("glm-5", f"</think>{_GLM[11:]}</arg_value></tool_call>", ("", "", [PARIS])),
+        ("deepseek-v3.1", "So<｜tool▁call▁begin｜>get<｜tool▁sep｜>{}", ("", "So", [GET])),
+        # A closing tag is missing.
+        ("qwen3.5", f"</think>{_QWEN}<parameter=days>\n[1]\n</parameter>", ("", "", [_WITH_DAYS])),
+        ("qwen3.5", f"</think>{_QWEN}</function>\n</tool_call>\n", ("", "", [PARIS])),
+        ("qwen3.5", f"</think>{_QWEN}</tool_call>\n{_QWEN_CALL}", ("", "", [PARIS, PARIS])),
+        ("qwen3.5", f"</think>{_QWEN}</parameter>\n{_QWEN_CALL}", ("", "", [PARIS, PARIS])),
+        ("glm-5", f"</think>{_GLM}</tool_call>", ("", "", [PARIS])),
+        ("glm-5", f"</think>{_GLM}<arg_key>days</arg_key>[1]</arg_value>", ("", "", [_WITH_DAYS])),
+        ("gpt-oss", f"{_ANALYSIS}Hm{FINAL_HEADER}Yes", ("Hm", "Yes", [])),
+        # None is missing: the value quotes them.
+        (
+            "qwen3.5",
+            f"</think>{_QWEN_CALL.replace('Paris', _QUOTED_TAGS)}",
+            ("", "", [("get_weather", {"city": _QUOTED_TAGS})]),
+        ),
+    ],
+)  # fmt: skip
+def test_what_models_write_without_a_grammar(name, text, expected):
+    assert parse_answer(name, text) == expected
+
+
+def test_nothing_is_supplied_under_a_grammar_or_after_a_cut():
+    value = "a\n<parameter=days>\n[1]"
+    answer = f"</think>{_QWEN_CALL.replace('Paris', value)}"
+    assert parse_answer("qwen3.5", answer, STRICT)[2] == [("get_weather", {"city": value})]
+    assert parse_answer("qwen3.5", f"</think>{_QWEN_CALL[12:]}", STRICT)[2] == []
+    syntax = syntax_of("qwen3.5", AUTO)
+    assert parse_chunks(syntax, [_QWEN_CALL], was_cut=True) == (_QWEN_CALL, "", [], False)
+    for ending in ("</parameter>\n", "</function>"):
+        assert not parse_chunks(syntax, [f"</think>{_QWEN}{ending}"], was_cut=True)[3]
+
+
+@pytest.mark.parametrize("piece", ['<tool_call>{\\"', "<function=", f"{_GET}.", "<tool_call>{"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+def test_the_parser_reads_each_character_a_few_times_at_most(monkeypatch, name, piece):
+    taken = []
+    take = Scanner.take
+    monkeypatch.setattr(Scanner, "take", lambda *args: taken.append(take(*args)) or taken[-1])
+    for start in ("<think>", "<think></think>"):
+        parse_chunks(syntax_of(name, AUTO), [start + piece * 300])
+    assert sum(map(len, taken)) < 10 * len(piece) * 300
+
+
+@every_family
+def test_a_stop_string_applies_only_after_the_reasoning(name):
+    family_model = build_model(name)
+    syntax = syntax_of(name, Conversation(HELLO))
+    before = FAMILIES[name].reasoning + (FINAL_HEADER if name == "gpt-oss" else "")
+    detokenizer = IncrementalDetokenizer(
+        family_model.tokenizer,
+        stop=("Hm", "\n\n", "<"),
+        starts_text=True,
+        shown_special_ids=family_model.template.marker_ids(syntax),
+        syntax=syntax,
+    )
+    text = ""
+    for token in family_model.ids(f"{before}Yes. Hm, no."):
+        if not detokenizer.stopped:
+            text += detokenizer.add(token, may_stop=True)
+    assert (text, detokenizer.matched_stop) == (f"{before}Yes. ", "Hm")
+
+
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
@@ -292,6 +386,19 @@ def test_a_tagged_arguments_references_point_into_its_tool():
     ]:
         answer = "</think>" + build_model("glm-5").template.tool_format.write([("f", arguments)])
         assert allows("glm-5", Conversation(HELLO, tools, forced_tools=tools), answer) == valid
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_its_tool_is_strict(name):
+    price = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!\.$)[0-9.]+$"}]}
+    properties = {"pattern": price, "code": {"type": "integer"}}
+    tool = Tool("f", "", {"type": "object", "properties": properties})
+    chat = Conversation(HELLO, (tool,), forced_tools=(tool,))
+    write = build_model(name).template.tool_format.write
+    assert allows(name, chat, FAMILIES[name].reasoning + write([("f", {"pattern": 1, "code": 2})]))
+    assert not allows(name, chat, FAMILIES[name].reasoning + write([("f", {"pattern": []})]))
+    with pytest.raises(GrammarError, match="look-around"):
+        start_constraint(name, Conversation(HELLO, (replace(tool, strict=True),)))
 
 
 def test_space_between_json_tokens_is_bounded():

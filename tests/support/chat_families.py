@@ -158,6 +158,69 @@ FAMILIES = {
 }
 
 
+def _refuse_if(condition):
+    return f"{{% if {condition} %}}{{{{ raise_exception('not like this') }}}}{{% endif %}}"
+
+
+def _picky_template(checks="", each_turn="", content="{{ m.content }}", tools="tools | tojson"):
+    calls = f"{{% for c in m.tool_calls or [] %}}[TOOL_CALLS]{_NAME}[ARGS]{_JSON}{{% endfor %}}"
+    return (
+        f"{checks}{{% if tools %}}{{{{ {tools} }}}}{{% endif %}}{{% for m in messages %}}"
+        f"{each_turn}({{{{ m.role }}}}){content}{calls}{{% endfor %}}"
+    )
+
+
+_SPOKEN = "messages | rejectattr('tool_calls') | selectattr('role', 'in', ['user', 'assistant'])"
+_REFUSE_REPEAT = _refuse_if("(m.role == 'user') != (loop.index is odd)")
+_ALTERNATES = f"{{% for m in {_SPOKEN} %}}{_REFUSE_REPEAT}{{% endfor %}}"
+_LATER_ANSWER = "messages[loop.index:] | rejectattr('tool_calls') | map(attribute='role') | list"
+_PROPERTY = "tools[0].function.parameters.properties.values() | first | default({})"
+# Each has one or two of the habits with which published templates refuse or lose a message.
+PICKY_TEMPLATES = {
+    "no system role": _picky_template(_ALTERNATES, _refuse_if("m.role == 'system'")),
+    "one system message": _picky_template(
+        _refuse_if("'user' not in messages | map(attribute='role')"),
+        _refuse_if("m.role == 'system' and not loop.first"),
+    ),
+    "drops later system messages": _picky_template(
+        content="{% if m.role != 'system' or loop.first %}{{ m.content }}{% endif %}"
+    ),
+    "moves system messages": _picky_template(
+        "{{ messages | selectattr('role', '==', 'system') | map(attribute='content') | join }}",
+        content="{% if m.role != 'system' %}{{ m.content }}{% endif %}",
+    ),
+    "drops the system message after a result": _picky_template(
+        content="{% if m.role != 'system' or messages[-1].role != 'tool' %}{{ m.content }}{% endif %}"  # noqa: E501
+    ),
+    "thinks in parts": _picky_template(
+        _ALTERNATES,
+        _refuse_if("m.role == 'assistant' and not m.content and not m.tool_calls"),
+        content="{% if m.content is string %}{{ m.content }}{% else %}"
+        "[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}{% endif %}",
+    ),
+    "drops a call's text": _picky_template(content="{{ '' if m.tool_calls else m.content }}"),
+    "refuses a call's text": _picky_template(_ALTERNATES, _refuse_if("m.tool_calls and m.content")),
+    "drops an old call's text": _picky_template(
+        each_turn=_refuse_if("m.tool_calls and m.content and m.reasoning_content"),
+        content=f"{{% if not m.tool_calls or 'assistant' not in {_LATER_ANSWER} %}}"
+        "{{ m.reasoning_content }}{{ m.content | tojson }}{% endif %}",
+    ),
+    "cuts reasoning from content": _picky_template(
+        content="{% if m.role != 'assistant' or m.reasoning_content is string %}{{ m.content }}"
+        "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
+    ),
+    "adds a default to a text": _picky_template(
+        tools=f"tools | tojson + ({_PROPERTY}).default | default('')"
+    ),
+    "needs a type": _picky_template(tools=f"tools | tojson + ({_PROPERTY} or {{'type': ''}}).type"),
+}
+
+
+def load_template(source):
+    """Return a chat template over a tokenizer that has no markers."""
+    return ChatTemplate(Tokenizer(build_model("smollm2").folder, source))
+
+
 @dataclass(frozen=True)
 class FamilyModel:
     """What the router and a worker would load from the model folder of one family."""
