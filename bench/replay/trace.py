@@ -24,6 +24,7 @@ from .time_units import TICKS_PER_SECOND, TimeUnit, doubt_time_unit
 
 _DEFAULT_BLOCK_TOKENS = 512
 _MAX_TOKENS = 1 << 24
+_SPREADSHEET_ERROR = r"#(N/A|[A-Z/0]+[!?]|#+)[,;\t|]"  # such as #REF!, and then a separator
 
 # Maps a column's name, in lower case and without spaces or punctuation, to its field.
 _FIELDS = {
@@ -171,7 +172,8 @@ def _decode_text(data: bytes) -> str:
     if "\0" in text:
         raise ConfigError(f"it is not text; expected {_EXPECTED}")
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
-    return re.sub(r"(?m)^[ \t]*(#|//|```).*", "", text)  # comments, and a pasted block's fences
+    # Drop comments and a pasted block's fences, but not a row that starts with an error cell.
+    return re.sub(rf"(?m)^[ \t]*(?!{_SPREADSHEET_ERROR})(#|//|```).*", "", text)
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -275,6 +277,10 @@ def _parse_time(value: Any) -> float | str:
             return value
         if re.fullmatch(r"\d{1,3},\d{3}", value):
             raise ValueError("it is not clear whether the comma marks thousands: leave it out")
+        # Marks for thousands are clear if they are spaces, repeat, or differ from the decimal mark.
+        grouped = re.fullmatch(r"\d{1,3}([,.'’\s])\d{3}(\1\d{3})*((?!\1)[,.]\d+)?", value)
+        if grouped and (grouped[1] != "." or grouped[2] or grouped[3]):
+            value = value.replace(grouped[1], "")
         value = _parse_number(value)
     if type(value) not in (int, float) or not abs(value) < 1e19:
         raise ValueError("expected a number, or a date with the time of day")

@@ -159,6 +159,27 @@ def test_a_time_unit_that_looks_wrong_is_pointed_out(write, run, start, gap, lik
     assert 0 < told["seconds"] - 49 * gap / ticks < 0.12  # the last prompt takes at most 0.11 s
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("1,180.5", 1180.5),
+        ("1.180,5", 1180.5),
+        ("1\xa0180", 1180),
+        ("1,000,005", 1e6 + 5),
+        ("9.125", 9.125),
+    ],
+)
+def test_a_timestamp_may_have_marks_for_thousands(write, text, seconds):
+    trace = read_trace(write(BURSTGPT.replace("\n9,", f'\n"{text}",')))
+    assert trace.requests[-1].arrival == seconds - 5
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#NAME?", "#####"])
+def test_a_spreadsheets_error_is_not_taken_for_a_comment(write, cell):
+    with pytest.raises(ConfigError, match="line 5: Timestamp: expected a number"):
+        read_trace(write(BURSTGPT.replace("\n9,", f"\n{cell},")))
+
+
 def test_failed_requests_of_burstgpt_are_counted(write, run):
     result = run(write(BURSTGPT), "--json")
     assert result["requests"] == 3 and "left out: 1." in result["notes"][0]
