@@ -10,10 +10,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cluster.local import Answer, Engine, import_dense
     from .core.errors import ConfigError, RequestError
     from .router.client import AsyncClient, Client
     from .transfer.span.manifest import SpanError
-    from .worker.local import Answer, Engine, import_dense
 
 __all__ = [
     "Answer",
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    ".worker.local": ("Answer", "Engine", "import_dense"),
+    ".cluster.local": ("Answer", "Engine", "import_dense"),
     ".core.errors": ("ConfigError", "RequestError"),
     ".router.client": ("AsyncClient", "Client"),
     ".transfer.span.manifest": ("SpanError",),

@@ -1,1 +1,1 @@
-"""The parts that need Ray or start processes: the supervisor, its actors and the launchers."""
+"""The parts that join routers and workers: the supervisor, its actors, launchers and `Engine`."""

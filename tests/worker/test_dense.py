@@ -90,7 +90,7 @@ def test_a_tensor_that_does_not_fit_changes_no_page(engine, folder, change, mess
         ([5], {"max_tokens": 256}, "prompt"),
         ([5], {"temperature": -1}, "temperature"),
         ([5], {"top_k": 0.5}, "top_k"),
-        ([5], {"max_tokens": None}, "max_tokens"),
+        ([5], {"max_tokens": "many"}, "max_tokens"),
     ],
 )
 def test_a_bad_request_leaves_the_engine_working(engine, folder, prompt, options, field):
