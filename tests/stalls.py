@@ -94,6 +94,12 @@ class Sender:
     def chat(self, **body):
         return self.post("/v1/chat/completions", {"messages": HELLO, "max_tokens": 4} | body)
 
+    def respond(self, **body):
+        return self.post("/v1/responses", {"input": "Hi", "max_output_tokens": 4} | body)
+
+    def message(self, path="/v1/messages", **body):
+        return self.post(path, {"messages": HELLO, "max_tokens": 4} | body)
+
     def constrain(self, n=1, max_tokens=4, **constraint):
         return self.complete(structured_outputs=constraint, n=n, max_tokens=max_tokens, seed=1)
 
@@ -158,6 +164,38 @@ def body_cases(send):
         ),
         "`/detokenize`, 2^22 ids": lambda: send.post(
             "/detokenize", {"tokens": [1000] * MAX_TOKENIZED_LENGTH}
+        ),
+    }
+
+
+def agent_cases(send):
+    count = "/v1/messages/count_tokens"
+    functions = [tool["function"] for tool in tools(512, 120)]
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+    labels = {f"{index:03}" + "max_tokens" * 9: 1 for index in range(256)}
+    return {
+        "32 MiB of half emojis": lambda: send.complete(prompt="\ud83d" * (BODY // 6)),
+        "6 million token ids, and half an emoji": lambda: send.complete(
+            prompt=[1000] * (MAX_TOKEN_IDS - 100), user="\ud83d"
+        ),
+        "256 unknown keys": lambda: send.chat(**labels),
+        "Responses, 29,000 calls that were cut short": lambda: send.respond(
+            input=[*HELLO, *[call] * (VALUES // 9)]
+        ),
+        "Responses, 512 tools with 2^18 values": lambda: send.respond(tools=functions),
+        "Responses, a stream that repeats 32 MiB of metadata": lambda: send.respond(
+            metadata={"a": "a" * BODY}, stream=True
+        ),
+        "Responses, an unstreamed reply of 4,096 tokens": lambda: send.respond(
+            max_output_tokens=4096, ignore_eos=True
+        ),
+        "Messages, 52,000 tool results": lambda: send.message(
+            messages=[{"role": "user", "content": [result] * (VALUES // 5)}]
+        ),
+        "Messages, 32 MiB of text": lambda: send.message(system="a " * (BODY // 2)),
+        "`count_tokens`, 2^22 characters": lambda: send.message(
+            count, system="1" * (MAX_TOKENIZED_LENGTH - 1024)
         ),
     }
 
@@ -302,7 +340,7 @@ def main():
         "| Input | Reply | Router, ms | Worker, ms | Router's growth, MiB |\n|---|---|---|---|---|"
     )
     longest = max(
-        run_cases(49152, [body_cases, grpc_cases, option_cases], arguments.only),
+        run_cases(49152, [body_cases, agent_cases, grpc_cases, option_cases], arguments.only),
         run_cases(512, [size_cases], arguments.only),
     )
     sys.exit(1 if longest > arguments.max_ms else 0)

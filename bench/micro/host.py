@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
+import aiohttp
 import uvloop
 from pydantic import SecretStr
 
@@ -24,7 +25,7 @@ from ...core.settings import RouterSettings, parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...models.loading.source import open_model
 from ...router.intake.defaults import ServedModel
-from ..load.generator import OpenAIEndpoint, run_load, synthetic_requests
+from ..load.generator import random_words
 from .suite import Figure
 
 _BATCH = 64
@@ -33,19 +34,28 @@ _ROUNDS = 5
 _SECRET = "benchmark"
 # While the router is measured, a step takes this long, which allows 12,800 tokens a second.
 _PACED_STEP_SECONDS = 0.005
+# For each route, the key of its prompt, and what only the data of an event with a token holds.
+_ROUTES = {
+    "/v1/completions": ("prompt", b'"text":'),
+    "/v1/chat/completions": ("messages", b'"delta":'),
+    "/v1/responses": ("input", b'"delta":'),
+    "/v1/messages": ("messages", b'"text_delta"'),
+}
 
 
 def measure(model: str) -> list[Figure]:
     values = {"model": model, "max_model_len": 1024, "prefill": {"replicas": 0}}
     config = build_worker_configs(parse_settings(values), open_model(model))["decode"]
     step_ms = statistics.median(uvloop.run(_time_worker_step(config)) for _ in range(_ROUNDS))
-    token_us = statistics.median(uvloop.run(_time_router_token(config)) for _ in range(_ROUNDS))
-    return [
-        Figure(f"a worker's step at batch {_BATCH}, on one core", step_ms, "budget", 1, at_most=1),
-        Figure(
-            "the router's CPU for a streamed token", token_us, "budget", 100, unit="µs", at_most=1
-        ),
+    figures = [
+        Figure(f"a worker's step at batch {_BATCH}, on one core", step_ms, "budget", 1, at_most=1)
     ]
+    rounds = [uvloop.run(_time_router_tokens(config)) for _ in range(_ROUNDS)]
+    for path in _ROUTES:
+        name = f"the router's CPU for a token streamed from {path}"
+        token_us = statistics.median(each[path] for each in rounds)
+        figures.append(Figure(name, token_us, "budget", 100, unit="µs", at_most=1))
+    return figures
 
 
 @contextlib.asynccontextmanager
@@ -105,8 +115,8 @@ async def _time_worker_step(config: WorkerConfig) -> float:
     return 1000 * seconds / ((num_received - num_warm_up) / _BATCH)
 
 
-async def _time_router_token(config: WorkerConfig) -> float:
-    """Return the microseconds of router CPU for each piece that is streamed over HTTP."""
+async def _time_router_tokens(config: WorkerConfig) -> dict[str, float]:
+    """Return, by route, the microseconds of router CPU for each piece that is streamed."""
     source = config.source
     context = multiprocessing.get_context("spawn")
     model = ServedModel(source.name, source.folder, source.spec.vocab_size, config.max_model_len)
@@ -115,16 +125,31 @@ async def _time_router_token(config: WorkerConfig) -> float:
         router = context.Process(target=_run_router, args=(model, address, child_end), daemon=True)
         router.start()
         port = int(await _read_number(parent_end))
-        endpoint = OpenAIEndpoint(f"http://127.0.0.1:{port}")
-        before = await _read_number(parent_end)
-        requests = synthetic_requests(
-            _BATCH, prompt_tokens=64, output_tokens=_STEPS, rate=None, seed=0
-        )
-        outcomes = await run_load(endpoint, requests, max_concurrency=None, on_finish=lambda: None)
-        cpu_seconds = await _read_number(parent_end) - before
+        microseconds = {}
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+            for path in _ROUTES:
+                before = await _read_number(parent_end)
+                streams = (_count_pieces(session, path, seed) for seed in range(_BATCH))
+                num_pieces = sum(await asyncio.gather(*streams))
+                microseconds[path] = 1e6 * (await _read_number(parent_end) - before) / num_pieces
         router.kill()
-    assert not any(outcome.error for outcome in outcomes)
-    return 1e6 * cpu_seconds / sum(len(outcome.arrivals) for outcome in outcomes)
+    return microseconds
+
+
+async def _count_pieces(session: aiohttp.ClientSession, path: str, seed: int) -> int:
+    key, marker = _ROUTES[path]
+    text = random_words((path, seed), 64)
+    body = {
+        key: [{"role": "user", "content": text}] if key == "messages" else text,
+        "max_tokens": _STEPS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    async with session.post(path, json=body, raise_for_status=True) as reply:
+        events = await reply.read()
+    assert b'"error":{' not in events
+    return events.count(marker)
 
 
 async def _read_number(router: Connection) -> float:

@@ -167,6 +167,14 @@ def user(*blocks):
     return {"messages": [{"role": "user", "content": blocks}]}
 
 
+def test_a_tool_that_a_search_found_is_named(served):
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    body = user({"type": "tool_result", "tool_use_id": "1", "content": found})
+    served.call(PATH, body | {"tools": [TOOL | {"defer_loading": True}]})
+    prompt = submitted_prompt(served)
+    assert "The forecast" in prompt and "The tool weather is available." in prompt
+
+
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 REFUSED = [
     ("messages: must not be empty", {"messages": []}),

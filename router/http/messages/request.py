@@ -44,6 +44,12 @@ class CacheControl(Struct, kw_only=True):
     scope: str | None = None
 
 
+class ResultBlock(ContentPart, kw_only=True):
+    """A block of a tool's result: `text`, or a `tool_reference` that a client's search found."""
+
+    tool_name: str | None = None
+
+
 class ContentBlock(ContentPart, kw_only=True):
     """A block of a message: `text`, `thinking`, `tool_use` or `tool_result`."""
 
@@ -52,7 +58,7 @@ class ContentBlock(ContentPart, kw_only=True):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | list[ContentPart] | None = None
+    content: str | list[ResultBlock] | None = None
     is_error: bool | None = None
     cache_control: CacheControl | None = None
 
@@ -219,10 +225,20 @@ def _read_blocks(path: str, role: str, blocks: list[ContentBlock]) -> list[ChatM
 
 
 def _read_result(path: str, block: ContentBlock) -> ChatMessage:
-    text = read_content(f"{path}.content", block.content)
+    content = block.content
+    if isinstance(content, list):
+        content = [_describe_reference(part) for part in content]
+    text = read_content(f"{path}.content", content)
     if block.is_error:  # a template has no other place for the flag
         text = f"Error: {text}"
     return tool_result(required(f"{path}.tool_use_id", block.tool_use_id), text)
+
+
+def _describe_reference(part: ResultBlock) -> str | ContentPart:
+    """The model is shown every tool, deferred or not, so a reference need only name one."""
+    if part.type == "tool_reference" and part.tool_name:
+        return f"The tool {part.tool_name} is available."
+    return part
 
 
 def _read_tools(
