@@ -31,6 +31,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "context_management": ([], {}, {"edits": []}, _KEEP_ALL_THINKING),
     "continue_final_message": (False,),
     "echo": (False,),
+    "extra_body": ({},),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_reasoning": (True,),
@@ -41,6 +42,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "modalities": ([], ["text"]),
     "n": (1,),
     "no_stop_trim": (False,),
+    "parallel_tool_calls": (True,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "return_trace": (False,),
@@ -58,7 +60,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 _OTHER_OPTIONS = re.compile(
     r"""
     audio | chat_template | compaction | container | conversation | documents | ebnf
-    | enable_thinking | extra_body | grammar | input | instructions | json_schema
+    | enable_thinking | grammar | input | instructions | json_schema
     | kv_transfer_params | lora | lora_path | messages | moderation | n_predict | output_config
     | output_format | previous_response_id | prompt | prompt_embeds | prompt_logprobs | reasoning
     | regex | repetition_detection | response_format | samplers | structural_tag | system | text
@@ -68,6 +70,7 @@ _OTHER_OPTIONS = re.compile(
     """,
     re.VERBOSE,
 )
+_SIMILAR_LABELS = {"speed"}  # a service tier of Anthropic, and no misspelling of `seed`
 _STORES_NOTHING = "is not supported: kvspan stores no responses, so send the whole conversation"
 _PROBLEMS = {"previous_response_id": _STORES_NOTHING, "conversation": _STORES_NOTHING}
 
@@ -127,7 +130,7 @@ def _refuse_if_option(key: str, value: Any, declared: tuple[str, ...]) -> None:
         return
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
     similar = difflib.get_close_matches(snake_case, declared, n=1, cutoff=0.88)
-    if similar:
+    if similar and key not in _SIMILAR_LABELS:
         raise RequestError(key, f"is not supported; did you mean {similar[0]}?")
 
 

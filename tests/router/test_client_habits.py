@@ -47,6 +47,7 @@ def test_labels_are_passed_over_known_or_not(served):
         "stream_options": {"include_obfuscation": True},
         "litellm_session_id": "1",
         "request_id": "1",
+        "speed": "fast",
     }
     part = {"type": "text", "text": "ok"} | labels
     labelled = prompt_of(
