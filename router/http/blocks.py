@@ -117,7 +117,7 @@ class BlockWriter(ABC):
         for start, end in itertools.pairwise([0, *cuts, None]):
             is_last = end is None and delta.finish_reason is not None
             self._num_silent_tokens += 1
-            parsed = self._parser.feed(delta.text[start:end], is_last, delta.was_cut)
+            parsed = self._parser.feed(delta.text[start:end], is_last, is_last and delta.was_cut)
             for block, text in self._place(parsed):
                 block.data += text.encode()
                 additions.setdefault(block, []).append(text)

@@ -12,6 +12,7 @@ from ...intake.defaults import ServedModel
 from ...text.tokenizer import Tokenizer
 from ..blocks import BlockWriter, OutputBlock, named_event
 from ..errors import ApiError
+from ..json_output import encode
 from .request import ResponsesRequest
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
@@ -29,9 +30,18 @@ class _NumberedEvents:
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = header
         self._numbers = itertools.count()
+        self._delta_start = b""
 
     def write(self, event_type: str, **fields: Any) -> bytes:
         return named_event({"type": event_type, "sequence_number": next(self._numbers), **fields})
+
+    def prepare_deltas(self, event_type: str, **fields: Any) -> None:
+        """Encode what the next deltas have in common, since there is one for every token."""
+        self._delta_start = named_event({"type": event_type, **fields}).removesuffix(b"}\n\n")
+
+    def write_delta(self, text: str) -> bytes:
+        values = (self._delta_start, next(self._numbers), encode(text))
+        return b'%b,"sequence_number":%d,"delta":%b}\n\n' % values
 
     def write_error(self, error: ApiError) -> bytes:
         """Write both events of a failure, since clients differ in which one they look for."""
@@ -126,15 +136,15 @@ class ResponsesWriter(BlockWriter):
         write = self._events.write
         item = self._build_item(block, has_ended=False)
         yield write("response.output_item.added", output_index=block.index, item=item)
+        place = _locate(block)
         if block.kind != "call":
-            part = _build_part(block, "")
-            yield write("response.content_part.added", part=part, **_locate(block))
+            yield write("response.content_part.added", part=_build_part(block, ""), **place)
+        if block.kind == "text":
+            place["logprobs"] = ()
+        self._events.prepare_deltas(_DELTA_EVENTS[block.kind], **place)
 
     def _write_block_text(self, block: OutputBlock, text: str) -> bytes:
-        fields = _locate(block)
-        if block.kind == "text":
-            fields["logprobs"] = ()
-        return self._events.write(_DELTA_EVENTS[block.kind], delta=text, **fields)
+        return self._events.write_delta(text)
 
     def _write_block_end(self, block: OutputBlock) -> Iterator[bytes]:
         write = self._events.write
