@@ -21,6 +21,7 @@ from ..models.loading.source import ModelSource, open_model
 from ..models.loading.vision import VisionSource
 from ..models.spec.parallel import check_parallel_config
 from ..transfer.staging.allocator import check_staging_size
+from .step import MAX_CAPTURED_TOKENS
 
 _LENGTH_MARGIN = 0.05
 
@@ -41,6 +42,8 @@ class EngineOptions:
     worker_names: tuple[str, ...] = ()  # All the workers that the deployment starts with.
     kv_dtypes: tuple[str, ...] = ()  # The `kv_dtype` of each role.
     takes_images: bool = False
+    # A worker whose steps can be this large sends spans layer by layer. Only tests lower it.
+    min_layerwise_tokens: int = MAX_CAPTURED_TOKENS + 1
 
 
 @dataclass(frozen=True)

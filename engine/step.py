@@ -9,6 +9,8 @@ from ..cache.request_blocks import PageCopy
 from ..core.messages import SamplingParams
 from ..core.prompt import Image
 
+# A larger step keeps the GPU busy for longer than Python takes to launch it, so it is not a graph.
+MAX_CAPTURED_TOKENS = 2048
 MAX_DRAFTS_PER_STEP = 128  # Over all the requests of one step.
 # In `token_ids`: a token that an earlier step samples, and that the rank fills in by itself.
 PENDING_TOKEN = -1
@@ -62,6 +64,7 @@ class SchedulerOutput(Struct, tag=True):
     # If this is set, only the drafter runs, and it proposes so many tokens for each request. They
     # come back pass by pass: every request's first draft, then the second drafts, and so on.
     num_proposals: list[int] = []
+    id: int = 0  # Counts the worker's steps, so that a gather can name the one that it waits for.
     images: list[ImageChunk] = []
     # For text after an image: (start, stop, shift) adds `shift` to the RoPE positions of
     # `token_ids[start:stop]`.

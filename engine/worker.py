@@ -8,6 +8,7 @@ queue and the transport run on other threads.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -76,6 +77,7 @@ class Worker:
         self.stop_reason: str | None = None
         self.grammar_masks = GrammarMasks(_build_grammar_compiler(config), self.wake, self.fail)
         self._in_flight: deque[_QueuedStep] = deque()
+        self._step_ids = itertools.count(1)
         self._busy_since = 0.0  # When the ranks began the oldest step in flight.
         self._watchdog = StepWatchdog(
             min_seconds=config.options.hang_seconds or DEFAULT_HANG_SECONDS[device_type],
@@ -259,9 +261,12 @@ class Worker:
 
     def _queue_step(self, batch: ScheduledBatch) -> None:
         now = time.monotonic()
+        batch.step.id = next(self._step_ids)
         for request in batch.requests:
             if not request.times.started:
                 request.times.started = now
+            if not request.policy.samples:
+                request.steps.append((request.num_scheduled, batch.step.id))
         if not self._in_flight:
             self._busy_since = now
         step_outputs = self.executor.execute(batch.step)

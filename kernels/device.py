@@ -234,6 +234,34 @@ class DeviceQueue:
         self._launcher.submit(self._launch, future, lambda: job(*arguments), then)
         return future
 
+    def submit_after(
+        self, condition: Future[Any], job: Callable[..., Any], *arguments: Any
+    ) -> Future[Any]:
+        """Queue `job(*arguments)` once `condition` has ended. If that fails, so does the job."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> Any:
+            condition.result()
+            return job(*arguments)
+
+        condition.add_done_callback(
+            lambda _: self._launcher.submit(self._launch, future, run, lambda result: result)
+        )
+        return future
+
+    def when_reached(self, callback: Callable[[], None]) -> None:
+        """From within a job: call back once the device has done all that was launched so far.
+
+        The job does not wait, and the callback comes before the end of the job's future.
+        """
+        if self._stream is None:
+            callback()
+            return
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        self._finisher.submit(self._finish, Future(), event, callback)
+
     def close(self) -> None:
         """Wait for the queued jobs, and stop the threads."""
         self._launcher.shutdown()

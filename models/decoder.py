@@ -92,8 +92,9 @@ class Decoder:
             self.head = self.embedding if spec.head == spec.embedding else weights.linear(spec.head)
         self.branches: list[BranchModule] = []
         for position, layer in enumerate(spec.layers):
-            cache = storage.layer(rank_info.layers[position])
-            self.branches.append(BranchModule(layer.mixer, workspace, cache))
+            index = rank_info.layers[position]
+            cache = storage.layer(index)
+            self.branches.append(BranchModule(layer.mixer, workspace, cache, cached_layer=index))
             self.branches.append(BranchModule(layer.feed_forward, workspace, cache))
             if on_progress:
                 on_progress((position + 1) / len(spec.layers))
@@ -115,13 +116,15 @@ class Decoder:
         batch: ForwardBatch,
         cache_only: bool = False,
         given: GivenEmbeddings | None = None,
+        on_layer_cached: Callable[[int], None] | None = None,
     ) -> None:
         """Run int32 ids[T] through this stage's layers, and write their caches.
 
         `cache_only` skips the model's last feed-forward block, which caches nothing. `logits` must
-        not be called after such a pass.
+        not be called after such a pass. `on_layer_cached` gets each layer's index after the last op
+        that writes its cache. It is no op, so a pass that is being recorded must not have one.
         """
-        step = ForwardPass(self.ops, batch)
+        step = ForwardPass(self.ops, batch, on_layer_cached)
         hidden = step[self.hidden]
         if self.previous_stage:
             self.boundary.receive(step, self.previous_stage)
@@ -157,8 +160,13 @@ class BranchModule:
     """Runs a `Branch`: a block, the norms around it and, under TP, the all-reduce of its output."""
 
     def __init__(
-        self, spec: Branch[Block], workspace: Workspace, cache: dict[str, PagedCache]
+        self,
+        spec: Branch[Block],
+        workspace: Workspace,
+        cache: dict[str, PagedCache],
+        cached_layer: int | None = None,
     ) -> None:
+        self.cached_layer = cached_layer  # the layer whose cache the block writes, if it is a mixer
         self.pre_norm = RmsNorm(spec.pre_norm, workspace)
         self.block = _build_module(spec.block, workspace, cache)
         if workspace.mesh and workspace.mesh.tp:
@@ -189,6 +197,8 @@ class BranchModule:
             self.post_norm(out, step[self.output], add)
         else:
             self.block(step, out, normed, add)
+        if step.on_layer_cached and self.cached_layer is not None:
+            step.on_layer_cached(self.cached_layer)
 
 
 def _add_branches(step: ForwardPass, residual: Tensor, branches: Sequence[BranchModule]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 import math
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from ..engine.scheduler.request import PrefixState, Request, RequestStatus
 from ..engine.worker import Worker
 from ..transfer.protocol import Pull, Refusal, TransferStream
 from ..transfer.span.manifest import SpanError
-from .policy import PrefillPolicy
+from .policy import LayerwisePolicy, PrefillPolicy
 from .sender import Sender
 
 
@@ -45,7 +46,7 @@ class Exporter:
         if not (cached or pull.compute):
             await stream.write(Refusal(f"these {len(chain)} tokens are not cached here"))
             return
-        source = cached or PrefillExport(self._peers, pull)
+        source = cached or PrefillExport(self._peers, pull, chain)
         try:
             sender = Sender(
                 stream,
@@ -96,6 +97,7 @@ class CachedExport:
     """
 
     breaks: Sequence[int] = ()
+    by_layer = False
 
     def __init__(self, worker: Worker, cache_handle: CacheHandle) -> None:
         self.req_blocks = cache_handle.req_blocks
@@ -124,6 +126,9 @@ class CachedExport:
     def is_computed(self, num_tokens: int) -> bool:
         return True
 
+    def computing_step(self, num_tokens: int) -> None:
+        return None
+
     async def wait_for_progress(self) -> None:
         raise AssertionError("all the tokens of a cached export are computed")
 
@@ -139,12 +144,14 @@ class CachedExport:
 class PrefillExport:
     """An ExportSource whose pages a prefill-only request is computing."""
 
-    def __init__(self, peers: Peers, pull: Pull) -> None:
+    def __init__(self, peers: Peers, pull: Pull, chain: KeyChain) -> None:
         self._worker = peers.worker
         self._progress = asyncio.Event()
         self._failure = "the request was dropped"
-        policy = PrefillPolicy(start=pull.starts[0], stop=len(pull.prompt.tokens))
+        sources = peers.cached_sources(pull.hints, len(pull.prompt.tokens))
+        policy = self._choose_policy(pull, chain, num_imported=sources[0].limit if sources else 0)
         self.breaks: Sequence[int] = policy.chunk_ends
+        self.by_layer = policy.by_layer
         self._request = Request(
             id=pull.request_id,
             tokens=pull.prompt.tokens,
@@ -155,13 +162,17 @@ class PrefillExport:
             prefix=PrefixState(pull.prompt.salt, pull.hints),
             images=pull.prompt.images,
         )
-        sources = peers.cached_sources(pull.hints, len(pull.prompt.tokens))
         self._import = SpanImport(self._worker, self._request, sources, self._progress.set)
         self._worker.add(self._request)
         self.req_blocks = self._request.req_blocks
 
     def is_computed(self, num_tokens: int) -> bool:
         return self._request.num_scheduled >= num_tokens
+
+    def computing_step(self, num_tokens: int) -> int | None:
+        steps = self._request.steps
+        index = bisect.bisect_left(steps, num_tokens, key=lambda step: step[0])
+        return steps[index][1] if index < len(steps) else None
 
     async def wait_for_progress(self) -> None:
         if self._request.status is RequestStatus.FINISHED:
@@ -179,6 +190,18 @@ class PrefillExport:
 
     def release(self) -> None:
         self._worker.remove(self._request)
+
+    def _choose_policy(self, pull: Pull, chain: KeyChain, num_imported: int) -> PrefillPolicy:
+        config = self._worker.config
+        stop = len(chain)
+        if config.max_batch_tokens < config.options.min_layerwise_tokens:
+            return PrefillPolicy(start=pull.starts[0], stop=stop)
+        return LayerwisePolicy(
+            num_cached=max(self._worker.cache.match(chain, stop).position, num_imported),
+            stop=stop,
+            min_step_tokens=config.options.min_layerwise_tokens,
+            max_step_tokens=config.max_batch_tokens,
+        )
 
     def _on_progress(self) -> None:
         self._import.follow_status()

@@ -1,11 +1,12 @@
 """Sends one span. This is the sender's half of transfer/protocol.py.
 
-Each chunk is staged as soon as its tokens are computed, and is then held under a lease.
+Each chunk is staged as soon as its layers have computed its tokens, and is then held under a lease.
 """
 
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -24,7 +25,7 @@ from ..transfer.protocol import (
     TransferStream,
 )
 from ..transfer.span.export_plan import ExportPlan
-from ..transfer.span.manifest import SpanError
+from ..transfer.span.manifest import Chunk, SpanError
 from ..transfer.span.span import Span
 from ..transfer.staging.allocator import StagingAllocator, StagingBuffer
 from ..transfer.staging.commands import Gather, TransferExecutor
@@ -35,9 +36,14 @@ class ExportSource(Protocol):
 
     req_blocks: RequestBlocks
     breaks: Sequence[int] = ()  # positions at which a chunk should end
+    by_layer: bool = False  # whether to cut the span by layers first, and not by tokens
 
     def is_computed(self, num_tokens: int) -> bool:
         """Return whether a gather that is queued now would find the first `num_tokens` computed."""
+        ...
+
+    def computing_step(self, num_tokens: int) -> int | None:
+        """Return the step after which no job writes the first `num_tokens`, if there is one."""
         ...
 
     async def wait_for_progress(self) -> None:
@@ -76,7 +82,9 @@ class Sender:
     async def send(self, span: Span, source: ExportSource) -> None:
         """Return when the receiver has fetched the whole span, or has been told why it cannot."""
         chunk_bytes = min(self._pull.chunk_bytes, self._allocator.chunk_bytes)
-        plan = ExportPlan(span, self._pull.parallel, chunk_bytes, breaks=source.breaks)
+        plan = ExportPlan(
+            span, self._pull.parallel, chunk_bytes, breaks=source.breaks, by_layer=source.by_layer
+        )
         self._outbox.put_nowait(Offer(plan.manifest, self._executor.endpoints))
         async with together() as tasks:
             tasks.create_task(self._write_messages())
@@ -94,14 +102,23 @@ class Sender:
         chunks = plan.manifest.chunks
         async with together() as tasks:
             tasks.create_task(self._read_messages(len(chunks)))
-            for index, (chunk, size) in enumerate(zip(chunks, plan.buffer_sizes, strict=True)):
-                buffer = await self._acquire_when_computed(chunk.cut.stop, size, source)
-                self._buffers[index] = buffer
-                rank_chunks = plan.rank_chunks(index, source.req_blocks)
-                gathers = [Gather(rank_chunk, buffer.offset) for rank_chunk in rank_chunks]
-                buffer.attach_job(self._executor.execute_transfer(gathers))
-                tasks.create_task(self._hold_lease(index, buffer, source))
+            unstaged = deque(range(len(chunks)))
+            while unstaged:
+                for index in await _take_computed(unstaged, chunks, source):
+                    buffer = await self._gather(plan, index, source)
+                    tasks.create_task(self._hold_lease(index, buffer, source))
             source.release()
+
+    async def _gather(self, plan: ExportPlan, index: int, source: ExportSource) -> StagingBuffer:
+        """Queue a chunk's gather, and return its buffer."""
+        num_tokens = plan.manifest.chunks[index].cut.stop
+        buffer = await self._acquire_when_computed(num_tokens, plan.buffer_sizes[index], source)
+        self._buffers[index] = buffer
+        after_step = source.computing_step(num_tokens)
+        rank_chunks = plan.rank_chunks(index, source.req_blocks)
+        gathers = [Gather(rank_chunk, buffer.offset, after_step) for rank_chunk in rank_chunks]
+        buffer.attach_job(self._executor.execute_transfer(gathers))
+        return buffer
 
     async def _acquire_when_computed(
         self, num_tokens: int, size: int, source: ExportSource
@@ -160,3 +177,24 @@ class Sender:
             if message is None:
                 return
             await self._stream.write(message)
+
+
+async def _take_computed(
+    unstaged: deque[int], chunks: Sequence[Chunk], source: ExportSource
+) -> list[int]:
+    """Wait until the first unstaged chunk is computed, and take all those that are.
+
+    They are returned in the order in which the device finishes them: by step, and then by layer.
+    """
+    while not source.is_computed(chunks[unstaged[0]].cut.stop):
+        await source.wait_for_progress()
+    computed = []
+    while unstaged and source.is_computed(chunks[unstaged[0]].cut.stop):
+        computed.append(unstaged.popleft())
+
+    def when_finished(index: int) -> tuple[int, int]:
+        cut = chunks[index].cut
+        step_id = source.computing_step(cut.stop)
+        return (0, 0) if step_id is None else (step_id, cut.stop_layer)
+
+    return sorted(computed, key=when_finished)

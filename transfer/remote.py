@@ -76,7 +76,7 @@ class RemoteReader:
         return offer.manifest, len(offer.endpoints)
 
     async def wait_for_chunk(self, chunk: int) -> None:
-        await self._staged[chunk]
+        await asyncio.shield(self._staged[chunk])  # or a Staged that follows would be out of turn
 
     async def fetch(
         self,

@@ -50,6 +50,7 @@ class _Side:
     """All ranks of one worker, with pages for the span. It is also an always-ready ExportSource."""
 
     breaks: Sequence[int] = ()
+    by_layer = False
 
     def __init__(self, parallel: ParallelConfig, block_size: int) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
@@ -81,6 +82,8 @@ class _Side:
 
     def is_computed(self, num_tokens: int) -> bool:
         return True
+
+    def computing_step(self, num_tokens: int) -> None: ...
 
     async def wait_for_progress(self) -> None: ...
 

@@ -12,10 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..step import MAX_CAPTURED_TOKENS
 from .inputs import StepShape
 
-# A larger step keeps the GPU busy for longer than Python takes to launch it.
-MAX_CAPTURED_TOKENS = 2048
 # A padding token costs as much as a real one, so these are no further apart than a matmul's tiles.
 _TOKEN_SIZES = (8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, MAX_CAPTURED_TOKENS, 128))
 # An empty sequence costs only a row of logits and some programs that return at once.

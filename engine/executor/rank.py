@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import distributed
@@ -83,6 +84,8 @@ class Rank:
         self.libraries: list[LibraryCheck] = []
         if ops.has_libraries and not config.options.batch_invariant:
             self._choose_libraries(config, index, store)
+
+        self.runner.on_layer_cached = self._on_layer_cached
         if ops.captures_ahead:
             self.device_queue.submit(self.runner.run_largest_steps).result()
         self.cache_size = fixed_size or self._size_cache(config, index, store)
@@ -96,7 +99,10 @@ class Rank:
 
     def execute(self, command: RankCommand) -> asyncio.Future[Any]:
         if isinstance(command, SchedulerOutput):
+            progress = self.staging.progress
+            progress.begin(command.id)
             job = self.device_queue.submit(self.runner.run, command, then=to_sampler_output)
+            job.add_done_callback(lambda _: progress.end(command.id, job.exception()))
             return asyncio.wrap_future(job)
         if isinstance(command, CopyPages):
             job = self.device_queue.submit(self.storage.copy, command.pages)
@@ -121,6 +127,12 @@ class Rank:
         used = {check.shape: check.call for check in self.libraries if check.outcome == "used"}
         self.ops.use_libraries(used)
         release_cached_memory(self.ops.device)
+
+    def _on_layer_cached(self, step_id: int, layer: int) -> None:
+        """Let the gathers that wait for a layer start, once the device has got past it."""
+        if layer + 1 < self.storage.rank_info.layers.stop:  # The last leaves when the step ends.
+            advance = partial(self.staging.progress.advance, step_id, stop_layer=layer + 1)
+            self.device_queue.when_reached(advance)
 
     def _size_cache(self, config: WorkerConfig, index: int, store: distributed.Store | None) -> int:
         """Settle `cache_size: auto`, and allocate the cache.

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from ...kernels.device import download, upload
 from ...kernels.interface import ForwardBatch, HostLengths
 from ...models.decoder import Decoder, GivenEmbeddings
 from ...models.drafters import Drafter
-from ..step import PENDING_TOKEN, SchedulerOutput
-from .buckets import MAX_CAPTURED_TOKENS, StepBuckets
+from ..step import MAX_CAPTURED_TOKENS, PENDING_TOKEN, SchedulerOutput
+from .buckets import StepBuckets
 from .images import ImageInputs
 from .inputs import NO_REQ_SLOT, StepShape, list_sample_rows, locate_inputs, pack_inputs
 from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
@@ -40,6 +41,9 @@ class ModelRunner:
     """Runs the model, the drafter and the sampler of one rank.
 
     Only the last pipeline stage samples. Its TP ranks all sample the same tokens.
+
+    In a step that is not captured, `on_layer_cached` gets the step's id and each layer, as soon as
+    the ops that write the layer's cache have been called.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class ModelRunner:
         max_drafts: int = 0,
         images: ImageInputs | None = None,
     ) -> None:
+        self.on_layer_cached: Callable[[int, int], None] = lambda step_id, layer: None
         self._model = model
         self._drafter = drafter
         self._images = images
@@ -225,7 +230,7 @@ class ModelRunner:
             program = self._bind_images(step, exact_shape, host)
         else:
             shape = self._choose_captured_shape(exact_shape, has_drafts=any(step.num_drafts))
-            program = self._capture(shape) if shape else self._bind(exact_shape, host)
+            program = self._capture(shape) if shape else self._bind(exact_shape, host, step.id)
         inputs = pack_inputs(step, logits_indices, shape or exact_shape, self._first_rope_row)
         self._load_inputs(program, inputs, host)
         return program
@@ -235,7 +240,7 @@ class ModelRunner:
         assert self._images
         self._images.write_rope_rows(step)
         visible_ends = self._images.find_visible_ends(step)
-        return self._bind(shape, host, self._images.embed(step), visible_ends)
+        return self._bind(shape, host, step.id, self._images.embed(step), visible_ends)
 
     def _choose_captured_shape(self, shape: StepShape, has_drafts: bool) -> StepShape | None:
         """Return the shape as which a step is captured, or None if it runs from Python."""
@@ -265,6 +270,7 @@ class ModelRunner:
         self,
         shape: StepShape,
         host: HostLengths | None,
+        step_id: int | None = None,
         embeddings: GivenEmbeddings | None = None,
         visible_ends: Tensor | None = None,
     ) -> _Program:
@@ -295,7 +301,8 @@ class ModelRunner:
             self._drafter.propose(logits, token_ids, text_batch, logits_indices)
 
         def run_model() -> None:
-            self._model.forward(token_ids, batch, shape.cache_only, embeddings)
+            on_cached = None if step_id is None else partial(self.on_layer_cached, step_id)
+            self._model.forward(token_ids, batch, shape.cache_only, embeddings, on_cached)
             if shape.num_logits:
                 self._model.logits(self._logits[: shape.num_logits], logits_indices)
             if self._drafter:

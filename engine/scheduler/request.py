@@ -152,6 +152,8 @@ class Request:
     fast_until: int = 0
     num_passed_by: int = 0  # The prompt tokens that were admitted ahead of it while it lacked room.
     num_pending_tokens: int = 0  # Tokens that queued steps will sample.
+    # If it is prefill-only: each step since its admission, as (`num_scheduled` after it, its id).
+    steps: list[tuple[int, int]] = field(default_factory=list)
     spec: SpecState = field(default_factory=SpecState)
     times: RequestTimes = field(default_factory=RequestTimes)
 

@@ -367,6 +367,7 @@ class Scheduler:
         request.req_blocks.release()
         request.num_scheduled = 0
         request.fast_until = 0
+        request.steps.clear()
 
 
 def _may_pass(request: Request, blocked: Request) -> bool:

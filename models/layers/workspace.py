@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -27,9 +28,12 @@ class ForwardPass(dict[Tensor, Tensor]):
     this step's tokens use. Each buffer is sliced only once in a pass.
     """
 
-    def __init__(self, ops: Ops, batch: ForwardBatch) -> None:
+    def __init__(
+        self, ops: Ops, batch: ForwardBatch, on_layer_cached: Callable[[int], None] | None = None
+    ) -> None:
         self.ops = ops
         self.batch = batch
+        self.on_layer_cached = on_layer_cached
         self.num_tokens = len(batch.positions)
 
     def __missing__(self, buffer: Tensor) -> Tensor:

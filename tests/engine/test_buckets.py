@@ -11,10 +11,11 @@ import torch
 from hypothesis import given, strategies
 
 from kvspan.engine.executor import buckets
-from kvspan.engine.executor.buckets import MAX_CAPTURED_TOKENS, StepBuckets
+from kvspan.engine.executor.buckets import StepBuckets
 from kvspan.engine.executor.inputs import StepShape
 from kvspan.engine.executor.rank import Rank
 from kvspan.engine.scheduler.speculator import Speculator
+from kvspan.engine.step import MAX_CAPTURED_TOKENS
 from kvspan.kernels import device, mesh
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps

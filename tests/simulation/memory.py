@@ -35,6 +35,7 @@ class _GroupLayout:
                     self.lane_offsets[rank_info.rank, layer, head] = offset // _CELL_BYTES
         ranks, layers, heads = np.array(list(self.lane_offsets)).T[..., None]
         self.ranks = ranks
+        self.layers = layers
         self.tags = layers * 8 + heads
         self.offsets = np.array(list(self.lane_offsets.values()))[:, None]
 
@@ -91,13 +92,19 @@ class RankMemory:
                 raise Violation(f"wrong row: {group.name} at position {position} of {length}")
         return digests
 
-    def write_rows(self, req_slot, start, digests):
+    def plan_writes(self, req_slot, start, digests):
+        """Yield [4, rows] for each group: each new row's layer, rank, cell and value."""
         for g, (group, layout) in enumerate(zip(self._groups, self._layouts, strict=True)):
             rows = slice(len(digests) - 1 if group.is_recurrent else start, len(digests))
             ranks, cells = self._locate(g, req_slot, rows)
             values = (digests[rows] << _TAG_BITS) + layout.tags
             lanes, columns = layout.holds[:, rows].nonzero()
-            self._device[ranks[lanes, 0], cells[lanes, columns]] = values[lanes, columns]
+            layers = layout.layers[lanes, 0]
+            yield np.array([layers, ranks[lanes, 0], cells[lanes, columns], values[lanes, columns]])
+
+    def write_layer(self, writes, layer):
+        _, ranks, cells, values = writes[:, writes[0] == layer]
+        self._device[ranks, cells] = values
 
     def locate_chunk(self, rank, rank_chunk, offset):
         """Return [4, rows]: each row's cell, its word and checksum in staging, and its identity."""

@@ -17,6 +17,7 @@ from kvspan.core.aio import when_all
 from kvspan.engine.step import PENDING_TOKEN, CopyPages, Logprobs, SamplerOutput
 from kvspan.transfer.span.manifest import SpanError
 from kvspan.transfer.staging.commands import Fetch, Gather, Scatter
+from kvspan.transfer.staging.progress import StepProgress
 from kvspan.transfer.transport.base import StagingEndpoint
 
 from . import model
@@ -43,7 +44,10 @@ class Hardware:
 
 
 class SimulatedExecutor:
-    """Runs jobs in order, each after a delay. So a job reads its pages long after it is queued."""
+    """Runs jobs in order, each after a delay. So a job reads its pages long after it is queued.
+
+    A step writes its layers one by one, and a gather that names it runs beside the other jobs.
+    """
 
     def __init__(self, config, process, hardware):
         self.process = process
@@ -68,6 +72,8 @@ class SimulatedExecutor:
         self.silent_until = 0.0  # and a rank answers no ping before this
         self._hardware = hardware
         self._is_recurrent = any(group.is_recurrent for group in config.groups)
+        self._num_layers = config.parallel.num_layers
+        self._progress = StepProgress()
         self._jobs = asyncio.Queue()
         self._sampling = {}  # by request slot
         self._last_sampled = {}  # by request slot; None makes the next step skip the request
@@ -77,7 +83,8 @@ class SimulatedExecutor:
     def execute(self, command):
         if isinstance(command, CopyPages):
             return self._queue(partial(self.memory.copy_pages, command.pages), cost=0.01)
-        return self._queue(partial(self._run_step, command), cost=1 + len(command.token_ids) / 16)
+        self._progress.begin(command.id)
+        return self._queue(partial(self._run_step, command), cost=0.01, step_id=command.id)
 
     def execute_transfer(self, commands):
         return when_all([self._start_transfer(*pair) for pair in enumerate(commands)])
@@ -94,28 +101,46 @@ class SimulatedExecutor:
         self.failure = self.failure or ConnectionError("rank 1 is gone")
         self.on_failure()
 
-    def _queue(self, job, cost):
+    def _queue(self, job, cost, step_id=None):
         future = asyncio.get_running_loop().create_future()
-        self._jobs.put_nowait((job, cost, future))
+        self._jobs.put_nowait((job, cost, step_id, future))
         return future
 
     async def _run_jobs(self):
         loop = asyncio.get_running_loop()
-        hardware = self._hardware
         while True:
-            job, cost, future = await self._jobs.get()
-            await asyncio.sleep(cost * hardware.step_seconds * hardware.rng.uniform(0.5, 1.5))
-            while loop.time() < self.hung_until:
-                await asyncio.sleep(self.hung_until - loop.time())
-            if self.failure:
-                future.set_exception(self.failure)
-                continue
-            try:
-                future.set_result([job()])
-            except Exception as error:
-                loop.fail(error)
+            job, cost, step_id, future = await self._jobs.get()
+            await self._spend(cost)
+            failure = self.failure
+            if failure:
+                future.set_exception(failure)
+            else:
+                try:
+                    result = job()
+                    future.set_result([await result if asyncio.iscoroutine(result) else result])
+                except Exception as error:
+                    loop.fail(error)
+            if step_id is not None:
+                self._progress.end(step_id, failure)
 
-    def _run_step(self, step):
+    async def _spend(self, cost):
+        loop = asyncio.get_running_loop()
+        hardware = self._hardware
+        await asyncio.sleep(cost * hardware.step_seconds * hardware.rng.uniform(0.5, 1.5))
+        while loop.time() < self.hung_until:
+            await asyncio.sleep(self.hung_until - loop.time())
+
+    async def _run_step(self, step):
+        writes = [np.zeros((4, 0), int)]
+        output = self._compute_step(step, writes)
+        writes = np.concatenate(writes, axis=1)
+        for layer in range(self._num_layers):
+            await self._spend((1 + len(step.token_ids) / 16) / self._num_layers)
+            self.memory.write_layer(writes, layer)
+            self._progress.advance(step.id, stop_layer=layer + 1)
+        return output
+
+    def _compute_step(self, step, writes):
         self.memory.update_block_tables(step.table_updates)
         for request in step.new_requests:
             self._sampling[request.req_slot] = request.sampling
@@ -127,7 +152,8 @@ class SimulatedExecutor:
             tokens = [next(token_ids) for _ in range(count)]
             if tokens == [PENDING_TOKEN]:
                 tokens = [self._last_sampled[req_slot]]
-            contexts.append(None if tokens == [None] else self._compute(req_slot, start, tokens))
+            is_skipped = tokens == [None]
+            contexts.append(None if is_skipped else self._compute(req_slot, start, tokens, writes))
 
         sampled = []
         logprobs = []
@@ -144,8 +170,8 @@ class SimulatedExecutor:
             prompt_logprobs += map(model.logprob, contexts[index][: len(targets)])
         return SamplerOutput(sampled, Logprobs(logprobs), Logprobs(prompt_logprobs))
 
-    def _compute(self, req_slot, start, tokens):
-        """Check a request's cached rows, write those of `tokens`, and return their digests."""
+    def _compute(self, req_slot, start, tokens, writes):
+        """Check a request's cached rows, add its new ones to `writes`, and return their digests."""
         prefixes = self._hardware.prefixes
         context = self.memory.read_context(req_slot, start, prefixes) if start else np.zeros(0, int)
         digest = int(context[-1]) if start else 0
@@ -156,7 +182,7 @@ class SimulatedExecutor:
         digests = np.append(context, new_digests)
         for length, digest in enumerate(new_digests, start + 1):
             prefixes[digest] = digests[:length]
-        self.memory.write_rows(req_slot, start, digests)
+        writes += self.memory.plan_writes(req_slot, start, digests)
         return new_digests
 
     def _start_transfer(self, rank, command):
@@ -164,11 +190,28 @@ class SimulatedExecutor:
             located = self._verified.pop((rank, command.offset))
             return self._queue(partial(self.memory.scatter, rank, located), cost=0.05)
         located = self.memory.locate_chunk(rank, command.rank_chunk, command.offset)
+        if isinstance(command, Gather) and command.after_step is not None:
+            gathered = asyncio.create_task(self._gather_early(rank, command, located))
+            place = self._queue(partial(asyncio.wait, [gathered]), cost=0)
+            place.add_done_callback(asyncio.Future.exception)
+            return gathered
         if isinstance(command, Gather):
             return self._queue(partial(self.memory.gather, rank, located), cost=0.05)
         assert isinstance(command, Fetch), command
         self._verified[rank, command.offset] = located
         return asyncio.create_task(self._fetch(rank, command, located))
+
+    async def _gather_early(self, rank, command, located):
+        step_id = command.after_step
+        cached = asyncio.get_running_loop().create_future()
+        condition = self._progress.when_cached(step_id, command.rank_chunk.cut.stop_layer)
+        condition.add_done_callback(lambda _: cached.done() or cached.set_result(None))
+        await cached
+        condition.result()
+        await self._spend(0.05)
+        self.memory.gather(rank, located)
+        is_early = not self._progress.when_cached(step_id, self._num_layers).done()
+        self._hardware.counts["gather within a step"] += is_early
 
     async def _fetch(self, rank, command, located):
         """Read as NIXL does: with no way to cancel, and whatever the source holds by then."""

@@ -90,6 +90,7 @@ class _Scenario:
             state_interval=rng.choice([0, 32]),
             prompt_seconds=rng.choice([None, 0.05]),
             speculation=SpeculationSettings(method=rng.choice(["none", "none", "ngram"])),
+            min_layerwise_tokens=rng.choice([17, 1000]),
         )
         configs = {}
         for role in ("prefill", "decode"):

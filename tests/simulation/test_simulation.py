@@ -12,6 +12,7 @@ from kvspan.engine.worker import Worker
 from kvspan.prefill.exporter import PrefillExport
 from kvspan.router.dispatch.connection import WorkerConnection
 from kvspan.transfer.staging.allocator import StagingAllocator
+from kvspan.transfer.staging.progress import StepProgress
 from simulation.scenario import FAULTS, SimulationFailure, simulate
 
 NUM_SEEDS = 30
@@ -24,6 +25,7 @@ def test_no_answer_is_wrong_or_lost_and_nothing_leaks():
         totals.update(simulate(seed).counts)
     faults = [*FAULTS, "hang-up", "damaged read", "failed read", "late read"]
     paths = ["transfers", "prefix_pulls", "preemptions", "host_hit_tokens", "accepted_tokens"]
+    paths.append("gather within a step")
     moves = ["answer_resumed", "answer_drained", "answer_rebalanced", "worker_reconnected"]
     assert [name for name in faults + paths + moves if not totals[name]] == []
 
@@ -56,6 +58,16 @@ def reuse_staging_before_its_scatter_has_run(monkeypatch):
     monkeypatch.setattr(StagingAllocator, "release", release_at_once)
 
 
+def gather_one_layer_too_soon(monkeypatch):
+    """In a transfer: a chunk leaves, with sound checksums, before its last layer is written."""
+    when_cached = StepProgress.when_cached
+    monkeypatch.setattr(
+        StepProgress,
+        "when_cached",
+        lambda self, step_id, stop_layer: when_cached(self, step_id, stop_layer - 1),
+    )
+
+
 def keep_the_pages_of_a_cancelled_export(monkeypatch):
     """In a worker: a clean-up is skipped when the receiver hangs up."""
     release = PrefillExport.release
@@ -77,6 +89,7 @@ def sleep_through_a_finished_import(monkeypatch):
     [
         (forget_a_moved_answers_choice, "wrong answer"),
         (reuse_staging_before_its_scatter_has_run, "wrong row"),
+        (gather_one_layer_too_soon, "wrong row"),
         (keep_the_pages_of_a_cancelled_export, "leak|lost answer"),
         (sleep_through_a_finished_import, "lost answer"),
     ],

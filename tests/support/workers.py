@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import uvloop
@@ -51,8 +51,11 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-def make_config(folder, dtype="float32", staging="4MiB", **options):
-    """Build a decode worker's config. `options` mixes role settings and top-level settings."""
+def make_config(folder, dtype="float32", staging="4MiB", layerwise=False, **options):
+    """Build a decode worker's config. `options` mixes role settings and top-level settings.
+
+    With `layerwise`, its small steps send spans in the way that a GPU's large ones do.
+    """
     role = {"cache_size": "8MiB"}
     role |= {key: options.pop(key) for key in RoleSettings.model_fields if key in options}
     settings = parse_settings(
@@ -60,7 +63,10 @@ def make_config(folder, dtype="float32", staging="4MiB", **options):
         | {"prefill": {"replicas": 0}, "decode": role, "transfer": {"staging_size": staging}}
         | options
     )
-    return build_worker_configs(settings, _open_model(str(folder), dtype))["decode"]
+    config = build_worker_configs(settings, _open_model(str(folder), dtype))["decode"]
+    if layerwise:
+        return replace(config, options=replace(config.options, min_layerwise_tokens=17))
+    return config
 
 
 @dataclass

@@ -23,7 +23,8 @@ class ExportPlan:
     """The manifest of an outgoing span, and each sending rank's work for each chunk.
 
     `sender` and `dtypes` default to those of the span's own groups. No chunk crosses one of the
-    `breaks`, which are token positions and multiples of STRIPE.
+    `breaks`, which are token positions and multiples of STRIPE. A chunk has as many layers as fit
+    or, with `by_layer`, as many tokens.
     """
 
     def __init__(
@@ -34,12 +35,14 @@ class ExportPlan:
         sender: ParallelConfig | None = None,
         dtypes: Dtypes | None = None,
         breaks: Iterable[int] = (),
+        by_layer: bool = False,
     ) -> None:
         sender = sender or span.groups[0].parallel
         dtypes = dtypes or cache_dtypes(span.groups)
         parts = reshard(span.groups, sender, receiver)
         routes = get_routes(span.groups, dtypes, parts, sender.world_size, receiver)
-        cuts = list(_plan_cuts(span, routes, chunk_bytes, breaks))
+        bounds = _token_bounds(span, routes, chunk_bytes, breaks, by_layer)
+        cuts = list(_plan_cuts(span, routes, chunk_bytes, bounds))
         sizes = routes.sizes(span, cuts)
         offsets = routes.offsets(sizes)
         chunks = tuple(
@@ -72,45 +75,51 @@ class ExportPlan:
         return rank_chunks
 
 
-def _plan_cuts(span: Span, routes: Routes, max_bytes: int, breaks: Iterable[int]) -> Iterator[Cut]:
-    """Yield cuts of at most `max_bytes` on any rank, unless one token of one layer is larger."""
+def _plan_cuts(span: Span, routes: Routes, max_bytes: int, bounds: list[int]) -> Iterator[Cut]:
+    """Yield cuts of at most `max_bytes` on any rank, unless one token of one layer is larger.
+
+    The tokens between two `bounds` are split by layers if they are too large for one cut.
+    """
     num_layers = span.groups[0].parallel.num_layers
-
-    def buffer_sizes(cuts: list[Cut]) -> np.ndarray:
-        return max_buffer_sizes(routes.sizes(span, cuts), routes.parts_by_rank)
-
-    bounds = _token_bounds(span, routes, max_bytes, breaks)
     whole_cuts = [Cut(start, stop, 0, num_layers) for start, stop in itertools.pairwise(bounds)]
-    for whole, size in zip(whole_cuts, buffer_sizes(whole_cuts), strict=True):
+    whole_sizes = max_buffer_sizes(routes.sizes(span, whole_cuts), routes.parts_by_rank)
+    for whole, size in zip(whole_cuts, whole_sizes, strict=True):
         if size <= max_bytes:
             yield whole
             continue
-        # The cut is too large, usually because it holds recurrent state. Split it by layers.
+        # [layers + 1, parts]: the bytes that lie below each layer
+        prefixes = [Cut(whole.start, whole.stop, 0, layer) for layer in range(num_layers + 1)]
+        bytes_before = routes.sizes(span, prefixes)
         first_layer = 0
         while first_layer < num_layers:
-            candidates = [
-                Cut(whole.start, whole.stop, first_layer, stop_layer)
-                for stop_layer in range(first_layer + 1, num_layers + 1)
-            ]
-            num_fitting = int(np.searchsorted(buffer_sizes(candidates), max_bytes, "right"))
-            cut = candidates[max(0, num_fitting - 1)]
-            yield cut
-            first_layer = cut.stop_layer
+            candidates = bytes_before[first_layer + 1 :] - bytes_before[first_layer]
+            buffer_sizes = max_buffer_sizes(candidates, routes.parts_by_rank)
+            num_fitting = int(np.searchsorted(buffer_sizes, max_bytes, "right"))
+            stop_layer = first_layer + max(1, num_fitting)
+            yield Cut(whole.start, whole.stop, first_layer, stop_layer)
+            first_layer = stop_layer
 
 
-def _token_bounds(span: Span, routes: Routes, max_bytes: int, breaks: Iterable[int]) -> list[int]:
+def _token_bounds(
+    span: Span, routes: Routes, max_bytes: int, breaks: Iterable[int], by_layer: bool
+) -> list[int]:
     """Return the positions at which chunks begin, followed by the span's end.
 
     Each token costs more bytes from where a window group begins, so chunks get shorter there.
+    That is not so for chunks that need to hold only one layer.
     """
     starts = {span.first_token(g) // STRIPE * STRIPE for g in range(len(span.groups))}
     starts.discard(span.stop)
     if not starts:  # a span with no rows still has one chunk
         starts = {span.stop - 1}
+    if by_layer:
+        starts = {min(starts)}
     starts |= {position for position in breaks if min(starts) < position < span.stop}
     bounds = []
     for start, stop in itertools.pairwise([*sorted(starts), span.stop]):
-        max_tokens, alignment = routes.max_chunk_tokens(span, before=stop, max_bytes=max_bytes)
+        max_tokens, alignment = routes.max_chunk_tokens(
+            span, before=stop, max_bytes=max_bytes, one_layer=by_layer
+        )
         # Make the chunks about equally long.
         num_chunks = math.ceil((stop - start) / max_tokens)
         chunk_tokens = round_up(math.ceil((stop - start) / num_chunks), alignment)

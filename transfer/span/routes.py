@@ -85,22 +85,26 @@ class Routes:
         piece_bytes = num_rows * num_layers * self._token_bytes
         return np.add.reduceat(piece_bytes, self._part_starts, axis=1)
 
-    def max_chunk_tokens(self, span: Span, before: int, max_bytes: int) -> tuple[int, int]:
+    def max_chunk_tokens(
+        self, span: Span, before: int, max_bytes: int, one_layer: bool = False
+    ) -> tuple[int, int]:
         """Return how many tokens fit in `max_bytes` on every rank, and an alignment.
 
         Only the non-recurrent groups that begin before position `before` are counted. A chunk of
-        fewer tokens is sure to fit only if its length is a multiple of the alignment.
+        fewer tokens is sure to fit only if its length is a multiple of the alignment. The chunk has
+        all the layers or, with `one_layer`, any single one.
         """
         rows_per_token = np.zeros(len(self.groups))
         for g, group in enumerate(self.groups):
             if span.first_token(g) < before and not group.is_recurrent:
                 rows_per_token[g] = 1 / group.spec.stride
-        # [N]: the bytes that a token adds to a piece, if it is one of that piece's tokens
-        token_bytes = rows_per_token[self._group] * self._layers_before[-1] * self._token_bytes
+        # [L or 1, N]: the bytes that a token adds to a piece, if it is one of that piece's tokens
+        num_layers = np.diff(self._layers_before, axis=0) if one_layer else self._layers_before[-1:]
+        token_bytes = rows_per_token[self._group] * num_layers * self._token_bytes
 
         def max_over_ranks(piece_bytes: np.ndarray) -> float:
-            part_bytes = np.add.reduceat(piece_bytes, self._part_starts)
-            return max(1.0, *(part_bytes[parts].sum() for parts in self.parts_by_rank))
+            part_bytes = np.add.reduceat(piece_bytes, self._part_starts, axis=1)
+            return max(1.0, *(part_bytes[:, parts].sum(1).max() for parts in self.parts_by_rank))
 
         usable_bytes = max_bytes - _PART_ALIGNMENT * max(map(len, self.parts_by_rank))
         # DCP ranks get equal shares only of whole rounds of stripes. Of less, one may get it all.

@@ -24,7 +24,8 @@ from ..span.manifest import SpanError
 _ALIGNMENT = 256
 # Each chunk costs milliseconds of messages and planning, which favours large chunks. But gathering,
 # reading and scattering overlap only between chunks, which favours small ones.
-_CHUNK_BYTES = 32 << 20
+# This is 32 MiB and its checksums: one layer of a step of 8,192 tokens, in many models.
+_CHUNK_BYTES = 34 << 20
 _OVERDUE_SECONDS = 30  # a buffer that has been in quarantine for longer is not worth waiting for
 
 

@@ -20,10 +20,15 @@ FileAction = Literal["begin", "finish", "discard", "prune"]
 
 
 class Gather(Struct, frozen=True, tag=True):
-    """Copy this rank's share of a chunk from the pages into staging, and add checksums."""
+    """Copy this rank's share of a chunk from the pages into staging, and add checksums.
+
+    With `after_step`, the sender promises that no later job writes the chunk's rows. The copy then
+    starts as soon as that step has passed the chunk's layers.
+    """
 
     rank_chunk: RankChunk
     offset: int
+    after_step: int | None = None
 
 
 class Fetch(Struct, frozen=True, tag=True):

@@ -8,7 +8,9 @@ reading large segments.
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import dataclasses
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +33,7 @@ from ..span.work import RankChunk
 from ..transport.base import TransportFactory
 from . import disk
 from .commands import CopyIn, Fetch, FileOp, Gather, ReadChunk, Scatter, TransferCommand, WriteChunk
+from .progress import StepProgress
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Staging:
     """One rank's staging memory and transport. It executes that rank's transfer commands.
 
     `device_queue` is the queue that runs the rank's steps, so gathers and scatters are ordered
-    with those.
+    with those. The rank reports its steps to `progress`.
     """
 
     def __init__(
@@ -59,19 +62,19 @@ class Staging:
     ) -> None:
         self.memory = allocate_staging(size, ops.device)
         self.transport = transport_factory(self.memory) if transport_factory else None
+        self.progress = StepProgress()
         self._storage = storage
         self._ops = ops
         self._device_queue = device_queue
-        # Work that touches no page need not wait behind steps.
+        # Verifying touches no page, and need not wait behind steps. Nor need an early gather.
         self._side_queue = DeviceQueue(ops.device, "kvspan-staging", side_stream=True)
         # By buffer offset. A rank can scatter only what it has verified itself.
         self._verified: dict[int, list[_BoundCopy]] = {}
 
     def execute(self, command: TransferCommand) -> asyncio.Future[None]:
-        """Start a command. Any work that touches pages is in the device queue on return."""
+        """Start a command. On return, any work on pages has its place in the device queue."""
         if isinstance(command, Gather):
-            job = self._device_queue.submit(self._gather, command.rank_chunk, command.offset)
-            return asyncio.wrap_future(job)
+            return asyncio.wrap_future(self._start_gather(command))
         if isinstance(command, WriteChunk):
             gather = self._gather if command.tier == "device" else self._gather_from_host
             job = self._device_queue.submit(gather, command.rank_chunk, command.offset)
@@ -90,6 +93,27 @@ class Staging:
         self._side_queue.close()
         if self.transport:
             self.transport.close()
+
+    def _start_gather(self, command: Gather) -> Future[None]:
+        """Gather in the device queue's order or, if the command names its step, ahead of that.
+
+        An early gather runs beside the steps. It still keeps its place in the device queue, where
+        an empty job waits for it, because the jobs that follow may overwrite its pages.
+        """
+        step_id = command.after_step
+        arguments = (command.rank_chunk, command.offset)
+        layers = self._storage.rank_info.layers
+        stop_layer = command.rank_chunk.cut.stop_layer
+        # If its turn comes right after its last layer, waiting for it would only idle the device.
+        is_next = step_id == self.progress.latest_step and stop_layer >= layers.stop
+        if step_id is None or is_next:
+            return self._device_queue.submit(self._gather, *arguments)
+        if stop_layer <= layers.start:  # an earlier pipeline stage has the whole chunk
+            stop_layer = 0
+        cached = self.progress.when_cached(step_id, stop_layer)
+        gathered = self._side_queue.submit_after(cached, self._gather, *arguments)
+        self._device_queue.submit(concurrent.futures.wait, [gathered])
+        return gathered
 
     async def _write_chunk(self, command: WriteChunk, gathered: asyncio.Future[None]) -> None:
         await gathered
