@@ -18,18 +18,44 @@ from support.workers import in_loop, pair, tokens, until
 SMALL = {"layerwise": True, "staging": "128KiB"}
 
 
+class Chunks:
+    """The cuts that a receiver has been offered, and those that it has read and had confirmed."""
+
+    def __init__(self):
+        self.offered = []
+        self.fetched = []
+
+    async def arrive_before(self, layer):
+        """Check that some chunks end before a layer, and that those arrive, but no others."""
+        await until(lambda: self.offered)
+        early = {cut for cut in self.offered if cut.stop_layer <= layer}
+        assert early, self.offered
+        await until(lambda: len(self.fetched) >= len(early))
+        assert set(self.fetched) == early
+
+    def count_tokens(self, layer):
+        cuts = [cut for cut in self.fetched if cut.first_layer <= layer < cut.stop_layer]
+        return sum(cut.stop - cut.start for cut in cuts)
+
+
 @pytest.fixture
-def fetched(monkeypatch):
-    """The cut of every chunk that a receiver has read, verified and had confirmed."""
-    cuts = []
+def chunks(monkeypatch):
+    chunks = Chunks()
+    offer = RemoteReader.offer
     fetch = RemoteReader.fetch
 
-    async def record(reader, chunk, rank_chunks, *arguments):
-        await fetch(reader, chunk, rank_chunks, *arguments)
-        cuts.append(rank_chunks[0].cut)
+    async def record_offer(reader):
+        manifest, num_senders = await offer(reader)
+        chunks.offered += [chunk.cut for chunk in manifest.chunks]
+        return manifest, num_senders
 
-    monkeypatch.setattr(RemoteReader, "fetch", record)
-    return cuts
+    async def record_fetch(reader, chunk, rank_chunks, *arguments):
+        await fetch(reader, chunk, rank_chunks, *arguments)
+        chunks.fetched.append(rank_chunks[0].cut)
+
+    monkeypatch.setattr(RemoteReader, "offer", record_offer)
+    monkeypatch.setattr(RemoteReader, "fetch", record_fetch)
+    return chunks
 
 
 @contextlib.contextmanager
@@ -56,25 +82,21 @@ def stopped_before(node, layer, then=lambda: None):
         resume.set()
 
 
-def count_tokens(cuts, layer):
-    return sum(cut.stop - cut.start for cut in cuts if cut.first_layer <= layer < cut.stop_layer)
-
-
 async def judge(node, call):
     await call
     zoo.judge(node.folder, call.prompt, call.tokens, call.logprobs)
 
 
 @in_loop
-async def test_early_layers_arrive_before_a_large_step_ends(fetched):
-    """This has the real threshold. Staging holds less than the span, so it is reused in the step."""
+async def test_early_layers_arrive_before_a_large_step_ends(chunks):
+    """With the real threshold. Staging holds less than the span, so it is reused in the step."""
     length = MAX_CAPTURED_TOKENS + 52
     sizes = {"max_model_len": 2200, "max_batch_tokens": 4096, "staging": "1MiB"}
     async with pair(zoo.tiny("llama"), **sizes) as (prefill, decode):
         with stopped_before(prefill, layer=2):
             call = decode.ask(tokens(length + 1), 2, via=prefill)
-            await until(lambda: count_tokens(fetched, 0) == count_tokens(fetched, 1) == length)
-            assert count_tokens(fetched, 2) == 0
+            await chunks.arrive_before(layer=2)
+            assert [chunks.count_tokens(layer) for layer in range(3)] == [length, length, 0]
             assert (prefill.rank.staging.progress.latest_step, call.messages) == (1, [])
         await judge(decode, call)
         assert prefill.rank.staging.progress.latest_step == 1
@@ -84,7 +106,8 @@ async def test_early_layers_arrive_before_a_large_step_ends(fetched):
 @pytest.mark.parametrize(
     ("family", "sender", "receiver"),
     [
-        ("gemma3_text", {"tp": 4, "dcp": 2}, {"pp": 2, "block_size": 32}),
+        ("gemma3_text", {"tp": 2}, {"block_size": 32}),
+        ("qwen3", {"tp": 4, "dcp": 2}, {}),
         ("qwen3_5_moe_text", {"pp": 2}, {"tp": 2}),
         ("kimi_linear", {"tp": 2, "pp": 3}, {"tp": 2, "dcp": 2}),
         ("glm5_next", {}, {"tp": 2, "pp": 2, "dcp": 2}),
@@ -92,15 +115,14 @@ async def test_early_layers_arrive_before_a_large_step_ends(fetched):
     ],
 )
 @in_loop
-async def test_any_layout_sends_layer_by_layer(family, sender, receiver, fetched):
-    options = {"layerwise": True, "staging": "64KiB"}
+async def test_any_layout_sends_layer_by_layer(family, sender, receiver, chunks):
+    options = {"layerwise": True, "staging": "64KiB", "max_batch_tokens": 128}
     async with pair(zoo.tiny(family), sender, receiver, **options) as (prefill, decode):
         with stopped_before(prefill, layer=2):
-            call = decode.ask(tokens(65), via=prefill)
-            await until(lambda: count_tokens(fetched, 0) > 0)
-            assert count_tokens(fetched, 2) == 0
+            call = decode.ask(tokens(129), via=prefill)
+            await chunks.arrive_before(layer=2)
         await judge(decode, call)
-        prompts = [tokens(2), tokens(33), tokens(150), tokens(65) + tokens(70)]
+        prompts = [tokens(2), tokens(33), tokens(260), tokens(129) + tokens(70)]
         await decode.check(prompts, via=prefill)
         assert (decode.counters.transfers, decode.counters.transfer_failures) == (5, 0)
         await prefill.idle()
@@ -108,7 +130,7 @@ async def test_any_layout_sends_layer_by_layer(family, sender, receiver, fetched
 
 
 @in_loop
-async def test_a_drafters_layers_follow_the_models(fetched):
+async def test_a_drafters_layers_follow_the_models(chunks):
     folder = zoo.tiny("qwen3")
     speculation = {"method": "draft_model", "model": str(folder)}
     async with pair(folder, speculation=speculation, **SMALL) as (prefill, decode):
@@ -116,8 +138,7 @@ async def test_a_drafters_layers_follow_the_models(fetched):
         speculator.count_useful_drafts = lambda *_: speculator.max_drafts
         with stopped_before(prefill, layer=2):
             call = decode.ask(tokens(60), 20, via=prefill)
-            await until(lambda: count_tokens(fetched, 1) == 59)
-            assert count_tokens(fetched, 3) == 0
+            await chunks.arrive_before(layer=2)
         await judge(decode, call)
         # The drafter is the model itself, so only a wrong cache would make it miss.
         assert decode.counters.accepted_tokens == decode.counters.draft_tokens > 0
@@ -126,9 +147,8 @@ async def test_a_drafters_layers_follow_the_models(fetched):
 @in_loop
 async def test_no_later_step_overwrites_the_pages_of_a_slow_gather(monkeypatch):
     """The sender has room for one prompt, whose pages it frees once the gathers are queued."""
-    sender = {"cache_size": "224KiB", "max_model_len": 72}
-    options = {"layerwise": True, "staging": "1MiB"}
-    async with pair(zoo.tiny("qwen3"), sender | options, {"staging": "160KiB"}) as (
+    sender = {"cache_size": "160KiB", "max_model_len": 72, "layerwise": True, "staging": "1MiB"}
+    async with pair(zoo.tiny("qwen3"), sender, {"staging": "160KiB"}) as (
         prefill,
         decode,
     ):
@@ -146,31 +166,31 @@ async def test_no_later_step_overwrites_the_pages_of_a_slow_gather(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["fails", "freezes", "is cut off"])
 @in_loop
-async def test_a_sender_that_is_lost_in_the_middle_of_a_step(fault, fetched):
+async def test_a_sender_that_is_lost_in_the_middle_of_a_step(fault, chunks):
     sender = {"deadlines": Deadlines(heartbeat=99)}
     receiver = {"deadlines": Deadlines(silence=2)}
     async with pair(zoo.tiny("qwen3"), sender, receiver, **SMALL) as (prefill, decode):
         then = (lambda: 1 / 0) if fault == "fails" else (lambda: None)
         with stopped_before(prefill, layer=2, then=then) as resume:
             call = decode.ask(tokens(60), via=prefill)
-            await until(lambda: count_tokens(fetched, 1) == 59)
+            await chunks.arrive_before(layer=2)
             if fault == "fails":
                 resume.set()
             elif fault == "is cut off":
                 await prefill.service._server.stop(None)
             await judge(decode, call)
-        assert count_tokens(fetched, 2) == 0
+        assert chunks.count_tokens(layer=2) == 0
         assert (decode.counters.transfers, decode.counters.transfer_failures) == (0, 1)
         await decode.idle()
         await prefill.idle()
 
 
 @in_loop
-async def test_a_hang_up_in_the_middle_of_a_step_frees_both_workers(fetched):
+async def test_a_hang_up_in_the_middle_of_a_step_frees_both_workers(chunks):
     async with pair(zoo.tiny("qwen3"), **SMALL) as (prefill, decode):
         with stopped_before(prefill, layer=1):
             call = decode.ask(tokens(60), via=prefill)
-            await until(lambda: count_tokens(fetched, 0) == 59)
+            await chunks.arrive_before(layer=1)
             decode.worker.remove(call.request)
             await until(lambda: not prefill.worker.scheduler.running)
         await asyncio.gather(prefill.idle(), decode.idle())
