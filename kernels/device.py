@@ -17,6 +17,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from .cuda_driver import DeviceMemory, count_allocated_bytes
+
 _HOST_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
 # While one thread captures a graph, no other may begin a capture or synchronise the whole device.
 _CAPTURE_LOCK = threading.Lock()
@@ -67,16 +69,20 @@ def allocate_pinned(size: int, device: torch.device) -> Tensor:
 
 
 def allocate_staging(size: int, device: torch.device) -> Tensor:
-    """Allocate bytes that both the kernels and a NIC can reach."""
+    """Allocate bytes that the kernels, a NIC and other processes on this machine can all reach."""
     if device.type != "cuda":
         return allocate_bytes(size, device)
     # torch reuses freed memory in stream order, which neither a NIC nor a side stream follows.
-    with _CAPTURE_LOCK:
-        torch.cuda.synchronize(device)
+    # Its cached memory would also be missing from what the driver can give.
+    release_cached_memory(device)
     # A GPU that shares the host's memory (DGX Spark) has no GPUDirect RDMA.
     if torch.cuda.get_device_properties(device).is_integrated:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return allocate_bytes(size, device)
+    with torch.cuda.device(device):
+        memory = DeviceMemory(size, torch.cuda.current_device())
+        staging = torch.as_tensor(memory, device=device)
+    assert staging.data_ptr() == memory.address, "torch has copied the bytes"
+    return staging
 
 
 def measure_spare_memory(device: torch.device, tenants: int) -> int:
@@ -92,7 +98,8 @@ def measure_spare_memory(device: torch.device, tenants: int) -> int:
         free = psutil.virtual_memory().available
         total *= 1 - _HOST_FRACTION
     budget = total / tenants
-    remaining = min(free, budget - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES)
+    held = torch.cuda.memory_reserved(device) + count_allocated_bytes(device.index)
+    remaining = min(free, budget - held - _CONTEXT_BYTES)
     return int(remaining - _WORKING_BYTES - _WORKING_FRACTION * budget)
 
 

@@ -1,12 +1,14 @@
 """`make gpu-check`: checks the CUDA back end's results on this GPU, and measures its speed.
 
-It needs neither Ray, NIXL nor a download. Its one optional argument is the config to benchmark.
+It needs neither Ray nor a download, and without NIXL it leaves out one part. Its one optional
+argument is the config to benchmark.
 """
 
 from __future__ import annotations
 
 import asyncio
 import gc
+import importlib.util
 import json
 import math
 import os
@@ -21,6 +23,7 @@ from pathlib import Path
 import torch
 
 from ...core.errors import ConfigError
+from ...core.settings import GiB
 from ...kernels.device import release_cached_memory
 from ...kernels.interface import Ops
 from ...kernels.select import create_gpu_ops, select_ops
@@ -30,6 +33,7 @@ from .engine import EngineCase, check_engine
 from .kernels import Roofline, ToleranceCheck, check_kernel
 from .libraries import check_libraries
 from .ranks import check_two_ranks
+from .transfer import check_transfer, configure_roles
 
 _ENGINE_CASES = (
     EngineCase("gemma3_text", "float32"),
@@ -108,6 +112,22 @@ def _check_layout(layout: dict[str, int]) -> list[ToleranceCheck]:
     return [check_two_ranks(EngineCase("gemma3_text", "bfloat16"), on_gpu=True, **layout)]
 
 
+def _check_transfer() -> list[ToleranceCheck]:
+    """Send prompts of 8,192 tokens between two of Llama 3.1 8B, or of as many layers as fit."""
+    if not importlib.util.find_spec("nixl"):
+        print("NIXL is not installed, so no transfer between processes is checked.")
+        return []
+    free_bytes, _ = torch.cuda.mem_get_info()
+    # Each worker takes about 5 GiB, and 0.55 GiB for a layer with its cache and staging.
+    num_layers = min(32, max(2, int((free_bytes / GiB / 2 - 5) / 0.55)))
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "Llama-3.1-8B.json")
+        config.write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": num_layers}))
+        source = steps.open_random_model(str(config))
+        configs = configure_roles(source, 8192, cache_size=f"{64 * num_layers}MiB", on_gpu=True)
+        return asyncio.run(check_transfer(configs))
+
+
 def _run_to_the_end(
     run_check: Callable[[], list[ToleranceCheck]], device: torch.device
 ) -> list[ToleranceCheck]:
@@ -152,7 +172,7 @@ def main() -> None:
             CaseSizes(),
             _ENGINE_CASES,
             repeats=20,
-            other_checks=[_check_libraries, *layout_checks],
+            other_checks=[_check_libraries, _check_transfer, *layout_checks],
         )
         _benchmark(sys.argv[1] if len(sys.argv) > 1 else None)
     except ConfigError as error:

@@ -21,6 +21,7 @@ from ...decode.admit import submit
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...engine.executor.executor import Executor
 from ...engine.executor.rank import Rank
+from ...engine.imports.importer import KVSource
 from ...engine.scheduler.request import Request
 from ...engine.worker import Worker
 from ...kernels.interface import Ops
@@ -182,7 +183,7 @@ async def _run_worker(
 
 
 async def generate(
-    worker: Worker, prompt: list[int], max_tokens: int, kv_sources: Sequence[_HostRelay] = ()
+    worker: Worker, prompt: list[int], max_tokens: int, kv_sources: Sequence[KVSource] = ()
 ) -> list[Token]:
     messages: asyncio.Queue[Token | Failure] = asyncio.Queue()
     sampling = SamplingParams(max_tokens, temperature=1.0, top_p=0.9, logprobs=0)

@@ -5,6 +5,7 @@
 import asyncio
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,8 +15,11 @@ from kvspan.bench.gpu.check import check
 from kvspan.bench.gpu.engine import EngineCase, check_engine
 from kvspan.bench.gpu.kernels import ToleranceCheck
 from kvspan.bench.gpu.ranks import check_two_ranks
+from kvspan.bench.gpu.steps import open_random_model
+from kvspan.bench.gpu.transfer import check_transfer, configure_roles
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
+from support import zoo
 from support.triton_fixtures import interpreter_only, make_ops, quiet_numpy
 
 pytestmark = quiet_numpy
@@ -94,6 +98,16 @@ def test_two_ranks_in_processes_of_their_own():
     case = EngineCase("gemma3_text", "bfloat16", **SHORT)
     result = check_two_ranks(case, torch.cuda.is_available(), tp=2, dcp=2)
     assert result.passed, result
+
+
+def test_a_transfer_between_processes(capsys):
+    source = open_random_model(str(zoo.tiny("llama")))
+    configs = configure_roles(source, 2100, cache_size="8MiB", on_gpu=torch.cuda.is_available())
+    # Each layer is a chunk of its own.
+    configs = {role: replace(config, staging_size=3 << 20) for role, config in configs.items()}
+    results = asyncio.run(check_transfer(configs))
+    assert [result.passed for result in results] == [True] * 4, results
+    assert capsys.readouterr().out.count("and the tail") == 3
 
 
 def test_a_check_that_raises_fails_and_the_next_still_runs(capsys):

@@ -39,6 +39,8 @@ _DEFAULTS = {
     "UCX_TCP_KEEPINTVL": "2s",
     "UCX_TCP_KEEPCNT": "3",
 }
+# For staging in GPU memory. Left to itself, UCX reads by CUDA IPC only where it sees NVLink.
+CUDA_SETTINGS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 _SHARED_MEMORY_NAMES = {"all", "sm", "shm", "cma", "cuda", "cuda_ipc"}  # in UCX_TLS
 _MIN_MEASURED_BYTES = 16 << 10  # a smaller read may travel with the control messages
 _BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's struct tcp_info
@@ -85,7 +87,7 @@ class FabricMonitor:
         self.name = TCP  # at first the expected fabric; after reads, the slowest of any peer
         self._network = network
         self._has_rdma = False
-        self._may_share = can_share and _may_share_memory()
+        self.may_share = can_share and _may_share_memory()
         self._measurements: dict[str, _Measurement] = {}  # by peer
 
     @contextlib.contextmanager
@@ -123,7 +125,7 @@ class FabricMonitor:
             raise ConfigError(f"transfer.require_rdma: {unusable}")
         elif rdma_ports:
             log.warning("Spans will go between nodes by TCP: %s", unusable)
-        if self._may_share and self._network.interface == "lo":  # so every peer is on this host
+        if self.may_share and self._network.interface == "lo":  # so every peer is on this host
             self.name = SHARED_MEMORY
 
     def watch(self, peer: StagingEndpoint, size: int) -> Callable[[], None]:
@@ -142,7 +144,7 @@ class FabricMonitor:
             tcp_bytes = sum(count - before.get(ports, 0) for ports, count in after.items())
             if 2 * tcp_bytes >= size:
                 fabric = TCP
-            elif peer.machine == self.machine and (self._may_share or not self._has_rdma):
+            elif peer.machine == self.machine and (self.may_share or not self._has_rdma):
                 fabric = SHARED_MEMORY
             else:
                 fabric = RDMA

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import queue
 import threading
 import time
@@ -14,7 +15,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from .base import ReadJob, ReadRange, StagingEndpoint
-from .fabric import FabricMonitor, NetworkConfig
+from .fabric import CUDA_SETTINGS, FabricMonitor, NetworkConfig
+from .local_peers import LocalPeer, export_staging, get_pid_namespace
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +29,9 @@ _MAX_POLL_SECONDS = 0.005
 # Idle peers are forgotten after this time. NIXL notices a peer's death only when reading from it,
 # and a restarted peer has a new name, so dead peers would otherwise accumulate.
 _IDLE_SECONDS = 300.0
+_WATCH_SECONDS = 0.5  # how often the peers on this machine are checked for their death
 _SETTINGS = {"UCX_TCP_USER_TIMEOUT": "10s"}  # without it, a read over a cut link never ends
+_CUDA_SETTINGS = CUDA_SETTINGS | {"UCX_CUDA_IPC_CACHE": "n"}  # local_peers.py says why
 _ADVICE = "The libibverbs in NIXL's wheel knows only mlx5 NICs; see also `kvspan doctor`."
 
 
@@ -43,7 +47,8 @@ class NixlTransport:
         gpu = memory.device.index if memory.is_cuda else None
         name = f"{self.name}-{uuid.uuid4().hex}"
         self._monitor = FabricMonitor(network or NetworkConfig())
-        with self._monitor.starting(_ADVICE, **_SETTINGS):
+        settings = _SETTINGS | _CUDA_SETTINGS if memory.is_cuda else _SETTINGS
+        with self._monitor.starting(_ADVICE, **settings):
             from nixl import _bindings  # pyright: ignore[reportAttributeAccessIssue]
 
             # Use the bindings, because the wrapper's progress thread always spins a whole core.
@@ -67,9 +72,13 @@ class NixlTransport:
             gpu=gpu,
             machine=self._monitor.machine,
             ports=self._monitor.ports,
+            pid=os.getpid(),
+            pid_namespace=get_pid_namespace(),
+            ipc_handle=export_staging(address, gpu),
         )
 
-        self._last_read: dict[str, float] = {}  # by connected peer; -inf if the read failed
+        self._last_read: dict[str, float] = {}  # by connected peer; -inf once it is to be forgotten
+        self._local_peers: dict[str, LocalPeer] = {}  # those of them that are on this machine
         self._jobs: queue.SimpleQueue[ReadJob | None] = queue.SimpleQueue()
         self._unfinished: set[ReadJob] = set()
         self._thread = threading.Thread(target=self._serve, name="kvspan-nixl", daemon=True)
@@ -92,15 +101,19 @@ class NixlTransport:
         self._jobs.put(None)
         self._thread.join()
         self._agent = None  # this stops the agent's threads before the memory can be freed
+        while self._local_peers:
+            self._local_peers.popitem()[1].close()
         while self._unfinished:
             self._unfinished.pop().end("the transport is closed")
 
     def _serve(self) -> None:
         active: list[ReadJob] = []
         pause = _MIN_POLL_SECONDS
+        next_watch = 0.0
         while True:
+            idle_pause = min(_WATCH_SECONDS, _IDLE_SECONDS) if self._local_peers else _IDLE_SECONDS
             try:
-                job = self._jobs.get(timeout=pause if active else _IDLE_SECONDS)
+                job = self._jobs.get(timeout=pause if active else idle_pause)
                 if job is None:
                     return
                 active.append(job)
@@ -108,6 +121,9 @@ class NixlTransport:
             except queue.Empty:
                 pause = min(pause * 1.2, _MAX_POLL_SECONDS)
             active = [job for job in active if not self._progress(job)]
+            if time.monotonic() >= next_watch:
+                self._mark_dead_peers()
+                next_watch = time.monotonic() + _WATCH_SECONDS
             self._forget_idle_peers(busy={job.peer.name for job in active})
 
     def _progress(self, job: ReadJob) -> bool:
@@ -144,6 +160,9 @@ class NixlTransport:
         peer = job.peer
         if peer.name not in self._last_read:
             self._agent.loadRemoteMD(peer.metadata)
+            if peer.machine == self.endpoint.machine:
+                may_map = self._monitor.may_share
+                self._local_peers[peer.name] = LocalPeer(self.endpoint, peer, may_map)
         self._last_read[peer.name] = time.monotonic()
         local = self._build_descriptors(self.endpoint, job.local_ranges())
         remote = self._build_descriptors(peer, job.remote_ranges())
@@ -163,6 +182,11 @@ class NixlTransport:
                 self._agent.releaseXferReq(job.handle)
         job.handle = None
 
+    def _mark_dead_peers(self) -> None:
+        for name, peer in self._local_peers.items():
+            if peer.may_be_dead(idle_seconds=time.monotonic() - self._last_read[name]):
+                self._last_read[name] = -math.inf
+
     def _forget_idle_peers(self, busy: set[str]) -> None:
         cutoff = time.monotonic() - _IDLE_SECONDS
         idle = {name for name, last_read in self._last_read.items() if last_read < cutoff}
@@ -171,6 +195,8 @@ class NixlTransport:
             self._monitor.forget(name)
             with contextlib.suppress(self._nixl.nixlNotFoundError):  # NIXL has forgotten it too
                 self._agent.invalidateRemoteMD(name)
+            if name in self._local_peers:
+                self._local_peers.pop(name).close()
 
     def _build_descriptors(self, endpoint: StagingEndpoint, ranges: list[tuple[int, int]]) -> Any:
         regions = [(endpoint.address + offset, size, endpoint.gpu or 0) for offset, size in ranges]

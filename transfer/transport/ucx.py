@@ -32,7 +32,7 @@ from msgspec import Struct
 
 from ...core.errors import ConfigError
 from .base import ReadJob, ReadRange, StagingEndpoint, check_ranges
-from .fabric import FabricMonitor, NetworkConfig
+from .fabric import CUDA_SETTINGS, FabricMonitor, NetworkConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,7 +91,8 @@ class UcxTransport:
         # For two-sided messages in host memory, UCX uses no shared memory between processes that
         # must survive each other's death.
         self._monitor = FabricMonitor(network or NetworkConfig(), can_share=memory.is_cuda)
-        with self._monitor.starting(_ADVICE, **_SETTINGS):
+        settings = _SETTINGS | CUDA_SETTINGS if memory.is_cuda else _SETTINGS
+        with self._monitor.starting(_ADVICE, **settings):
             self._worker = _UcxWorker(memory)
         self._contact = _Contact(self._worker.address, secrets.randbits(_TAG_BITS))
         self.endpoint = StagingEndpoint(
