@@ -185,6 +185,7 @@ class BranchModule:
         if isinstance(self.block, SummedModule) and not self.post_norm:
             terms, weights = self.block.compute_terms(step, normed)
             step.ops.add_rms_norm(normed, residual, terms, weights, norm.gain, norm.epsilon)
+            self._report_cached(step)
         else:
             self.run_block(step, residual, add=True)
             norm(normed, residual)
@@ -197,6 +198,9 @@ class BranchModule:
             self.post_norm(out, step[self.output], add)
         else:
             self.block(step, out, normed, add)
+        self._report_cached(step)
+
+    def _report_cached(self, step: ForwardPass) -> None:
         if step.on_layer_cached and self.cached_layer is not None:
             step.on_layer_cached(self.cached_layer)
 

@@ -102,6 +102,14 @@ class RankMemory:
             layers = layout.layers[lanes, 0]
             yield np.array([layers, ranks[lanes, 0], cells[lanes, columns], values[lanes, columns]])
 
+    def plan_saved_state(self, req_slot, block, digest):
+        """Yield writes like `plan_writes`, for a state that a step saves in the page of `block`."""
+        for g, (group, layout) in enumerate(zip(self._groups, self._layouts, strict=True)):
+            if group.is_recurrent:
+                cells = self._block_tables[g, req_slot, block] * _CELLS_PER_UNIT + layout.offsets
+                values = (digest << _TAG_BITS) + layout.tags
+                yield np.array([layout.layers, layout.ranks, cells, values])[..., 0]
+
     def write_layer(self, writes, layer):
         _, ranks, cells, values = writes[:, writes[0] == layer]
         self._device[ranks, cells] = values

@@ -154,6 +154,10 @@ class SimulatedExecutor:
                 tokens = [self._last_sampled[req_slot]]
             is_skipped = tokens == [None]
             contexts.append(None if is_skipped else self._compute(req_slot, start, tokens, writes))
+        for index, offsets in step.save_offsets.items():
+            for block, offset in enumerate(offsets, 1):
+                digest = contexts[index][offset - 1]
+                writes += self.memory.plan_saved_state(step.req_slots[index], block, digest)
 
         sampled = []
         logprobs = []

@@ -63,19 +63,19 @@ def stopped_before(node, layer, then=lambda: None):
     """Make a worker's steps wait before a layer, until the block ends or the event is set."""
     resume = threading.Event()
 
-    def delay(branch):
+    def delay(method):
         def run(*arguments, **options):
             resume.wait()
             then()
-            return block(*arguments, **options)
+            return method(*arguments, **options)
 
-        block = branch.block
-        branch.block = run
+        return run
 
     for rank in node.ranks:
         for branch in rank.runner._model.branches:
             if branch.cached_layer == layer:
-                delay(branch)
+                branch.run_block = delay(branch.run_block)
+                branch.add_and_normalise = delay(branch.add_and_normalise)
     try:
         yield resume
     finally:
