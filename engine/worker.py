@@ -225,7 +225,8 @@ class Worker:
                 # A KV transfer's kernels can hang too, and the probe then waits behind them.
                 if probe is None or probe.done():
                     probe = self.executor.execute(CopyPages([]))
-                    probe.add_done_callback(self._on_step_done)
+                    # Waking the loop here would hide any wake-up that is lost elsewhere.
+                    probe.add_done_callback(lambda job: job.cancelled() or job.exception())
                 await self._watchdog.tick(probe, SchedulerOutput())
         except StepHangError as error:
             self.executor.failure = self.executor.failure or error

@@ -135,7 +135,8 @@ class SimulatedExecutor:
         output = self._compute_step(step, writes)
         writes = np.concatenate(writes, axis=1)
         for layer in range(self._num_layers):
-            await self._spend((1 + len(step.token_ids) / 16) / self._num_layers)
+            if layer == 0 or max(step.num_scheduled) > 1:  # no gather waits for a decode step
+                await self._spend((1 + len(step.token_ids) / 16) / self._num_layers)
             self.memory.write_layer(writes, layer)
             self._progress.advance(step.id, stop_layer=layer + 1)
         return output
