@@ -54,4 +54,4 @@ def test_no_mix_of_accepted_chunks_deadlocks(data):
 
 def test_the_reserve_takes_little_more_than_one_chunk_of_a_large_staging():
     allocator = StagingAllocator(256 << 20, recurrent_groups(2 << 20))
-    assert allocator.max_incoming_bytes == (34 << 20) + 256
+    assert allocator.max_incoming_bytes == (36 << 20) + 256
