@@ -1,0 +1,146 @@
+"""The sender's half of the published Export call, for producers and for workers alike."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import grpc
+from msgspec.structs import asdict
+
+from ...core.channels import has_bearer_secret
+from ...core.errors import RequestError
+from ...kernels.device import allocate_bytes
+from ...proto import producer_pb2 as pb
+from ...proto.producer_pb2_grpc import SpanSourceServicer
+from ..protocol import Deadlines
+from ..span.dense import EntrySlice
+from ..span.manifest import SpanError
+from ..transport.base import TransportFactory
+from .cache import DenseCache
+
+_SLOT_BYTES = 32 << 20  # the largest chunk that a worker reads
+_NUM_SLOTS = 8
+_MAX_READ_BYTES = 128 << 20
+_MAX_DETAILS_LENGTH = 500
+_Context = grpc.aio.ServicerContext
+
+
+class DenseProvider(Protocol):
+    """Computes the spans that a SpanServer hands over."""
+
+    def compute(self, prompt: pb.Prompt) -> AbstractAsyncContextManager[DenseCache]:
+        """Yield a prompt's span, which stays valid in the block. Raise SpanError to refuse."""
+        ...
+
+    def load(self) -> pb.Load: ...
+
+
+class ExportArena:
+    """Host memory that is registered with a transport, in slots that each hold one read."""
+
+    def __init__(self, transport_factory: TransportFactory) -> None:
+        self.memory = allocate_bytes(_NUM_SLOTS * _SLOT_BYTES)
+        self.transport = transport_factory(self.memory)
+        # A stack, so that slots which are never needed stay untouched.
+        self.free_offsets = list(reversed(range(0, len(self.memory), _SLOT_BYTES)))
+
+    def describe(self) -> pb.Memory:
+        fields = asdict(self.transport.endpoint)
+        return pb.Memory(agent=fields.pop("name"), **fields)
+
+
+class SpanServer(SpanSourceServicer):
+    """Implements SpanSource. `find_arena` is given a transport's name, and runs on a thread."""
+
+    def __init__(
+        self,
+        provider: DenseProvider,
+        token: str,
+        deadlines: Deadlines,
+        find_arena: Callable[[str], ExportArena | None] = lambda _: None,
+    ) -> None:
+        self._provider = provider
+        self._token = token
+        self._deadlines = deadlines
+        self._find_arena = find_arena
+
+    async def GetLoad(self, request: pb.LoadRequest, context: _Context) -> pb.Load:
+        await self._require_token(context)
+        return self._provider.load()
+
+    async def Export(self, request_iterator: object, context: _Context) -> None:
+        await self._require_token(context)
+        try:
+            request = await self._next_request(context)
+            if request is None or not request.HasField("prompt"):
+                raise RequestError("prompt", "must be the call's first message")
+            arena = None
+            if request.prompt.transport:
+                arena = await asyncio.to_thread(self._find_arena, request.prompt.transport)
+            async with self._provider.compute(request.prompt) as cache:
+                await context.write(pb.ExportReply(manifest=_build_manifest(cache, arena)))
+                await self._serve_reads(context, cache, arena)
+        except RequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_DETAILS_LENGTH])
+        except SpanError as error:
+            await context.abort(grpc.StatusCode.ABORTED, str(error)[:_MAX_DETAILS_LENGTH])
+
+    async def _serve_reads(
+        self, context: _Context, cache: DenseCache, arena: ExportArena | None
+    ) -> None:
+        """Answer reads until the receiver is done. Without a free slot, bytes go in the reply."""
+        # By offset: the copy into each slot that this call holds.
+        held: dict[int, asyncio.Future[None]] = {}
+        try:
+            while request := await self._next_request(context):
+                if request.HasField("release") and arena and request.release in held:
+                    del held[request.release]
+                    arena.free_offsets.append(request.release)
+                    await context.write(pb.ExportReply(released=request.release))
+                    continue
+                if not request.HasField("read"):
+                    raise RequestError("request", "expected a read, or the release of a staged one")
+                slices = [EntrySlice(s.entry, s.start, s.stop) for s in request.read.slices]
+                size = cache.num_bytes(slices)
+                if size > _MAX_READ_BYTES:
+                    raise RequestError("read", f"must have at most {_MAX_READ_BYTES} bytes")
+                if arena and arena.free_offsets and size <= _SLOT_BYTES:
+                    offset = arena.free_offsets.pop()
+                    copy = asyncio.to_thread(cache.copy_into, arena.memory[offset:], slices)
+                    held[offset] = asyncio.ensure_future(copy)
+                    await asyncio.shield(held[offset])
+                    await context.write(pb.ExportReply(staged=offset))
+                else:
+                    data = await asyncio.to_thread(cache.to_bytes, slices)
+                    await context.write(pb.ExportReply(data=data))
+        finally:
+            # A copy outlives a cancelled call, and would write into the slot's next read.
+            for offset, job in held.items():
+                assert arena
+                job.add_done_callback(lambda _, offset=offset: arena.free_offsets.append(offset))
+
+    async def _next_request(self, context: _Context) -> pb.ExportRequest | None:
+        try:
+            async with asyncio.timeout(self._deadlines.lease):
+                request: Any = await context.read()
+        except TimeoutError:
+            raise SpanError(f"the receiver was silent for {self._deadlines.lease:g} s") from None
+        return request if isinstance(request, pb.ExportRequest) else None
+
+    async def _require_token(self, context: _Context) -> None:
+        metadata = context.invocation_metadata() or ()
+        authorization = next((value for key, value in metadata if key == "authorization"), "")
+        if not has_bearer_secret(str(authorization).encode(), self._token.encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing producer token")
+
+
+def _build_manifest(cache: DenseCache, arena: ExportArena | None) -> pb.Manifest:
+    return pb.Manifest(
+        entries=[pb.Entry(**asdict(entry)) for entry in cache.entries],
+        memory=arena.describe() if arena else None,
+        compute_seconds=cache.compute_seconds,
+        cached_tokens=cache.cached_tokens,
+    )
