@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .cluster.local import Answer, Engine, import_dense
     from .core.errors import ConfigError, RequestError
+    from .prefill.producer import serve_producer
     from .router.client import AsyncClient, Client
+    from .transfer.dense.fetch import fetch_span
     from .transfer.span.manifest import SpanError
 
 __all__ = [
@@ -23,13 +25,17 @@ __all__ = [
     "Engine",
     "RequestError",
     "SpanError",
+    "fetch_span",
     "import_dense",
+    "serve_producer",
 ]
 
 _HOMES = {
     ".cluster.local": ("Answer", "Engine", "import_dense"),
     ".core.errors": ("ConfigError", "RequestError"),
     ".router.client": ("AsyncClient", "Client"),
+    ".prefill.producer": ("serve_producer",),
+    ".transfer.dense.fetch": ("fetch_span",),
     ".transfer.span.manifest": ("SpanError",),
 }
 

@@ -107,9 +107,9 @@ class _AdminClient:
 
     def call(self, method: str, **fields: Any) -> Any:
         """Call a method of proto/admin.proto, with `fields` as its request message."""
+        from ..core.channels import bearer_metadata, open_channel
         from ..proto import admin_pb2, admin_pb2_grpc
         from ..router.admin_token import find_token
-        from ..router.client import bearer_metadata, open_channel
 
         token = self.token or find_token(self.address)
         if not token:

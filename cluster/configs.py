@@ -44,6 +44,7 @@ class RoleConfigs:
             path=source.name,
             folder=source.folder,
             files=source.small_files,
+            weight_digests=source.weight_digests,
             vocab_size=source.spec.vocab_size,
             max_model_len=self.max_model_len,
             chat_template=read_chat_template(self._settings.chat_template),

@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from msgspec import structs
-from torch import Tensor
 
 from ..core.errors import RequestError
 from ..core.messages import Token
 from ..core.prompt import Prompt
 from ..core.settings import parse_settings
 from ..core.tokenizer_files import read_chat_template
-from ..decode.dense import DenseSource, check_dense
+from ..decode.dense import DenseSource
 from ..engine.imports.importer import KVSource
 from ..router.http.options import new_id
 from ..router.intake.defaults import ServedModel
@@ -29,6 +28,7 @@ from ..router.intake.processor import GenerationRequest, InputProcessor, Process
 from ..router.text.conversation import ResponseSyntax
 from ..router.text.detokenizer import IncrementalDetokenizer
 from ..router.text.tool_parser import ResponseParser
+from ..transfer.dense.forms import CacheForm
 from ..worker.local import LocalWorker
 from .local_requests import needs_tokenizer, process_without_tokenizer, read_chat, read_completion
 
@@ -205,20 +205,18 @@ class Engine:
         return _parse_message(answer, prompt.syntax, was_cut=tokens[-1].finish != "stop")
 
 
-def import_dense(engine: Engine, prompt: Sequence[int], kv: Tensor, **options: Any) -> Answer:
+def import_dense(engine: Engine, prompt: Sequence[int], kv: CacheForm, **options: Any) -> Answer:
     """Continue a prompt from a KV cache that another program computed.
 
-    `kv` has the shape [layers, 2, KV heads, tokens, head size]. For each layer, in the model's
-    order, it holds the keys (after RoPE) and the values of the prompt's first tokens. Give
-    sliding-window layers in full; only their window is kept. The engine computes any tokens that
-    `kv` lacks, and always the prompt's last token. `options` are those of `Engine.generate`.
+    `kv` is the cache of the prompt's first tokens: a tensor [layers, 2, KV heads, tokens, head
+    size], a list with an entry for each layer, or a transformers Cache. docs/importing.md describes
+    each. The engine computes any tokens that `kv` lacks, and always the prompt's last token.
+    `options` are those of `Engine.generate`.
 
-    A tensor that cannot be this model's cache raises SpanError before any page changes. Nothing
-    checks that it was computed from these tokens with these weights.
+    A cache that cannot be this model's raises SpanError before any page changes. Nothing checks
+    that it was computed from these tokens with these weights.
     """
-    worker = engine._worker
-    check_dense(kv, worker.config.groups, len(prompt))
-    kv_source = DenseSource(worker, kv.detach(), kv.shape[3])
+    kv_source = DenseSource.of(engine._worker, kv, len(prompt))
     request = read_completion(prompt, options, engine._model)
     if request.options.n > 1 or request.options.prompt_logprobs:
         option = "n" if request.options.n > 1 else "prompt_logprobs"

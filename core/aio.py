@@ -67,17 +67,19 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[None]:
-    """Return a future that ends once every job has ended, with the first error if there is one.
+def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[list[Any]]:
+    """Return a future that ends once every job has ended, with the results or the first error.
 
     Unlike `all_of`, it waits out the other jobs after an error, since they may still be using a
     buffer that the caller will free.
     """
 
-    async def wait() -> None:
-        for result in await asyncio.gather(*jobs, return_exceptions=True):
+    async def wait() -> list[Any]:
+        results = await asyncio.gather(*jobs, return_exceptions=True)
+        for result in results:
             if isinstance(result, BaseException):
                 raise result
+        return results
 
     return asyncio.ensure_future(wait())
 

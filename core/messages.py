@@ -44,6 +44,7 @@ class Peer(Struct, frozen=True):
     role: Role
     replica: int
     address: str
+    is_producer: bool = False  # another engine, which only prefills: see proto/producer.proto
 
     @property
     def name(self) -> str:

@@ -187,6 +187,8 @@ class RouterSettings(_Section):
     failover_seconds: Number = Field(default=60, ge=0)
     api_key: Secret = None
     admin_token: Secret = None
+    producer_token: Secret = None
+    check_producers: bool = False
     tls_certificate: Location | None = None
     tls_key: Location | None = None
     allow_no_key: bool = False
@@ -367,7 +369,9 @@ def _explain(problem: Any, written: Mapping[KeyPath, str]) -> str:
     if problem["input"] is None:
         return f"{key}: has no value"
     cause = problem["msg"].removeprefix("Value error, ")
-    if key in ("router.api_key", "router.admin_token") or _section_type(key):
+    if key in ("router.api_key", "router.admin_token", "router.producer_token") or _section_type(
+        key
+    ):
         return f"{key}: {cause}"  # the value may be, or contain, a secret
     if key == "router.traces_endpoint":
         return f"{key}: {cause}"  # it may contain a password

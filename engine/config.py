@@ -44,6 +44,7 @@ class EngineOptions:
     takes_images: bool = False
     # A worker whose steps can be this large sends spans layer by layer. Only tests lower it.
     min_layerwise_tokens: int = MAX_CAPTURED_TOKENS + 1
+    producer_token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -216,6 +217,7 @@ def _build_options(settings: Settings) -> EngineOptions:
         worker_names=tuple(worker_names),
         kv_dtypes=tuple(role.kv_dtype for role in settings.roles.values()),
         takes_images=settings.images.max_count > 0,
+        producer_token=router.producer_token.get_secret_value() if router.producer_token else None,
     )
 
 

@@ -42,7 +42,7 @@ class LocateReply(_message.Message):
     address: str
     def __init__(self, address: _Optional[str] = ...) -> None: ...
 
-class Prompt(_message.Message):
+class SpanRequest(_message.Message):
     __slots__ = ("token_ids", "cache_salt", "request_id", "transport")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
@@ -59,10 +59,10 @@ class ExportRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
-    prompt: Prompt
+    prompt: SpanRequest
     read: Read
     release: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., release: _Optional[int] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[SpanRequest, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., release: _Optional[int] = ...) -> None: ...
 
 class ExportReply(_message.Message):
     __slots__ = ("manifest", "data", "staged", "released")

@@ -42,7 +42,7 @@ class DeploymentStub:
                 _registered_method=True)
         self.Locate = channel.unary_unary(
                 '/kvspan.producer.v1.Deployment/Locate',
-                request_serializer=kvspan_dot_proto_dot_producer__pb2.Prompt.SerializeToString,
+                request_serializer=kvspan_dot_proto_dot_producer__pb2.SpanRequest.SerializeToString,
                 response_deserializer=kvspan_dot_proto_dot_producer__pb2.LocateReply.FromString,
                 _registered_method=True)
 
@@ -79,7 +79,7 @@ def add_DeploymentServicer_to_server(servicer, server):
             ),
             'Locate': grpc.unary_unary_rpc_method_handler(
                     servicer.Locate,
-                    request_deserializer=kvspan_dot_proto_dot_producer__pb2.Prompt.FromString,
+                    request_deserializer=kvspan_dot_proto_dot_producer__pb2.SpanRequest.FromString,
                     response_serializer=kvspan_dot_proto_dot_producer__pb2.LocateReply.SerializeToString,
             ),
     }
@@ -136,7 +136,7 @@ class Deployment:
             request,
             target,
             '/kvspan.producer.v1.Deployment/Locate',
-            kvspan_dot_proto_dot_producer__pb2.Prompt.SerializeToString,
+            kvspan_dot_proto_dot_producer__pb2.SpanRequest.SerializeToString,
             kvspan_dot_proto_dot_producer__pb2.LocateReply.FromString,
             options,
             channel_credentials,

@@ -16,14 +16,18 @@ import grpc
 from grpc_health.v1 import health
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..core.channels import has_bearer_secret
 from ..core.errors import ConfigError
 from ..core.settings import RouterSettings
 from .http.errors import ApiError
 from .monitoring.event_sockets import check_event_settings
+from .producers import SERVICE_NAME as PRODUCER_SERVICE
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 
 _BAD_API_KEY = "wrong or missing API key: send it as `Authorization: Bearer KEY` or `X-Api-Key`"
 _BAD_ADMIN_TOKEN = "wrong or missing admin token: send it as `authorization: Bearer TOKEN`"
+_BAD_PRODUCER_TOKEN = "wrong or missing producer token: it must be router.producer_token"
+_NO_PRODUCERS = "this deployment takes no producers, since router.producer_token is not set"
 
 
 def check_security_settings(settings: RouterSettings) -> None:
@@ -31,13 +35,17 @@ def check_security_settings(settings: RouterSettings) -> None:
 
     This reads no file, so it can run on any node.
     """
-    for name, secret in (("api_key", settings.api_key), ("admin_token", settings.admin_token)):
+    names_by_value: dict[str, str] = {}
+    for name in ("api_key", "admin_token", "producer_token"):
+        secret = getattr(settings, name)
         if secret is not None:
             value = secret.get_secret_value()
             if not value or not all("!" <= character <= "~" for character in value):
                 raise ConfigError(f"router.{name}: must be printable ASCII with no spaces")
-    if settings.api_key and settings.api_key == settings.admin_token:
-        raise ConfigError("router.admin_token: must differ from router.api_key")
+            if names_by_value.setdefault(value, name) != name:
+                raise ConfigError(f"router.{name}: must differ from router.{names_by_value[value]}")
+    if settings.check_producers and not settings.producer_token:
+        raise ConfigError("router.check_producers: needs router.producer_token")
     if bool(settings.tls_certificate) != bool(settings.tls_key):
         raise ConfigError("router.tls_certificate and router.tls_key: give both or neither")
     if not (settings.api_key or settings.allow_no_key or _is_loopback(settings.host)):
@@ -87,20 +95,21 @@ class HttpAuthMiddleware:
 
     def _has_key(self, headers: dict[bytes, bytes]) -> bool:
         """Whether the key is in OpenAI's header or in Anthropic's."""
-        if _has_bearer_secret(headers.get(b"authorization", b""), self._key):
+        if has_bearer_secret(headers.get(b"authorization", b""), self._key):
             return True
         return hmac.compare_digest(headers.get(b"x-api-key", b""), self._key)
 
 
 class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
-    """Requires the admin token for the admin service, and the API key, if set, for the others.
+    """Requires the API key, if set, for every service that has no token of its own.
 
-    The health service needs neither.
+    The admin and producer services each have one, and the health service needs nothing.
     """
 
-    def __init__(self, key: str | None, admin_token: str) -> None:
+    def __init__(self, key: str | None, admin_token: str, producer_token: str | None) -> None:
         self._key = key
         self._admin_token = admin_token
+        self._producer_token = producer_token
 
     async def intercept_service(
         self,
@@ -108,28 +117,27 @@ class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
         handler_call_details: Any,
     ) -> Any:
         service = handler_call_details.method.removeprefix("/").partition("/")[0]
-        is_admin = service == ADMIN_SERVICE
-        secret = self._admin_token if is_admin else self._key
+        if service == ADMIN_SERVICE:
+            secret = self._admin_token
+            message = _BAD_ADMIN_TOKEN
+        elif service == PRODUCER_SERVICE:
+            secret = self._producer_token
+            message = _BAD_PRODUCER_TOKEN if secret else _NO_PRODUCERS
+        elif service == health.SERVICE_NAME or not self._key:
+            return await continuation(handler_call_details)
+        else:
+            secret = self._key
+            message = _BAD_API_KEY
         metadata = handler_call_details.invocation_metadata or ()
         authorization = next((value for name, value in metadata if name == "authorization"), "")
-        if (
-            not secret
-            or service == health.SERVICE_NAME
-            or _has_bearer_secret(authorization.encode(), secret.encode())
-        ):
+        if secret and has_bearer_secret(authorization.encode(), secret.encode()):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
-            message = _BAD_ADMIN_TOKEN if is_admin else _BAD_API_KEY
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
         # A stream-stream handler can answer every kind of call, and reads no request first.
         return grpc.stream_stream_rpc_method_handler(refuse)
-
-
-def _has_bearer_secret(authorization: bytes, secret: bytes) -> bool:
-    scheme, _, credentials = authorization.partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(credentials.strip(), secret)
 
 
 def _is_loopback(host: str) -> bool:

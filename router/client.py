@@ -8,35 +8,18 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
+from ..core.channels import Tls, bearer_metadata, open_channel
 from ..proto import router_pb2 as pb
 from ..proto.router_pb2_grpc import RouterStub
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
-# A slow reader gets its backlog of tokens as one message, which logprobs can make large.
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
-# True trusts the public certificate authorities. A PEM file's path trusts only those in the file.
-Tls = bool | str | Path
-
-
-def open_channel(address: str, tls: Tls = False, api: Any = grpc) -> Any:
-    """Open a channel to a router. `api` is `grpc` or `grpc.aio`."""
-    if tls is False:
-        return api.insecure_channel(address, options=_OPTIONS)
-    roots = None if tls is True else Path(tls).expanduser().read_bytes()
-    return api.secure_channel(address, grpc.ssl_channel_credentials(roots), options=_OPTIONS)
-
-
-def bearer_metadata(key: str | None) -> tuple[tuple[str, str], ...]:
-    """Return the call metadata that presents an API key or an admin token."""
-    return (("authorization", f"Bearer {key}"),) if key else ()
 
 
 class Stream:

@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from ..core.errors import ConfigError
 from ..core.messages import Peer, SaveResult
 from ..core.settings import RouterSettings
-from ..proto import admin_pb2_grpc
+from ..proto import admin_pb2_grpc, producer_pb2_grpc
 from .admin_token import publish_token
 from .auth import (
     GrpcAuthInterceptor,
@@ -32,6 +32,8 @@ from .http.connections import DrainBodyMiddleware, GuardedProtocol
 from .http.monitoring import PAGE_PATHS
 from .intake.defaults import ServedModel
 from .intake.processor import MAX_REQUEST_BYTES
+from .producers import SERVICE_NAME as PRODUCER_SERVICE
+from .producers import DeploymentRpc
 from .rpc.admin import DRAIN_SECONDS, AdminRpc, ClusterAdmin
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
 from .rpc.receive import ReceiveInterceptor
@@ -164,13 +166,19 @@ class RouterServer:
             await self._health.set(name, status)
 
     def _build_grpc_server(self, admin_token: str) -> grpc.aio.Server:
-        auth = GrpcAuthInterceptor(self._api_key, admin_token)
+        secret = self._settings.producer_token
+        producer_token = secret.get_secret_value() if secret else None
+        auth = GrpcAuthInterceptor(self._api_key, admin_token, producer_token)
         interceptors = [auth, ReceiveInterceptor(self._service)]
         server = grpc.aio.server(interceptors=interceptors, options=_GRPC_OPTIONS)
         self._client_services = add_client_services(server, self._service)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         other_services = [ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if producer_token:
+            producers = DeploymentRpc(self._service, producer_token, self._settings.check_producers)
+            producer_pb2_grpc.add_DeploymentServicer_to_server(producers, server)
+            other_services.append(PRODUCER_SERVICE)
         reflection.enable_server_reflection(self._client_services + other_services, server)
         return server
 

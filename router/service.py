@@ -115,5 +115,6 @@ def _describe_worker(connection: WorkerConnection) -> dict[str, Any]:
         "role": peer.role,
         "replica": peer.replica,
         "state": connection.state,
+        "producer": peer.is_producer,
     }
     return fields | msgspec.to_builtins(connection.report)

@@ -40,6 +40,8 @@ class Deadlines:
     silence: float = 8.0  # the longest time for which a receiver waits for a message
     read: float = 20.0  # to read one chunk
     lease: float = 60.0  # for the receiver to fetch a staged chunk
+    # For a dense span's manifest. Unlike a worker's, a producer's heartbeats outlive a hung step.
+    produce: float = 300.0
 
 
 class Pull(Struct, frozen=True, tag=True):

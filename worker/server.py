@@ -12,13 +12,18 @@ from msgspec.structs import replace
 from ..cache.span_size import describe_group
 from ..core import wire
 from ..core.grammar import GrammarError
-from ..core.messages import GroupReport, Report, SamplingParams, SaveResult, WorkerLayout
+from ..core.messages import GroupReport, Peer, Report, SamplingParams, SaveResult, WorkerLayout
 from ..decode.policy import DecodePolicy
 from ..decode.router_stream import RouterStream
 from ..engine.imports.peers import Peers
 from ..engine.scheduler.request import PrefixState, Request
 from ..engine.worker import Worker
+from ..prefill.dense_export import DenseExporter
 from ..prefill.exporter import Exporter
+from ..prefill.producer_check import check_producer
+from ..proto.producer_pb2_grpc import add_SpanSourceServicer_to_server
+from ..transfer.dense.client import ExportInterrupted
+from ..transfer.dense.server import SpanServer
 from ..transfer.protocol import Deadlines, ReceiverMessage
 from .snapshots import SnapshotManager
 
@@ -57,9 +62,14 @@ class WorkerService:
             "Export": stream(self._export, wire.decoder(ReceiverMessage), wire.encode),
             "Report": unary(self._report, wire.decoder(None), wire.encode),
             "Save": unary(self._save, wire.decoder(None), wire.encode),
+            "Check": unary(self._check, wire.decoder(Peer), wire.encode),
         }
         handler = grpc.method_handlers_generic_handler(wire.SERVICE, methods)
         self._server.add_generic_rpc_handlers([handler])
+        token = self.worker.config.options.producer_token
+        if token:
+            span_server = SpanServer(DenseExporter(self.peers), token, self.peers.deadlines)
+            add_SpanSourceServicer_to_server(span_server, self._server)
         port = self._server.add_insecure_port(f"{host}:0")
         await self._server.start()
         self.run_task = asyncio.create_task(self._run())
@@ -174,6 +184,13 @@ class WorkerService:
     async def _save(self, _: None, context: Any) -> SaveResult:
         await wire.require_secret(context, self._secret)
         return await self.snapshots.save()
+
+    async def _check(self, producer: Peer, context: Any) -> str:
+        await wire.require_secret(context, self._secret)
+        try:
+            return await check_producer(self.peers, producer) or ""
+        except ExportInterrupted as error:
+            return await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def _export(self, _: Any, context: Any) -> None:
         await wire.require_secret(context, self._secret)

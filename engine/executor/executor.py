@@ -44,7 +44,7 @@ class _Reply(Struct, array_like=True):
     """A follower's result for one command."""
 
     command_id: int
-    output: SamplerOutput | None = None
+    output: SamplerOutput | bytes | None = None
     error: str | None = None
     span_error: bool = False
 

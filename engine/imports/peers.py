@@ -15,6 +15,7 @@ from ...transfer.span.span import Span
 from ..scheduler.request import Request
 from ..worker import Worker
 from .importer import KVSource
+from .producers import ProducerSource
 
 
 @dataclass
@@ -42,8 +43,10 @@ class Peers:
         # tokens differently from the worker that generated them.
         length = len(request.prompt.tokens) - 1
         computing: list[KVSource] = []
-        if request.prefill and self.transport:
-            for peer in (request.prefill, *request.fallback_prefills):
+        for peer in (request.prefill, *request.fallback_prefills) if request.prefill else ():
+            if peer.is_producer and not request.prompt.images:  # It would get only the tokens.
+                computing.append(ProducerSource(self.worker, peer, self.deadlines, limit=length))
+            elif not peer.is_producer and self.transport:
                 computing.append(PeerSource(self, peer, limit=length, compute=True))
         cached = self.cached_sources(request.hints, length + len(request.output_tokens))
         if cached and cached[0].limit >= length:

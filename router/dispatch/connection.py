@@ -22,6 +22,7 @@ _MAX_MISSED_HEARTBEATS = 6
 _CONNECT_SECONDS = 60
 _REPORT_SECONDS = 2
 _SAVE_SECONDS = 600
+_CHECK_SECONDS = 600
 _SLOW_WRITE_SECONDS = 0.003
 _MAX_BATCH_IDS = 1 << 17  # a worker takes in a whole message in one turn of its event loop
 
@@ -125,6 +126,18 @@ class WorkerConnection:
             problem = result.details() if isinstance(result, grpc.aio.AioRpcError) else None
         problem = problem or "it was lost while saving"
         return SaveResult(files=[], tokens=0, bytes=0, problem=problem)
+
+    async def check(self, producer: Peer) -> str | None:
+        """Have the worker compare a producer's span with its own, and return what is wrong.
+
+        Raises ConnectionError if the check could not be made.
+        """
+        call = self._channel.check(producer, _CHECK_SECONDS)
+        (result,) = await asyncio.gather(call, return_exceptions=True)
+        if isinstance(result, BaseException):
+            cause = result.details() if isinstance(result, grpc.aio.AioRpcError) else "it was lost"
+            raise ConnectionError(f"{self.peer.name} could not check the producer: {cause}")
+        return result
 
     async def close(self) -> None:
         self.fault = self.fault or "dead"

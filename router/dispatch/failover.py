@@ -219,7 +219,7 @@ class Assignments:
     def _place_waiting(self) -> None:
         if not self._waiting or not self._placement.can_place:
             return
-        ready = self._registry.ready
+        ready = [peer for peer in self._registry.ready if not peer.is_producer]
         candidates = {peer for peer in ready if peer.role == "decode"} or set(ready)
         for choice in list(self._waiting):
             avoid = set(self._suspects) if choice.suspicion.is_suspect else set()

@@ -77,7 +77,12 @@ class WorkerRegistry:
             if isinstance(result, BaseException):
                 await _close_all(connections)
                 raise result
+        await self.adopt(connections, drained)
 
+    async def adopt(
+        self, connections: list[WorkerConnection], drained: Collection[str] = ()
+    ) -> None:
+        """Attach workers that are connected already, by the rules of `attach`."""
         replaced = []
         for connection in connections:
             peer = connection.peer
@@ -122,7 +127,7 @@ class WorkerRegistry:
 
     async def retire(self, connection: WorkerConnection) -> None:
         """Take a worker out of rotation, so that it gets no new work."""
-        if self.ready == [connection.peer]:
+        if [peer for peer in self.ready if not peer.is_producer] == [connection.peer]:
             raise ConfigError(f"{connection.peer.name} is the last worker in rotation")
         if connection.state == "ready":
             self._placement.retire(connection.peer)
@@ -138,7 +143,7 @@ class WorkerRegistry:
 
     async def save(self) -> dict[str, SaveResult]:
         """Have every worker write a cache snapshot. Returns the results by worker name."""
-        connections = list(self.connections.values())
+        connections = [each for each in self.connections.values() if not each.peer.is_producer]
         results = await asyncio.gather(*(connection.save() for connection in connections))
         names = [connection.peer.name for connection in connections]
         return dict(zip(names, results, strict=True))

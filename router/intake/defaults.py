@@ -24,6 +24,7 @@ class ServedModel:
     vocab_size: int
     max_model_len: int
     files: FolderContents | None = None  # those files, as they were when the deployment started
+    weight_digests: frozenset[str] = frozenset()  # of its weight files, to recognise a producer's
     aliases: tuple[str, ...] = ()  # other names that clients may ask for
     path: str | None = None  # the hub name or folder that it was loaded from
     chat_template: str | None = None  # Jinja source that replaces the model's own

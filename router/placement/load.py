@@ -24,6 +24,7 @@ class ClusterTotals(NamedTuple):
 
     num_prompt_workers: int  # the prefill workers, or the decode workers if there are none
     capacity: float  # in tokens
+    num_answering: int = 0  # the workers of either role that can decode, which producers cannot
 
 
 class LoadTable:
@@ -40,7 +41,8 @@ class LoadTable:
             "prefill": np.zeros(0, bool),
             "decode": np.zeros(0, bool),
         }
-        self.has_transport = np.zeros(0, bool)
+        self.has_transport = np.zeros(0, bool)  # whether it can send and pull cached prefixes
+        self.is_producer = np.zeros(0, bool)
         self.capacity = np.zeros(0)  # of the cache, in tokens; 0 marks a free slot
         self.queued_tokens = np.zeros(0)  # prompt tokens that the worker has yet to compute
         self.num_running = np.zeros(0)  # answers that it has yet to finish
@@ -62,13 +64,14 @@ class LoadTable:
         slot = int(self.capacity.argmin())
         self.slots[peer] = slot
         self.peers[slot] = peer
-        self.groups = report.groups
+        self.groups = report.groups or self.groups  # a producer reports none
         has_full_group = any(group.reach == "full" for group in report.groups)
         if has_full_group and report.cache_tokens:
             self.capacity[slot] = report.cache_tokens
         else:
             self.capacity[slot] = _DEFAULT_CAPACITY
-        self.has_transport[slot] = report.transport is not None
+        self.has_transport[slot] = report.transport is not None and not peer.is_producer
+        self.is_producer[slot] = peer.is_producer
         self.set_in_rotation(peer, True)
         return slot
 
@@ -89,6 +92,7 @@ class LoadTable:
             num_prompt_workers=int(num_prefill or num_decode),
             # Each role keeps its own copy of a prompt, so the larger role sets how long it lasts.
             capacity=float(max(masks @ self.capacity)),
+            num_answering=int((masks & ~self.is_producer).sum()),
         )
 
     def remove(self, peer: Peer) -> int:
@@ -98,6 +102,7 @@ class LoadTable:
         slot = self.slots.pop(peer)
         del self.peers[slot]
         self.has_transport[slot] = False
+        self.is_producer[slot] = False
         for column in (self.capacity, self.queued_tokens, self.num_running, self.last_chosen_age):
             column[slot] = 0
         return slot
@@ -146,6 +151,7 @@ class LoadTable:
     def _append_slot(self) -> None:
         self.in_rotation = {role: np.append(mask, False) for role, mask in self.in_rotation.items()}
         self.has_transport = np.append(self.has_transport, False)
+        self.is_producer = np.append(self.is_producer, False)
         self.capacity = np.append(self.capacity, 0)
         self.queued_tokens = np.append(self.queued_tokens, 0)
         self.num_running = np.append(self.num_running, 0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...cache.keys import UNIT, KeyChain
+from ...cache.keys import UNIT, KeyChain, TokenChain
 from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerQueue, WorkerRates
 from ...core.settings import RouterSettings
 from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
@@ -68,7 +68,7 @@ class PlacementPolicy:
 
     @property
     def can_place(self) -> bool:
-        return self._load.totals.num_prompt_workers > 0
+        return self._load.totals.num_answering > 0
 
     @property
     def has_room(self) -> bool:
@@ -158,6 +158,8 @@ class PlacementPolicy:
         num_queued = prompt.num_uncached if prompt and prompt.slot == origin else 0
         may_disaggregate = self._settings.disaggregate != "never" and not queued.prompt_logprobs
         allowed = self._rebalancer.find_destinations(queued, num_queued, may_disaggregate)
+        if _has_images(queued.chain):
+            allowed &= ~load.is_producer
         if not allowed.any():
             return None
 
@@ -236,6 +238,8 @@ class PlacementPolicy:
         assert self.can_place
         load = self._load
         avoided = {load.slots[peer] for peer in avoid if peer in load.slots}
+        if _has_images(chain):
+            avoided.update(np.flatnonzero(load.is_producer).tolist())
         usable_caches = self._usable_caches(avoided, prompt_logprobs)
         match = self._index.match(chain, usable_caches)
         prediction = self._predictor.predict(
@@ -246,7 +250,7 @@ class PlacementPolicy:
         num_shared = match.num_shared
         pending = None
         earlier = self._queued.get(prediction.last_route_id)
-        if earlier and usable_caches & (1 << earlier.slot):
+        if earlier and usable_caches & (1 << earlier.slot) and not load.is_producer[earlier.slot]:
             pending = PendingPrefix(earlier.slot, _pending_hit_length(chain, earlier))
             num_shared = max(num_shared, pending.length - pending.length % chain.unit)
 
@@ -303,6 +307,7 @@ class PlacementPolicy:
         self, cost: CostEstimate, avoided: set[int], prompt_logprobs: bool, hot_length: int
     ) -> _Selection:
         in_rotation = self._load.in_rotation
+        is_producer = self._load.is_producer
         mode = self._settings.disaggregate
         decode_mask = in_rotation["decode"].copy()
         prefill_mask = in_rotation["prefill"].copy()
@@ -313,7 +318,9 @@ class PlacementPolicy:
         compute_costs, receive_costs = cost.total_costs(hot_length)
 
         if not np.count_nonzero(decode_mask):
-            mask = prefill_mask if num_prefills else in_rotation["decode"] | in_rotation["prefill"]
+            mask = prefill_mask & ~is_producer
+            if not mask.any():
+                mask = (in_rotation["decode"] | in_rotation["prefill"]) & ~is_producer
             slot = cheapest(compute_costs, mask)
             return _Selection.local(slot, "no other decode worker is available")
         local = cheapest(compute_costs, decode_mask)
@@ -323,7 +330,9 @@ class PlacementPolicy:
             return _Selection.local(local, "its logprobs are wanted")
 
         prefills = [cheapest(compute_costs, prefill_mask)]
-        if mode == "auto":
+        # A producer cannot pull a prefix, and would compute it again.
+        wastes_hit = is_producer[prefills[0]] and cost.compute_start[local] > 0
+        if mode == "auto" or wastes_hit:
             reason = cost.local_prefill_reason(local, prefills[0])
             if reason:
                 return _Selection.local(local, reason)
@@ -358,6 +367,11 @@ class PlacementPolicy:
             prefill = load.peers[selection.prefills[0]]
             text += f"; it lacks nothing that {prefill.name} could send"
         return f"{text} (policy {self._settings.policy})."
+
+
+def _has_images(chain: KeyChain) -> bool:
+    """Whether a prompt is one that producers cannot compute, since they get only its tokens."""
+    return isinstance(chain, TokenChain) and bool(chain.prompt.images)
 
 
 def _pending_hit_length(chain: KeyChain, earlier: _QueuedPrompt) -> int:

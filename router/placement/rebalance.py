@@ -97,7 +97,7 @@ class Rebalancer:
             for slot in self._takers:
                 other = self._rooms[slot]
                 allowed[slot] |= other.req_slots > 0 and other.tokens >= _PAGE_HEADROOM * length
-        allowed &= decodes if decodes.any() else prefills
+        allowed &= decodes if decodes.any() else prefills & ~load.is_producer
         if may_disaggregate and decodes[origin] and room.req_slots and not lacks_pages:
             # The request waits only behind other prompts, which a prefill worker can spare it.
             num_ahead = load.queued_tokens[origin] - num_queued_tokens

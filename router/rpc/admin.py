@@ -14,6 +14,7 @@ from ...core.messages import Peer, Role
 from ...proto import admin_pb2 as pb
 from ...proto.admin_pb2_grpc import AdminServicer
 from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.producer_connection import ProducerConnection
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +65,19 @@ class AdminRpc(AdminServicer):
             seconds = request.seconds if request.HasField("seconds") else DRAIN_SECONDS
             if not 0 <= seconds <= _MAX_DRAIN_SECONDS:
                 raise ConfigError(f"seconds: must be from 0 to {_MAX_DRAIN_SECONDS}")
-            cluster = self._cluster if request.stop else None
+            connection = self._registry.get(request.worker)
+            cluster = self._cluster if request.stop and not connection.peer.is_producer else None
             if cluster:
-                self._check_not_last_decode(self._registry.get(request.worker).peer)
-            await self._registry.retire(self._registry.get(request.worker))
+                self._check_not_last_decode(connection.peer)
+            await self._registry.retire(connection)
             await self._record_drained(request.worker, True)
             num_answers = await self._dispatcher.drain(request.worker, seconds)
             log.info("Drained %s", request.worker)
             if cluster:
                 await cluster.stop_worker(request.worker)
+            elif request.stop and isinstance(connection, ProducerConnection):
+                connection.dismiss()
+                await self._registry.detach(request.worker)
             return pb.DrainReply(answers=num_answers)
 
         return await self._run_operation(drain, context)
@@ -94,15 +99,15 @@ class AdminRpc(AdminServicer):
                 raise ConfigError(f"replicas: {role} takes from {min_replicas} to {_MAX_REPLICAS}")
             # When scaling down, first stop the workers that are out of rotation. The cluster cannot
             # tell which those are.
-            peers = [peer for peer in self._registry.connections if peer.role == role]
+            peers = self._replicas_of(role)
             ready = self._registry.ready
             out_of_rotation = [peer for peer in peers if peer not in ready]
             num_surplus = max(0, len(peers) - request.replicas)
             for peer in out_of_rotation[:num_surplus]:
                 await self._cluster.stop_worker(peer.name)
             await self._cluster.scale(role, request.replicas)
-            peers = sorted(self._registry.connections, key=lambda peer: peer.replica)
-            return pb.ScaleReply(workers=[peer.name for peer in peers if peer.role == role])
+            peers = sorted(self._replicas_of(role), key=lambda peer: peer.replica)
+            return pb.ScaleReply(workers=[peer.name for peer in peers])
 
         return await self._run_operation(scale, context)
 
@@ -113,6 +118,8 @@ class AdminRpc(AdminServicer):
             role = _parse_role(request.role or other_role)
             if role == peer.role:
                 return pb.SwitchReply(worker=peer.name)
+            if peer.is_producer:
+                raise ConfigError(f"{peer.name} is a producer, which can only prefill")
             self._check_not_last_decode(peer)
             return pb.SwitchReply(worker=await self._cluster.switch(peer.name, role))
 
@@ -141,8 +148,13 @@ class AdminRpc(AdminServicer):
             raise ConfigError("this router runs without a cluster, so it starts and stops nothing")
         return self._optional_cluster
 
+    def _replicas_of(self, role: Role) -> list[Peer]:
+        """Return a role's workers, without the producers, which the cluster does not own."""
+        peers = self._registry.connections
+        return [peer for peer in peers if peer.role == role and not peer.is_producer]
+
     async def _record_drained(self, name: str, drained: bool) -> None:
-        if self._optional_cluster:
+        if self._optional_cluster and not self._registry.get(name).peer.is_producer:
             await self._optional_cluster.set_drained(name, drained)
 
     def _check_not_last_decode(self, leaving: Peer) -> None:

@@ -18,11 +18,12 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from tokenizers import Tokenizer
 
 from kvspan.cache.keys import TokenChain
+from kvspan.core.channels import open_channel
 from kvspan.core.grammar import GrammarCompiler
 from kvspan.core.messages import BlockStored, Failure, SamplingParams, Update
 from kvspan.core.prompt import Prompt
 from kvspan.proto import router_pb2, router_pb2_grpc
-from kvspan.router.client import AsyncClient, open_channel
+from kvspan.router.client import AsyncClient
 from support import openai_fixture
 from support.grammars import allows_tokens
 from support.openai_fixture import HELLO, TEXT

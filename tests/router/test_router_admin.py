@@ -9,11 +9,11 @@ import typer
 from typer.testing import CliRunner
 
 from kvspan.cli.admin import COMMANDS
+from kvspan.core.channels import bearer_metadata
 from kvspan.core.errors import ConfigError, DeploymentError
 from kvspan.core.messages import Peer, PrefixSource, SaveResult, Token, Update
 from kvspan.proto import admin_pb2, admin_pb2_grpc
 from kvspan.router.admin_token import find_token
-from kvspan.router.client import bearer_metadata
 from support.scripted import WAIT, assert_unavailable, deploy, smollm2, wait_until
 
 PROMPT = [5, 6, 7, 8]

@@ -16,10 +16,11 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from kvspan.core.channels import bearer_metadata, open_channel
 from kvspan.core.errors import ConfigError
 from kvspan.core.settings import RouterSettings
 from kvspan.router.auth import check_security_settings, load_tls_credentials
-from kvspan.router.client import Client, bearer_metadata, open_channel
+from kvspan.router.client import Client
 from support.scripted import EOS, WAIT, deploy, ids, wait_until
 
 KEY = "client-key"

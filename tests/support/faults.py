@@ -15,8 +15,8 @@ from pathlib import Path
 import grpc
 import psutil
 
+from kvspan.core.channels import bearer_metadata, open_channel
 from kvspan.proto import admin_pb2, admin_pb2_grpc
-from kvspan.router.client import bearer_metadata, open_channel
 from support.deployed import wait_until
 
 ADMIN_TOKEN = "admin-token-of-the-chaos-run"

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 import kvspan
 from support import zoo
+from support.producers import transformers_cache
 from support.workers import tokens
 
 PROMPT = tokens(100)
@@ -52,6 +53,18 @@ def test_the_tensor_is_really_used_and_only_within_the_window(engine, folder):
     assert logprobs(0, 76) != intact != logprobs(1, 0)
 
 
+def test_a_list_and_a_transformers_cache_give_the_same_answer(engine, folder):
+    kv = dense_kv(folder, PROMPT[:-1])
+    expected = kvspan.import_dense(engine, PROMPT, kv)
+    trimmed = [kv[0, :, :, -23:], (kv[1, 0], kv[1, 1]), {"key": kv[2, 0], "value": kv[2, 1]}]
+    assert kvspan.import_dense(engine, PROMPT, trimmed) == expected
+    answer = kvspan.import_dense(engine, PROMPT, transformers_cache(folder, PROMPT[:-1]))
+    assert answer.imported_bytes == expected.imported_bytes
+    zoo.judge(folder, PROMPT, answer.token_ids, answer.logprobs)
+    with pytest.raises(kvspan.SpanError, match=r"layer 0 key: .* without its last token"):
+        kvspan.import_dense(engine, PROMPT, transformers_cache(folder, PROMPT))
+
+
 def test_another_float_type_is_converted(engine, folder):
     kv = dense_kv(folder, PROMPT).bfloat16()
     narrow = kvspan.import_dense(engine, PROMPT, kv)
@@ -69,6 +82,9 @@ def test_another_float_type_is_converted(engine, folder):
         (lambda kv: kv[..., :16], "layer 0 key: 2 heads of size 16"),
         (lambda kv: kv.transpose(2, 3), "layer 0 key: 100 heads"),
         (lambda kv: torch.cat([kv, kv], 3), "has 200 tokens"),
+        (lambda kv: [kv[0, :, :, :99], kv[1], kv[2]], "layer 0 key: has 99 rows"),
+        (lambda kv: [kv[0], {"latent": kv[1]}, kv[2]], "layer 1: a full cache is a dict of"),
+        (lambda kv: kv.numpy(), "got ndarray"),
         (lambda kv: kv.long(), "dtype is torch.int64"),
         (lambda kv: kv.index_fill(0, torch.tensor(1), torch.nan), "layer 1: .* finite"),
     ],

@@ -49,7 +49,7 @@ class ExportCall:
         self._write_lock = asyncio.Lock()
         self._read_lock = asyncio.Lock()
 
-    async def start(self, prompt: pb.Prompt) -> None:
+    async def start(self, prompt: pb.SpanRequest) -> None:
         """Send the prompt, and wait for its manifest for as long as the sender is alive."""
         asking = self._ask(pb.ExportRequest(prompt=prompt), self._deadlines.produce, "manifest")
         self.manifest = await first_of([asking, self._watch_sender()])
@@ -146,7 +146,7 @@ def _describe_failure(error: grpc.aio.AioRpcError) -> SpanError:
 
 @contextlib.asynccontextmanager
 async def request_span(
-    peer: str, address: str, token: str, prompt: pb.Prompt, deadlines: Deadlines
+    peer: str, address: str, token: str, prompt: pb.SpanRequest, deadlines: Deadlines
 ) -> AsyncIterator[ExportCall]:
     """Ask a SpanSource for a span, and yield the call once it has the manifest.
 

@@ -70,7 +70,9 @@ class DenseReceiver:
             for tiles in plan.chunks:
                 await in_flight.acquire()
                 self._check_owner()
-                shares = [plan.share(tiles, rank_info, self._req_blocks) for rank_info in rank_infos]
+                shares = [
+                    plan.share(tiles, rank_info, self._req_blocks) for rank_info in rank_infos
+                ]
                 task = tasks.create_task(self._receive_chunk(plan, tiles, shares))
                 task.add_done_callback(lambda _: in_flight.release())
         self.seconds = time.monotonic() - began

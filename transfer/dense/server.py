@@ -31,7 +31,7 @@ _Context = grpc.aio.ServicerContext
 class DenseProvider(Protocol):
     """Computes the spans that a SpanServer hands over."""
 
-    def compute(self, prompt: pb.Prompt) -> AbstractAsyncContextManager[DenseCache]:
+    def compute(self, prompt: pb.SpanRequest) -> AbstractAsyncContextManager[DenseCache]:
         """Yield a prompt's span, which stays valid in the block. Raise SpanError to refuse."""
         ...
 
@@ -48,8 +48,15 @@ class ExportArena:
         self.free_offsets = list(reversed(range(0, len(self.memory), _SLOT_BYTES)))
 
     def describe(self) -> pb.Memory:
-        fields = asdict(self.transport.endpoint)
-        return pb.Memory(agent=fields.pop("name"), **fields)
+        endpoint = self.transport.endpoint
+        return pb.Memory(
+            agent=endpoint.name,
+            metadata=endpoint.metadata,
+            address=endpoint.address,
+            size=endpoint.size,
+            machine=endpoint.machine,
+            ports=endpoint.ports,
+        )
 
 
 class SpanServer(SpanSourceServicer):

@@ -196,7 +196,8 @@ class DensePlan:
                 max_rows = max(1, max_bytes // (tensor.num_heads * tensor.width * ITEM_SIZE[dtype]))
                 max_layers = max(1, max_rows // len(rows))
                 # Make the tiles about equally large.
-                num_layers = math.ceil(len(group.layers) / math.ceil(len(group.layers) / max_layers))
+                num_tiles = math.ceil(len(group.layers) / max_layers)
+                num_layers = math.ceil(len(group.layers) / num_tiles)
                 for first in range(0, len(group.layers), num_layers):
                     layers = group.layers[first : first + num_layers]
                     for start in range(rows.start, rows.stop, max_rows):

@@ -49,7 +49,7 @@ def plan_import(
             raise SpanError(
                 f"{where} has {size} bytes, but staging takes {max_chunk_bytes} at once"
             )
-    _check_pages(span, req_blocks)
+    check_pages(span, req_blocks)
     rank_chunks = build_rank_chunks(
         span=span,
         routes=routes,
@@ -198,7 +198,7 @@ def _check_byte_ranges(manifest: Manifest, offsets: np.ndarray, sizes: np.ndarra
                 )
 
 
-def _check_pages(span: Span, req_blocks: RequestBlocks) -> None:
+def check_pages(span: Span, req_blocks: RequestBlocks) -> None:
     """Check that each block that the span fills has a page that only this request uses."""
     for g, (group, rows) in enumerate(zip(span.groups, span.rows, strict=True)):
         if not rows:

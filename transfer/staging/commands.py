@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from ...core.messages import Tier
+from ..span.dense import RankTile
 from ..span.file_format import SnapshotHeader
 from ..span.work import RankChunk
 from ..transport.base import ReadRange, StagingEndpoint
@@ -86,7 +87,34 @@ class FileOp(Struct, frozen=True, tag=True):
     index: bytes = b""
 
 
-TransferCommand = Gather | Fetch | CopyIn | Scatter | WriteChunk | ReadChunk | FileOp
+class ReceiveTiles(Struct, frozen=True, tag=True):
+    """Read this rank's tiles of a dense span into staging, and check that they are finite.
+
+    The reads are from the memory of `peer` or, without one, from `data`.
+    """
+
+    tiles: list[RankTile]
+    offset: int
+    reads: list[ReadRange]
+    peer: StagingEndpoint | None = None
+    data: bytes = b""
+
+
+class ScatterTiles(Struct, frozen=True, tag=True):
+    """Copy tiles that every rank has received from staging to the pages."""
+
+    tiles: list[RankTile]
+    offset: int
+
+
+class GatherTiles(Struct, frozen=True, tag=True):
+    """Return the bytes of this rank's rows of some tiles, straight from the pages."""
+
+    tiles: list[RankTile]
+
+
+DenseCommand = ReceiveTiles | ScatterTiles | GatherTiles
+TransferCommand = Gather | Fetch | CopyIn | Scatter | WriteChunk | ReadChunk | FileOp | DenseCommand
 
 
 class TransferExecutor(Protocol):
@@ -100,7 +128,8 @@ class TransferExecutor(Protocol):
     def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
         """Give each rank its command before returning.
 
-        The future ends only when every rank has finished, even if one of them fails.
+        The future ends only when every rank has finished, even if one of them fails. It gives
+        the ranks' results.
         """
         ...
 

@@ -106,7 +106,9 @@ class DenseStaging:
             planes = (values,)
             if dtype != tile.dtype:
                 values = values.to(device, non_blocking=True)
-                planes = fp8.quantise(values) if dtype == FP8 else (values.to(getattr(torch, dtype)),)
+                planes = (
+                    fp8.quantise(values) if dtype == FP8 else (values.to(getattr(torch, dtype)),)
+                )
             locations = upload(location.rows, device)
             for plane, pages in zip(planes, location.planes, strict=True):
                 offsets = np.zeros((len(plane), 3), np.int64)

@@ -32,7 +32,18 @@ from ..span.span import rows_in_range
 from ..span.work import RankChunk
 from ..transport.base import TransportFactory
 from . import disk
-from .commands import CopyIn, Fetch, FileOp, Gather, ReadChunk, Scatter, TransferCommand, WriteChunk
+from .commands import (
+    CopyIn,
+    DenseCommand,
+    Fetch,
+    FileOp,
+    Gather,
+    ReadChunk,
+    Scatter,
+    TransferCommand,
+    WriteChunk,
+)
+from .dense import DenseStaging
 from .progress import StepProgress
 
 
@@ -68,11 +79,16 @@ class Staging:
         self._device_queue = device_queue
         # Verifying touches no page, and need not wait behind steps. Nor need an early gather.
         self._side_queue = DeviceQueue(ops.device, "kvspan-staging", side_stream=True)
+        self._dense = DenseStaging(
+            self.memory, self.transport, storage, ops, device_queue, self._side_queue
+        )
         # By buffer offset. A rank can scatter only what it has verified itself.
         self._verified: dict[int, list[_BoundCopy]] = {}
 
     def execute(self, command: TransferCommand) -> asyncio.Future[None]:
         """Start a command. On return, any work on pages has its place in the device queue."""
+        if isinstance(command, DenseCommand):
+            return self._dense.execute(command)
         if isinstance(command, Gather):
             return asyncio.wrap_future(self._start_gather(command))
         if isinstance(command, WriteChunk):
