@@ -292,6 +292,12 @@ class Report(Struct, frozen=True):
     layout: WorkerLayout | None = None
 
 
+class CheckResult(Struct, frozen=True):
+    """The result of comparing a producer's span with a worker's own."""
+
+    problem: str | None
+
+
 class SaveResult(Struct, frozen=True):
     """The result of saving a worker's cache snapshot."""
 

@@ -6,7 +6,7 @@ Every call carries the deployment's secret.
     Exchange  stream of list[Command] -> stream of Update    router to worker
     Report    None -> Report                                 router to worker
     Save      None -> SaveResult                             router to worker
-    Check     Peer -> str, a producer's fault if any   router to worker
+    Check     Peer -> CheckResult                      router to worker
     Export    see transfer/protocol.py                       worker to worker
 
 When an Exchange call ends, the worker drops the requests that came in on it.
@@ -21,7 +21,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from .messages import Command, Peer, Report, SaveResult, Update
+from .messages import CheckResult, Command, Peer, Report, SaveResult, Update
 
 SERVICE = "kvspan.internal.Worker"
 OPTIONS = [
@@ -70,9 +70,9 @@ class WorkerChannel:
         call = self._channel.unary_unary(f"/{SERVICE}/Save", encode, decoder(SaveResult))
         return await call(None, metadata=self._metadata, timeout=timeout)
 
-    async def check(self, producer: Peer, timeout: float) -> str | None:
-        call = self._channel.unary_unary(f"/{SERVICE}/Check", encode, decoder(str))
-        return await call(producer, metadata=self._metadata, timeout=timeout) or None
+    async def check(self, producer: Peer, timeout: float) -> CheckResult:
+        call = self._channel.unary_unary(f"/{SERVICE}/Check", encode, decoder(CheckResult))
+        return await call(producer, metadata=self._metadata, timeout=timeout)
 
     async def close(self) -> None:
         await self._channel.close()

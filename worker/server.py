@@ -12,7 +12,15 @@ from msgspec.structs import replace
 from ..cache.span_size import describe_group
 from ..core import wire
 from ..core.grammar import GrammarError
-from ..core.messages import GroupReport, Peer, Report, SamplingParams, SaveResult, WorkerLayout
+from ..core.messages import (
+    CheckResult,
+    GroupReport,
+    Peer,
+    Report,
+    SamplingParams,
+    SaveResult,
+    WorkerLayout,
+)
 from ..decode.policy import DecodePolicy
 from ..decode.router_stream import RouterStream
 from ..engine.imports.peers import Peers
@@ -185,10 +193,10 @@ class WorkerService:
         await wire.require_secret(context, self._secret)
         return await self.snapshots.save()
 
-    async def _check(self, producer: Peer, context: Any) -> str:
+    async def _check(self, producer: Peer, context: Any) -> CheckResult:
         await wire.require_secret(context, self._secret)
         try:
-            return await check_producer(self.peers, producer) or ""
+            return CheckResult(await check_producer(self.peers, producer))
         except ExportInterrupted as error:
             return await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 

@@ -12,7 +12,16 @@ from typing import Literal, get_args
 import grpc
 from msgspec.structs import replace
 
-from ...core.messages import HEARTBEAT_SECONDS, Command, Peer, Report, SaveResult, Submit, Update
+from ...core.messages import (
+    HEARTBEAT_SECONDS,
+    CheckResult,
+    Command,
+    Peer,
+    Report,
+    SaveResult,
+    Submit,
+    Update,
+)
 from ...core.wire import Commands, WorkerChannel
 
 State = Literal["ready", "draining", "drained", "unresponsive", "dead"]
@@ -134,10 +143,10 @@ class WorkerConnection:
         """
         call = self._channel.check(producer, _CHECK_SECONDS)
         (result,) = await asyncio.gather(call, return_exceptions=True)
-        if isinstance(result, BaseException):
+        if not isinstance(result, CheckResult):
             cause = result.details() if isinstance(result, grpc.aio.AioRpcError) else "it was lost"
             raise ConnectionError(f"{self.peer.name} could not check the producer: {cause}")
-        return result
+        return result.problem
 
     async def close(self) -> None:
         self.fault = self.fault or "dead"

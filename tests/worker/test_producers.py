@@ -13,7 +13,6 @@ from pathlib import Path
 import grpc
 import pytest
 import torch
-from grpc_tools import protoc
 from msgspec.structs import replace
 
 import kvspan
@@ -302,7 +301,8 @@ async def test_serve_producer_calls_the_function_on_its_own_thread_until_it_is_s
 @in_loop
 async def test_the_standalone_example_is_frozen_and_killed_in_mid_span(tmp_path, monkeypatch):
     outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]
-    assert protoc.main(["protoc", f"-I{ROOT / 'proto'}", *outputs, "producer.proto"]) == 0
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
+    subprocess.run([*protoc, *outputs, "producer.proto"], check=True)
     (tmp_path / "kvspan.py").write_text("raise ImportError('the example must do without kvspan')")
     async with deployment("gemma3_text", staging="64KiB") as served:
         worker = served.decode.worker
