@@ -25,6 +25,7 @@ from ..proto import producer_pb2 as pb
 from ..proto.producer_pb2_grpc import DeploymentServicer
 from .dispatch.connection import WorkerConnection
 from .dispatch.producer_connection import ProducerConnection
+from .intake.defaults import ServedModel
 from .rpc.common import abort_on_error
 from .service import RouterService
 
@@ -97,7 +98,7 @@ class DeploymentRpc(DeploymentServicer):
         if not _ADDRESS.fullmatch(request.address):
             raise RequestError("address", f"expected HOST:PORT, got {request.address[:64]!r}")
         identity = self._find_worker().report.identity
-        _check_model(request.model, identity, self._service.model.weight_digests)
+        _check_model(request.model, self._service.model)
         report = Report(
             pids=[request.pid] if request.pid else [],
             device=_clean_label(request.device),
@@ -112,7 +113,8 @@ class DeploymentRpc(DeploymentServicer):
             counters=Counters(),
             identity=identity,
         )
-        peer = Peer("prefill", self._choose_replica(request.address), request.address, True)
+        replica = self._choose_replica(request.address)
+        peer = Peer("prefill", replica, request.address, is_producer=True)
         connection = ProducerConnection(peer, self._token, report)
         self._joining.add(connection)
         return connection
@@ -183,10 +185,9 @@ class DeploymentRpc(DeploymentServicer):
         return self._registry.connections[min(peers, key=lambda peer: peer.role != "prefill")]
 
 
-def _check_model(model: pb.ModelFiles, identity: str, weight_digests: frozenset[str]) -> None:
-    """Raise unless a producer's files are those of the model that has this identity."""
-    digest, *drafter_digests = identity.partition("+")[2].split("/")
-    if drafter_digests:
+def _check_model(model: pb.ModelFiles, served: ServedModel) -> None:
+    """Raise unless a producer with these files can compute the served model's spans."""
+    if served.drafter_has_cache:
         raise ConfigError(
             "speculation.method: the deployment's drafter keeps a cache, which a producer does not "
             "compute; use ngram, or no speculation"
@@ -196,10 +197,9 @@ def _check_model(model: pb.ModelFiles, identity: str, weight_digests: frozenset[
         config[MODELOPT_FILE] = _parse_config("model.quant_config", model.quant_config)
     given = {file_digest.lower() for file_digest in model.weight_digests}
     # A file that holds only a vision tower or a drafter is no part of the digest.
-    if weight_digests and weight_digests <= given:
-        given = weight_digests
-    if compute_digest(config, given) != digest:
-        what = "another config.json" if given == weight_digests else "other weights or config"
+    has_weights = served.weight_digests and served.weight_digests <= given
+    if compute_digest(config, served.weight_digests if has_weights else given) != served.digest:
+        what = "another config.json" if has_weights else "other weights or config"
         raise ConfigError(f"the producer's model has {what} than the deployment's")
 
 

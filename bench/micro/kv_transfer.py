@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import torch
@@ -40,8 +40,8 @@ from ...transfer.transport.nixl import NixlTransport
 # Llama 3.1 8B's cache, of which 512 tokens are 64 MiB.
 LAYERS = 32
 SPAN_BYTES = 64 << 20
-_TOKENS = list(range(512))
-_LAYER_SPEC = KVCacheSpec(
+TOKENS = list(range(512))
+LAYER_SPEC = KVCacheSpec(
     "full", tuple(TensorSpec(name, 8, ("dim",), (128,), "bfloat16") for name in ("key", "value"))
 )
 
@@ -55,10 +55,10 @@ class _Side:
     def __init__(self, parallel: ParallelConfig, block_size: int) -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         torch.set_num_threads(1)
-        groups = build_groups(((_LAYER_SPEC,),) * LAYERS, block_size, parallel)
+        groups = build_groups(((LAYER_SPEC,),) * LAYERS, block_size, parallel)
         ops = COps(torch.bfloat16)
         staging_size = MIN_STAGING_SIZE
-        size = groups[0].page_bytes * len(groups[0].blocks(0, len(_TOKENS)))
+        size = groups[0].page_bytes * len(groups[0].blocks(0, len(TOKENS)))
         self.stagings = []
         for rank in range(parallel.world_size):
             storage = KVStorage(groups, size, max_running=1, max_length=1, ops=ops, rank=rank)
@@ -71,10 +71,10 @@ class _Side:
         self.parallel = parallel
         self.staging_allocator = StagingAllocator(staging_size)
         self.req_blocks = RequestBlocks(PagePool(groups, size))
-        self.req_blocks.allocate(0, len(_TOKENS))
+        self.req_blocks.allocate(0, len(TOKENS))
 
     def span(self) -> Span:
-        return Span(self.req_blocks.pool.groups, "benchmark", "tokens", len(_TOKENS))
+        return Span(self.req_blocks.pool.groups, "benchmark", "tokens", len(TOKENS))
 
     def execute_transfer(self, commands: Sequence[TransferCommand]) -> asyncio.Future[Any]:
         by_rank = zip(self.stagings, commands, strict=True)
@@ -122,10 +122,12 @@ def _run_sender(parallel: ParallelConfig, parent: Connection) -> None:
 class TransferHarness:
     """The receiving side, which pulls the span and times it."""
 
+    run_sender = staticmethod(_run_sender)
+
     def __init__(self, side: _Side, sender: Connection) -> None:
-        self._side = side
+        self.side = side
         self._sender = sender
-        self._address = sender.recv_bytes().decode()
+        self.address = sender.recv_bytes().decode()
         self._loop = LoopThread("kvspan-loop")
         self._channel: wire.WorkerChannel | None = None
         for _ in range(3):  # to connect, and to touch the staging memory
@@ -145,37 +147,46 @@ class TransferHarness:
         self._sender.send_bytes(b"?")
         return float(self._sender.recv_bytes()) + time.process_time()
 
-    async def _pull(self) -> float:
-        self._channel = self._channel or wire.WorkerChannel(self._address, "")
-        side = self._side
-        start = time.perf_counter()
-        pull = Pull("benchmark", Prompt(_TOKENS), side.parallel, side.staging_allocator.chunk_bytes)
-        reader = RemoteReader("sender", self._channel, pull, Deadlines())
-        sizes = await reader.receive_into(
-            side.span(), side.req_blocks, side.staging_allocator, side
-        )
-        # Acquiring the whole quota waits until every buffer has been written to its pages.
+    async def receive(self) -> tuple[str, dict[str, int]]:
+        """Receive the span. Return the peer whose quota it used, and its bytes by group."""
+        self._channel = self._channel or wire.WorkerChannel(self.address, "")
+        side = self.side
         allocator = side.staging_allocator
-        lease = await allocator.acquire(allocator.quota, reader.peer)
+        pull = Pull("benchmark", Prompt(TOKENS), side.parallel, allocator.chunk_bytes)
+        reader = RemoteReader("sender", self._channel, pull, Deadlines())
+        return reader.peer, await reader.receive_into(side.span(), side.req_blocks, allocator, side)
+
+    async def _pull(self) -> float:
+        start = time.perf_counter()
+        peer, sizes = await self.receive()
+        # Acquiring the whole quota waits until every buffer has been written to its pages.
+        allocator = self.side.staging_allocator
+        lease = await allocator.acquire(allocator.quota, peer)
         elapsed = time.perf_counter() - start
         allocator.release(lease)
         assert sum(sizes.values()) == SPAN_BYTES
         return elapsed * 1000
 
 
+_Harness = TypeVar("_Harness", bound=TransferHarness)
+
+
 @contextlib.contextmanager
 def transfer_harness(
-    sender: ParallelConfig, receiver: ParallelConfig, block_size: int
-) -> Iterator[TransferHarness]:
+    sender: ParallelConfig,
+    receiver: ParallelConfig,
+    block_size: int,
+    harness: type[_Harness] = TransferHarness,
+) -> Iterator[_Harness]:
     """Start a sender with block size 16, and yield a receiver with `block_size`."""
     context = multiprocessing.get_context("spawn")
     parent_end, child_end = context.Pipe()
-    process = context.Process(target=_run_sender, args=(sender, child_end))
+    process = context.Process(target=harness.run_sender, args=(sender, child_end))
     process.start()
     child_end.close()
     side = _Side(receiver, block_size)
     try:
-        yield TransferHarness(side, parent_end)
+        yield harness(side, parent_end)
     finally:
         for staging in side.stagings:
             staging.close()

@@ -22,6 +22,7 @@ BENCHMARKS = (
     "speculation",
     "host",
     "span",
+    "producer",
     "layouts",
     "reuse",
     "placement",

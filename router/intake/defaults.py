@@ -24,7 +24,10 @@ class ServedModel:
     vocab_size: int
     max_model_len: int
     files: FolderContents | None = None  # those files, as they were when the deployment started
-    weight_digests: frozenset[str] = frozenset()  # of its weight files, to recognise a producer's
+    # What a producer's model is compared with. See `ModelSource`.
+    digest: str = ""
+    weight_digests: frozenset[str] = frozenset()
+    drafter_has_cache: bool = False
     aliases: tuple[str, ...] = ()  # other names that clients may ask for
     path: str | None = None  # the hub name or folder that it was loaded from
     chat_template: str | None = None  # Jinja source that replaces the model's own

@@ -38,8 +38,9 @@ class Deployment:
 
     async def start_router(self):
         """Start a router, on the port of the previous one if there was one."""
-        digests = self.decode.worker.config.source.weight_digests
-        model = ServedModel("tiny", self.folder, 512, 512, weight_digests=digests)
+        source = self.decode.worker.config.source
+        digests = {"digest": source.digest, "weight_digests": source.weight_digests}
+        model = ServedModel("tiny", self.folder, 512, 512, **digests)
         self.router = RouterServer(model, self.settings, SECRET)
         _, port = await self.router.start()
         self.settings = self.settings.model_copy(update={"grpc_port": port})
