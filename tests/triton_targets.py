@@ -324,6 +324,7 @@ WIDE = [
     (BF16, partial(stacked, num_experts=128, top_k=None, outputs=512, inputs=128)),
     (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
     (BF16, partial(spans, cache=FP8)),
+    (BF16, partial(latent, heads=16)),
     (BF16, partial(sampling, vocabulary=50257)),
     (F32, latent),
     *(
@@ -408,7 +409,7 @@ def compile_for(arch, workloads):
 
     for dtype, workload in workloads:
         kibibytes, num_sms = TARGETS[arch]
-        device = TritonDevice(torch.device("meta"), kibibytes * 1024, num_sms)
+        device = TritonDevice(torch.device("meta"), kibibytes * 1024, num_sms, is_hopper=arch == 90)
         with mock.patch(f"{TritonOps.__module__}.find_device", return_value=device):
             ops = TritonOps(dtype)
         for tokens in TOKEN_COUNTS:

@@ -82,8 +82,10 @@ class Rank:
             transport_factory=transport_factory,
         )
         self.libraries: list[LibraryCheck] = []
-        if ops.has_libraries and not config.options.batch_invariant:
-            self._choose_libraries(config, index, store)
+        if not config.options.batch_invariant:
+            ops.relax_batch_invariance()
+            if ops.has_libraries:
+                self._choose_libraries(config, index, store)
 
         self.runner.on_layer_cached = self._on_layer_cached
         if ops.captures_ahead:

@@ -10,8 +10,8 @@ Every back end keeps these rules:
 
 - An op writes into tensors that the caller owns, and never synchronises with the host. Anything
   that differs between two steps of the same shape is read from tensors.
-- A token's result does not depend on the other sequences in the batch, unless `use_libraries` has
-  allowed a library call.
+- A token's result does not depend on the other sequences in the batch, unless `use_libraries` or
+  `relax_batch_invariance` has allowed it.
 - Sums are float32. An activation is float32 or `Ops.activation_dtype`, and may be a slice of a
   wider buffer: its last dimension is contiguous, and the others have any stride.
 - Cache rows that a token may not attend to can hold any bits, NaN included, and stale block table

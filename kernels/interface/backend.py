@@ -39,6 +39,9 @@ class Backend:
     stacks_shared_expert: bool = False
     has_libraries: bool = False  # whether `try_libraries` has any to try
 
+    def relax_batch_invariance(self) -> None:
+        """From now on, let an op order its sums to suit the batch, where that is faster."""
+
     def count_launches(self, counts: LaunchCounts | None) -> None:
         """Add what this thread launches from now on to `counts`. Only a GPU back end counts."""
 

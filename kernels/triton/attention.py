@@ -43,8 +43,6 @@ from .softmax import (
 
 _MAX_HEAD_DIM = 256
 _UNLIMITED = 2**30  # a window or chunk that no sequence outgrows
-# The block table's load and the pages' loads share these stages, so two key tiles are in flight.
-_NUM_STAGES = 5
 
 
 class AttentionTile(NamedTuple):
@@ -53,6 +51,8 @@ class AttentionTile(NamedTuple):
     pairs: int
     keys: int
     warps: int
+    # The block table's load and the pages' loads share these, so 5 keep two key tiles in flight.
+    stages: int = 5
 
     def halved(self) -> AttentionTile:
         if self.keys > 16:
@@ -70,6 +70,11 @@ _PREFILL_TILES = {
     64: AttentionTile(pairs=128, keys=64, warps=8),
     128: AttentionTile(pairs=128, keys=64, warps=8),
     256: AttentionTile(pairs=64, keys=32, warps=8),
+}
+# These were faster on an H100, with a cache of the model's dtype. The last spills a few registers.
+_TIMED_PREFILL_TILES = {
+    64: AttentionTile(pairs=128, keys=64, warps=4),
+    256: AttentionTile(pairs=128, keys=64, warps=8, stages=3),
 }
 # GPUs with less shared memory than Hopper also pass both operands of a product through registers.
 _SMALL_PREFILL_TILES = {
@@ -108,7 +113,7 @@ def attend(
     for is_decode in variants_to_launch(device, batch, layer_key):
         tile = decode_tile if is_decode else prefill_tile
         num_tiles = count_tiles(batch, queries_per_kv, tile.pairs, is_decode)
-        splits = KVSplits.of(device, batch, out) if is_decode else None
+        splits = KVSplits.of(device, batch, out, num_tiles * num_kv_heads) if is_decode else None
         per_tile = splits.programs_per_tile(device, num_tiles * num_kv_heads) if splits else 1
         device.launch(
             _attend,
@@ -134,7 +139,7 @@ def attend(
             BLOCK_PAIRS=tile.pairs,
             BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
-            num_stages=_NUM_STAGES,
+            num_stages=tile.stages,
             maxnreg=MAX_REGISTERS,
         )
         if splits:
@@ -154,6 +159,8 @@ def _choose_tiles(
     prefill = _PREFILL_TILES[size] if device.has_large_shared_memory else _SMALL_PREFILL_TILES[size]
     if cache_dtype.itemsize != dtype.itemsize:  # rows pass through registers as float32
         return decode.halved(), prefill.halved()
+    if device.is_hopper:
+        prefill = _TIMED_PREFILL_TILES.get(size, prefill)
     return decode, prefill
 
 

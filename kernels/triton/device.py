@@ -91,6 +91,8 @@ class TritonDevice:
     max_shared_memory: int  # bytes, for one program
     num_sms: int
     interpreted: bool = False
+    is_hopper: bool = False  # if so, it takes the tiles that were timed on an H100
+    batch_invariant: bool = True  # if not, a launch may order its sums to suit the batch
     _used_keys: set[Hashable] = field(default_factory=set)
     _scratch: dict[Hashable, Tensor] = field(default_factory=dict)
     _thread: _ThreadState = field(default_factory=_ThreadState)
@@ -163,7 +165,9 @@ def find_device(meta: bool) -> TritonDevice:
     """Return the current CUDA device, or the interpreter under TRITON_INTERPRET=1."""
     if meta:
         # These are an H100's limits, so that ops choose the launches that they would choose there.
-        return TritonDevice(torch.device("meta"), max_shared_memory=227 * 1024, num_sms=132)
+        return TritonDevice(
+            torch.device("meta"), max_shared_memory=227 * 1024, num_sms=132, is_hopper=True
+        )
     if knobs.runtime.interpret:
         # With few SMs, even small tests reach the large tiles.
         return TritonDevice(
@@ -183,7 +187,10 @@ def find_device(meta: bool) -> TritonDevice:
         )
     limits = cast(Any, driver.active).utils.get_device_properties(device.index)
     return TritonDevice(
-        device, max_shared_memory=limits["max_shared_mem"], num_sms=gpu.multi_processor_count
+        device,
+        max_shared_memory=limits["max_shared_mem"],
+        num_sms=gpu.multi_processor_count,
+        is_hopper=gpu.major == 9,
     )
 
 

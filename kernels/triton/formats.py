@@ -30,12 +30,23 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    """Decode bytes [n, m], each of two fp4 codes, to float32 [n, 2 * m]."""
-    nibbles = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
-    # Placed in a float16, a code reads as its value / 2**14.
-    bits = ((nibbles & 7) << 9) | ((nibbles & 8) << 12)
-    return (bits.to(tl.float16, bitcast=True) * 16384.0).to(tl.float32)
+def place_e2m1(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Turn bytes [n, m], each of two fp4 codes, into the bits [n, 2 * m] of a 16-bit float type.
+
+    There, a code reads as its value / 2**(exponent bias - 1), even if it is subnormal. Both codes
+    of a byte are placed at once, in the halves of one 32-bit register.
+    """
+    SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - 1
+    spread = codes.to(tl.uint32) * 0x1001  # One code is now at bit 0, and the other at bit 16.
+    pair = ((spread << SHIFT) & (0x70007 << SHIFT)) | ((spread << 12) & 0x80008000)
+    return tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16))
+
+
+@triton.jit
+def from_e2m1(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Decode bytes [n, m], each of two fp4 codes, to [n, 2 * m] of a 16-bit float type."""
+    placed = place_e2m1(codes, DTYPE).to(DTYPE, bitcast=True)
+    return placed * tl.full((), 2.0 ** (DTYPE.exponent_bias - 1), DTYPE)
 
 
 @triton.jit

@@ -48,10 +48,13 @@ from .softmax import (
 
 _MAX_LATENT_DIM = 512
 _MAX_ROPE_DIM = 64
-# The tiles were chosen to fit the smallest shared memory and not to spill, not by timing.
-_DECODE_TILE = AttentionTile(pairs=16, keys=32, warps=8)
-_PREFILL_TILE = AttentionTile(pairs=32, keys=16, warps=8)
-_SMALL_TILE = AttentionTile(pairs=16, keys=16, warps=8)
+# These were chosen to fit the smallest shared memory and not to spill, not by timing.
+_DECODE_TILE = AttentionTile(pairs=16, keys=32, warps=8, stages=3)
+_PREFILL_TILE = AttentionTile(pairs=32, keys=16, warps=8, stages=3)
+_SMALL_TILE = AttentionTile(pairs=16, keys=16, warps=8, stages=3)
+# These were the fastest for decode on an H100, at 16 and at 128 heads. On a B200 they spill.
+_FEW_HEADS_TILE = AttentionTile(pairs=16, keys=64, warps=4, stages=3)
+_MANY_HEADS_TILE = AttentionTile(pairs=64, keys=32, warps=8, stages=3)
 
 
 def attend_latent(
@@ -79,13 +82,15 @@ def attend_latent(
     for is_decode in variants_to_launch(device, batch, layer_key):
         if dtype.itemsize != 2 or latents.data.element_size() != 2:
             tile = _SMALL_TILE  # rows pass through registers as float32
+        elif is_decode and device.is_hopper:
+            tile = _FEW_HEADS_TILE if num_heads <= _FEW_HEADS_TILE.pairs else _MANY_HEADS_TILE
         elif is_decode or (selection and num_heads <= 16):
             tile = _DECODE_TILE
         else:
             tile = _PREFILL_TILE
         pairs_per_token = ceil_div(num_heads, tile.pairs) * tile.pairs if selection else num_heads
         num_tiles = count_tiles(batch, pairs_per_token, tile.pairs, is_decode)
-        splits = KVSplits.of(device, batch, out) if is_decode else None
+        splits = KVSplits.of(device, batch, out, num_tiles) if is_decode else None
         device.launch(
             _attend_latent,
             (num_tiles, 1, splits.programs_per_tile(device, num_tiles) if splits else 1),
@@ -110,7 +115,7 @@ def attend_latent(
             BLOCK_PAIRS=tile.pairs,
             BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
-            num_stages=1 if dtype == torch.float32 else 3,
+            num_stages=1 if dtype == torch.float32 else tile.stages,
             maxnreg=MAX_REGISTERS,
         )
         if splits:

@@ -55,6 +55,8 @@ _TENSOR_CORE_TILES = (
     MatmulTile(outputs=64, tokens=64, warps=4, stages=6),
     MatmulTile(outputs=128, tokens=128, warps=8, stages=4),
 )
+# A weight is decoded again for each tile of tokens, which at four bits outlasts the product.
+_FOUR_BIT_TILES = (*_TENSOR_CORE_TILES, MatmulTile(outputs=128, tokens=256, warps=8, stages=4))
 # On GPUs that pass both operands through registers, dequantising leaves room for fewer sums.
 _DEQUANTISING_TILES = (
     MatmulTile(outputs=64, tokens=16, warps=4, stages=8),
@@ -195,6 +197,8 @@ def _count_programs(assignment: Assignment, tile: MatmulTile, num_outputs: int) 
 def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile, ...]:
     if part.dtype == torch.float32:
         return _FLOAT32_TILES
+    if device.is_hopper and part.format.endswith("fp4"):
+        return _FOUR_BIT_TILES
     if device.has_large_shared_memory or part.format == "plain":
         return _TENSOR_CORE_TILES
     return _DEQUANTISING_TILES
@@ -225,7 +229,12 @@ def _token_ptrs(x: tl.tuple, tokens: tl.tensor, slots: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_weights(
-    weight: WeightArgs, rows: tl.tensor, row_mask: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr
+    weight: WeightArgs,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    step: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Load and dequantise [n, BLOCK_K] of rows [n, 1]. Columns beyond their end are zero."""
     IS_FP4: tl.constexpr = weight.FORMAT == "mxfp4" or weight.FORMAT == "nvfp4"
@@ -243,8 +252,13 @@ def _load_weights(
         scales = tl.load(weight.scales + rows * weight.scales_per_row + groups, group_mask, 0)
         if weight.FORMAT == "fp8":
             values = from_e4m3(values)
+        elif weight.FORMAT == "mxfp4" and DTYPE.primitive_bitwidth == 16:
+            # A scale is a power of two, so 16 bits are exact, and a GPU multiplies two at a time.
+            # Only float16 cannot hold every scale. Below 2**-24, it gives weights of zero.
+            values = from_e2m1(values, DTYPE)
+            scales = from_e8m0(scales).to(DTYPE)
         else:
-            values = from_e2m1(values)
+            values = from_e2m1(values, tl.float16).to(tl.float32)
             scales = from_e8m0(scales) if weight.FORMAT == "mxfp4" else from_e4m3(scales)
         if weight.row_scales is not None:
             scales *= tl.load(weight.row_scales + rows, row_mask, 0.0)
@@ -291,7 +305,7 @@ def _matmul(
     acc = tl.zeros((BLOCK_OUTPUTS, BLOCK_TOKENS), tl.float32)
     for step in range(0, tl.cdiv(num_inputs, BLOCK_K)):
         inputs = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        weights = _load_weights(weight, rows, output_mask, step, BLOCK_K).to(DTYPE)
+        weights = _load_weights(weight, rows, output_mask, step, BLOCK_K, DTYPE).to(DTYPE)
         values = tl.load(x_ptrs + inputs, token_mask & (inputs < num_inputs), 0.0)
         acc = tl.dot(weights, values.to(DTYPE), acc, input_precision="ieee")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -75,6 +76,9 @@ class TritonOps(Ops):
         self.activation_dtype = dtype
         self.captures_ahead = self.device.type == "cuda"
         self.weight_bytes = 0  # of all weights packed so far
+
+    def relax_batch_invariance(self) -> None:
+        self._device = replace(self._device, batch_invariant=False)
 
     def count_launches(self, counts: LaunchCounts | None) -> None:
         self._device.count_launches(counts)

@@ -323,13 +323,27 @@ def _advance_token(
 
 
 @triton.jit
+def _load_decay_to_end(
+    inputs: ScanInputs, tile: tl.tuple, terms: ChunkTerms, is_save: tl.tensor
+) -> tl.tensor:
+    """Return `decay_to_end`. For a save, the chunk ends where the tile's mask does."""
+    if is_save:
+        lanes = tl.arange(0, _CHUNK)
+        g = load_log_decay(inputs, tile, decay_columns(inputs))
+        decay_to_end = _decay_over(lanes[None, :] > lanes[:, None], g)
+    else:
+        decay_to_end = load_tile(terms.decay_to_end, tile, decay_columns(inputs), inputs.NUM_DECAYS)
+    return decay_to_end
+
+
+@triton.jit
 def _advance_chunk(
     inputs: ScanInputs,
     tile: tl.tuple,
     state: tl.tensor,
     values: tl.tensor,
     terms: ChunkTerms,
-    decay_to_end: tl.tensor,
+    is_save: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the state after a chunk, and each token's query @ the state at that token."""
     token_mask = tile[2]
@@ -346,20 +360,24 @@ def _advance_chunk(
     result += _dot(load_tile(terms.qk, tile, lanes, _CHUNK), updates)
     # `decay_from_start` only falls, so its minimum is the decay over the whole chunk.
     state *= tl.min(tl.where(token_mask[:, None], decay_from_start, 1.0), 0)[:, None]
+    decay_to_end = _load_decay_to_end(inputs, tile, terms, is_save)
     return state + _dot(tl.trans(keys * decay_to_end), updates), result
 
 
 @triton.jit
-def _state_within_chunk(
-    inputs: ScanInputs, tile: tl.tuple, state: tl.tensor, columns: tl.tensor, terms: ChunkTerms
-) -> tl.tensor:
-    """Return the state after the first tokens of a chunk, which are those in the tile's mask."""
-    lanes = tl.arange(0, _CHUNK)
-    g = load_log_decay(inputs, tile, decay_columns(inputs))
-    decay_to_end = _decay_over(lanes[None, :] > lanes[:, None], g)
-    values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
-    state, _ = _advance_chunk(inputs, tile, state, values, terms, decay_to_end)
-    return state
+def _store_result(
+    out: tl.tuple,
+    inputs: ScanInputs,
+    tile: tl.tuple,
+    columns: tl.tensor,
+    result: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    if inputs.beta is None:
+        result += tl.load(inputs.skip + tile[1]) * values
+    else:
+        result *= inputs.KEY_DIM**-0.5
+    store_tile(out, tile, columns, inputs.VALUE_DIM, result)
 
 
 @triton.jit(
@@ -395,31 +413,34 @@ def _advance_state(
     num_valid_rows = tl.where(tl.load(positions + query_start + start) == 0, 0, inputs.KEY_DIM)
     state = tl.load(state_ptrs, (rows < num_valid_rows) & column_mask, 0.0)
 
-    BLOCK_TOKENS: tl.constexpr = 1 if IS_DECODE else _CHUNK
-    for first_offset in range(start, 1 if IS_DECODE else query_len, BLOCK_TOKENS):
-        offsets = first_offset + tl.arange(0, BLOCK_TOKENS)
-        tokens = (query_start + offsets).to(tl.int64)
-        if save_offsets is not None:
-            first_save = count_saves(save_offsets, seq, first_offset, MAX_SAVES)
-            end_save = count_saves(save_offsets, seq, first_offset + _CHUNK, MAX_SAVES)
-            for save in range(first_save, end_save):
-                is_before = offsets < tl.load(save_offsets + seq * MAX_SAVES + save)
-                saved = _state_within_chunk(
-                    inputs, (tokens, head, is_before), state, columns, terms
-                )
-                target = state_row(cache, req_slot, head, 1 + save) + rows * inputs.VALUE_DIM
-                tl.store(target + columns, saved, (rows < inputs.KEY_DIM) & column_mask)
-        tile = (tokens, head, offsets < query_len)
+    if IS_DECODE:
+        lanes = tl.arange(0, 1)
+        tile = ((query_start + lanes).to(tl.int64), head, lanes == 0)
         values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
-        if IS_DECODE:
-            state, result = _advance_token(inputs, tile, state, values)
-        else:
-            to_end = load_tile(terms.decay_to_end, tile, decay_columns(inputs), inputs.NUM_DECAYS)
-            state, result = _advance_chunk(inputs, tile, state, values, terms, to_end)
-        if inputs.beta is None:
-            result += tl.load(inputs.skip + head) * values
-        else:
-            result *= inputs.KEY_DIM**-0.5
-        store_tile(out, tile, columns, inputs.VALUE_DIM, result)
+        state, result = _advance_token(inputs, tile, state, values)
+        _store_result(out, inputs, tile, columns, result, values)
+    else:
+        # Each turn either saves a state or advances by a chunk. With a loop for each, the kernel
+        # would hold two copies of the chunk's products, and run out of registers.
+        first_offset = tl.cast(start, tl.int32)
+        save = 0 if save_offsets is None else count_saves(save_offsets, seq, start, MAX_SAVES)
+        while first_offset < query_len:
+            end = 0
+            if save_offsets is not None:
+                end = tl.load(save_offsets + seq * MAX_SAVES + save, save < MAX_SAVES, 0)
+            is_save = (end > 0) & (end < tl.minimum(first_offset + _CHUNK, query_len))
+            offsets = first_offset + tl.arange(0, _CHUNK)
+            is_before_end = offsets < tl.where(is_save, end, query_len)
+            tile = ((query_start + offsets).to(tl.int64), head, is_before_end)
+            values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
+            advanced, result = _advance_chunk(inputs, tile, state, values, terms, is_save)
+            if is_save:
+                target = state_row(cache, req_slot, head, 1 + save) + rows * inputs.VALUE_DIM
+                tl.store(target + columns, advanced, (rows < inputs.KEY_DIM) & column_mask)
+                save += 1
+            else:
+                _store_result(out, inputs, tile, columns, result, values)
+                state = advanced
+                first_offset += _CHUNK
     tl.debug_barrier()  # one thread may load an element of the state, and another store it
     tl.store(state_ptrs, state, (rows < inputs.KEY_DIM) & column_mask)

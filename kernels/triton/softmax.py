@@ -1,9 +1,10 @@
 """The online softmax that both attention kernels use, and the split of long sequences in decode.
 
 Decode cuts a sequence's keys into splits, as FlashDecoding does. Each split leaves its softmax
-state in scratch memory, and a second launch merges those in order. The cuts depend only on the
-sequence's length, which is read on the device, so a graph can replay the launch at any length. The
-batch decides only how many programs share a sequence's splits, which changes no bit of a result.
+state in scratch memory, and a second launch merges those in order. The cuts depend on the
+sequence's length, which is read on the device, so a graph can replay the launch at any length. On a
+batch-invariant device, the batch decides only how many programs share a sequence's splits, which
+changes no bit of a result. Otherwise a small batch also gets shorter splits than a large one.
 
 A softmax state is (max_score, exp_sum, acc): for each row, the highest score so far, and relative
 to that score, the sum of the weights and the weighted sum of the values.
@@ -27,11 +28,18 @@ from ..interface import ForwardBatch
 from .device import TritonDevice, ceil_div, next_power_of_2, require_contiguous, with_strides
 
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2
-# None of these was chosen by timing.
-_MIN_SPLIT_LEN = 256  # keys
 _MAX_SPLITS = 32
-_MAX_SCRATCH_BYTES = 1 << 20  # for one sequence, so a layer with many heads has fewer splits
 _PROGRAMS_PER_SM = 8  # beyond this many, each program takes several splits
+# The shortest split, in keys. On an H100, with 8 KV heads, one sequence was fastest with the first
+# and 64 sequences with the last.
+_SHORT_SPLIT_LEN = 64
+_MIN_SPLIT_LEN = 256
+_LONG_SPLIT_LEN = 1024
+# Scratch memory for one sequence, so a layer with many heads has fewer splits. A small batch needs
+# all of them to fill the GPU, and can afford them.
+_MAX_SCRATCH_BYTES = 1 << 20
+_SMALL_BATCH_SCRATCH_BYTES = 8 << 20
+_MAX_SMALL_BATCH = 16
 
 
 class KVSplits(NamedTuple):
@@ -40,22 +48,32 @@ class KVSplits(NamedTuple):
     acc: Any  # [S, MAX_SPLITS, NUM_HEADS, VALUE_DIM]
     stats: Any  # [S, MAX_SPLITS, NUM_HEADS, 2]: max_score and exp_sum
     num_splits: Any  # [S]
-    MIN_SPLIT_LEN: Any
+    min_split_len: Any  # a multiple of 16, so that Triton compiles one variant for all
     MAX_SPLITS: Any
     NUM_HEADS: Any
     VALUE_DIM: Any
 
     @staticmethod
-    def of(device: TritonDevice, batch: ForwardBatch, out: Tensor) -> KVSplits:
+    def of(device: TritonDevice, batch: ForwardBatch, out: Tensor, num_tiles: int) -> KVSplits:
+        """Plan the splits of a launch that, without them, would have `num_tiles` programs."""
         num_seqs = len(batch.req_slots)
         _, num_heads, value_dim = out.shape
+        min_split_len = _MIN_SPLIT_LEN
+        scratch_bytes = _MAX_SCRATCH_BYTES
+        if not device.batch_invariant:
+            if 8 * num_tiles <= device.num_sms:
+                min_split_len = _SHORT_SPLIT_LEN
+            elif num_tiles >= 3 * device.num_sms:
+                min_split_len = _LONG_SPLIT_LEN
+            if num_seqs <= _MAX_SMALL_BATCH:
+                scratch_bytes = _SMALL_BATCH_SCRATCH_BYTES
         split_bytes = 4 * num_heads * value_dim
-        max_splits = min(_MAX_SPLITS, max(1, _MAX_SCRATCH_BYTES // split_bytes))
+        max_splits = min(_MAX_SPLITS, max(1, scratch_bytes // split_bytes))
         return KVSplits(
             acc=device.scratch("acc", torch.float32, num_seqs, max_splits, num_heads, value_dim),
             stats=device.scratch("stats", torch.float32, num_seqs, max_splits, num_heads, 2),
             num_splits=device.scratch("counts", torch.int32, num_seqs),
-            MIN_SPLIT_LEN=tl.constexpr(_MIN_SPLIT_LEN),
+            min_split_len=min_split_len,
             MAX_SPLITS=tl.constexpr(max_splits),
             NUM_HEADS=tl.constexpr(num_heads),
             VALUE_DIM=tl.constexpr(value_dim),
@@ -144,7 +162,7 @@ def plan_splits(
     splits: KVSplits, num_keys: tl.tensor, BLOCK_KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the length of a split, a multiple of BLOCK_KEYS, and the number of splits."""
-    min_len = tl.maximum(tl.cdiv(num_keys, splits.MAX_SPLITS), splits.MIN_SPLIT_LEN)
+    min_len = tl.maximum(tl.cdiv(num_keys, splits.MAX_SPLITS), splits.min_split_len)
     split_len = tl.cdiv(min_len, BLOCK_KEYS) * BLOCK_KEYS
     return split_len, tl.cdiv(num_keys, split_len)
 

@@ -152,11 +152,44 @@ def test_split_attention_has_the_same_bits_however_many_programs_share_it(
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+@pytest.mark.parametrize(
+    ("is_invariant", "num_seqs", "num_splits"), [(True, 1, 2), (False, 1, 3), (False, 24, 1)]
+)
+def test_splits_suit_the_batch_only_without_batch_invariance(
+    make_ops, is_invariant, num_seqs, num_splits
+):
+    ops = make_ops(torch.float16)
+    if not is_invariant:
+        ops.relax_batch_invariance()
+    ops._device = replace(ops._device, num_sms=8)
+    cache = CacheFormat(ops.dtype).empty(ops, "", 1, 16, [301])
+    cache.data.copy_(noise(*cache.data.shape))
+    batch = batch_of(ops, [(300, 301)] + [None] * (num_seqs - 1))
+    queries = noise(len(batch.positions), 1, 16).to(ops.device, ops.dtype)
+    out = torch.zeros_like(queries)
+    expected = run_both(ops, "attend", out, queries, cache, cache, batch, 0.3, AttentionMask())[0]
+    op_checks_hybrid.assert_close(out[0], expected[0], 2 * torch.finfo(ops.dtype).eps)
+    assert ops._device.scratch("counts", torch.int32, 1).item() == num_splits
+
+
+@interpreter_only
+def test_the_attention_tiles_for_hopper(make_ops):
+    ops = make_ops(torch.float16)
+    ops._device = replace(ops._device, is_hopper=True)
+    for size in (64, 256):
+        op_checks.check_attention(ops, AttentionShape(19, 1, size, dtype=ops.dtype), [(2, 10)])
+    for heads, pools in ((3, None), (66, None), (18, (5, 11))):
+        op_checks_hybrid.check_attend_latent(
+            ops, CacheFormat(ops.dtype), [(70, 71)], heads=heads, pools=pools
+        )
+
+
 def test_sampling_from_several_blocks_of_logits(make_ops, monkeypatch):
     ops = make_ops(torch.float32)
     if not ON_GPU:
         monkeypatch.setattr("kvspan.kernels.triton.sample._MAX_BLOCK", 64)
     settings = [(0, 0, 1), (1, 0, 1), (0.8, 40, 1), (2, 0, 0.2), (1.5, 70, 0.5), (9, 0, 1e-3)]
+    settings += [(1, 3, 1), (3, 10, 0.6), (1, 0, 0.95)]  # These shortlist only some groups.
     logits = noise(len(settings), 50257 if ON_GPU else 150)
     # The first of equal logits must win, although it is in neither the first lane nor block.
     logits[0, [70, 134, 140]] = 9

@@ -2,14 +2,18 @@
 
 # ruff: noqa: F401, F811 (imported fixtures)
 
+from dataclasses import replace
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from support.op_checks import assert_matches, host, ints, noise, sliced
 from support.op_checks_hybrid import check_grouped_matmul
-from support.triton_fixtures import make_ops, ops, quiet_numpy
+from support.triton_fixtures import interpreter_only, make_ops, ops, quiet_numpy
 
 pytestmark = quiet_numpy
 
@@ -87,6 +91,31 @@ def test_every_code_and_every_scale_dequantises_exactly(make_ops):
     ):
         actual = dequantise_by_matmul(ops, part, 2)
         torch.testing.assert_close(actual, part.dequantise(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_fp4_codes_are_placed_in_bfloat16(make_ops):
+    """The interpreter cannot multiply in bfloat16, so torch does that part."""
+    ops = make_ops(torch.float32)
+    from kvspan.kernels.triton.formats import place_e2m1
+
+    @triton.jit
+    def place_every_byte(out, PLACE: tl.constexpr):
+        bits = PLACE(tl.arange(0, 256)[:, None].to(tl.uint8), tl.bfloat16)
+        tl.store(out + tl.arange(0, 512), tl.reshape(bits, 512))
+
+    out = torch.zeros(256, 2, dtype=torch.uint16, device=ops.device)
+    place_every_byte[(1,)](out, place_e2m1)
+    every = torch.arange(256, dtype=torch.uint8)[:, None]
+    expected = Quantised("mxfp4", every, torch.full_like(every, 127), 32).dequantise()
+    assert torch.equal((out.cpu().view(torch.bfloat16) * 2.0**126).float(), expected)
+
+
+@interpreter_only
+def test_four_bit_weights_in_the_widest_tile(make_ops):
+    ops = make_ops(torch.float16)
+    ops._device = replace(ops._device, is_hopper=True)
+    part = matrix("mxfp4", 5, 288)
+    assert torch.equal(dequantise_by_matmul(ops, part, 288), part.dequantise())
 
 
 def test_the_parts_of_a_weight_may_differ_in_format(ops):

@@ -208,6 +208,7 @@ def test_batch_invariant_uses_no_library(batch_invariant):
         ops.count_launches(counts)
         rank.runner.run_largest_steps()
     assert bool(rank.libraries) == bool(counts.kernels["cublas"]) == (not batch_invariant)
+    assert ops._device.batch_invariant == batch_invariant
 
 
 @workers.in_loop
