@@ -9,7 +9,7 @@ over heads has one pair per token.
 """
 
 # Triton unwraps constants in ways that its annotations do not allow.
-# pyright: reportReturnType=false
+# pyright: reportReturnType=false, reportGeneralTypeIssues=false
 
 from __future__ import annotations
 

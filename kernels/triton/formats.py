@@ -6,6 +6,7 @@ With bit operations, every GPU runs the code that the interpreter tested.
 
 # Triton unwraps constants in ways that its annotations do not allow.
 # pyright: reportArgumentType=false, reportCallIssue=false
+# pyright: reportAttributeAccessIssue=false, reportOperatorIssue=false
 
 from __future__ import annotations
 

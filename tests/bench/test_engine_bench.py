@@ -12,6 +12,7 @@ from kvspan.bench.gpu.floors import StepFloors
 from kvspan.bench.gpu.kernels import Roofline
 from kvspan.cli.main import app
 from kvspan.core.errors import ConfigError
+from kvspan.engine.executor.runner import ModelRunner
 from kvspan.kernels.select import create_gpu_ops, select_ops
 from support import zoo
 
@@ -82,12 +83,22 @@ def test_a_step_of_up_to_2048_tokens_is_one_graph_at_tp_4(family):
     assert all(step.graphs == step.passes == 1 for step in report.steps)
 
 
-def test_qwen3_5_35b_decodes_in_550_launches_and_takes_a_prompt_in_one_graph(tmp_path):
+def test_qwen3_5_35b_decodes_in_550_launches_and_takes_a_prompt_in_one_graph(tmp_path, monkeypatch):
+    saves = {}  # by the length of a step's first request
+    run = ModelRunner.run
+
+    def spy_on_run(runner, step):
+        saves[step.num_scheduled[0]] = step.save_offsets.get(0)
+        return run(runner, step)
+
+    monkeypatch.setattr(ModelRunner, "run", spy_on_run)
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_35B))
     source = steps.open_random_model(str(tmp_path))
     workloads = steps.Workloads(batch_sizes=[1, 24], context=16, prompt_lens=[256, 2048])
     report = steps.measure_engine(source, create_gpu_ops(torch.bfloat16, meta=True), workloads)
     assert [(step.graphs, step.passes) for step in report.steps] == [(1, 1)] * 4
+    # The state after all 256 tokens is the request's own, and is copied after the step.
+    assert saves[256] == [240, 255]
     alone, batch, *_ = report.steps
     assert alone.kernel_launches["_causal_conv1d"] == 30
     # The larger batch also sorts its tokens by expert, once in each layer.
