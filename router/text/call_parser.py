@@ -230,7 +230,7 @@ class CallParser:
     def _skip_tail(self) -> Scan[str]:
         """Read and return a call's tail, of which any part may be missing."""
         skipped = ""
-        for text in regex.split(f"({MARKER.pattern})", self._format.tail):
+        for text in self._format.tail_parts:
             skipped += (yield from self._skip(text)) or ""
         return skipped
 

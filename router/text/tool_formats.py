@@ -84,6 +84,11 @@ class ToolCallFormat:
         return tuple(filter(None, [self.trigger, tag and tag[0]]))
 
     @cached_property
+    def tail_parts(self) -> tuple[str, ...]:
+        """The tail's markers, and the texts between them that are not only whitespace."""
+        return tuple(filter(str.strip, regex.split(f"({MARKER.pattern})", self.tail)))
+
+    @cached_property
     def tail_markers(self) -> tuple[str, ...]:
         return tuple(MARKER.findall(self.tail))
 
