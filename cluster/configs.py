@@ -47,6 +47,8 @@ class RoleConfigs:
             digest=source.digest,
             weight_digests=source.weight_digests,
             drafter_has_cache=bool(self["decode"].draft_caches),
+            vision=source.vision,
+            image_settings=self._settings.images,
             vocab_size=source.spec.vocab_size,
             max_model_len=self.max_model_len,
             chat_template=read_chat_template(self._settings.chat_template),

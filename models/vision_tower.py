@@ -106,8 +106,9 @@ def _build_modules(raw_config: dict[str, Any], device: torch.device) -> nn.Modul
     model_type = raw_config["model_type"]
     config: Any = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(raw_config))
     config.vision_config._attn_implementation = "sdpa"
+    tower_class: Any = transformers.MODEL_MAPPING[type(config.vision_config)]
     with torch.device("meta"):
-        tower = transformers.MODEL_MAPPING[type(config.vision_config)](config.vision_config)
+        tower = tower_class(config.vision_config)
         modules = nn.ModuleDict({"visual": tower})
         if model_type == "gemma3":
             from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector

@@ -19,7 +19,8 @@ from ..proto.router_pb2_grpc import RouterStub
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, str]]
+# A user's `content` may also be a list: of texts, and of image files as bytes.
+Messages = Sequence[Mapping[str, str | Sequence[str | bytes]]]
 
 
 class Stream:
@@ -200,7 +201,7 @@ def _build_request(
         sampling=_build_sampling(stop, sampling),
     )
     if messages is not None and prompt is None:
-        chat_messages = [pb.ChatMessage(**message) for message in messages]
+        chat_messages = [_build_message(**message) for message in messages]
         request.chat.CopyFrom(pb.Chat(messages=chat_messages))
     elif prompt is None or messages is not None:
         raise TypeError("give either a prompt or messages")
@@ -209,6 +210,16 @@ def _build_request(
     else:
         request.token_ids.CopyFrom(pb.TokenIds(ids=prompt))
     return request
+
+
+def _build_message(content: Any = None, **fields: Any) -> pb.ChatMessage:
+    if not isinstance(content, list | tuple):
+        return pb.ChatMessage(content=content, **fields)
+    parts = [
+        pb.ChatPart(image=part) if isinstance(part, bytes) else pb.ChatPart(text=part)
+        for part in content
+    ]
+    return pb.ChatMessage(parts=parts, **fields)
 
 
 def _build_sampling(

@@ -47,6 +47,10 @@ class Lease:
         """Reserve what a body of this size takes while it is parsed. Raises Overloaded."""
         self._account.reserve(self, _PER_BODY_BYTE * num_bytes)
 
+    def reserve_more(self, num_bytes: int) -> None:
+        """Reserve memory beside the body's, such as for its images. Raises Overloaded."""
+        self._account.reserve(self, self.num_bytes + num_bytes)
+
     def reserve_request(self, request: ProcessedRequest, keeps_tokens: bool) -> None:
         """Reserve what a request needs to run. Raises RequestError or Overloaded.
 
@@ -197,6 +201,7 @@ def _request_bytes(request: ProcessedRequest) -> int:
     for prompt in request.prompts:
         size += _PER_ID * len(prompt.token_ids) + _PER_CHOICE * request.n
         size += len(prompt.sampling.grammar or "")
+        size += sum(len(image.pixels) for image in prompt.images)
         if prompt.sampling.prompt_logprobs:
             size += _token_bytes(request) * len(prompt.token_ids) * request.n
     return size

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from ...core.errors import RequestError, Unavailable
 from ...core.messages import Peer, Token, Update
-from ...core.prompt import Prompt
+from ...core.prompt import Image, Prompt
 from ...core.settings import RouterSettings
 from ..intake.processor import ProcessedRequest
 from ..placement.policy import PlacementPolicy
@@ -88,11 +88,17 @@ class Dispatcher:
             return self.closed_reason
         return None if self._placement.can_place else _NO_WORKER
 
-    def preview(self, prompt: list[int], salt: str = "", prompt_logprobs: bool = False) -> Route:
+    def preview(
+        self,
+        prompt: list[int],
+        salt: str = "",
+        prompt_logprobs: bool = False,
+        images: tuple[Image, ...] = (),
+    ) -> Route:
         """Return the route that a prompt would get now. Raises Unavailable."""
         if self.problem:
             raise Unavailable(self.problem)
-        chain = self._assignments.build_chain(Prompt(prompt, salt))
+        chain = self._assignments.build_chain(Prompt(prompt, salt, images))
         return self._placement.preview(chain, prompt_logprobs)
 
     @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -11,21 +11,26 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from ..intake.processor import InputProcessor
-from ..intake.threads import in_thread_if_long
 from ..service import RouterService
 from .errors import ApiError, UnknownModel
 from .exchange import Exchange
 from .generate import generate
 from .messages.reply import MessagesWriter
-from .messages.request import MessagesBody, count_tokens, parse_messages_request
+from .messages.request import MessagesBody, parse_messages_request
 from .monitoring import monitoring_routes
 from .openapi import TypedRoutes
 from .replies import CompletionWriter
 from .requests import ChatBody, CompletionBody, parse_chat, parse_completion
 from .responses.reply import ResponsesWriter
 from .responses.request import ResponsesBody, parse_responses_request
-from .tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody, detokenize, tokenize
+from .tokenize import (
+    DetokenizeBody,
+    TokenizeChatBody,
+    TokenizeTextBody,
+    count_tokens,
+    detokenize,
+    tokenize,
+)
 
 # Each route has its path, its name, its body's type, its parser and the writer of its reply.
 _GENERATING_ROUTES = [
@@ -106,8 +111,9 @@ async def _handle_routing_error(request: Request, error: HTTPException) -> Respo
 
 
 async def _convert(
-    exchange: Exchange, convert: Callable[[InputProcessor, bytes], dict[str, Any]]
+    exchange: Exchange, convert: Callable[[Exchange, bytes], Awaitable[dict[str, Any]]]
 ) -> None:
     body = await exchange.read_body()
-    reply = await in_thread_if_long(len(body), lambda: convert(exchange.service.processor, body))
-    await exchange.send_json(reply, len(body))
+    reply = await convert(exchange, body)
+    # An image's address is short, but its tokens are many.
+    await exchange.send_json(reply, max(len(body), reply.get("count", 0)))

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ...core.errors import RequestError
 from ..text.conversation import ChatMessage, Tool
+from ..text.images import ChatImages
 from .bodies import required
 from .conversation import (
     AssistantTurn,
@@ -77,9 +78,12 @@ class ChatToolChoice(ChatTool, kw_only=True):
     """The function that the answer must call."""
 
 
-def read_messages(turns: list[ChatTurn]) -> list[ChatMessage]:
+def read_messages(turns: list[ChatTurn], images: ChatImages) -> list[ChatMessage]:
     parser = JsonParser()
-    return [_read_message(f"messages[{index}]", turn, parser) for index, turn in enumerate(turns)]
+    return [
+        _read_message(f"messages[{index}]", turn, parser, images)
+        for index, turn in enumerate(turns)
+    ]
 
 
 def read_tools(
@@ -107,9 +111,11 @@ def _get_function(path: str, tool: ChatTool) -> FunctionDefinition:
     return required(f"{path}.function", tool.function)
 
 
-def _read_message(path: str, turn: ChatTurn, parser: JsonParser) -> ChatMessage:
+def _read_message(path: str, turn: ChatTurn, parser: JsonParser, images: ChatImages) -> ChatMessage:
     _refuse_unsupported(path, turn)
-    text = read_content(f"{path}.content", turn.content)
+    text = read_content(
+        f"{path}.content", turn.content, images if turn.role in ("user", "tool") else None
+    )
     if turn.role == "assistant":
         message = _read_answer(path, turn, text, parser)
     elif turn.role == "tool":
@@ -137,9 +143,10 @@ def _read_answer(path: str, turn: ChatTurn, text: str, parser: JsonParser) -> Ch
 
 
 def _refuse_unsupported(path: str, turn: ChatTurn) -> None:
-    if turn.audio or turn.images:
-        key = "audio" if turn.audio else "images"
-        refuse_media(f"{path}.{key}", key)
+    if turn.audio:
+        refuse_media(f"{path}.audio", "audio")
+    if turn.images:
+        raise RequestError(f"{path}.images", "is not supported; put image_url parts in content")
     if turn.function_call:
         raise RequestError(f"{path}.function_call", "is not supported; use tool_calls")
     if turn.prefix or turn.partial:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ...core.errors import RequestError
 from ..text.conversation import ChatMessage, Tool
+from ..text.images import ChatImages
 from .bodies import convert_strictly, required
 from .json_input import JsonParser, MalformedJson, serialize_schema
 
@@ -21,27 +22,55 @@ INVALID_ARGUMENTS_KEY = "invalid_json"
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.\-]{1,128}")
 _TEXT_TYPES = {"text", "input_text", "output_text", "reasoning_text", "summary_text"}
-_MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
+_IMAGE_TYPES = {"image_url", "input_image", "image"}
+_MEDIA_TYPE = re.compile(r"(input_)?(audio|video|file|document)(_url)?")
 
 ToolMode = Literal["none", "auto", "required"]
 
 
+class ImageUrlOption(Struct, kw_only=True):
+    """An image in Chat Completions. The model's processor sets its size, whatever `detail` says."""
+
+    url: str
+
+
+class ImageSourceOption(Struct, kw_only=True):
+    """An image in Messages: `data` in base64, or a `url`."""
+
+    type: str
+    data: str | None = None
+    url: str | None = None
+
+
 class ContentPart(Struct, kw_only=True):
-    """One part of a message's content. Only text is supported."""
+    """One part of a message's content: a text, or an image in the form of any of the APIs."""
 
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrlOption | None = None
+    source: Any = None  # other types of block have one too
 
 
-def read_content(path: str, content: str | Sequence[str | ContentPart] | None) -> str:
-    """Return the text of a message's content, whose parts are joined by newlines."""
+def read_content(
+    path: str, content: str | Sequence[str | ContentPart] | None, images: ChatImages | None = None
+) -> str:
+    """Return the text of a message's content, as `join_parts` does."""
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(read_part(f"{path}[{index}]", part) for index, part in enumerate(content))
+    return join_parts(((f"{path}[{index}]", part) for index, part in enumerate(content)), images)
 
 
-def read_part(path: str, part: str | ContentPart) -> str:
+def join_parts(parts: Iterable[tuple[str, str | ContentPart]], images: ChatImages | None) -> str:
+    """Join parts, which come with their paths. Newlines come between texts.
+
+    Each image is added to `images`, and leaves a mark in the text. If that is None, it is refused.
+    """
+    texts = [read_part(path, part, images) for path, part in parts]
+    return images.join(texts) if images else "\n".join(texts)
+
+
+def read_part(path: str, part: str | ContentPart, images: ChatImages | None = None) -> str:
     """Return a part's text. Every part of every chat API, in a tool's result too, comes here."""
     if isinstance(part, str):
         return part
@@ -49,14 +78,34 @@ def read_part(path: str, part: str | ContentPart) -> str:
         return required(f"{path}.text", part.text)
     if part.type == "refusal":
         return required(f"{path}.refusal", part.refusal)
+    if part.type in _IMAGE_TYPES:
+        if images is None:
+            problem = "an image belongs only in a user's message or a tool's result"
+            raise RequestError(f"{path}.type", problem)
+        return images.add(path, _read_image_url(path, part))
     if _MEDIA_TYPE.fullmatch(part.type):
         refuse_media(f"{path}.type", part.type)
-    raise RequestError(f"{path}.type", f"{part.type[:50]} is not supported, only text")
+    raise RequestError(f"{path}.type", f"{part.type[:50]} is not supported, only text and images")
 
 
 def refuse_media(path: str, kind: str) -> NoReturn:
-    problem = f"{kind} is not supported, only text; kvspan takes no images, audio, video or files"
+    problem = (
+        f"{kind} is not supported, only text and images; kvspan takes no audio, video or files"
+    )
     raise RequestError(path, problem)
+
+
+def _read_image_url(path: str, part: ContentPart) -> str:
+    if part.type != "image":
+        url = required(f"{path}.image_url", part.image_url)
+        return url if isinstance(url, str) else url.url
+    path = f"{path}.source"
+    source = convert_strictly(path, required(path, part.source), ImageSourceOption)
+    if source.type == "base64":
+        return "data:;base64," + required(f"{path}.data", source.data)
+    if source.type == "url":
+        return required(f"{path}.url", source.url)
+    raise RequestError(f"{path}.type", "must be base64 or url")
 
 
 @dataclass

@@ -73,6 +73,9 @@ class Exchange(Response):
             raise RequestError("body", "the client hung up while sending it") from None
         return bytes(body)
 
+    def reserve_more(self, num_bytes: int) -> None:
+        self._lease.reserve_more(num_bytes)
+
     @contextlib.contextmanager
     def run(self, request: ProcessedRequest, stream: bool) -> Iterator[ActiveGeneration]:
         """Run a request for the length of the block, or until its client hangs up."""

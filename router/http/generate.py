@@ -47,7 +47,7 @@ async def generate(
     body = await exchange.read_body()
     api_request = await in_thread_if_long(len(body), lambda: parse(body, service.model))
     try:
-        processed = await service.processor.process(api_request.request)
+        processed = await service.processor.process(api_request.request, exchange.reserve_more)
     except RequestError as error:
         api_request.rename_error_field(error)
         raise

@@ -12,6 +12,7 @@ from ...core.options import RequestOptions, StructuredOutput
 from ..intake.defaults import ServedModel
 from ..intake.processor import GenerationRequest, InputPrompt
 from ..text.conversation import Conversation, PromptEnding
+from ..text.images import ChatImages
 from .bodies import convert_body, convert_strictly, load_body, required
 from .chat import ChatTool, ChatToolChoice, ChatTurn, read_messages, read_tools
 from .conversation import reasoning_kwargs
@@ -135,7 +136,8 @@ def parse_chat(data: bytes, model: ServedModel) -> OpenAIRequest:
 
 
 def read_conversation(body: ChatBody) -> Conversation:
-    messages = read_messages(body.messages)
+    images = ChatImages()
+    messages = read_messages(body.messages, images)
     tools, forced_tools = read_tools(body.tools or [], body.tool_choice)
     names_one_function = isinstance(body.tool_choice, ChatToolChoice)
     return Conversation(
@@ -145,6 +147,7 @@ def read_conversation(body: ChatBody) -> Conversation:
         parallel_tool_calls=body.parallel_tool_calls is not False and not names_one_function,
         ending=_read_ending(body),
         template_kwargs=reasoning_kwargs(body.reasoning_effort) | (body.chat_template_kwargs or {}),
+        images=images,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +13,10 @@ from msgspec import Struct
 from ...core.errors import ConfigError, RequestError
 from ...core.file_digests import FolderContents
 from ...core.options import RequestOptions, check_options
+from ...core.settings import ImageSettings
+from ...models.loading.vision import NoVision, VisionSource
+
+_NO_VISION = NoVision("it has no vision tower")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class ServedModel:
     digest: str = ""
     weight_digests: frozenset[str] = frozenset()
     drafter_has_cache: bool = False
+    vision: VisionSource | NoVision = _NO_VISION
+    image_settings: ImageSettings = field(default_factory=ImageSettings)
     aliases: tuple[str, ...] = ()  # other names that clients may ask for
     path: str | None = None  # the hub name or folder that it was loaded from
     chat_template: str | None = None  # Jinja source that replaces the model's own

@@ -43,7 +43,6 @@ class ImageFile:
 
     field: str  # where it is in the request
     data: bytes
-    num_pixels: int
     num_tokens: int  # a rotation may yet change this slightly
 
 
@@ -72,7 +71,7 @@ class ImageReader:
         if max(width, height) > _MAX_SIDE:
             raise RequestError(field, f"an image's sides must be at most {_MAX_SIDE} pixels")
         with _as_request_error(field, "the model cannot take the image"):
-            return ImageFile(field, data, width * height, self._count_tokens(height, width))
+            return ImageFile(field, data, self._count_tokens(height, width))
 
     def read(self, file: ImageFile) -> Image:
         """Decode and resize an image, of an animation the first frame. Its offset is 0.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -11,21 +12,24 @@ from msgspec import structs
 from ...core.errors import ContextLengthError, RequestError
 from ...core.messages import SamplingParams
 from ...core.options import RequestOptions, check_options, check_text, check_token_ids
-from ...core.prompt import Image
+from ...core.prompt import Image, Prompt
+from ...models.loading.vision import NoVision
 from ..text.chat_template import ChatTemplate
 from ..text.conversation import Conversation, ResponseSyntax
 from ..text.tokenizer import Tokenizer
 from .defaults import ServedModel, read_generation_defaults
 from .grammar_check import GrammarChecker
 from .grammar_writer import write_grammar
+from .images import ImageIntake, Reserve, open_image_intake
 from .threads import in_thread_if_long
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024  # prompts times n
 MAX_TOKENIZED_LENGTH = 1 << 22  # characters for /tokenize, and ids for /detokenize
-# These three are totals over all choices, since a worker gets each choice as a request of its own.
+# These four are totals over all choices, since a worker gets each choice as a request of its own.
 MAX_PROMPT_TOKENS = 1 << 24
 MAX_GRAMMAR_BYTES = 1 << 25
+MAX_PIXEL_BYTES = 1 << 30
 MAX_PROMPT_LOGPROBS = 1 << 22  # top logprobs included
 
 _TEXT_SLICE_LENGTH = 1 << 18
@@ -80,10 +84,13 @@ class InputProcessor:
         self._defaults = read_generation_defaults(model, self.tokenizer.eos_token_id)
         model.check_files()
         self._template = ChatTemplate(self.tokenizer)
+        self._image_intake = open_image_intake(model, self.tokenizer)
         self._grammar_checker = GrammarChecker(self.tokenizer.as_json, model.vocab_size)
 
-    async def process(self, request: GenerationRequest) -> ProcessedRequest:
-        """Validate and tokenise a request.
+    async def process(
+        self, request: GenerationRequest, reserve: Reserve = lambda num_bytes: None
+    ) -> ProcessedRequest:
+        """Validate and tokenise a request. `reserve` is told of the memory that its images take.
 
         Raises RequestError, or Unavailable if the process that checks grammars has failed.
         """
@@ -94,8 +101,12 @@ class InputProcessor:
             output = structs.replace(output, text=lark)
             options = structs.replace(request.options, structured_output=output)
             request = replace(request, options=options)
+        # A request with a conversation has no other prompt.
+        images = await self.read_images(request.prompts[0], reserve, self.model.max_model_len)
+        if sum(len(image.pixels) for image in images) * request.options.n > MAX_PIXEL_BYTES:
+            raise RequestError("n", f"times the resized images is over {MAX_PIXEL_BYTES >> 20} MiB")
         processed = await in_thread_if_long(
-            request.num_bytes, lambda: self._process_prompts(request)
+            request.num_bytes, lambda: self._process_prompts(request, images)
         )
         field = output.field if output else "tools"
         stop_ids = self._resolve_stop_ids(request.options)
@@ -104,17 +115,37 @@ class InputProcessor:
                 await self._grammar_checker.check(field, grammar, stop_ids)
         return processed
 
-    def tokenize(self, prompt: str | Conversation, add_special_tokens: bool | None) -> list[int]:
+    async def read_images(
+        self, prompt: InputPrompt, reserve: Reserve, max_model_len: int | None = None
+    ) -> list[Image]:
+        """Fetch and decode a prompt's images, as `ImageIntake.read` does."""
+        if not (isinstance(prompt, Conversation) and prompt.images):
+            return []
+        sources = prompt.images.sources
+        if isinstance(self._image_intake, NoVision):
+            problem = f"this model takes no images: {self._image_intake.reason}"
+            raise RequestError(sources[0].field, problem)
+        return await self._image_intake.read(sources, reserve, max_model_len)
+
+    def tokenize(
+        self,
+        prompt: str | Conversation,
+        add_special_tokens: bool | None,
+        images: Sequence[Image] = (),
+    ) -> list[int]:
         """Tokenise a prompt as `process` would, even if it is too long for the model.
 
-        Raises RequestError.
+        `images` are those that `read_images` gave for it. Raises RequestError.
         """
         field, text = self._render(prompt)
         if len(text) > MAX_TOKENIZED_LENGTH:
             raise RequestError(field, f"must have at most {MAX_TOKENIZED_LENGTH} characters")
-        return self.tokenizer.encode(text, _or_default(add_special_tokens, isinstance(prompt, str)))
+        add_special_tokens = _or_default(add_special_tokens, isinstance(prompt, str))
+        return self._encode_text(prompt, text, add_special_tokens, images).tokens
 
-    def _process_prompts(self, request: GenerationRequest) -> ProcessedRequest:
+    def _process_prompts(
+        self, request: GenerationRequest, images: Sequence[Image]
+    ) -> ProcessedRequest:
         options = request.options
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"prompts times n must be at most {MAX_CHOICES}")
@@ -124,7 +155,8 @@ class InputProcessor:
         grammars: dict[int, str | None] = {}  # by id(syntax), so that plain prompts share one
         num_tokens = 0
         for prompt in request.prompts:
-            token_ids, syntax = self._encode(prompt, request)
+            encoded, syntax = self._encode(prompt, request, images)
+            token_ids = encoded.tokens
             num_tokens += len(token_ids) * options.n
             if num_tokens > MAX_PROMPT_TOKENS:
                 raise RequestError("n", f"times the prompts' tokens is over {MAX_PROMPT_TOKENS}")
@@ -144,6 +176,7 @@ class InputProcessor:
                 starts_text=self._answer_starts_text(prompt, token_ids),
                 shown_special_ids=self._shown_special_ids(options, syntax),
                 syntax=syntax,
+                images=encoded.images,
             )
             prompts.append(tokenized)
         grammar_bytes = sum(len(prompt.sampling.grammar or "") for prompt in prompts)
@@ -172,14 +205,14 @@ class InputProcessor:
         return field, text
 
     def _encode(
-        self, prompt: InputPrompt, request: GenerationRequest
-    ) -> tuple[list[int], ResponseSyntax | None]:
-        """Return a prompt's validated token ids and, for a conversation, its answer's syntax."""
+        self, prompt: InputPrompt, request: GenerationRequest, images: Sequence[Image]
+    ) -> tuple[Prompt, ResponseSyntax | None]:
+        """Return a prompt's validated tokens and, for a conversation, its answer's syntax."""
         max_model_len = self.model.max_model_len
         syntax = None
         if isinstance(prompt, list):
             field = "prompt"
-            token_ids = prompt
+            encoded = Prompt(prompt)
         else:
             field, text = self._render(prompt)
             if self._is_far_too_long(text):
@@ -190,13 +223,32 @@ class InputProcessor:
                 has_structured_output = output is not None and output.kind != "structural_tag"
                 syntax = self._template.response_syntax(prompt, text, has_structured_output)
             add_special_tokens = _or_default(request.add_special_tokens, syntax is None)
-            token_ids = self.tokenizer.encode(text, add_special_tokens) if text else []
+            encoded = (
+                self._encode_text(prompt, text, add_special_tokens, images) if text else Prompt([])
+            )
+        token_ids = encoded.tokens
         if not token_ids:
             raise RequestError(field, "must not be empty")
         if len(token_ids) >= max_model_len:
             raise ContextLengthError(field, max_model_len, len(token_ids))
         check_token_ids(field, token_ids, self.model.vocab_size)
-        return token_ids, syntax
+        return encoded, syntax
+
+    def _encode_text(
+        self,
+        prompt: str | Conversation,
+        text: str,
+        add_special_tokens: bool,
+        images: Sequence[Image],
+    ) -> Prompt:
+        """Tokenise the text that `_render` gave for a prompt, and put its images in place."""
+        if not (isinstance(prompt, Conversation) and prompt.images):
+            return Prompt(self.tokenizer.encode(text, add_special_tokens))
+        assert isinstance(self._image_intake, ImageIntake)
+        image_tokens = self._image_intake.tokens
+        text, placeholders = image_tokens.locate(text, prompt.images)
+        token_ids = self.tokenizer.encode(text, add_special_tokens)
+        return image_tokens.expand(token_ids, placeholders, images)
 
     def _is_far_too_long(self, text: str) -> bool:
         """Whether a text is not worth tokenising whole, which takes 100 bytes for a character."""

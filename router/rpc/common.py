@@ -50,7 +50,9 @@ async def process_request(
     num_bytes = message.ByteSize()
     lease.reserve_body(num_bytes)
     request = await in_thread_if_long(num_bytes, lambda: read(message))
-    return await service.processor.process(replace(request, num_bytes=num_bytes))
+    return await service.processor.process(
+        replace(request, num_bytes=num_bytes), lease.reserve_more
+    )
 
 
 @contextlib.asynccontextmanager

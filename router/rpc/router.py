@@ -18,6 +18,7 @@ from ..intake.processor import GenerationRequest, InputPrompt
 from ..intake.threads import in_thread_if_long
 from ..service import RouterService
 from ..text.conversation import Conversation
+from ..text.images import ChatImages
 from .common import (
     abort_on_error,
     measure_reply,
@@ -58,7 +59,10 @@ class RouterRpc(RouterServicer):
             processed = await process_request(self._service, lease, request, _read_request)
             prompt = processed.prompts[0]
             route = self._service.dispatcher.preview(
-                prompt.token_ids, processed.cache_salt, prompt.sampling.prompt_logprobs
+                prompt.token_ids,
+                processed.cache_salt,
+                prompt.sampling.prompt_logprobs,
+                prompt.images,
             )
         source = route.hints.source
         return pb.PlaceReply(
@@ -136,13 +140,33 @@ def _read_prompt(request: pb.GenerateRequest) -> InputPrompt:
             return list(request.token_ids.ids)
         case "chat":
             refuse_unknown_fields("chat", request.chat)
-            return Conversation([_read_message(message) for message in request.chat.messages])
+            images = ChatImages()
+            messages = [
+                _read_message(f"messages[{index}]", message, images)
+                for index, message in enumerate(request.chat.messages)
+            ]
+            return Conversation(messages, images=images)
     raise RequestError("prompt", "is required: set text, token_ids or chat")
 
 
-def _read_message(message: pb.ChatMessage) -> dict[str, str]:
+def _read_message(path: str, message: pb.ChatMessage, images: ChatImages) -> dict[str, str]:
     refuse_unknown_fields("messages", message)
     fields = {"role": message.role, "content": message.content}
     if message.name:
         fields["name"] = message.name
+    if message.parts:
+        if message.content or message.role != "user":
+            raise RequestError(f"{path}.parts", "belong only in a user's message without content")
+        fields["content"] = images.join(
+            _read_part(f"{path}.parts[{index}]", part, images)
+            for index, part in enumerate(message.parts)
+        )
     return fields
+
+
+def _read_part(path: str, part: pb.ChatPart, images: ChatImages) -> str:
+    refuse_unknown_fields(path, part)
+    kind = part.WhichOneof("part")
+    if kind is None:
+        raise RequestError(path, "is empty: set text, image or image_url")
+    return part.text if kind == "text" else images.add(path, getattr(part, kind))

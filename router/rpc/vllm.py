@@ -44,9 +44,9 @@ _TOKENIZER_FILES = ("tokenizer*", "*.jinja", "*_tokens*.json", "config.json", "g
 _CHUNK_BYTES = 1 << 20
 _MAX_INT32 = 2**31 - 1
 _UNSUPPORTED = {
-    "mm_inputs": "only text is served",
-    "extra_mm_inputs": "only text is served",
-    "media_refs": "only text is served",
+    "mm_inputs": "send images to kvspan.v1.Router or over HTTP",
+    "extra_mm_inputs": "send images to kvspan.v1.Router or over HTTP",
+    "media_refs": "send images to kvspan.v1.Router or over HTTP",
     "kv_transfer_params": "kvspan moves caches itself, so register it as a regular worker",
     "kv_transfer_params_json": "kvspan moves caches itself, so register it as a regular worker",
     "data_parallel_rank": "the deployment is one engine, of rank 0",

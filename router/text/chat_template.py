@@ -149,6 +149,8 @@ class ChatTemplate:
             unrendered_tools=[] if traits.renders_tools else tools,
             has_open_turn=conversation.ending == "open turn",
         )
+        if conversation.images:
+            messages = list(map(conversation.images.as_parts, messages))
         return self._tokenizer.render_chat(
             messages,
             tools=tools if traits.renders_tools else [],

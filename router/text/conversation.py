@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .images import ChatImages
 from .tool_formats import ReasoningFormat, ToolCallFormat
 
 # A message has `role` and `content`, and maybe `name`, `reasoning_content`, `tool_call_id` and
@@ -123,6 +124,7 @@ class Conversation:
     parallel_tool_calls: bool = True
     ending: PromptEnding = "new turn"
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    images: ChatImages = field(default_factory=ChatImages)  # those that the messages mark
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import zmq
 from kvspan.cache.keys import UNIT, TokenChain
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import AllBlocksCleared, BlockRemoved, BlockStored, GroupReport, Peer
+from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.router.monitoring import event_sockets
 from kvspan.router.monitoring.kv_events import KVEventPublisher
@@ -20,7 +21,7 @@ GROUPS = [GroupReport("full", layers=1, block_size=16, page_bytes=1, pages_in_us
 
 
 def stored(tokens, start=0, groups=(0,), tier="device"):
-    chain = TokenChain("", "", tokens)
+    chain = TokenChain("", Prompt(tokens))
     stops = [*range(start + UNIT, len(tokens), UNIT), len(tokens)]
     keys = [chain.key(stop) for stop in stops]
     return BlockStored(chain.key(start), start, len(tokens), keys, groups, tier, tokens[start:])

@@ -179,9 +179,9 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 REFUSED = [
     ("messages: must not be empty", {"messages": []}),
     ("messages[0].role: 'tool' is not", {"messages": [{"role": "tool", "content": ""}]}),
-    ("messages[0].content[0].type: image is not supported, only text; kvspan", user(IMAGE)),
+    ("messages[0].content[0]: this model takes no images", user(IMAGE)),
     (
-        "messages[0].content[0].content[0].type: image",
+        "messages[0].content[0].content[0]: this model takes no images",
         user({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}),
     ),
     ("messages[0].content[0].tool_use_id: is required", user({"type": "tool_result"})),

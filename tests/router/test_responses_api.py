@@ -163,9 +163,9 @@ REFUSED = [
     ("input[0].type", "stores nothing", {"input": [{"id": "msg_1"}]}),
     ("input[0].type", "web_search_call", {"input": [{"type": "web_search_call"}]}),
     ("input[0].call_id", "required", {"input": [{"type": "function_call_output"}]}),
-    ("input[0].content[0].type", "no images", {"input": [{"role": "user", "content": IMAGE}]}),
+    ("input[0].content[0]", "no images", {"input": [{"role": "user", "content": IMAGE}]}),
     (
-        "input[0].output[0].type",
+        "input[0].output[0]",
         "no images",
         {"input": [{"type": "function_call_output", "call_id": "1", "output": IMAGE}]},
     ),

@@ -164,7 +164,7 @@ def function(**fields):
 JSON = {"response_format": {"type": "json_object"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
-    ("messages[0].content[0].type", "no images", {"messages": IMAGE}),
+    ("messages[0].content[0]", "no images", {"messages": IMAGE}),
     ("tools", "at most 512", {"tools": function() * 513}),
     ("tools[0].type", "only function", {"tools": [{"type": "web_search"}]}),
     ("tools[0].function.name", "letters", {"tools": function(name='a"b')}),

@@ -70,7 +70,7 @@ WRONG_MESSAGES = [
     ("messages[0].tool_call_id", [{"role": "tool", "content": "Hi"}]),
     ("messages[0].content", [{"role": "user"}]),
     ("messages[0].content", [{"role": "user", "content": 5}]),
-    ("messages[0].content[0].type", [{"role": "user", "content": [IMAGE]}]),
+    ("messages[0].content[0]", [{"role": "user", "content": [IMAGE]}]),
     ("messages[0].images", [{"role": "user", "content": "Hi", "images": ["AAAA"]}]),
     ("messages[1].prefix", [*HELLO, {"role": "assistant", "content": "A", "prefix": True}]),
     ("messages[1].function_call", [*HELLO, {"role": "assistant", "function_call": {"name": "f"}}]),

@@ -4,6 +4,7 @@ import atexit
 import functools
 import io
 import random
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from kvspan.core.settings import ImageSettings
 from kvspan.models.loading.source import open_model
+from kvspan.router.intake.defaults import ServedModel
 from kvspan.router.intake.image_reader import ImageReader
 from support import zoo
 
@@ -63,6 +65,57 @@ def tiny(family):
     folder = tempfile.mkdtemp(prefix=f"kvspan-{family}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return write(family, folder)
+
+
+# For each family: the marks that its template writes for an image, and its config's special tokens.
+_MARKS = {
+    "qwen3_5": ("<|vision_start|><|image_pad|><|vision_end|>", {"image_token_id": "<|image_pad|>"}),
+    "glm5_next": ("<|begin_of_image|><|image|><|end_of_image|>", {"image_token_id": "<|image|>"}),
+    "gemma3": (
+        "<start_of_image>",
+        {
+            "image_token_index": "<image_soft_token>",
+            "boi_token_index": "<start_of_image>",
+            "eoi_token_index": "<end_of_image>",
+        },
+    ),
+}
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% elif m.name != 'blind' %}MARKS{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@functools.cache
+def chatty(family):
+    """Return the folder of a model with a tokenizer, and a chat template that shows images."""
+    from transformers import AutoTokenizer
+
+    folder = tempfile.mkdtemp(prefix=f"kvspan-{family}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    marks, special = _MARKS[family]
+    tokenizer = AutoTokenizer.from_pretrained(zoo.TOKENIZER)
+    tokenizer.add_tokens([*re.findall("<.*?>", marks), *special.values()], special_tokens=True)
+    tokenizer.chat_template = _TEMPLATE.replace("MARKS", marks)
+    tokenizer.save_pretrained(folder)
+    ids = {key: tokenizer.convert_tokens_to_ids(text) for key, text in special.items()}
+    return write(family, folder, ids, vocab_size=len(tokenizer))
+
+
+def served_model(folder, **settings):
+    """Describe a model for a router. `settings` are those of the `images` section."""
+    source = open_model(str(folder))
+    return ServedModel(
+        name="tiny",
+        folder=folder,
+        vocab_size=source.spec.vocab_size,
+        max_model_len=512,
+        vision=source.vision,
+        image_settings=ImageSettings(**settings),
+    )
 
 
 def picture(seed, width=64, height=48):

@@ -106,6 +106,16 @@ async def test_preempted_and_moved_answers_keep_their_images(family):
         assert new.counters.transfer_failures == 1 and new.rank.tower.is_loaded
 
 
+@in_loop
+async def test_gemmas_images_are_computed_whole_in_a_crowded_cache():
+    folder = vision.tiny("gemma3")
+    examples = [Example.of(folder, tokens(2 + n), picture(n), tokens(2)) for n in range(5)]
+    async with node(folder, cache_size="256KiB", max_model_len=128, **SMALL_STEPS) as worker:
+        await asyncio.gather(*(example.check(worker, 70) for example in examples))
+        assert worker.counters.preemptions
+        await worker.idle()
+
+
 def copy_with_mtp_head(folder):
     """Copy the tiny Qwen3.5, and make an MTP head of its attention layer."""
     shutil.copytree(vision.tiny("qwen3_5"), folder)

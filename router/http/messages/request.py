@@ -9,14 +9,16 @@ from msgspec import Struct
 
 from ....core.errors import RequestError
 from ...intake.defaults import ServedModel
-from ...intake.processor import GenerationRequest, InputProcessor
+from ...intake.processor import GenerationRequest
 from ...text.conversation import ChatMessage, Conversation, PromptEnding, Tool
+from ...text.images import ChatImages
 from ..bodies import convert_body, load_body, required
 from ..conversation import (
     AssistantTurn,
     ContentPart,
     ToolMode,
     ToolSet,
+    join_parts,
     read_content,
     read_part,
     reasoning_kwargs,
@@ -45,13 +47,13 @@ class CacheControl(Struct, kw_only=True):
 
 
 class ResultBlock(ContentPart, kw_only=True):
-    """A block of a tool's result: `text`, or a `tool_reference` that a client's search found."""
+    """A block of a tool's result: `text`, `image`, or a `tool_reference` from a client's search."""
 
     tool_name: str | None = None
 
 
 class ContentBlock(ContentPart, kw_only=True):
-    """A block of a message: `text`, `thinking`, `tool_use` or `tool_result`."""
+    """A block of a message: `text`, `image`, `thinking`, `tool_use` or `tool_result`."""
 
     thinking: str | None = None
     id: str | None = None
@@ -141,16 +143,15 @@ def parse_messages_request(data: bytes, model: ServedModel) -> ApiRequest:
     return ApiRequest(request=request, stream=bool(body.stream), client_keys=client_keys)
 
 
-def count_tokens(processor: InputProcessor, data: bytes) -> dict[str, Any]:
-    """Return the response body of /v1/messages/count_tokens."""
-    body = convert_body(load_body(data, processor.model), MessagesBody)
-    token_ids = processor.tokenize(_read_conversation(body), body.add_special_tokens)
-    return {"input_tokens": len(token_ids)}
+def parse_count_request(data: bytes, model: ServedModel) -> tuple[MessagesBody, Conversation]:
+    body = convert_body(load_body(data, model), MessagesBody)
+    return body, _read_conversation(body)
 
 
 def _read_conversation(body: MessagesBody) -> Conversation:
     if not body.messages:
         raise RequestError("messages", "must not be empty")
+    images = ChatImages()
     system = _read_system(body.system)
     messages = [{"role": "system", "content": system}] if system else []
     for index, turn in enumerate(body.messages):
@@ -160,7 +161,9 @@ def _read_conversation(body: MessagesBody) -> Conversation:
         elif turn.role == "assistant":
             messages.append(_read_answer(path, turn.content))
         else:
-            messages += _read_blocks(path, turn.role, turn.content)
+            messages += _read_blocks(
+                path, turn.role, turn.content, images if turn.role == "user" else None
+            )
     ending: PromptEnding = "new turn"
     last = messages[-1]
     if last["role"] == "assistant" and "tool_calls" not in last:
@@ -181,6 +184,7 @@ def _read_conversation(body: MessagesBody) -> Conversation:
         parallel_tool_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
         ending=ending,
         template_kwargs=reasoning | (body.chat_template_kwargs or {}),
+        images=images,
     )
 
 
@@ -209,7 +213,9 @@ def _read_answer(path: str, blocks: list[ContentBlock]) -> ChatMessage:
     return answer.to_message()
 
 
-def _read_blocks(path: str, role: str, blocks: list[ContentBlock]) -> list[ChatMessage]:
+def _read_blocks(
+    path: str, role: str, blocks: list[ContentBlock], images: ChatImages | None
+) -> list[ChatMessage]:
     """Return a message for each tool result, and one for each run of other blocks."""
     if not blocks:
         return [{"role": role, "content": ""}]
@@ -217,18 +223,18 @@ def _read_blocks(path: str, role: str, blocks: list[ContentBlock]) -> list[ChatM
     located = ((f"{path}[{index}]", block) for index, block in enumerate(blocks))
     for is_result, group in itertools.groupby(located, lambda pair: pair[1].type == "tool_result"):
         if is_result:
-            messages += itertools.starmap(_read_result, group)
+            messages += (_read_result(*pair, images) for pair in group)
         else:
-            text = "\n".join(itertools.starmap(read_part, group))
+            text = join_parts(group, images)
             messages.append({"role": role, "content": text})
     return messages
 
 
-def _read_result(path: str, block: ContentBlock) -> ChatMessage:
+def _read_result(path: str, block: ContentBlock, images: ChatImages | None) -> ChatMessage:
     content = block.content
     if isinstance(content, list):
         content = [_describe_reference(part) for part in content]
-    text = read_content(f"{path}.content", content)
+    text = read_content(f"{path}.content", content, images)
     if block.is_error:  # a template has no other place for the flag
         text = f"Error: {text}"
     return tool_result(required(f"{path}.tool_use_id", block.tool_use_id), text)

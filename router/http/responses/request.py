@@ -13,6 +13,7 @@ from ....core.errors import RequestError
 from ...intake.defaults import ServedModel
 from ...intake.processor import GenerationRequest
 from ...text.conversation import ChatMessage, Conversation
+from ...text.images import ChatImages
 from ..bodies import convert_body, load_body, required
 from ..conversation import (
     AssistantTurn,
@@ -191,10 +192,11 @@ def _prepare_items(items: Any) -> None:
 
 def _read_conversation(body: ResponsesBody, tool_set: ToolSet) -> Conversation:
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    images = ChatImages()
     if isinstance(body.input, str):
         messages.append({"role": "user", "content": body.input})
     else:
-        messages += _read_items(body.input)
+        messages += _read_items(body.input, images)
     choice = body.tool_choice
     names_one_function = isinstance(choice, ResponsesToolChoice)
     if names_one_function:
@@ -209,10 +211,11 @@ def _read_conversation(body: ResponsesBody, tool_set: ToolSet) -> Conversation:
         forced_tools=forced_tools,
         parallel_tool_calls=body.parallel_tool_calls is not False and not names_one_function,
         template_kwargs=reasoning_kwargs(effort) | (body.chat_template_kwargs or {}),
+        images=images,
     )
 
 
-def _read_items(items: list[InputItem]) -> list[ChatMessage]:
+def _read_items(items: list[InputItem], images: ChatImages) -> list[ChatMessage]:
     """Turn items into messages. The assistant's items in a row are parts of one answer."""
     parser = JsonParser()
     messages = []
@@ -223,10 +226,11 @@ def _read_items(items: list[InputItem]) -> list[ChatMessage]:
             continue
         for path, item in group:
             if isinstance(item, FunctionOutputItem):
-                text = read_content(f"{path}.output", item.output)
+                text = read_content(f"{path}.output", item.output, images)
                 messages.append(tool_result(item.call_id, text))
             elif isinstance(item, MessageItem):
-                text = read_content(f"{path}.content", item.content)
+                allowed = images if item.role == "user" else None
+                text = read_content(f"{path}.content", item.content, allowed)
                 messages.append({"role": item.role, "content": text})
     return messages
 
