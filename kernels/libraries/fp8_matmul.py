@@ -78,10 +78,10 @@ def multiply(
         x = x[:, :1]  # All of a token's experts have the same input.
     num_tokens, rows_per_token, num_inputs = x.shape
     num_outputs = out.shape[2]
-    num_rows = num_tokens * rows_per_token
-    codes, scales = quantise_activations(device, x, num_rows)
     tiles = _TILES if device.has_large_shared_memory else _REGISTER_TILES
     chosen = choose_tile(tiles, assignment, num_outputs, device.num_sms)
+    num_rows = ceil_div(num_tokens * rows_per_token, chosen.tokens) * chosen.tokens
+    codes, scales = quantise_activations(device, x, num_rows)
     # On first use, the other tiles are compiled too, by launching them with an empty grid.
     weight_key = (part.codes.shape, part.group_size, part.bias is None)
     layout_key = (rows_per_token, out.dtype, out.stride(), out.storage_offset() % 8)
@@ -100,6 +100,7 @@ def multiply(
             token_lists=assignment.token_lists,
             num_tokens=num_tokens,
             num_token_tiles=num_token_tiles,
+            num_x_rows=num_rows,
             num_outputs=num_outputs,
             ADD=add,
             NUM_EXPERTS=assignment.num_experts,
@@ -145,6 +146,7 @@ def _fp8_matmul(
     token_lists: TokenLists | None,
     num_tokens: tl.tensor,
     num_token_tiles: tl.tensor,
+    num_x_rows: tl.tensor,  # a multiple of BLOCK_TOKENS
     num_outputs: tl.tensor,
     ADD: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
@@ -168,7 +170,10 @@ def _fp8_matmul(
 
     # Rows that do not exist read one that does, so that the loop needs no masks.
     weight_rows = expert * num_outputs + tl.minimum(outputs, num_outputs - 1)
-    x_rows = tl.where(token_mask, tokens * ROWS_PER_TOKEN + slots % ROWS_PER_TOKEN, 0)
+    if token_lists is None:
+        x_rows = tokens  # These are consecutive, so their scales need only one address.
+    else:
+        x_rows = tl.where(token_mask, tokens * ROWS_PER_TOKEN + slots % ROWS_PER_TOKEN, 0)
     columns = tl.arange(0, _GROUP_SIZE)
     weight_ptrs = weight_codes + weight_rows[:, None] * NUM_INPUTS + columns[None, :]
     x_ptrs = x_codes + x_rows[None, :] * NUM_INPUTS + columns[:, None]
@@ -178,7 +183,7 @@ def _fp8_matmul(
     for group in range(NUM_INPUTS // _GROUP_SIZE):
         first = group * _GROUP_SIZE
         weight_scale = tl.load(weight_scale_ptrs + first // WEIGHT_GROUP_SIZE)
-        x_scale = tl.load(x_scales + group * num_tokens * ROWS_PER_TOKEN + x_rows)
+        x_scale = tl.load(x_scales + group * num_x_rows + x_rows)
         sums = tl.dot(tl.load(weight_ptrs + first), tl.load(x_ptrs + first))
         acc = tl.fma(sums, weight_scale[:, None] * x_scale[None, :], acc)
 
