@@ -61,15 +61,21 @@ class LibraryChecker:
             ]
         return checks
 
-    def warm_up(self, trial: Trial, call: str) -> None:
-        """Run a call that an earlier process has checked, so that it compiles and tunes itself.
+    def warm_up(self, trial: Trial, check: LibraryCheck) -> LibraryCheck:
+        """Run a call that passed in an earlier process, so that it compiles and tunes itself.
 
         Otherwise that would happen while serving, or in a capture, whose steps are all padding.
         """
-        with contextlib.suppress(torch.OutOfMemoryError), self._forcing(call):
-            for problem in trial.make_problems():
-                self._prepare(problem)
-                problem.run()
+        if check.outcome != "passed":
+            return check
+        try:
+            with self._forcing(check.call):
+                for problem in trial.make_problems():
+                    self._prepare(problem)
+                    problem.run()
+        except Exception as error:
+            return LibraryCheck(check.call, check.shape, "raises", _describe_error(error))
+        return check
 
     def _refuse(self, trial: Trial, call: str) -> LibraryCheck | None:
         capability = find_capability(self._ops.device)
@@ -103,10 +109,7 @@ class LibraryChecker:
         except UnsupportedCall as reason:
             return LibraryCheck(call, trial.shape, "unsupported", detail=str(reason))
         except Exception as reason:
-            first_line = str(reason).strip().partition("\n")[0][:200]
-            return LibraryCheck(
-                call, trial.shape, "raises", f"{type(reason).__name__}: {first_line}"
-            )
+            return LibraryCheck(call, trial.shape, "raises", _describe_error(reason))
         return LibraryCheck(
             call=call,
             shape=trial.shape,
@@ -184,6 +187,11 @@ def _largest_row_error(actual: Tensor, expected: Tensor) -> float:
     typical = norms.square().mean().sqrt().clamp(min=1e-30)
     errors = (actual.flatten(1).float() - expected).norm(dim=1) / norms.maximum(typical)
     return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def _describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 def _clone(tensors: Sequence[Tensor]) -> list[Tensor]:

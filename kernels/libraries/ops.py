@@ -66,6 +66,8 @@ class LibraryOps(TritonOps):
         cublas.keep_sums_in_float32()
         checker = LibraryChecker(self, lambda call: self._choosing(lambda _: call))
         path = locate_results(self.device)
+        if cached:
+            log.info("Checking library kernels at %d shapes; results are in %s", len(trials), path)
         checks = []
         known = []
         with open_results(path) if cached else contextlib.nullcontext({}) as results:
@@ -74,12 +76,7 @@ class LibraryOps(TritonOps):
                     known += [(trial, results[trial.shape, call]) for call in trial.calls]
                 else:
                     checks += checker.check(trial, results)
-        if cached:
-            log.info("Tried %d library calls, and found %d in %s", len(checks), len(known), path)
-        for trial, check in known:
-            if check.outcome == "passed":
-                checker.warm_up(trial, check.call)
-        return checks + [check for _, check in known]
+        return checks + [checker.warm_up(trial, check) for trial, check in known]
 
     def use_libraries(self, calls: Mapping[str, str]) -> None:
         self._choose = lambda candidate: calls.get(candidate.shape or "")

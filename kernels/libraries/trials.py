@@ -100,7 +100,7 @@ class TrialInputs:
 
     def like(self, tensor: Tensor, num_tokens: int) -> Tensor:
         """Return `num_tokens` rows with the dtype, the strides and the alignment of an output."""
-        offset = tensor.storage_offset() % 8
+        offset = int(tensor.storage_offset()) % 8
         memory = self.normal(offset + num_tokens * tensor.stride(0), dtype=tensor.dtype)
         return memory.as_strided((num_tokens, *tensor.shape[1:]), tensor.stride(), offset)
 

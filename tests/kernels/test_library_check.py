@@ -148,6 +148,8 @@ def test_results_are_kept_by_version(make_library_ops, libraries, tmp_path, monk
     (file,) = tmp_path.glob("kvspan/libraries-v1-*.json")
     file.write_bytes(file.read_bytes()[:-20])
     assert try_matmul(make_library_ops()).outcome == "passed"
+    libraries.faults["cublas"] = fail
+    assert try_matmul(make_library_ops()) == dropped  # It fails its warm-up, for this start only.
     libraries.faults["cublas"] = spoil_last_row
     assert try_matmul(make_library_ops()).outcome == "passed"
     monkeypatch.setattr(torch, "__version__", "9.9")
