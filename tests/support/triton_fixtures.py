@@ -37,10 +37,16 @@ def _call(function, *args, **kwargs):
     return _interpreted(function.fn)(*args, **kwargs)
 
 
+def _launcher(kernel, grid):
+    return interpreter.GridExecutor(_interpreted(kernel.fn), kernel.arg_names, grid)
+
+
 def _enable_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # Whatever was imported before that, such as tl.sum, was defined for the compiler.
     monkeypatch.setattr(triton.JITFunction, "__call__", _call)
+    # So were our own kernels, if an earlier test counted their launches on the meta device.
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", _launcher)
     # The interpreter would patch triton.language again at every call within a kernel, which takes
     # most of its time. Once for each launch is enough.
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
