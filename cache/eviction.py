@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry", bound=Hashable)
+
+# A spare entry stays for this share of a turnover. An entry that is worth even less goes first.
+SPARE_WORTH = 0.05
 
 
 class EvictionQueue(Generic[Entry]):
     """An LRU queue in which a retention priority moves the time of a use later or earlier.
 
     The clock counts new entries. One turnover of the cache therefore advances it by the number of
-    entries in the queue.
+    entries in the queue. An entry with a `worth` below 1 stays for that share of its usual time.
+
+    Spares have a queue of their own. In a cache of a few large prefixes, they all go before any
+    prefix does.
     """
 
     def __init__(self) -> None:
@@ -25,19 +33,29 @@ class EvictionQueue(Generic[Entry]):
         # An item is (time of use, serial number, entry). The heap also holds outdated items.
         self._items: dict[Entry, tuple[float, int, Entry]] = {}
         self._heap: list[tuple[float, int, Entry]] = []
+        self._spares: OrderedDict[Entry, float] = OrderedDict()  # each with its time of use
 
-    def use(self, entries: Iterable[Entry], retention_priority: float) -> None:
+    def use(self, entries: Iterable[Entry], retention_priority: float, worth: float = 1.0) -> None:
         """Record one use of a prefix's entries, which come deepest first and may be new.
 
         An entry depends on those after it in `entries`, so it is always evicted before them.
         `retention_priority` is how many turnovers longer than usual to keep them.
         """
         entries = list(entries)
+        if worth < SPARE_WORTH:
+            self._push_worthless(entries)
+            return
         self._now += sum(entry not in self._items for entry in entries)
-        clock = self if self._upper_tier is None else self._upper_tier
-        self._push(entries, clock._now + retention_priority * len(clock))
+        clock = self._clock
+        time = clock._now + retention_priority * len(clock._items)
+        self._push(entries, self._discount(time, worth))
 
-    def inherit(self, entry: Entry, other: EvictionQueue[Entry]) -> None:
+    def demote(self, entry: Entry) -> None:
+        """Make a spare of an entry, which may be new."""
+        self.discard(entry)
+        self._spares[entry] = self._clock._now
+
+    def inherit(self, entry: Entry, other: EvictionQueue[Entry], worth: float = 1.0) -> None:
         """Add an entry from another tier's queue, with the time of use that it has there."""
         if self._upper_tier is None:
             # Move the existing entries from this queue's clock to the other's.
@@ -48,33 +66,68 @@ class EvictionQueue(Generic[Entry]):
                 for time, serial, queued in self._items.values()
             }
             self._heap = sorted(self._items.values())
-        item = other._items.get(entry)
-        self._push([entry], item[0] if item else other._now)
+        if entry in other._spares:
+            self._push_worthless([entry])
+        else:
+            item = other._items.get(entry)
+            self._push([entry], self._discount(item[0] if item else other._now, worth))
 
     def discard(self, entry: Entry) -> None:
         self._items.pop(entry, None)
+        self._spares.pop(entry, None)
 
     def next_victim(self) -> Entry | None:
         """Return the entry to evict next, without removing it."""
+        oldest = self._oldest_item()
+        for spare, time in itertools.islice(self._spares.items(), 1):
+            now = self._clock._now
+            if oldest is None or now - time + 1 >= SPARE_WORTH * (now - oldest[0]):
+                return spare
+        return oldest[2] if oldest else None
+
+    @property
+    def has_only_large_entries(self) -> bool:
+        """Whether there is no spare, and so few entries that a spare would go before any."""
+        return not self._spares and len(self._items) * SPARE_WORTH < 1
+
+    def __len__(self) -> int:
+        return len(self._items) + len(self._spares)
+
+    def most_valuable_first(self) -> Iterator[Entry]:
+        ordinary = (entry for _, _, entry in sorted(self._items.values(), reverse=True))
+        return itertools.chain(ordinary, reversed(list(self._spares)))
+
+    @property
+    def _clock(self) -> EvictionQueue[Entry]:
+        return self if self._upper_tier is None else self._upper_tier
+
+    def _oldest_item(self) -> tuple[float, int, Entry] | None:
         heap = self._heap
         while heap:
-            entry = heap[0][2]
-            if self._items.get(entry) is heap[0]:
-                return entry
+            if self._items.get(heap[0][2]) is heap[0]:
+                return heap[0]
             heapq.heappop(heap)
         return None
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def _discount(self, time: float, worth: float) -> float:
+        """Move a time of use toward the oldest one, so that `worth` of the gap is left."""
+        oldest = self._oldest_item() if worth < 1 else None
+        return time - (1 - worth) * max(0.0, time - oldest[0]) if oldest else time
 
-    def most_valuable_first(self) -> Iterator[Entry]:
-        return (entry for _, _, entry in sorted(self._items.values(), reverse=True))
+    def _push_worthless(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry not in self._items:
+                self._spares[entry] = -math.inf
+                self._spares.move_to_end(entry, last=False)
 
     def _push(self, entries: list[Entry], time: float) -> None:
         items = self._items
+        spares = self._spares
         for entry in entries:
             if entry in items:
                 time = max(time, items[entry][0])  # a use never brings eviction closer
+            elif spares:
+                spares.pop(entry, None)
             item = (time, next(self._serials), entry)
             items[entry] = item
             heapq.heappush(self._heap, item)

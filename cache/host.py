@@ -57,6 +57,8 @@ class HostTier:
     def _offload(self, node: PrefixNode) -> None:
         """Make sure that the host can resume where a device node does, if there is room."""
         self._backlog.pop(node.key, None)
+        if node.is_spare:
+            return
         tree = self.tree
         missing = list(itertools.takewhile(lambda n: n.key not in tree.nodes, node.path_to_root()))
         last_shared = missing[-1].parent if missing else node
@@ -69,7 +71,8 @@ class HostTier:
             host_node = anchor
         if host_node:
             host_node.queued = True
-            tree.eviction_queue.inherit(host_node.key, self._device.eviction_queue)
+            host_node.worth = node.worth
+            tree.eviction_queue.inherit(host_node.key, self._device.eviction_queue, node.worth)
         tree.unpin(anchor)
 
     def _copy_to_host(

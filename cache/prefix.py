@@ -15,6 +15,8 @@ from .host import HostTier
 from .keys import UNIT, KeyChain, TokenChain
 from .pool import PagePool
 from .request_blocks import PageCopy, RequestBlocks
+from .retention import demote_branch, rate_resumed_state, rate_stored_state
+from .save_points import StateSavePoints
 from .tree import NodeSpec, PrefixNode, PrefixTree, SavedState
 
 Item = TypeVar("Item")
@@ -47,6 +49,8 @@ class CacheHandle:
     chain: KeyChain
     req_blocks: RequestBlocks
     retention_priority: float = 0.0
+    save_points: StateSavePoints = field(default_factory=StateSavePoints)
+    moves_away: bool = False  # whether the request exports a prefix that a peer takes over
     pinned: PrefixNode | None = None  # the node of the request's last whole cached unit
     # The nodes that the request resumed at or stored, in order.
     resume_nodes: list[PrefixNode] = field(default_factory=list)
@@ -107,6 +111,15 @@ class PrefixCache:
             host_node=host_node,
         )
 
+    def touch(self, match: CacheMatch, retention_priority: float) -> None:
+        """Record a use of a queued request's hit, so that those ahead of it do not evict that."""
+        node = match.resume_node
+        if node and match.on_host and self.host:
+            self.host.touch(node, retention_priority)
+        elif node:
+            # This one node is enough, since no node is evicted while a deeper one remains.
+            self.device.use([node], retention_priority)
+
     def count_shared_tokens(self, match: CacheMatch) -> int:
         """Count a match's tokens that are in pages which other requests already hold."""
         if match.device_node and self.device.full_groups:
@@ -145,11 +158,14 @@ class PrefixCache:
         if not allocated:
             req_blocks.release()
             self.release(cache_handle)
-        elif match.resume_node and not match.on_host:
+            return False
+        if match.resume_node and not match.on_host:
             cache_handle.resume_nodes.append(match.resume_node)
+            if self.has_stateful_groups and start < stop:
+                rate_resumed_state(self.device, match.resume_node, cache_handle.save_points)
         elif match.resume_node and self.host:
             self.host.touch(match.resume_node, cache_handle.retention_priority)
-        return allocated
+        return True
 
     def reserve_state(self, cache_handle: CacheHandle, position: int) -> list[tuple[int, int]]:
         """Prepare to `store` a position in the middle of the request's next step.
@@ -160,7 +176,9 @@ class PrefixCache:
         state = RequestBlocks(self.pool)
         cache_handle.reserved_states[position] = state
         node = self.device.nodes.get(cache_handle.chain.key(position))
-        if not (node and self.device.can_resume_at(node)):
+        is_cached = node is not None and self.device.can_resume_at(node)
+        is_spare = cache_handle.save_points.is_only_periodic(position)
+        if not is_cached and (not is_spare or self._make_room_for_spare()):
             state.allocate_state()
         return [(group, page) for group, _, page in state.take_table_updates()]
 
@@ -195,7 +213,9 @@ class PrefixCache:
         if reserved:
             reserved.release()
         if node.stop and tree.can_resume_at(node):
-            if not node.queued and (self.has_stateful_groups or position > aligned):
+            if self.has_stateful_groups:
+                rate_stored_state(tree, node, chain, cache_handle.save_points, is_last=last)
+            if self.has_stateful_groups or (not node.queued and position > aligned):
                 tree.use([node], cache_handle.retention_priority)
             cache_handle.resume_nodes.append(node)
             if done:
@@ -216,7 +236,11 @@ class PrefixCache:
             if tree.holds(node) and tree.can_resume_at(node)
         ]
         used = resume_nodes
-        if pinned and not self.has_stateful_groups:
+        if cache_handle.moves_away:
+            for node in resume_nodes:
+                demote_branch(tree, node)
+            used = []
+        elif pinned and not self.has_stateful_groups:
             # With only full groups, a request can resume at every unit, so all count as used.
             tails = [node for node in resume_nodes if node.stop % self.unit]
             resume_nodes = [*tails, pinned]
@@ -308,6 +332,14 @@ class PrefixCache:
         blocks = range(max(first_block, shared_end), end_block)
         pages = tree.pages(node, index, blocks)
         return shared, [(block, tree, page) for block, page in zip(blocks, pages, strict=True)]
+
+    def _make_room_for_spare(self) -> bool:
+        """Make room for a spare recurrent state, unless that would cost a large prefix."""
+        pages = [int(group.is_recurrent) for group in self.pool.groups]
+        while not self.pool.fits(pages):
+            if self.device.eviction_queue.has_only_large_entries or not self.device.evict():
+                return False
+        return True
 
     def _save_current_state(self, node: PrefixNode, req_blocks: RequestBlocks, last: bool) -> None:
         """Attach the state that a request has reached to a node, if there is room."""

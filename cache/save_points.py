@@ -17,19 +17,25 @@ class StateSavePoints:
 
     interval: int = 0  # 0 for none
     positions: list[int] = field(default_factory=list)  # sorted
+    forks: set[int] = field(default_factory=set)  # the `positions` at which prompts diverge
 
     @classmethod
-    def for_prompt(cls, length: int, unit: int, interval: int, *forks: int) -> StateSavePoints:
-        """Return the save points of a prompt, with any positions where it forks from another.
+    def for_prompt(cls, length: int, unit: int, interval: int) -> StateSavePoints:
+        """Return the save points of a prompt.
 
         State is saved at `length - 1`, for the same prompt sent again, and at the unit boundaries
         near the end, for a later prompt that extends this one or changes its last tokens.
         """
         ends = ((length - 1) // unit * unit, length - 1, length // unit * unit)
-        return cls(interval, sorted({*ends, *forks}))
+        return cls(interval, sorted(set(ends)))
 
-    def add(self, position: int) -> None:
+    def add_fork(self, position: int) -> None:
+        self.forks.add(position)
         self.positions = sorted({*self.positions, position})
+
+    def is_only_periodic(self, position: int) -> bool:
+        is_periodic = self.interval > 0 and position % self.interval == 0
+        return is_periodic and position not in self.positions
 
     def next_after(self, position: int) -> int:
         """Return the first save point after `position`, or `sys.maxsize` if there is none."""

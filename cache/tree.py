@@ -32,12 +32,20 @@ class PrefixNode:
     pages: list[int] = field(default_factory=list)  # one for each full group
     tokens: list[int] = field(default_factory=list)
     saved_state: SavedState | None = None
+    # These three describe the saved state, and retention.py sets them.
+    worth: float = 1.0
+    is_spare: bool = False  # whether it is only periodic, or a later turn has left a newer one
+    num_continuations: int = 0  # the prompts that have gone on from it
     num_children: int = 0
     tails: tuple[int, ...] = ()  # the stops of the children that are shorter than a unit
     num_pins: int = 0
     queued: bool = False  # whether the node is in the eviction queue
     announced: bool = False  # whether a BlockStored event has reported its pages
     state_announced: bool = False  # the same, for its saved state
+
+    @property
+    def is_fork(self) -> bool:
+        return self.num_continuations > 1
 
     def path_to_root(self, above: int = 0) -> Iterator[PrefixNode]:
         """Yield this node and its ancestors, deepest first, while they end after `above`."""
@@ -155,12 +163,24 @@ class PrefixTree:
         """Record a use of nodes at which a request can resume. They come deepest first."""
         for node in nodes:
             node.queued = True
+        if self.stateful_groups:
+            for node in nodes:
+                if node.is_spare:
+                    self.eviction_queue.demote(node.key)
+                else:
+                    self.eviction_queue.use([node.key], retention_priority, node.worth)
+            return
         # If every unit can be resumed at, a tail costs a page and saves only a few tokens, so it is
         # evicted one turnover sooner.
-        num_tails = 0 if self.stateful_groups else sum(node.stop % self.unit > 0 for node in nodes)
+        num_tails = sum(node.stop % self.unit > 0 for node in nodes)
         keys = [node.key for node in nodes]
         self.eviction_queue.use(keys[:num_tails], retention_priority - 1)
         self.eviction_queue.use(keys[num_tails:], retention_priority)
+
+    def demote(self, node: PrefixNode) -> None:
+        """Make a spare of a node that is in the eviction queue."""
+        node.is_spare = node.saved_state is not None
+        self.eviction_queue.demote(node.key)
 
     def holds(self, node: PrefixNode) -> bool:
         return self.nodes.get(node.key) is node
@@ -185,6 +205,8 @@ class PrefixTree:
             if node.state_announced:
                 self._emit_removed(node, self.stateful_groups)
             node.saved_state = None
+            node.is_spare = False
+            node.num_continuations = 0
             node.state_announced = False
         self._prune(node)
         return True

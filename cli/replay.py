@@ -72,13 +72,13 @@ def replay(
         Literal["auto", "always"], _model_option("The value of router.disaggregate.")
     ] = "auto",
     checkpoint_interval: Annotated[
-        int, _model_option("Tokens between saved states, or 0 for no periodic ones.", min=0)
-    ] = 4096,
+        int | None, _model_option("Tokens between saved states, or 0 for no periodic ones.", min=0)
+    ] = None,
     link: Annotated[
-        str, _model_option("The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).")
+        str, Option(help="The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).")
     ] = "100Gb/s",
     pulls: Annotated[
-        bool, _model_option("Whether workers pull cached prefixes from each other.")
+        bool, Option(help="Whether workers pull cached prefixes from each other.")
     ] = True,
     answer_speed: Annotated[
         float, _model_option("Each request's decode speed, in tokens per second.")

@@ -56,6 +56,7 @@ class PrefixSource(Struct, frozen=True):
 
     peer: Peer
     position: int
+    moves: bool = False  # whether the conversation leaves that worker, which need not keep it
 
 
 class RoutingHints(Struct, frozen=True):

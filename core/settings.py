@@ -261,7 +261,7 @@ class Settings(_Section):
     cluster: ClusterSettings = ClusterSettings()
     speculation: SpeculationSettings = SpeculationSettings()
     images: ImageSettings = ImageSettings()
-    checkpoint_interval: Integer = Field(default=4096, ge=0, multiple_of=16)
+    checkpoint_interval: Integer | None = Field(default=None, ge=0, multiple_of=16)
     checkpoint_dir: Location | None = None
     checkpoint_size: Size = Field(default=4 * GiB, gt=0)
 

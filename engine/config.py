@@ -30,7 +30,8 @@ _LENGTH_MARGIN = 0.05
 class EngineOptions:
     """The settings that all workers of a deployment share."""
 
-    state_interval: int = 0  # The tokens between two saved window or recurrent states.
+    # The tokens between two periodic saved states. None chooses it from the model's sizes.
+    state_interval: int | None = 0
     # The time that a step may spend on prompts while answers are streaming.
     prompt_seconds: float | None = None
     hang_seconds: float | None = None  # The shortest deadline of a step. None goes by the device.

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from ..cache.keys import UNIT, KeyChain
 from ..cache.pool import PagePool
 from ..cache.prefix import PrefixCache
+from ..cache.retention import default_state_interval
 from ..core.grammar import GrammarCompiler
 from ..core.messages import CacheEvent, Failure
 from ..transfer.span.span import Span
@@ -367,7 +368,10 @@ def _build_grammar_compiler(config: WorkerConfig) -> GrammarCompiler:
 def _build_scheduler(
     config: WorkerConfig, cache: PrefixCache, device_type: str, tower_loader: TowerLoader | None
 ) -> Scheduler:
-    prefix_policy = PrefixCachePolicy(cache, config.identity, config.options.state_interval)
+    interval = config.options.state_interval
+    if interval is None:
+        interval = default_state_interval(config.groups)
+    prefix_policy = PrefixCachePolicy(cache, config.identity, interval)
     speculation = config.options.speculation
     speculator = None
     if speculation.method != "none":

@@ -56,6 +56,8 @@ class Exporter:
                 deadlines=self._peers.deadlines,
             )
             await sender.send(worker.describe_span(chain, len(chain), pull.starts), source)
+            if cached and not pull.compute and pull.hints.source and pull.hints.source.moves:
+                cached.mark_moved()
         finally:
             source.release()
 
@@ -134,6 +136,10 @@ class CachedExport:
 
     def compute_stats(self) -> tuple[float, float, int]:
         return 0.0, time.monotonic() - self._began, len(self._cache_handle.chain)
+
+    def mark_moved(self) -> None:
+        """Let the prefix be evicted soon, since its conversation goes on at the receiver."""
+        self._cache_handle.moves_away = True
 
     def release(self) -> None:
         self._worker.cache.release(self._cache_handle)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ...cache.groups import build_groups, round_up
 from ...cache.pool import max_sequence_length
+from ...cache.retention import default_state_interval
 from ...cache.span_size import describe_group
 from ...cache.spec import KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
@@ -35,15 +36,15 @@ from .worker import MAX_STEP_TOKENS, Process, SimulatedWorker, SimulatedWorkerCo
 # attention_only is the prefix policy with a router that does not know about saved states.
 ReplayPolicy = Literal["prefix", "least_loaded", "round_robin", "attention_only"]
 
-_ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (64,), "float32"),)),),)
+# Without a model, a token takes 128 KiB of cache, as it does in Llama-3.1-8B.
+_ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (1 << 15,), "float32"),)),),)
 
 
 @dataclass(frozen=True)
 class Scenario:
     """The deployment to simulate.
 
-    Without `caches`, the model has full attention, answers take no time, and workers do not pull
-    prefixes from each other.
+    Without `caches`, the model has full attention, and answers take no time.
     """
 
     workers: int = 16
@@ -55,7 +56,7 @@ class Scenario:
     prefill_workers: int = 0  # in addition to `workers`
     disaggregate: Literal["auto", "always", "never"] = "auto"
     pulls: bool = True  # whether workers pull each other's prefixes
-    checkpoint_interval: int = 4096
+    checkpoint_interval: int | None = None  # None chooses it from the model's sizes
     prompt_speed: float = 10_000  # each worker's prompt tokens a second
     answer_speed: float = 50  # each answer's tokens a second
     link: float = 12.5e9  # bytes a second
@@ -126,8 +127,7 @@ class ReplaySimulator:
 
     def _add_workers(self) -> None:
         scenario = self._scenario
-        can_pull = bool(scenario.caches and scenario.pulls)
-        report = build_report(self._config, self._max_length, linked=can_pull)
+        report = build_report(self._config, self._max_length, linked=scenario.pulls)
         if scenario.policy == "attention_only":
             full_groups = [group for group in report.groups if group.reach == "full"]
             report = replace(report, groups=full_groups)
@@ -258,12 +258,15 @@ def _build_worker_config(scenario: Scenario, unit: int) -> SimulatedWorkerConfig
     block_bytes = sum(group.page_bytes for group in groups if group.spec.reach == "full")
     if not (scenario.cache_size or block_bytes):
         raise ConfigError("this model's cache does not grow by the token, so give --cache-size")
+    interval = scenario.checkpoint_interval
+    if interval is None:
+        interval = default_state_interval(groups)
     return SimulatedWorkerConfig(
         groups=groups,
         unit=unit,
         cache_size=scenario.cache_size or scenario.cache_tokens // unit * block_bytes,
         host_size=scenario.host_cache_size,
-        checkpoint_interval=round_up(scenario.checkpoint_interval, unit),
+        checkpoint_interval=round_up(interval, unit),
         tokens_per_second=scenario.prompt_speed,
         bytes_per_second=scenario.link,
     )

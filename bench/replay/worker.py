@@ -108,9 +108,10 @@ class SimulatedWorker:
     def cached_length(self, chain: KeyChain, limit: int) -> int:
         return self.cache.match(chain, limit).position
 
-    def export_prefix(self, chain: KeyChain, position: int, retention_priority: float) -> int:
+    def export_prefix(self, chain: KeyChain, position: int, hints: RoutingHints) -> int:
         """Let a peer read a prefix, which counts as a use. Return its length, or 0 if evicted."""
-        cache_handle = CacheHandle(chain, RequestBlocks(self.cache.pool), retention_priority)
+        cache_handle = CacheHandle(chain, RequestBlocks(self.cache.pool), hints.retention_priority)
+        cache_handle.moves_away = bool(hints.source and hints.source.moves)
         match = self.cache.match(chain, position)
         if match.position < position:
             return 0
@@ -135,10 +136,15 @@ class SimulatedWorker:
         Returns a handle, which the caller must release, and the first position that was computed.
         """
         cache = self.cache
-        cache_handle = CacheHandle(chain, RequestBlocks(cache.pool), hints.retention_priority)
+        unit = self._config.unit
+        save_points = StateSavePoints.for_prompt(len(chain), unit, interval=0)
+        cache_handle = CacheHandle(
+            chain, RequestBlocks(cache.pool), hints.retention_priority, save_points
+        )
+        cache.touch(cache.match(chain, len(chain) - 1), hints.retention_priority)
         yield from self._prompt_lock.acquire()
         if source and self.cached_length(chain, len(chain) - 1) < offered:
-            offered = source.export_prefix(chain, offered, hints.retention_priority)
+            offered = source.export_prefix(chain, offered, hints)
         match, start = yield from self._admit(cache_handle, offered)
 
         num_bytes = int(span_bytes(self._config.group_reports, match.position, start))
@@ -148,12 +154,11 @@ class SimulatedWorker:
             yield num_bytes / self._config.bytes_per_second
             cache.store(cache_handle, start)
 
-        unit = self._config.unit
-        save_points = StateSavePoints.for_prompt(len(chain), unit, 0, stop)
         if cache.has_stateful_groups:
             save_points.interval = self._config.checkpoint_interval
-            save_points.add(hints.fork)
-            save_points.add(match.full_length - match.full_length % unit)
+            for fork in (hints.fork, match.full_length - match.full_length % unit):
+                if fork > start:
+                    save_points.add_fork(fork)
         completed = yield from self._compute(cache_handle, start, stop, save_points)
         if not completed:
             # As in the scheduler, a lone request that runs out of pages restarts in an empty cache.
@@ -198,7 +203,7 @@ class SimulatedWorker:
             self._publish_events()
             yield (end - position) / self._config.tokens_per_second
             self.computed_tokens += end - position
-            if end == save_point:
+            if end in (save_point, stop):
                 self.cache.store(cache_handle, end)
             position = end
             cache_handle.req_blocks.trim_windows(position)

@@ -33,13 +33,16 @@ class PrefixCachePolicy:
     def add_request(self, request: Request) -> None:
         prefix = request.prefix
         chain = TokenChain(self.identity, request.as_prompt())
-        prefix.cache_handle = CacheHandle(
-            chain, request.req_blocks, prefix.hints.retention_priority
-        )
         # A prefill-only request holds the prompt without its last token, so add one to get the
         # client's prompt length.
         length = request.prompt_length if request.policy.samples else request.prompt_length + 1
         prefix.save_points = StateSavePoints.for_prompt(length, self.cache.unit, self._interval)
+        prefix.cache_handle = CacheHandle(
+            chain=chain,
+            req_blocks=request.req_blocks,
+            retention_priority=prefix.hints.retention_priority,
+            save_points=prefix.save_points,
+        )
         self._save_at_fork(request, prefix.hints.fork)
 
     def match(self, request: Request) -> CacheMatch:
@@ -164,8 +167,9 @@ class PrefixCachePolicy:
         return next(too_many, stop) - start
 
     def _save_at_fork(self, request: Request, position: int) -> None:
-        if self.cache.has_stateful_groups:
-            request.prefix.save_points.add(position - position % self.cache.unit)
+        aligned = position - position % self.cache.unit
+        if self.cache.has_stateful_groups and aligned > request.prefix.stored_until:
+            request.prefix.save_points.add_fork(aligned)
 
 
 def _reads_cache(request: Request) -> bool:

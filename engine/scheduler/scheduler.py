@@ -64,7 +64,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.req_blocks = RequestBlocks(self.pool)
         self.prefix_policy.add_request(request)
-        request.prefix.hit_on_arrival = self.prefix_policy.match(request).position
+        match = self.prefix_policy.match(request)
+        request.prefix.hit_on_arrival = match.position
+        if self.waiting or self.running:
+            self.prefix_policy.cache.touch(match, request.prefix.hints.retention_priority)
         self.waiting.append(request)
 
     def move_to_front(self, request: Request) -> None:

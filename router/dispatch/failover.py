@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -90,7 +90,7 @@ class Assignments:
         chain = self.build_chain(_prompt_of(choices[0]))
         for choice in choices:
             if self._placement.can_place:
-                route = self._placement.place(chain, prompt_logprobs=_needs_prompt_logprobs(choice))
+                route = self._place(choice, chain)
                 self._submit(choice, route, chain)
             else:
                 self._waiting[choice] = None
@@ -226,8 +226,16 @@ class Assignments:
             if candidates <= avoid:
                 continue
             chain = self._build_choice_chain(choice)
-            route = self._placement.place(chain, avoid, _needs_prompt_logprobs(choice))
+            route = self._place(choice, chain, avoid)
             self._submit(choice, route, chain, paused_kv=self._waiting.pop(choice))
+
+    def _place(self, choice: Choice, chain: TokenChain, avoid: Collection[Peer] = ()) -> Route:
+        return self._placement.place(
+            chain,
+            avoid,
+            prompt_logprobs=_needs_prompt_logprobs(choice),
+            keep_cached=choice.generation.request.keep_cached,
+        )
 
     def _build_choice_chain(self, choice: Choice) -> TokenChain:
         return self.build_chain(_prompt_of(choice).followed_by(choice.token_ids))

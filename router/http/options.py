@@ -158,3 +158,8 @@ def _read_structured_outputs(option: StructuredOutputsOption) -> list[Structured
         field = "structured_outputs.structural_tag"
         outputs.append(StructuredOutput("structural_tag", option.structural_tag, field))
     return outputs
+
+
+def asks_for_retention(prompt_cache_retention: str | None) -> bool:
+    """Return whether a client asks for more than OpenAI's default retention of its prompt."""
+    return prompt_cache_retention not in (None, "in_memory", "in-memory")

@@ -21,6 +21,7 @@ from .options import (
     ApiRequest,
     GenerationBody,
     JsonSchemaOption,
+    asks_for_retention,
     json_output,
     merge_max_tokens,
     new_id,
@@ -58,7 +59,7 @@ class OpenAIBody(GenerationBody, kw_only=True):
     stream_options: StreamOption | None = None
     return_token_ids: bool | None = None
     return_trace: bool | None = None
-    prompt_cache_retention: str | None = None  # has no effect
+    prompt_cache_retention: str | None = None
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -117,6 +118,7 @@ def parse_completion(data: bytes, model: ServedModel) -> OpenAIRequest:
         num_bytes=len(data),
         default_max_tokens=_COMPLETION_MAX_TOKENS,
         add_special_tokens=body.add_special_tokens,
+        keep_cached=asks_for_retention(body.prompt_cache_retention),
     )
     return _describe_response(body, request, echo=bool(body.echo), echo_only=echo_only)
 
@@ -131,6 +133,7 @@ def parse_chat(data: bytes, model: ServedModel) -> OpenAIRequest:
         options=_read_options(body, logprobs=(body.top_logprobs or 0) if body.logprobs else None),
         num_bytes=len(data),
         add_special_tokens=body.add_special_tokens,
+        keep_cached=asks_for_retention(body.prompt_cache_retention),
     )
     return _describe_response(body, request)
 

@@ -49,6 +49,7 @@ class GenerationRequest:
     default_max_tokens: int | None = None  # None means the rest of the context
     # None adds them to a text but not to a conversation, whose template writes its own.
     add_special_tokens: bool | None = None
+    keep_cached: bool = False  # the client's hint that it will come back after a pause
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class ProcessedRequest:
     stop: tuple[str, ...]
     cache_salt: str = ""  # only requests with equal salts share cached prefixes
     num_bytes: int = 0  # on the wire
+    keep_cached: bool = False
 
 
 class InputProcessor:
@@ -189,6 +191,7 @@ class InputProcessor:
             stop=options.stop,
             cache_salt=options.cache_salt,
             num_bytes=request.num_bytes,
+            keep_cached=request.keep_cached,
         )
 
     def _render(self, prompt: str | Conversation) -> tuple[str, str]:

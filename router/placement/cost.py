@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,19 +10,21 @@ import numpy as np
 from ...cache.span_size import span_bytes
 from ...core.messages import PrefixSource
 from ...core.settings import RouterSettings
-from .load import Column, LoadTable, cheapest
+from .load import Column, LoadTable, Mask, cheapest
 from .prefix_index import IndexMatch
+from .reuse_predictor import ReusePrediction
 
 # Each weight says how many queued prompt tokens are as bad as one token of its kind.
 _COMPUTED_WEIGHT = 32.0  # computing also delays later requests, and evicts other prefixes
 _COPIED_WEIGHT = 0.5  # however fast a pull is, the copy evicts other prefixes
 # Send new prefixes to the worker that has cached the fewest new tokens lately, so that all caches
 # evict at the same rate.
-_RECENT_WEIGHT = 0.25
+_RECENT_WEIGHT = 0.1
 # Penalise a worker that is far above the mean, even if it keeps up, so that one popular prefix
 # cannot attract all the traffic.
 _EXCESS_WEIGHT = 8.0
 _FAIR_SHARE = 1.25  # recent tokens beyond this multiple of the mean are excess
+_MAX_CANDIDATES = 16  # the cheapest workers, for which evictions are estimated too
 TOKENS_PER_ANSWER = 256  # the load of one running answer
 
 _LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts only between its decode steps
@@ -113,6 +116,35 @@ class CostEstimate:
             self._compute_seconds + compute_penalty / speed,
             self._receive_seconds + receive_penalty / speed,
         )
+
+    def choose(self, costs: Column, allowed: Mask, prediction: ReusePrediction) -> int:
+        """Return the allowed slot with the lowest cost, counting what the prompt would evict."""
+        if self._settings.policy != "prefix":
+            return cheapest(costs, allowed)
+        load = self._load
+        speeds = load.prefill_speeds
+        last_route_id = prediction.last_route_id
+        costs = np.where(allowed, costs, math.inf)
+        best_slot = int(costs.argmin())
+        best_cost = math.inf
+        for _ in range(_MAX_CANDIDATES):
+            slot = int(costs.argmin())
+            if costs[slot] >= best_cost:
+                break
+            occupancy = load.occupancy[slot]
+            num_kept = float(self.local_hit[slot])
+            if num_kept and prediction.is_next_turn and not occupancy.will_keep(last_route_id):
+                num_kept = 0.0
+            num_new = self.num_tokens - max(num_kept, prediction.hot_length)
+            loss = occupancy.expected_loss(num_new, last_route_id, load.now)
+            if load.is_producer[slot]:
+                loss = 0.0  # It keeps no cache that others could use.
+            cost = costs[slot] + _COMPUTED_WEIGHT * loss / speeds[slot]
+            if cost < best_cost:
+                best_slot = slot
+                best_cost = cost
+            costs[slot] = math.inf
+        return best_slot
 
     def seconds_to_obtain(self, by_transfer: bool) -> Column:
         """Return how long each worker needs to receive, or to compute, what it lacks."""

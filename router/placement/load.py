@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.span_size import span_bytes
 from ...core.messages import GroupReport, Peer, Report, Role, WorkerRates
+from .occupancy import CacheOccupancy
 from .prefix_index import Hits
 
 Column = NDArray[np.float64]  # a number for each slot
@@ -17,6 +19,7 @@ Mask = NDArray[np.bool_]  # a flag for each slot
 # Prompt tokens and transferred bytes a second, until some worker has measured its own.
 _DEFAULT_RATES = (2000.0, 1e9)
 _DEFAULT_CAPACITY = 1 << 16  # in tokens, for a cache that does not grow with each token
+_LONG_PROMPT = (1 << 20) - 1  # every window and chunk is full at this length
 
 
 class ClusterTotals(NamedTuple):
@@ -48,6 +51,8 @@ class LoadTable:
         self.num_running = np.zeros(0)  # answers that it has yet to finish
         self.recent_tokens = np.zeros(0)  # new tokens that it was sent; decays with each placement
         self.last_chosen_age = np.zeros(0)  # placements since it was last chosen
+        self.occupancy: dict[int, CacheOccupancy] = {}  # by slot
+        self.now = 0.0  # in turnovers of all the caches
         self.totals = ClusterTotals(0, 0)
         self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
         self._measured_rates = np.zeros((2, 0))  # like `rates`, but 0 where unmeasured
@@ -70,6 +75,10 @@ class LoadTable:
             self.capacity[slot] = report.cache_tokens
         else:
             self.capacity[slot] = _DEFAULT_CAPACITY
+        self.occupancy[slot] = CacheOccupancy(
+            capacity=float(self.capacity[slot]),
+            state_tokens=_state_size_in_tokens(report.groups),
+        )
         self.has_transport[slot] = report.transport is not None and not peer.is_producer
         self.is_producer[slot] = peer.is_producer
         self.set_in_rotation(peer, True)
@@ -101,6 +110,7 @@ class LoadTable:
         self.set_rates(peer, WorkerRates())
         slot = self.slots.pop(peer)
         del self.peers[slot]
+        del self.occupancy[slot]
         self.has_transport[slot] = False
         self.is_producer[slot] = False
         for column in (self.capacity, self.queued_tokens, self.num_running, self.last_chosen_age):
@@ -159,6 +169,13 @@ class LoadTable:
         self.last_chosen_age = np.append(self.last_chosen_age, 0)
         self._measured_rates = np.pad(self._measured_rates, ((0, 0), (0, 1)))
         self._rates = None
+
+
+def _state_size_in_tokens(groups: list[GroupReport]) -> float:
+    """Return how many tokens of the full groups take as much memory as one saved state."""
+    token_bytes = sum(group.span_bytes_per_token for group in groups if group.reach == "full")
+    stateful = [group for group in groups if group.reach != "full"]
+    return float(span_bytes(stateful, 0, _LONG_PROMPT)) / token_bytes if token_bytes else 0.0
 
 
 def cheapest(costs: Column, allowed: Mask) -> int:

@@ -10,20 +10,32 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from ...cache.keys import UNIT, KeyChain, TokenChain
-from ...core.messages import CacheEvent, Peer, Report, RoutingHints, WorkerQueue, WorkerRates
+from ...core.messages import (
+    BlockRemoved,
+    CacheEvent,
+    Peer,
+    PrefixSource,
+    Report,
+    RoutingHints,
+    WorkerQueue,
+    WorkerRates,
+)
 from ...core.settings import RouterSettings
 from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
-from .load import LoadTable, cheapest
+from .load import LoadTable
 from .prefix_index import PrefixIndex
 from .rebalance import QueuedRoute, Rebalancer
 from .reuse_predictor import ReusePrediction, ReusePredictor
 from .route import Route
+from .selection import Selection, explain, select_workers
 
 # The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
 _RECENT_TURNOVERS = 1.0
-_MAX_FALLBACK_PREFILLS = 2
+# A client's hint keeps its prompt this much longer. The bound keeps the others from starving.
+_HINTED_TURNOVERS = 3.0
 
 
 class _QueuedPrompt(NamedTuple):
@@ -33,20 +45,6 @@ class _QueuedPrompt(NamedTuple):
     num_uncached: int
     chain: KeyChain
     length: int  # at the time of placement, since the chain may grow
-
-
-class _Selection(NamedTuple):
-    """The slots of the chosen workers."""
-
-    decode: int
-    compute: int  # the worker that computes the prompt
-    prefills: list[int]  # the chosen prefill worker, then the fallbacks
-    local_reason: str | None = None  # why no prefill worker is used
-
-    @classmethod
-    def local(cls, slot: int, reason: str | None = None) -> _Selection:
-        """Select one worker that both computes the prompt and decodes."""
-        return cls(slot, slot, [], reason)
 
 
 class PlacementPolicy:
@@ -116,6 +114,8 @@ class PlacementPolicy:
         if slot is not None:
             for event in events:
                 self._index.apply(slot, event)
+                if isinstance(event, BlockRemoved) and event.tier == "device":
+                    self._load.occupancy[slot].forget(event.keys)
 
     def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
         if peer in self._load.slots:
@@ -132,17 +132,25 @@ class PlacementPolicy:
         return route
 
     def place(
-        self, chain: KeyChain, avoid: Collection[Peer] = (), prompt_logprobs: bool = False
+        self,
+        chain: KeyChain,
+        avoid: Collection[Peer] = (),
+        prompt_logprobs: bool = False,
+        keep_cached: bool = False,
     ) -> Route:
         """Choose a route, and count its load against its workers. Requires `can_place`.
 
         A worker in `avoid` is used only if there is no other. With no decode worker, a prefill
         worker decodes. With `prompt_logprobs`, the decoding worker computes the whole prompt,
-        whatever is cached.
+        whatever is cached. `keep_cached` is the client's hint that the prompt will be used again.
         """
         route_id = next(self._route_ids)
         route, selection, cost, prediction = self._decide(chain, avoid, prompt_logprobs, route_id)
+        if keep_cached:
+            priority = route.hints.retention_priority + _HINTED_TURNOVERS
+            route = replace(route, hints=structs.replace(route.hints, retention_priority=priority))
         turnovers = self._add_load(route, chain, selection, cost)
+        self._add_occupancy(route, chain, selection, cost, prediction)
         self._predictor.record(chain, prediction.prompt_class, route_id, turnovers)
         return route
 
@@ -174,15 +182,20 @@ class PlacementPolicy:
         if destination not in (selection.decode, selection.compute):
             return None
 
+        prediction = ReusePrediction(old.hints.retention_priority, last_route_id=old.id)
         route = self._build_route(
             cost,
             selection,
             num_shared=old.hints.fork,
-            retention_priority=old.hints.retention_priority,
+            prediction=prediction,
             route_id=next(self._route_ids),
         )
         self.mark_finished(old)
+        for slot in (origin, load.slots.get(old.decode)):
+            if slot is not None:
+                load.occupancy[slot].mark_moved(old.id)
         self._add_load(route, queued.chain, selection, cost)
+        self._add_occupancy(route, queued.chain, selection, cost, prediction)
         self._rebalancer.record_move(destination, len(queued.chain))
         return replace(
             route, reason=f"Moved from the queue of {queued.worker.name}. {route.reason}"
@@ -193,6 +206,8 @@ class PlacementPolicy:
         prompt = self._queued.pop(route.id, None)
         if prompt:
             self._load.queued_tokens[prompt.slot] -= prompt.num_uncached
+            if prompt.slot != self._decode_slots.get(route.id):
+                self._load.occupancy[prompt.slot].end(route.id, self._load.now)
 
     def mark_finished(self, route: Route) -> None:
         """Release all of a route's load."""
@@ -200,9 +215,10 @@ class PlacementPolicy:
         slot = self._decode_slots.pop(route.id, None)
         if slot is not None:
             self._load.num_running[slot] -= 1
+            self._load.occupancy[slot].end(route.id, self._load.now)
 
     def _add_load(
-        self, route: Route, chain: KeyChain, selection: _Selection, cost: CostEstimate
+        self, route: Route, chain: KeyChain, selection: Selection, cost: CostEstimate
     ) -> float:
         """Count a route against its workers. Returns the share of all the caches that it fills."""
         load = self._load
@@ -222,8 +238,31 @@ class PlacementPolicy:
             load.recent_tokens[slot] += length - cost.local_hit[slot]
         load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
         turnovers = num_uncached / load.totals.capacity
+        load.now += turnovers
         load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
         return turnovers
+
+    def _add_occupancy(
+        self,
+        route: Route,
+        chain: KeyChain,
+        selection: Selection,
+        cost: CostEstimate,
+        prediction: ReusePrediction,
+    ) -> None:
+        """Count a prompt in its workers' caches, in place of the turn that it extends."""
+        occupancy = self._load.occupancy
+        key = chain.keys[cost.num_tokens // chain.unit]
+        for slot in {selection.compute, selection.decode}:
+            local_hit = float(cost.local_hit[slot])
+            num_own = max(0.0, local_hit - prediction.hot_length)
+            num_taken = occupancy[slot].take(prediction.last_route_id, num_own)
+            if prediction.is_next_turn:
+                num_taken = num_own
+            occupancy[slot].add(route.id, cost.num_tokens - local_hit + num_taken, key)
+        source = route.hints.source
+        if source and source.moves:
+            occupancy[self._load.slots[source.peer]].mark_moved(prediction.last_route_id)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
         """Return a bit mask of the slots whose caches a prompt may use."""
@@ -234,7 +273,7 @@ class PlacementPolicy:
 
     def _decide(
         self, chain: KeyChain, avoid: Collection[Peer], prompt_logprobs: bool, route_id: int
-    ) -> tuple[Route, _Selection, CostEstimate, ReusePrediction]:
+    ) -> tuple[Route, Selection, CostEstimate, ReusePrediction]:
         assert self.can_place
         load = self._load
         avoided = {load.slots[peer] for peer in avoid if peer in load.slots}
@@ -250,17 +289,22 @@ class PlacementPolicy:
         num_shared = match.num_shared
         pending = None
         earlier = self._queued.get(prediction.last_route_id)
-        if earlier and usable_caches & (1 << earlier.slot) and not load.is_producer[earlier.slot]:
+        if (
+            earlier
+            and usable_caches & (1 << earlier.slot)
+            and not load.is_producer[earlier.slot]
+            and load.occupancy[earlier.slot].will_keep(prediction.last_route_id)
+        ):
             pending = PendingPrefix(earlier.slot, _pending_hit_length(chain, earlier))
             num_shared = max(num_shared, pending.length - pending.length % chain.unit)
 
         cost = CostEstimate(load, self._settings, len(chain), match, pending)
-        selection = self._select(cost, avoided, prompt_logprobs, prediction.hot_length)
+        selection = select_workers(load, self._settings, cost, avoided, prompt_logprobs, prediction)
         route = self._build_route(
             cost,
             selection,
             num_shared=num_shared,
-            retention_priority=prediction.retention_priority,
+            prediction=prediction,
             route_id=route_id,
         )
         return route, selection, cost, prediction
@@ -268,18 +312,22 @@ class PlacementPolicy:
     def _build_route(
         self,
         cost: CostEstimate,
-        selection: _Selection,
+        selection: Selection,
         num_shared: int,
-        retention_priority: float,
+        prediction: ReusePrediction,
         route_id: int,
     ) -> Route:
         load = self._load
         num_cached = int(cost.compute_start[selection.compute])
         pulls = num_cached > cost.local_hit[selection.compute]
+        source = cost.source if pulls else None
+        role = load.peers[selection.compute].role
+        if source and prediction.is_next_turn and source.peer.role == role:
+            source = PrefixSource(source.peer, source.position, moves=True)
         hints = RoutingHints(
-            source=cost.source if pulls else None,
+            source=source,
             fork=num_shared if num_shared > num_cached else 0,
-            retention_priority=retention_priority,
+            retention_priority=prediction.retention_priority,
         )
         prefills = [load.peers[slot] for slot in selection.prefills]
         return Route(
@@ -288,85 +336,27 @@ class PlacementPolicy:
             fallback_prefills=tuple(prefills[1:]),
             hints=hints,
             cached_tokens=num_cached,
-            reason=self._explain(cost, selection, hints),
+            reason=explain(load, self._settings, cost, selection, hints),
             id=route_id,
         )
 
     def _select_around(
         self, queued: QueuedRoute, cost: CostEstimate, destination: int
-    ) -> _Selection:
+    ) -> Selection:
         """Select the workers of a route that is to use `destination`."""
         load = self._load
         role = load.peers[destination].role
         avoided = {slot for slot, peer in load.peers.items() if peer.role == role}
         if role == "prefill" and queued.route.decode.role == "decode":
             avoided = set(load.peers) - {load.slots[queued.route.decode]}  # only the prompt moves
-        return self._select(cost, avoided - {destination}, queued.prompt_logprobs, hot_length=0)
-
-    def _select(
-        self, cost: CostEstimate, avoided: set[int], prompt_logprobs: bool, hot_length: int
-    ) -> _Selection:
-        in_rotation = self._load.in_rotation
-        is_producer = self._load.is_producer
-        mode = self._settings.disaggregate
-        decode_mask = in_rotation["decode"].copy()
-        prefill_mask = in_rotation["prefill"].copy()
-        for slot in avoided:
-            decode_mask[slot] = False
-            prefill_mask[slot] = False
-        num_prefills = np.count_nonzero(prefill_mask)
-        compute_costs, receive_costs = cost.total_costs(hot_length)
-
-        if not np.count_nonzero(decode_mask):
-            mask = prefill_mask & ~is_producer
-            if not mask.any():
-                mask = (in_rotation["decode"] | in_rotation["prefill"]) & ~is_producer
-            slot = cheapest(compute_costs, mask)
-            return _Selection.local(slot, "no other decode worker is available")
-        local = cheapest(compute_costs, decode_mask)
-        if mode == "never" or not num_prefills:
-            return _Selection.local(local)
-        if prompt_logprobs:
-            return _Selection.local(local, "its logprobs are wanted")
-
-        prefills = [cheapest(compute_costs, prefill_mask)]
-        # A producer cannot pull a prefix, and would compute it again.
-        wastes_hit = is_producer[prefills[0]] and cost.compute_start[local] > 0
-        if mode == "auto" or wastes_hit:
-            reason = cost.local_prefill_reason(local, prefills[0])
-            if reason:
-                return _Selection.local(local, reason)
-        for _ in range(min(_MAX_FALLBACK_PREFILLS, num_prefills - 1)):
-            prefill_mask[prefills[-1]] = False
-            prefills.append(cheapest(compute_costs, prefill_mask))
-        decode = cheapest(receive_costs, decode_mask)
-        needs_transfer = cost.cached[decode] < cost.num_tokens
-        return _Selection(decode, prefills[0] if needs_transfer else decode, prefills)
-
-    def _explain(self, cost: CostEstimate, selection: _Selection, hints: RoutingHints) -> str:
-        """Put a decision into one sentence."""
-        load = self._load
-        slot = selection.compute
-        best = int(cost.cached.argmax())
-        hit = int(cost.local_hit[slot])
-        verb = "will have" if hit > cost.cached[slot] else "has"
-        text = f"{load.peers[slot].name} {verb} {hit:,} of {cost.num_tokens + 1:,} tokens cached"
-        if hints.source:
-            text += f", pulls {hints.source.position - hit:,} more from {hints.source.peer.name},"
-        elif cost.cached[best] > hit:
-            text += f", where {load.peers[best].name} has {int(cost.cached[best]):,},"
-        text += f" and has {int(load.queued_tokens[slot]):,} queued"
-
-        decode = selection.decode
-        if selection.local_reason:
-            text += f"; it computes the prompt itself because {selection.local_reason}"
-        elif slot != decode:
-            text += f"; {load.peers[decode].name} has {int(cost.cached[decode]):,} cached"
-            text += f" and {int(load.num_running[decode]):,} running"
-        elif selection.prefills:
-            prefill = load.peers[selection.prefills[0]]
-            text += f"; it lacks nothing that {prefill.name} could send"
-        return f"{text} (policy {self._settings.policy})."
+        return select_workers(
+            load,
+            self._settings,
+            cost,
+            avoided - {destination},
+            queued.prompt_logprobs,
+            ReusePrediction(),
+        )
 
 
 def _has_images(chain: KeyChain) -> bool:

@@ -27,6 +27,7 @@ _DECAY = 0.98  # of old evidence, in each period
 _PRIOR_REUSES = 8.0  # every class starts with this many reuses, at the average rate
 _AGE_CORRECTION = 1.5  # reuses beyond the horizon are not seen, so the measured mean age is too low
 _MIN_HOT_REQUESTS = 16  # with fewer, a prefix's share of the requests means little
+_REWRITTEN_TOKENS = 8  # a chat template may change this many of a prompt's last tokens next turn
 
 # The depths, in units, at which a prompt's keys are sampled: 1 to 16, then eight per doubling.
 _DEPTHS = [*range(1, 8), *(eighths << power for power in range(24) for eighths in range(8, 16))]
@@ -61,15 +62,21 @@ class _PromptRecord(NamedTuple):
     keys: list[Key]
     request_counts: list[int]  # how often each key has been requested
     first_route_ids: list[int]  # the first request for each key
+    length: int
+    end_key: Key  # of the last unit that the conversation's next turn is sure to repeat
+
+    def is_continued_by(self, chain: KeyChain) -> bool:
+        return len(chain) > self.length and _end_key(chain, self.length) == self.end_key
 
 
 class ReusePrediction(NamedTuple):
     """What earlier prompts suggest about a new one."""
 
-    retention_priority: float  # see EvictionQueue.use
-    prompt_class: int
-    hot_length: int  # the longest prefix that gets more than one worker's share of all requests
-    last_route_id: int  # of the latest request with the longest known prefix, or 0
+    retention_priority: float = 0.0  # see EvictionQueue.use
+    prompt_class: int = 0
+    hot_length: int = 0  # the longest prefix that gets more than one worker's share of all requests
+    last_route_id: int = 0  # of the latest request with the longest known prefix, or 0
+    is_next_turn: bool = False  # whether the prompt extends that request's
 
 
 class ReusePredictor:
@@ -98,18 +105,20 @@ class ReusePredictor:
 
     def predict(self, chain: KeyChain, num_shared: int, num_workers: int) -> ReusePrediction:
         """Classify a prompt, of which some cache has the first `num_shared` tokens."""
-        num_requests = 0
-        last_route_id = 0
-        known_length = 0
+        records = self._find_records(_sample_keys(chain))
+        last = records[-1] if records else None
+        num_requests = last.request_counts[len(records) - 1] if last else 0
+        known_length = _DEPTHS[len(records) - 1] * chain.unit if last else 0
+        is_next_turn = last is not None and last.is_continued_by(chain)
+
         hot_length = 0
-        for index, record in enumerate(self._find_records(_sample_keys(chain))):
-            num_requests = record.request_counts[index]
-            last_route_id = record.route_id
-            known_length = _DEPTHS[index] * chain.unit
-            if num_requests >= _MIN_HOT_REQUESTS:
-                num_placed_since = self._last_route_id - record.first_route_ids[index]
-                if num_requests * num_workers > num_placed_since:
-                    hot_length = known_length
+        for index, record in enumerate(records):
+            count = record.request_counts[index]
+            # A conversation's turns come one at a time, so one copy serves them, however many.
+            if count < _MIN_HOT_REQUESTS or (is_next_turn and record is last):
+                break
+            if count * num_workers > self._last_route_id - record.first_route_ids[index]:
+                hot_length = _DEPTHS[index] * chain.unit
         if hot_length and hot_length == known_length:
             # The cached tokens between this sampled key and the next are hot too.
             hot_length = max(hot_length, num_shared)
@@ -118,8 +127,13 @@ class ReusePredictor:
         size_bin = bisect.bisect(_NEW_TOKEN_BOUNDS, num_new_tokens)
         count_bin = bisect.bisect(_REQUEST_COUNT_BOUNDS, num_requests)
         prompt_class = count_bin * _NUM_SIZE_BINS + size_bin
-        priority = float(self._priorities[prompt_class])
-        return ReusePrediction(priority, prompt_class, hot_length, last_route_id)
+        return ReusePrediction(
+            retention_priority=float(self._priorities[prompt_class]),
+            prompt_class=prompt_class,
+            hot_length=hot_length,
+            last_route_id=last.route_id if last else 0,
+            is_next_turn=is_next_turn,
+        )
 
     def record(self, chain: KeyChain, prompt_class: int, route_id: int, turnovers: float) -> None:
         """Remember a placed prompt, and advance time by the `turnovers` of its new tokens."""
@@ -134,6 +148,8 @@ class ReusePredictor:
                 keys=keys,
                 request_counts=[1] * len(keys),
                 first_route_ids=[route_id] * len(keys),
+                length=len(chain),
+                end_key=_end_key(chain, len(chain)),
             )
             self._count_reuse(record)
             cohort.not_reused[prompt_class] += 1
@@ -224,6 +240,10 @@ class ReusePredictor:
     def _rate_ratios(self) -> Column:
         """Return each class's rate of reuse over the average rate."""
         return (self._observed + _PRIOR_REUSES) / (self._expected + _PRIOR_REUSES)
+
+
+def _end_key(chain: KeyChain, length: int) -> Key:
+    return chain.keys[max(0, length - _REWRITTEN_TOKENS) // chain.unit]
 
 
 def _sample_keys(chain: KeyChain) -> list[Key]:

@@ -228,7 +228,7 @@ def test_requests_that_share_a_prefix_need_room_for_it_once(kind):
 @kinds
 @pytest.mark.parametrize("watermark", [0, 1])
 def test_evicted_prefixes_return_from_the_host(kind, watermark):
-    size = 24 << 10
+    size = 4 << 10 if kind == "no full group" else 24 << 10
     bench = bench_for(kind, size=size, host_size=1 << 20, watermark=watermark)
     prompts = [random_tokens(150, seed) for seed in range(20)]
     bench.finish(make_request(prompts[0]))

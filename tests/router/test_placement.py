@@ -351,3 +351,26 @@ def test_eviction_never_takes_a_parent_first():
 def test_the_benchmark_runs_and_its_index_stays_within_the_caches():
     indexes = [f for f in benchmark.measure("", workers=8, rounds=8) if f.what == "index"]
     assert len(indexes) == 2 and all(0.5 < f.value / f.baseline_value <= 1 for f in indexes)
+
+
+@pytest.mark.parametrize("model", ["dense", "hybrid"])
+def test_a_conversation_that_outgrows_its_worker_moves_to_one_with_room(model):
+    cluster = Cluster(D0, D1, model=model)
+    cluster.placement.retire(D1)
+    neighbour = text(30_000, 1)
+    history = text(30_000, 2)
+    cluster.serve(neighbour)
+    cluster.serve(history)
+    cluster.serve(neighbour + text(20, 4))
+    cluster.placement.restore(D1)
+    assert cluster.preview(history + text(100, 3)).decode == D0
+
+    route = cluster.preview(history + text(8000, 3))
+    assert route.decode == D1
+    assert route.hints.source == PrefixSource(D0, len(history), moves=True)
+
+
+def test_a_clients_hint_raises_the_retention_priority_by_a_bound():
+    cluster = Cluster(D0)
+    assert cluster.place(chain(text(50))).hints.retention_priority == 0
+    assert cluster.place(chain(text(50, 1)), keep_cached=True).hints.retention_priority == 3

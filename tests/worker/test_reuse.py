@@ -89,7 +89,7 @@ async def test_a_stop_token_does_not_enter_the_saved_state_of_its_reply(family):
 async def test_evicted_prefixes_return_from_the_host(family, options):
     sizes = {"cache_size": "400KiB", "host_cache_size": "16MiB", "max_model_len": 200}
     async with node(zoo.tiny(family), **sizes, **options) as worker:
-        for seed in range(14):
+        for seed in range(22):
             await worker.ask(tokens(150, seed), 2)
         for seed in range(2):
             assert await count_cached(worker, tokens(150, seed) + tokens(5)) == 149

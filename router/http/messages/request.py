@@ -136,6 +136,7 @@ def parse_messages_request(data: bytes, model: ServedModel) -> ApiRequest:
         id=new_id("msg_"),
         prompts=[_read_conversation(body)],
         options=read_options(body, output_format, stop=body.stop_sequences or None),
+        keep_cached=_has_cache_control(body),
         num_bytes=len(data),
         add_special_tokens=body.add_special_tokens,
     )
@@ -186,6 +187,12 @@ def _read_conversation(body: MessagesBody) -> Conversation:
         template_kwargs=reasoning | (body.chat_template_kwargs or {}),
         images=images,
     )
+
+
+def _has_cache_control(body: MessagesBody) -> bool:
+    contents = [body.system, *(turn.content for turn in body.messages)]
+    blocks = [block for content in contents if isinstance(content, list) for block in content]
+    return any(item.cache_control for item in (body, *(body.tools or ()), *blocks))
 
 
 def _read_system(system: str | list[ContentBlock] | None) -> str:

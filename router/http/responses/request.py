@@ -32,6 +32,7 @@ from ..options import (
     ApiRequest,
     GenerationBody,
     OutputFormatOption,
+    asks_for_retention,
     merge_max_tokens,
     new_id,
     read_options,
@@ -135,7 +136,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     text: TextOption | None = None
     include: list[str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    prompt_cache_retention: str | None = None  # has no effect
+    prompt_cache_retention: str | None = None
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ def parse_responses_request(data: bytes, model: ServedModel) -> ResponsesRequest
         id=new_id("resp_"),
         prompts=[_read_conversation(body, tool_set)],
         options=options,
+        keep_cached=asks_for_retention(body.prompt_cache_retention),
         num_bytes=len(data),
         add_special_tokens=body.add_special_tokens,
     )

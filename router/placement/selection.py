@@ -1,0 +1,106 @@
+"""Decides from a prompt's costs which worker computes it and which decodes, and says why."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.messages import RoutingHints
+from ...core.settings import RouterSettings
+from .cost import CostEstimate
+from .load import LoadTable, cheapest
+from .reuse_predictor import ReusePrediction
+
+_MAX_FALLBACK_PREFILLS = 2
+
+
+class Selection(NamedTuple):
+    """The slots of the chosen workers."""
+
+    decode: int
+    compute: int  # the worker that computes the prompt
+    prefills: list[int]  # the chosen prefill worker, then the fallbacks
+    local_reason: str | None = None  # why no prefill worker is used
+
+    @classmethod
+    def local(cls, slot: int, reason: str | None = None) -> Selection:
+        """Select one worker that both computes the prompt and decodes."""
+        return cls(slot, slot, [], reason)
+
+
+def select_workers(
+    load: LoadTable,
+    settings: RouterSettings,
+    cost: CostEstimate,
+    avoided: set[int],
+    prompt_logprobs: bool,
+    prediction: ReusePrediction,
+) -> Selection:
+    """Choose the cheapest workers. Those in `avoided` are used only if there is no other."""
+    in_rotation = load.in_rotation
+    mode = settings.disaggregate
+    decode_mask = in_rotation["decode"].copy()
+    prefill_mask = in_rotation["prefill"].copy()
+    for slot in avoided:
+        decode_mask[slot] = False
+        prefill_mask[slot] = False
+    num_prefills = np.count_nonzero(prefill_mask)
+    compute_costs, receive_costs = cost.total_costs(prediction.hot_length)
+
+    if not np.count_nonzero(decode_mask):
+        mask = prefill_mask & ~load.is_producer
+        if not mask.any():
+            mask = (in_rotation["decode"] | in_rotation["prefill"]) & ~load.is_producer
+        slot = cost.choose(compute_costs, mask, prediction)
+        return Selection.local(slot, "no other decode worker is available")
+    local = cost.choose(compute_costs, decode_mask, prediction)
+    if mode == "never" or not num_prefills:
+        return Selection.local(local)
+    if prompt_logprobs:
+        return Selection.local(local, "its logprobs are wanted")
+
+    prefills = [cost.choose(compute_costs, prefill_mask, prediction)]
+    # A producer cannot pull a prefix, and would compute it again.
+    wastes_hit = load.is_producer[prefills[0]] and cost.compute_start[local] > 0
+    if mode == "auto" or wastes_hit:
+        reason = cost.local_prefill_reason(local, prefills[0])
+        if reason:
+            return Selection.local(local, reason)
+    for _ in range(min(_MAX_FALLBACK_PREFILLS, num_prefills - 1)):
+        prefill_mask[prefills[-1]] = False
+        prefills.append(cheapest(compute_costs, prefill_mask))
+    decode = cost.choose(receive_costs, decode_mask, prediction)
+    needs_transfer = cost.cached[decode] < cost.num_tokens
+    return Selection(decode, prefills[0] if needs_transfer else decode, prefills)
+
+
+def explain(
+    load: LoadTable,
+    settings: RouterSettings,
+    cost: CostEstimate,
+    selection: Selection,
+    hints: RoutingHints,
+) -> str:
+    """Put a decision into one sentence."""
+    slot = selection.compute
+    best = int(cost.cached.argmax())
+    hit = int(cost.local_hit[slot])
+    verb = "will have" if hit > cost.cached[slot] else "has"
+    text = f"{load.peers[slot].name} {verb} {hit:,} of {cost.num_tokens + 1:,} tokens cached"
+    if hints.source:
+        text += f", pulls {hints.source.position - hit:,} more from {hints.source.peer.name},"
+    elif cost.cached[best] > hit:
+        text += f", where {load.peers[best].name} has {int(cost.cached[best]):,},"
+    text += f" and has {int(load.queued_tokens[slot]):,} queued"
+
+    decode = selection.decode
+    if selection.local_reason:
+        text += f"; it computes the prompt itself because {selection.local_reason}"
+    elif slot != decode:
+        text += f"; {load.peers[decode].name} has {int(cost.cached[decode]):,} cached"
+        text += f" and {int(load.num_running[decode]):,} running"
+    elif selection.prefills:
+        prefill = load.peers[selection.prefills[0]]
+        text += f"; it lacks nothing that {prefill.name} could send"
+    return f"{text} (policy {settings.policy})."
