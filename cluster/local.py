@@ -22,6 +22,7 @@ from ..core.settings import parse_settings
 from ..core.tokenizer_files import read_chat_template
 from ..decode.dense import DenseSource
 from ..engine.imports.importer import KVSource
+from ..models.loading.vision import NoVision
 from ..router.http.options import new_id
 from ..router.intake.defaults import ServedModel
 from ..router.intake.processor import GenerationRequest, InputProcessor, ProcessedRequest
@@ -87,6 +88,7 @@ class Engine:
             name=source.name,
             folder=source.folder,
             files=source.small_files,
+            vision=NoVision("an Engine takes only text; use kvspan serve"),
             vocab_size=source.spec.vocab_size,
             max_model_len=self._worker.config.max_model_len,
             chat_template=template,
