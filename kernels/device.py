@@ -17,19 +17,15 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..core.gpu_memory import CONTEXT_BYTES, HOST_FRACTION, working_margin
 from .cuda_driver import DeviceMemory, count_allocated_bytes
 
 _HOST_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
 # While one thread captures a graph, no other may begin a capture or synchronise the whole device.
 _CAPTURE_LOCK = threading.Lock()
 
-# The memory allowances below are estimates, not measurements.
-_CONTEXT_BYTES = 512 << 20  # what a process takes of a GPU outside torch's allocator
-_GRAPH_BYTES_PER_LAYER = 128 << 10  # what the driver keeps for one layer's launches in one graph
-# Sampling, kernels and the temporaries of large steps get a fixed amount and a part of the budget.
-_WORKING_BYTES = 1 << 30
-_WORKING_FRACTION = 0.05
-_HOST_FRACTION = 0.25  # left to the host, where it shares its memory with the GPU
+# An estimate of what the driver keeps for one layer's launches in one graph.
+_GRAPH_BYTES_PER_LAYER = 128 << 10
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -96,11 +92,11 @@ def measure_spare_memory(device: torch.device, tenants: int) -> int:
     if torch.cuda.get_device_properties(device).is_integrated:
         # CUDA counts the page cache as used, and loading the weights has just filled it.
         free = psutil.virtual_memory().available
-        total *= 1 - _HOST_FRACTION
+        total *= 1 - HOST_FRACTION
     budget = total / tenants
     held = torch.cuda.memory_reserved(device) + count_allocated_bytes(device.index)
-    remaining = min(free, budget - held - _CONTEXT_BYTES)
-    return int(remaining - _WORKING_BYTES - _WORKING_FRACTION * budget)
+    remaining = min(free, budget - held - CONTEXT_BYTES)
+    return int(remaining - working_margin(budget))
 
 
 def estimate_graph_bytes(num_graphs: int, num_layers: int) -> int:

@@ -30,6 +30,7 @@ TORCH_FREE = [
     "bench.replay",
     "cli",
     "core",
+    "engine.cost",
     "engine.scheduler",
     "models.spec",
     "proto",

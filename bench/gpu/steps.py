@@ -18,6 +18,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from ...core.errors import ConfigError
 from ...core.settings import MAX_CACHE_SIZE, MiB
+from ...engine.cost.fit import TimedStep
+from ...engine.cost.profiles import DeviceProfile
+from ...engine.cost.work import ModelWork
 from ...engine.executor.executor import Executor
 from ...engine.executor.rank import Rank
 from ...engine.sizing import requests_that_fit
@@ -30,6 +33,7 @@ from ..micro.harness import EngineHarness
 from .cases import CaseSizes
 from .floors import StepFloors
 from .kernels import Roofline
+from .profile import build_profile
 
 _NUM_SLOWEST = 6
 _COUNTED_STEPS = 8  # Enough for the whole batch to be decoding, in a graph that exists already.
@@ -72,6 +76,7 @@ class EngineReport(Struct, omit_defaults=True, kw_only=True):
     bytes_per_second: float | None = None
     flops_per_second: float | None = None
     steps: list[StepResult]
+    profile: DeviceProfile | None = None  # for `kvspan plan` and `kvspan replay`
 
 
 def open_random_model(name: str, num_layers: int | None = None) -> ModelSource:
@@ -115,6 +120,15 @@ def measure_engine(
     finally:
         engine.close()
         engine.worker.executor.rank.close()
+    if report.bytes_per_second and report.flops_per_second and report.steps:
+        model = ModelWork(source.spec, source.raw_config, source.dtype)
+        step_tokens = engine.worker.config.max_batch_tokens
+        timed = [
+            TimedStep(model, step.work, step.size, step.ms / 1000, workloads.context, step_tokens)
+            for step in report.steps
+            if step.ms
+        ]
+        report.profile = build_profile(ops, report.bytes_per_second, report.flops_per_second, timed)
     return report
 
 

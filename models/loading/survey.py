@@ -32,13 +32,19 @@ class ModelSurvey:
     dtype: str
     config_dtype: str | None
     max_positions: int
-    _spec: ModelSpec | None  # has the model's caches and heads, but maybe not its other options
+    # If the model is refused, this has its caches and heads, but maybe not its other options.
+    spec: ModelSpec | None
+    raw_config: Config
 
-    def parallel_config(self, tp: int, pp: int, dcp: int) -> ParallelConfig:
+    def parallel_config(
+        self, tp: int, pp: int, dcp: int, expert_parallel: bool = False
+    ) -> ParallelConfig:
         """Return this layout for the model, or raise a ConfigError if the model cannot take it."""
-        parallel = ParallelConfig(len(self.caches), tp, pp, dcp)
-        if self._spec:
-            check_parallel_config(self._spec, parallel)
+        parallel = ParallelConfig(len(self.caches), tp, pp, dcp, expert_parallel=expert_parallel)
+        if expert_parallel and self.spec and not self.spec.has_experts:
+            raise ConfigError("expert_parallel: the model has no experts")
+        if self.spec:
+            check_parallel_config(self.spec, parallel)
         else:
             _check_caches_can_be_split(self.caches, parallel)
         return parallel
@@ -80,7 +86,8 @@ def survey_model(name: str, dtype: str = "bfloat16") -> ModelSurvey:
         dtype=dtype,
         config_dtype=config.get("dtype"),
         max_positions=max_positions,
-        _spec=spec,
+        spec=spec,
+        raw_config=raw_config,
     )
 
 

@@ -15,27 +15,7 @@ from kvspan.core.errors import ConfigError
 from kvspan.engine.executor.runner import ModelRunner
 from kvspan.kernels.select import create_gpu_ops, select_ops
 from support import zoo
-
-QWEN3_5_35B = {
-    "model_type": "qwen3_5_moe_text",
-    "dtype": "bfloat16",
-    "vocab_size": 248320,
-    "hidden_size": 2048,
-    "max_position_embeddings": 262144,
-    "num_hidden_layers": 40,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-}
+from support.configs import QWEN3_5_35B
 
 
 @pytest.fixture
