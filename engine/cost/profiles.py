@@ -34,10 +34,10 @@ class KernelProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     fp8_arithmetic: _Positive = 1.3
     # Any other quantised weights are widened in registers. However few its outputs, such a matmul
     # takes a time for each of its inputs.
-    widened_bandwidth: _Positive = 0.55
+    widened_bandwidth: _Positive = 0.63
     widened_arithmetic: _Positive = 0.24
     widened_input_seconds: _Seconds = 14e-9
-    cache_bandwidth: _Positive = 0.88
+    cache_bandwidth: _Positive = 0.83
     prompt_attention_arithmetic: _Positive = 0.6
     decode_attention_arithmetic: _Positive = 0.2
     recurrent_arithmetic: _Positive = 0.05
@@ -52,7 +52,7 @@ class KernelProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             "experts": 7,
         }
     )
-    launch_seconds: _Seconds = 2.3e-6  # of the device, for each launch
+    launch_seconds: _Seconds = 2.1e-6  # of the device, for each launch
     # A step with more tokens than this is not a graph, so Python launches its kernels one by one.
     max_graph_tokens: _Count = 2048
     python_launch_seconds: _Seconds = 100e-6

@@ -88,10 +88,12 @@ def test_qwen3_5_35b_decodes_in_550_launches_and_takes_a_prompt_in_one_graph(tmp
 def test_steps_are_timed_as_far_as_they_fit():
     source = steps.open_random_model(str(zoo.tiny("llama", max_position_embeddings=128)))
     workloads = steps.Workloads(batch_sizes=[2, 100_000], context=40, prompt_lens=[20, 128])
-    report = steps.measure_engine(source, select_ops(source.dtype), workloads)
+    ops = select_ops(source.dtype)
+    report = steps.measure_engine(source, ops, workloads)
     assert [(step.work, step.size) for step in report.steps] == [("decode", 2), ("prompt", 20)]
     assert all(step.ms > 0 and step.floor_ms > 0 for step in report.steps)
     assert "prompt of 20" in steps.format_report(report)
+    assert report.profile.source == "measured" and report.profile.cores == ops.num_threads
 
 
 def test_the_floors_of_llama_are_those_in_the_manual(llama_8b):
