@@ -48,6 +48,7 @@ def build_profile(
         kernels=_CPU_KERNELS,
         interconnect_bytes_per_second=bytes_per_second / 4,
         interconnect_seconds=_CPU_COLLECTIVE_SECONDS,
+        network_bytes_per_second=bytes_per_second / 4,  # A KV transfer copies and checks its bytes.
     )
     return fit_profile(cpu, steps)
 

@@ -19,7 +19,7 @@ _OTHER_LAUNCHES = 12  # The embedding, the last norm, the LM head and sampling.
 _DCP_COLLECTIVES = 2  # In each attention layer: queries are gathered, and results exchanged.
 
 
-class PromptChunk(NamedTuple):
+class ChunkLoad(NamedTuple):
     """Several tokens of one request that a step computes, for each of `copies` such requests."""
 
     start: float
@@ -32,7 +32,7 @@ class StepLoad(NamedTuple):
 
     contexts: Sequence[float] = ()  # The context lengths of the requests that compute one token.
     copies: float = 1  # How many requests each of `contexts` stands for.
-    chunks: Sequence[PromptChunk] = ()
+    chunks: Sequence[ChunkLoad] = ()
 
     @classmethod
     def decode(cls, batch_size: float, context: float) -> StepLoad:
@@ -40,7 +40,7 @@ class StepLoad(NamedTuple):
 
     @classmethod
     def prompt(cls, num_tokens: float, start: float = 0) -> StepLoad:
-        return cls(chunks=[PromptChunk(start, num_tokens)])
+        return cls(chunks=[ChunkLoad(start, num_tokens)])
 
 
 class StepCost:
