@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.messages import Trace
@@ -14,18 +15,19 @@ from ..transfer.dense.forms import CacheForm, GivenCache
 from ..transfer.dense.receiver import DenseReceiver
 from ..transfer.protocol import Deadlines
 from ..transfer.span.dense import EntrySlice, check_dense_entries
-from ..transfer.span.manifest import SpanError
+from ..transfer.span.manifest import SpanEntry, SpanError
 from ..transfer.span.span import Span
+from ..transfer.transport.base import StagingEndpoint
 
 
 class _LocalReader:
     """A DenseReader of tensors in this process."""
 
     peer = "dense"
-    endpoint = None
+    endpoint: StagingEndpoint | None = None
 
     def __init__(self, cache: DenseCache) -> None:
-        self.entries = cache.entries
+        self.entries: Sequence[SpanEntry] = cache.entries
         self._cache = cache
 
     async def read(self, slices: list[EntrySlice]) -> bytes:

@@ -189,6 +189,12 @@ def test_importing_a_package_loads_no_ray(package):
         assert find_import_chain(module, "ray") == []
 
 
+def test_only_the_connector_imports_vllm_and_only_vllm_imports_the_connector():
+    connector = "kvspan.prefill.vllm.connector"
+    assert [module for module, names in ALL_IMPORTS.items() if "vllm" in names] == [connector]
+    assert [module for module, names in ALL_IMPORTS.items() if connector in names] == []
+
+
 def test_no_public_class_name_is_defined_twice():
     homes = defaultdict(list)
     for module, tree in TREES.items():

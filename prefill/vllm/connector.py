@@ -16,7 +16,6 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from vllm import __version__ as vllm_version
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -27,6 +26,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
+from vllm.version import __version__ as vllm_version
 
 from ...core.errors import ConfigError
 from ...core.process import LoopThread, start_logging

@@ -50,8 +50,8 @@ def open_layer(
     name: str, cache: Any, num_heads: int, head_size: int, store: StoreFunction | None
 ) -> PagedLayer:
     """Recognise a layer's cache before any request runs, or raise a ConfigError that names it."""
-    tensors = list(cache[:2]) if isinstance(cache, tuple | list) else [cache]
-    shape = tuple(tensors[0].shape)
+    tensors: list[Tensor] = [cache] if isinstance(cache, Tensor) else list(cache[:2])
+    shape = list(tensors[0].shape)
     if tensors[0].dtype not in _FLOAT_DTYPES:
         raise ConfigError(f"{name}: a cache in {tensors[0].dtype} cannot be exported")
 
@@ -59,20 +59,20 @@ def open_layer(
     if (
         len(tensors) == 1
         and len(shape) == 4
-        and shape[1::2] == (num_heads, 2 * head_size)
+        and shape[1::2] == [num_heads, 2 * head_size]
         and store
     ):
         sizes = (num_heads, shape[2], head_size)
-        return PagedLayer((cache,), sizes, _probe_order(name, cache, sizes, store))
+        return PagedLayer((tensors[0],), sizes, _probe_order(name, tensors[0], sizes, store))
     # Gaudi's plug-in has keys and values apart, each as [slots, H, D].
-    if len(tensors) == 2 and shape[1:] == (num_heads, head_size):
+    if len(tensors) == 2 and shape[1:] == [num_heads, head_size]:
         return PagedLayer(tuple(t.unsqueeze(2) for t in tensors), (num_heads, 1, head_size))
     # Rebellions' has [2, B, H, 1, N, D], or the first two axes the other way round.
     is_six_axes = len(tensors) == 1 and len(shape) == 6 and shape[:2].count(2) == 1
     if is_six_axes and (shape[2], shape[3], shape[5]) == (num_heads, 1, head_size):
-        views = cache.squeeze(3).unbind(shape.index(2))
+        views = tensors[0].squeeze(3).unbind(shape.index(2))
         return PagedLayer(views, (num_heads, shape[4], head_size))
-    raise ConfigError(f"{name}: a cache of shape {list(shape)} cannot be exported")
+    raise ConfigError(f"{name}: a cache of shape {shape} cannot be exported")
 
 
 def _probe_order(

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import numpy as np
@@ -126,7 +126,7 @@ class ExportCall:
             raise SpanError(f"expected {' or '.join(kinds)}, got {kind or 'nothing'}")
         return getattr(reply, kind)
 
-    async def _watch_sender(self) -> None:
+    async def _watch_sender(self) -> NoReturn:
         """Raise once the sender no longer answers."""
         while True:
             await asyncio.sleep(self._deadlines.heartbeat)

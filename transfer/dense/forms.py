@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -29,14 +29,14 @@ class GivenCache:
     def __init__(self, kv: CacheForm, model: ModelSpec) -> None:
         self._specs = model.caches("float32")
         self._num_tokens: int | None = None  # if the form itself tells
-        given: Any = kv
+        given = cast(Any, kv)
         is_transformers = hasattr(given, "layers") and hasattr(given, "get_seq_length")
-        if isinstance(given, Tensor):
-            if given.ndim != 5 or given.shape[1] != 2:
-                shape = list(given.shape)
+        if isinstance(kv, Tensor):
+            if kv.ndim != 5 or kv.shape[1] != 2:
+                shape = list(kv.shape)
                 raise SpanError(f"expected [layers, 2, heads, tokens, head size], got {shape}")
-            self._num_tokens = given.shape[3]
-        elif not (is_transformers or isinstance(given, list | tuple)):
+            self._num_tokens = kv.shape[3]
+        elif not (is_transformers or isinstance(kv, list | tuple)):
             raise SpanError(
                 "expected a tensor, a list with an entry for each layer, or a transformers Cache, "
                 f"got {type(given).__name__}"

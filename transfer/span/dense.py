@@ -74,7 +74,9 @@ def check_dense_entries(entries: Sequence[SpanEntry], span: Span) -> dict[tuple[
             raise SpanError(f"{_describe(entry)}: appears twice")
     num_layers = span.groups[0].parallel.num_layers
     given_layers = {entry.layer for entry in entries}
-    for layer in sorted(given_layers ^ set(range(num_layers))):
+    wrong_layers = given_layers ^ set(range(num_layers))
+    if wrong_layers:
+        layer = min(wrong_layers)
         fault = "extra" if layer in given_layers else "missing"
         raise SpanError(f"layer {layer}: {fault}; the model has {num_layers} layers")
 
@@ -92,7 +94,8 @@ def check_dense_entries(entries: Sequence[SpanEntry], span: Span) -> dict[tuple[
                 f"{_describe(entry)}: dtype is {entry.dtype}, but {first.dtype} in layer "
                 f"{first.layer}"
             )
-    for index in unexpected.values():
+    if unexpected:
+        index = min(unexpected.values())
         raise SpanError(f"{_describe(entries[index])}: the layer has no such tensor")
     return indices
 
