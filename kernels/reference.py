@@ -94,6 +94,11 @@ class TorchOps(Ops):
         slope: float = 1.0,
         shift: float = 0.0,
     ) -> None:
+        if activation == "situ":
+            x = gate.float()
+            activated = (slope * x).tanh() / slope * x.sigmoid()
+            out.copy_(activated * limit * (up.float() / limit).tanh())
+            return
         x = gate.float().clamp(max=limit)
         match activation:
             case "silu":
@@ -254,6 +259,10 @@ class TorchOps(Ops):
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
         terms = weights[..., None] * x[:, None].float()
         _write_or_add(out, terms.masked_fill_(weights[..., None] == 0, 0).sum(2), add)
+
+    def attend_residuals(self, out: Tensor, sums: Tensor, query: Tensor, epsilon: float) -> None:
+        scores = (F.rms_norm(sums, sums.shape[-1:], eps=epsilon) * query).sum(-1)
+        out.copy_((scores.softmax(-1)[..., None] * sums).sum(1))
 
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs

@@ -17,7 +17,8 @@ from ..cache.storage import KVStorage, StorageView
 from ..kernels.interface import ForwardBatch, Ops, PagedCache
 from ..kernels.mesh import Mesh
 from .layers.attention import AttentionModule
-from .layers.feed_forward import MlpModule, MoeModule
+from .layers.attention_residuals import ResidualSums
+from .layers.feed_forward import LatentMoeModule, MlpModule, MoeModule
 from .layers.hyper_connections import ResidualStreams
 from .layers.mla import MlaModule
 from .layers.parallel import StageBoundary, TensorParallelBlock, VocabParallel
@@ -98,14 +99,16 @@ class Decoder:
             self.branches.append(BranchModule(layer.feed_forward, workspace, cache))
             if on_progress:
                 on_progress((position + 1) / len(spec.layers))
-        self.streams = ResidualStreams(spec, workspace) if spec.num_streams else None
+        self.streams = _build_streams(spec, workspace)
         self.norm = RmsNorm(spec.norm, workspace)
         self.rope_tables = workspace.rope_tables
 
         self.hidden = workspace.buffer("hidden", spec.hidden_size, dtype=torch.float32)
-        self.residual = self.streams.between_layers if self.streams else self.hidden
-        if self.previous_stage or self.next_stage:
-            self.boundary = StageBoundary(self.residual, workspace)
+        streams = self.streams
+        if self.previous_stage:
+            self.inbound = StageBoundary(streams.inputs if streams else self.hidden, workspace)
+        if self.next_stage:
+            self.outbound = StageBoundary(streams.outputs if streams else self.hidden, workspace)
         # `logits` borrows two of the branches' buffers.
         self.selected = workspace.buffer("block output", spec.hidden_size, dtype=torch.float32)
         self.normed = workspace.buffer("normed", spec.hidden_size)
@@ -127,7 +130,7 @@ class Decoder:
         step = ForwardPass(self.ops, batch, on_layer_cached)
         hidden = step[self.hidden]
         if self.previous_stage:
-            self.boundary.receive(step, self.previous_stage)
+            self.inbound.receive(step, self.previous_stage)
         else:
             self.vocab_ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
             if given:
@@ -143,9 +146,9 @@ class Decoder:
             _add_branches(step, hidden, branches)
 
         if self.next_stage:
-            self.boundary.send(step, self.next_stage)
+            self.outbound.send(step, self.next_stage)
         elif self.streams:
-            self.streams.average_into(step, hidden)
+            self.streams.merge_into(step, hidden)
 
     def logits(self, out: Tensor, index: Tensor) -> None:
         """Write float32 out[S, vocab_size] for the tokens index[S] of the last forward pass."""
@@ -213,6 +216,13 @@ def _add_branches(step: ForwardPass, residual: Tensor, branches: Sequence[Branch
     branches[-1].run_block(step, residual, add=True)
 
 
+def _build_streams(spec: ModelSpec, workspace: Workspace) -> ResidualStreams | ResidualSums | None:
+    """Build what takes the place of the single residual stream, if anything does."""
+    if spec.num_streams:
+        return ResidualStreams(spec, workspace)
+    return ResidualSums(spec, workspace) if spec.layers[0].mixer.residual_attention else None
+
+
 def _build_module(block: Block, workspace: Workspace, cache: dict[str, PagedCache]) -> Module:
     match block:
         case Attention():
@@ -225,5 +235,7 @@ def _build_module(block: Block, workspace: Workspace, cache: dict[str, PagedCach
             return Mamba2Module(block, workspace, cache)
         case Mlp():
             return MlpModule(block, workspace)
-        case Experts():
+        case Experts(latent=None):
             return MoeModule(block, workspace)
+        case Experts():
+            return LatentMoeModule(block, workspace)

@@ -126,6 +126,7 @@ def mixing(ops, tokens, experts=256, groups=8, score="sigmoid", hidden=7168):
     normed = empty(tokens, hidden, dtype=ops.dtype)
     residual = empty(tokens, hidden, dtype=F32)
     ops.add_rms_norm(normed, residual, results, topk_weights, empty(hidden, dtype=F32), 1e-6)
+    ops.attend_residuals(residual, empty(tokens, 9, hidden, dtype=F32), residual[0], 1e-6)
     gated = RoutingArgs("softmax", shared_expert="gated")
     ops.route(topk_ids, topk_weights, empty(tokens, experts + 1, dtype=F32), gated)
     read, carry, logits = (empty(tokens, *shape, dtype=F32) for shape in ([4], [4, 5], [24]))

@@ -36,7 +36,7 @@ class StepFloors:
                 num_experts = len(block.experts)
                 share = block.router.top_k / num_experts
                 self._layers.append(self._weigh(block.experts[0], num_experts, share))
-                block = (block.router, block.shared, block.shared_gate)
+                block = (block.router, block.shared, block.shared_gate, block.latent)
             self._layers.append(self._weigh((layer.mixer.block, block)))
 
     @property

@@ -142,6 +142,8 @@ class ModelWork:
     ) -> None:
         spec = self.spec
         work.activation_bytes += _RESIDUAL_BYTES * spec.hidden_size * max(1, spec.num_streams)
+        if branch.residual_attention:
+            work.activation_bytes += 4 * spec.hidden_size * branch.residual_attention.num_sums
         self._add_matrices(work, branch.connection)
         if isinstance(branch.block, Experts):
             self._add_experts(work, branch.block, rank_info)
@@ -174,6 +176,10 @@ class ModelWork:
         work.blocks["experts"] += 1
         self._add_matrices(work, expert, num_local, share=block.router.top_k / num_experts)
         self._add_matrices(work, (block.router, block.shared_gate))
+        if block.latent:
+            sliced = shard_block(replace(block, experts=block.experts[:1]), rank_info)
+            assert isinstance(sliced, Experts)
+            self._add_matrices(work, sliced.latent)
         if block.shared:
             self._add_matrices(work, shard_block(block.shared, rank_info))
 

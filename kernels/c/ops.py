@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -132,6 +132,9 @@ class COps(CachedOps):
     ) -> None:
         num_tokens, size = out.shape
         expect_floats((num_tokens, size), out, gate, up)
+        if activation == "situ":
+            self._call("situ_and_mul", out, gate, up, 1 / slope, float(limit))
+            return
         linear, cubic, sigmoid_only = _activation_terms(activation, slope)
         self._call(
             "act_and_mul", out, gate, up, linear, cubic, sigmoid_only, float(limit), float(shift)
@@ -208,6 +211,13 @@ class COps(CachedOps):
         expect_floats((num_tokens, num_outputs, size), out)
         self._call("weighted_sum", out, x, weights, bool(add))
 
+    def attend_residuals(self, out: Tensor, sums: Tensor, query: Tensor, epsilon: float) -> None:
+        num_tokens, _, size = sums.shape
+        expect_floats(sums.shape, sums)
+        expect_floats((num_tokens, size), out)
+        expect_floats((size,), query)
+        self._call("attend_residuals", out, sums, query, float(epsilon))
+
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs
     ) -> None:
@@ -254,7 +264,9 @@ class COps(CachedOps):
         self._call("scatter", *staging_fields(staging, rows), rows.data)
 
 
-def _activation_terms(activation: Activation, slope: float) -> tuple[float, float, bool]:
+def _activation_terms(
+    activation: Literal["silu", "gelu_tanh", "sigmoid"], slope: float
+) -> tuple[float, float, bool]:
     """Return the `linear`, `cubic` and `sigmoid_only` fields of `ActAndMul` in tokenwise.c."""
     match activation:
         case "silu":

@@ -135,6 +135,96 @@ Error act_and_mul(const ActAndMul *op, int num_threads) {
 
 typedef struct {
     TensorView out;
+    TensorView gate;
+    TensorView up;
+    double gate_limit;
+    double up_limit;
+} SituAndMul;
+
+// limit * tanh(x / limit). Near zero a series is used, because the sigmoid's form cancels there.
+INLINE FloatVec soft_clamp(FloatVec x, float limit) {
+    FloatVec ratio = x / limit;
+    FloatVec square = ratio * ratio;
+    FloatVec series = ratio * (1 + square * (square * (2.0f / 15) - 1.0f / 3));
+    return limit * blend(square < 0.01f, series, 2 * sigmoid(2 * ratio) - 1);
+}
+
+static Error situ_and_mul_tokens(const void *arguments, int64_t start, int64_t stop) {
+    const SituAndMul *op = arguments;
+    int64_t size = op->out.size[1];
+    for (int64_t token = start; token < stop; token++) {
+        float *out = at(&op->out, token, 0);
+        const float *gate = at(&op->gate, token, 0);
+        const float *up = at(&op->up, token, 0);
+        for (int64_t i = 0; i < size; i += LANES) {
+            FloatVec x = load_partial(gate + i, size - i, 0);
+            FloatVec y = soft_clamp(load_partial(up + i, size - i, 0), op->up_limit);
+            store_partial(out + i, times_sigmoid(soft_clamp(x, op->gate_limit), x) * y, size - i);
+        }
+    }
+    return NULL;
+}
+
+Error situ_and_mul(const SituAndMul *op, int num_threads) {
+    return parallel_for(situ_and_mul_tokens, op, op->out.size[0], 6 * op->out.size[1], num_threads);
+}
+
+typedef struct {
+    TensorView out;
+    TensorView sums;
+    TensorView query;
+    double epsilon;
+} AttendResiduals;
+
+static float score_residual(const AttendResiduals *op, const float *sum) {
+    int64_t size = op->out.size[1];
+    const float *query = (const float *)op->query.data;
+    FloatVec squares = splat(0);
+    FloatVec products = splat(0);
+    for (int64_t i = 0; i < size; i += LANES) {
+        FloatVec value = load_partial(sum + i, size - i, 0);
+        squares = fmadd(value, value, squares);
+        products = fmadd(value, load_partial(query + i, size - i, 0), products);
+    }
+    return reduce_sum(products) / sqrtf(reduce_sum(squares) / size + (float)op->epsilon);
+}
+
+static Error attend_residuals_tokens(const void *arguments, int64_t start, int64_t stop) {
+    const AttendResiduals *op = arguments;
+    int64_t size = op->out.size[1];
+    int64_t num_sums = op->sums.size[1];
+    float weights[num_sums];
+    for (int64_t token = start; token < stop; token++) {
+        float best = -INFINITY;
+        for (int64_t b = 0; b < num_sums; b++) {
+            weights[b] = score_residual(op, at(&op->sums, token, b));
+            best = weights[b] > best ? weights[b] : best;
+        }
+        float total = 0;
+        for (int64_t b = 0; b < num_sums; b++) {
+            weights[b] = expf(weights[b] - best);
+            total += weights[b];
+        }
+        float *out = at(&op->out, token, 0);
+        for (int64_t i = 0; i < size; i += LANES) {
+            FloatVec mixed = splat(0);
+            for (int64_t b = 0; b < num_sums; b++) {
+                const float *sum = at(&op->sums, token, b);
+                mixed = fmadd(splat(weights[b]), load_partial(sum + i, size - i, 0), mixed);
+            }
+            store_partial(out + i, mixed / total, size - i);
+        }
+    }
+    return NULL;
+}
+
+Error attend_residuals(const AttendResiduals *op, int num_threads) {
+    return parallel_for(attend_residuals_tokens, op, op->out.size[0],
+                        op->sums.size[1] * op->out.size[1], num_threads);
+}
+
+typedef struct {
+    TensorView out;
     TensorView x;
     TensorView index;
 } IndexSelect;

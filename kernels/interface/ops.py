@@ -37,7 +37,7 @@ PackedWeight = NewType("PackedWeight", object)
 WeightStack = NewType("WeightStack", object)
 # The tokens that chose each expert, in a form that only the back end that sorted them understands.
 SortedTokens = NewType("SortedTokens", object)
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "situ"]
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,10 @@ class Ops(Backend, ABC):
     ) -> None:
         """out[T, N] = activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift).
 
-        Only silu uses `slope`: silu(x) = x * sigmoid(slope * x). `out` may be `gate` or `up`.
+        silu(x) is x * sigmoid(slope * x). `out` may be `gate` or `up`. Kimi's situ bounds both
+        inputs softly instead, and needs a finite limit:
+
+            out = tanh(slope * gate) / slope * sigmoid(gate) * limit * tanh(up / limit)
         """
 
     @abstractmethod
@@ -330,6 +333,13 @@ class Ops(Backend, ABC):
         """out[T, A, N] = float32 weights[T, A, B] @ x[T, B, N], or `+=`. A and B are small.
 
         A term whose weight is 0 is left out, even if its row of x holds NaN.
+        """
+
+    @abstractmethod
+    def attend_residuals(self, out: Tensor, sums: Tensor, query: Tensor, epsilon: float) -> None:
+        """Mix each token's residual sums[T, B, D] into out[T, D]. All tensors are float32.
+
+        Their weights are the softmax, over B, of rms_norm(sums) @ query[D]. The norm has no gain.
         """
 
     @abstractmethod

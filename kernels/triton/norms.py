@@ -1,4 +1,4 @@
-"""The RMS norm: alone, before a gate, or after an addition to the residual.
+"""The RMS norm: alone, before a gate, after an addition to the residual, or to score residuals.
 
 As in rowwise.py, a barrier separates the loads from the stores that may overwrite them.
 """
@@ -164,3 +164,51 @@ def _add_rms_norm(
     tl.debug_barrier()
     tl.store(residual_ptrs, total, mask)
     tl.store(out[0] + token * out[1] + columns, _normalise(total, gain, epsilon, HEAD_DIM), mask)
+
+
+def attend_residuals(
+    device: TritonDevice, out: Tensor, sums: Tensor, query: Tensor, epsilon: float
+) -> None:
+    num_tokens, num_sums, width = sums.shape
+    tiles = HeadTiles.cover(num_tokens, num_heads=1, head_dim=width)
+    device.launch(
+        _attend_residuals,
+        tiles.grid,
+        out=with_strides(out),
+        sums=with_strides(sums),
+        query=query.contiguous(),
+        num_sums=num_sums,
+        epsilon=float(epsilon),
+        **tiles.constants,
+    )
+
+
+@triton.jit(do_not_specialize=["num_sums"])
+def _attend_residuals(
+    out: tl.tuple,
+    sums: tl.tuple,
+    query: tl.tensor,
+    num_sums: tl.tensor,
+    epsilon: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """The softmax is computed online, so each sum is read once."""
+    token, _, columns, mask = head_tile(NUM_HEADS, HEAD_DIM, BLOCK_HEADS, BLOCK_DIM)
+    queries = tl.load(query + columns, mask, 0.0)
+    mixed = tl.zeros((1, BLOCK_DIM), tl.float32)
+    total = tl.zeros((1, 1), tl.float32)
+    best = tl.full((1, 1), float("-inf"), tl.float32)
+    for index in range(0, num_sums):
+        values = tl.load(sums[0] + token * sums[1] + index * sums[2] + columns, mask, 0.0)
+        scale = tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + epsilon)
+        score = (tl.sum(values * queries, 1) * scale)[:, None]
+        new_best = tl.maximum(best, score)
+        kept = tl.exp(best - new_best)
+        weight = tl.exp(score - new_best)
+        mixed = mixed * kept + values * weight
+        total = total * kept + weight
+        best = new_best
+    tl.store(out[0] + token * out[1] + columns, mixed / total, mask)

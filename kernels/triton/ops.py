@@ -51,7 +51,7 @@ from . import (
 from .assignment import TokenLists, sort_tokens
 from .device import find_device
 from .matmul import grouped_matmul, matmul
-from .norms import add_rms_norm, gated_rms_norm, rms_norm
+from .norms import add_rms_norm, attend_residuals, gated_rms_norm, rms_norm
 from .weights import WeightParts, pack, stack
 
 
@@ -253,6 +253,9 @@ class TritonOps(Ops):
 
     def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, add: bool = False) -> None:
         mixing.weighted_sum(self._device, out, x, weights, add)
+
+    def attend_residuals(self, out: Tensor, sums: Tensor, query: Tensor, epsilon: float) -> None:
+        attend_residuals(self._device, out, sums, query, epsilon)
 
     def hyper_connection_weights(
         self, read: Tensor, carry: Tensor, logits: Tensor, params: HyperConnectionArgs

@@ -152,6 +152,14 @@ def activate(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero a series is used, because the sigmoid's form cancels there."""
+    square = x * x
+    series = x * (1 + square * (square * (2 / 15) - 1 / 3))
+    return tl.where(square < 0.01, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
 def _act_and_mul(
     out: tl.tensor,
     gate: tl.tensor,
@@ -169,10 +177,14 @@ def _act_and_mul(
     row, columns, mask = _row_tile(width, BLOCK)
     x = tl.load(gate + row * gate_stride + columns, mask, 0.0).to(tl.float32)
     factor = tl.load(up + row * up_stride + columns, mask, 0.0).to(tl.float32)
-    # tl.minimum and tl.clamp would turn NaN into the limit.
-    x = tl.where(x > limit, limit, x)
-    factor = tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor)) + shift
-    activated = activate(x, slope, ACTIVATION)
+    if ACTIVATION == "situ":
+        factor = limit * _tanh(factor / limit)
+        activated = _tanh(slope * x) / slope * tl.sigmoid(x)
+    else:
+        # tl.minimum and tl.clamp would turn NaN into the limit.
+        x = tl.where(x > limit, limit, x)
+        factor = tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor)) + shift
+        activated = activate(x, slope, ACTIVATION)
     tl.debug_barrier()
     tl.store(out + row * out_stride + columns, activated * factor, mask)
 

@@ -32,4 +32,7 @@ READERS: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
 }
 
 # Multimodal model types. Only the text model inside is served.
-WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "glm5_next", "llama4")
+WRAPPERS = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "glm5_next", "llama4", "kimi_k3")
+
+# Model types that are another architecture under a name of their own.
+ALIASES = {"kimi_k2": "deepseek_v3"}

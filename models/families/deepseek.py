@@ -86,7 +86,9 @@ def read_moe(
     prefix: str,
     tensor_names: Container[str],
     names: tuple[str, str, str] = common.MLP_NAMES,
+    latent_size: int = 0,
 ) -> Experts:
+    """Describe an MoE block. With `latent_size`, that is the width of a routed expert's input."""
     common.require(config, "scoring_func", "sigmoid")
     common.require(config, "topk_method", "noaux_tc")
     common.require(config, "moe_layer_freq", 1)
@@ -109,7 +111,8 @@ def read_moe(
             f"topk_group: cannot choose {router.top_k} of {num_experts} experts "
             f"from {topk_groups} of {num_groups} groups"
         )
-    routed = experts.read_separate_or_fused(config, f"{prefix}.experts", tensor_names, names)
+    routed_config = {**config, "hidden_size": latent_size} if latent_size else config
+    routed = experts.read_separate_or_fused(routed_config, f"{prefix}.experts", tensor_names, names)
     if not config["n_shared_experts"]:
         return Experts(router, routed)
     shared_size = routed[0].intermediate_size * get_int(config, "n_shared_experts")

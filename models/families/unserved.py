@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...cache.spec import KVCacheSpec, LayerCaches
 from ...core.errors import ConfigError
 from ..spec.blocks import StateShape
-from . import common, kimi
+from . import common
 from .common import FULL, LINEAR, SLIDING, Config, get_int
 
 # Some family refuses each of these options, but none of them affects what a model caches.
@@ -44,12 +44,6 @@ def simplify_config(config: Config) -> Config:
         "rope_parameters": {"rope_theta": 10_000},
         "mlp_layer_types": ["dense"] * (config.get("num_hidden_layers") or 0),
     }
-
-
-def _kimi_k3_caches(config: Config, dtype: str) -> LayerCaches:
-    """Kimi-K3 adds gates and residual paths to Kimi-Linear, none of which caches anything."""
-    common.require(config, "model_type", "kimi_linear")
-    return kimi.read(simplify_config(config), tensor_names=()).caches(dtype)
 
 
 def _gemma4_caches(config: Config, dtype: str) -> LayerCaches:
@@ -100,9 +94,8 @@ def _attention_caches(config: Config, layer_type: str, dtype: str) -> tuple[KVCa
     return block.caches(dtype)
 
 
-# By the model type at the top of config.json. Kimi-K3's text model calls itself kimi_linear.
+# By the model type at the top of config.json.
 UNSERVED: dict[str, Callable[[Config, str], LayerCaches]] = {
-    "kimi_k3": _kimi_k3_caches,
     "gemma4": _gemma4_caches,
     "gemma4_text": _gemma4_caches,
     "nemotron_h": _nemotron_h_caches,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...kernels.parameters import RoutingArgs
 from ..spec.blocks import Experts, Mlp
-from .workspace import ForwardPass, SummedModule, Workspace
+from .workspace import ForwardPass, RmsNorm, SummedModule, Workspace
 
 
 class MlpModule:
@@ -58,14 +59,19 @@ class MoeModule(SummedModule):
         num_terms = self.router.topk_weights.shape[1]
         self.gate_up = workspace.buffer("gate and up", num_stacked_choices, 2 * size)
         self.gate, self.up = workspace.split(self.gate_up, size, size)
-        self.expert_outputs = workspace.buffer("expert outputs", num_terms, workspace.hidden_size)
+        width = spec.latent.size if spec.latent else workspace.hidden_size
+        self.expert_outputs = workspace.buffer("expert outputs", num_terms, width)
         # If the routing weights scale the experts' inputs, their outputs are summed with these.
         self.unit_weights = workspace.constant(1, shape=(num_terms,)) if spec.scale_inputs else None
         assert not (spec.scale_inputs and spec.shared_gate)
 
     def compute_terms(self, step: ForwardPass, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.run_experts(step, x, *self.router(step, x))
+
+    def run_experts(
+        self, step: ForwardPass, x: Tensor, topk_ids: Tensor, topk_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         outputs = step[self.expert_outputs]
-        topk_ids, topk_weights = self.router(step, x)
         stacked = slice(topk_ids.shape[1])
         if self.unit_weights is None:
             inputs = x[:, None].expand_as(outputs[:, stacked])
@@ -94,6 +100,41 @@ class MoeModule(SummedModule):
         up = step[self.up].flatten(0, 1)
         ops.act_and_mul(gate, gate, up, self.expert_spec.activation, *self.expert_spec.clamp)
         multiply(out, step[self.gate], self.down_proj)
+
+
+class LatentMoeModule:
+    """Runs an `Experts` block that has a latent space.
+
+    The norm needs the experts' whole sum, so under TP that sum has an all-reduce of its own.
+    """
+
+    def __init__(self, spec: Experts, workspace: Workspace) -> None:
+        latent = spec.latent
+        assert latent and not spec.shared_gate
+        self.routed = MoeModule(replace(spec, shared=None), workspace)
+        self.shared = MlpModule(spec.shared, workspace) if spec.shared else None
+        self.down_proj = workspace.weights.linear(latent.down_proj)
+        self.up_proj = workspace.weights.linear(latent.up_proj)
+        self.norm = RmsNorm(latent.norm, workspace) if latent.norm else None
+        self.tp_group = workspace.mesh.tp if workspace.mesh else None
+        self.latent = workspace.buffer("expert latent", latent.size)
+        _, self.up_inputs = workspace.split(
+            self.latent, latent.up_inputs.start, len(latent.up_inputs)
+        )
+
+    def __call__(self, step: ForwardPass, out: Tensor, x: Tensor, add: bool) -> None:
+        ops = step.ops
+        latent = step[self.latent]
+        ops.matmul(latent, x, self.down_proj)
+        terms, weights = self.routed.run_experts(step, latent, *self.routed.router(step, x))
+        ops.weighted_sum(latent[:, None], terms, weights[:, None])
+        if tp_group := self.tp_group:
+            ops.call("all_reduce_latent", lambda: tp_group.all_reduce(latent))
+        if self.norm:
+            self.norm(latent, latent)
+        ops.matmul(out, step[self.up_inputs], self.up_proj, add)
+        if self.shared:
+            self.shared(step, out, x, add=True)
 
 
 def _are_alike(first: Mlp, second: Mlp) -> bool:

@@ -31,9 +31,8 @@ class ResidualStreams:
         # branch that read them, so that a single weighted sum gives the next streams.
         self.even = buffer("even", num_streams + 1, spec.hidden_size)
         self.odd = buffer("odd", num_streams + 1, spec.hidden_size)
-        self.between_layers = self.even[
-            :, :-1
-        ]  # a layer has two branches, so it ends where it began
+        # A layer has two branches, so it ends where it began.
+        self.inputs = self.outputs = self.even[:, :-1]
         self.normed = buffer("normed", num_streams * spec.hidden_size)
         self.logits = buffer("logits", (2 + num_streams) * num_streams)
         self.read_weights = buffer("read", num_streams)
@@ -43,10 +42,10 @@ class ResidualStreams:
 
     def copy_from(self, step: ForwardPass, hidden: Tensor) -> None:
         """Start every stream as a copy of `hidden`."""
-        step.ops.weighted_sum(step[self.between_layers], hidden[:, None], step[self.copy_weights])
+        step.ops.weighted_sum(step[self.inputs], hidden[:, None], step[self.copy_weights])
 
-    def average_into(self, step: ForwardPass, hidden: Tensor) -> None:
-        step.ops.weighted_sum(hidden[:, None], step[self.between_layers], step[self.mean_weights])
+    def merge_into(self, step: ForwardPass, hidden: Tensor) -> None:
+        step.ops.weighted_sum(hidden[:, None], step[self.outputs], step[self.mean_weights])
 
     def __call__(self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module]) -> None:
         """Run the streams through the branches. `hidden` is scratch for each branch's input."""

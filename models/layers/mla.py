@@ -23,6 +23,7 @@ class MlaModule:
         self.latent_cache = cache["latent"]
         self.in_proj = weights.linear(spec.in_proj)
         self.out_proj = weights.linear(spec.out_proj)
+        self.gate_proj = weights.linear(spec.gate_proj) if spec.gate_proj else None
         self.q_expand = None
         if spec.q_expand:
             q_norm, q_proj = spec.q_expand
@@ -74,7 +75,12 @@ class MlaModule:
                 scale=self.spec.scale,
                 selection=selection,
             )
-        ops.matmul(out, step[buffers.output], self.out_proj, add)
+        output = step[buffers.output]
+        if self.gate_proj is not None:
+            gates = step[buffers.gates]
+            ops.matmul(gates, x, self.gate_proj)
+            ops.act_and_mul(output, gates, output, "sigmoid")
+        ops.matmul(out, output, self.out_proj, add)
 
     def _attend_across_ranks(
         self, step: ForwardPass, dcp: DcpAttention, selection: SparseSelection | None
@@ -124,6 +130,8 @@ class _MlaBuffers:
         self.attended = workspace.buffer("attended", num_heads, spec.latent_size)
         self.output = workspace.buffer("mixer output", num_heads * spec.value_size)
         self.output_heads = workspace.view_heads(self.output, num_heads, spec.value_size)
+        if spec.gate_proj:
+            self.gates = workspace.buffer("gates", num_heads * spec.value_size)
 
 
 class _IndexerModule:

@@ -80,19 +80,25 @@ class DeltaModule:
         # One matmul gives the outputs of both `in_proj` and `control_proj`.
         self.in_proj = weights.linear(spec.in_proj + spec.control_proj)
         if isinstance(spec, Kda):
-            width = qkv_dim + num_heads + 2 * key_size
-            self.projected = workspace.aligned_buffer("projected", width)
-            *self.qkv, self.beta, forget_input, gate_input = workspace.split(
-                self.projected, *qkv_shapes, num_heads, key_size, key_size
-            )
+            gate_shape = (num_heads, shape.value_size)
+            if spec.gate_proj:
+                width = qkv_dim + num_heads + 2 * key_size
+                self.projected = workspace.aligned_buffer("projected", width)
+                *self.qkv, self.beta, forget_input, gate_input = workspace.split(
+                    self.projected, *qkv_shapes, num_heads, key_size, key_size
+                )
+                gates = workspace.buffer("gates", value_dim)
+                self.gates = workspace.view_heads(gates, *gate_shape)
+                self.up_projections.append((gates, gate_input, weights.linear(spec.gate_proj)))
+            else:
+                width = qkv_dim + value_dim + num_heads + key_size
+                self.projected = workspace.aligned_buffer("projected", width)
+                *self.qkv, self.gates, self.beta, forget_input = workspace.split(
+                    self.projected, *qkv_shapes, gate_shape, num_heads, key_size
+                )
             forget = workspace.buffer("forget", num_heads * key_size, dtype=torch.float32)
             self.forget = workspace.view_heads(forget, num_heads, key_size)
-            gates = workspace.buffer("gates", value_dim)
-            self.gates = workspace.view_heads(gates, num_heads, shape.value_size)
-            self.up_projections = [
-                (forget, forget_input, weights.linear(spec.forget_proj)),
-                (gates, gate_input, weights.linear(spec.gate_proj)),
-            ]
+            self.up_projections.append((forget, forget_input, weights.linear(spec.forget_proj)))
         else:
             width = qkv_dim + value_dim + 2 * num_heads
             self.projected = workspace.aligned_buffer("projected", width)

@@ -26,7 +26,8 @@ ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1
 # Multimodal wrappers nest the text model under these prefixes, in an order that depends on which
 # program saved it. Each pattern's group is a tensor's name without them.
 _TEXT_TENSOR = re.compile(
-    r"(?:model\.|language_model\.)*((?:layers|embed_tokens|norm|lm_head)\..*)"
+    r"(?:model\.|language_model\.)*"
+    r"((?:layers|embed_tokens|norm|lm_head|output_attn_res_norm|output_attn_res_proj)\..*)"
 )
 MTP_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
 

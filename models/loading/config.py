@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError
-from ..families import READERS, WRAPPERS
+from ..families import ALIASES, READERS, WRAPPERS
 from ..families.common import Config
 from ..spec.model import ModelSpec
 from .checkpoint import read_json
@@ -25,7 +25,7 @@ def read_config(file: Path, extra_model_types: Iterable[str] = ()) -> Config:
     `extra_model_types` are accepted although they cannot be served.
     """
     raw_config = read_json(file)
-    known_types = [*READERS, *WRAPPERS, *extra_model_types]
+    known_types = [*READERS, *WRAPPERS, *ALIASES, *extra_model_types]
     _check_model_type(raw_config.get("model_type"), known_types, str(file))
     architectures = raw_config.get("architectures") or []
     if not isinstance(architectures, list):
@@ -79,6 +79,8 @@ def _load_with_transformers(file: Path, raw_config: Config) -> Any:
 
     # Published configs use keys that transformers calls deprecated, which the user cannot help.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        if original := ALIASES.get(raw_config["model_type"]):
+            return CONFIG_MAPPING[original].from_dict({**raw_config, "model_type": original})
         if raw_config["model_type"] in CONFIG_MAPPING:
             return AutoConfig.from_pretrained(file, trust_remote_code=False)
         # This is a wrapper that transformers does not know, so load only the text model's config.

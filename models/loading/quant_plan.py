@@ -16,6 +16,8 @@ from .quant_layout import QuantLayout, TensorCatalogue
 
 # Quantisers convert the projections inside layers. They leave routers, embeddings and the LM head.
 _PROJECTION = re.compile(r".*layers\.\d+\..*(proj[a-z_]*|_linear|\.w[123k]|wq_b)(\.weight)?")
+# Kimi-K3's checkpoint has these in bfloat16, although its config does not exclude them.
+_LEFT_PLAIN = re.compile(r".*(_res_proj|routed_expert_(up|down)_proj)\.weight")
 _WRAPPER_PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _QUANT_SECTIONS = (
     "text_config",
@@ -51,7 +53,7 @@ class QuantPlan:
         return TensorCatalogue(forms, self._formats).find_layout(part) if forms else None
 
     def _is_converted(self, name: str) -> bool:
-        if not _PROJECTION.fullmatch(name) or name.endswith("bias"):
+        if not _PROJECTION.fullmatch(name) or name.endswith("bias") or _LEFT_PLAIN.fullmatch(name):
             return False
         module = name.removesuffix(".weight")
         if any(pattern.match(f"model.{module}") for pattern in self._excluded_patterns):

@@ -117,6 +117,7 @@ class LatentAttention:
     out_proj: Linear
     rope: Rope | None
     indexer: Indexer | None = None
+    gate_proj: Linear | None = None  # outputs one sigmoid gate for each value of the result
 
     def caches(self, dtype: str) -> tuple[KVCacheSpec, ...]:
         latent = _vector_specs(("latent",), 1, self.latent_size + self.rope_size, dtype)
@@ -182,10 +183,10 @@ class Kda:
     """Kimi delta attention. Each row of a state decays alone, and the output gate is a sigmoid."""
 
     recurrence: Recurrence
-    in_proj: Linear  # outputs the queries, keys and values
+    in_proj: Linear  # outputs the queries, keys and values, and the gate if it is of full rank
     control_proj: Linear  # outputs beta, and the inputs of the next two, each as wide as a key
     forget_proj: Linear
-    gate_proj: Linear
+    gate_proj: Linear | None  # the second half of a low-rank gate
     norm: Norm
     out_proj: Linear
 
@@ -209,7 +210,7 @@ class Mamba2:
 
 
 class Clamp(NamedTuple):
-    """The options of a clamped SwiGLU, which are the last arguments of `Ops.act_and_mul`."""
+    """The options of a clamped SwiGLU or of situ: the last arguments of `Ops.act_and_mul`."""
 
     limit: float = math.inf
     slope: float = 1.0
@@ -224,7 +225,7 @@ class Mlp:
     """A gated MLP: down(activation(gate(x)) * up(x))."""
 
     intermediate_size: int
-    activation: Literal["silu", "gelu_tanh"]
+    activation: Literal["silu", "gelu_tanh", "situ"]
     gate_up_proj: Linear
     down_proj: Linear
     clamp: Clamp = _UNCLAMPED
@@ -245,6 +246,17 @@ class MoeRouter:
 
 
 @dataclass(frozen=True)
+class ExpertLatent:
+    """A narrower space in which routed experts work: up(norm(experts(down(x))))."""
+
+    size: int
+    down_proj: Linear
+    norm: Norm | None
+    up_proj: Linear
+    up_inputs: range  # the latent's values that `up_proj` takes, which under TP are a share
+
+
+@dataclass(frozen=True)
 class Experts:
     """A mixture of experts (MoE)."""
 
@@ -254,6 +266,7 @@ class Experts:
     shared_gate: Linear | None = None  # the logit of the shared expert's weight, which is else 1
     scale_inputs: bool = False  # whether routing weights scale an expert's input, not its output
     first_expert: int = 0  # under expert parallelism, `experts` are a run that begins with this one
+    latent: ExpertLatent | None = None  # the router and the shared expert stay outside it
 
     @property
     def num_experts(self) -> int:

@@ -28,6 +28,21 @@ class HyperConnection:
 
 
 @dataclass(frozen=True)
+class ResidualAttention:
+    """The weights with which a branch reads attention residuals. See `Ops.attend_residuals`.
+
+    Such a model keeps several sums: the embedding, and then the outputs of each block of layers. A
+    branch's input is a mix of the sums so far, and its output is added to the last.
+    """
+
+    gain: WeightSlice  # of the norm, which is folded into the query
+    query: WeightSlice
+    epsilon: float
+    num_sums: int  # how many the branch reads
+    opens_block: bool = False  # whether its output begins a new sum instead
+
+
+@dataclass(frozen=True)
 class Branch(Generic[BlockT]):
     """A residual branch: hidden += post_norm(block(pre_norm(hidden))).
 
@@ -38,6 +53,7 @@ class Branch(Generic[BlockT]):
     block: BlockT
     post_norm: Norm | None = None
     connection: HyperConnection | None = None
+    residual_attention: ResidualAttention | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ class ModelSpec:
     head: Linear  # equal to `embedding` if the two are tied
     embedding_scale: float = 1.0
     num_streams: int = 0  # residual streams, or 0 if the branches have no hyper-connections
+    final_attention: ResidualAttention | None = None  # gives the input of `norm`
 
     @property
     def has_experts(self) -> bool:

@@ -59,6 +59,7 @@ def rank_spec(spec: ModelSpec, rank_info: RankInfo) -> ModelSpec:
         embedding=embedding if is_first_stage else EMPTY_LINEAR,
         norm=spec.norm if is_last_stage else Norm(spec.hidden_size, spec.norm.epsilon),
         head=head if is_last_stage else EMPTY_LINEAR,
+        final_attention=spec.final_attention if is_last_stage else None,
     )
 
 
@@ -100,6 +101,8 @@ def _find_tp_problem(spec: ModelSpec, tp: int, expert_parallel: bool) -> str | N
             return f"{block.num_experts} whole experts"
         else:
             sliced_mlps = [block.shared]
+        if not isinstance(block, Mlp) and block.latent and block.latent.size < tp:
+            return f"latent experts of width {block.latent.size}"
         for mlp in sliced_mlps:
             if mlp and mlp.intermediate_size < tp:
                 return f"an MLP of width {mlp.intermediate_size}"

@@ -138,6 +138,10 @@ def _shard_experts(block: Experts, rank_info: RankInfo) -> Experts:
     """Keep a slice of every expert, or some whole experts. The shared expert is always sliced."""
     if block.shared:
         block = replace(block, shared=_shard_mlp(block.shared, rank_info))
+    if block.latent:
+        inputs = _share_of_dimension(block.latent.size, rank_info)
+        up_proj = _row_parallel(block.latent.up_proj, inputs, rank_info)
+        block = replace(block, latent=replace(block.latent, up_proj=up_proj, up_inputs=inputs.kept))
     if rank_info.parallel.expert_parallel:
         kept = rank_info.experts(block.num_experts)
         return replace(
@@ -180,6 +184,7 @@ def _shard_mla(block: LatentAttention, rank_info: RankInfo) -> LatentAttention:
         to_latent=tuple(block.to_latent[head] for head in queries.kept),
         from_latent=tuple(block.from_latent[head] for head in queries.kept),
         out_proj=_row_parallel(block.out_proj, values, rank_info),
+        gate_proj=_column_parallel(block.gate_proj, values) if block.gate_proj else None,
     )
 
 
@@ -203,14 +208,15 @@ def _shard_recurrent(
                 control_proj=_column_parallel(block.control_proj, scalars, scalars),
             )
         case Kda():
-            low_rank = _replicated(2 * shape.key_size)
+            low_rank = _replicated((2 if block.gate_proj else 1) * shape.key_size)
+            outputs = [keys, keys, values] if block.gate_proj else [keys, keys, values, values]
             forget = _share_of_heads(shape.num_heads, shape.key_size, rank_info)
             return replace(
                 block,
-                in_proj=_column_parallel(block.in_proj, keys, keys, values),
+                in_proj=_column_parallel(block.in_proj, *outputs),
                 control_proj=_column_parallel(block.control_proj, scalars, low_rank),
                 forget_proj=_column_parallel(block.forget_proj, forget),
-                gate_proj=_column_parallel(block.gate_proj, values),
+                gate_proj=_column_parallel(block.gate_proj, values) if block.gate_proj else None,
             )
         case Mamba2():
             norms = tuple(block.norms[key_head] for key_head in keys.kept)

@@ -97,7 +97,7 @@ KIMI_K3 = {"model_type": "kimi_k3", "text_config": KIMI}
         ({"model_type": "deepseek_v3", "first_k_dense_replace": 61}, 68.625, 0, True),
         ({"model_type": "qwen3_next", "num_experts": 16}, 24, 73.6875, True),
         (KIMI, 27, 428.5546875, True),
-        (KIMI_K3, 27, 428.5546875, False),
+        (KIMI_K3, 27, 428.5546875, True),
         ({"model_type": "gemma4", "text_config": GEMMA4}, 20, 200, False),
         (NEMOTRON, 6, 46.80859375, False),
     ],
@@ -145,7 +145,7 @@ def test_gemma4_caches_what_transformers_does(shared, write):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
-        ("kimi_linear", {"mla_use_output_gate": True}, "mla_use_output_gate"),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
         ("granitemoehybrid", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
     ],
 )
@@ -261,7 +261,7 @@ def test_an_ambiguous_link_is_refused(text):
         ({}, {}, "model_type None"),
         ({"model_type": ["llama"]}, {}, "model_type"),
         ({"model_type": "kimi_k3"}, {}, "text_config"),
-        (KIMI_K3 | {"text_config": LLAMA}, {}, "model_type: 'llama'"),
+        (KIMI_K3 | {"text_config": {"model_type": "gpt2"}}, {}, "model_type 'gpt2'"),
         (LLAMA | {"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         (LLAMA | {"sliding_window": 8}, {}, "sliding_window"),
         (GEMMA4 | {"num_kv_shared_layers": 30}, {}, "num_kv_shared_layers"),
@@ -314,7 +314,7 @@ finally:
     command = [sys.executable, "-c", program, write(KIMI_K3), "--prompt-tokens=1025"]
     output = subprocess.check_output(command, env={"COLUMNS": "80"}, text=True)
     lines = [" ".join(line.split()) for line in output.splitlines()]
-    assert "servable no: model_type 'kimi_k3' is not supported" in lines
+    assert "servable yes" in lines
     assert "kda 69 slot 428.6 MiB 0 B 428.6 MiB 428.6 MiB" in lines
     assert "latent 24 16 432 KiB 27 KiB 0 B 27 MiB" in lines
     assert "transfer 38.2 ms at 100 Gb/s = 12.5 GB/s (the link's arithmetic limit)" in lines

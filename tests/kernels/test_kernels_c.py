@@ -71,6 +71,9 @@ def test_tokenwise_ops(ops):
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 64, 1001]):
         checks.check_act_and_mul(ops, 20, size, activation, in_place=size == 64)
     checks.check_act_and_mul(ops, 3, 21, "silu", limit=1.5, slope=1.702, shift=1)
+    checks.check_act_and_mul(ops, 3, 21, "situ", limit=2.5, slope=0.25)
+    checks.check_attend_residuals(ops, 3, 1, 16)
+    checks.check_attend_residuals(ops, 40, 9, 141)
     checks.check_index_select(ops, 9, 37)
 
 

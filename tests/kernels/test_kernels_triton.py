@@ -88,6 +88,7 @@ def test_rowwise_ops(ops):
         op_checks.check_rope(ops, 3, 9, size, pairs, interleaved=flag)
     for activation, size in itertools.product(["silu", "gelu_tanh", "sigmoid"], [5, 1100]):
         op_checks.check_act_and_mul(ops, 2, size, activation, in_place=size == 5)
+    op_checks.check_act_and_mul(ops, 2, 21, "situ", limit=2.5, slope=0.25)
     op_checks.check_embed(ops, 11, 1100)
     op_checks.check_index_select(ops, 9, 37)
 
@@ -95,6 +96,8 @@ def test_rowwise_ops(ops):
 def test_fused_norms(ops):
     op_checks.check_add_rms_norm(ops, 2, 9, 1100)
     op_checks.check_add_rms_norm(ops, 2, 1, 16)
+    op_checks.check_attend_residuals(ops, 2, 1, 16)
+    op_checks.check_attend_residuals(ops, 3, 9, 1100)
     op_checks.check_gated_rms_norm(ops, 2, 9, 141, "silu")
     op_checks.check_gated_rms_norm(ops, 2, 1, 16, "sigmoid")
 

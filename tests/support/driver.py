@@ -145,11 +145,19 @@ class Ranks:
 SCHEDULE = [(37, 0, 1), (1, 70, 1), (2, 1, 1), (30, 1, 0), (1, 1, 1), (1, 0, 19)]
 
 
+def scheduled_texts(schedule=SCHEDULE):
+    return [token_ids(sum(counts), seed) for seed, counts in enumerate(zip(*schedule, strict=True))]
+
+
 def largest_error(driver, folder, schedule=SCHEDULE):
-    """Return the largest difference of any logprob from transformers'. Every step has padding."""
-    texts = [
-        token_ids(sum(counts), seed) for seed, counts in enumerate(zip(*schedule, strict=True))
-    ]
+    """Return the largest difference of any logprob from transformers'."""
+    expected = torch.cat([reference_logprobs(folder, text) for text in scheduled_texts(schedule)])
+    return float((run_schedule(driver, schedule) - expected).abs().max())
+
+
+def run_schedule(driver, schedule=SCHEDULE):
+    """Return the logprobs after every token of `scheduled_texts`. Every step has padding."""
+    texts = scheduled_texts(schedule)
     logprobs = [[] for _ in texts]
     num_computed = [0] * len(texts)
     padding = (-1, 0, [0])
@@ -162,6 +170,4 @@ def largest_error(driver, folder, schedule=SCHEDULE):
             num_computed[req_slot] += counts[req_slot]
         for req_slot, rows in zip(running, driver.step(*chunks, padding), strict=False):
             logprobs[req_slot].append(rows)
-    actual = torch.cat([rows for pieces in logprobs for rows in pieces])
-    expected = torch.cat([reference_logprobs(folder, text) for text in texts])
-    return float((actual - expected).abs().max())
+    return torch.cat([rows for pieces in logprobs for rows in pieces])

@@ -103,6 +103,20 @@ def check_add_rms_norm(ops, tokens, num_terms, size):
     assert_matches(residual, expected[1])
 
 
+def check_attend_residuals(ops, tokens, num_sums, size):
+    """The sums differ in size, and one token's scores are too large to exponentiate."""
+    sums = noise(tokens, num_sums, size) * torch.arange(1, num_sums + 1)[:, None]
+    query = noise(size, seed=1) * size**-0.5
+    query[0] = 200 / size**0.5
+    sums[:, :, 0] = 0
+    sums[0, -1, 0] = 1000
+    out = sliced(ops, torch.zeros(tokens, size), torch.float32)
+    expected = host(out)
+    TorchOps(ops.dtype).attend_residuals(expected, sums, query, 0.01)
+    ops.attend_residuals(out, sliced(ops, sums, torch.float32), query.to(ops.device), 0.01)
+    assert_matches(out, expected)
+
+
 def check_gated_rms_norm(ops, tokens, heads, size, activation):
     x, gates = (sliced(ops, 3 * noise(tokens, heads * size, seed=seed)) for seed in range(2))
     x, gates = (rows.unflatten(1, (heads, size)) for rows in (x, gates))
