@@ -20,8 +20,8 @@ from .json_input import JsonParser
 
 _MAX_UNKNOWN_KEYS = 256
 _KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-# The options of OpenAI, Anthropic, vLLM, SGLang and llama.cpp that a route refuses unless its type
-# declares them. Each has the values that are accepted all the same, because they change nothing.
+# The options of OpenAI, Anthropic, vLLM, SGLang, llama.cpp, Ollama and transformers that a route
+# refuses unless its type declares them. Each has the values that change nothing, and are accepted.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "background": (False,),
@@ -30,6 +30,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
     "context_management": ([], {}, {"edits": []}, _KEEP_ALL_THINKING),
     "continue_final_message": (False,),
+    "custom_params": ({},),
     "echo": (False,),
     "extra_body": ({},),
     "function_call": ("none", "auto"),
@@ -39,37 +40,57 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "logprobs": (False,),
     "mcp_servers": ([],),
+    "mirostat": (0,),
     "modalities": ([], ["text"]),
     "n": (1,),
     "no_stop_trim": (False,),
+    "num_beams": (1,),
+    "options": ({},),
     "parallel_tool_calls": (True,),
+    "repeat_penalty": (1,),
+    "resumption": ({"type": "disabled"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "return_trace": (False,),
+    "separate_reasoning": (True,),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "top_a": (0,),
     "top_logprobs": (0,),
     "truncation": ("disabled",),
+    "typ_p": (1,),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
+    "watermark": (False, {"enabled": False}),
+    "watermarking": (False,),
 }
 # More such options, which have no neutral value but null, and the families that their names form.
 _OTHER_OPTIONS = re.compile(
     r"""
-    audio | chat_template | compaction | container | conversation | documents | ebnf
-    | enable_thinking | grammar | input | instructions | json_schema
-    | kv_transfer_params | lora | lora_path | messages | moderation | n_predict | output_config
-    | output_format | previous_response_id | prompt | prompt_embeds | prompt_logprobs | reasoning
-    | regex | repetition_detection | response_format | samplers | structural_tag | system | text
-    | tfs_z | think | thinking | thread | vllm_xargs | web_search_options
+    adaptive_target | audio | chat_template | compaction | container | conversation | do_sample
+    | documents | ebnf | extra_key | format | generation_config | grammar | images | images_config
+    | input | input_ids | instructions | json_schema | lora | lora_path | max_length
+    | media_io_kwargs | messages | min_length | moderation | n_predict | no_repeat_ngram_size
+    | num_predict | output_config | output_format | penalty_alpha | previous_response_id | prompt
+    | prompt_embeds | prompt_logprobs | regex | repetition_detection | response_format | samplers
+    | sampling_params | session_params | structural_tag | system | system_prompt | temp | text
+    | tfs_z | think | thread | vllm_xargs | web_search_options
     | (dry|dynatemp|guided|logits|mirostat|mm|reasoning|repeat|stop|thinking|top|xtc)(_\w+)?
-    | \w+_(penalty|processor|token_ids|tokens)
+    | \w+_(cutoff|dynamic_patch|penalty|processor|thinking|token_ids|tokens|transfer_params)
     """,
     re.VERBOSE,
 )
+# The keys that hold part of a message or of a tool in some API, by the list that has such items.
+# An item whose type lacks one is in another API's form, and the model would not see that part.
+_MESSAGE_KEYS = {"audio", "function_call", "images", "partial", "prefix", "tool_calls", "tools"}
+_CONTENT_KEYS = {
+    "messages": _MESSAGE_KEYS,
+    "input": _MESSAGE_KEYS,
+    "tools": {"inputSchema", "input_schema", "parameters", "schema", "strict"},
+}
 _SIMILAR_LABELS = {"speed"}  # a service tier of Anthropic, and no misspelling of `seed`
 _STORES_NOTHING = "is not supported: kvspan stores no responses, so send the whole conversation"
 _PROBLEMS = {"previous_response_id": _STORES_NOTHING, "conversation": _STORES_NOTHING}
@@ -105,6 +126,10 @@ def convert_body(values: dict[str, Any], body_type: type[_Body]) -> _Body:
         _refuse_if_option(key[:100], values[key], declared)
     body = convert_strictly("", values, body_type)
     _refuse_unknown_suboptions("", values, body)
+    for name, keys in _CONTENT_KEYS.items():
+        items = getattr(body, name, None)
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            _refuse_lost_content(f"{name}[{index}]", values[name][index], item, keys)
     return body
 
 
@@ -124,12 +149,12 @@ def required(field: str, value: _Value | None) -> _Value:
 
 
 def _refuse_if_option(key: str, value: Any, declared: tuple[str, ...]) -> None:
-    if key in _NEUTRAL_VALUES or _OTHER_OPTIONS.fullmatch(key):
-        if not any(_json_equal(value, neutral) for neutral in _NEUTRAL_VALUES.get(key, ())):
-            raise RequestError(key, _PROBLEMS.get(key, "is not supported"))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
+    if name not in declared and (name in _NEUTRAL_VALUES or _OTHER_OPTIONS.fullmatch(name)):
+        if not any(_json_equal(value, neutral) for neutral in _NEUTRAL_VALUES.get(name, ())):
+            raise RequestError(key, _PROBLEMS.get(name, "is not supported"))
         return
-    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
-    similar = difflib.get_close_matches(snake_case, declared, n=1, cutoff=0.88)
+    similar = difflib.get_close_matches(name, declared, n=1, cutoff=0.88)
     if similar and key not in _SIMILAR_LABELS:
         raise RequestError(key, f"is not supported; did you mean {similar[0]}?")
 
@@ -144,6 +169,15 @@ def _refuse_unknown_suboptions(prefix: str, values: dict[str, Any], parent: Stru
             if value is not None and key not in option.__struct_fields__:
                 raise RequestError(f"{prefix}{name}.{key[:100]}", "is not supported")
         _refuse_unknown_suboptions(f"{prefix}{name}.", values[name], option)
+
+
+def _refuse_lost_content(path: str, values: dict[str, Any], item: Struct, keys: set[str]) -> None:
+    """Refuse any of these keys that an item has and its type lacks, in a tool's `function` too."""
+    for key in sorted(keys & values.keys()):
+        if values[key] and key not in item.__struct_fields__:
+            raise RequestError(f"{path}.{key}", "is not supported in this place")
+    if function := getattr(item, "function", None):
+        _refuse_lost_content(f"{path}.function", values["function"], function, keys)
 
 
 def _name_the_field(field: str, message: str) -> RequestError:

@@ -117,6 +117,8 @@ def merge_max_tokens(body: GenerationBody, key: str, value: int | None) -> int |
 
 
 def read_output_format(field: str, option: OutputFormatOption | None) -> StructuredOutput | None:
+    if option and option.schema and option.type != "json_schema":
+        raise RequestError(f"{field}.schema", "needs type to be json_schema")
     if option is None or option.type == "text":
         return None
     if option.type == "json_object":

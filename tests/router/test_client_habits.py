@@ -56,6 +56,65 @@ def test_labels_are_passed_over_known_or_not(served):
     assert labelled == prompt_of(served, tool_turns(), tools=[CHAT_TOOL])
 
 
+ROUTES = {
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": HELLO},
+}
+OTHER_SERVERS_OPTIONS = {
+    "input_ids": [5],
+    "session_params": {"id": "1"},
+    "custom_params": {"thinking_budget": 5},
+    "extra_key": "tenant",
+    "separate_reasoning": False,
+    "max_dynamic_patch": 4,
+    "watermarking": True,
+    "media_io_kwargs": {"image": {}},
+    "ec_transfer_params": {},
+    "resumption": {"type": "enabled"},
+    "preserve_thinking": True,
+    "options": {"temperature": 0},
+    "format": "json",
+    "typ_p": 0.5,
+    "do_sample": False,
+    "no_repeat_ngram_size": 3,
+    "maxOutputTokens": 5,
+    "stopSequences": ["a"],
+    "bestOf": 2,
+}
+
+
+def test_other_servers_options_are_not_taken_for_labels(served):
+    for path, body in ROUTES.items():
+        for key, value in OTHER_SERVERS_OPTIONS.items():
+            status, reply = served.call(path, body | {key: value})
+            assert status == 400 and reply["error"]["message"].startswith(f"{key}: "), (path, key)
+        neutral = {"bestOf": 1, "options": {}, "repeat_penalty": 1.0, "separate_reasoning": True}
+        assert served.call(path, body | neutral)[0] == 200
+
+
+def test_a_part_in_another_apis_form_is_refused_and_not_lost(served):
+    chat_api, responses_api, messages_api = ROUTES
+    schema = CHAT_TOOL["function"]["parameters"]
+    turns = [*HELLO, {"role": "assistant", "content": "", "tool_calls": [chat_call("1", "{}")]}]
+    system = {"role": "system", "content": "Hi", "tools": [CHAT_TOOL]}
+    mcp_tool = {"name": "f", "inputSchema": schema}
+    any_object = {"type": "json_object", "schema": schema}
+    for path, field, wrong in [
+        (chat_api, "messages[0].tools", {"messages": [system]}),
+        (chat_api, "tools[0].strict", {"tools": [CHAT_TOOL | {"strict": True}]}),
+        (chat_api, "tools[0].function.inputSchema", {"tools": [{"function": mcp_tool}]}),
+        (responses_api, "input[1].tool_calls", {"input": turns}),
+        (responses_api, "tools[0].inputSchema", {"tools": [mcp_tool]}),
+        (responses_api, "text.format.schema", {"text": {"format": any_object}}),
+        (messages_api, "messages[1].tool_calls", {"messages": turns}),
+        (messages_api, "tools[0].parameters", {"tools": [CHAT_TOOL["function"]]}),
+        (messages_api, "output_format.schema", {"output_format": any_object}),
+    ]:
+        status, reply = served.call(path, ROUTES[path] | wrong)
+        assert status == 400 and reply["error"]["message"].startswith(f"{field}: "), reply
+
+
 @pytest.mark.parametrize(
     "arguments", ['{"city": "Os', "1", "{'a': 1}", pytest.param("[" * 100, id="deep")]
 )

@@ -39,7 +39,7 @@ _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "
 
 
 class CacheControl(Struct, kw_only=True):
-    """A wish that the prompt up to here stays cached. It has no effect."""
+    """A wish that the prompt stays cached. It applies to all of it, wherever it stands."""
 
     type: str | None = None
     ttl: str | None = None
