@@ -15,7 +15,7 @@ import regex
 
 from .conversation import ResponseSyntax, Tool, json_type
 from .message_builder import MessageBuilder
-from .scanner import Scan, Scanner, Sink, discard
+from .scanner import Scan, Scanner, Sink
 from .tool_formats import MARKER, ArgumentTags
 
 NAME = r"[\w.\-]{1,128}"
@@ -144,10 +144,13 @@ class CallParser:
         keys: set[str] = set()
         emit("{")
         while True:
-            marker = yield from scanner.read_until(markers, discard)
+            skipped: list[str] = []
+            marker = yield from scanner.read_until(markers, skipped.append)
             if marker is None and scanner.was_cut:
                 return False
             if marker != tags.key_open:
+                if marker not in self._format.tail_markers:  # so the call ended before this text
+                    scanner.put_back("".join(skipped))
                 emit("}")
                 return True
             scanner.take(len(tags.key_open))
@@ -195,7 +198,12 @@ class CallParser:
         while marker := (yield from scanner.read_until(markers, sink)):
             if marker in closers:
                 scanner.take(len(marker))
-                return True
+                if self._syntax.constrains_calls or not (
+                    yield from self._closes_again(tags, marker)
+                ):
+                    return True
+                sink(marker)
+                continue
             # Either the closing tag is missing, or the value quotes a tag, as a file's text may.
             if marker.endswith(tags.key_open):
                 has_ended = yield from self._new_key_follows(tags, tool, given_keys)
@@ -205,6 +213,20 @@ class CallParser:
                 return True
             sink(scanner.take(len(marker)))
         return False
+
+    def _closes_again(self, tags: ArgumentTags, closer: str) -> Scan[bool]:
+        """Return whether the value has a later closing tag, so that it only quoted this one.
+
+        A closing tag that is merely written twice does not count. Reads nothing.
+        """
+        closing_tag = tags.value_close.strip()
+        markers = (closing_tag, tags.key_open, *self._format.tail_markers, self._trigger)
+        pieces: list[str] = []
+        marker = yield from self._scanner.read_until(markers, pieces.append)
+        text = "".join(pieces)
+        self._scanner.put_back(text)
+        is_repeat = closer == tags.value_close.rstrip() and not text.strip()
+        return marker == closing_tag and not is_repeat
 
     def _new_key_follows(self, tags: ArgumentTags, tool: Tool, given_keys: set[str]) -> Scan[bool]:
         """Return whether one of the tool's arguments that is still missing begins next."""

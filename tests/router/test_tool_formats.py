@@ -251,6 +251,7 @@ _QWEN_CALL = f"<tool_call>\n{_QWEN}</parameter>\n</function>\n</tool_call>"
 _GET = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
 _GLM = "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Paris"
 _QUOTED_TAGS = "a\n<parameter=city>\n<parameter=other>\n</function>\n</tool_call>\nb"
+_XML = '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>'
 _WITH_DAYS = ("get_weather", {"city": "Paris", "days": [1]})
 _ANALYSIS = "<|channel|>analysis<|message|>"
 
@@ -283,7 +284,20 @@ _ANALYSIS = "<|channel|>analysis<|message|>"
         ("glm-5", f"</think>{_GLM}</tool_call>", ("", "", [PARIS])),
         ("glm-5", f"</think>{_GLM}<arg_key>days</arg_key>[1]</arg_value>", ("", "", [_WITH_DAYS])),
         ("gpt-oss", f"{_ANALYSIS}Hm{FINAL_HEADER}Yes", ("Hm", "Yes", [])),
+        ("qwen3.5", f"</think>{_QWEN}</parameter>\nDone.", ("", "\nDone.", [PARIS])),
+        # One is written twice.
+        ("qwen3.5", f"</think>{_QWEN}</parameter>\n</parameter>\n</function>", ("", "", [PARIS])),
         # None is missing: the value quotes them.
+        (
+            "qwen3.5",
+            f"</think>{_QWEN_CALL.replace('Paris', _XML)}",
+            ("", "", [("get_weather", {"city": _XML})]),
+        ),
+        (
+            "glm-5",
+            f"</think>{_GLM} ends at </arg_value>.</arg_value></tool_call>",
+            ("", "", [("get_weather", {"city": "Paris ends at </arg_value>."})]),
+        ),
         (
             "qwen3.5",
             f"</think>{_QWEN_CALL.replace('Paris', _QUOTED_TAGS)}",
