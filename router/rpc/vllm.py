@@ -104,6 +104,7 @@ class VllmEngineRpc(VllmEngineServicer):
             "temperature": defaults.temperature,
             "top_p": defaults.top_p,
             "top_k": defaults.top_k,
+            "min_p": defaults.min_p,
             "repetition_penalty": defaults.repetition_penalty,
         }
         return pb.GetModelInfoResponse(
@@ -311,12 +312,16 @@ def _zip_tokenizer(service: RouterService) -> bytes:
     folder = service.model.folder
     files = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
     contents = {file.name: file.read_bytes() for file in filter(Path.is_file, files)}
-    is_converted = "tokenizer.json" not in contents
-    if is_converted:
+    # With a tekken.json beside it, the router has corrected how tokenizer.json splits words.
+    if "tokenizer.json" not in contents or (folder / "tekken.json").is_file():
         contents["tokenizer.json"] = service.tokenizer.as_json().encode()
-    template = service.tokenizer.template_source
-    if template and (is_converted or service.model.chat_template):
+    if template := service.tokenizer.sole_template:
+        contents = {name: data for name, data in contents.items() if not name.endswith(".jinja")}
         contents["chat_template.jinja"] = template.encode()
+        config = json.loads(contents.get("tokenizer_config.json", b"{}"))
+        if config.get("chat_template", template) != template:  # a gateway may look there first
+            config["chat_template"] = template
+            contents["tokenizer_config.json"] = json.dumps(config).encode()
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in sorted(contents.items()):

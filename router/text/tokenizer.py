@@ -72,6 +72,12 @@ class Tokenizer:
         return template if isinstance(template, str) else "\n".join(template.values())
 
     @property
+    def sole_template(self) -> str | None:
+        """The chat template's Jinja source, unless there is none or there are several."""
+        template = self._hf_tokenizer.chat_template
+        return template if isinstance(template, str) else None
+
+    @property
     def special_tokens_map(self) -> dict[str, str]:
         """The special tokens by name, such as `eos_token`."""
         return dict(self._hf_tokenizer.special_tokens_map)

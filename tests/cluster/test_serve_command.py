@@ -48,7 +48,12 @@ def test_the_argument_is_a_model_or_a_file(serve, tmp_path):
     settings, configs = serve(file, "--port=2", "--set=router.grpc_port=3")
     assert (settings.router.http_port, settings.router.grpc_port) == (2, 3)
     served = configs.served_model()
-    assert (served.names, served.path) == (("a", "b"), str(model))
+    assert (served.names, served.path, served.chat_template) == (("a", "b"), str(model), None)
+
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages }}")
+    _, configs = serve(model, f"--set=chat_template={template}")
+    assert configs.served_model().chat_template == "{{ messages }}"
 
     for arguments, cause in (
         (["missing.yaml"], "missing.yaml: No such file"),

@@ -322,7 +322,8 @@ def test_what_a_gateway_asks_at_registration(engine):
     model = engine.GetModelInfo(vllm.GetModelInfoRequest())
     assert (model.served_model_name, model.model_type) == (MODEL, "llama")
     assert (model.max_context_length, model.eos_token_ids) == (MAX_MODEL_LEN, [EOS])
-    assert json.loads(model.default_sampling_params_json)["temperature"] == 1
+    defaults = json.loads(model.default_sampling_params_json)
+    assert (defaults["temperature"], defaults["min_p"]) == (1, 0)
 
     chunks = list(engine.GetTokenizer(common_pb2.GetTokenizerRequest()))
     data = b"".join(chunk.data for chunk in chunks)
@@ -332,6 +333,18 @@ def test_what_a_gateway_asks_at_registration(engine):
     assert "chat_template" in json.loads(archive.read("tokenizer_config.json"))
     events = engine.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest())
     assert refusal(events)[0] == "UNIMPLEMENTED"
+
+
+def test_a_gateway_gets_the_template_that_replaces_the_models():
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    with deploy(chat_template=template) as served, open_channel(served.address) as channel:
+        assert served.call("/tokenize", {"messages": HELLO})[1]["tokens"] == ids("[Hello]")
+        assert served.call("/tokenizer_info")[1]["chat_template"] == template
+        chunks = VllmEngineStub(channel).GetTokenizer(common_pb2.GetTokenizerRequest())
+        archive = zipfile.ZipFile(io.BytesIO(b"".join(chunk.data for chunk in chunks)))
+    assert archive.read("chat_template.jinja").decode() == template
+    config = json.loads(archive.read("tokenizer_config.json"))
+    assert (config["chat_template"], config["eos_token"]) == (template, "<|im_end|>")
 
 
 def test_a_gateways_structural_tag_becomes_the_workers_grammar(served, engine):

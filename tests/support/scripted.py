@@ -261,8 +261,8 @@ class ScriptedDeployment:
     """A router and its scripted workers, on a loop in another thread so that clients may block."""
 
     def __init__(self, prefill, decode, cluster, settings):
-        aliases = settings.pop("aliases", ())
-        self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN, aliases=aliases)
+        about = {key: settings.pop(key) for key in ("aliases", "chat_template") if key in settings}
+        self.model = ServedModel(MODEL, smollm2(), VOCAB_SIZE, MAX_MODEL_LEN, **about)
         defaults = {"http_port": 0, "grpc_port": 0, "disaggregate": "always"}
         self.router = RouterServer(
             self.model, RouterSettings(**defaults | settings), SECRET, cluster
