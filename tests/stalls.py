@@ -8,6 +8,7 @@ prints the table in docs/security.md. It takes minutes, so pytest does not run i
 """
 
 import argparse
+import base64
 import contextlib
 import http.client
 import json
@@ -18,18 +19,23 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import conftest  # noqa: F401  (keeps Ray on loopback)
 import grpc
+import PIL.Image
 
 from kvspan.core import options
+from kvspan.core.settings import ImageSettings
 from kvspan.proto import router_pb2 as pb
 from kvspan.router.http.json_input import MAX_FRACTIONS, MAX_TOKEN_IDS, MAX_VALUES
 from kvspan.router.intake.processor import MAX_REQUEST_BYTES, MAX_TOKENIZED_LENGTH
 from kvspan.router.rpc.receive import MAX_FIELDS
-from support import zoo
+from support import vision, zoo
 from support.deployed import Server, wait_until
 from support.wire_format import field
 
@@ -37,6 +43,8 @@ CONTEXT = 131072
 BODY = MAX_REQUEST_BYTES - 1024
 VALUES = MAX_VALUES - 100
 SCHEMA = options.MAX_STRUCTURED_OUTPUT_LENGTH - 100
+IMAGES = ImageSettings()
+IMAGE_SIDE = 1440  # so many of these make nearly the most tokens that one request may have
 HELLO = [{"role": "user", "content": "Hello"}]
 KVSPAN = "/kvspan.v1.Router/Generate"
 VLLM = "/vllm.grpc.engine.VllmEngine/Generate"
@@ -99,6 +107,12 @@ class Sender:
 
     def message(self, path="/v1/messages", **body):
         return self.post(path, {"messages": HELLO, "max_tokens": 4} | body)
+
+    def show(self, files, seconds=300, **body):
+        urls = ["data:;base64," + base64.b64encode(file).decode() for file in files]
+        content = [{"type": "image_url", "image_url": url} for url in urls]
+        body |= {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        return self.post("/v1/chat/completions", body, seconds)
 
     def constrain(self, n=1, max_tokens=4, **constraint):
         return self.complete(structured_outputs=constraint, n=n, max_tokens=max_tokens, seed=1)
@@ -270,6 +284,51 @@ def size_cases(send):
     }
 
 
+def blank_image(side, format="PNG", mode="RGB", **options):
+    return vision.encode(PIL.Image.new(mode, (side, side)), format, **options)
+
+
+def png_of_empty_chunks():
+    png = blank_image(64)
+    chunk = struct.pack(">I4sI", 0, b"eMPt", zlib.crc32(b"eMPt"))
+    header_length = 33
+    return png[:header_length] + chunk * (IMAGES.max_bytes // 12 - 100) + png[header_length:]
+
+
+def image_cases(send):
+    def largest(*kind, **options):
+        return send.show([blank_image(int(IMAGES.max_pixels**0.5), *kind, **options)])
+
+    def most(**body):
+        return send.show([blank_image(IMAGE_SIDE)] * IMAGES.max_count, seconds=30, **body)
+
+    return {
+        "The first image": lambda: send.show([blank_image(64)]),
+        "A PNG image of 20 MiB": lambda: send.show([vision.encode(vision.picture(0, 2600, 2600))]),
+        "An image of 20 MiB in empty chunks": lambda: send.show([png_of_empty_chunks()]),
+        "A JPEG image of 64 million pixels": lambda: largest("JPEG"),
+        "A transparent PNG image of 64 million pixels": lambda: largest("PNG", "RGBA"),
+        "A WebP image of 64 million pixels": lambda: largest("WEBP", method=0),
+        "A GIF image of 64 million pixels": lambda: largest("GIF", "P"),
+        "32 images, of 190 MiB when resized": most,
+        "The same images, `n` 5": lambda: most(n=5),
+    }
+
+
+def text_model(vocab_size):
+    shape = dict(vocab_size=vocab_size, max_position_embeddings=CONTEXT, num_hidden_layers=1)
+    return zoo.tiny("llama", tokenizer=True, **shape)
+
+
+def vision_model():
+    """A tiny Qwen3.5 whose image tokens have as many pixels as the published ones'."""
+    tower, processor_class, _ = vision.FAMILIES["qwen3_5"]
+    size = {"shortest_edge": 256**2, "longest_edge": IMAGE_SIDE**2}
+    family = (tower | {"patch_size": 16}, processor_class, {"patch_size": 16, "size": size})
+    with mock.patch.dict(vision.FAMILIES, qwen3_5=family):
+        return vision.chatty("qwen3_5", max_position_embeddings=CONTEXT)
+
+
 def find_router(server):
     port = int(server.url.rpartition(":")[2])
     for process in server.descendants():
@@ -301,7 +360,7 @@ def measure(server, router, send):
     return status, stalls[0], max(stalls[1:]), (max(sizes) - sizes[0]) >> 20
 
 
-def run_cases(vocab_size, groups, only):
+def run_cases(make_model, groups, only):
     """Serve a tiny model, print a row for each case, and return the longest stall."""
     sender = Sender(server=None)
     cases = {
@@ -312,8 +371,7 @@ def run_cases(vocab_size, groups, only):
     }
     if not cases:
         return 0
-    shape = dict(vocab_size=vocab_size, max_position_embeddings=CONTEXT, num_hidden_layers=1)
-    model = zoo.tiny("llama", tokenizer=True, **shape)
+    model = make_model()
     longest = 0
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text(PROBE)
@@ -339,9 +397,11 @@ def main():
     print(
         "| Input | Reply | Router, ms | Worker, ms | Router's growth, MiB |\n|---|---|---|---|---|"
     )
+    text_cases = [body_cases, agent_cases, grpc_cases, option_cases]
     longest = max(
-        run_cases(49152, [body_cases, agent_cases, grpc_cases, option_cases], arguments.only),
-        run_cases(512, [size_cases], arguments.only),
+        run_cases(partial(text_model, 49152), text_cases, arguments.only),
+        run_cases(partial(text_model, 512), [size_cases], arguments.only),
+        run_cases(vision_model, [image_cases], arguments.only),
     )
     sys.exit(1 if longest > arguments.max_ms else 0)
 

@@ -90,7 +90,7 @@ _TEMPLATE = (
 
 
 @functools.cache
-def chatty(family):
+def chatty(family, **text):
     """Return the folder of a model with a tokenizer, and a chat template that shows images."""
     from transformers import AutoTokenizer
 
@@ -102,7 +102,7 @@ def chatty(family):
     tokenizer.chat_template = _TEMPLATE.replace("MARKS", marks)
     tokenizer.save_pretrained(folder)
     ids = {key: tokenizer.convert_tokens_to_ids(text) for key, text in special.items()}
-    return write(family, folder, ids, vocab_size=len(tokenizer))
+    return write(family, folder, ids, vocab_size=len(tokenizer), **text)
 
 
 def served_model(folder, **settings):
