@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -52,7 +52,8 @@ class ExportCall:
     async def start(self, prompt: pb.SpanRequest) -> None:
         """Send the prompt, and wait for its manifest for as long as the sender is alive."""
         asking = self._ask(pb.ExportRequest(prompt=prompt), self._deadlines.produce, "manifest")
-        self.manifest = await first_of([asking, self._watch_sender()])
+        jobs: list[Awaitable[Any]] = [asking, self._watch_sender()]
+        self.manifest = await first_of(jobs)
         self.entries = [
             SpanEntry(
                 layer=entry.layer,
