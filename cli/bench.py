@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +12,7 @@ from typer import Option
 
 from ..bench.micro.suite import BENCHMARKS, run_suite
 from ..core.errors import ConfigError
+from .cost_options import check_positive
 from .output import plain_console, plain_table, print_json, progress_bar
 from .remote import ApiKey
 from .replay import TraceTimeUnit
@@ -113,10 +113,10 @@ def serve(
     from ..bench.replay.plot import check_plot_path
     from ..bench.replay.trace import read_trace
 
-    _check_positive("--rate", rate)
-    _check_positive("--speed", speed)
-    _check_positive("--first-token-ms", first_token_ms)
-    _check_positive("--per-token-ms", per_token_ms)
+    check_positive("--rate", rate)
+    check_positive("--speed", speed)
+    check_positive("--first-token-ms", first_token_ms)
+    check_positive("--per-token-ms", per_token_ms)
     if rate and trace:
         raise ConfigError("give --rate or --trace, not both")
     if not url.startswith(("http://", "https://")):
@@ -157,11 +157,6 @@ def serve(
         report.plot_load(plot, summary, results)
     if summary.errors:
         raise typer.Exit(1)
-
-
-def _check_positive(option: str, value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise ConfigError(f"{option}: expected a number above 0, got {value:g}")
 
 
 def _print_summary(summary: LoadSummary) -> None:

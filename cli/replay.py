@@ -1,8 +1,9 @@
-"""`kvspan replay`, which simulates request placement and prefix caching on a trace."""
+"""`kvspan replay`, which simulates placement, scheduling and prefix caching on a trace."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,10 +14,19 @@ from ..bench.replay.time_units import TimeUnit
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
 from ..core.settings import GiB, parse_size
+from .cost_options import (
+    FirstTokenMs,
+    Gpu,
+    PerTokenMs,
+    ProfileFile,
+    check_positive,
+    cost_option,
+    read_settings,
+)
 from .output import format_size, key_value_table, plain_console, print_json, progress_bar
 
 if TYPE_CHECKING:
-    from ..bench.replay.simulator import ReplaySummary
+    from ..bench.replay.summary import ReplaySummary
 
 _MAX_WORKERS = 1000
 
@@ -36,16 +46,20 @@ def replay(
         Path, typer.Argument(help="A trace: Mooncake's JSON lines, or Azure's or BurstGPT's CSV.")
     ],
     workers: Annotated[
-        int, Option(min=1, max=_MAX_WORKERS, help="The number of decode workers.")
-    ] = 16,
+        int | None,
+        Option(min=1, max=_MAX_WORKERS, help="The number of decode workers.", show_default="16"),
+    ] = None,
     cache_tokens: Annotated[
         int | None,
         Option(min=1, max=1 << 28, help="Each worker's cache, in tokens.", show_default="320000"),
     ] = None,
     policy: Annotated[
-        Literal["prefix", "least_loaded", "round_robin", "attention_only"],
-        Option(help="The placement policy. attention_only is prefix, but ignores saved states."),
-    ] = "prefix",
+        Literal["prefix", "least_loaded", "round_robin", "attention_only"] | None,
+        Option(
+            help="The placement policy. attention_only is prefix, but ignores saved states.",
+            show_default="prefix",
+        ),
+    ] = None,
     prompt_speed: Annotated[
         float, Option(help="Each worker's prefill speed, in tokens per second.")
     ] = 10_000,
@@ -54,6 +68,9 @@ def replay(
         Option(min=1, max=1 << 20, help="Tokens per hash id in the trace. Default: inferred."),
     ] = None,
     time_unit: TraceTimeUnit = None,
+    speed: Annotated[float, Option(help="Play the trace this many times faster.")] = 1,
+    first_token_ms: FirstTokenMs = None,
+    per_token_ms: PerTokenMs = None,
     plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     model: Annotated[
@@ -66,55 +83,97 @@ def replay(
         str | None, _model_option("Each worker's cache in host memory, in bytes.")
     ] = None,
     prefill_workers: Annotated[
-        int, _model_option("Prefill workers, in addition to --workers.", min=0, max=_MAX_WORKERS)
-    ] = 0,
+        int | None,
+        _model_option("Prefill workers, in addition to --workers.", min=0, max=_MAX_WORKERS),
+    ] = None,
     disaggregate: Annotated[
-        Literal["auto", "always"], _model_option("The value of router.disaggregate.")
-    ] = "auto",
+        Literal["auto", "always"] | None,
+        _model_option("The value of router.disaggregate.", show_default="auto"),
+    ] = None,
     checkpoint_interval: Annotated[
         int | None, _model_option("Tokens between saved states, or 0 for no periodic ones.", min=0)
     ] = None,
     link: Annotated[
-        str, Option(help="The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).")
-    ] = "100Gb/s",
+        str | None,
+        Option(
+            help="The network bandwidth, in bits (100Gb/s) or bytes (12.5GB/s).",
+            show_default="100Gb/s, or the device's",
+        ),
+    ] = None,
     pulls: Annotated[
         bool, Option(help="Whether workers pull cached prefixes from each other.")
     ] = True,
     answer_speed: Annotated[
         float, _model_option("Each request's decode speed, in tokens per second.")
     ] = 50,
+    gpu: Gpu = None,
+    profile: ProfileFile = None,
+    deployment: Annotated[
+        Path | None, cost_option("A deployment's YAML, for its model, replicas and layouts.")
+    ] = None,
+    tp: Annotated[int | None, cost_option("Every worker's tensor-parallel size.", min=1)] = None,
+    pp: Annotated[int | None, cost_option("Every worker's pipeline-parallel size.", min=1)] = None,
 ) -> None:
-    """Simulate a trace on the real placement and cache code: hit rate, imbalance and latency."""
+    """Simulate a trace on the real placement, scheduler and cache: hit rate, latency, goodput."""
     block_torch_import()
     from ..bench.replay.plot import check_plot_path, plot_replay
-    from ..bench.replay.simulator import ReplaySimulator, Scenario
+    from ..bench.replay.scenario import Scenario
+    from ..bench.replay.simulator import ReplaySimulator
     from ..bench.replay.trace import read_trace
+    from ..engine.cost.profiles import choose_profile
+    from ..engine.cost.worker import WorkerEstimator
     from ..engine.sizing import parse_link
     from ..models.loading.survey import survey_model
 
+    device = choose_profile(gpu, profile)
     if cache_size and cache_tokens:
         raise ConfigError("give --cache-size or --cache-tokens, not both")
-    if not model and (cache_size or host_cache_size or prefill_workers):
-        raise ConfigError("--cache-size, --host-cache-size and --prefill-workers need a --model")
+    if not device and (deployment or tp or pp):
+        raise ConfigError("--deployment, --tp and --pp need a --gpu or a --profile")
+    if not (model or deployment) and (cache_size or host_cache_size or prefill_workers or device):
+        raise ConfigError(
+            "--cache-size, --host-cache-size, --prefill-workers, --gpu and --profile need a --model"
+        )
+    check_positive("--speed", speed)
+    check_positive("--first-token-ms", first_token_ms)
+    check_positive("--per-token-ms", per_token_ms)
     if plot:
         plot = plot.expanduser()
         check_plot_path(plot)
-    scenario = Scenario(
-        workers=workers,
-        cache_tokens=cache_tokens or Scenario.cache_tokens,
-        cache_size=_parse_size_option("--cache-size", cache_size) if cache_size else None,
-        host_cache_size=_parse_size_option("--host-cache-size", host_cache_size or "0"),
-        caches=survey_model(model).caches if model else None,
-        policy=policy,
-        prefill_workers=prefill_workers,
-        disaggregate=disaggregate,
-        pulls=pulls,
-        checkpoint_interval=checkpoint_interval,
-        prompt_speed=_validate_speed("--prompt-speed", prompt_speed),
-        answer_speed=_validate_speed("--answer-speed", answer_speed),
-        link=parse_link(link),
-    )
-    workload = read_trace(trace, block_tokens, time_unit)
+    given = {
+        "cache_tokens": cache_tokens,
+        "cache_size": _parse_size_option("--cache-size", cache_size) if cache_size else None,
+        "host_cache_size": _parse_size_option("--host-cache-size", host_cache_size or "0"),
+        "workers": workers,
+        "prefill_workers": prefill_workers,
+        "policy": policy,
+        "disaggregate": disaggregate,
+        "pulls": pulls,
+        "checkpoint_interval": checkpoint_interval,
+        "prompt_speed": _validate_speed("--prompt-speed", prompt_speed),
+        "answer_speed": _validate_speed("--answer-speed", answer_speed),
+        "link": None if link is None else parse_link(link),
+        "first_token_ms": first_token_ms,
+        "per_token_ms": per_token_ms,
+    }
+    if device:
+        options = {
+            "model": model,
+            "prefill": {"replicas": prefill_workers, "tp": tp, "pp": pp},
+            "decode": {"replicas": workers, "tp": tp, "pp": pp},
+        }
+        if not deployment:
+            options["dtype"] = "bfloat16"
+            options["prefill"]["replicas"] = prefill_workers or 0
+            options["decode"]["replicas"] = workers or Scenario.workers
+        settings = read_settings(deployment, options)
+        estimator = WorkerEstimator(survey_model(settings.model, settings.dtype), device)
+        scenario = Scenario.of(settings, estimator)
+    else:
+        scenario = Scenario(caches=survey_model(model).caches if model else None)
+    scenario = replace(scenario, **{name: v for name, v in given.items() if v is not None})
+
+    workload = read_trace(trace, block_tokens, time_unit).at_speed(speed)
     simulator = ReplaySimulator(workload, scenario)
     with progress_bar("Replaying", total=len(workload.requests)) as advance:
         summary = simulator.run(on_finish=advance)
@@ -151,18 +210,31 @@ def _print_summary(summary: ReplaySummary) -> None:
     bounds = f"an infinite cache gets {summary.infinite_hit_rate:.4f}"
     if summary.pooled_lru_hit_rate is not None:
         bounds = f"one pooled LRU gets {summary.pooled_lru_hit_rate:.4f}, and {bounds}"
-    latencies = ", ".join(
-        f"{name} {seconds:,.3f} s" for name, seconds in summary.first_token_seconds.items()
-    )
     rows = [
         ("simulated", f"{summary.requests:,} requests in {summary.seconds:,.0f} s; no model ran"),
         ("workers", f"{workers}; policy {summary.policy}"),
         ("hit rate", f"{summary.hit_rate:.4f} of {summary.prompt_tokens:,} tokens ({bounds})"),
         ("imbalance", f"{summary.imbalance:.3f} (the busiest one's computed tokens over the mean)"),
-        ("first token", f"{latencies} (modelled)"),
+        ("first token", f"{_format_latencies(summary.first_token_seconds, 's')} (modelled)"),
+    ]
+    if summary.inter_token_seconds:
+        rows += [
+            ("inter-token", _format_latencies(summary.inter_token_seconds, "ms")),
+            ("per token", _format_latencies(summary.per_token_seconds, "ms")),
+            ("output", f"{summary.output_tokens_per_second:,.1f} tokens/s"),
+        ]
+    good = f"from the {summary.good_requests:,} that met the objectives"
+    rows += [
+        ("goodput", f"{summary.goodput:,.2f} requests/s, {good}"),
         ("moved", format_size(summary.transfer_bytes)),
     ]
     console = plain_console()
     console.print(key_value_table(rows))
     for note in summary.notes:
         console.print(f"\n{note}")
+
+
+def _format_latencies(statistics: dict[str, float], unit: Literal["s", "ms"]) -> str:
+    if unit == "s":
+        return ", ".join(f"{name} {seconds:,.3f} s" for name, seconds in statistics.items())
+    return ", ".join(f"{name} {1000 * seconds:,.1f} ms" for name, seconds in statistics.items())

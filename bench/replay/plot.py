@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...core.errors import ConfigError
-from .simulator import ReplayResult, ReplaySummary
+from .summary import ReplayResult, ReplaySummary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,7 @@ def check_plot_path(file: Path) -> None:
 def plot_replay(file: Path, summary: ReplaySummary, outcomes: list[ReplayResult]) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    arrivals, prompt_tokens, cached_tokens, latencies = np.array(sorted(outcomes)).T
+    arrivals, prompt_tokens, cached_tokens, latencies, *_ = np.array(sorted(outcomes)).T
     figure = Figure((13, 4), layout="constrained")
     figure.suptitle(f"Simulated: {summary.requests:,} requests, policy {summary.policy}")
     hit_rates = cached_tokens.cumsum() / prompt_tokens.cumsum()

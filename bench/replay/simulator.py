@@ -1,22 +1,16 @@
-"""Replays a trace through the real placement and prefix caches, in simulated time."""
+"""Replays a trace through the real placement, schedulers and prefix caches, in simulated time."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import itertools
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ...cache.groups import build_groups, round_up
-from ...cache.pool import max_sequence_length
-from ...cache.retention import default_state_interval
-from ...cache.span_size import describe_group
-from ...cache.spec import KVCacheSpec, LayerCaches, TensorSpec
 from ...core.errors import ConfigError
 from ...core.messages import (
     AllBlocksCleared,
@@ -29,116 +23,207 @@ from ...core.messages import (
     WorkerRates,
 )
 from ...core.settings import RouterSettings
+from ...decode.policy import DecodePolicy
 from ...router.placement.policy import PlacementPolicy
+from ...router.placement.route import Route
+from .requests import SimulatedRequest
+from .scenario import Scenario
+from .summary import ReplayRecord, ReplayResult, ReplaySummary, summarise_replay
+from .timeline import SharedHost, Timeline
 from .trace import TraceRequest, WorkloadTrace
-from .worker import MAX_STEP_TOKENS, Process, SimulatedWorker, SimulatedWorkerConfig, Timeline
+from .transfers import SimulatedImport, SimulatedPeer, SimulatedSource
+from .worker import SimulatedWorker, SimulatedWorkerConfig
 
-# attention_only is the prefix policy with a router that does not know about saved states.
-ReplayPolicy = Literal["prefix", "least_loaded", "round_robin", "attention_only"]
-
-# Without a model, a token takes 128 KiB of cache, as it does in Llama-3.1-8B.
-_ANY_ATTENTION = ((KVCacheSpec("full", (TensorSpec("kv", 1, ("d",), (1 << 15,), "float32"),)),),)
+SimulatedState = Literal["starting", "ready", "draining", "leaving", "gone"]
 
 
-@dataclass(frozen=True)
-class Scenario:
-    """The deployment to simulate.
+class SimulatedLoad(NamedTuple):
+    """One worker, as a periodic hook sees it."""
 
-    Without `caches`, the model has full attention, and answers take no time.
-    """
-
-    workers: int = 16
-    cache_tokens: int = 320_000
-    cache_size: int | None = None  # in bytes, in place of cache_tokens
-    host_cache_size: int = 0
-    caches: LayerCaches | None = None
-    policy: ReplayPolicy = "prefix"
-    prefill_workers: int = 0  # in addition to `workers`
-    disaggregate: Literal["auto", "always", "never"] = "auto"
-    pulls: bool = True  # whether workers pull each other's prefixes
-    checkpoint_interval: int | None = None  # None chooses it from the model's sizes
-    prompt_speed: float = 10_000  # each worker's prompt tokens a second
-    answer_speed: float = 50  # each answer's tokens a second
-    link: float = 12.5e9  # bytes a second
+    state: SimulatedState
+    running: int
+    waiting: int
+    cache_usage: float  # the fraction of its cache that requests hold
+    utilisation: float  # the fraction of the window for which it computed
+    prompt_tokens: int  # that it computed in the window
+    output_tokens: int
 
 
-class ReplayResult(NamedTuple):
-    """What happened to one request."""
+@dataclass
+class ReplayWindow:
+    """What has happened since a periodic hook was last called."""
 
-    arrival: float
-    tokens: int
-    cached: int
-    first_token: float  # seconds after arrival
-
-
-class ReplaySummary(Struct, frozen=True, kw_only=True):
-    """The output of `kvspan replay --json`. docs/placement.md describes the fields."""
-
-    simulated: bool = True
-    policy: str
-    workers: int
-    prefill_workers: int
-    cache_tokens: int | None
-    block_tokens: int
-    requests: int
-    refused: int
-    prompt_tokens: int
-    cached_tokens: int
-    hit_rate: float
-    pooled_lru_hit_rate: float | None
-    infinite_hit_rate: float
-    imbalance: float
-    computed_tokens: dict[str, int]
-    transfer_bytes: int
     seconds: float
-    first_token_seconds: dict[str, float]
-    notes: list[str]
+    arrivals: list[TraceRequest] = field(default_factory=list)
+    first_token_seconds: list[float] = field(default_factory=list)
+    finished: list[ReplayResult] = field(default_factory=list)
+    workers: dict[Peer, SimulatedLoad] = field(default_factory=dict)  # but for those that are gone
 
 
 class ReplaySimulator:
-    """Runs one trace through the real placement policy and simulated workers."""
+    """Runs one trace through the real placement policy and simulated workers.
+
+    Before or during a run, `add_worker`, `drain`, `restore` and `remove` change the deployment.
+    """
 
     def __init__(self, trace: WorkloadTrace, scenario: Scenario) -> None:
         self.outcomes: list[ReplayResult] = []
-        self.workers: dict[Peer, SimulatedWorker] = {}
+        self.workers: dict[Peer, SimulatedWorker] = {}  # with those that are gone
+        self.states: dict[Peer, SimulatedState] = {}
+        self.timeline = Timeline()
         self._trace = trace
         self._scenario = scenario
-        self._timeline = Timeline()
-        self._config = _build_worker_config(scenario, trace.unit)
-        self._max_length = max_sequence_length(
-            self._config.groups, self._config.cache_size, MAX_STEP_TOKENS, limit=1 << 30
+        self._configs: dict[Role, SimulatedWorkerConfig] = {}
+        self._windows: list[ReplayWindow] = []  # one for each periodic hook
+        self._num_routes: Counter[Peer] = Counter()  # that still need each worker
+        self._lifetimes: dict[Peer, list[float]] = {}  # when it was asked for, and when it left
+        self._last_finish = 0.0
+        device = scenario.device
+        on_cpu = device and not device.is_gpu
+        self._host = SharedHost(self.timeline, device.sharing_slowdown) if on_cpu else None
+        settings = RouterSettings(
+            policy="prefix" if scenario.policy == "attention_only" else scenario.policy,
+            disaggregate=scenario.disaggregate,
+            local_prefill_ms=scenario.local_prefill_ms,
         )
-        policy = "prefix" if scenario.policy == "attention_only" else scenario.policy
-        settings = RouterSettings(policy=policy, disaggregate=scenario.disaggregate)
         self._placement = PlacementPolicy(settings, trace.unit)
-        self._add_workers()
+        counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
+        for role, count in counts.items():
+            for _ in range(count):
+                self.add_worker(role)
+        self._max_length = min(worker.config.cache_tokens for worker in self.workers.values())
+        if scenario.hardware:
+            max_model_len = scenario.hardware.settings.max_model_len
+            model_limit = scenario.hardware.estimator.model.max_positions
+            self._max_length = min(self._max_length, max_model_len or model_limit)
 
     def run(self, on_finish: Callable[[], None] = lambda: None) -> ReplaySummary:
         """Replay the whole trace. `on_finish` is called once for each request."""
-        requests = self._trace.requests
-        for request in requests:
-            self._timeline.start(self._serve(request, on_finish), delay=request.arrival)
-        self._timeline.run()
-        num_fitting = sum(len(request.chain) <= self._max_length for request in requests)
-        assert len(self.outcomes) == num_fitting, "some requests wait for ever"
+        device = self._scenario.device
+        delay = device.router_request_seconds if device else 0.0
+        request_ids = itertools.count()
+        for request in self._trace.requests:
+            if len(request.chain) > self._max_length:
+                on_finish()
+                continue
+            serve = partial(self._serve, next(request_ids), request, on_finish)
+            self.timeline.call_at(request.arrival + delay, serve)
+        self.timeline.run()
+        assert len(self.outcomes) == next(request_ids), "some requests wait for ever"
         if not self.outcomes:
             raise ConfigError(f"no prompt fits a cache, which holds {self._max_length:,} tokens")
-        return self._summarise()
 
-    def _add_workers(self) -> None:
-        scenario = self._scenario
-        report = build_report(self._config, self._max_length, linked=scenario.pulls)
-        if scenario.policy == "attention_only":
+        end = self._last_finish
+        device_seconds = 0.0
+        for peer, (began, *left) in self._lifetimes.items():
+            device_seconds += self.workers[peer].config.num_ranks * max(
+                0, min([end, *left]) - began
+            )
+        record = ReplayRecord(self.outcomes, self.workers, self._max_length, end, device_seconds)
+        return summarise_replay(self._trace, self._scenario, record)
+
+    def every(self, seconds: float, hook: Callable[[ReplayWindow], None]) -> None:
+        """Call a hook periodically, for as long as anything else is left to happen."""
+        index = len(self._windows)
+        self._windows.append(ReplayWindow(seconds))
+        previous: dict[Peer, tuple[float, int, int]] = {}
+
+        def tick() -> None:
+            if self.timeline.num_calls < len(self._windows):  # Only the other hooks are left.
+                return
+            window = self._windows[index]
+            self._windows[index] = ReplayWindow(seconds)
+            for peer, state in self.states.items():
+                if state != "gone":
+                    window.workers[peer] = self._measure_load(peer, seconds, previous)
+            hook(window)
+            self.timeline.call_later(seconds, tick)
+
+        self.timeline.call_later(seconds, tick)
+
+    def add_worker(self, role: Role, start_seconds: float = 0.0) -> Peer:
+        """Add a worker with an empty cache. Its devices count from now, while it starts."""
+        if role not in self._configs:
+            self._configs[role] = self._scenario.build_config(role, self._trace.unit)
+        peer = Peer(role, sum(other.role == role for other in self.workers), address="")
+        on_events = partial(self._apply_events, peer)
+        config = self._configs[role]
+        self.workers[peer] = SimulatedWorker(config, self.timeline, on_events, self._host)
+        self.states[peer] = "starting"
+        self._lifetimes[peer] = [self.timeline.now]
+        if start_seconds:
+            self.timeline.call_later(start_seconds, partial(self._join, peer))
+        else:
+            self._join(peer)
+        return peer
+
+    def drain(self, peer: Peer) -> None:
+        """Give a ready worker no new requests. It finishes its own, and still lends its cache."""
+        assert self.states[peer] == "ready"
+        self.states[peer] = "draining"
+        self._placement.retire(peer)
+
+    def restore(self, peer: Peer) -> None:
+        """Undo `drain`, or a `remove` that has not taken effect yet."""
+        assert self.states[peer] in ("draining", "leaving")
+        self.states[peer] = "ready"
+        self._placement.restore(peer)
+
+    def remove(self, peer: Peer) -> None:
+        """Drain a worker, and free its devices once no request needs it."""
+        assert self.states[peer] != "gone"
+        self.states[peer] = "leaving"
+        self._placement.retire(peer)
+        self._leave_if_idle(peer)
+
+    def _join(self, peer: Peer) -> None:
+        if self.states[peer] != "starting":
+            return
+        worker = self.workers[peer]
+        report = build_report(
+            worker.config, worker.config.cache_tokens, linked=self._scenario.pulls
+        )
+        if self._scenario.policy == "attention_only":
             full_groups = [group for group in report.groups if group.reach == "full"]
             report = replace(report, groups=full_groups)
-        counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
-        for role, count in counts.items():
-            for replica in range(count):
-                peer = Peer(role, replica, address="")
-                on_events = partial(self._apply_events, peer)
-                self.workers[peer] = SimulatedWorker(self._config, self._timeline, on_events)
-                self._placement.add(peer, report)
-                self._placement.set_rates(peer, WorkerRates(scenario.prompt_speed, scenario.link))
+        self.states[peer] = "ready"
+        self._placement.add(peer, report)
+        self._report_rates(peer)
+
+    def _leave_if_idle(self, peer: Peer) -> None:
+        if self.states[peer] == "leaving" and not self._num_routes[peer]:
+            self.states[peer] = "gone"
+            self._lifetimes[peer].append(self.timeline.now)
+            self._placement.remove(peer)
+
+    def _measure_load(
+        self, peer: Peer, seconds: float, previous: dict[Peer, tuple[float, int, int]]
+    ) -> SimulatedLoad:
+        """Describe a worker, and note its totals in `previous` for the next window."""
+        worker = self.workers[peer]
+        worker.catch_up()
+        scheduler = worker.scheduler
+        busy_seconds, prompt_tokens, output_tokens = previous.get(peer, (0.0, 0, 0))
+        totals = worker.totals
+        previous[peer] = (
+            totals.busy_seconds,
+            scheduler.counters.prefill_tokens,
+            totals.output_tokens,
+        )
+        return SimulatedLoad(
+            state=self.states[peer],
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_usage=worker.cache.pool.usage,
+            utilisation=min(1.0, (totals.busy_seconds - busy_seconds) / seconds),
+            prompt_tokens=scheduler.counters.prefill_tokens - prompt_tokens,
+            output_tokens=totals.output_tokens - output_tokens,
+        )
+
+    def _report_rates(self, peer: Peer) -> None:
+        worker = self.workers[peer]
+        rates = WorkerRates(worker.prompt_speed, worker.config.bytes_per_second)
+        self._placement.set_rates(peer, rates)
 
     def _apply_events(self, peer: Peer, events: list[CacheEvent]) -> None:
         if self._scenario.policy == "attention_only":
@@ -150,132 +235,92 @@ class ReplaySimulator:
             ]
         self._placement.apply_events(peer, events)
 
-    def _serve(self, request: TraceRequest, on_finish: Callable[[], None]) -> Process[None]:
-        chain = request.chain
-        length = len(chain)
-        if length > self._max_length:
+    def _serve(self, request_id: int, arrived: TraceRequest, on_finish: Callable[[], None]) -> None:
+        """Place a request and submit it, as the router does."""
+        for window in self._windows:
+            window.arrivals.append(arrived)
+        route = self._placement.place(arrived.chain)
+        request = self._build_request(request_id, arrived, route)
+        # These are needed until the first token. They may be asked again after a preemption.
+        source = route.hints.source
+        helpers = [peer for peer in (route.prefill, source and source.peer) if peer]
+        self._num_routes.update([route.decode, *helpers])
+        first_token = 0.0
+        num_cached = 0
+
+        def on_first_token() -> None:
+            nonlocal first_token, num_cached
+            first_token = self.timeline.now - arrived.arrival
+            num_cached = request.cached_tokens
+            self._placement.mark_prefilled(route)
+            if self._scenario.hardware:
+                self._report_rates(route.prefill or route.decode)
+            for window in self._windows:
+                window.first_token_seconds.append(first_token)
+            self._release(helpers)
+
+        def on_last_token() -> None:
+            self._placement.mark_finished(route)
+            self._last_finish = self.timeline.now
+            streaming_seconds = self.timeline.now - arrived.arrival - first_token
+            outcome = ReplayResult(
+                arrival=arrived.arrival,
+                tokens=len(arrived.chain),
+                cached=num_cached,
+                first_token=first_token,
+                output_tokens=request.num_generated,
+                per_token=streaming_seconds / max(1, request.num_generated - 1),
+            )
+            self.outcomes.append(outcome)
+            for window in self._windows:
+                window.finished.append(outcome)
+            self._release([route.decode])
             on_finish()
-            return
-        route = self._placement.place(chain)
-        decode = self.workers[route.decode]
-        hints = route.hints
-        source = self.workers[hints.source.peer] if hints.source else None
-        offered = hints.source.position if hints.source else 0
-        if route.prefill and decode.cached_length(chain, length - 1) < length - 1:
-            prefill = self.workers[route.prefill]
-            prefill_handle, num_cached = yield from prefill.process_prompt(
-                chain, hints, source=source, offered=offered, stop=length - 1
-            )
-            prefill.release(prefill_handle)
-            decode_handle, _ = yield from decode.process_prompt(
-                chain, hints, source=None, offered=length - 1, stop=length
-            )
-        else:
-            decode_handle, num_cached = yield from decode.process_prompt(
-                chain, hints, source=source, offered=offered, stop=length
-            )
-        self._placement.mark_prefilled(route)
-        first_token = self._timeline.now - request.arrival
-        self.outcomes.append(ReplayResult(request.arrival, length, num_cached, first_token))
-        if self._scenario.caches:
-            yield request.output_tokens / self._scenario.answer_speed
-        decode.release(decode_handle)
-        self._placement.mark_finished(route)
-        on_finish()
 
-    def _summarise(self) -> ReplaySummary:
-        trace = self._trace
+        request.on_prefilled = on_first_token
+        request.on_finish = on_last_token
+        worker = self.workers[route.decode]
+        SimulatedImport(worker, request, self._list_sources(route, len(arrived.chain) - 1))
+        worker.add(request)
+
+    def _release(self, peers: list[Peer]) -> None:
+        self._num_routes.subtract(peers)
+        for peer in peers:
+            self._leave_if_idle(peer)
+
+    def _build_request(
+        self, request_id: int, arrived: TraceRequest, route: Route
+    ) -> SimulatedRequest:
         scenario = self._scenario
-        workers = self.workers
-        prompt_tokens = sum(len(request.chain) for request in trace.requests)
-        cached_tokens = sum(outcome.cached for outcome in self.outcomes)
-        role = "prefill" if scenario.prefill_workers else "decode"
-        loads = [worker.computed_tokens for peer, worker in workers.items() if peer.role == role]
-        latencies = [outcome.first_token for outcome in self.outcomes]
-        percentiles = {f"p{p}": float(np.percentile(latencies, p)) for p in (50, 90, 99)}
+        # As in engine/config.py, prompts are throttled only where prefill workers could take them.
+        is_throttled = "prefill" in self._configs and scenario.disaggregate == "auto"
+        policy = DecodePolicy(scenario.local_prefill_ms / 1000 if is_throttled else None)
+        room = self._max_length - len(arrived.chain) + 1
+        max_tokens = min(max(1, arrived.output_tokens), room) if scenario.caches else 1
+        return SimulatedRequest.create(request_id, arrived.chain, route.hints, policy, max_tokens)
 
-        # A pooled LRU is a fair baseline only for full attention with no host tier.
-        is_full = [group.spec.reach == "full" for group in self._config.groups]
-        pooled_lru_hit_rate = None
-        if all(is_full) and not scenario.host_cache_size:
-            total_blocks = len(workers) * (self._max_length // trace.unit)
-            pooled_lru_hit_rate = count_lru_hits(trace, total_blocks) / prompt_tokens
-
-        return ReplaySummary(
-            policy=scenario.policy,
-            workers=scenario.workers,
-            prefill_workers=scenario.prefill_workers,
-            cache_tokens=self._max_length if any(is_full) else None,
-            block_tokens=trace.unit,
-            requests=len(trace.requests),
-            refused=len(trace.requests) - len(self.outcomes),
-            prompt_tokens=prompt_tokens,
-            cached_tokens=cached_tokens,
-            hit_rate=cached_tokens / prompt_tokens,
-            pooled_lru_hit_rate=pooled_lru_hit_rate,
-            infinite_hit_rate=count_lru_hits(trace, max_blocks=prompt_tokens) / prompt_tokens,
-            imbalance=max(loads) * len(loads) / sum(loads) if any(loads) else 1.0,
-            computed_tokens={peer.name: worker.computed_tokens for peer, worker in workers.items()},
-            transfer_bytes=sum(worker.received_bytes for worker in workers.values()),
-            seconds=self._timeline.now,
-            first_token_seconds={"mean": float(np.mean(latencies)), **percentiles},
-            notes=self._build_notes(),
-        )
-
-    def _build_notes(self) -> list[str]:
-        notes = list(self._trace.notes)
-        requests = self._trace.requests
-        if not self._trace.has_prefixes:
-            notes.append("The trace has no hash_ids, so it shows load alone: nothing can hit.")
-        num_refused = len(requests) - len(self.outcomes)
-        if num_refused:
-            notes.append(f"{num_refused:,} prompts do not fit a cache. They count as misses.")
-        if max(outcome.first_token for outcome in self.outcomes) > 60 + requests[-1].arrival / 10:
-            notes.append("The workers cannot keep up with the trace, so latency only grows.")
-        return notes
-
-
-def count_lru_hits(trace: WorkloadTrace, max_blocks: int) -> int:
-    """Count the prompt tokens that would hit in one LRU cache which stores each prompt at once."""
-    cache: OrderedDict[bytes, None] = OrderedDict()
-    hit_tokens = 0
-    for _, chain, _ in trace.requests:
-        keys = chain.keys[1:]
-        if len(chain) % trace.unit:
-            keys.append(chain.key(len(chain)))
-        hit_tokens += min(len(chain), trace.unit * sum(key in cache for key in keys))
-        for key in reversed(keys):
-            cache[key] = None
-            cache.move_to_end(key)
-        while len(cache) > max_blocks:
-            cache.popitem(last=False)
-    return hit_tokens
-
-
-def _build_worker_config(scenario: Scenario, unit: int) -> SimulatedWorkerConfig:
-    """Configure the workers, with the trace's block size as both block size and prefix unit."""
-    groups = build_groups(scenario.caches or _ANY_ATTENTION, block_size=unit)
-    block_bytes = sum(group.page_bytes for group in groups if group.spec.reach == "full")
-    if not (scenario.cache_size or block_bytes):
-        raise ConfigError("this model's cache does not grow by the token, so give --cache-size")
-    interval = scenario.checkpoint_interval
-    if interval is None:
-        interval = default_state_interval(groups)
-    return SimulatedWorkerConfig(
-        groups=groups,
-        unit=unit,
-        cache_size=scenario.cache_size or scenario.cache_tokens // unit * block_bytes,
-        host_size=scenario.host_cache_size,
-        checkpoint_interval=round_up(interval, unit),
-        tokens_per_second=scenario.prompt_speed,
-        bytes_per_second=scenario.link,
-    )
+    def _list_sources(self, route: Route, length: int) -> list[SimulatedSource]:
+        """List the sources of a span of `length` tokens, in the order of `Peers.sources_for`."""
+        hinted = route.hints.source
+        cached: list[SimulatedSource] = []
+        if hinted and 0 < hinted.position <= length:
+            cached.append(SimulatedPeer(self.workers[hinted.peer], hinted.position))
+        if not (route.prefill and length):
+            return cached
+        prefill = self.workers[route.prefill]
+        own = () if hinted and hinted.peer == route.prefill else tuple(cached)
+        computing = SimulatedPeer(prefill, length, compute=True, sources=own)
+        if hinted and hinted.peer == route.decode:
+            return [computing]
+        if cached and cached[0].limit >= length:
+            return [*cached, computing]
+        return [computing, *cached]
 
 
 def build_report(config: SimulatedWorkerConfig, cache_tokens: int, linked: bool) -> Report:
     """Return an idle simulated worker's Report. `linked` says whether it has a transport."""
-    groups = [describe_group(group) for group in config.groups]
-    return idle_report(groups, cache_tokens, transport="simulated" if linked else None)
+    transport = "simulated" if linked else None
+    return idle_report(config.group_reports, cache_tokens, transport)
 
 
 def idle_report(groups: list[GroupReport], cache_tokens: int, transport: str | None) -> Report:

@@ -10,7 +10,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +83,11 @@ class WorkloadTrace:
     unit: int  # tokens per block hash
     has_prefixes: bool  # whether the file has block hashes
     notes: tuple[str, ...] = ()  # what the user should know about how the file was read
+
+    def at_speed(self, speed: float) -> WorkloadTrace:
+        """Return the trace with its requests arriving `speed` times as fast."""
+        requests = [request._replace(arrival=request.arrival / speed) for request in self.requests]
+        return replace(self, requests=requests)
 
 
 class _Row(NamedTuple):

@@ -96,6 +96,13 @@ class DeviceProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def is_gpu(self) -> bool:
         return not self.cores
 
+    def list_caveats(self) -> list[str]:
+        """Return the sentences that go with any figure which is computed from this profile."""
+        label = "measured" if self.source == "measured" else "from a datasheet"
+        return [
+            f"Times are modelled, on a profile of the {self.name} that is {label}. {self.basis}"
+        ]
+
     def sharing_slowdown(self, num_busy: int) -> float:
         """Return how much longer a step takes while `num_busy` ranks of a host compute."""
         if self.is_gpu:

@@ -8,7 +8,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from kvspan.bench.replay.simulator import ReplaySimulator, Scenario
+from kvspan.bench.replay.scenario import Scenario
+from kvspan.bench.replay.simulator import ReplaySimulator
 from kvspan.bench.replay.trace import make_trace, read_trace
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.cli.replay import replay

@@ -8,15 +8,20 @@ from collections import Counter
 import pytest
 
 from kvspan.bench.micro import placement as benchmark
+from kvspan.bench.replay.requests import SimulatedRequest
 from kvspan.bench.replay.simulator import build_report
-from kvspan.bench.replay.worker import SimulatedWorker, SimulatedWorkerConfig, Timeline
+from kvspan.bench.replay.timeline import Timeline
+from kvspan.bench.replay.timing import ConstantSpeeds
+from kvspan.bench.replay.worker import SimulatedWorker, SimulatedWorkerConfig
 from kvspan.cache.eviction import EvictionQueue
 from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import UNIT, TokenChain
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
+from kvspan.core.defaults import BatchLimits
 from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHints, WorkerRates
 from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
+from kvspan.decode.policy import DecodePolicy
 from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
 from kvspan.router.placement.reuse_predictor import ReusePredictor
@@ -44,21 +49,15 @@ def worker_config(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
         unit=UNIT,
         cache_size=cache_size,
         host_size=host_size,
-        checkpoint_interval=0,
-        tokens_per_second=1000,
-        bytes_per_second=1e9,
+        timing=ConstantSpeeds(prompt_speed=1000, answer_speed=50),
+        limits=BatchLimits(max_batch_tokens=8192, max_running=1),
     )
 
 
 def compute(worker, tokens, fork=0):
-    def process():
-        cache_handle, _ = yield from worker.process_prompt(
-            chain(tokens), RoutingHints(fork=fork), source=None, offered=0, stop=len(tokens)
-        )
-        worker.release(cache_handle)
-
-    for _ in process():
-        pass
+    hints = RoutingHints(fork=fork)
+    worker.add(SimulatedRequest.create(0, chain(tokens), hints, DecodePolicy(), max_tokens=1))
+    worker.timeline.run()
 
 
 def hit_length(hits, slot):

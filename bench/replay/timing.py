@@ -1,0 +1,66 @@
+"""How long a simulated step takes: by constant speeds, or by the cost model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...engine.cost.step import ChunkLoad, StepCost, StepLoad
+from ...engine.scheduler.batch import ScheduledBatch
+
+
+class StepTiming(Protocol):
+    """The time of a worker's steps."""
+
+    @property
+    def prompt_speed(self) -> float | None:
+        """The prompt tokens a second, if that is known before any step has run."""
+        ...
+
+    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
+        """Return a step's time on each stage, were every context `shift` tokens longer."""
+        ...
+
+
+@dataclass(frozen=True)
+class ConstantSpeeds:
+    """A step takes as long as its prompt tokens do, or as one token of an answer if that is more."""
+
+    prompt_speed: float  # each worker's prompt tokens a second
+    answer_speed: float  # each answer's tokens a second
+
+    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
+        step = batch.step
+        chunks = zip(batch.requests, step.num_computed, step.num_scheduled, strict=True)
+        prompt_tokens = 0
+        answer_seconds = 0.0
+        for request, start, num_tokens in chunks:
+            if num_tokens > 1 or start < request.prompt_length:
+                prompt_tokens += num_tokens
+            else:
+                answer_seconds = 1 / self.answer_speed
+        return [max(prompt_tokens / self.prompt_speed, answer_seconds)]
+
+
+@dataclass(frozen=True)
+class ModelledSteps:
+    """A step takes what the cost model gives it. On a CPU, the router's work is added."""
+
+    cost: StepCost
+    prompt_speed: None = None
+
+    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
+        step = batch.step
+        contexts = []
+        chunks = []
+        for start, num_tokens in zip(step.num_computed, step.num_scheduled, strict=True):
+            if num_tokens == 1:
+                contexts.append(start + shift)
+            else:
+                chunks.append(ChunkLoad(start, num_tokens))
+        times = self.cost.stage_seconds(StepLoad(contexts, chunks=chunks))
+        device = self.cost.device
+        if step.sampling_indices and not device.is_gpu:
+            times[-1] += device.router_step_seconds
+            times[-1] += device.router_token_seconds * len(step.sampling_indices)
+        return times
