@@ -66,7 +66,8 @@ class TracePrefixPolicy(PrefixCachePolicy):
         request.prefix.cache_handle.chain = _AnswerChain(request)
 
     def on_release(self, request: Request) -> None:
-        if request.finish_reason:
+        # The last token of an answer has no cache, so a single token leaves only its prompt.
+        if request.finish_reason and request.sampling.max_tokens > 1:
             self.cache.release(request.prefix.cache_handle)
         else:
             super().on_release(request)

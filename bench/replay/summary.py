@@ -82,7 +82,7 @@ class ReplayRecord(NamedTuple):
 def summarise_replay(
     trace: WorkloadTrace, scenario: Scenario, record: ReplayRecord
 ) -> ReplaySummary:
-    outcomes, workers, max_length, seconds, device_seconds = record
+    outcomes, workers, _, seconds, device_seconds = record
     prompt_tokens = sum(len(request.chain) for request in trace.requests)
     cached_tokens = sum(outcome.cached for outcome in outcomes)
     output_tokens = sum(outcome.output_tokens for outcome in outcomes)

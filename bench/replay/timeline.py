@@ -19,7 +19,7 @@ class Timer:
 
 
 class Timeline:
-    """An event loop in simulated seconds. Calls that are due together run in the order of asking."""
+    """An event loop in simulated seconds. Calls that are due together keep their order."""
 
     def __init__(self) -> None:
         self.now = 0.0

@@ -24,7 +24,7 @@ class StepTiming(Protocol):
 
 @dataclass(frozen=True)
 class ConstantSpeeds:
-    """A step takes as long as its prompt tokens do, or as one token of an answer if that is more."""
+    """A step takes the time of its prompt tokens, or of one answer token if that is longer."""
 
     prompt_speed: float  # each worker's prompt tokens a second
     answer_speed: float  # each answer's tokens a second

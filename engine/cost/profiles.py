@@ -23,7 +23,7 @@ class KernelProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     A `_bandwidth` is a share of the device's copy rate, and an `_arithmetic` of its matmul rate.
     The defaults are for today's CUDA back end. They come from timings, on an H100, of its kernels
-    and of the library calls that it makes. docs/plan.md lists them.
+    and of the library calls that it makes. docs/cost-model.md says how they are used.
     """
 
     weight_bandwidth: _Positive = 0.92
