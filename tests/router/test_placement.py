@@ -50,7 +50,7 @@ def worker_config(model, cache_size=1 << 24, host_size=0, block_size=UNIT):
         cache_size=cache_size,
         host_size=host_size,
         timing=ConstantSpeeds(prompt_speed=1000, answer_speed=50),
-        limits=BatchLimits(max_batch_tokens=8192, max_running=1),
+        limits=BatchLimits(max_batch_tokens=512, max_running=1),
     )
 
 
