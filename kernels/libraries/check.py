@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, MutableMapping, Sequence
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...core.messages import LibraryCheck
@@ -21,6 +22,7 @@ _REPEATS = 10
 _ROUNDS = 3
 _HOPPER = (9, 0)
 _ADA = (8, 9)
+_ANY_SHAPE = "any shape"  # of a result that holds for every use of its call
 
 # While this context lasts, the ops use the given library call, or with None our own kernels.
 Forcing = Callable[[str | None], contextlib.AbstractContextManager[None]]
@@ -30,6 +32,13 @@ Results = MutableMapping[tuple[str, str], LibraryCheck]  # by shape and call
 def find_capability(device: torch.device) -> tuple[int, int]:
     """Return a GPU's compute capability. The interpreter and the meta device count as an H100."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else _HOPPER
+
+
+def find_result(results: Results, shape: str, call: str) -> LibraryCheck | None:
+    """Return what an earlier trial has found about a call at a shape."""
+    if (_ANY_SHAPE, call) in results:
+        return replace(results[_ANY_SHAPE, call], shape=shape)
+    return results.get((shape, call))
 
 
 class LibraryChecker:
@@ -42,23 +51,23 @@ class LibraryChecker:
     def check(self, trial: Trial, results: Results) -> list[LibraryCheck]:
         """Try a trial's calls, and add to `results` all that another try would find again."""
         checks = []
-        try:
-            reference = None
-            for call in trial.calls:
-                check = self._refuse(trial, call)
-                if check is None:
+        reference = None
+        for call in trial.calls:
+            check = self._refuse(trial, call)
+            if check is None:
+                try:
                     reference = reference or self._run_own_kernel(trial)
                     check = self._try(trial, call, reference)
-                results[trial.shape, call] = check
-                checks.append(check)
-                # A call that has broken the CUDA context stops the start here. The next start
-                # finds its result, and goes on without it.
-                _synchronise(self._ops)
-        except torch.OutOfMemoryError:
-            checks += [
-                LibraryCheck(call, trial.shape, "raises", detail="no memory for its trial")
-                for call in trial.calls[len(checks) :]
-            ]
+                except (
+                    Exception
+                ) as error:  # such as a lack of memory, which is not the call's fault
+                    _synchronise(self._ops)
+                    detail = f"its trial could not run: {_describe_error(error)}"
+                    checks.append(LibraryCheck(call, trial.shape, "raises", detail))
+                    continue
+                self._confirm_context(check, results)
+            results[trial.shape, call] = check
+            checks.append(check)
         return checks
 
     def warm_up(self, trial: Trial, check: LibraryCheck) -> LibraryCheck:
@@ -76,6 +85,15 @@ class LibraryChecker:
         except Exception as error:
             return LibraryCheck(check.call, check.shape, "raises", _describe_error(error))
         return check
+
+    def _confirm_context(self, check: LibraryCheck, results: Results) -> None:
+        """End this start if a call has broken the CUDA context, and bar the call from the next."""
+        try:
+            _synchronise(self._ops)
+        except RuntimeError as error:
+            detail = f"broke the CUDA context at {check.shape}: {_describe_error(error)}"
+            results[_ANY_SHAPE, check.call] = LibraryCheck(check.call, _ANY_SHAPE, "raises", detail)
+            raise RuntimeError(f"{check.call} {detail}. Start again to go on without it") from error
 
     def _refuse(self, trial: Trial, call: str) -> LibraryCheck | None:
         capability = find_capability(self._ops.device)

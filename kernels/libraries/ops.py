@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
@@ -28,7 +29,7 @@ from ..triton.ops import TritonOps
 from ..triton.weights import WeightParts
 from . import cublas, fp8_matmul
 from .attention import ExpandedAttention, PromptAttention
-from .check import LibraryChecker
+from .check import LibraryChecker, find_result
 from .delta_rule import DeltaRule
 from .products import DenseProduct, ExpertProduct
 from .results import locate_results, open_results
@@ -72,10 +73,10 @@ class LibraryOps(TritonOps):
         known = []
         with open_results(path) if cached else contextlib.nullcontext({}) as results:
             for trial in trials:
-                if all((trial.shape, call) in results for call in trial.calls):
-                    known += [(trial, results[trial.shape, call]) for call in trial.calls]
-                else:
-                    checks += checker.check(trial, results)
+                stored = {call: find_result(results, trial.shape, call) for call in trial.calls}
+                known += [(trial, check) for check in stored.values() if check]
+                untried = tuple(call for call in trial.calls if stored[call] is None)
+                checks += checker.check(dataclasses.replace(trial, calls=untried), results)
         return checks + [checker.warm_up(trial, check) for trial, check in known]
 
     def use_libraries(self, calls: Mapping[str, str]) -> None:

@@ -169,6 +169,39 @@ def test_a_lack_of_memory_is_not_remembered(make_library_ops, libraries):
     assert try_matmul(make_library_ops()).outcome == "passed"
 
 
+def test_a_call_that_breaks_the_context_costs_only_one_start(
+    make_library_ops, libraries, monkeypatch
+):
+    """`scaled_mm` is the first of two calls, at each of several shapes."""
+    from kvspan.kernels.libraries import check
+
+    def synchronise(_):
+        if libraries.calls["scaled_mm"]:
+            raise RuntimeError("an illegal memory access")
+
+    def start():
+        libraries.calls.clear()
+        ops = make_library_ops()
+        _, _, _, _, *fp8_layers, _ = _LibraryLayers(ops, TINY)._products()
+        return ops.try_libraries(lambda: [layer() for layer in fp8_layers])
+
+    monkeypatch.setattr(check, "_synchronise", synchronise)
+    with pytest.raises(RuntimeError, match="scaled_mm broke the CUDA context at matmul 128 x 128"):
+        start()
+    outcomes = sorted((result.call, result.outcome) for result in start())
+    assert outcomes == 2 * [("fp8_matmul", "passed")] + 2 * [("scaled_mm", "raises")]
+
+
+def test_a_trial_that_cannot_be_set_up_keeps_our_kernel(make_library_ops, monkeypatch):
+    from kvspan.kernels.libraries.trials import TrialInputs
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrialInputs, "like", lambda *_: fail(None))
+        dropped = try_matmul(make_library_ops())
+    assert dropped.outcome == "raises" and "its trial could not run" in dropped.detail
+    assert try_matmul(make_library_ops()).outcome == "passed"
+
+
 def test_all_ranks_use_the_fastest_call_that_none_has_dropped():
     def checks(*outcomes):
         calls = [("a", "fast", 1.0), ("a", "slow", 2.0), ("b", "fast", 1.0), ("b", "slow", 2.0)]
