@@ -174,7 +174,9 @@ class _CudaGraph:
                     launch()
             finally:
                 self._graph.capture_end()
-            _living_graphs(device).add(self)
+                # This holds even if a launch has raised. Later graphs may use a cuBLAS workspace
+                # in this pool, which torch frees with any graph (PyTorch issue 193402).
+                _living_graphs(device).add(self)
 
     def __call__(self) -> None:
         self._graph.replay()

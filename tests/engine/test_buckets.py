@@ -167,4 +167,9 @@ def test_graphs_share_the_pool_of_a_living_graph(monkeypatch):
     graphs.clear()
     device.capture_graph([], gpu)
     assert pools[0] is pools[1] and pools[1] is not pools[2]
+
+    with pytest.raises(ZeroDivisionError) as failure:  # Its traceback keeps the graph alive.
+        device.capture_graph([lambda: 1 / 0], gpu)
+    device.capture_graph([], gpu)
+    assert failure.traceback and pools[3] is pools[4]
     assert gc.isenabled()
