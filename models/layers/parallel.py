@@ -43,7 +43,9 @@ class StageBoundary:
 
     def __init__(self, residual: Tensor, workspace: Workspace) -> None:
         self.residual = residual
-        self.message = workspace.buffer("stage boundary", *residual.shape[1:])
+        # A residual can outgrow float16 where no block's output does, as Gemma 3's does.
+        dtype = torch.float32 if workspace.ops.activation_dtype == torch.float16 else None
+        self.message = workspace.buffer("stage boundary", *residual.shape[1:], dtype=dtype)
 
     def send(self, step: ForwardPass, link: PipelineLink) -> None:
         residual = step[self.residual]

@@ -20,6 +20,8 @@ from kvspan.kernels import device, mesh
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
 from kvspan.kernels.select import create_gpu_ops
+from kvspan.models.layers.parallel import StageBoundary
+from kvspan.models.layers.workspace import ForwardPass, Workspace
 from support import zoo
 from support.driver import Ranks, largest_error
 from support.triton_fixtures import interpreter_only, make_ops, quiet_numpy
@@ -141,6 +143,18 @@ def test_no_collective_reads_a_value_on_the_host(family, dcp, monkeypatch):
 
 def mock_group(name, rank, size):
     return mock.Mock(rank=lambda: rank, size=lambda: size)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 2), (torch.float16, 4)])
+def test_a_large_residual_crosses_a_stage_boundary(dtype, size):
+    ops = TorchOps(dtype)
+    ops.activation_dtype = dtype  # as on a GPU
+    workspace = Workspace(ops, None, None, hidden_size=1, max_batch_tokens=1, max_model_len=1)
+    link = mock.Mock()
+    boundary = StageBoundary(torch.full((1, 1), 2.0**19), workspace)
+    boundary.send(ForwardPass(ops, mock.Mock(positions=[0])), link)
+    (message,) = link.send.call_args.args
+    assert (message.item(), message.nbytes) == (2**19, size)
 
 
 def test_graphs_share_the_pool_of_a_living_graph(monkeypatch):
