@@ -94,14 +94,16 @@ class KernelCases:
         k = sizes.hidden_size
         codes, scales = fp8.quantise(self._randn_float32(n, k))
         nibbles = torch.randint(256, (n, k // 2), dtype=torch.uint8, generator=self._generator)
-        exponents = torch.full((n, k // 32), 122, dtype=torch.uint8)
+        exponents = torch.randint(120, 124, (n, k // 32), generator=self._generator).byte()
+        mxfp4 = Quantised("mxfp4", nibbles, exponents, group_size=32)
         plain = self._randn(n, k) * k**-0.5
         for label, matrix, num_tokens in (
             ("1 token", plain, 1),
             (f"{sizes.batch_size} tokens", plain, sizes.batch_size),
             ("prefill", plain, sizes.prompt_len),
             ("1 token, FP8", Quantised("fp8", codes.view(torch.uint8), scales, group_size=k), 1),
-            ("1 token, MXFP4", Quantised("mxfp4", nibbles, exponents, group_size=32), 1),
+            ("1 token, MXFP4", mxfp4, 1),
+            ("prefill, MXFP4", mxfp4, sizes.prompt_len),  # which has a tile of its own
         ):
             out = self._zeros(num_tokens, n)
             arguments = (out, self._randn(num_tokens, k), UnpackedWeight([matrix]))

@@ -18,7 +18,7 @@ from ...worker.bootstrap import start_driver, start_follower
 from .engine import EngineCase, ReferenceModel, configure_worker, generate
 from .kernels import ToleranceCheck
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 240
 _SECRET = "gpu-check"  # The ranks listen only on loopback.
 
 

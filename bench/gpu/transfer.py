@@ -34,7 +34,7 @@ from .kernels import ToleranceCheck
 
 _HOST = "127.0.0.1"
 _SECRET = "gpu-check"  # The workers listen only on loopback.
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 300  # This includes two starts, which compile kernels and check the libraries.
 _RELEASE_SECONDS = 15
 _MAX_TOKENS = 4
 _NUM_PROMPTS = 4  # The first compiles the kernels and connects, so it is not timed.
