@@ -39,9 +39,11 @@ def span_bytes(groups: Iterable[GroupReport], start: Any, stop: Any) -> Any:
         if group.span_fixed_bytes:
             num_bytes = num_bytes + group.span_fixed_bytes
             continue
-        first = np.maximum(start, first_needed_position(group.reach, group.extent, stop))
+        first = start
+        if group.reach != "full":
+            first = np.maximum(start, first_needed_position(group.reach, group.extent, stop))
         num_tokens = stop - first
         if group.stride > 1:
             num_tokens = (stop // group.stride - first // group.stride) * group.stride
         num_bytes = num_bytes + num_tokens * group.span_bytes_per_token
-    return np.where(start < stop, num_bytes, 0)
+    return np.multiply(num_bytes, start < stop)

@@ -19,6 +19,7 @@ Mask = NDArray[np.bool_]  # a flag for each slot
 # Prompt tokens and transferred bytes a second, until some worker has measured its own.
 _DEFAULT_RATES = (2000.0, 1e9)
 _DEFAULT_CAPACITY = 1 << 16  # in tokens, for a cache that does not grow with each token
+_FEW_WORKERS = 8  # a loop over this many is quicker than a call of numpy
 _LONG_PROMPT = (1 << 20) - 1  # every window and chunk is full at this length
 
 
@@ -142,7 +143,8 @@ class LoadTable:
 
     def mean_recent_tokens(self) -> Column:
         """Return, for each worker, the mean of `recent_tokens` over its role."""
-        prefill_mean, decode_mean = self._mean_weights @ self.recent_tokens
+        # A matrix product would call BLAS, which takes longer to start than this takes to run.
+        prefill_mean, decode_mean = (self._mean_weights * self.recent_tokens).sum(axis=1).tolist()
         return np.where(self.in_rotation["prefill"], prefill_mean, decode_mean)
 
     def to_column(self, hits: Hits) -> Column:
@@ -150,8 +152,11 @@ class LoadTable:
         num_slots = self.num_slots
         lengths = np.zeros(num_slots)
         for length, workers in hits:
-            if workers.bit_count() == 1:
-                lengths[workers.bit_length() - 1] = length
+            if workers.bit_count() <= _FEW_WORKERS:
+                while workers:
+                    slot = workers.bit_length() - 1
+                    lengths[slot] = length
+                    workers ^= 1 << slot
             else:
                 packed = np.frombuffer(workers.to_bytes(num_slots // 8 + 1, "little"), np.uint8)
                 bits = np.unpackbits(packed, count=num_slots, bitorder="little")

@@ -112,13 +112,15 @@ class ReusePredictor:
         is_next_turn = last is not None and last.is_continued_by(chain)
 
         hot_length = 0
-        for index, record in enumerate(records):
+        for index in reversed(range(len(records))):
+            record = records[index]
             count = record.request_counts[index]
             # A conversation's turns come one at a time, so one copy serves them, however many.
             if count < _MIN_HOT_REQUESTS or (is_next_turn and record is last):
-                break
+                continue
             if count * num_workers > self._last_route_id - record.first_route_ids[index]:
                 hot_length = _DEPTHS[index] * chain.unit
+                break
         if hot_length and hot_length == known_length:
             # The cached tokens between this sampled key and the next are hot too.
             hot_length = max(hot_length, num_shared)

@@ -115,6 +115,27 @@ def test_a_part_in_another_apis_form_is_refused_and_not_lost(served):
         assert status == 400 and reply["error"]["message"].startswith(f"{field}: "), reply
 
 
+CACHED_TEXT = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "is_kept"),
+    [
+        ("chat/completions", {"messages": HELLO, "prompt_cache_retention": "24h"}, True),
+        ("chat/completions", {"messages": HELLO, "prompt_cache_retention": "in_memory"}, False),
+        ("completions", {"prompt": "Hi", "prompt_cache_retention": "24h"}, True),
+        ("responses", {"input": "Hi", "prompt_cache_retention": "24h"}, True),
+        ("messages", {"messages": HELLO, "system": CACHED_TEXT}, True),
+        ("messages", {"messages": [{"role": "user", "content": CACHED_TEXT}]}, True),
+        ("messages", {"messages": HELLO}, False),
+    ],
+)
+def test_a_hint_to_keep_the_prompt_reaches_the_worker(served, path, body, is_kept):
+    status, reply = served.call(f"/v1/{path}", body | {"max_tokens": 1})
+    assert status == 200, reply
+    assert (served.decode.submitted().hints.retention_priority > 1) == is_kept
+
+
 @pytest.mark.parametrize(
     "arguments", ['{"city": "Os', "1", "{'a': 1}", pytest.param("[" * 100, id="deep")]
 )

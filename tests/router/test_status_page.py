@@ -124,7 +124,7 @@ def test_chat_keeps_the_conversation_until_new():
         assert second[: len(first) + 3] == first + served.decode.script
         assert third == first
 
-        refused = run(chat, served, "Sky?", "--max-tokens", "9999").exception
+        refused = run(chat, served, "Sky?", "--max-tokens", "-1").exception
         assert isinstance(refused, DeploymentError) and "max_tokens" in str(refused)
 
 

@@ -124,6 +124,25 @@ async def test_a_turn_moves_only_what_each_side_lacks(family):
         await decode.idle()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("moves", [False, True])
+@in_loop
+async def test_a_prefix_that_has_moved_is_evicted_before_an_older_one(family, moves):
+    async with pair(zoo.tiny(family)) as (new, old):
+        prompts = [tokens(161, seed) for seed in range(2)]
+        for prompt in prompts:
+            await old.ask(prompt, 1)
+        request = {"hints": RoutingHints(PrefixSource(old.peer, 160, moves))}
+        assert await count_cached(new, prompts[1] + tokens(9), request=request) == 160
+        await old.idle()
+
+        cache = old.worker.cache
+        chains = [TokenChain(old.worker.config.identity, Prompt(prompt)) for prompt in prompts]
+        while all(hits := [cache.match(chain, 160).position == 160 for chain in chains]):
+            cache.device.evict()
+        assert hits == [moves, not moves]
+
+
 @in_loop
 async def test_a_wrong_hint_costs_only_time(caplog):
     async with pair(zoo.tiny("qwen3_5_text")) as (prefill, decode):
