@@ -43,7 +43,7 @@ class EvictionQueue(Generic[Entry]):
         """
         entries = list(entries)
         if worth < SPARE_WORTH:
-            self._push_worthless(entries)
+            self.move_to_front([entry for entry in entries if entry not in self._items])
             return
         self._now += sum(entry not in self._items for entry in entries)
         clock = self._clock
@@ -54,6 +54,13 @@ class EvictionQueue(Generic[Entry]):
         """Make a spare of an entry, which may be new."""
         self.discard(entry)
         self._spares[entry] = self._clock._now
+
+    def move_to_front(self, entries: list[Entry]) -> None:
+        """Make entries the next victims, in this order. They may be new."""
+        for entry in reversed(entries):
+            self.discard(entry)
+            self._spares[entry] = -math.inf
+            self._spares.move_to_end(entry, last=False)
 
     def inherit(self, entry: Entry, other: EvictionQueue[Entry], worth: float = 1.0) -> None:
         """Add an entry from another tier's queue, with the time of use that it has there."""
@@ -67,7 +74,7 @@ class EvictionQueue(Generic[Entry]):
             }
             self._heap = sorted(self._items.values())
         if entry in other._spares:
-            self._push_worthless([entry])
+            self.use([entry], retention_priority=0, worth=0)
         else:
             item = other._items.get(entry)
             self._push([entry], self._discount(item[0] if item else other._now, worth))
@@ -113,12 +120,6 @@ class EvictionQueue(Generic[Entry]):
         """Move a time of use toward the oldest one, so that `worth` of the gap is left."""
         oldest = self._oldest_item() if worth < 1 else None
         return time - (1 - worth) * max(0.0, time - oldest[0]) if oldest else time
-
-    def _push_worthless(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            if entry not in self._items:
-                self._spares[entry] = -math.inf
-                self._spares.move_to_end(entry, last=False)
 
     def _push(self, entries: list[Entry], time: float) -> None:
         items = self._items

@@ -76,12 +76,15 @@ def rate_resumed_state(tree: PrefixTree, node: PrefixNode, save_points: StateSav
 
 
 def demote_branch(tree: PrefixTree, node: PrefixNode) -> None:
-    """Evict a prefix soon, back to where it is shared, since another worker has taken it over."""
+    """Evict a prefix first, back to where it is shared, since another worker has taken it over."""
+    unshared = []
     for ancestor in node.path_to_root():
         if ancestor.is_fork or ancestor.num_children - len(ancestor.tails) > 1:
-            return
+            break
         if ancestor.queued:
-            tree.demote(ancestor)
+            ancestor.is_spare = ancestor.saved_state is not None
+            unshared.append(ancestor.key)
+    tree.eviction_queue.move_to_front(unshared)
 
 
 def _worth(tree: PrefixTree, num_tokens_saved: int) -> float:

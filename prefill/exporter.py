@@ -46,6 +46,8 @@ class Exporter:
         if not (cached or pull.compute):
             await stream.write(Refusal(f"these {len(chain)} tokens are not cached here"))
             return
+        if cached and not pull.compute and pull.hints.source and pull.hints.source.moves:
+            cached.mark_moved()
         source = cached or PrefillExport(self._peers, pull, chain)
         try:
             sender = Sender(
@@ -56,8 +58,6 @@ class Exporter:
                 deadlines=self._peers.deadlines,
             )
             await sender.send(worker.describe_span(chain, len(chain), pull.starts), source)
-            if cached and not pull.compute and pull.hints.source and pull.hints.source.moves:
-                cached.mark_moved()
         finally:
             source.release()
 
