@@ -53,7 +53,8 @@ def test_a_worker_that_joins_takes_its_share_of_200_queued_answers(how):
         ends = {choice.worker_name: choice.last_token_at for choice in choices}
         assert abs(ends["decode-0"] - ends["decode-1"]) < 3
 
-    run(test)
+    # A thawed worker needs 3 s to prove itself, which must be a small part of the run.
+    run(test, step_seconds=0.15)
 
 
 @pytest.mark.parametrize(("num_prefills", "decode_slots"), [(1, 64), (1, 16), (0, 64)])
