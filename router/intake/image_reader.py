@@ -24,6 +24,8 @@ from ...models.spec.vision import VisionSpec
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory for each pixel of a side.
+# Pillow reads a file's chunks and markers one by one in Python. A real file needs a few thousand.
+_MAX_READS = 1 << 17
 # What turns an image upright, by its EXIF orientation. `ImageOps.exif_transpose` also writes the
 # tags back, and fails on the odd ones that some cameras write.
 _UPRIGHT = {
@@ -129,11 +131,26 @@ def _decode(picture: PIL.Image.Image) -> np.ndarray:
     return np.asarray(convert_to_rgb(picture, return_numpy=True))
 
 
+class _CountedFile(io.BytesIO):
+    """A file that can be read only so often, lest millions of empty chunks hold up other images."""
+
+    def __init__(self, field: str, data: bytes) -> None:
+        super().__init__(data)
+        self._field = field
+        self._num_reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._num_reads += 1
+        if self._num_reads > _MAX_READS:
+            raise RequestError(self._field, "the image's file has too many parts; save it again")
+        return super().read(size)
+
+
 @contextlib.contextmanager
 def _opened(field: str, data: bytes) -> Iterator[PIL.Image.Image]:
     with _as_request_error(field, "the image is damaged"):
         try:
-            picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+            picture = PIL.Image.open(_CountedFile(field, data), formats=_FORMATS)
         except PIL.UnidentifiedImageError:
             raise RequestError(field, "is not a JPEG, PNG, WebP or GIF image") from None
         with picture:

@@ -241,6 +241,19 @@ def test_limits_are_checked_before_any_image_is_decoded(served, monkeypatch):
     assert not decoded
 
 
+def test_a_file_of_endless_parts_is_refused():
+    reader = vision.reader(vision.chatty("qwen3_5"))
+    chunks = struct.pack(">I4sI", 0, b"eMPt", zlib.crc32(b"eMPt")) * 200_000
+    jpeg = encode(picture(0), "JPEG")
+    for data in [
+        PNG[:33] + chunks + PNG[33:],
+        PNG[:-12] + chunks + PNG[-12:],
+        jpeg[:2] + b"\xff" * 200_000 + jpeg[2:],
+    ]:
+        with pytest.raises(RequestError, match="too many parts"):
+            reader.read(reader.inspect("image", data))
+
+
 def test_only_a_listed_host_is_asked_and_it_cannot_redirect_elsewhere(served, host, monkeypatch):
     base = f"http://{host.name}"
     expected = prompt_of(served, image_part(URL))
