@@ -176,9 +176,13 @@ class ChatTemplate:
         content = message["content"]
         if message["role"] != "assistant" or not reasoning or reasoning.close not in content:
             return message
-        if content.lstrip().startswith(reasoning.open):
+        if not content.lstrip().startswith(reasoning.open):
+            return {"reasoning_content": ""} | message
+        thought, _, answer = content.partition(reasoning.close)
+        if reasoning.close not in answer or message.get("reasoning_content"):
             return message
-        return {"reasoning_content": ""} | message
+        thought = thought.replace(reasoning.open, "", 1).strip()
+        return message | {"reasoning_content": thought, "content": answer.lstrip("\n")}
 
     def _excerpt(self, message: ChatMessage) -> str:
         """Return a piece of a message that the prompt must have. Old reasoning may be dropped."""

@@ -78,6 +78,11 @@ def test_only_what_a_template_refuses_is_changed(name, messages, prompt):
     assert render(name, *messages) == prompt
 
 
+def test_an_answer_after_inline_reasoning_may_quote_the_marker():
+    answer = say("assistant", "<think>Hm</think>\nWrite </think> last")
+    assert "(assistant)Write </think> last" in render("cuts reasoning from content", ASK, answer)
+
+
 def test_a_late_system_message_leaves_the_earlier_prompt_as_a_prefix():
     earlier = [say("system", "Be brief"), ASK, say("assistant", "Done")]
     for name in ("moves system messages", "drops later system messages", "no system role"):
