@@ -1,0 +1,1 @@
+"""The store: prefixes in a folder that workers and deployments share."""
