@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..core.messages import Key
+from ..core.messages import STORE_MARK_TOKENS, Key, StoredPrefix
 from ..core.prompt import Image, Prompt
 
 # Prefixes are matched in units of this many tokens, whatever the block size.
@@ -96,6 +96,24 @@ class TokenChain:
         if self.prompt.images:
             return _mix_images(key, self.prompt.images, position - remainder, position)
         return key
+
+    def frozen_prefix(self, length: int) -> TokenChain:
+        """Return a chain of the first `length` tokens that never changes, for other threads."""
+        chain = TokenChain("", self.prompt.prefix(length).without_pixels())
+        chain._keys = self.keys[: length // UNIT + 1]
+        return chain
+
+
+def describe_stored_prefix(
+    chain: KeyChain, length: int, ends: Sequence[int], used_at: int, evicted_until: int
+) -> StoredPrefix:
+    """Describe for the router a chain's first `length` tokens, which can resume at `ends`."""
+    return StoredPrefix(
+        marks=list(chain.keys[: length // chain.unit + 1 : STORE_MARK_TOKENS // chain.unit]),
+        ends=[(position, chain.key(position)) for position in ends],
+        used_at=used_at,
+        evicted_until=evicted_until,
+    )
 
 
 def _mix_images(key: Key, images: Sequence[Image], start: int, stop: int) -> Key:

@@ -56,6 +56,7 @@ class PagePool:
         self.num_slabs = size // self.slab_bytes
         self.num_in_use = [0] * len(groups)  # pages that requests hold, by group
         self.num_allocated = [0] * len(groups)  # those, and pages that only the prefix cache keeps
+        self.evicted_bytes = 0  # of the pages that eviction has freed
         # Set by the prefix cache. It evicts one entry, and returns False if there is none.
         self.evict: Callable[[], bool] = lambda: False
         self._pages_per_slab = [self.slab_bytes // group.page_bytes for group in groups]
@@ -133,11 +134,13 @@ class PagePool:
         """Add a prefix cache entry's reference to a page."""
         self._states[page].cache_refs += 1
 
-    def drop(self, page: int) -> None:
+    def drop(self, page: int, is_eviction: bool = True) -> None:
         """Undo `keep`."""
         state = self._states[page]
         state.cache_refs -= 1
         if not (state.cache_refs or state.request_refs):
+            if is_eviction:
+                self.evicted_bytes += self.groups[state.group].page_bytes
             self._recycle(page)
 
     def is_held(self, page: int) -> bool:

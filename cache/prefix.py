@@ -30,6 +30,7 @@ class CacheMatch:
     on_host: bool = False  # whether `resume_node` is in the host tier
     device_node: PrefixNode | None = None  # the deepest match of the full groups, on the device
     host_node: PrefixNode | None = None  # the same, in the host tier
+    device_position: int = 0  # with `on_host`: where the device alone could resume
 
     @property
     def position(self) -> int:
@@ -40,6 +41,15 @@ class CacheMatch:
     def full_length(self) -> int:
         """The number of tokens that the full groups have cached, which may exceed `position`."""
         return max(_stop(self.device_node), _stop(self.host_node))
+
+    @property
+    def num_host_tokens(self) -> int:
+        """The tokens of the hit that count for the host tier. The others count for the device."""
+        if not self.on_host:
+            return 0
+        if _stop(self.device_node) < self.position:
+            return self.position - _stop(self.device_node)
+        return self.position - self.device_position  # The host has only the saved state to add.
 
 
 @dataclass(eq=False)
@@ -109,6 +119,7 @@ class PrefixCache:
             on_host=on_host,
             device_node=device_node,
             host_node=host_node,
+            device_position=_stop(device_resume),
         )
 
     def touch(self, match: CacheMatch, retention_priority: float) -> None:

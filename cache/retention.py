@@ -19,6 +19,7 @@ _NOMINAL_STATE_TOKENS = 1024
 # A prompt's periodic states take at most this share of the memory that its full groups take.
 _MAX_PERIODIC_SHARE = 0.25
 _MIN_INTERVAL = 1024
+_MIN_STORED_WORTH = 1 / 16  # For each byte, as a share of what full attention saves.
 _LONG_PREFIX = 1 << 20  # Every window is full at this position.
 
 
@@ -38,6 +39,11 @@ def default_state_interval(groups: Iterable[KVCacheGroup]) -> int:
     """Return the interval between periodic states that suits a model, as a power of 2."""
     least = int(state_cost_in_tokens(groups) / _MAX_PERIODIC_SHARE)
     return max(_MIN_INTERVAL, 1 << (least - 1).bit_length())
+
+
+def min_stored_state_gap(groups: Iterable[KVCacheGroup], unit: int) -> int:
+    """Return how many tokens a state must save beyond a stored one, to be written to the store."""
+    return max(unit, int(state_cost_in_tokens(groups) * _MIN_STORED_WORTH))
 
 
 def rate_stored_state(

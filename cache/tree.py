@@ -147,7 +147,7 @@ class PrefixTree:
                     if earlier.pages[column] == page:
                         break
                     self.pool.keep(page)
-                    self.pool.drop(earlier.pages[column])
+                    self.pool.drop(earlier.pages[column], is_eviction=False)
                     earlier.pages[column] = page
             node = child
         return node

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -82,6 +84,25 @@ def when_all(jobs: Sequence[asyncio.Future[Any]]) -> asyncio.Future[list[Any]]:
         return results
 
     return asyncio.ensure_future(wait())
+
+
+def in_daemon_thread(job: Callable[..., Value], *arguments: Any) -> asyncio.Future[Value]:
+    """Run a job that may never return, such as a read from a hung disk, on a thread of its own.
+
+    With `asyncio.to_thread`, it would use up a pool that others share, and keep the process from
+    exiting. The caller must bound the number of such jobs.
+    """
+    future: concurrent.futures.Future[Value] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(job(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="kvspan-disk", daemon=True).start()
+    return asyncio.wrap_future(future)
 
 
 @contextlib.asynccontextmanager

@@ -14,6 +14,7 @@ Tier = Literal["device", "host"]
 Key = bytes  # the hash of a prefix: see cache/keys.py
 
 MAX_TOP_LOGPROBS = 20
+STORE_MARK_TOKENS = 512
 HEARTBEAT_SECONDS = 1.0  # while all its ranks respond, a worker sends an Update at least this often
 
 
@@ -187,11 +188,24 @@ class AllBlocksCleared(Struct, frozen=True, tag=True):
 CacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
+class StoredPrefix(Struct, frozen=True):
+    """A prefix that a worker has just written to the store, or found there.
+
+    The times are those of the store's files, in nanoseconds.
+    """
+
+    marks: list[Key]  # the keys of position 0 and of each multiple of STORE_MARK_TOKENS
+    ends: list[tuple[int, Key]]  # the positions of its saved states, or else of its end
+    used_at: int
+    evicted_until: int  # the store has evicted whatever was last used up to this time
+
+
 class WorkerRates(Struct, frozen=True):
     """A worker's recently measured speeds. Each is None until there has been work to measure."""
 
     prompt_tokens_per_second: float | None = None
     bytes_per_second: float | None = None  # of the transfers that it received
+    store_bytes_per_second: float | None = None  # of its reads from the store
 
 
 class WorkerQueue(Struct, frozen=True):
@@ -210,6 +224,7 @@ class Update(Struct):
     paused: list[int] = []
     events: list[CacheEvent] = []
     num_earlier_events: int = 0  # the cache events that this Exchange has carried so far
+    stored: list[StoredPrefix] = []
     rates: WorkerRates | None = None
     queue: WorkerQueue | None = None  # sent with each heartbeat
 
@@ -245,6 +260,28 @@ class Counters(Struct):
     offloaded_bytes: int = 0  # bytes that each rank copied to the host tier
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    store_hit_tokens: int = 0
+    device_evicted_bytes: int = 0  # over all ranks
+    host_evicted_bytes: int = 0
+    store_evicted_bytes: int = 0
+    store_read_bytes: int = 0
+    store_written_bytes: int = 0
+    store_skipped: int = 0  # prefixes that were not written whole, for lack of time or room
+    store_failures: int = 0  # lookups, reads and writes
+    store_damaged_files: int = 0
+
+
+class TierReport(Struct, frozen=True):
+    """One tier of the prefix cache in a Report. The field names are public, as keys of `/status`.
+
+    Bytes count all ranks. The store's size is that of its whole folder, which workers share.
+    """
+
+    name: Literal["device", "host", "store"]
+    hit_tokens: int
+    used_bytes: int
+    capacity_bytes: int
+    evicted_bytes: int
 
 
 class WorkerLayout(Struct, frozen=True):
@@ -291,6 +328,7 @@ class Report(Struct, frozen=True):
     libraries: list[LibraryCheck] = []
     nodes: tuple[str, ...] = ()  # the name of each rank's node, if Ray placed the worker
     layout: WorkerLayout | None = None
+    tiers: list[TierReport] = []
 
 
 class CheckResult(Struct, frozen=True):

@@ -239,6 +239,19 @@ class ImageSettings(_Section):
     allowed_hosts: tuple[Annotated[str, AfterValidator(_parse_host)], ...] = ()
 
 
+class StoreSettings(_Section):
+    """The `store` section: a folder that keeps prefixes for any worker and any deployment."""
+
+    dir: Location | None = None
+    size: Size = Field(default=64 * GiB, gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "size" in self.model_fields_set and self.dir is None:
+            raise ValueError("dir is required")
+        return self
+
+
 class Settings(_Section):
     """A deployment's settings. docs/configuration.md describes every key.
 
@@ -261,6 +274,7 @@ class Settings(_Section):
     cluster: ClusterSettings = ClusterSettings()
     speculation: SpeculationSettings = SpeculationSettings()
     images: ImageSettings = ImageSettings()
+    store: StoreSettings = StoreSettings()
     checkpoint_interval: Integer | None = Field(default=None, ge=0, multiple_of=16)
     checkpoint_dir: Location | None = None
     checkpoint_size: Size = Field(default=4 * GiB, gt=0)

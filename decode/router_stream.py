@@ -16,6 +16,7 @@ from ..core.messages import (
     Failure,
     Pause,
     Resync,
+    StoredPrefix,
     Submit,
     Token,
     Update,
@@ -43,6 +44,9 @@ class RouterStream:
 
     async def run(self) -> None:
         self._worker.event_listeners.append(self._on_cache_events)
+        store = self._worker.store
+        if store:
+            store.writer.listeners.append(self._on_stored)
         self._resync()
         try:
             async with together() as tasks:
@@ -53,6 +57,8 @@ class RouterStream:
                 heartbeat.cancel()
         finally:
             self._worker.event_listeners.remove(self._on_cache_events)
+            if store:
+                store.writer.listeners.remove(self._on_stored)
             for request in self._requests.values():
                 self._worker.remove(request)
 
@@ -114,6 +120,10 @@ class RouterStream:
         self._update.events += events
         self._update_due.set()
 
+    def _on_stored(self, prefix: StoredPrefix) -> None:
+        self._update.stored.append(prefix)
+        self._update_due.set()
+
     def _describe_queue(self) -> WorkerQueue:
         worker = self._worker
         waiting = itertools.islice(worker.scheduler.waiting, _MAX_REPORTED_WAITING)
@@ -131,6 +141,7 @@ class RouterStream:
                 self._update.rates = WorkerRates(
                     prompt_tokens_per_second=worker.prompt_rate.per_second,
                     bytes_per_second=worker.import_rate.per_second,
+                    store_bytes_per_second=worker.store.bytes_per_second if worker.store else None,
                 )
                 self._update.queue = self._describe_queue()
                 self._update_due.set()

@@ -15,7 +15,7 @@ from ..core.defaults import CPU_CACHE_SIZE, resolve_batch_limits, resolve_stagin
 from ..core.errors import ConfigError
 from ..core.messages import Role
 from ..core.parallel import ParallelConfig
-from ..core.settings import RoleSettings, Settings, SpeculationSettings
+from ..core.settings import RoleSettings, Settings, SpeculationSettings, StoreSettings
 from ..models.loading.mtp import MtpSpec, open_mtp
 from ..models.loading.source import ModelSource, open_model
 from ..models.loading.vision import VisionSource
@@ -39,6 +39,7 @@ class EngineOptions:
     events_with_tokens: bool = False
     snapshot_dir: Path | None = None
     snapshot_size: int = 0  # The largest snapshot file of one rank.
+    store: StoreSettings = field(default_factory=StoreSettings)
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     worker_names: tuple[str, ...] = ()  # All the workers that the deployment starts with.
     kv_dtypes: tuple[str, ...] = ()  # The `kv_dtype` of each role.
@@ -84,6 +85,12 @@ class WorkerConfig:
             ],
             digests=[self.source.digest, *(d.digest for d in drafters), *vision_digests],
         )
+
+    @property
+    def roundings(self) -> tuple[str, ...]:
+        """The lossy dtypes of cached rows. Those of every role count, as rows move between them."""
+        kv_dtypes = {self.settings.kv_dtype, *self.options.kv_dtypes}
+        return tuple(sorted(kv_dtypes - {"auto", "float32", self.source.dtype}))
 
     @property
     def vision(self) -> VisionSource | None:
@@ -214,6 +221,7 @@ def _build_options(settings: Settings) -> EngineOptions:
         events_with_tokens=router.cache_events is not None,
         snapshot_dir=settings.checkpoint_dir,
         snapshot_size=settings.checkpoint_size,
+        store=settings.store,
         speculation=settings.speculation,
         worker_names=tuple(worker_names),
         kv_dtypes=tuple(role.kv_dtype for role in settings.roles.values()),

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..cache.keys import UNIT, TokenChain
-from ..core.messages import Counters, TierReport
+from ..cache.keys import UNIT, KeyChain, TokenChain
+from ..core.messages import Counters
 from ..transfer.snapshot.save import SnapshotContext
 from ..transfer.store.folder import StoreFolder, name_namespace
 from ..transfer.store.reader import StoreReader
@@ -38,6 +38,7 @@ class WorkerStore:
         self.reader = StoreReader(self.folder, context)
         self.writer = StoreWriter(self.folder, context, counters)
         self._counters = counters
+        self._needs_state = context.cache.has_stateful_groups
         self._read_rate = RateMeter()
         self._measured_at = 0.0
 
@@ -53,23 +54,14 @@ class WorkerStore:
         self._read_rate.add(num_bytes, seconds)
         self._measured_at = time.monotonic()
 
-    def write_behind(self, chain: TokenChain, length: int, states: Sequence[int]) -> None:
-        """Queue the cached prefix of a request that is ending."""
-        if length >= UNIT:
-            self.writer.add(chain.frozen_prefix(length), states)
+    def write_behind(self, chain: KeyChain, stops: Sequence[int]) -> None:
+        """Queue the prefix of a request that is ending. The cache can resume it at `stops`."""
+        assert isinstance(chain, TokenChain)
+        if stops and stops[-1] >= UNIT:
+            self.writer.add(chain.frozen_prefix(stops[-1]), stops if self._needs_state else [])
 
     async def flush(self) -> None:
         """Give the queued writes a few seconds to finish, before the worker stops."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_SECONDS):
                 await self.writer.idle.wait()
-
-    def report(self) -> TierReport:
-        budget = self.folder.budget
-        return TierReport(
-            name="store",
-            hit_tokens=self._counters.store_hit_tokens,
-            used_bytes=budget.used_bytes,
-            capacity_bytes=budget.size,
-            evicted_bytes=budget.evicted_bytes,
-        )

@@ -21,6 +21,7 @@ from ..cache.prefix import PrefixCache
 from ..cache.retention import default_state_interval
 from ..core.grammar import GrammarCompiler
 from ..core.messages import CacheEvent, Failure
+from ..transfer.snapshot.save import SnapshotContext
 from ..transfer.span.span import Span
 from ..transfer.staging.allocator import StagingAllocator
 from ..transfer.staging.commands import TransferCommand
@@ -38,6 +39,7 @@ from .scheduler.request import Request, RequestStatus
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
 from .step import CopyPages, SamplerOutput, SchedulerOutput
+from .store import WorkerStore
 from .tower_loader import TowerLoader
 from .watchdog import DEFAULT_HANG_SECONDS, StepHangError, StepWatchdog
 
@@ -72,6 +74,10 @@ class Worker:
         self.scheduler = _build_scheduler(config, self.cache, device_type, self.tower_loader)
         self.staging_allocator = StagingAllocator(config.staging_size, config.groups)
         self.counters = self.scheduler.counters
+        self.store: WorkerStore | None = None
+        if config.options.store.dir:
+            self.store = WorkerStore(config, self.snapshot_context(), self.counters)
+            self.scheduler.prefix_policy.write_behind = self.store.write_behind
         self.prompt_rate = RateMeter()  # In tokens.
         self.import_rate = RateMeter()  # In bytes.
         self.event_listeners: list[Callable[[list[CacheEvent]], None]] = []
@@ -148,6 +154,17 @@ class Worker:
             window_start=window_start,
         )
 
+    def snapshot_context(self) -> SnapshotContext:
+        """Return what is needed to write this worker's cache to files, and to read it back."""
+        return SnapshotContext(
+            cache=self.cache,
+            staging_allocator=self.staging_allocator,
+            executor=self,
+            model=self.config.identity,
+            roundings=self.config.roundings,
+            on_release=self.wake,
+        )
+
     def publish_events(self) -> None:
         """Tell the listeners what has changed in the prefix cache."""
         events = self.cache.take_events()
@@ -187,7 +204,9 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until cancelled, or until a step fails. Either way, every request is told."""
-        watchdog = asyncio.create_task(self._watch_for_hangs())
+        tasks = [asyncio.create_task(self._watch_for_hangs())]
+        if self.store:
+            tasks.append(asyncio.create_task(self.store.writer.run()))
         try:
             while True:
                 await self._wakeup.wait()
@@ -210,7 +229,8 @@ class Worker:
                 self.fail(request, self.stop_reason)
             raise
         finally:
-            watchdog.cancel()
+            for task in tasks:
+                task.cancel()
             self.grammar_masks.close()
 
     async def _watch_for_hangs(self) -> None:

@@ -66,5 +66,7 @@ class LocalWorker:
         return asyncio.create_task(self.worker.run())
 
     async def _stop(self) -> None:
+        if self.worker.store:
+            await self.worker.store.flush()
         self._run_task.cancel()
         await asyncio.wait([self._run_task])

@@ -34,6 +34,7 @@ from ..transfer.dense.client import ExportInterrupted
 from ..transfer.dense.server import SpanServer
 from ..transfer.protocol import Deadlines, ReceiverMessage
 from .snapshots import SnapshotManager
+from .tiers import report_tiers, update_tier_counters
 
 
 class WorkerService:
@@ -116,6 +117,8 @@ class WorkerService:
 
     async def stop(self) -> None:
         await self.snapshots.close()
+        if self.worker.store and not self.run_task.done():
+            await self.worker.store.flush()
         self.run_task.cancel()
         await asyncio.wait([self.run_task])
         await self._server.stop(None)
@@ -128,7 +131,7 @@ class WorkerService:
         pool = worker.pool
         ops = worker.executor.rank.ops
         host_tier = worker.cache.host
-        worker.counters.offloaded_bytes = host_tier.offloaded_bytes if host_tier else 0
+        update_tier_counters(worker)
         bytes_per_token = [
             sum(group.bytes_per_token(rank_info) for group in pool.groups)
             for rank_info in worker.config.parallel.rank_infos()
@@ -153,6 +156,7 @@ class WorkerService:
             libraries=worker.executor.rank.libraries,
             nodes=self._nodes,
             layout=self._layout(),
+            tiers=report_tiers(worker),
         )
 
     def _layout(self) -> WorkerLayout:

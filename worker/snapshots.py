@@ -18,7 +18,7 @@ from ..transfer.snapshot.directory import (
     remove_snapshot,
 )
 from ..transfer.snapshot.restore import restore_snapshots
-from ..transfer.snapshot.save import SnapshotContext, SnapshotWriter
+from ..transfer.snapshot.save import SnapshotWriter
 from ..transfer.span.manifest import SpanError
 
 log = logging.getLogger(__name__)
@@ -32,17 +32,7 @@ class SnapshotManager:
         self._name = name
         self._worker = worker
         self._options = config.options
-        # Count the KV dtypes of every role, because cached rows move between the roles.
-        kv_dtypes = {config.settings.kv_dtype, *config.options.kv_dtypes}
-        lossy_dtypes = kv_dtypes - {"auto", "float32", config.source.dtype}
-        self._context = SnapshotContext(
-            cache=worker.cache,
-            staging_allocator=worker.staging_allocator,
-            executor=worker,
-            model=config.identity,
-            roundings=tuple(sorted(lossy_dtypes)),
-            on_release=worker.wake,
-        )
+        self._context = worker.snapshot_context()
         # Restored snapshots of workers that the deployment lacks. The next save replaces them.
         self._inherited: list[Snapshot] = []
         self._save_lock = asyncio.Lock()

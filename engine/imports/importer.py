@@ -14,6 +14,7 @@ from ...transfer.span.manifest import SpanError
 from ...transfer.span.span import Span
 from ..scheduler.request import Request, RequestStatus
 from ..worker import Worker
+from .store import MIN_STORE_TOKENS, StoreSource, find_in_store
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class SpanImport:
     """Runs a request's KV import whenever it is admitted: at first, and after a preemption.
 
     A source that fails is not asked again. After the last one, this worker computes the tokens.
+    If the given sources leave much to compute, the store is asked before the request is admitted.
     """
 
     def __init__(
@@ -52,14 +54,43 @@ class SpanImport:
         # it computed for this very request, and that is no hit.
         self._num_cached = len(request.tokens)
         request.import_length = self._next_import_length()
+        self._lookup: asyncio.Task[None] | None = None
+        self._store_hit_counted = False
+        if worker.store and request.prefix.enabled and request.output.prompt_logprobs is None:
+            request.prefix.awaits_store = self._lacks_much(request.import_length)
+        if request.prefix.awaits_store:
+            self._lookup = asyncio.create_task(self._ask_store())
 
     def follow_status(self) -> None:
         """Start or cancel the import, to match the request's status."""
+        if self._lookup and self._request.status is RequestStatus.FINISHED:
+            self._lookup.cancel()
         if self._task:
             self._task.cancel()
         self._task = None
         if self._request.status is RequestStatus.IMPORTING:
             self._task = asyncio.create_task(self._run())
+
+    def _lacks_much(self, num_available: int) -> bool:
+        return self._max_length - num_available >= MIN_STORE_TOKENS
+
+    async def _ask_store(self) -> None:
+        """Make the store the first source, if it has more than any other. Then admit the request."""
+        worker = self._worker
+        request = self._request
+        assert worker.store
+        try:
+            if self._lacks_much(request.prefix.hit_on_arrival) and not worker.store.reader.is_hung:
+                source = await find_in_store(worker, request, num_on_peer=request.import_length)
+                if source:
+                    self._sources.insert(0, source)
+                    request.import_length = source.limit
+        except Exception as error:
+            unexpected = not isinstance(error, SpanError)
+            log.warning("A prompt goes without the store: %s", error, exc_info=unexpected)
+            worker.counters.store_failures += 1
+        request.prefix.awaits_store = False
+        worker.wake()
 
     def _next_import_length(self) -> int:
         if not self._sources:
@@ -83,22 +114,30 @@ class SpanImport:
             if not self._is_current():
                 self._num_cached = min(self._num_cached, num_resumed)
         if self._is_current():
-            self._finish(trace)
+            self._finish(trace, num_resumed)
 
     def _is_current(self) -> bool:
         """Return False in a task that was cancelled too late to notice."""
         return self._task is asyncio.current_task()
 
     def _try_next_source(self, error: Exception) -> None:
-        del self._sources[0]
+        source = self._sources.pop(0)
         action = "Trying another worker" if self._sources else "Computing a prompt here"
         log.warning("%s: %s", action, error, exc_info=not isinstance(error, SpanError))
-        self._worker.counters.transfer_failures += 1
+        if isinstance(source, StoreSource):
+            self._worker.counters.store_failures += 1
+        else:
+            self._worker.counters.transfer_failures += 1
         self._worker.restart(self._request, self._next_import_length())
 
-    def _finish(self, trace: Trace) -> None:
-        self._worker.counters.transfers += 1
-        self._worker.counters.transfer_bytes += sum(trace.group_bytes.values())
+    def _finish(self, trace: Trace, num_resumed: int) -> None:
+        counters = self._worker.counters
+        if not isinstance(self._sources[0], StoreSource):
+            counters.transfers += 1
+            counters.transfer_bytes += sum(trace.group_bytes.values())
+        elif not self._store_hit_counted:
+            self._store_hit_counted = True
+            counters.store_hit_tokens += trace.cached_tokens - num_resumed
         self._num_cached = min(self._num_cached, trace.cached_tokens)
         self._request.output.trace = replace(trace, cached_tokens=self._num_cached)
         self._worker.imported(self._request)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from ...cache.keys import KeyChain
+from ...cache.keys import KeyChain, TokenChain
 from ...cache.span_size import describe_group, span_bytes
 from ...core.messages import Trace
 from ...transfer.span.manifest import SpanError
@@ -58,7 +58,9 @@ async def find_in_store(worker: Worker, request: Request, num_on_peer: int) -> S
     store = worker.store
     assert store
     num_cached = request.prefix.hit_on_arrival
-    frozen_chain = request.token_chain.frozen_prefix(request.reusable_length)
+    chain = request.prefix.cache_handle.chain
+    assert isinstance(chain, TokenChain)
+    frozen_chain = chain.frozen_prefix(request.reusable_length)
     match = await store.reader.match(frozen_chain, after=num_cached)
     if match.full_length >= max(match.position, num_cached) + MIN_STORE_TOKENS:
         # An earlier prompt shared this much, but it left no state there.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...cache.keys import KeyChain, TokenChain
 from ...cache.prefix import CacheHandle, CacheMatch, PrefixCache
@@ -26,6 +26,9 @@ class PrefixCachePolicy:
     def __init__(self, cache: PrefixCache, identity: str = "", interval: int = 0) -> None:
         self.cache = cache
         self.identity = identity
+        # Called as a request ends, with its chain and the positions at which it left the cache
+        # able to resume, in order.
+        self.write_behind: Callable[[KeyChain, list[int]], None] | None = None
         self._interval = interval if cache.has_stateful_groups else 0
         # A window can be saved after its step. Recurrent state is overwritten by the next token.
         self.recurrent = any(group.is_recurrent for group in cache.pool.groups)
@@ -43,7 +46,7 @@ class PrefixCachePolicy:
             retention_priority=prefix.hints.retention_priority,
             save_points=prefix.save_points,
         )
-        self._save_at_fork(request, prefix.hints.fork)
+        self.save_at_fork(request, prefix.hints.fork)
 
     def match(self, request: Request) -> CacheMatch:
         """Find the longest prefix from which the request can resume."""
@@ -52,9 +55,11 @@ class PrefixCachePolicy:
         return self.cache.match(request.prefix.cache_handle.chain, request.reusable_length)
 
     def should_wait(self, request: Request, match: CacheMatch, running: Iterable[Request]) -> bool:
-        """Return whether a running request is about to cache much more of this one's prompt."""
+        """Return whether a running request or the store may soon supply more of this prompt."""
         if not _reads_cache(request):
             return False
+        if request.prefix.awaits_store:
+            return True
         chain = request.prefix.cache_handle.chain
         limit = request.reusable_length
         # The gain counts from the request's arrival, so it does not give up just before the end.
@@ -70,7 +75,7 @@ class PrefixCachePolicy:
                 continue
             if other.status is RequestStatus.RUNNING:
                 if not self.recurrent or _can_save_in_step(other, common):
-                    self._save_at_fork(other, common)
+                    self.save_at_fork(other, common)
                     return True
                 continue
             # An import is stored only at its end, so all of it must be a prefix of this prompt.
@@ -87,7 +92,7 @@ class PrefixCachePolicy:
         prefix.stored_until = match.position
         prefix.import_starts = (min(match.full_length, start), match.position)
         # An earlier prompt shared this much, but it saved no state there.
-        self._save_at_fork(request, match.full_length)
+        self.save_at_fork(request, match.full_length)
         return True
 
     def limit_chunk(self, request: Request, num_tokens: int) -> int:
@@ -152,7 +157,16 @@ class PrefixCachePolicy:
                 closing = bool(request.finish_reason or request.output.on_close)
                 done = closing and position == length - 1
                 self.cache.store(prefix.cache_handle, min(position, length), last=True, done=done)
+            if self.write_behind:
+                stops = {node.stop for node in prefix.cache_handle.resume_nodes}
+                self.write_behind(prefix.cache_handle.chain, sorted(stops))
         self.cache.release(prefix.cache_handle)
+
+    def save_at_fork(self, request: Request, position: int) -> None:
+        """Have a request save its state where its prompt diverges from another."""
+        aligned = position - position % self.cache.unit
+        if self.cache.has_stateful_groups and aligned > request.prefix.stored_until:
+            request.prefix.save_points.add_fork(aligned)
 
     def _limit(self, request: Request, num_tokens: int, max_saves: int) -> int:
         """Shorten a chunk so that it has at most `max_saves` save points before its end."""
@@ -165,11 +179,6 @@ class PrefixCachePolicy:
         stop = start + num_tokens
         too_many = itertools.islice(save_points.between(start, stop), max_saves, None)
         return next(too_many, stop) - start
-
-    def _save_at_fork(self, request: Request, position: int) -> None:
-        aligned = position - position % self.cache.unit
-        if self.cache.has_stateful_groups and aligned > request.prefix.stored_until:
-            request.prefix.save_points.add_fork(aligned)
 
 
 def _reads_cache(request: Request) -> bool:

@@ -85,6 +85,7 @@ class PrefixState:
     import_starts: tuple[int, int] = (0, 0)
     computed_from: int = sys.maxsize  # The first prompt position that this worker computed.
     hit_on_arrival: int = 0  # The cached tokens then, by which the queue judges its length.
+    awaits_store: bool = False  # Whether its prompt is being looked up in the store.
     hit_counted: bool = False  # A preempted request must not count its cache hit again.
 
 

@@ -96,10 +96,8 @@ class Scheduler:
         self.prefix_policy.on_imported(request)
 
     def count_hit(self, match: CacheMatch) -> None:
-        if match.on_host:
-            self.counters.host_hit_tokens += match.position
-        else:
-            self.counters.device_hit_tokens += match.position
+        self.counters.host_hit_tokens += match.num_host_tokens
+        self.counters.device_hit_tokens += match.position - match.num_host_tokens
 
     def schedule(self, prompt_tokens_per_second: float | None = None) -> ScheduledBatch:
         """Plan one step. The argument is the worker's measured speed, for the roles' policies."""

@@ -202,6 +202,8 @@ class WorkerRegistry:
             if events:
                 self._placement.apply_events(peer, events)
                 self._notify_listeners(peer, events)
+            for prefix in update.stored:
+                self._placement.add_stored(prefix)
             if update.rates:
                 self._placement.set_rates(peer, update.rates)
             if update.queue:

@@ -31,6 +31,15 @@ _COUNTERS = {
     "offloaded_bytes": "Bytes of each rank copied to the host tier",
     "draft_tokens": "Tokens proposed by speculation",
     "accepted_tokens": "Proposed tokens that were kept",
+    "store_hit_tokens": "Tokens read from the store",
+    "device_evicted_bytes": "Bytes evicted from workers' own pages",
+    "host_evicted_bytes": "Bytes evicted from the host tier",
+    "store_evicted_bytes": "Bytes evicted from the store",
+    "store_read_bytes": "Cache bytes read from the store",
+    "store_written_bytes": "Bytes written to the store",
+    "store_skipped": "Prefixes not written whole, for lack of time or room",
+    "store_failures": "Failed lookups, reads and writes of the store",
+    "store_damaged_files": "Files dropped from the store as damaged",
 }
 _GAUGES = {
     "running": "Requests running",
@@ -38,6 +47,10 @@ _GAUGES = {
     "pages_in_use": "Pages and staging buffers held by requests",
     "cache_usage": "Share of the cache that requests hold",
     "host_usage": "Share of the host tier that is filled",
+}
+_TIER_GAUGES = {
+    "used_bytes": "Bytes that a tier of the prefix cache holds",
+    "capacity_bytes": "Size of a tier of the prefix cache",
 }
 _GROUP_GAUGES = {
     "pages_in_use": "Pages held by requests",
@@ -166,6 +179,12 @@ class StateCollector(Collector):
             family = GaugeMetricFamily(f"kvspan_{name}", description, labels=labels)
             for worker_labels, report in reports:
                 family.add_metric(worker_labels, getattr(report, name))
+            yield family
+        for name, description in _TIER_GAUGES.items():
+            family = GaugeMetricFamily(f"kvspan_tier_{name}", description, labels=[*labels, "tier"])
+            for worker_labels, report in reports:
+                for tier in report.tiers:
+                    family.add_metric([*worker_labels, tier.name], getattr(tier, name))
             yield family
         for name, description in _GROUP_GAUGES.items():
             family = GaugeMetricFamily(

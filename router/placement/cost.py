@@ -54,7 +54,8 @@ class CostEstimate:
 
     - `cached`: what the worker can resume from now;
     - `local_hit`: what it can resume from when the prompt's turn comes;
-    - `compute_start`: where it would start to compute, after a pull from `source` if that pays.
+    - `compute_start`: where it would start to compute, after a pull from `source` or a read from the
+      store if that pays. `pull_start` is the same without the store.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class CostEstimate:
         prompt_length: int,
         match: IndexMatch,
         pending: PendingPrefix | None,
+        num_stored: int = 0,
     ) -> None:
         self._load = load
         self._settings = settings
@@ -79,12 +81,15 @@ class CostEstimate:
         if match.on_device is not match.resumable:
             on_device = load.to_column(match.on_device)
             host_seconds = span_bytes(load.groups, on_device, self.cached) / _HOST_BYTES_PER_SECOND
-        speed, bandwidth = load.rates
+        speed, bandwidth, store_speed = load.rates
         missing_bytes = span_bytes(load.groups, self.cached, self.num_tokens)
         self._queue_seconds = load.queued_tokens / speed
         self._receive_seconds = host_seconds + missing_bytes / bandwidth
         self._compute_seconds = host_seconds + (self.num_tokens - self.local_hit) / speed
         self._consider_pull(host_seconds, speed, bandwidth)
+        self.pull_start = self.compute_start
+        if num_stored:
+            self._consider_store(num_stored, host_seconds, speed, store_speed)
 
     def total_costs(self, hot_length: int) -> tuple[Column, Column]:
         """Return each worker's cost of computing the prompt, and of receiving its KV cache.
@@ -188,3 +193,15 @@ class CostEstimate:
         pulls &= load.has_transport & (self.local_hit < length)
         self.compute_start = np.where(pulls, length, self.local_hit)
         self._compute_seconds = np.where(pulls, seconds_with_pull, self._compute_seconds)
+
+    def _consider_store(
+        self, length: int, host_seconds: Column | float, speed: Column, store_speed: Column
+    ) -> None:
+        """Use the store's prefix of `length` tokens wherever it is longer, and a read pays."""
+        read_seconds = span_bytes(self._load.groups, self.local_hit, length) / store_speed
+        seconds_with_read = host_seconds + _MIN_PULL_SECONDS + read_seconds
+        seconds_with_read += (self.num_tokens - length) / speed
+        reads = (seconds_with_read < self._compute_seconds) & (self.compute_start < length)
+        reads &= ~self._load.is_producer
+        self.compute_start = np.where(reads, length, self.compute_start)
+        self._compute_seconds = np.where(reads, seconds_with_read, self._compute_seconds)

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from ...cache.span_size import span_bytes
@@ -16,8 +17,8 @@ from .prefix_index import Hits
 Column = NDArray[np.float64]  # a number for each slot
 Mask = NDArray[np.bool_]  # a flag for each slot
 
-# Prompt tokens and transferred bytes a second, until some worker has measured its own.
-_DEFAULT_RATES = (2000.0, 1e9)
+# The `LoadTable.rates`, until some worker has measured its own.
+_DEFAULT_RATES = (2000.0, 1e9, 1e9)
 _DEFAULT_CAPACITY = 1 << 16  # in tokens, for a cache that does not grow with each token
 _FEW_WORKERS = 8  # a loop over this many is quicker than a call of numpy
 _LONG_PROMPT = (1 << 20) - 1  # every window and chunk is full at this length
@@ -56,7 +57,7 @@ class LoadTable:
         self.now = 0.0  # in turnovers of all the caches
         self.totals = ClusterTotals(0, 0)
         self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
-        self._measured_rates = np.zeros((2, 0))  # like `rates`, but 0 where unmeasured
+        self._measured_rates = np.zeros((3, 0))  # like `rates`, but 0 where unmeasured
         self._rates: Column | None = None  # caches `rates`
 
     @property
@@ -120,14 +121,14 @@ class LoadTable:
 
     def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
         slot = self.slots[peer]
-        for row, rate in enumerate((rates.prompt_tokens_per_second, rates.bytes_per_second)):
+        for row, rate in enumerate(astuple(rates)):
             is_valid = rate is not None and 0 < rate < math.inf
             self._measured_rates[row, slot] = rate if is_valid else 0
         self._rates = None
 
     @property
     def rates(self) -> Column:
-        """Two rows: prompt tokens and transferred bytes a second.
+        """Three rows: prompt tokens, transferred bytes and bytes from the store, each a second.
 
         A worker that has not measured a rate gets the mean of those that have.
         """

@@ -20,6 +20,7 @@ from ...core.messages import (
     PrefixSource,
     Report,
     RoutingHints,
+    StoredPrefix,
     WorkerQueue,
     WorkerRates,
 )
@@ -31,6 +32,7 @@ from .rebalance import QueuedRoute, Rebalancer
 from .reuse_predictor import ReusePrediction, ReusePredictor
 from .route import Route
 from .selection import Selection, explain, select_workers
+from .store_index import StoreIndex
 
 # The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
 _RECENT_TURNOVERS = 1.0
@@ -58,6 +60,7 @@ class PlacementPolicy:
         self._settings = settings
         self._load = LoadTable()
         self._index = PrefixIndex(unit)
+        self._store_index = StoreIndex()
         self._predictor = ReusePredictor()
         self._rebalancer = Rebalancer(self._load)
         self._route_ids = itertools.count(1)
@@ -117,6 +120,10 @@ class PlacementPolicy:
                 if isinstance(event, BlockRemoved) and event.tier == "device":
                     self._load.occupancy[slot].forget(event.keys)
 
+    def add_stored(self, prefix: StoredPrefix) -> None:
+        """Learn of a prefix in the store, which every worker can read."""
+        self._store_index.add(prefix)
+
     def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
         if peer in self._load.slots:
             self._load.set_rates(peer, rates)
@@ -174,7 +181,8 @@ class PlacementPolicy:
         match = self._index.match(queued.chain, self._usable_caches((), queued.prompt_logprobs))
         # The hit that the route counted on may be a prompt that is still being computed.
         pending = PendingPrefix(prompt.slot, old.cached_tokens) if prompt else None
-        cost = CostEstimate(load, self._settings, len(queued.chain), match, pending)
+        num_stored = self._match_store(queued.chain, queued.prompt_logprobs)
+        cost = CostEstimate(load, self._settings, len(queued.chain), match, pending, num_stored)
         destination = self._rebalancer.choose(queued, cost, allowed)
         if destination is None:
             return None
@@ -271,6 +279,12 @@ class PlacementPolicy:
         all_slots = (1 << self._load.num_slots) - 1
         return all_slots - sum(1 << slot for slot in avoided)
 
+    def _match_store(self, chain: KeyChain, prompt_logprobs: bool) -> int:
+        if prompt_logprobs or not self._store_index:
+            return 0
+        needs_state = any(group.reach != "full" for group in self._load.groups)
+        return self._store_index.match(chain, needs_state)
+
     def _decide(
         self, chain: KeyChain, avoid: Collection[Peer], prompt_logprobs: bool, route_id: int
     ) -> tuple[Route, Selection, CostEstimate, ReusePrediction]:
@@ -298,7 +312,8 @@ class PlacementPolicy:
             pending = PendingPrefix(earlier.slot, _pending_hit_length(chain, earlier))
             num_shared = max(num_shared, pending.length - pending.length % chain.unit)
 
-        cost = CostEstimate(load, self._settings, len(chain), match, pending)
+        num_stored = self._match_store(chain, prompt_logprobs)
+        cost = CostEstimate(load, self._settings, len(chain), match, pending, num_stored)
         selection = select_workers(load, self._settings, cost, avoided, prompt_logprobs, prediction)
         route = self._build_route(
             cost,
@@ -319,7 +334,7 @@ class PlacementPolicy:
     ) -> Route:
         load = self._load
         num_cached = int(cost.compute_start[selection.compute])
-        pulls = num_cached > cost.local_hit[selection.compute]
+        pulls = cost.pull_start[selection.compute] > cost.local_hit[selection.compute]
         source = cost.source if pulls else None
         role = load.peers[selection.compute].role
         if source and prediction.is_next_turn and source.peer.role == role:

@@ -88,7 +88,9 @@ def explain(
     hit = int(cost.local_hit[slot])
     verb = "will have" if hit > cost.cached[slot] else "has"
     text = f"{load.peers[slot].name} {verb} {hit:,} of {cost.num_tokens + 1:,} tokens cached"
-    if hints.source:
+    if cost.compute_start[slot] > cost.pull_start[slot]:
+        text += f", reads {int(cost.compute_start[slot]) - hit:,} more from the store,"
+    elif hints.source:
         text += f", pulls {hints.source.position - hit:,} more from {hints.source.peer.name},"
     elif cost.cached[best] > hit:
         text += f", where {load.peers[best].name} has {int(cost.cached[best]):,},"

@@ -11,7 +11,7 @@ from ...cache.prefix import CacheHandle, CacheMatch
 from ...cache.request_blocks import RequestBlocks
 from ...core.dtypes import FP8
 from ...core.messages import Key
-from ...core.parallel import ParallelConfig
+from ...core.parallel import STRIPE, ParallelConfig
 from ..receiver import receive_span
 from ..span.export_plan import ExportPlan
 from ..span.file_format import KEY_BYTES, SnapshotRecord
@@ -210,18 +210,8 @@ class _Restorer:
     ) -> None:
         """Read `span`, which is what the cache lacks of a record, into `req_blocks`."""
         context = self._context
-        saved_span = context.span(record.key, record.stop, record.start, record.window_start)
-        parallel = span.groups[0].parallel
-        plan = ExportPlan(
-            span,
-            receiver=parallel,
-            chunk_bytes=context.staging_allocator.chunk_bytes,
-            sender=ParallelConfig(parallel.num_layers),
-            dtypes=self._routes.dtypes,
-        )
-        saved_chunks = _locate_saved_chunks(record, saved_span, self._routes)
         await receive_span(
-            reader=_FileReader(plan.manifest, saved_chunks, self._paths),
+            reader=FileReader(context, self._routes, record, span, self._paths),
             span=span,
             req_blocks=req_blocks,
             staging_allocator=context.staging_allocator,
@@ -249,17 +239,38 @@ def _locate_saved_chunks(record: SnapshotRecord, span: Span, routes: Routes) -> 
     return saved_chunks
 
 
-class _FileReader:
-    """A ChunkReader that presents snapshot files as a sender with one rank.
+class FileReader:
+    """A ChunkReader that presents one record of some files as a sender with one rank.
 
-    Each receiving rank assembles its own share from the files.
+    It supplies `span`, which is any part of the record. Each receiving rank assembles its own share
+    from the `paths`, which are by the rank that saved them.
     """
 
     peer = DISK_PEER
 
-    def __init__(self, manifest: Manifest, saved_chunks: list[RankChunk], paths: list[str]) -> None:
-        self._manifest = manifest
-        self._saved_chunks = saved_chunks
+    def __init__(
+        self,
+        context: SnapshotContext,
+        routes: Routes,
+        record: SnapshotRecord,
+        span: Span,
+        paths: list[str],
+    ) -> None:
+        saved_span = replace(
+            span, stop=record.stop, start=record.start, window_start=record.window_start
+        )
+        parallel = span.groups[0].parallel
+        plan = ExportPlan(
+            span,
+            receiver=parallel,
+            chunk_bytes=context.staging_allocator.chunk_bytes,
+            sender=ParallelConfig(parallel.num_layers),
+            dtypes=routes.dtypes,
+            # A chunk that is cut as it was saved takes a single read.
+            breaks=[chunk.cut.start for chunk in record.chunks if chunk.cut.start % STRIPE == 0],
+        )
+        self._manifest = plan.manifest
+        self._saved_chunks = _locate_saved_chunks(record, saved_span, routes)
         self._paths = paths
 
     async def offer(self) -> tuple[Manifest, int]:
@@ -282,6 +293,9 @@ class _FileReader:
             for rank_chunk in rank_chunks
         ]
         buffer.attach_job(executor.execute_transfer(commands))
+        await self.wait_for_read(buffer)
+
+    async def wait_for_read(self, buffer: StagingBuffer) -> None:
         await buffer.wait_for_job()
 
 

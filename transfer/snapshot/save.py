@@ -80,18 +80,8 @@ class SnapshotWriter:
         self._max_file_bytes = max_file_bytes
         self._save_id = secrets.token_hex(16)
         self._max_window = max(group.spec.extent for group in groups)
-        # Spans are resharded as if for a receiver of one rank. Each rank then has one part, and
-        # heads that several ranks hold are saved once.
         self._single_rank = ParallelConfig(parallel.num_layers)
-        self._index = SnapshotIndex(
-            tp=parallel.tp,
-            pp=parallel.pp,
-            dcp=parallel.dcp,
-            roundings=context.roundings,
-            tensors=context.span(b"", 0).entries(cache_dtypes(groups)),
-            parts=reshard(groups, parallel, self._single_rank),
-            records=(),
-        )
+        self._index = describe_layout(context)
         self._index_bytes = len(msgspec.json.encode(self._index))  # including the records so far
         self._rows_ends = [HEADER_BYTES] * parallel.world_size  # in each rank's file, so far
         self._records: list[SnapshotRecord] = []
@@ -181,7 +171,7 @@ class SnapshotWriter:
                 return False
             last = new_nodes[-1]
 
-        req_blocks = _pin_pages(tree, last, span)
+        req_blocks = pin_pages(tree, last, span)
         try:
             for index, chunk in enumerate(record.chunks):
                 await self._write_chunk(plan, index, chunk, req_blocks, tier=tree.tier)
@@ -248,7 +238,7 @@ class SnapshotWriter:
         try:
             rank_chunks = plan.rank_chunks(index, req_blocks)
             commands = [
-                WriteChunk(_with_file_offsets(rank_chunk, file_offsets), buffer.offset, tier, path)
+                WriteChunk(with_file_offsets(rank_chunk, file_offsets), buffer.offset, tier, path)
                 for rank_chunk, path in zip(rank_chunks, self._paths, strict=True)
             ]
             buffer.attach_job(self._context.executor.execute_transfer(commands))
@@ -257,7 +247,27 @@ class SnapshotWriter:
             allocator.release(buffer)
 
 
-def _with_file_offsets(rank_chunk: RankChunk, file_offsets: dict[int, int]) -> RankChunk:
+def describe_layout(context: SnapshotContext) -> SnapshotIndex:
+    """Return the index of a file that this worker writes, without any records.
+
+    Spans are resharded as if for a receiver of one rank. Each rank then has one part, and heads
+    that several ranks hold are saved once.
+    """
+    groups = context.cache.pool.groups
+    parallel = groups[0].parallel
+    return SnapshotIndex(
+        tp=parallel.tp,
+        pp=parallel.pp,
+        dcp=parallel.dcp,
+        roundings=context.roundings,
+        tensors=context.span(b"", 0).entries(cache_dtypes(groups)),
+        parts=reshard(groups, parallel, ParallelConfig(parallel.num_layers)),
+        records=(),
+    )
+
+
+def with_file_offsets(rank_chunk: RankChunk, file_offsets: dict[int, int]) -> RankChunk:
+    """Point a chunk's segments at their places in the files, which are given by sending rank."""
     segments = [
         replace(segment, remote_offset=file_offsets[segment.sender_rank])
         for segment in rank_chunk.segments
@@ -265,7 +275,7 @@ def _with_file_offsets(rank_chunk: RankChunk, file_offsets: dict[int, int]) -> R
     return replace(rank_chunk, segments=segments)
 
 
-def _pin_pages(tree: PrefixTree, node: PrefixNode, span: Span) -> RequestBlocks:
+def pin_pages(tree: PrefixTree, node: PrefixNode, span: Span) -> RequestBlocks:
     """Take a reference to the cached pages of a span that stops at `node`."""
     req_blocks = RequestBlocks(tree.pool)
     for g, (group, rows) in enumerate(zip(span.groups, span.rows, strict=True)):

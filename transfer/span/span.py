@@ -24,6 +24,7 @@ class Span:
     stop: int
     start: int = 0  # the receiver already has the full-attention groups up to this position
     window_start: int = 0  # and the window groups up to this one
+    has_state: bool = True  # if not, the span has only the full-attention groups
 
     @cached_property
     def rows(self) -> list[range]:
@@ -33,6 +34,8 @@ class Span:
         for group in self.groups:
             needed = group.spec.rows_needed(self.stop)
             first_missing = starts.get(group.spec.reach, self.window_start) // group.spec.stride
+            if not self.has_state and group.spec.reach != "full":
+                first_missing = needed.stop
             rows.append(range(max(needed.start, first_missing), needed.stop))
         return rows
 

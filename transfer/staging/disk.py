@@ -12,6 +12,7 @@ from ...core.dtypes import row_planes
 from ..span import file_format
 from ..span.copies import SliceCopy, plan_copies
 from ..span.manifest import CHECKSUM_BYTES, SpanError
+from ..span.work import Segment
 from .commands import FileOp, ReadChunk
 
 
@@ -37,17 +38,21 @@ def write_segment(path: str, position: int, data: np.ndarray) -> None:
         stream.write(data.data)
 
 
-def read_segments(command: ReadChunk, groups: tuple[KVCacheGroup, ...]) -> list[bytes]:
-    """Assemble the segments of this rank's share of a chunk from the files that have its rows.
+def read_segments(command: ReadChunk, groups: tuple[KVCacheGroup, ...], memory: np.ndarray) -> None:
+    """Assemble this rank's share of a chunk in `memory`, from the files that have its rows.
 
     Rows keep the checksums with which they were saved. So a row that lands in the wrong place, or
     is never read, fails verification just as a damaged one does.
     """
     rank_chunk = command.rank_chunk
-    buffers = [np.zeros(segment.size, np.uint8) for segment in rank_chunk.segments]
     targets = []
-    for segment, buffer in zip(rank_chunk.segments, buffers, strict=True):
-        targets += [(copy, buffer) for copy in plan_copies(segment, rank_chunk, groups)]
+    for segment in rank_chunk.segments:
+        buffer = memory[segment.local_offset : segment.local_offset + segment.size]
+        if not _read_whole_segment(command, segment, buffer):
+            buffer.fill(0)
+            targets += [(copy, buffer) for copy in plan_copies(segment, rank_chunk, groups)]
+    if not targets:
+        return
 
     for saved_chunk in command.saved_chunks:
         for segment in saved_chunk.segments:
@@ -71,7 +76,21 @@ def read_segments(command: ReadChunk, groups: tuple[KVCacheGroup, ...]) -> list[
                         buffer=buffer,
                         width=groups[tensor_slice.group].spec.tensors[tensor_slice.tensor].width,
                     )
-    return [buffer.tobytes() for buffer in buffers]
+
+
+def _read_whole_segment(command: ReadChunk, wanted: Segment, buffer: np.ndarray) -> bool:
+    """Read a segment in one call, if it was saved with the same cut and layout. Return if so."""
+    for saved_chunk in command.saved_chunks:
+        for saved in saved_chunk.segments:
+            is_same = (saved.size, saved.slices) == (wanted.size, wanted.slices)
+            if is_same and saved_chunk.cut == command.rank_chunk.cut:
+                path = command.paths[saved.sender_rank]
+                with file_format.as_span_error(path), io.FileIO(path) as stream:
+                    stream.seek(saved.remote_offset)
+                    if stream.readinto(buffer.data) != saved.size:
+                        raise SpanError(f"{path}: cut short")
+                return True
+    return False
 
 
 def _overlap(a: SliceCopy, b: SliceCopy) -> bool:

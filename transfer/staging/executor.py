@@ -12,6 +12,7 @@ import concurrent.futures
 import dataclasses
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from ...cache.groups import PAGE_UNIT
 from ...cache.storage import KVStorage
-from ...core.aio import when_all
+from ...core.aio import in_daemon_thread, when_all
 from ...core.dtypes import FP8, row_planes
 from ...core.parallel import local_seq_len
 from ...kernels import fp8
@@ -135,10 +136,25 @@ class Staging:
         await gathered
         for segment in command.rank_chunk.segments:
             staged = self.memory.narrow(0, command.offset + segment.local_offset, segment.size)
-            data = await asyncio.wrap_future(self._side_queue.submit(download, staged))
-            await asyncio.to_thread(
-                disk.write_segment, command.path, segment.remote_offset, data.numpy()
+            if not staged.is_cpu:
+                staged = await asyncio.wrap_future(self._side_queue.submit(download, staged))
+            await in_daemon_thread(
+                disk.write_segment, command.path, segment.remote_offset, staged.numpy()
             )
+
+    async def _read_chunk(self, command: ReadChunk) -> None:
+        """Read a chunk from files into staging, by way of pinned memory if that is on a GPU."""
+        segments = command.rank_chunk.segments
+        size = max((segment.local_offset + segment.size for segment in segments), default=0)
+        staged = self.memory.narrow(0, command.offset, size)
+        on_host = staged
+        if not staged.is_cpu:
+            allocate = partial(torch.empty, size, dtype=torch.uint8, pin_memory=True)
+            on_host = await asyncio.wrap_future(self._side_queue.submit(allocate))
+        await in_daemon_thread(disk.read_segments, command, self._storage.groups, on_host.numpy())
+        if not staged.is_cpu:
+            copy = partial(staged.copy_, on_host, non_blocking=True)
+            await asyncio.wrap_future(self._side_queue.submit(copy))
 
     async def _receive(self, command: Fetch | CopyIn | ReadChunk) -> None:
         """Bring a chunk into staging and verify it, so that a Scatter may follow."""
@@ -155,8 +171,7 @@ class Staging:
             reads = [self.transport.read(peer, ranges) for peer, ranges in command.reads]
             await when_all([asyncio.wrap_future(read) for read in reads])
         elif isinstance(command, ReadChunk):
-            segments = await asyncio.to_thread(disk.read_segments, command, self._storage.groups)
-            command = CopyIn(command.rank_chunk, command.offset, segments)
+            await self._read_chunk(command)
         job = self._side_queue.submit(self._verify, command, then=_raise_if_damaged)
         self._verified[command.offset] = await asyncio.wrap_future(job)
 
@@ -196,7 +211,7 @@ class Staging:
                 position += group.page_bytes
         return pool, new_pages
 
-    def _verify(self, command: Fetch | CopyIn) -> list[tuple[_BoundCopy, Tensor]]:
+    def _verify(self, command: Fetch | CopyIn | ReadChunk) -> list[tuple[_BoundCopy, Tensor]]:
         """Check a staged chunk. Return each copy with its number of damaged rows by layer."""
         if isinstance(command, CopyIn):
             for segment, data in zip(command.rank_chunk.segments, command.segments, strict=True):

@@ -21,7 +21,7 @@ from pathlib import Path
 import msgspec
 
 from ...cache.groups import round_up
-from ...cache.keys import UNIT, KeyChain
+from ...cache.keys import UNIT, KeyChain, describe_stored_prefix
 from ...cache.retention import min_stored_state_gap
 from ...cache.tree import PrefixNode, PrefixTree
 from ...core.aio import in_daemon_thread
@@ -129,7 +129,7 @@ class StoreWriter:
             self._counters.store_skipped += 1
         if not runs:
             return
-        stored = StoredPrefix.of(
+        stored = describe_stored_prefix(
             chain,
             length=runs[-1].stop,
             ends=states if self._context.cache.has_stateful_groups else [runs[-1].stop],
@@ -160,7 +160,7 @@ class StoreWriter:
 
     async def _write_state(self, prefix: _Prefix, runs: list[Run], stop: int) -> list[int]:
         """Write a state unless one shortly before it is stored. Return the one that now serves."""
-        if stop <= self._state_gap:
+        if stop < max(UNIT, self._state_gap):
             return []
         nearby = await in_daemon_thread(self._touch_nearby_state, prefix, runs, stop)
         if nearby:
@@ -251,10 +251,8 @@ class StoreWriter:
             req_blocks = pin_pages(tree, node, span)
             rank_chunks = plan.rank_chunks(number, req_blocks)
             req_blocks.release()
-            commands = [
-                WriteChunk(with_file_offsets(share, file_offsets), buffer.offset, tree.tier, str(path))
-                for share in rank_chunks
-            ]
+            placed = [with_file_offsets(rank_chunk, file_offsets) for rank_chunk in rank_chunks]
+            commands = [WriteChunk(share, buffer.offset, tree.tier, str(path)) for share in placed]
             buffer.attach_job(self._context.executor.execute_transfer(commands))
             await buffer.wait_for_job()
         finally:

@@ -91,6 +91,15 @@ function groupRow(group, cacheBytes) {
     element("span", "faint", host ? `${formatBytes(host)} in the host tier` : ""));
 }
 
+function tierRow(tier) {
+  const size = `${formatBytes(tier.used_bytes)} of ${formatBytes(tier.capacity_bytes)}`;
+  const hits = `${formatCount(tier.hit_tokens)} tokens hit`;
+  return element("div", "tier",
+    element("span", "", tier.name, " ", element("span", "faint", size)),
+    element("span", "faint", `${hits} · ${formatBytes(tier.evicted_bytes)} evicted`),
+    bar([["cached", tier.used_bytes]], Math.max(tier.capacity_bytes, tier.used_bytes)));
+}
+
 function describeLayout(layout) {
   const experts = layout.expert_parallel ? " · expert parallel" : "";
   const cache = `${layout.kv_dtype} cache in blocks of ${layout.block_size}`;
@@ -123,7 +132,8 @@ function workerCard(report) {
     element("div", "libraries", ...libraryBadges(report.libraries)),
     element("div", "ranks faint", ...ranks),
     element("p", "", `${load} · ${formatPercent(report.cache_usage)} of cache held`),
-    ...report.groups.map((group) => groupRow(group, report.cache_bytes)));
+    ...report.groups.map((group) => groupRow(group, report.cache_bytes)),
+    ...report.tiers.map(tierRow));
 }
 
 function timeline({ trace, seconds, first_token_seconds: firstToken }, maxSeconds) {
