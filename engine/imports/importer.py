@@ -75,7 +75,7 @@ class SpanImport:
         return self._max_length - num_available >= MIN_STORE_TOKENS
 
     async def _ask_store(self) -> None:
-        """Make the store the first source, if it has more than any other. Then admit the request."""
+        """Make the store the first source, if it has the most. Then let the request start."""
         worker = self._worker
         request = self._request
         assert worker.store

@@ -54,8 +54,8 @@ class CostEstimate:
 
     - `cached`: what the worker can resume from now;
     - `local_hit`: what it can resume from when the prompt's turn comes;
-    - `compute_start`: where it would start to compute, after a pull from `source` or a read from the
-      store if that pays. `pull_start` is the same without the store.
+    - `compute_start`: where it would start to compute, after a pull from `source` or a read from
+      the store if that pays. `pull_start` is the same without the store.
     """
 
     def __init__(

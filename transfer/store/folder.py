@@ -106,8 +106,11 @@ class StoreFolder:
             for stop, path in self.list_states(run, chain):
                 is_finished = not path.name.endswith(TEMPORARY)
                 state = self._open(path) if is_finished and stop > after else None
-                if state and (state.record.stop, state.record.key) == (stop, chain.key(stop)):
+                if state is None:
+                    continue
+                if (state.record.stop, state.record.key) == (stop, chain.key(stop)):
                     return StoreMatch(start, runs, state, position=stop)
+                self.remove_damaged(path, f"{path}: holds another prefix")
         return StoreMatch(start, runs, None, position=0)
 
     def walk(self, chain: KeyChain, start: int) -> Iterator[Run]:
@@ -187,9 +190,10 @@ class StoreFolder:
 
     def remove_damaged(self, path: Path, problem: str) -> None:
         """Remove a file, so that its prefix is written again. Readers never wait for the lock."""
-        log.warning("A file is dropped from the store: %s", problem)
-        self.num_damaged += 1
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # It was not damaged, but evicted.
+            path.unlink()
+            self.num_damaged += 1
+            log.warning("A file is dropped from the store: %s", problem)
 
     def _digest(self, key: Key) -> str:
         return hashlib.sha256(self.namespace.encode() + key).hexdigest()[:32]

@@ -150,7 +150,8 @@ class StoreReader:
                     return await self._read_file(file, span, req_blocks)
                 except SpanError as error:
                     if req_blocks.epoch == epoch and not self.is_hung:
-                        await self._remove(file, f"{file.path}: {error}")
+                        problem = str(error).removeprefix(f"{file.path}: ")
+                        await self._remove(file, f"{file.path}: {problem}")
                     raise SpanError(f"reading from the store: {error}") from None
 
         async with together() as tasks:
