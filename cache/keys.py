@@ -104,12 +104,17 @@ class TokenChain:
         return chain
 
 
+def units_per_mark(unit: int) -> int:
+    """Return the units from one mark of a StoredPrefix to the next."""
+    return max(1, STORE_MARK_TOKENS // unit)
+
+
 def describe_stored_prefix(
     chain: KeyChain, length: int, ends: Sequence[int], used_at: int, evicted_until: int
 ) -> StoredPrefix:
     """Describe for the router a chain's first `length` tokens, which can resume at `ends`."""
     return StoredPrefix(
-        marks=list(chain.keys[: length // chain.unit + 1 : STORE_MARK_TOKENS // chain.unit]),
+        marks=list(chain.keys[: length // chain.unit + 1 : units_per_mark(chain.unit)]),
         ends=[(position, chain.key(position)) for position in ends],
         used_at=used_at,
         evicted_until=evicted_until,

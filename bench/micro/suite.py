@@ -25,6 +25,7 @@ BENCHMARKS = (
     "producer",
     "layouts",
     "reuse",
+    "store",
     "placement",
     "service",
 )

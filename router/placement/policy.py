@@ -60,7 +60,7 @@ class PlacementPolicy:
         self._settings = settings
         self._load = LoadTable()
         self._index = PrefixIndex(unit)
-        self._store_index = StoreIndex()
+        self._store_index = StoreIndex(unit)
         self._predictor = ReusePredictor()
         self._rebalancer = Rebalancer(self._load)
         self._route_ids = itertools.count(1)

@@ -10,8 +10,8 @@ import bisect
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ...cache.keys import KeyChain
-from ...core.messages import STORE_MARK_TOKENS, Key, StoredPrefix
+from ...cache.keys import UNIT, KeyChain, units_per_mark
+from ...core.messages import Key, StoredPrefix
 
 MAX_MARKS = 1 << 18
 _MAX_ENDS = 4  # For each mark.
@@ -28,7 +28,8 @@ class _End(NamedTuple):
 class StoreIndex:
     """A bounded index of the store, which forgets the least recently used prefixes first."""
 
-    def __init__(self, max_marks: int = MAX_MARKS) -> None:
+    def __init__(self, unit: int = UNIT, max_marks: int = MAX_MARKS) -> None:
+        self._mark_tokens = unit * units_per_mark(unit)
         self._max_marks = max_marks
         self._used_at: OrderedDict[Key, int] = OrderedDict()  # By mark, the oldest first.
         self._ends: dict[Key, list[_End]] = {}  # By the last mark up to them, the oldest first.
@@ -43,7 +44,7 @@ class StoreIndex:
             self._used_at[mark] = prefix.used_at
             self._used_at.move_to_end(mark)
         for position, key in prefix.ends:
-            mark = prefix.marks[position // STORE_MARK_TOKENS]
+            mark = prefix.marks[position // self._mark_tokens]
             others = [end for end in self._ends.get(mark, ()) if end.key != key]
             self._ends[mark] = [*others, _End(position, key, prefix.used_at)][-_MAX_ENDS:]
         while len(self._used_at) > self._max_marks:
@@ -55,7 +56,7 @@ class StoreIndex:
         if not self._used_at:
             return 0
         limit = len(chain) - 1
-        marks = chain.keys[: limit // chain.unit + 1 : STORE_MARK_TOKENS // chain.unit]
+        marks = chain.keys[: limit // chain.unit + 1 : units_per_mark(chain.unit)]
         num_stored = bisect.bisect(marks, False, key=self._is_missing)
         for depth in reversed(range(num_stored)):
             positions = [
@@ -66,7 +67,7 @@ class StoreIndex:
                 and end.key == chain.key(end.position)
             ]
             if positions or not needs_state:
-                return max(positions, default=depth * STORE_MARK_TOKENS)
+                return max(positions, default=depth * self._mark_tokens)
         return 0
 
     def _is_missing(self, mark: Key) -> bool:

@@ -68,6 +68,8 @@ def test_totals_are_there_from_the_start_and_current_when_a_reply_ends():
         for reason, count in {"stop": 1, "length": 1, "abort": 0}.items():
             assert vllm(served, "request_success_total", finished_reason=reason) == count
         assert served.metric("kvspan_host_hit_tokens_total", role="decode") == 16
+        labels = {"role": "decode", "replica": "0", "tier": "store"}
+        assert served.metric("kvspan_tier_used_bytes", **labels) == 1024
 
 
 def test_gauges_and_tokens_move_while_answers_run():

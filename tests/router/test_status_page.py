@@ -70,6 +70,7 @@ def test_the_page_follows_a_deployment(browser):
             assert any(
                 text.startswith("full 30 layers12.0 KiB") for text in browser.texts(".group")
             )
+            assert "store 1.0 KiB of 4.0 KiB48 tokens hit · 512 B evicted" in browser.texts(".tier")
 
         assert browser.evaluate("document.querySelectorAll('img, b').length") == 0
         fetched = browser.evaluate("performance.getEntriesByType('resource').map(e => e.name)")

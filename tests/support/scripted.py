@@ -33,6 +33,7 @@ from kvspan.core.messages import (
     Report,
     Resync,
     SaveResult,
+    TierReport,
     Token,
     Trace,
     Update,
@@ -253,6 +254,9 @@ class ScriptedWorker:
                 LibraryCheck("cublas", "matmul 8 x 64", "raises", "<b>Error</b>"),
             ],
             nodes=(f"node-{self.replica}",),
+            tiers=[
+                TierReport("store", 48, used_bytes=1024, capacity_bytes=4096, evicted_bytes=512)
+            ],
             layout=WorkerLayout(1, 1, 1, expert_parallel=False, block_size=16, kv_dtype="fp8"),
         )
 
