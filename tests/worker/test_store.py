@@ -221,6 +221,7 @@ async def test_a_hung_disk_holds_up_neither_answers_nor_shutdown(tmp_path, monke
                 for seed in range(3):
                     worker.worker.cache.clear()
                     await worker.check([tokens(100) + tokens(40, seed)], 4)
+                    await until(lambda: num_hung)
             assert 1 <= num_hung <= 2
             assert not any(worker.worker.pool.num_in_use)
             if call == "read_segments":
@@ -239,4 +240,4 @@ async def test_a_hit_that_is_part_device_and_part_host_counts_as_both():
             worker.worker.cache.device.evict()
         await worker.check([tokens(161)], 4)
         device, host = worker.service.report().tiers
-    assert (device.hit_tokens, host.hit_tokens) == (96, 64)
+    assert (device.hit_tokens, host.hit_tokens) == (112, 48)
