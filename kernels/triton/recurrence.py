@@ -8,9 +8,8 @@ chunk at a time:
     out = (Q * decay_from_start) @ S + qk @ U
     S = S * chunk_decay + (K * decay_to_end).T @ U
 
-The decays and the square matrices `solve` and `qk` do not depend on S, so `_prepare_chunks` makes
-them for all chunks in parallel. Every decay is the exponential of a sum over just its own range of
-tokens. None is a quotient or a difference, so strong decays neither overflow nor swallow weak ones.
+The decays and the square matrices `solve` and `qk` do not depend on S, so recurrence_chunks.py
+makes them for all chunks in parallel.
 
 A state is saved in the middle of a chunk by advancing a copy of S over only the chunk's first
 tokens. `solve` is triangular, so it serves for those too.
@@ -22,9 +21,6 @@ tokens. `solve` is triangular, so it serves for those too.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-import torch
 from torch import Tensor
 
 import triton
@@ -33,14 +29,7 @@ import triton.language as tl
 from ...core.errors import ConfigError
 from ..interface import ForwardBatch, PagedCache
 from ..parameters import DecayArgs
-from .batches import (
-    count_saves,
-    count_tiles,
-    find_prefill_seq,
-    find_tile,
-    save_arguments,
-    variants_to_launch,
-)
+from .batches import count_saves, save_arguments, variants_to_launch
 from .device import (
     MAX_REGISTERS,
     TritonDevice,
@@ -50,32 +39,19 @@ from .device import (
     with_strides,
 )
 from .pages import CacheArgs, state_row
+from .recurrence_chunks import CHUNK, KEY_SLICE, ChunkTerms, compute_chunk_terms, decay_over, dot
 from .recurrence_inputs import (
-    L2_NORM_EPSILON,
     ScanInputs,
     decay_columns,
     load_log_decay,
     load_qk,
-    load_qk_columns,
     load_strength,
     load_tile,
     store_tile,
 )
 
-_NUM_LEVELS = tl.constexpr(4)
-_CHUNK = tl.constexpr(16)  # tokens: 2 ** _NUM_LEVELS
-_KEY_SLICE = tl.constexpr(16)  # columns of a key, for one warp
 _MAX_KEY_DIM = 256
 _MAX_STATE_TILE = 4096  # elements
-
-
-class ChunkTerms(NamedTuple):
-    """The terms of a chunk that do not depend on the state. Each has a row per token and head."""
-
-    qk: Any
-    solve: Any
-    decay_from_start: Any
-    decay_to_end: Any
 
 
 def scan(
@@ -101,7 +77,7 @@ def scan(
     _, num_key_heads, key_dim = keys.shape
     if key_dim > _MAX_KEY_DIM:
         raise ConfigError(f"state size: the triton kernels go up to {_MAX_KEY_DIM}, got {key_dim}")
-    block_key_dim = next_power_of_2(key_dim, minimum=_KEY_SLICE.value)
+    block_key_dim = next_power_of_2(key_dim, minimum=KEY_SLICE.value)
     max_block_value_dim = min(_MAX_STATE_TILE // block_key_dim, 64)
     block_value_dim = min(next_power_of_2(value_dim, minimum=16), max_block_value_dim)
     inputs = ScanInputs(
@@ -123,7 +99,7 @@ def scan(
     )
     layer_key = (scan, out, queries, keys, values, forget, beta, decay.floor, state.data)
     for is_decode in variants_to_launch(device, batch, layer_key):
-        terms = None if is_decode else _compute_chunk_terms(device, inputs, out, batch, num_done)
+        terms = None if is_decode else compute_chunk_terms(device, inputs, out, batch, num_done)
         device.launch(
             _advance_state,
             (len(batch.req_slots), num_heads, ceil_div(value_dim, block_value_dim)),
@@ -143,169 +119,13 @@ def scan(
         )
 
 
-def _compute_chunk_terms(
-    device: TritonDevice,
-    inputs: ScanInputs,
-    out: Tensor,
-    batch: ForwardBatch,
-    num_done: Tensor | None,
-) -> ChunkTerms:
-    num_tokens, num_heads, _ = out.shape
-
-    def allocate(name: str, width: int) -> tuple[Any, ...]:
-        return with_strides(device.scratch(name, torch.float32, num_tokens, num_heads, width))
-
-    terms = ChunkTerms(
-        qk=allocate("qk", _CHUNK.value),
-        solve=allocate("solve", 1 if inputs.beta is None else _CHUNK.value),
-        decay_from_start=allocate("decay_from_start", inputs.NUM_DECAYS.value),
-        decay_to_end=allocate("decay_to_end", inputs.NUM_DECAYS.value),
-    )
-    device.launch(
-        _prepare_chunks,
-        (count_tiles(batch, 1, _CHUNK.value, is_decode=False), num_heads),
-        terms=terms,
-        inputs=inputs,
-        query_start_loc=batch.query_start_loc,
-        req_slots=batch.req_slots,
-        num_seqs=len(batch.req_slots),
-        num_done=num_done,
-        num_warps=1,
-        num_stages=1,
-        maxnreg=MAX_REGISTERS,
-    )
-    return terms
-
-
-@triton.jit
-def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Multiply with three TF32 products, whose sum is nearly as exact as float32."""
-    return tl.dot(left, right, input_precision="tf32x3")
-
-
 @triton.jit
 def _dot_state(vectors: tl.tensor, state: tl.tensor) -> tl.tensor:
     """Return vectors @ state. Each warp takes a slice of K, so that none holds whole vectors."""
-    NUM_SLICES: tl.constexpr = state.shape[0] // _KEY_SLICE
-    left = tl.permute(tl.reshape(vectors, (_CHUNK, NUM_SLICES, _KEY_SLICE)), (1, 0, 2))
-    right = tl.reshape(state, (NUM_SLICES, _KEY_SLICE, state.shape[1]))
-    return tl.sum(_dot(left, right), 0)
-
-
-@triton.jit
-def _decay_over(ranges: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Return, in row i, the decay over the tokens m for which ranges[i, m] is true."""
-    if g.shape[1] == 1:
-        sums = tl.sum(tl.where(ranges, tl.trans(g), 0.0), 1)[:, None]
-    else:
-        sums = _dot(ranges.to(tl.float32), g)
-    return tl.exp(sums)
-
-
-@triton.jit
-def _store_decays(
-    terms: ChunkTerms, inputs: ScanInputs, tile: tl.tuple, columns: tl.tensor
-) -> tl.tensor:
-    """Write some columns of `decay_from_start` and `decay_to_end`, and return their g."""
-    i = tl.arange(0, _CHUNK)[:, None]
-    j = tl.arange(0, _CHUNK)[None, :]
-    g = load_log_decay(inputs, tile, columns)
-    store_tile(terms.decay_from_start, tile, columns, inputs.NUM_DECAYS, _decay_over(j <= i, g))
-    store_tile(terms.decay_to_end, tile, columns, inputs.NUM_DECAYS, _decay_over(j > i, g))
-    return g
-
-
-@triton.jit
-def _meet_at_level(i: tl.tensor, j: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Return whether tokens i and j lie in the later and the earlier half of a block of `level`.
-
-    Each level merges neighbouring blocks of the level below, so every i > j meet at exactly one.
-    """
-    return (i > j) & ((i ^ j) >> level == 1)
-
-
-@triton.jit
-def _decayed_products(
-    terms: ChunkTerms, inputs: ScanInputs, tile: tl.tuple
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return q[i] @ k[j] for j <= i, and k[i] @ k[j] for j < i, decayed from token j to token i.
-
-    This also stores the chunk's decays.
-    """
-    i = tl.arange(0, _CHUNK)[:, None]
-    j = tl.arange(0, _CHUNK)[None, :]
-    qk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    kk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    query_squares = tl.zeros((_CHUNK,), tl.float32)
-    key_squares = tl.zeros((_CHUNK,), tl.float32)
-    for first_column in range(0, inputs.KEY_DIM, _KEY_SLICE):
-        columns = first_column + tl.arange(0, _KEY_SLICE)[None, :]
-        queries = load_qk_columns(inputs, inputs.query, tile, columns)
-        keys = load_qk_columns(inputs, inputs.key, tile, columns)
-        query_squares += tl.sum(queries * queries, 1)
-        key_squares += tl.sum(keys * keys, 1)
-        if inputs.NUM_DECAYS > 1:
-            g = _store_decays(terms, inputs, tile, columns)
-            qk += tl.where(i == j, tl.sum(queries * keys, 1)[:, None], 0.0)
-            for level in range(_NUM_LEVELS):
-                # The decay from j to i is that from j to the block's middle, times that from there.
-                same_half = (i ^ j) >> level == 0
-                in_later_half = (i >> level) % 2 == 1
-                to_middle = _decay_over(same_half & (in_later_half == (j <= i)), g)
-                decayed_keys = keys * to_middle
-                meet = _meet_at_level(i, j, level)
-                qk += tl.where(meet, _dot(queries * to_middle, tl.trans(decayed_keys)), 0.0)
-                kk += tl.where(meet, _dot(decayed_keys, tl.trans(decayed_keys)), 0.0)
-        else:
-            qk += _dot(queries, tl.trans(keys))
-            kk += _dot(keys, tl.trans(keys))
-    if inputs.NUM_DECAYS == 1:
-        g = _store_decays(terms, inputs, tile, decay_columns(inputs))
-        decay_between = tl.exp(tl.cumsum(tl.where(i > j, g, 0.0), 0))
-        qk = tl.where(i >= j, qk * decay_between, 0.0)
-        kk = kk * decay_between
-    if inputs.beta is not None:
-        key_scales = tl.rsqrt(key_squares + L2_NORM_EPSILON)
-        qk *= tl.rsqrt(query_squares + L2_NORM_EPSILON)[:, None] * key_scales[None, :]
-        kk *= key_scales[:, None] * key_scales[None, :]
-    return qk, kk
-
-
-@triton.jit(do_not_specialize=["query_start_loc", "req_slots", "num_seqs", "num_done"])
-def _prepare_chunks(
-    terms: ChunkTerms,
-    inputs: ScanInputs,
-    query_start_loc: tl.tensor,
-    req_slots: tl.tensor,
-    num_seqs: tl.tensor,
-    num_done: tl.tensor | None,
-) -> None:
-    """Write the terms of one chunk and head. `solve` is inverse(1 + strength * kk) * strength.T."""
-    query_start, query_len, _, first_offset, is_idle = find_tile(
-        query_start_loc, req_slots, num_seqs, PAIRS_PER_TOKEN=1, BLOCK_PAIRS=_CHUNK, IS_DECODE=False
-    )
-    if num_done is not None:
-        seq, _ = find_prefill_seq(query_start_loc, num_seqs, PAIRS_PER_TOKEN=1, BLOCK_PAIRS=_CHUNK)
-        first_offset += tl.load(num_done + seq)
-    if is_idle | (first_offset >= query_len):
-        return
-    head = tl.program_id(1).to(tl.int64)
-    lanes = tl.arange(0, _CHUNK)
-    tokens = query_start + first_offset + lanes
-    tile = (tokens, head, first_offset + lanes < query_len)
-    i = lanes[:, None]
-    j = lanes[None, :]
-    qk, kk = _decayed_products(terms, inputs, tile)
-    store_tile(terms.qk, tile, j, _CHUNK, qk)
-    if inputs.beta is not None:
-        # Each level inverts a block from the inverses of its two halves. A power series would be
-        # shorter, but cancels badly when keys repeat.
-        strength = load_strength(inputs, tile)
-        inverse = (i == j).to(tl.float32)
-        for level in range(_NUM_LEVELS):
-            corners = tl.where(_meet_at_level(i, j, level), strength * kk, 0.0)
-            inverse -= _dot(_dot(inverse, corners), inverse)
-        store_tile(terms.solve, tile, j, _CHUNK, inverse * tl.trans(strength))
+    NUM_SLICES: tl.constexpr = state.shape[0] // KEY_SLICE
+    left = tl.permute(tl.reshape(vectors, (CHUNK, NUM_SLICES, KEY_SLICE)), (1, 0, 2))
+    right = tl.reshape(state, (NUM_SLICES, KEY_SLICE, state.shape[1]))
+    return tl.sum(dot(left, right), 0)
 
 
 @triton.jit
@@ -328,9 +148,9 @@ def _load_decay_to_end(
 ) -> tl.tensor:
     """Return `decay_to_end`. For a save, the chunk ends where the tile's mask does."""
     if is_save:
-        lanes = tl.arange(0, _CHUNK)
+        lanes = tl.arange(0, CHUNK)
         g = load_log_decay(inputs, tile, decay_columns(inputs))
-        decay_to_end = _decay_over(lanes[None, :] > lanes[:, None], g)
+        decay_to_end = decay_over(lanes[None, :] > lanes[:, None], g)
     else:
         decay_to_end = load_tile(terms.decay_to_end, tile, decay_columns(inputs), inputs.NUM_DECAYS)
     return decay_to_end
@@ -347,21 +167,21 @@ def _advance_chunk(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the state after a chunk, and each token's query @ the state at that token."""
     token_mask = tile[2]
-    lanes = tl.arange(0, _CHUNK)[None, :]
+    lanes = tl.arange(0, CHUNK)[None, :]
     decays = decay_columns(inputs)
     keys = load_qk(inputs, inputs.key, tile)
     decay_from_start = load_tile(terms.decay_from_start, tile, decays, inputs.NUM_DECAYS)
     if inputs.beta is None:
         updates = load_strength(inputs, tile) * values
     else:
-        solve = load_tile(terms.solve, tile, lanes, _CHUNK)
-        updates = _dot(solve, values - _dot_state(keys * decay_from_start, state))
+        solve = load_tile(terms.solve, tile, lanes, CHUNK)
+        updates = dot(solve, values - _dot_state(keys * decay_from_start, state))
     result = _dot_state(load_qk(inputs, inputs.query, tile) * decay_from_start, state)
-    result += _dot(load_tile(terms.qk, tile, lanes, _CHUNK), updates)
+    result += dot(load_tile(terms.qk, tile, lanes, CHUNK), updates)
     # `decay_from_start` only falls, so its minimum is the decay over the whole chunk.
     state *= tl.min(tl.where(token_mask[:, None], decay_from_start, 1.0), 0)[:, None]
     decay_to_end = _load_decay_to_end(inputs, tile, terms, is_save)
-    return state + _dot(tl.trans(keys * decay_to_end), updates), result
+    return state + dot(tl.trans(keys * decay_to_end), updates), result
 
 
 @triton.jit
@@ -428,8 +248,8 @@ def _advance_state(
             end = 0
             if save_offsets is not None:
                 end = tl.load(save_offsets + seq * MAX_SAVES + save, save < MAX_SAVES, 0)
-            is_save = (end > 0) & (end < tl.minimum(first_offset + _CHUNK, query_len))
-            offsets = first_offset + tl.arange(0, _CHUNK)
+            is_save = (end > 0) & (end < tl.minimum(first_offset + CHUNK, query_len))
+            offsets = first_offset + tl.arange(0, CHUNK)
             is_before_end = offsets < tl.where(is_save, end, query_len)
             tile = ((query_start + offsets).to(tl.int64), head, is_before_end)
             values = load_tile(inputs.value, tile, columns, inputs.VALUE_DIM)
@@ -441,6 +261,6 @@ def _advance_state(
             else:
                 _store_result(out, inputs, tile, columns, result, values)
                 state = advanced
-                first_offset += _CHUNK
+                first_offset += CHUNK
     tl.debug_barrier()  # one thread may load an element of the state, and another store it
     tl.store(state_ptrs, state, (rows < inputs.KEY_DIM) & column_mask)
