@@ -232,6 +232,9 @@ class KernelCases:
         normed = self._zeros(sizes.prompt_len, k)
         arguments = (normed, out[:, 0], expert_outputs, weights[:, 0], self._randn_float32(k), 1e-6)
         yield KernelCase("add_rms_norm", arguments, outputs=(0, 1))
+        sums = self._randn_float32(sizes.prompt_len, top_k, k)
+        query = self._randn_float32(k) * k**-0.5
+        yield KernelCase("attend_residuals", (out[:, 0], sums, query, 1e-6))
 
         read = self._randn_float32(sizes.num_tokens, 4)
         carry = self._randn_float32(sizes.num_tokens, 4, 5)
