@@ -9,7 +9,7 @@ import typer
 
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
-from ..core.settings import load_settings, parse_settings
+from ..core.settings import SpeculationSettings, load_settings, parse_settings
 
 
 def shard(
@@ -22,6 +22,10 @@ def shard(
     expert_parallel: Annotated[
         bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
     ] = False,
+    drafter: Annotated[
+        str | None,
+        typer.Option(help="A drafter to include: mtp, or a DFlash draft's hub name or folder."),
+    ] = None,
 ) -> None:
     """Split a model's weights into one file for each rank, to be served as `model: FOLDER`."""
     if model.endswith((".yaml", ".yml")) or Path(model).is_file():
@@ -34,14 +38,21 @@ def shard(
         layout = {"tp": tp or 1, "pp": pp or 1, "expert_parallel": expert_parallel}
         roles = {"prefill": {"replicas": 0}, "decode": layout}
         settings = parse_settings({"model": model, **roles})
+    speculation = settings.speculation
+    if drafter == "mtp":
+        speculation = SpeculationSettings(method="mtp")
+    elif drafter:
+        speculation = SpeculationSettings(method="dflash", model=drafter)
     block_torch_import()
     from rich.filesize import decimal
 
     from ..core.parallel import ParallelConfig
+    from ..models.loading.attached import open_attached
     from ..models.loading.shard_writer import write_shards
     from ..models.loading.source import open_model
 
     source = open_model(settings.model, settings.dtype, settings.weights, settings.revision)
+    attached = open_attached(speculation, source)
     num_layers = len(source.spec.layers)
     parallel_configs = [
         ParallelConfig(
@@ -53,5 +64,7 @@ def shard(
     def print_file(file: Path) -> None:
         typer.echo(f"{file.name}  {decimal(file.stat().st_size)}")
 
-    write_shards(source, parallel_configs, folder.expanduser(), on_written=print_file)
+    write_shards(
+        source, parallel_configs, folder.expanduser(), on_written=print_file, drafter=attached
+    )
     typer.echo(f"Done. Serve it with `model: {folder}`.")

@@ -85,7 +85,10 @@ class RoleConfigs:
         configs = await self._build(settings)
         # The drafter's files may have changed since, and the running workers' version counts.
         self._configs[role] = replace(
-            configs[role], draft=decode.draft, mtp=decode.mtp, staging_size=decode.staging_size
+            configs[role],
+            draft=decode.draft,
+            attached=decode.attached,
+            staging_size=decode.staging_size,
         )
 
     async def _build(self, settings: Settings) -> dict[Role, WorkerConfig]:

@@ -215,18 +215,18 @@ class ClusterSettings(_Section):
 class SpeculationSettings(_Section):
     """The `speculation` section: how draft tokens are proposed."""
 
-    method: Annotated[Literal["none", "ngram", "draft_model", "mtp"], _Word] = "none"
+    method: Annotated[Literal["none", "ngram", "draft_model", "mtp", "dflash"], _Word] = "none"
     model: str | None = Field(default=None, min_length=1)
-    tokens: Integer = Field(default=4, ge=1, le=16)
+    tokens: Integer | None = Field(default=None, ge=1, le=16)  # None goes by the method
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.model_fields_set and "method" not in self.model_fields_set:
-            raise ValueError("method is required: ngram, draft_model or mtp")
+            raise ValueError("method is required: ngram, draft_model, mtp or dflash")
         if self.method == "draft_model" and self.model is None:
             raise ValueError("model is required by the method draft_model")
-        if self.method != "draft_model" and self.model is not None:
-            raise ValueError(f"model is for the method draft_model, not {self.method}")
+        if self.method not in ("draft_model", "dflash") and self.model is not None:
+            raise ValueError(f"model is for the methods draft_model and dflash, not {self.method}")
         return self
 
 

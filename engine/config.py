@@ -16,14 +16,17 @@ from ..core.errors import ConfigError
 from ..core.messages import Role
 from ..core.parallel import ParallelConfig
 from ..core.settings import RoleSettings, Settings, SpeculationSettings, StoreSettings
-from ..models.loading.mtp import MtpSpec, open_mtp
+from ..models.loading.attached import AttachedDrafter, check_attached, open_attached
+from ..models.loading.dflash import DFlashSource
 from ..models.loading.source import ModelSource, open_model
 from ..models.loading.vision import VisionSource
+from ..models.spec.dflash import DFlashSpec
 from ..models.spec.parallel import check_parallel_config
 from ..transfer.staging.allocator import check_staging_size
 from .step import MAX_CAPTURED_TOKENS
 
 _LENGTH_MARGIN = 0.05
+_DEFAULT_MAX_DRAFTS = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class WorkerConfig:
     staging_size: int
     options: EngineOptions = field(default_factory=EngineOptions)
     draft: ModelSource | None = None
-    mtp: MtpSpec | None = None
+    attached: AttachedDrafter | None = None  # An MTP head or a DFlash draft.
     # Whether the vision tower is loaded at start-up, and not when a prompt first needs it.
     preloads_tower: bool = False
     min_model_len: int = 2  # How far `max_model_len` may be lowered to fit the cache.
@@ -72,7 +75,7 @@ class WorkerConfig:
     @property
     def identity(self) -> str:
         """A name for all that decides a cache's contents, apart from its layout and `kv_dtype`."""
-        drafter = self.draft or self.mtp
+        drafter = self.attached.weights if self.attached else self.draft
         drafters = [drafter] if drafter else []
         vision = self.source.vision
         # The tower is left out of the sampled part, from which the keys of text begin too.
@@ -104,10 +107,23 @@ class WorkerConfig:
         return self.max_batch_tokens + (self.vision.spec.max_overrun if self.vision else 0)
 
     @property
+    def dflash(self) -> DFlashSpec | None:
+        return self.attached.spec if isinstance(self.attached, DFlashSource) else None
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts for one request in one step. A block has one for each of its masks."""
+        wanted = self.options.speculation.tokens
+        if self.dflash:
+            num_masks = self.dflash.block_size - 1
+            return min(wanted or num_masks, num_masks)
+        return wanted or _DEFAULT_MAX_DRAFTS
+
+    @property
     def draft_caches(self) -> LayerCaches:
         """The caches of the drafter's layers, which follow the target's in every span."""
-        if self.mtp:
-            return self.mtp.caches(self.source.dtype)
+        if self.attached:
+            return self.attached.caches(self.source.dtype)
         return self.draft.caches if self.draft else ()
 
     @cached_property
@@ -143,7 +159,8 @@ def build_worker_configs(
             f"max_model_len: {max_model_len} is above the {model_limit} that the model allows"
         )
     options = _build_options(settings)
-    draft, mtp = _open_drafter(settings.speculation, source)
+    draft = _open_draft_model(settings.speculation, source)
+    attached = open_attached(settings.speculation, source)
     configs: dict[Role, WorkerConfig] = {}
     for role, role_settings in settings.roles.items():
         if not (role_settings.cache_size or on_gpu):
@@ -158,7 +175,7 @@ def build_worker_configs(
             staging_size=0,  # It follows from both roles' configs.
             options=options,
             draft=draft,
-            mtp=mtp,
+            attached=attached,
             preloads_tower=role == "prefill" or "prefill" not in settings.roles,
             min_model_len=settings.max_model_len or 2,
         )
@@ -167,6 +184,7 @@ def build_worker_configs(
         _check_parallel(role, source, config.parallel.target)
         if draft:
             _check_parallel(f"{role}: speculation.model", draft, config.parallel.drafter)
+        _check_attached(role, config)
         max_model_len = _fit_max_model_len(role, config)
         configs[role] = config
 
@@ -230,17 +248,23 @@ def _build_options(settings: Settings) -> EngineOptions:
     )
 
 
-def _open_drafter(
-    speculation: SpeculationSettings, source: ModelSource
-) -> tuple[ModelSource | None, MtpSpec | None]:
+def _open_draft_model(speculation: SpeculationSettings, source: ModelSource) -> ModelSource | None:
+    if speculation.method != "draft_model":
+        return None
+    assert speculation.model
     try:
-        draft = None
-        if speculation.model:
-            draft = open_model(speculation.model, source.dtype, source.weights)
-        mtp = open_mtp(source) if speculation.method == "mtp" else None
+        return open_model(speculation.model, source.dtype, source.weights)
     except ConfigError as error:
         raise ConfigError(f"speculation: {error}") from None
-    return draft, mtp
+
+
+def _check_attached(role: Role, config: WorkerConfig) -> None:
+    if not config.attached:
+        return
+    try:
+        check_attached(config.attached, config.source, config.parallel.target)
+    except ConfigError as error:
+        raise ConfigError(f"{role}: speculation: {error}") from None
 
 
 def _check_parallel(where: str, source: ModelSource, parallel: ParallelConfig) -> None:

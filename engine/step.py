@@ -63,6 +63,7 @@ class SchedulerOutput(Struct, tag=True):
     prompt_targets: list[tuple[int, list[int]]] = []
     # If this is set, only the drafter runs, and it proposes so many tokens for each request. They
     # come back pass by pass: every request's first draft, then the second drafts, and so on.
+    # For a block drafter, a request's tokens are its block.
     num_proposals: list[int] = []
     id: int = 0  # Counts the worker's steps, so that a gather can name the one that it waits for.
     images: list[ImageChunk] = []

@@ -34,7 +34,7 @@ from .rate import RateMeter
 from .scheduler.batch import ScheduledBatch
 from .scheduler.images import ImagePolicy
 from .scheduler.prefix_policy import PrefixCachePolicy
-from .scheduler.proposers import ModelProposer, NgramProposer
+from .scheduler.proposers import BlockProposer, ModelProposer, NgramProposer, Proposer
 from .scheduler.request import Request, RequestStatus
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
@@ -392,14 +392,13 @@ def _build_scheduler(
     if interval is None:
         interval = default_state_interval(config.groups)
     prefix_policy = PrefixCachePolicy(cache, config.identity, interval)
-    speculation = config.options.speculation
     speculator = None
-    if speculation.method != "none":
+    if config.options.speculation.method != "none":
         draft_specs = [spec for layer in config.draft_caches for spec in layer]
         speculator = Speculator(
-            proposer=NgramProposer() if speculation.method == "ngram" else ModelProposer(),
+            proposer=_build_proposer(config),
             prefix_policy=prefix_policy,
-            max_drafts=speculation.tokens,
+            max_drafts=config.max_drafts,
             free_tokens=_FREE_TOKENS[device_type],
             drafter_has_state=any(spec.reach == "recurrent" for spec in draft_specs),
         )
@@ -414,3 +413,14 @@ def _build_scheduler(
         speculator=speculator,
         image_policy=image_policy,
     )
+
+
+def _build_proposer(config: WorkerConfig) -> Proposer:
+    if config.dflash:
+        return BlockProposer(
+            block_size=config.dflash.block_size,
+            mask_token=config.dflash.mask_token,
+            max_model_len=config.max_model_len,
+            max_step_tokens=config.max_batch_tokens,
+        )
+    return ModelProposer() if config.draft_caches else NgramProposer()

@@ -23,6 +23,7 @@ from .layers.hyper_connections import ResidualStreams
 from .layers.mla import MlaModule
 from .layers.parallel import StageBoundary, TensorParallelBlock, VocabParallel
 from .layers.recurrent import DeltaModule, Mamba2Module
+from .layers.taps import HiddenTaps
 from .layers.workspace import ForwardPass, Module, RmsNorm, SummedModule, Workspace
 from .loading.source import ModelSource
 from .loading.weights import WeightLoader, rank_reader, read_meta
@@ -45,6 +46,8 @@ class Decoder:
     worker with a single rank needs no mesh. `on_progress` is told what fraction of the layers has
     been loaded. `logits` takes up to `max_logits` rows, by default as many as a step has tokens.
 
+    On the last stage, `taps` holds the outputs of `tapped_layers` after each forward pass.
+
     If `source` is a bare ModelSpec, no weights are read. That is for a back end on the meta device.
     """
 
@@ -58,6 +61,7 @@ class Decoder:
         mesh: Mesh | None = None,
         on_progress: Callable[[float], None] | None = None,
         max_logits: int | None = None,
+        tapped_layers: Sequence[int] = (),
     ) -> None:
         rank_info = storage.rank_info
         mesh_fits = mesh.rank_info == rank_info if mesh else rank_info.parallel.world_size == 1
@@ -109,6 +113,10 @@ class Decoder:
             self.inbound = StageBoundary(streams.inputs if streams else self.hidden, workspace)
         if self.next_stage:
             self.outbound = StageBoundary(streams.outputs if streams else self.hidden, workspace)
+        self.taps = None
+        if tapped_layers:
+            residual = streams.outputs if streams else self.hidden
+            self.taps = HiddenTaps(tapped_layers, rank_info.layers, residual, workspace)
         # `logits` borrows two of the branches' buffers.
         self.selected = workspace.buffer("block output", spec.hidden_size, dtype=torch.float32)
         self.normed = workspace.buffer("normed", spec.hidden_size)
@@ -131,6 +139,8 @@ class Decoder:
         hidden = step[self.hidden]
         if self.previous_stage:
             self.inbound.receive(step, self.previous_stage)
+            if self.taps:
+                self.taps.receive(step, self.previous_stage)
         else:
             self.vocab_ops.embed(hidden, self.embedding, ids, self.spec.embedding_scale)
             if given:
@@ -139,14 +149,16 @@ class Decoder:
                 self.streams.copy_from(step, hidden)
 
         if self.streams:
-            self.streams(step, hidden, self.branches)
+            self.streams(step, hidden, self.branches, self.taps)
         else:
             skip_last = cache_only and not self.next_stage
             branches = self.branches[:-1] if skip_last else self.branches
-            _add_branches(step, hidden, branches)
+            _add_branches(step, hidden, branches, self.taps)
 
         if self.next_stage:
             self.outbound.send(step, self.next_stage)
+            if self.taps:
+                self.taps.send(step, self.next_stage)
         elif self.streams:
             self.streams.merge_into(step, hidden)
 
@@ -208,12 +220,18 @@ class BranchModule:
             step.on_layer_cached(self.cached_layer)
 
 
-def _add_branches(step: ForwardPass, residual: Tensor, branches: Sequence[BranchModule]) -> None:
+def _add_branches(
+    step: ForwardPass, residual: Tensor, branches: Sequence[BranchModule], taps: HiddenTaps | None
+) -> None:
     """Add each branch to the residual in turn. All of them share the buffer `normed`."""
     branches[0].pre_norm(step[branches[0].normed], residual)
-    for branch, following in pairwise(branches):
+    for index, (branch, following) in enumerate(pairwise(branches)):
         branch.add_and_normalise(step, residual, following.pre_norm)
+        if taps:
+            taps.record(step, index)
     branches[-1].run_block(step, residual, add=True)
+    if taps:
+        taps.record(step, len(branches) - 1)
 
 
 def _build_streams(spec: ModelSpec, workspace: Workspace) -> ResidualStreams | ResidualSums | None:

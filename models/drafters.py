@@ -1,4 +1,4 @@
-"""The drafters for speculative decoding that have weights: a draft model, and an MTP head.
+"""The drafters for speculative decoding that have weights, apart from DFlash (dflash.py).
 
 A drafter runs on a worker's last stage, and keeps a cache beside the target model's. Row `i` of
 that cache depends only on tokens [0, i], with no look-ahead. So it is stored, transferred and
@@ -15,13 +15,9 @@ from torch import Tensor
 from ..cache.spec import HIDDEN
 from ..cache.storage import StorageView
 from ..kernels.interface import ForwardBatch
-from ..kernels.mesh import Mesh
 from .decoder import BranchModule, Decoder
 from .layers.workspace import ForwardPass, RmsNorm, Workspace
 from .loading.mtp import MtpSpec
-from .loading.source import ModelSource
-from .loading.weights import WeightLoader, mtp_reader, rank_reader
-from .spec.parallel import rank_spec
 
 
 class Drafter(Protocol):
@@ -68,40 +64,17 @@ class MtpDrafter:
     """
 
     def __init__(
-        self,
-        mtp: MtpSpec,
-        source: ModelSource,
-        target: Decoder,
-        cache: StorageView,
-        max_batch_tokens: int,
-        max_model_len: int,
-        mesh: Mesh | None,
+        self, mtp: MtpSpec, target: Decoder, workspace: Workspace, cache: StorageView
     ) -> None:
-        ops = target.ops
-        spec = rank_spec(mtp.spec, cache.rank_info)
+        spec = mtp.model
         hidden_size = spec.hidden_size
-        weights = WeightLoader(mtp_reader(mtp, source, ops.device), ops)
-        workspace = Workspace(
-            ops=ops,
-            weights=weights,
-            mesh=mesh,
-            hidden_size=hidden_size,
-            max_batch_tokens=max_batch_tokens,
-            max_model_len=max_model_len,
-        )
         self.vocab_size = spec.vocab_size
         self._target = target
         self._hidden_cache = cache.layer(0)[HIDDEN]
-
-        if target.previous_stage:  # the target's embedding is on another rank
-            reader = rank_reader(source, cache.rank_info, ops.device)
-            self._embedding = WeightLoader(reader, ops).linear(spec.embedding)
-        else:
-            self._embedding = target.embedding
         (layer,) = spec.layers
         self._mixer = BranchModule(layer.mixer, workspace, cache.layer(0))
         self._feed_forward = BranchModule(layer.feed_forward, workspace, cache={})
-        self._fc = weights.linear(mtp.fc)
+        self._fc = workspace.weights.linear(mtp.fc)
         self._embedding_norm = RmsNorm(mtp.embedding_norm, workspace)
         self._hidden_norm = RmsNorm(mtp.hidden_norm, workspace)
         self._final_norm = RmsNorm(spec.norm, workspace)
@@ -136,7 +109,7 @@ class MtpDrafter:
     def _run_through_mixer(self, step: ForwardPass, ids: Tensor) -> None:
         """Run the head as far as its attention, which is enough to write its keys and values."""
         hidden = step[self._hidden]
-        self._target.vocab_ops.embed(hidden, self._embedding, ids, scale=1.0)
+        self._target.vocab_ops.embed(hidden, self._target.embedding, ids, scale=1.0)
         self._embedding_norm(step[self._embedding_half], hidden)
         step.ops.call(
             "previous_hidden", lambda: self._read_previous_hidden(hidden, step.batch), launches=12

@@ -29,6 +29,7 @@ class StepBuckets:
     max_seqs: int
     max_drafts: int = 0  # in one step
     has_logits: bool = True  # only the last pipeline stage has them
+    drafts_blocks: bool = False  # whether the drafter's pass gives logits for every draft
 
     def pad(self, shape: StepShape) -> StepShape | None:
         """Return the smallest bucket that holds a step, or None if the step is not captured."""
@@ -54,7 +55,7 @@ class StepBuckets:
 
     def mixed_shape(self, num_tokens: int, num_seqs: int, drafter_only: bool) -> StepShape:
         """Return the shape that holds any step of at most these many tokens and sequences."""
-        num_drafts = 0 if drafter_only else self.max_drafts
+        num_drafts = 0 if drafter_only and not self.drafts_blocks else self.max_drafts
         return StepShape(
             num_tokens=num_tokens,
             num_seqs=num_seqs,

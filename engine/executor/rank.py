@@ -17,13 +17,13 @@ from ...kernels.device import DeviceQueue, estimate_graph_bytes, release_cached_
 from ...kernels.interface import Ops
 from ...kernels.mesh import Mesh, join_mesh
 from ...models.decoder import Decoder
-from ...models.drafters import Drafter, DraftModel, MtpDrafter
 from ...models.vision_tower import VisionTower
 from ...transfer.staging.commands import TransferCommand
 from ...transfer.staging.executor import Staging
 from ...transfer.transport.base import TransportFactory
 from ..config import WorkerConfig
 from ..step import MAX_DRAFTS_PER_STEP, CopyPages, Ping, SchedulerOutput
+from .drafting import load_drafter
 from .images import ImageInputs
 from .libraries import agree_on_libraries
 from .memory import agree_on_cache_size
@@ -167,6 +167,7 @@ class Rank:
             mesh=self._mesh_for(rank_info),
             on_progress=progress,
             max_logits=config.max_running + max_drafts,
+            tapped_layers=config.dflash.tapped_layers if config.dflash else (),
         )
         images = None
         if vision:
@@ -176,39 +177,9 @@ class Rank:
             model,
             self.storage,
             max_tokens=config.max_batch_tokens,
-            drafter=self._load_drafter(config, model),
+            drafter=load_drafter(config, model, self.storage, self._mesh),
             max_drafts=max_drafts,
             images=images,
-        )
-
-    def _load_drafter(self, config: WorkerConfig, target: Decoder) -> Drafter | None:
-        """Load the drafter, which lives on the last pipeline stage."""
-        parallel = config.parallel
-        if target.next_stage or not parallel.num_draft_layers:
-            return None
-        rank_info = parallel.drafter.rank_info(self.storage.rank_info.tp_rank)
-        cache = StorageView(self.storage, rank_info, first_layer=parallel.target.num_layers)
-        mesh = self._mesh_for(rank_info)
-        if config.draft:
-            decoder = Decoder(
-                config.draft,
-                self.ops,
-                cache,
-                max_batch_tokens=config.max_step_tokens,
-                max_model_len=config.max_model_len,
-                mesh=mesh,
-                max_logits=config.max_running,
-            )
-            return DraftModel(decoder, config.max_step_tokens)
-        assert config.mtp
-        return MtpDrafter(
-            config.mtp,
-            config.source,
-            target,
-            cache=cache,
-            max_batch_tokens=config.max_step_tokens,
-            max_model_len=config.max_model_len,
-            mesh=mesh,
         )
 
     def _mesh_for(self, rank_info: RankInfo) -> Mesh | None:

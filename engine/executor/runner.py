@@ -17,9 +17,11 @@ from ...cache.storage import KVStorage
 from ...kernels.device import download, upload
 from ...kernels.interface import ForwardBatch, HostLengths
 from ...models.decoder import Decoder, GivenEmbeddings
+from ...models.dflash import DFlashDrafter
 from ...models.drafters import Drafter
 from ..step import MAX_CAPTURED_TOKENS, PENDING_TOKEN, SchedulerOutput
 from .buckets import StepBuckets
+from .drafting import BlockDrafts
 from .images import ImageInputs
 from .inputs import NO_REQ_SLOT, StepShape, list_sample_rows, locate_inputs, pack_inputs
 from .sampler import DeviceOutput, Sampler, SampleRow, gather_logprobs
@@ -71,6 +73,7 @@ class ModelRunner:
             max_seqs=self._max_running,
             max_drafts=max_drafts,
             has_logits=self._is_last_stage,
+            drafts_blocks=isinstance(drafter, DFlashDrafter),
         )
 
         device = self._ops.device
@@ -83,8 +86,9 @@ class ModelRunner:
             mark_stops=self._recurrent,
         )
         self._logits = torch.empty(max_logits, model.spec.vocab_size, device=device)
-        draft_shape = (self._max_running, drafter.vocab_size) if drafter else (0, 0)
-        self._draft_logits = torch.empty(draft_shape, device=device)
+        self._draft_logits = self._logits  # A step either proposes or samples.
+        if drafter and drafter.vocab_size != model.spec.vocab_size:
+            self._draft_logits = torch.empty(self._max_running, drafter.vocab_size, device=device)
         largest = locate_inputs(len(model.hidden), self._max_running, max_logits)
         self._inputs = torch.zeros(largest.rope_positions.stop, dtype=torch.int32, device=device)
 
@@ -153,6 +157,8 @@ class ModelRunner:
 
     def _propose(self, step: SchedulerOutput) -> DeviceOutput:
         """Run the drafter once for each draft. A pass's tokens feed the next on the device."""
+        if isinstance(self._drafter, DFlashDrafter):
+            return self._propose_blocks(step, self._drafter)
         passes: list[Tensor] = []
         continuing: list[int] = []  # The requests of the previous pass that want another draft.
         while step.req_slots:
@@ -174,6 +180,13 @@ class ModelRunner:
                 num_proposals=[step.num_proposals[i] for i in continuing],
             )
         return DeviceOutput(download(torch.cat(passes)))
+
+    def _propose_blocks(self, step: SchedulerOutput, drafter: DFlashDrafter) -> DeviceOutput:
+        """Run a drafter that gives the logits of all drafts in one pass."""
+        drafts = BlockDrafts(step)
+        self._prepare(step, drafts.logits_indices).run()
+        tokens = drafts.sample(self._draft_logits, self._sampler, drafter.selector)
+        return DeviceOutput(download(tokens))
 
     def _fill_pending_tokens(self, program: _Program, num_seqs: int) -> None:
         """Replace each PENDING_TOKEN with its request's last sample, on the device."""

@@ -39,6 +39,14 @@ class ScheduledBatch:
         step.num_scheduled.append(num_tokens)
         self.requests.append(request)
 
+    def add_block(self, request: Request, block: list[int]) -> None:
+        """Run a block drafter on tokens that begin with the request's last."""
+        self.add(request, num_tokens=1)
+        step = self.step
+        step.token_ids[-1:] = block
+        step.num_computed[-1] = len(request.tokens) - 1
+        step.num_scheduled[-1] = len(block)
+
     def add_sampling(self, request: Request, drafts: list[int]) -> None:
         """Sample after the request that was added last, and after each of its drafts."""
         step = self.step

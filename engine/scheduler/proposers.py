@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from dataclasses import dataclass
 from typing import Protocol
 
 from .request import Request
@@ -37,6 +38,26 @@ class ModelProposer:
 
     def propose(self, request: Request, count: int) -> None:
         return None
+
+
+@dataclass
+class BlockProposer(ModelProposer):
+    """Proposes with a DFlash draft, which fills in a block's masks in one pass (models/dflash.py).
+
+    Its tokens see each other, so a block has the size that the draft was trained with, however few
+    of its drafts are verified. Only the limits on a sequence and on a step can shorten it.
+    """
+
+    block_size: int
+    mask_token: int
+    max_model_len: int
+    max_step_tokens: int
+    cost: float = 0.02
+
+    def build_block(self, request: Request) -> list[int]:
+        room = self.max_model_len - len(request.tokens) + 1
+        size = min(self.block_size, self.max_step_tokens, room)
+        return [request.tokens[-1]] + [self.mask_token] * (size - 1)
 
 
 class NgramProposer:

@@ -18,7 +18,7 @@ from ...cache.request_blocks import RequestBlocks
 from ..step import MAX_DRAFTS_PER_STEP
 from .batch import ScheduledBatch
 from .prefix_policy import PrefixCachePolicy
-from .proposers import Proposer
+from .proposers import BlockProposer, Proposer
 from .request import Request, RequestStatus
 
 # The acceptance rate that a new request starts from, and how many drafts that guess counts for.
@@ -70,9 +70,12 @@ class Speculator:
                 return []
             if request.num_pending_tokens:
                 return None  # The drafts must follow the pending token.
+            request.spec.masks = None
+            if isinstance(self.proposer, BlockProposer):
+                is_scheduled = self._schedule_block(self.proposer, request, num_drafts, batch)
+                return None if is_scheduled else []
             if not self._allocate(request, num_tokens + num_drafts):
                 return []
-            request.spec.masks = None
             proposed = self.proposer.propose(request, num_drafts)
             if proposed is None:
                 self._schedule_proposal(request, num_tokens, num_drafts, batch)
@@ -184,6 +187,27 @@ class Speculator:
         self._begin(request, back_up=self._drafter_has_state)
         batch.proposal.add(request, num_tokens)
         batch.proposal.step.num_proposals.append(num_drafts)
+
+    def _schedule_block(
+        self, proposer: BlockProposer, request: Request, num_drafts: int, batch: ScheduledBatch
+    ) -> bool:
+        """Add a request's block to the drafter's step, unless that is full or pages are lacking.
+
+        The drafter needs none of the tokens that a recurrent model must compute again, since the
+        verify step that accepted them has cached its rows for them.
+        """
+        proposal = batch.proposal or ScheduledBatch()
+        block = proposer.build_block(request)
+        num_drafts = min(num_drafts, MAX_DRAFTS_PER_STEP - sum(proposal.step.num_proposals))
+        if not num_drafts or len(proposal.step.token_ids) + len(block) > proposer.max_step_tokens:
+            return False
+        if not self._allocate(request, request.num_unscheduled - 1 + len(block)):
+            return False
+        batch.proposal = proposal
+        self._begin(request, back_up=False)
+        proposal.add_block(request, block)
+        proposal.step.num_proposals.append(num_drafts)
+        return True
 
     def _begin(self, request: Request, back_up: bool) -> None:
         spec = request.spec

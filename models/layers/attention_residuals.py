@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..spec.model import ModelSpec, ResidualAttention
+from .taps import HiddenTaps
 from .workspace import ForwardPass, Module, Workspace
 
 
@@ -42,8 +43,11 @@ class ResidualSums:
         assert self.final_reader
         self.final_reader(step, hidden, step[self.outputs])
 
-    def __call__(self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module]) -> None:
+    def __call__(
+        self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module], taps: HiddenTaps | None
+    ) -> None:
         """Run the sums through the branches. `hidden` is scratch for each branch's input."""
+        assert not taps, "no single residual follows a layer"
         sums = step[self.outputs]
         for branch, reader in zip(branches, self.readers, strict=True):
             reader(step, hidden, sums)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.parameters import HyperConnectionArgs
 from ..spec.model import HyperConnection, ModelSpec
+from .taps import HiddenTaps
 from .workspace import ForwardPass, Module, RmsNorm, Workspace
 
 
@@ -47,7 +48,9 @@ class ResidualStreams:
     def merge_into(self, step: ForwardPass, hidden: Tensor) -> None:
         step.ops.weighted_sum(hidden[:, None], step[self.outputs], step[self.mean_weights])
 
-    def __call__(self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module]) -> None:
+    def __call__(
+        self, step: ForwardPass, hidden: Tensor, branches: Sequence[Module], taps: HiddenTaps | None
+    ) -> None:
         """Run the streams through the branches. `hidden` is scratch for each branch's input."""
         ops = step.ops
         branch_input = hidden[:, None]
@@ -57,7 +60,7 @@ class ResidualStreams:
         carry_weights = step[self.carry_weights]
         current = step[self.even]
         following = step[self.odd]
-        for branch, connection in zip(branches, self.connections, strict=True):
+        for index, (branch, connection) in enumerate(zip(branches, self.connections, strict=True)):
             streams = current[:, :-1]
             connection.norm(normed, streams.flatten(1))
             ops.matmul(logits, normed, connection.logits_proj)
@@ -66,6 +69,8 @@ class ResidualStreams:
             branch(step, current[:, -1], hidden, add=False)
             ops.weighted_sum(following[:, :-1], current, carry_weights)
             current, following = following, current
+            if taps:
+                taps.record(step, index)
 
 
 class _LoadedConnection:

@@ -58,6 +58,18 @@ def build_spec(config: Config, origin: str, tensor_names: Container[str] = ()) -
         raise ConfigError(f"{origin}: {error}") from None
 
 
+def fill_defaults(raw_config: Config, origin: str) -> Config:
+    """Return a text model's config as transformers reads it, whatever its `architectures` are."""
+    from transformers import CONFIG_MAPPING
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            config_class = CONFIG_MAPPING[raw_config["model_type"]]
+            return config_class.from_dict(copy.deepcopy(dict(raw_config))).to_dict()
+    except Exception as error:  # as in `read_config`
+        raise ConfigError(f"{origin}: {' '.join(str(error).split())}") from None
+
+
 def fill_vision_defaults(
     raw_config: Config, processor_class: str, settings: Config
 ) -> tuple[Config, Config]:

@@ -14,6 +14,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -22,10 +23,11 @@ import numpy as np
 from ...core.errors import ConfigError
 from ...core.file_digests import changed_since_start
 from ...core.names import TEMPORARY, FileName, parse_file_name, weights_owner
-from ...core.parallel import ParallelConfig
+from ...core.parallel import ParallelConfig, RankInfo
 from ...core.safetensors_io import TensorInfo, encode_header, sync_folder, write_atomically
 from ..spec.parallel import check_parallel_config, rank_spec, weights_layout
 from ..spec.weight_map import WeightSlice, iter_weight_slices
+from .attached import AttachedDrafter, borrowed_embedding, check_attached, drafter_layout
 from .checkpoint import (
     ITEM_BYTES,
     Checkpoint,
@@ -36,10 +38,13 @@ from .checkpoint import (
 from .identity import check_weight_files, digest_weight_files
 from .quant_layout import bounding_range
 from .shards import (
+    DRAFTER_MANIFEST_VERSION,
+    DRAFTER_PREFIX,
     FORMAT,
     MANIFEST_FILE,
     MANIFEST_VERSION,
     TOWER_FILE,
+    DrafterCopy,
     HeldRanges,
     ShardManifest,
     ShardSet,
@@ -62,8 +67,11 @@ def write_shards(
     parallel_configs: Iterable[ParallelConfig],
     folder: Path,
     on_written: Callable[[Path], None] = lambda file: None,
+    drafter: AttachedDrafter | None = None,
 ) -> None:
     """Add or replace the shards of some layouts. `on_written` is called with each finished shard.
+
+    The shards of each layout's last stage also get their slices of `drafter`.
 
     The caller acts as DP rank 0 of every role. Serving ranks neither write nor prune.
     """
@@ -74,14 +82,19 @@ def write_shards(
     layouts = []
     for parallel in parallel_configs:
         check_parallel_config(source.spec, parallel)
+        if drafter:
+            check_attached(drafter, source, parallel)
         layouts.append(weights_layout(source.spec, parallel))
     checkpoint = read_checkpoint(source.folder)
     check_weight_files(source.folder, checkpoint, source.weight_digests)
+    drafter_tensors = _locate_drafter(source, drafter) if drafter else {}
     try:
         with _lock_folder(folder):
             manifest = _claim_folder(folder, source, checkpoint)
             try:
                 _prune(folder)
+                if drafter:
+                    manifest = _add_drafter(folder, manifest, drafter, drafter_tensors)
                 _copy_small_files(source, folder)
                 manifest = _add_tower(folder, manifest, source)
                 for parallel in dict.fromkeys(layouts):
@@ -89,7 +102,8 @@ def write_shards(
                         folder,
                         manifest,
                         source=source,
-                        checkpoint=checkpoint,
+                        drafter=drafter,
+                        checkpoint={**checkpoint, **drafter_tensors},
                         parallel=parallel,
                         on_written=on_written,
                     )
@@ -211,24 +225,71 @@ def _add_tower(folder: Path, manifest: ShardManifest, source: ModelSource) -> Sh
     return manifest
 
 
+def _locate_drafter(source: ModelSource, drafter: AttachedDrafter) -> Checkpoint:
+    """Locate a drafter's tensors, by the names that they have in a shard."""
+    weights = drafter.weights
+    checkpoint = weights.locate(source)
+    check_weight_files(weights.folder or source.folder, checkpoint, weights.weight_digests)
+    return {DRAFTER_PREFIX + name: tensor for name, tensor in checkpoint.items()}
+
+
+def _add_drafter(
+    folder: Path, manifest: ShardManifest, drafter: AttachedDrafter, tensors: Checkpoint
+) -> ShardManifest:
+    """Return a manifest that describes the drafter. It is written with the next shard set."""
+    weights = drafter.weights
+    if manifest.drafter and not weights.is_copied_as(manifest.drafter):
+        raise ConfigError(f"{folder}: holds shards of another drafter; use another folder")
+    copy = DrafterCopy(
+        method=weights.method,
+        fingerprint=weights.fingerprint,
+        digests=tuple(sorted(weights.weight_digests)),
+        settings=weights.raw_config,
+        tensors={
+            name.removeprefix(DRAFTER_PREFIX): (form.dtype, form.shape)
+            for name, form in sorted(tensors.items())
+        },
+    )
+    return msgspec.structs.replace(manifest, version=DRAFTER_MANIFEST_VERSION, drafter=copy)
+
+
+def _iter_stored_slices(
+    manifest: ShardManifest,
+    source: ModelSource,
+    drafter: AttachedDrafter | None,
+    rank_info: RankInfo,
+) -> Iterator[WeightSlice]:
+    """Yield all that a rank reads, with codes and scales in place of quantised matrices."""
+    parts = list(iter_weight_slices(rank_spec(source.spec, rank_info)))
+    if drafter and manifest.drafter and rank_info.stage == rank_info.parallel.pp - 1:
+        parts += borrowed_embedding(source, rank_info).parts
+        catalogue = drafter.weights.catalogue(source, manifest.drafter)
+        drafter_rank = drafter_layout(drafter, rank_info.parallel).rank_info(rank_info.tp_rank)
+        for part in iter_weight_slices(drafter.share(drafter_rank)):
+            for stored in catalogue.stored_slices(part):
+                yield replace(stored, name=DRAFTER_PREFIX + stored.name)
+    catalogue = manifest.catalogue(source.name)
+    for part in parts:
+        yield from catalogue.stored_slices(part)
+
+
 def _add_shard_set(
     folder: Path,
     manifest: ShardManifest,
     *,
     source: ModelSource,
+    drafter: AttachedDrafter | None,
     checkpoint: Checkpoint,
     parallel: ParallelConfig,
     on_written: Callable[[Path], None],
 ) -> ShardManifest:
     """Write every rank's shard of one layout, then write and return a manifest that lists them."""
-    catalogue = manifest.catalogue(source.name)
     generation = 1 + max((shards.generation for shards in manifest.sets), default=0)
     headers = []
     digests = []
     for rank_info in parallel.rank_infos():
         file = folder / str(FileName(weights_owner(rank_info), generation))
-        parts = iter_weight_slices(rank_spec(source.spec, rank_info))
-        held = _collect_ranges(stored for part in parts for stored in catalogue.stored_slices(part))
+        held = _collect_ranges(_iter_stored_slices(manifest, source, drafter, rank_info))
         metadata = shard_metadata(source.fingerprint, rank_info)
         header_digest, file_digest = _write_shard(file, held, checkpoint, metadata)
         headers.append(header_digest)
@@ -242,6 +303,7 @@ def _add_shard_set(
         headers=tuple(headers),
         digests=tuple(digests),
         expert_parallel=parallel.expert_parallel,
+        has_drafter=drafter is not None,
     )
     manifest = msgspec.structs.replace(manifest, sets=(*other_sets, new_set))
     _write_manifest(folder, manifest)

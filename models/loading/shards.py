@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +27,10 @@ TOWER_FILE = "kvspan-vision.safetensors"
 FORMAT = "kvspan-shards"
 SHARD_VERSION = 1
 MANIFEST_VERSION = 2  # version 1 lacks the digests
+DRAFTER_MANIFEST_VERSION = 3  # only for a folder that carries a drafter
+DRAFTER_PREFIX = "drafter."  # of the names of a drafter's tensors in a shard
+
+DrafterMethod = Literal["mtp", "dflash"]
 
 # For each axis of a tensor, the index ranges that a shard holds, in order and with gaps between.
 HeldRanges = tuple[tuple[range, ...], ...]
@@ -43,6 +47,7 @@ class ShardSet(Struct, frozen=True, omit_defaults=True):
     headers: tuple[str, ...]  # for each rank, the SHA-256 of its file's header
     digests: tuple[str, ...] = ()  # for each rank, the SHA-256 of its whole file
     expert_parallel: bool = False
+    has_drafter: bool = False  # whether the last stage's shards hold the manifest's drafter
 
     def file_name(self, rank_info: RankInfo) -> FileName:
         return FileName(weights_owner(rank_info), self.generation)
@@ -65,6 +70,16 @@ class TowerCopy(Struct, frozen=True):
     settings: dict[str, Any]  # the image processor's
 
 
+class DrafterCopy(Struct, frozen=True):
+    """The MTP head or DFlash draft that shards carry. The field names are JSON keys."""
+
+    method: DrafterMethod
+    fingerprint: str
+    digests: tuple[str, ...]  # of the original's weight files
+    settings: dict[str, Any]  # a DFlash draft's raw config
+    tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
+
+
 class ShardManifest(Struct, frozen=True, omit_defaults=True):
     """A summary of the original model, and the complete shard sets. Field names are JSON keys."""
 
@@ -77,6 +92,7 @@ class ShardManifest(Struct, frozen=True, omit_defaults=True):
     tensors: dict[str, tuple[str, tuple[int, ...]]]  # dtype and shape
     digest: str = ""  # the original model's
     tower: TowerCopy | None = None
+    drafter: DrafterCopy | None = None
 
     def catalogue(self, origin: str) -> TensorCatalogue:
         forms = {name: TensorForm(dtype, shape) for name, (dtype, shape) in self.tensors.items()}
@@ -127,7 +143,8 @@ def shard_metadata(fingerprint: str, rank_info: RankInfo) -> dict[str, str]:
 def read_manifest(folder: Path) -> ShardManifest:
     file = folder / MANIFEST_FILE
     values = read_json(file)
-    for key, known in (("format", [FORMAT]), ("version", [1, MANIFEST_VERSION])):
+    versions = [1, MANIFEST_VERSION, DRAFTER_MANIFEST_VERSION]
+    for key, known in (("format", [FORMAT]), ("version", versions)):
         if values.get(key) not in known:
             expected = " and ".join(map(str, known))
             raise ConfigError(f"{file}: has {key} {values.get(key)}; this kvspan reads {expected}")
@@ -142,6 +159,8 @@ def read_manifest(folder: Path) -> ShardManifest:
             raise ConfigError(f"{file}: damaged: a set does not list one digest for each rank")
     if (manifest.version > 1) != bool(manifest.digest):
         raise ConfigError(f"{file}: damaged: its digest does not fit version {manifest.version}")
+    if (manifest.version == DRAFTER_MANIFEST_VERSION) != bool(manifest.drafter):
+        raise ConfigError(f"{file}: damaged: its drafter does not fit version {manifest.version}")
     return manifest
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,13 +19,21 @@ from ...kernels.quantised import Quantised
 from ..spec.parallel import weights_layout
 from ..spec.weight_map import Linear, Selection, WeightSlice
 from .checkpoint import FLOAT_DTYPES, CheckpointTensor, read_checkpoint, read_header
+from .drafter_weights import DrafterWeights
 from .identity import check_weight_files, digest_weight_files
-from .mtp import MtpSpec, read_mtp_checkpoint
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
 from .quant_read import read_quantised
 from .random_weights import RandomReader
-from .shards import MANIFEST_FILE, TOWER_FILE, open_shard, read_manifest
+from .shards import (
+    DRAFTER_PREFIX,
+    MANIFEST_FILE,
+    TOWER_FILE,
+    ShardManifest,
+    WeightShard,
+    open_shard,
+    read_manifest,
+)
 from .source import ModelSource
 from .vision import TOWER_TENSOR, VisionSource
 
@@ -47,19 +56,31 @@ def rank_reader(
     if source.weights == "random":
         return RandomReader(source.fingerprint, source.raw_config, device)
     if source.sharded:
-        return _shard_reader(source, rank_info)
+        manifest, shard = _open_own_shard(source, rank_info)
+        return _FileReader(manifest.catalogue(source.name), shard.locate)
     checkpoint = read_checkpoint(source.folder)
     catalogue = TensorCatalogue(checkpoint, read_quant_formats(source.raw_config, source.name))
     check_weight_files(source.folder, checkpoint, source.weight_digests)
     return _FileReader(catalogue, lambda part: (checkpoint[part.name], part.selection))
 
 
-def mtp_reader(mtp: MtpSpec, source: ModelSource, device: torch.device) -> WeightReader:
-    """Make a reader for a model's MTP head."""
+def drafter_reader(
+    drafter: DrafterWeights, source: ModelSource, rank_info: RankInfo, device: torch.device = _CPU
+) -> WeightReader:
+    """Make a reader of an MTP head or a DFlash draft. `rank_info` is in the target's layout."""
     if source.weights == "random":
-        return RandomReader(source.fingerprint, source.raw_config, device)
-    catalogue, checkpoint = read_mtp_checkpoint(source)
-    check_weight_files(source.folder, checkpoint, mtp.weight_digests)
+        return RandomReader(source.fingerprint, drafter.raw_config or source.raw_config, device)
+    if source.sharded and not drafter.folder:
+        manifest, shard = _open_own_shard(source, rank_info)
+        if not (manifest.drafter and drafter.is_copied_as(manifest.drafter)):
+            raise ConfigError(f"{source.folder}: its shards do not carry the deployment's drafter")
+        return _FileReader(
+            drafter.catalogue(source, manifest.drafter),
+            lambda part: shard.locate(replace(part, name=DRAFTER_PREFIX + part.name)),
+        )
+    checkpoint = drafter.locate(source)
+    check_weight_files(drafter.folder or source.folder, checkpoint, drafter.weight_digests)
+    catalogue = drafter.catalogue(source, checkpoint)
     return _FileReader(catalogue, lambda part: (checkpoint[part.name], part.selection))
 
 
@@ -76,7 +97,7 @@ def read_tower(source: ModelSource, vision: VisionSource, ops: Ops) -> Iterator[
         yield name, values.to(ops.activation_dtype)
 
 
-def _shard_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
+def _open_own_shard(source: ModelSource, rank_info: RankInfo) -> tuple[ShardManifest, WeightShard]:
     manifest = read_manifest(source.folder)
     if manifest.fingerprint != source.fingerprint:
         raise ConfigError(f"{source.folder}: holds shards of another model than {source.name}")
@@ -87,7 +108,7 @@ def _shard_reader(source: ModelSource, rank_info: RankInfo) -> WeightReader:
         raise ConfigError(f"{shard.file}: damaged, or not the file that {MANIFEST_FILE} lists")
     if manifest.digest != source.digest and digest not in source.weight_digests:
         raise changed_since_start(shard.file)
-    return _FileReader(manifest.catalogue(source.name), shard.locate)
+    return manifest, shard
 
 
 def read_meta(part: WeightSlice) -> Tensor:

@@ -44,7 +44,9 @@ def split_dimension(size: int, num_ranks: int) -> list[range]:
 
 
 def shard_vocabulary(linear: Linear, vocab_size: int, rank_info: RankInfo) -> Linear:
-    """Keep one rank's rows of the embedding or the LM head."""
+    """Keep one rank's rows of the embedding or the LM head, which a drafter may lack."""
+    if not linear.parts:
+        return linear
     return _column_parallel(linear, _share_of_dimension(vocab_size, rank_info))
 
 

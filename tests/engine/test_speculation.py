@@ -8,8 +8,6 @@ import itertools
 import json
 import random
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -296,7 +294,7 @@ def build_mtp_checkpoint(family):
     The head is stored under its published names. The function is built from transformers' own
     parts: a copy of a full-attention layer, on other weights.
     """
-    folder = Path(shutil.copytree(zoo.tiny(family), tempfile.mkdtemp(dir=zoo.tiny("llama")) + "/m"))
+    folder = shutil.copytree(zoo.tiny(family), zoo.make_folder("mtp") / "model")
     donor = zoo.build(family, 1).model
     stored = load_file(zoo.tiny(family, seed=1) / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
@@ -369,7 +367,7 @@ async def test_the_mtp_head_proposes_what_its_definition_gives(family, parallel,
 
 def test_a_drafter_that_cannot_work_is_refused_by_name():
     for family, speculation, parallel, cause in [
-        ("llama", {"method": "mtp"}, {}, "mtp needs Qwen3.5 or Qwen3-Next, not llama"),
+        ("llama", {"method": "mtp"}, {}, "mtp needs Qwen3.5, .* not llama"),
         ("qwen3_next", {"method": "mtp"}, {}, r"has no mtp\.\* tensors"),
         ("llama", {"method": "draft_model", "model": "./absent"}, {}, "no such folder"),
         ("llama", drafted_by("llama", num_attention_heads=2), {"tp": 4}, "4 ranks cannot share"),

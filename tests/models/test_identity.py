@@ -24,7 +24,7 @@ from kvspan.models.loading.checkpoint import read_checkpoint
 from kvspan.models.loading.mtp import open_mtp
 from kvspan.models.loading.shard_writer import write_shards
 from kvspan.models.loading.source import find_local_copy, open_model
-from kvspan.models.loading.weights import WeightLoader, mtp_reader, rank_reader
+from kvspan.models.loading.weights import WeightLoader, drafter_reader, rank_reader
 from kvspan.models.spec.weight_map import iter_weight_slices
 from kvspan.router.intake.defaults import ServedModel
 from kvspan.router.intake.processor import InputProcessor
@@ -100,7 +100,7 @@ def test_an_mtp_head_in_its_own_file_is_covered(tmp_path):
     flip_byte(folder / "mtp.safetensors", 8000)
     assert configure(folder, speculation={"method": "mtp"}).identity != config.identity
     with pytest.raises(ConfigError, match=f"mtp.safetensors: {CHANGED}"):
-        mtp_reader(config.mtp, config.source, torch.device("cpu"))
+        drafter_reader(config.attached.weights, config.source, config.parallel.target.rank_info(0))
 
 
 @pytest.mark.parametrize("moment", ["between two tensors", "while a tensor is copied"])

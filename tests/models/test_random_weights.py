@@ -13,7 +13,7 @@ from kvspan.kernels.quantised import Quantised
 from kvspan.models.loading.mtp import open_mtp
 from kvspan.models.loading.shard_writer import write_shards
 from kvspan.models.loading.source import open_model
-from kvspan.models.loading.weights import mtp_reader, rank_reader
+from kvspan.models.loading.weights import drafter_reader, rank_reader
 from kvspan.models.spec.weight_map import iter_weight_slices
 from support import zoo
 from support.driver import Driver, Ranks
@@ -89,8 +89,8 @@ def test_matrices_have_full_rank_and_are_unrelated(tmp_path):
 def test_an_mtp_head_is_random_too(tmp_path):
     source = open_random(tmp_path, "qwen3_5_text")
     mtp = open_mtp(source)
-    (part,) = mtp.fc.parts
-    assert mtp_reader(mtp, source, torch.device("cpu"))(part).std() > 0
+    (part,) = mtp.spec.fc.parts
+    assert drafter_reader(mtp.weights, source, ParallelConfig(3).rank_info(0))(part).std() > 0
 
 
 def test_they_are_not_taken_for_the_real_model(tmp_path):

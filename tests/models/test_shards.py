@@ -326,12 +326,12 @@ def test_nothing_is_clobbered(tmp_path):
     other, newer, loose = (tmp_path / name for name in ("other", "newer", "loose"))
     split(zoo.tiny("mistral"), other, ONE)
     split(model, newer, ONE)
-    edit_manifest(newer, version=3)
+    edit_manifest(newer, version=4)
     (shutil.copytree(other, loose) / MANIFEST).unlink()
     for source, folder, cause in (
         (model, model, "already holds a model's config.json"),
         (model, other, "shards of another model"),
-        (model, newer, "version 3"),
+        (model, newer, "version 4"),
         (model, loose, "already holds"),
         (other, other, "already split"),
     ):
@@ -403,7 +403,8 @@ def test_a_missing_layout_names_those_present(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
+        ({"version": 3}, "its drafter does not fit version 3"),
         ({"digest": ""}, "damaged.*digest"),
         ({"tensors": []}, "damaged.*tensors"),
         ({"sets": [{"tp": 2, "pp": 1, "generation": 1, "headers": []}]}, "damaged"),
