@@ -34,7 +34,7 @@ from .rate import RateMeter
 from .scheduler.batch import ScheduledBatch
 from .scheduler.images import ImagePolicy
 from .scheduler.prefix_policy import PrefixCachePolicy
-from .scheduler.proposers import BlockProposer, ModelProposer, NgramProposer, Proposer
+from .scheduler.proposers import build_proposer
 from .scheduler.request import Request, RequestStatus
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculator import Speculator
@@ -396,7 +396,7 @@ def _build_scheduler(
     if config.options.speculation.method != "none":
         draft_specs = [spec for layer in config.draft_caches for spec in layer]
         speculator = Speculator(
-            proposer=_build_proposer(config),
+            proposer=build_proposer(config),
             prefix_policy=prefix_policy,
             max_drafts=config.max_drafts,
             free_tokens=_FREE_TOKENS[device_type],
@@ -413,14 +413,3 @@ def _build_scheduler(
         speculator=speculator,
         image_policy=image_policy,
     )
-
-
-def _build_proposer(config: WorkerConfig) -> Proposer:
-    if config.dflash:
-        return BlockProposer(
-            block_size=config.dflash.block_size,
-            mask_token=config.dflash.mask_token,
-            max_model_len=config.max_model_len,
-            max_step_tokens=config.max_batch_tokens,
-        )
-    return ModelProposer() if config.draft_caches else NgramProposer()

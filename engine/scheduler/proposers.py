@@ -6,6 +6,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..config import WorkerConfig
 from .request import Request
 
 _TOKEN_BYTES = array("I").itemsize
@@ -90,3 +91,14 @@ class NgramProposer:
                 break
             best = (grade, offset // _TOKEN_BYTES + length)
         return best
+
+
+def build_proposer(config: WorkerConfig) -> Proposer:
+    if config.dflash:
+        return BlockProposer(
+            block_size=config.dflash.block_size,
+            mask_token=config.dflash.mask_token,
+            max_model_len=config.max_model_len,
+            max_step_tokens=config.max_batch_tokens,
+        )
+    return ModelProposer() if config.draft_caches else NgramProposer()

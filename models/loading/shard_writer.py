@@ -236,7 +236,7 @@ def _locate_drafter(source: ModelSource, drafter: AttachedDrafter) -> Checkpoint
 def _add_drafter(
     folder: Path, manifest: ShardManifest, drafter: AttachedDrafter, tensors: Checkpoint
 ) -> ShardManifest:
-    """Return a manifest that describes the drafter. It is written with the next shard set."""
+    """Return a manifest that describes the drafter, without writing it yet."""
     weights = drafter.weights
     if manifest.drafter and not weights.is_copied_as(manifest.drafter):
         raise ConfigError(f"{folder}: holds shards of another drafter; use another folder")

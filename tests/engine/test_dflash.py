@@ -1,19 +1,24 @@
 """A DFlash draft gives the references' logits, wherever its cache came from."""
 
 import asyncio
+import contextlib
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from kvspan.cli import shard as shard_command
 from kvspan.core.errors import ConfigError
 from kvspan.core.messages import PrefixSource, RoutingHints
 from kvspan.core.parallel import ParallelConfig
 from kvspan.engine.executor.rank import Rank
 from kvspan.engine.scheduler.speculator import Speculator
+from kvspan.kernels import mesh
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
-from kvspan.models.loading.dflash import open_dflash
+from kvspan.kernels.select import create_gpu_ops
 from kvspan.models.loading.shard_writer import write_shards
 from kvspan.models.loading.shards import read_manifest
 from kvspan.models.loading.source import open_model
@@ -148,7 +153,8 @@ async def test_every_step_is_captured_ahead(monkeypatch):
 
 
 @in_loop
-async def test_shards_carry_the_draft_and_its_identity(tmp_path):
+async def test_shards_carry_the_draft_and_its_identity(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_command, "block_torch_import", lambda: None)
     original = zoo.tiny("qwen3_5_text")
     source = open_model(str(original))
     draft = dflash.write("dflash2", tmp_path / "draft")
@@ -159,14 +165,13 @@ async def test_shards_carry_the_draft_and_its_identity(tmp_path):
     assert read_manifest(folder).version == 2
     with pytest.raises(ConfigError, match="written without a drafter"):
         make_config(folder, speculation=speculation, pp=3)
-    layouts = [ParallelConfig(3, tp=2, pp=2)]
-    write_shards(source, layouts, folder, drafter=open_dflash(str(draft), source))
+    shard_command.shard(str(original), folder, tp=2, pp=2, drafter=str(draft))
     assert read_manifest(folder).version == 3
 
     dflash.write("dflash2", draft, seed=1)
     assert make_config(original, speculation=speculation).identity != identity
     with pytest.raises(ConfigError, match="shards of another drafter"):
-        write_shards(source, layouts, folder, drafter=open_dflash(str(draft), source))
+        shard_command.shard(str(original), folder, drafter=str(draft))
     shutil.rmtree(draft)
     with pytest.raises(ConfigError, match="carry no drafter for mtp"):
         make_config(folder, speculation={"method": "mtp"})
@@ -176,6 +181,46 @@ async def test_shards_carry_the_draft_and_its_identity(tmp_path):
         spy = Spy(worker)
         await worker.ask(dflash.PROMPT, 6)
     check_by_nemo(spy, dflash.recorded("qwen3_5_text", "dflash2"))
+
+
+@in_loop
+async def test_a_draft_may_bring_its_own_embedding_and_head(tmp_path):
+    """Its embedding is halved and its config doubles that, so only the doubled head shows."""
+    options = dflash.configure("plain")["dflash_config"] | {"input_embedding_scale": 2.0}
+    file = dflash.write("plain", tmp_path, dflash_config=options) / "model.safetensors"
+    target = load_file(zoo.tiny("llama") / "model.safetensors")
+    own = {
+        "embed_tokens.weight": target["model.embed_tokens.weight"] / 2,
+        "lm_head.weight": target["lm_head.weight"] * 2,
+    }
+    save_file({name: x.clone() for name, x in (load_file(file) | own).items()}, file)
+    speculation = {"method": "dflash", "model": str(tmp_path)}
+    async with node(zoo.tiny("llama"), speculation=speculation, pp=2) as worker:
+        spy = Spy(worker)
+        await worker.check([tokens(9)], 6)
+    spy.proposals = [(text, logits / 2) for text, logits in spy.proposals]
+    check_by_transformers(spy, "llama", "plain")
+
+
+def test_no_op_of_a_gpu_step_reads_a_value_on_the_host(monkeypatch):
+    """A graph could not capture that. On the meta device, which has no values, it raises."""
+    options = {"speculation": drafted_by("dflash2"), "tp": 2, "pp": 2, "max_running": 2}
+    config = make_config(zoo.tiny("glm5_next"), dtype="bfloat16", **options)
+    monkeypatch.setattr(
+        mesh,
+        "_UnconnectedGroup",
+        lambda _, rank, size: mock.Mock(rank=lambda: rank, size=lambda: size),
+    )
+    ops = create_gpu_ops(torch.bfloat16, meta=True)
+    with (
+        mock.patch.object(ops, "call") as call,
+        contextlib.closing(Rank(config, ops, index=3)) as rank,
+    ):
+        rank.runner.trace_largest_step()
+        names = {entry.args[0] for entry in call.call_args_list}
+        assert {"locate_blocks", "block_convolution", "keep_candidates"} <= names
+        for entry in call.call_args_list:
+            entry.args[1]()
 
 
 def test_a_rank_refuses_a_draft_that_has_changed(tmp_path):
