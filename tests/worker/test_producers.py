@@ -21,10 +21,13 @@ from kvspan.core.prompt import Image, Prompt
 from kvspan.prefill.producer_check import find_difference
 from kvspan.proto import admin_pb2, producer_pb2
 from kvspan.transfer.dense.forms import GivenCache
+from kvspan.transfer.dense.server import ExportArena
+from kvspan.transfer.span.dense import DensePlan
+from kvspan.transfer.span.span import Span, cache_dtypes
 from kvspan.transfer.staging.commands import ScatterTiles
 from support import zoo
 from support.producers import TOKEN, deployment, transformers_cache
-from support.workers import in_loop, tokens, until
+from support.workers import in_loop, node, tokens, until
 
 ROOT = Path(__file__).parents[2]
 NAME = "prefill-1000"
@@ -90,6 +93,15 @@ async def test_a_fetched_span_resumes_a_sparse_model_in_another_engine():
         answer = kvspan.import_dense(engine, prompt, layers)
     assert len(answer.imported_bytes) == 4
     zoo.judge(served.folder, prompt, answer.token_ids, answer.logprobs)
+
+
+@in_loop
+async def test_the_largest_chunk_fits_a_slot_of_the_producers_memory():
+    async with node(zoo.tiny("llama")) as decode:
+        span = Span(decode.worker.config.groups, "", "", stop=1_000_000)
+    plan = DensePlan(span.entries(cache_dtypes(span.groups)), span, chunk_bytes=1 << 30)
+    first, second, *_ = sorted(ExportArena(lambda memory: None).free_offsets)
+    assert 32 << 20 < max(map(plan.num_bytes, plan.chunks)) <= second - first
 
 
 class TamperingProvider:

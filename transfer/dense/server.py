@@ -16,12 +16,12 @@ from ...kernels.device import allocate_bytes
 from ...proto import producer_pb2 as pb
 from ...proto.producer_pb2_grpc import SpanSourceServicer
 from ..protocol import Deadlines
-from ..span.dense import EntrySlice
+from ..span.dense import MAX_CHUNK_BYTES, EntrySlice
 from ..span.manifest import SpanError
 from ..transport.base import TransportFactory
 from .cache import DenseCache
 
-_SLOT_BYTES = 32 << 20  # the largest chunk that a worker reads
+_SLOT_BYTES = MAX_CHUNK_BYTES
 _NUM_SLOTS = 8
 _MAX_READ_BYTES = 128 << 20
 _MAX_DETAILS_LENGTH = 500

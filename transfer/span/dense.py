@@ -20,6 +20,7 @@ from ...core.parallel import RankInfo
 from .manifest import SpanEntry, SpanError
 from .span import Span, layer_order
 
+MAX_CHUNK_BYTES = 34 << 20  # Producers size their memory by it, so it is part of the protocol.
 _ALIGNMENT = 64
 
 
@@ -130,7 +131,7 @@ def _describe(entry: SpanEntry) -> str:
 class DensePlan:
     """The chunks in which a worker reads a dense span. Construction checks the entries.
 
-    A chunk has at most `chunk_bytes`, unless one row of one layer is larger.
+    A chunk has at most `chunk_bytes` and MAX_CHUNK_BYTES, unless one row of one layer is larger.
     """
 
     def __init__(self, entries: Sequence[SpanEntry], span: Span, chunk_bytes: int) -> None:
@@ -139,6 +140,7 @@ class DensePlan:
         self._span = span
         self.group_bytes = {group.name: 0 for group in span.groups}
         self.chunks: list[list[Tile]] = []
+        chunk_bytes = min(chunk_bytes, MAX_CHUNK_BYTES)
         room = 0
         for tile in self._cut_tiles(chunk_bytes - _ALIGNMENT):
             size = self.num_bytes([tile])
