@@ -46,6 +46,7 @@ class Peer(Struct, frozen=True):
     replica: int
     address: str
     is_producer: bool = False  # another engine, which only prefills: see proto/producer.proto
+    instance: str = ""  # a producer's random id, which its manifests must repeat
 
     @property
     def name(self) -> str:

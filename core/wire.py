@@ -6,7 +6,7 @@ Every call carries the deployment's secret.
     Exchange  stream of list[Command] -> stream of Update    router to worker
     Report    None -> Report                                 router to worker
     Save      None -> SaveResult                             router to worker
-    Check     Peer -> CheckResult                      router to worker
+    Check     Peer -> CheckResult                            router to worker
     Export    see transfer/protocol.py                       worker to worker
 
 When an Exchange call ends, the worker drops the requests that came in on it.
@@ -38,6 +38,14 @@ encode: Callable[[Any], bytes] = msgspec.msgpack.encode
 
 def decoder(message_type: Any) -> Callable[[bytes], Any]:
     return msgspec.msgpack.Decoder(message_type).decode
+
+
+def open_dns_channel(address: str) -> grpc.aio.Channel:
+    """Open a channel to a HOST:PORT that came from outside the deployment.
+
+    Without a scheme, gRPC would take a host such as `unix` or `xds` for the name of a resolver.
+    """
+    return grpc.aio.insecure_channel(f"dns:///{address}", options=OPTIONS)
 
 
 async def require_secret(context: grpc.aio.ServicerContext, secret: str) -> None:

@@ -11,6 +11,7 @@ import asyncio
 import hashlib
 import hmac
 import os
+import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 AUTHORIZATION = f"Bearer {os.environ['PRODUCER_TOKEN']}"
+INSTANCE = secrets.token_hex(16)
 REFUSALS = ("UNAUTHENTICATED", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "UNIMPLEMENTED")
 
 
@@ -35,7 +37,7 @@ class SpanSource(stubs.SpanSourceServicer):
     def prefill(self, token_ids: list[int]) -> tuple[pb.Manifest, list[torch.Tensor]]:
         cache = DynamicCache()  # Without a config it keeps every token, even in a window.
         self.model(torch.tensor([token_ids]), cache=cache, logits_to_keep=1)
-        manifest = pb.Manifest()
+        manifest = pb.Manifest(instance=INSTANCE)
         tensors = []
         for index, layer in enumerate(cache.layers):
             for name, tensor in (("key", layer.keys[0]), ("value", layer.values[0])):
@@ -81,7 +83,8 @@ async def main(folder: Path, router: str, host: str = "127.0.0.1") -> None:
     stubs.add_SpanSourceServicer_to_server(SpanSource(folder), server)
     port = server.add_insecure_port(f"{host}:0")
     await server.start()
-    request = pb.JoinRequest(address=f"{host}:{port}", model=describe_model(folder))
+    model = describe_model(folder)
+    request = pb.JoinRequest(address=f"{host}:{port}", model=model, instance=INSTANCE)
     while True:
         try:
             async with grpc.aio.insecure_channel(router) as channel:

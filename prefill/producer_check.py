@@ -37,7 +37,7 @@ async def check_producer(peers: Peers, producer: Peer) -> str | None:
     request = pb.SpanRequest(token_ids=tokens, cache_salt=prompt.salt)
     try:
         async with request_span(
-            producer.name, producer.address, token, request, peers.deadlines
+            producer.name, producer.address, token, request, peers.deadlines, producer.instance
         ) as call:
             check_dense_entries(call.entries, span)
             theirs = await call.download()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import secrets
 import socket
 import threading
 from dataclasses import dataclass
@@ -96,7 +97,10 @@ class ProducerService:
         """Serve until cancelled or until an operator stops it. Raises ConfigError if refused."""
         options = self._options
         server = grpc.aio.server(options=wire.OPTIONS)
-        span_server = SpanServer(self._provider, options.token, Deadlines(), self._find_arena)
+        instance = secrets.token_hex(16)
+        span_server = SpanServer(
+            self._provider, options.token, Deadlines(), self._find_arena, instance=instance
+        )
         add_SpanSourceServicer_to_server(span_server, server)
         host = f"[{self._host}]" if ":" in self._host else self._host
         try:
@@ -109,6 +113,7 @@ class ProducerService:
             engine=options.engine,
             device=options.device,
             pid=os.getpid(),
+            instance=instance,
         )
         await server.start()
         try:

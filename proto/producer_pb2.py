@@ -24,43 +24,43 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvspan/proto/producer.proto\x12\x12kvspan.producer.v1\"z\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.kvspan.producer.v1.ModelFiles\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\"J\n\nModelFiles\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x16\n\x0eweight_digests\x18\x02 \x03(\t\x12\x14\n\x0cquant_config\x18\x03 \x01(\x0c\"\x19\n\tJoinReply\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1e\n\x0bLocateReply\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"[\n\x0bSpanRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x87\x01\n\rExportRequest\x12\x31\n\x06prompt\x18\x01 \x01(\x0b\x32\x1f.kvspan.producer.v1.SpanRequestH\x00\x12(\n\x04read\x18\x02 \x01(\x0b\x32\x18.kvspan.producer.v1.ReadH\x00\x12\x11\n\x07release\x18\x03 \x01(\x04H\x00\x42\x06\n\x04kind\"}\n\x0b\x45xportReply\x12\x30\n\x08manifest\x18\x01 \x01(\x0b\x32\x1c.kvspan.producer.v1.ManifestH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06staged\x18\x03 \x01(\x04H\x00\x12\x12\n\x08released\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\x92\x01\n\x08Manifest\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.kvspan.producer.v1.Entry\x12*\n\x06memory\x18\x02 \x01(\x0b\x32\x1a.kvspan.producer.v1.Memory\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"c\n\x05\x45ntry\x12\r\n\x05layer\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x11\n\tfirst_row\x18\x06 \x01(\x03\"1\n\x04Read\x12)\n\x06slices\x18\x01 \x03(\x0b\x32\x19.kvspan.producer.v1.Slice\"3\n\x05Slice\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0c\n\x04stop\x18\x03 \x01(\x03\"\x82\x01\n\x06Memory\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x03gpu\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\r\n\x05ports\x18\x07 \x03(\x05\x42\x06\n\x04_gpu\"\r\n\x0bLoadRequest\"\\\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x03(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x03 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x04 \x01(\x01\x32\xa2\x01\n\nDeployment\x12H\n\x04Join\x12\x1f.kvspan.producer.v1.JoinRequest\x1a\x1d.kvspan.producer.v1.JoinReply0\x01\x12J\n\x06Locate\x12\x1f.kvspan.producer.v1.SpanRequest\x1a\x1f.kvspan.producer.v1.LocateReply2\xa4\x01\n\nSpanSource\x12P\n\x06\x45xport\x12!.kvspan.producer.v1.ExportRequest\x1a\x1f.kvspan.producer.v1.ExportReply(\x01\x30\x01\x12\x44\n\x07GetLoad\x12\x1f.kvspan.producer.v1.LoadRequest\x1a\x18.kvspan.producer.v1.Loadb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvspan/proto/producer.proto\x12\x12kvspan.producer.v1\"\x8c\x01\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.kvspan.producer.v1.ModelFiles\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x10\n\x08instance\x18\x06 \x01(\t\"J\n\nModelFiles\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x16\n\x0eweight_digests\x18\x02 \x03(\t\x12\x14\n\x0cquant_config\x18\x03 \x01(\x0c\"\x19\n\tJoinReply\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1e\n\x0bLocateReply\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"[\n\x0bSpanRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\x04\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x87\x01\n\rExportRequest\x12\x31\n\x06prompt\x18\x01 \x01(\x0b\x32\x1f.kvspan.producer.v1.SpanRequestH\x00\x12(\n\x04read\x18\x02 \x01(\x0b\x32\x18.kvspan.producer.v1.ReadH\x00\x12\x11\n\x07release\x18\x03 \x01(\x04H\x00\x42\x06\n\x04kind\"}\n\x0b\x45xportReply\x12\x30\n\x08manifest\x18\x01 \x01(\x0b\x32\x1c.kvspan.producer.v1.ManifestH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06staged\x18\x03 \x01(\x04H\x00\x12\x12\n\x08released\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\xa4\x01\n\x08Manifest\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.kvspan.producer.v1.Entry\x12*\n\x06memory\x18\x02 \x01(\x0b\x32\x1a.kvspan.producer.v1.Memory\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12\x10\n\x08instance\x18\x05 \x01(\t\"c\n\x05\x45ntry\x12\r\n\x05layer\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x11\n\tfirst_row\x18\x06 \x01(\x03\"1\n\x04Read\x12)\n\x06slices\x18\x01 \x03(\x0b\x32\x19.kvspan.producer.v1.Slice\"3\n\x05Slice\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0c\n\x04stop\x18\x03 \x01(\x03\"\x82\x01\n\x06Memory\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x03gpu\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\r\n\x05ports\x18\x07 \x03(\x05\x42\x06\n\x04_gpu\"\r\n\x0bLoadRequest\"\\\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x03(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x03 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x04 \x01(\x01\x32\xa2\x01\n\nDeployment\x12H\n\x04Join\x12\x1f.kvspan.producer.v1.JoinRequest\x1a\x1d.kvspan.producer.v1.JoinReply0\x01\x12J\n\x06Locate\x12\x1f.kvspan.producer.v1.SpanRequest\x1a\x1f.kvspan.producer.v1.LocateReply2\xa4\x01\n\nSpanSource\x12P\n\x06\x45xport\x12!.kvspan.producer.v1.ExportRequest\x1a\x1f.kvspan.producer.v1.ExportReply(\x01\x30\x01\x12\x44\n\x07GetLoad\x12\x1f.kvspan.producer.v1.LoadRequest\x1a\x18.kvspan.producer.v1.Loadb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvspan.proto.producer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOINREQUEST']._serialized_start=51
-  _globals['_JOINREQUEST']._serialized_end=173
-  _globals['_MODELFILES']._serialized_start=175
-  _globals['_MODELFILES']._serialized_end=249
-  _globals['_JOINREPLY']._serialized_start=251
-  _globals['_JOINREPLY']._serialized_end=276
-  _globals['_LOCATEREPLY']._serialized_start=278
-  _globals['_LOCATEREPLY']._serialized_end=308
-  _globals['_SPANREQUEST']._serialized_start=310
-  _globals['_SPANREQUEST']._serialized_end=401
-  _globals['_EXPORTREQUEST']._serialized_start=404
-  _globals['_EXPORTREQUEST']._serialized_end=539
-  _globals['_EXPORTREPLY']._serialized_start=541
-  _globals['_EXPORTREPLY']._serialized_end=666
-  _globals['_MANIFEST']._serialized_start=669
-  _globals['_MANIFEST']._serialized_end=815
-  _globals['_ENTRY']._serialized_start=817
-  _globals['_ENTRY']._serialized_end=916
-  _globals['_READ']._serialized_start=918
-  _globals['_READ']._serialized_end=967
-  _globals['_SLICE']._serialized_start=969
-  _globals['_SLICE']._serialized_end=1020
-  _globals['_MEMORY']._serialized_start=1023
-  _globals['_MEMORY']._serialized_end=1153
-  _globals['_LOADREQUEST']._serialized_start=1155
-  _globals['_LOADREQUEST']._serialized_end=1168
-  _globals['_LOAD']._serialized_start=1170
-  _globals['_LOAD']._serialized_end=1262
-  _globals['_DEPLOYMENT']._serialized_start=1265
-  _globals['_DEPLOYMENT']._serialized_end=1427
-  _globals['_SPANSOURCE']._serialized_start=1430
-  _globals['_SPANSOURCE']._serialized_end=1594
+  _globals['_JOINREQUEST']._serialized_start=52
+  _globals['_JOINREQUEST']._serialized_end=192
+  _globals['_MODELFILES']._serialized_start=194
+  _globals['_MODELFILES']._serialized_end=268
+  _globals['_JOINREPLY']._serialized_start=270
+  _globals['_JOINREPLY']._serialized_end=295
+  _globals['_LOCATEREPLY']._serialized_start=297
+  _globals['_LOCATEREPLY']._serialized_end=327
+  _globals['_SPANREQUEST']._serialized_start=329
+  _globals['_SPANREQUEST']._serialized_end=420
+  _globals['_EXPORTREQUEST']._serialized_start=423
+  _globals['_EXPORTREQUEST']._serialized_end=558
+  _globals['_EXPORTREPLY']._serialized_start=560
+  _globals['_EXPORTREPLY']._serialized_end=685
+  _globals['_MANIFEST']._serialized_start=688
+  _globals['_MANIFEST']._serialized_end=852
+  _globals['_ENTRY']._serialized_start=854
+  _globals['_ENTRY']._serialized_end=953
+  _globals['_READ']._serialized_start=955
+  _globals['_READ']._serialized_end=1004
+  _globals['_SLICE']._serialized_start=1006
+  _globals['_SLICE']._serialized_end=1057
+  _globals['_MEMORY']._serialized_start=1060
+  _globals['_MEMORY']._serialized_end=1190
+  _globals['_LOADREQUEST']._serialized_start=1192
+  _globals['_LOADREQUEST']._serialized_end=1205
+  _globals['_LOAD']._serialized_start=1207
+  _globals['_LOAD']._serialized_end=1299
+  _globals['_DEPLOYMENT']._serialized_start=1302
+  _globals['_DEPLOYMENT']._serialized_end=1464
+  _globals['_SPANSOURCE']._serialized_start=1467
+  _globals['_SPANSOURCE']._serialized_end=1631
 # @@protoc_insertion_point(module_scope)

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("address", "model", "engine", "device", "pid")
+    __slots__ = ("address", "model", "engine", "device", "pid", "instance")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     address: str
     model: ModelFiles
     engine: str
     device: str
     pid: int
-    def __init__(self, address: _Optional[str] = ..., model: _Optional[_Union[ModelFiles, _Mapping]] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+    instance: str
+    def __init__(self, address: _Optional[str] = ..., model: _Optional[_Union[ModelFiles, _Mapping]] = ..., engine: _Optional[str] = ..., device: _Optional[str] = ..., pid: _Optional[int] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class ModelFiles(_message.Message):
     __slots__ = ("config", "weight_digests", "quant_config")
@@ -77,16 +79,18 @@ class ExportReply(_message.Message):
     def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., data: _Optional[bytes] = ..., staged: _Optional[int] = ..., released: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("entries", "memory", "compute_seconds", "cached_tokens")
+    __slots__ = ("entries", "memory", "compute_seconds", "cached_tokens", "instance")
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     memory: Memory
     compute_seconds: float
     cached_tokens: int
-    def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., compute_seconds: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    instance: str
+    def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., compute_seconds: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("layer", "name", "axes", "shape", "dtype", "first_row")

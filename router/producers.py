@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ipaddress
 import itertools
 import json
 import logging
@@ -39,8 +40,7 @@ _REPLY_SECONDS = 5
 _MAX_CONFIG_BYTES = 4 << 20
 _MAX_LABEL_LENGTH = 64
 _MAX_DETAILS_LENGTH = 500
-# Only a host and a port, since gRPC would take `unix:PATH` and other schemes too.
-_ADDRESS = re.compile(r"(?!unix:|unix-abstract:)([A-Za-z0-9._-]{1,253}|\[[0-9A-Fa-f:.]+\]):\d{1,5}")
+_ADDRESS = re.compile(r"([A-Za-z0-9._-]{1,253}|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")
 _Context = grpc.aio.ServicerContext
 
 
@@ -95,8 +95,9 @@ class DeploymentRpc(DeploymentServicer):
 
     def _connect(self, request: pb.JoinRequest) -> ProducerConnection:
         """Check who the producer says it is, and give it a name."""
-        if not _ADDRESS.fullmatch(request.address):
-            raise RequestError("address", f"expected HOST:PORT, got {request.address[:64]!r}")
+        _check_address(request.address)
+        if not 0 < len(request.instance) <= _MAX_LABEL_LENGTH:
+            raise RequestError("instance", f"must have 1 to {_MAX_LABEL_LENGTH} characters")
         identity = self._find_worker().report.identity
         _check_model(request.model, self._service.model)
         report = Report(
@@ -114,7 +115,9 @@ class DeploymentRpc(DeploymentServicer):
             identity=identity,
         )
         replica = self._choose_replica(request.address)
-        peer = Peer("prefill", replica, request.address, is_producer=True)
+        peer = Peer(
+            "prefill", replica, request.address, is_producer=True, instance=request.instance
+        )
         connection = ProducerConnection(peer, self._token, report)
         self._joining.add(connection)
         return connection
@@ -183,6 +186,20 @@ class DeploymentRpc(DeploymentServicer):
             raise Unavailable(self._dispatcher.problem)
         peers = [peer for peer in self._registry.ready if not peer.is_producer]
         return self._registry.connections[min(peers, key=lambda peer: peer.role != "prefill")]
+
+
+def _check_address(address: str) -> None:
+    """Raise unless an address is a HOST:PORT that can mean the same machine on every node."""
+    match = _ADDRESS.fullmatch(address)
+    if not (match and 0 < int(match[2]) < 1 << 16):
+        raise RequestError("address", f"expected HOST:PORT, got {address[:64]!r}")
+    try:
+        ip = ipaddress.ip_address(match[1].strip("[]"))
+    except ValueError:
+        return  # It is a host name.
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    if ip.is_unspecified or ip.is_multicast or ip.is_link_local:
+        raise RequestError("address", f"{ip} names no one machine; give one that workers can reach")
 
 
 def _check_model(model: pb.ModelFiles, served: ServedModel) -> None:

@@ -40,7 +40,9 @@ class ProducerSource:
         )
         req_blocks = request.req_blocks
         peer = self.peer
-        async with request_span(peer.name, peer.address, token, prompt, self.deadlines) as call:
+        async with request_span(
+            peer.name, peer.address, token, prompt, self.deadlines, instance=peer.instance
+        ) as call:
             waited_seconds = time.monotonic() - request.times.arrived
             receiver = DenseReceiver(
                 call,

@@ -37,7 +37,7 @@ class ProducerConnection(WorkerConnection):
     """
 
     def __init__(self, peer: Peer, token: str, report: Report) -> None:
-        channel: Any = grpc.aio.insecure_channel(peer.address, options=wire.OPTIONS)
+        channel: Any = wire.open_dns_channel(peer.address)
         super().__init__(peer, secret="", channel=channel, report=report)
         self.ended = asyncio.Event()
         self.is_dismissed = False

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -16,12 +17,16 @@ import torch
 from msgspec.structs import replace
 
 import kvspan
+from kvspan.core.errors import RequestError
 from kvspan.core.messages import Peer, SamplingParams, Submit
 from kvspan.core.prompt import Image, Prompt
 from kvspan.prefill.producer_check import find_difference
 from kvspan.proto import admin_pb2, producer_pb2
+from kvspan.proto.producer_pb2_grpc import add_SpanSourceServicer_to_server
+from kvspan.router.producers import _check_address
 from kvspan.transfer.dense.forms import GivenCache
-from kvspan.transfer.dense.server import ExportArena
+from kvspan.transfer.dense.server import ExportArena, SpanServer
+from kvspan.transfer.protocol import Deadlines
 from kvspan.transfer.span.dense import DensePlan
 from kvspan.transfer.span.span import Span, cache_dtypes
 from kvspan.transfer.staging.commands import ScatterTiles
@@ -264,6 +269,36 @@ async def test_a_producer_is_admitted_drained_and_stopped_like_a_worker(tmp_path
         prompt = Prompt(tokens(9), images=(Image.of(1, 1, 1, b"rgb"),))
         submit = Submit(0, prompt, SamplingParams(1), prefill=producer)
         assert served.decode.service.peers.sources_for(submit) == []
+
+
+@in_loop
+async def test_another_program_at_a_producers_address_is_not_taken_for_it(caplog):
+    async with deployment("llama", transport=False) as served:
+        async with served.producer():
+            (joined,) = [peer for peer in served.router._dispatcher.connections if peer.is_producer]
+        # A request may still name the producer as its fallback, or ask again after a preemption.
+        provider = TamperingProvider(zoo.tiny("llama", vocab_size=512, seed=1))
+        server = grpc.aio.server()
+        span_server = SpanServer(provider, TOKEN, Deadlines(), instance="another")
+        add_SpanSourceServicer_to_server(span_server, server)
+        server.add_insecure_port(joined.address)
+        await server.start()
+        try:
+            await served.decode.check([tokens(40)], via=SimpleNamespace(peer=joined))
+        finally:
+            await server.stop(None)
+        assert "not that of the producer that joined" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["0.0.0.0:1", "[::]:1", "169.254.0.1:1", "[::ffff:224.0.0.1]:1", "a:0", "a:65536", "unix:/a"],
+)
+def test_an_address_must_name_one_machine_and_a_port(address):
+    _check_address("node-1.example:50052")
+    _check_address("[::1]:50052")
+    with pytest.raises(RequestError, match="address"):
+        _check_address(address)
 
 
 @in_loop

@@ -147,16 +147,26 @@ def _describe_failure(error: grpc.aio.AioRpcError) -> SpanError:
 
 @contextlib.asynccontextmanager
 async def request_span(
-    peer: str, address: str, token: str, prompt: pb.SpanRequest, deadlines: Deadlines
+    peer: str,
+    address: str,
+    token: str,
+    prompt: pb.SpanRequest,
+    deadlines: Deadlines,
+    instance: str = "",
 ) -> AsyncIterator[ExportCall]:
     """Ask a SpanSource for a span, and yield the call once it has the manifest.
 
+    `instance` is that with which a producer joined. A request may ask it long after it has left,
+    when a program with other weights has its address.
+
     Any SpanError, even one from the block, is made to name the peer.
     """
-    async with grpc.aio.insecure_channel(address, options=wire.OPTIONS) as channel:
+    async with wire.open_dns_channel(address) as channel:
         call = ExportCall(peer, SpanSourceStub(channel), token, deadlines)
         try:
             await call.start(prompt)
+            if call.manifest.instance != instance:
+                raise SpanError("the manifest's instance is not that of the producer that joined")
             yield call
         except SpanError as error:
             raise type(error)(f"KV transfer from {peer}: {error}") from None

@@ -60,7 +60,10 @@ class ExportArena:
 
 
 class SpanServer(SpanSourceServicer):
-    """Implements SpanSource. `find_arena` is given a transport's name, and runs on a thread."""
+    """Implements SpanSource.
+
+    `find_arena` is given a transport's name, and runs on a thread. `instance` is a producer's.
+    """
 
     def __init__(
         self,
@@ -68,11 +71,13 @@ class SpanServer(SpanSourceServicer):
         token: str,
         deadlines: Deadlines,
         find_arena: Callable[[str], ExportArena | None] = lambda _: None,
+        instance: str = "",
     ) -> None:
         self._provider = provider
         self._token = token
         self._deadlines = deadlines
         self._find_arena = find_arena
+        self._instance = instance
 
     async def GetLoad(self, request: pb.LoadRequest, context: _Context) -> pb.Load:
         await self._require_token(context)
@@ -88,7 +93,8 @@ class SpanServer(SpanSourceServicer):
             if request.prompt.transport:
                 arena = await asyncio.to_thread(self._find_arena, request.prompt.transport)
             async with self._provider.compute(request.prompt) as cache:
-                await context.write(pb.ExportReply(manifest=_build_manifest(cache, arena)))
+                manifest = _build_manifest(cache, arena, self._instance)
+                await context.write(pb.ExportReply(manifest=manifest))
                 await self._serve_reads(context, cache, arena)
         except RequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_DETAILS_LENGTH])
@@ -144,10 +150,11 @@ class SpanServer(SpanSourceServicer):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing producer token")
 
 
-def _build_manifest(cache: DenseCache, arena: ExportArena | None) -> pb.Manifest:
+def _build_manifest(cache: DenseCache, arena: ExportArena | None, instance: str) -> pb.Manifest:
     return pb.Manifest(
         entries=[pb.Entry(**asdict(entry)) for entry in cache.entries],
         memory=arena.describe() if arena else None,
         compute_seconds=cache.compute_seconds,
         cached_tokens=cache.cached_tokens,
+        instance=instance,
     )
