@@ -42,6 +42,7 @@ class Deadlines:
     lease: float = 60.0  # for the receiver to fetch a staged chunk
     # For a dense span's manifest. Unlike a worker's, a producer's heartbeats outlive a hung step.
     produce: float = 300.0
+    download: float = 600.0  # for a receiver to read all of a dense span, however steadily it does
 
 
 class Pull(Struct, frozen=True, tag=True):

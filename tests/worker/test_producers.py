@@ -17,12 +17,14 @@ import torch
 from msgspec.structs import replace
 
 import kvspan
+from kvspan.core.aio import cancel_and_wait
+from kvspan.core.channels import bearer_metadata
 from kvspan.core.errors import RequestError
 from kvspan.core.messages import Peer, SamplingParams, Submit
 from kvspan.core.prompt import Image, Prompt
 from kvspan.prefill.producer_check import find_difference
 from kvspan.proto import admin_pb2, producer_pb2
-from kvspan.proto.producer_pb2_grpc import add_SpanSourceServicer_to_server
+from kvspan.proto.producer_pb2_grpc import SpanSourceStub, add_SpanSourceServicer_to_server
 from kvspan.router.producers import _check_address
 from kvspan.transfer.dense.forms import GivenCache
 from kvspan.transfer.dense.server import ExportArena, SpanServer
@@ -107,6 +109,44 @@ async def test_the_largest_chunk_fits_a_slot_of_the_producers_memory():
     plan = DensePlan(span.entries(cache_dtypes(span.groups)), span, chunk_bytes=1 << 30)
     first, second, *_ = sorted(ExportArena(lambda memory: None).free_offsets)
     assert 32 << 20 < max(map(plan.num_bytes, plan.chunks)) <= second - first
+
+
+@pytest.mark.parametrize("takes_replies", [False, True])
+@in_loop
+async def test_a_frozen_or_slow_client_cannot_keep_a_span(takes_replies):
+    deadlines = Deadlines(download=0.3) if takes_replies else Deadlines(lease=0.3)
+    async with deployment("llama", transport=False, deadlines=deadlines) as served:
+        # Without a growing window, gRPC buffers few replies for a client that takes none.
+        options = [("grpc.http2.bdp_probe", 0)]
+        channel = grpc.aio.insecure_channel(served.decode.peer.address, options)
+        read = producer_pb2.ExportRequest(read={"slices": [{"stop": 100}] * 50})
+
+        async def dawdle(call):
+            while True:
+                await call.write(read)
+                if takes_replies:
+                    await call.read()
+                await asyncio.sleep(0.05)
+
+        clients = []
+        async with channel:
+            for _ in range(2):  # A worker holds no more spans than this.
+                call = SpanSourceStub(channel).Export(metadata=bearer_metadata(TOKEN))
+                await call.write(producer_pb2.ExportRequest(prompt={"token_ids": tokens(100)}))
+                assert (await call.read()).HasField("manifest")
+                clients.append(asyncio.create_task(dawdle(call)))
+            assert len(await asyncio.wait_for(fetch(served, tokens(9)), 20)) == 3
+            await cancel_and_wait(clients)
+
+
+@in_loop
+async def test_a_span_does_not_wait_for_good_for_staging(caplog):
+    async with deployment("llama", transport=False) as served, served.producer():
+        served.decode.service.peers.deadlines = Deadlines(lease=0.1)
+        allocator = served.decode.worker.staging_allocator
+        await allocator.acquire(allocator.quota, NAME)
+        assert not (await served.check(tokens(20))).trace.transport
+        assert "no staging came free" in caplog.text
 
 
 class TamperingProvider:

@@ -87,7 +87,7 @@ class DenseReceiver:
                 f"layer {tiles[0].layers[0]}: one row has {size} bytes, but staging takes "
                 f"{self._allocator.max_incoming_bytes} at once"
             )
-        buffer = await self._allocator.acquire(size, self._reader.peer)
+        buffer = await self._acquire(size)
         try:
             answer = await self._reader.read(plan.slices(tiles))
             if isinstance(answer, bytes) and len(answer) != plan.num_bytes(tiles):
@@ -101,6 +101,15 @@ class DenseReceiver:
             buffer.attach_job(self._executor.execute_transfer(scatters))
         finally:
             self._allocator.release(buffer)
+
+    async def _acquire(self, size: int) -> StagingBuffer:
+        """Wait for staging, which reads from a frozen producer may hold for good."""
+        seconds = self._deadlines.lease
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._allocator.acquire(size, self._reader.peer)
+        except TimeoutError:
+            raise SpanError(f"no staging came free in {seconds:g} s") from None
 
     async def _fetch(
         self, answer: bytes | int, shares: list[RankShare], buffer: StagingBuffer

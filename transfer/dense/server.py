@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol
 
 import grpc
@@ -86,20 +86,26 @@ class SpanServer(SpanSourceServicer):
     async def Export(self, request_iterator: object, context: _Context) -> None:
         await self._require_token(context)
         try:
-            request = await self._next_request(context)
-            if request is None or not request.HasField("prompt"):
-                raise RequestError("prompt", "must be the call's first message")
-            arena = None
-            if request.prompt.transport:
-                arena = await asyncio.to_thread(self._find_arena, request.prompt.transport)
-            async with self._provider.compute(request.prompt) as cache:
-                manifest = _build_manifest(cache, arena, self._instance)
-                await context.write(pb.ExportReply(manifest=manifest))
+            return await self._export(context)
+        except (RequestError, SpanError) as error:
+            codes = grpc.StatusCode
+            code = codes.INVALID_ARGUMENT if isinstance(error, RequestError) else codes.ABORTED
+            details = str(error)[:_MAX_DETAILS_LENGTH]
+        # The status may wait for good behind an unread reply, and the error refers to the span.
+        await context.abort(code, details)
+
+    async def _export(self, context: _Context) -> None:
+        request = await self._next_request(context)
+        if request is None or not request.HasField("prompt"):
+            raise RequestError("prompt", "must be the call's first message")
+        arena = None
+        if request.prompt.transport:
+            arena = await asyncio.to_thread(self._find_arena, request.prompt.transport)
+        async with self._provider.compute(request.prompt) as cache:
+            manifest = _build_manifest(cache, arena, self._instance)
+            async with _time_limit(self._deadlines.download, "did not read the whole span"):
+                await self._reply(context, pb.ExportReply(manifest=manifest))
                 await self._serve_reads(context, cache, arena)
-        except RequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_DETAILS_LENGTH])
-        except SpanError as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error)[:_MAX_DETAILS_LENGTH])
 
     async def _serve_reads(
         self, context: _Context, cache: DenseCache, arena: ExportArena | None
@@ -112,7 +118,7 @@ class SpanServer(SpanSourceServicer):
                 if request.HasField("release") and arena and request.release in held:
                     del held[request.release]
                     arena.free_offsets.append(request.release)
-                    await context.write(pb.ExportReply(released=request.release))
+                    await self._reply(context, pb.ExportReply(released=request.release))
                     continue
                 if not request.HasField("read"):
                     raise RequestError("request", "expected a read, or the release of a staged one")
@@ -125,10 +131,10 @@ class SpanServer(SpanSourceServicer):
                     copy = asyncio.to_thread(cache.copy_into, arena.memory[offset:], slices)
                     held[offset] = asyncio.ensure_future(copy)
                     await asyncio.shield(held[offset])
-                    await context.write(pb.ExportReply(staged=offset))
+                    await self._reply(context, pb.ExportReply(staged=offset))
                 else:
                     data = await asyncio.to_thread(cache.to_bytes, slices)
-                    await context.write(pb.ExportReply(data=data))
+                    await self._reply(context, pb.ExportReply(data=data))
         finally:
             # A copy outlives a cancelled call, and would write into the slot's next read.
             for offset, job in held.items():
@@ -136,18 +142,29 @@ class SpanServer(SpanSourceServicer):
                 job.add_done_callback(lambda _, offset=offset: arena.free_offsets.append(offset))
 
     async def _next_request(self, context: _Context) -> pb.ExportRequest | None:
-        try:
-            async with asyncio.timeout(self._deadlines.lease):
-                request: Any = await context.read()
-        except TimeoutError:
-            raise SpanError(f"the receiver was silent for {self._deadlines.lease:g} s") from None
+        async with _time_limit(self._deadlines.lease, "sent nothing"):
+            request: Any = await context.read()
         return request if isinstance(request, pb.ExportRequest) else None
+
+    async def _reply(self, context: _Context, reply: pb.ExportReply) -> None:
+        async with _time_limit(self._deadlines.lease, "did not take a reply"):
+            await context.write(reply)
 
     async def _require_token(self, context: _Context) -> None:
         metadata = context.invocation_metadata() or ()
         authorization = next((value for key, value in metadata if key == "authorization"), "")
         if not has_bearer_secret(str(authorization).encode(), self._token.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing producer token")
+
+
+@asynccontextmanager
+async def _time_limit(seconds: float, fault: str) -> AsyncIterator[None]:
+    """End a block that waits for the receiver, so that none can hold a span for good."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise SpanError(f"the receiver {fault} in {seconds:g} s") from None
 
 
 def _build_manifest(cache: DenseCache, arena: ExportArena | None, instance: str) -> pb.Manifest:
