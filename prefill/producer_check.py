@@ -22,6 +22,7 @@ from .dense_export import compute_dense
 _NUM_TOKENS = 99  # Enough to turn many of RoPE's pairs, and no multiple of any block size.
 # Rounding to bfloat16 or fp8 gives a few hundredths. Unrelated values give about 1.4.
 _MAX_ERROR = 0.25
+_MAX_TOKEN_ERROR = 0.5  # A token that was never written gives about 1.
 
 
 async def check_producer(peers: Peers, producer: Peer) -> str | None:
@@ -60,23 +61,31 @@ def find_difference(theirs: DenseCache, ours: DenseCache) -> str | None:
         actual = their_layers[entry.layer][entry.name][:, -num_rows:]
         if not actual.isfinite().all():
             return f"{where}: not all of its values are finite"
-        error = relative_error(actual, expected)
+        errors = relative_errors(actual, expected)
+        # The median passes over tokens that rounding has sent to other experts.
+        error = float(errors.median())
         if error > _MAX_ERROR:
             return (
                 f"{where}: differs from the deployment's own by {error:.0%}. Check the order of "
                 "its axes, RoPE's convention and the weights"
             )
+        # No expert comes before the first layer, so each of its tokens must be right.
+        if entry.layer == 0 and errors.max() > _MAX_TOKEN_ERROR:
+            return (
+                f"{where}: row {entry.first_row + int(errors.argmax())} differs from the "
+                f"deployment's own by {float(errors.max()):.0%}. Check how its pages are read"
+            )
     return None
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Return the median over tokens of the relative error in tensors [heads, tokens, ...].
+def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return each token's relative error in tensors [heads, tokens, ...].
 
     Each channel counts alike, since a trained model's keys have a few huge ones that RoPE hardly
-    turns. The median passes over tokens that rounding has sent to other experts.
+    turns.
     """
     expected = expected.flatten(2).float()
     scales = expected.square().mean((0, 1)).sqrt()
     scales = scales.clamp(min=max(float(scales.median()), 1e-3 * float(scales.max()), 1e-20))
     errors = (actual.flatten(2).float() - expected) / scales
-    return float(errors.square().mean((0, 2)).sqrt().median())
+    return errors.square().mean((0, 2)).sqrt()

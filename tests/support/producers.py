@@ -53,6 +53,13 @@ class Deployment:
         connections = self.router._dispatcher.connections
         return {peer.name: each.state for peer, each in connections.items() if peer.is_producer}
 
+    @property
+    def joined(self):
+        """The connection to the only producer."""
+        connections = self.router._dispatcher.connections
+        (connection,) = [each for peer, each in connections.items() if peer.is_producer]
+        return connection
+
     async def check(self, prompt):
         """Judge an answer by transformers, and return its last reply that has a trace."""
         options = dict(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)

@@ -231,6 +231,55 @@ async def test_a_bad_span_is_counted_and_named_and_changes_no_page(caplog, monke
         assert decode.counters.transfer_bytes == 0
 
 
+@in_loop
+async def test_a_fault_in_a_late_chunk_changes_no_cached_page_and_nothing_is_reused():
+    async with deployment("llama", transport=False, staging="64KiB") as served:
+        decode = served.decode
+        provider = TamperingProvider(served.folder)
+        shared = tokens(40)
+        await decode.check([shared])
+        cached = (await fetch(served, shared))[0]["key"]
+
+        def spoil(cache):
+            for tensor in cache.tensors:
+                tensor += 1
+            cache.tensors[-1][-1, -1, -1] = torch.nan
+
+        provider.tamper = spoil
+        scatters = []
+        execute_transfer = decode.worker.execute_transfer
+
+        def count_scatters(commands):
+            scatters.extend(each for each in commands if isinstance(each, ScatterTiles))
+            return execute_transfer(commands)
+
+        decode.worker.execute_transfer = count_scatters
+        prompt = shared + tokens(300, seed=1)
+        async with served.producer(provider=provider):
+            await decode.check([prompt], via=served.joined)
+        assert scatters and decode.counters.transfer_failures == 1
+        assert torch.equal((await fetch(served, shared))[0]["key"], cached)
+        await decode.check([prompt[:200], prompt])
+
+
+@in_loop
+async def test_an_fp8_cache_refuses_what_float16_activations_cannot_hold(caplog, monkeypatch):
+    async with deployment("llama", transport=False, kv_dtype="fp8") as served:
+        provider = TamperingProvider(served.folder)
+        provider.tamper = set_value(3, 1e6)
+        # Only a GPU computes in float16, and only the check is to believe that this rank does.
+        ops = SimpleNamespace(activation_dtype=torch.float16, device=torch.device("cpu"))
+        monkeypatch.setattr(served.decode.rank.staging._dense, "_ops", ops)
+        async with served.producer(provider=provider):
+            await served.decode.ask(tokens(20), via=served.joined)
+        assert "layer 1 value: not all of its values are finite in float16" in caplog.text
+
+
+def lose_last_token(cache):
+    for tensor in cache.tensors:
+        tensor[:, -1] = 0
+
+
 def transpose_state(cache):
     cache.tensors[0] = cache.tensors[0].transpose(2, 3)
 
@@ -245,6 +294,7 @@ def uninterleave_shared_key(cache):
     [
         ("kimi_linear", transpose_state, "layer 0 state: differs"),
         ("deepseek_v3", uninterleave_shared_key, "layer 0 latent: differs"),
+        ("llama", lose_last_token, "layer 0 key: row 98 differs"),
     ],
 )
 @in_loop
@@ -315,16 +365,16 @@ async def test_a_producer_is_admitted_drained_and_stopped_like_a_worker(tmp_path
 async def test_another_program_at_a_producers_address_is_not_taken_for_it(caplog):
     async with deployment("llama", transport=False) as served:
         async with served.producer():
-            (joined,) = [peer for peer in served.router._dispatcher.connections if peer.is_producer]
+            joined = served.joined
         # A request may still name the producer as its fallback, or ask again after a preemption.
         provider = TamperingProvider(zoo.tiny("llama", vocab_size=512, seed=1))
         server = grpc.aio.server()
         span_server = SpanServer(provider, TOKEN, Deadlines(), instance="another")
         add_SpanSourceServicer_to_server(span_server, server)
-        server.add_insecure_port(joined.address)
+        server.add_insecure_port(joined.peer.address)
         await server.start()
         try:
-            await served.decode.check([tokens(40)], via=SimpleNamespace(peer=joined))
+            await served.decode.check([tokens(40)], via=joined)
         finally:
             await server.stop(None)
         assert "not that of the producer that joined" in caplog.text

@@ -81,10 +81,14 @@ class DenseStaging:
         return extremes
 
     def _raise_unless_finite(self, extremes: list[tuple[Tile, Tensor]]) -> None:
-        """Refuse values that are not finite, or would not be in the dtype of the pages."""
+        """Refuse values that are not finite, or would not be in the dtype of the pages.
+
+        An fp8 row's scale can hold any value, but its readers give it in the activations' dtype.
+        """
+        activation_dtype = str(self._ops.activation_dtype).removeprefix("torch.")
         for tile, by_layer in extremes:
             tensor = self._storage.groups[tile.group].spec.tensors[tile.tensor]
-            page_dtype = "float32" if tensor.dtype == FP8 else tensor.dtype
+            page_dtype = activation_dtype if tensor.dtype == FP8 else tensor.dtype
             is_finite = by_layer.to(getattr(torch, page_dtype)).isfinite().all(1)
             for layer, is_layer_finite in zip(tile.layers, is_finite.tolist(), strict=True):
                 if not is_layer_finite:
