@@ -26,6 +26,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory for each pixel of a side.
 # Pillow reads a file's chunks and markers one by one in Python. A real file needs a few thousand.
 _MAX_READS = 1 << 17
+# A scan of 31 bytes makes the decoder pass over all the pixels again. Encoders write about ten.
+_MAX_SCANS = 100
+_SCAN_MARKER = b"\xff\xda\x00"  # with the first byte of its length, which is always short
+_SLICE_BYTES = 1 << 20  # searching holds the GIL
+# Pillow parses chunks and padding in Python. A file gets so many reads, and more by its size.
+_BASE_READS = 20_000
+_BYTES_PER_READ = 256
 # What turns an image upright, by its EXIF orientation. `ImageOps.exif_transpose` also writes the
 # tags back, and fails on the odd ones that some cameras write.
 _UPRIGHT = {
@@ -60,18 +67,21 @@ class ImageReader:
         self._processor: Any = processor_class.from_dict(copy.deepcopy(spec.processor))
 
     def inspect(self, field: str, data: bytes) -> ImageFile:
-        """Check a file by its header alone. Raises RequestError."""
+        """Check a file without decoding it. Raises RequestError."""
         max_pixels = self._settings.max_pixels
         too_many = f"has more than the {max_pixels} pixels of images.max_pixels"
         try:
             with _opened(field, data) as picture:
                 width, height = picture.size
+                is_jpeg = picture.format in ("JPEG", "MPO")
         except PIL.Image.DecompressionBombError:
             raise RequestError(field, too_many) from None
         if width * height > max_pixels:
             raise RequestError(field, f"an image of {width} x {height} {too_many}")
         if max(width, height) > _MAX_SIDE:
             raise RequestError(field, f"an image's sides must be at most {_MAX_SIDE} pixels")
+        if is_jpeg and _count_scans(data) > _MAX_SCANS:
+            raise RequestError(field, f"a JPEG must have at most {_MAX_SCANS} scans")
         with _as_request_error(field, "the model cannot take the image"):
             return ImageFile(field, data, self._count_tokens(height, width))
 
