@@ -49,17 +49,30 @@ def shard(
     from ..core.parallel import ParallelConfig
     from ..models.loading.attached import open_attached
     from ..models.loading.shard_writer import write_shards
-    from ..models.loading.source import open_model
+    from ..models.loading.source import ModelSource, open_model
+    from ..models.spec.parallel import check_parallel_config
 
-    source = open_model(settings.model, settings.dtype, settings.weights, settings.revision)
+    def list_layouts(source: ModelSource) -> list[ParallelConfig]:
+        return [
+            ParallelConfig(
+                len(source.spec.layers),
+                tp=role.tp,
+                pp=role.pp,
+                dcp=role.dcp,
+                expert_parallel=role.expert_parallel,
+            )
+            for role in settings.roles.values()
+        ]
+
+    def precheck(source: ModelSource) -> None:
+        for parallel in list_layouts(source):
+            check_parallel_config(source.spec, parallel)
+
+    source = open_model(
+        settings.model, settings.dtype, settings.weights, settings.revision, precheck
+    )
+    parallel_configs = list_layouts(source)
     attached = open_attached(speculation, source)
-    num_layers = len(source.spec.layers)
-    parallel_configs = [
-        ParallelConfig(
-            num_layers, tp=role.tp, pp=role.pp, dcp=role.dcp, expert_parallel=role.expert_parallel
-        )
-        for role in settings.roles.values()
-    ]
 
     def print_file(file: Path) -> None:
         typer.echo(f"{file.name}  {decimal(file.stat().st_size)}")

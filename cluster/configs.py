@@ -12,8 +12,9 @@ from ..core.messages import Role
 from ..core.settings import Settings
 from ..core.tokenizer_files import read_chat_template
 from ..engine.config import WorkerConfig, build_worker_configs, fit_to_measured_cache
-from ..models.loading.source import ModelSource
+from ..models.loading.source import ModelSource, open_model
 from ..router.intake.defaults import ServedModel
+from ..router.intake.processor import InputProcessor
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,15 @@ class RoleConfigs:
 
     async def _build(self, settings: Settings) -> dict[Role, WorkerConfig]:
         return await asyncio.to_thread(build_worker_configs, settings, self.source, self._on_gpu)
+
+
+def open_served_model(settings: Settings, may_use_gpus: bool) -> ModelSource:
+    """Open the model. Its weights are downloaded only if the workers and the router accept it."""
+
+    def precheck(source: ModelSource) -> None:
+        InputProcessor(check_configs(settings, source, may_use_gpus).served_model())
+
+    return open_model(settings.model, settings.dtype, settings.weights, settings.revision, precheck)
 
 
 def check_configs(settings: Settings, source: ModelSource, may_use_gpus: bool) -> RoleConfigs:

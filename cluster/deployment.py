@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from ..core.defaults import resolve_roles
 from ..core.process import LoopThread
 from ..core.settings import Settings
-from ..models.loading.source import open_model
 from ..router.auth import check_security_settings
-from .configs import RoleConfigs, check_configs
+from .configs import RoleConfigs, check_configs, open_served_model
 from .runtime.connection import connect
 from .runtime.nodes import count_usable_gpus, kernels_use_gpus
 
@@ -34,7 +33,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
     """Start a deployment, yield it once it serves, and stop it when the block ends."""
     # Check the settings and the model before Ray starts, so that a mistake is reported quickly.
     check_security_settings(settings.router)
-    source = open_model(settings.model, settings.dtype, settings.weights, settings.revision)
+    source = open_served_model(settings, kernels_use_gpus())
     configs = check_configs(settings, source, kernels_use_gpus())
 
     with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:

@@ -78,6 +78,16 @@ def indices(*shape, dtype=torch.int32):
 def matrix(format, outputs, inputs):
     if format == "plain":
         return empty(outputs, inputs, dtype=F32)
+    if format.startswith("int4"):  # Its name may go on with "bfloat16", "zeros" and "order".
+        scales = empty(outputs, inputs // 128, dtype=BF16 if "bfloat16" in format else F16)
+        return Quantised(
+            "int4",
+            codes=empty(outputs, inputs // 2, dtype=torch.uint8),
+            scales=scales,
+            group_size=128,
+            zero_points=empty(*scales.shape, dtype=torch.uint8) if "zeros" in format else None,
+            column_order=torch.arange(inputs, dtype=torch.int32) if "order" in format else None,
+        )
     group = {"fp8": 128, "mxfp4": 32, "nvfp4": 16}[format]
     codes = empty(outputs, inputs if format == "fp8" else inputs // 2, dtype=torch.uint8)
     scales = empty(outputs, -(-inputs // group), dtype=F32 if format == "fp8" else torch.uint8)
@@ -300,6 +310,7 @@ VARIANTS = {
     ],
     90: [
         (BF16, stacked),
+        (F16, partial(projection, format="int4 zeros")),
         (BF16, attention),
         (BF16, partial(latent, cache=FP8, dcp_size=8)),
         (BF16, recurrence),
@@ -322,6 +333,8 @@ WIDE = [
     (BF16, partial(projection, bias=True, add=True)),
     (BF16, partial(projection, format="fp8", add=True)),
     (F32, partial(projection, add=True)),
+    (BF16, partial(stacked, format="int4 bfloat16")),
+    (BF16, partial(projection, format="int4 zeros order", add=True)),
     (BF16, partial(stacked, num_experts=128, top_k=None, outputs=512, inputs=128)),
     (BF16, partial(mixing, experts=512, groups=1, score="softmax")),
     (BF16, partial(spans, cache=FP8)),

@@ -27,7 +27,11 @@ class LocalWorker:
     """A decode worker of one rank, whose loop runs on a thread of its own."""
 
     def __init__(self, settings: Settings) -> None:
-        source = open_model(settings.model, settings.dtype)
+        source = open_model(
+            settings.model,
+            settings.dtype,
+            precheck=lambda source: build_worker_configs(settings, source, on_gpu=True),
+        )
         ops = select_ops(source.dtype)
         ops.num_threads = torch.get_num_threads()
         config = build_worker_configs(settings, source, ops.device.type == "cuda")["decode"]

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...core.dtypes import ITEM_SIZE, row_planes
 from ...core.parallel import ParallelConfig, RankInfo
+from ...models.loading.quant_layout import QuantLayout
 from ...models.loading.quant_plan import QuantPlan
 from ...models.spec.blocks import Attention, Block, Experts, LatentAttention, Mlp
 from ...models.spec.model import Branch, ModelSpec
@@ -17,7 +18,7 @@ from ...models.spec.tensor_parallel import shard_block, shard_vocabulary
 from ...models.spec.weight_map import WeightSlice, iter_weight_slices
 from .profiles import BlockKind
 
-WeightFormat = Literal["plain", "fp8", "mxfp4", "nvfp4"]
+WeightFormat = Literal["plain", "fp8", "mxfp4", "nvfp4", "int4"]
 _QUANTISED_BYTES = {"fp8": 1.0, "mxfp4": 0.5 + 1 / 32, "nvfp4": 0.5 + 1 / 16}  # with their scales
 # A branch reads the float32 residual for its norm, writes the result, and then adds to it.
 _RESIDUAL_BYTES = 14
@@ -97,7 +98,7 @@ class ModelWork:
         self.spec = spec
         self.dtype = dtype
         self._quant_plan = QuantPlan(raw_config)
-        self._formats: dict[str, WeightFormat] = {}  # by tensor name
+        self._formats: dict[str, tuple[WeightFormat, float]] = {}  # by tensor name
         self._layers: dict[tuple[int, int, bool, str], list[RankWork]] = {}
 
     def stages(self, parallel: ParallelConfig, kv_dtype: str = "auto") -> list[StageWork]:
@@ -190,22 +191,33 @@ class ModelWork:
         input_widths: set[tuple[MatrixClass, int]] = set()  # Parts of equal width are one matmul.
         for part in dict.fromkeys(iter_weight_slices(description)):
             num_values = math.prod(len(axis) for axis in part.selection if isinstance(axis, range))
-            weight_format = self._find_format(part)
+            weight_format, bytes_per_value = self._find_format(part)
             matrix_class = MatrixClass(weight_format, share)
             totals = work.matrices[matrix_class]
             totals.num_values += copies * num_values
-            totals.num_bytes += copies * num_values * _QUANTISED_BYTES.get(weight_format, item_size)
+            totals.num_bytes += copies * num_values * bytes_per_value
             if num_values > part.num_rows:
                 input_widths.add((matrix_class, num_values // part.num_rows))
                 work.activation_bytes += 2 * item_size * part.num_rows * copies * share
         for matrix_class, width in input_widths:
             work.matrices[matrix_class].num_inputs += width
 
-    def _find_format(self, part: WeightSlice) -> WeightFormat:
+    def _find_format(self, part: WeightSlice) -> tuple[WeightFormat, float]:
+        """Return a matrix's format, and the bytes that each of its values takes."""
         if part.name not in self._formats:
             layout = self._quant_plan.find_layout(part)
-            self._formats[part.name] = layout.format.kind if layout else "plain"
+            if layout:
+                self._formats[part.name] = (layout.format.kind, _count_quantised_bytes(layout))
+            else:
+                self._formats[part.name] = ("plain", ITEM_SIZE[self.dtype])
         return self._formats[part.name]
+
+
+def _count_quantised_bytes(layout: QuantLayout) -> float:
+    if layout.format.kind != "int4":
+        return _QUANTISED_BYTES[layout.format.kind]
+    bytes_per_group = 3 if layout.zero_points else 2
+    return 0.5 + bytes_per_group / layout.block_sizes[layout.input_axis]
 
 
 def _add_attention(work: RankWork, block: Attention, dcp: int, kv_dtype: str) -> None:

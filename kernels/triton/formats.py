@@ -51,6 +51,19 @@ def from_e2m1(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def place_int4(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Decode bytes [n, m], each of two 4-bit integers, to [n, 2 * m] of a 16-bit float type.
+
+    The result is exact, but too large by 2**(mantissa bits), the number whose last bit is worth 1.
+    """
+    OFFSET: tl.constexpr = (
+        DTYPE.exponent_bias + DTYPE.fp_mantissa_width
+    ) << DTYPE.fp_mantissa_width
+    pair = ((codes.to(tl.uint32) * 0x1001) & 0xF000F) | (OFFSET * 0x10001)
+    return tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
 def from_e8m0(codes: tl.tensor) -> tl.tensor:
     """Decode exponents to 2 ** (code - 127), which for code 0 is a subnormal float32."""
     return tl.maximum(codes.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)

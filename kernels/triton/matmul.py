@@ -24,6 +24,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
+from ..quantised import SYMMETRIC_ZERO
 from .assignment import Assignment, TokenLists, find_tokens, sort_tokens
 from .device import (
     MAX_REGISTERS,
@@ -32,10 +33,11 @@ from .device import (
     ceil_div,
     with_strides,
 )
-from .formats import from_e2m1, from_e4m3, from_e8m0
+from .formats import from_e2m1, from_e4m3, from_e8m0, place_int4
 from .weights import WeightPart, WeightParts
 
 _BLOCK_K_BYTES = 128  # of each dequantised weight row, per step along K
+_SYMMETRIC_ZERO = tl.constexpr(SYMMETRIC_ZERO)
 _BAND_TILES = tl.constexpr(8)  # token tiles that sweep the weights together, to share them in L2
 
 
@@ -76,6 +78,8 @@ class WeightArgs(NamedTuple):
     scales: Any
     row_scales: Any
     bias: Any
+    zero_points: Any
+    column_order: Any
     num_rows: Any
     codes_per_row: Any
     scales_per_row: Any
@@ -86,7 +90,8 @@ class WeightArgs(NamedTuple):
     @staticmethod
     def of(part: WeightPart, num_inputs: int, block_k: int) -> WeightArgs:
         _, num_rows, codes_per_row = part.codes.shape
-        assert num_inputs == (2 * codes_per_row if part.format.endswith("fp4") else codes_per_row)
+        num_columns = 2 * codes_per_row if part.is_four_bit else codes_per_row
+        assert num_inputs == num_columns or part.column_order is not None
         scales_per_row = None if part.scales is None else part.scales.shape[2]
         group_size = 0 if scales_per_row == 1 else part.group_size
         return WeightArgs(
@@ -94,6 +99,8 @@ class WeightArgs(NamedTuple):
             scales=part.scales,
             row_scales=part.row_scales,
             bias=part.bias,
+            zero_points=part.zero_points,
+            column_order=part.column_order,
             num_rows=num_rows,
             codes_per_row=codes_per_row,
             scales_per_row=scales_per_row,
@@ -162,8 +169,9 @@ def multiply(
         tiles = _candidate_tiles(device, part)
         chosen = choose_tile(tiles, assignment, num_outputs, device.num_sms)
         weight_args = WeightArgs.of(part, x.shape[-1], block_k)
+        tensor_dtypes = tuple(getattr(field, "dtype", None) for field in part)
         # On first use, the other tiles are compiled too, by launching them with an empty grid.
-        weight_key = (part.format, part.group_size, part.codes.shape, part.bias is None)
+        weight_key = (part.format, part.group_size, part.codes.shape, tensor_dtypes)
         layout_key = (x.dtype, x.stride(), out.dtype, out.stride(), target.storage_offset() % 8)
         is_first_use = device.is_first_use(matmul, weight_key, layout_key, is_routed, add)
         for tile in tiles if is_first_use else (chosen,):
@@ -177,7 +185,7 @@ def multiply(
                 token_lists=assignment.token_lists,
                 num_tokens=assignment.num_tokens,
                 num_token_tiles=assignment.max_token_tiles(tile.tokens),
-                num_inputs=x.shape[-1],
+                num_inputs=x.shape[-1] if part.column_order is None else part.column_order.shape[1],
                 ADD=add,
                 NUM_EXPERTS=assignment.num_experts if is_routed else 0,
                 DTYPE=TRITON_DTYPES[part.dtype],
@@ -197,7 +205,7 @@ def _count_programs(assignment: Assignment, tile: MatmulTile, num_outputs: int) 
 def _candidate_tiles(device: TritonDevice, part: WeightPart) -> tuple[MatmulTile, ...]:
     if part.dtype == torch.float32:
         return _FLOAT32_TILES
-    if device.is_hopper and part.format.endswith("fp4"):
+    if device.is_hopper and part.is_four_bit and part.column_order is None:
         return _FOUR_BIT_TILES
     if device.has_large_shared_memory or part.format == "plain":
         return _TENSOR_CORE_TILES
@@ -228,6 +236,34 @@ def _token_ptrs(x: tl.tuple, tokens: tl.tensor, slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _repeat(per_run: tl.tensor, RUN_LEN: tl.constexpr) -> tl.tensor:
+    """Repeat each column of [n, m] for a run of columns."""
+    repeated = tl.broadcast_to(per_run[:, :, None], per_run.shape[0], per_run.shape[1], RUN_LEN)
+    return tl.reshape(repeated, per_run.shape[0], per_run.shape[1] * RUN_LEN)
+
+
+@triton.jit
+def _subtract_zero_points(
+    weight: WeightArgs,
+    codes: tl.tensor,
+    group_offsets: tl.tensor,
+    group_mask: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Decode int4 codes, less their zero points, to exact 16-bit floats."""
+    IS_BFLOAT16: tl.constexpr = tl.bfloat16 == DTYPE and weight.scales.dtype.element_ty == DTYPE
+    HALF: tl.constexpr = tl.bfloat16 if IS_BFLOAT16 else tl.float16
+    EXCESS: tl.constexpr = 2**HALF.fp_mantissa_width
+    placed = place_int4(codes, HALF)
+    if weight.zero_points is None:
+        values = placed - tl.full((), EXCESS + _SYMMETRIC_ZERO, HALF)
+    else:
+        zero_points = tl.load(weight.zero_points + group_offsets, group_mask, 0)
+        values = placed - _repeat((zero_points.to(tl.float32) + EXCESS).to(HALF), weight.RUN_LEN)
+    return values
+
+
+@triton.jit
 def _load_weights(
     weight: WeightArgs,
     rows: tl.tensor,
@@ -236,9 +272,9 @@ def _load_weights(
     BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load and dequantise [n, BLOCK_K] of rows [n, 1]. Columns beyond their end are zero."""
-    IS_FP4: tl.constexpr = weight.FORMAT == "mxfp4" or weight.FORMAT == "nvfp4"
-    BLOCK_CODES: tl.constexpr = BLOCK_K // 2 if IS_FP4 else BLOCK_K
+    """Load and dequantise [n, BLOCK_K] of rows [n, 1]. Columns beyond their end are finite."""
+    IS_FOUR_BIT: tl.constexpr = weight.FORMAT != "plain" and weight.FORMAT != "fp8"
+    BLOCK_CODES: tl.constexpr = BLOCK_K // 2 if IS_FOUR_BIT else BLOCK_K
     columns = step * BLOCK_CODES + tl.arange(0, BLOCK_CODES)[None, :]
     mask = row_mask & (columns < weight.codes_per_row)
     values = tl.load(weight.codes + rows * weight.codes_per_row + columns, mask, 0)
@@ -249,9 +285,16 @@ def _load_weights(
             runs = step * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[None, :]
             groups = runs // (weight.GROUP_SIZE // weight.RUN_LEN)
         group_mask = row_mask & (groups < weight.scales_per_row)
-        scales = tl.load(weight.scales + rows * weight.scales_per_row + groups, group_mask, 0)
+        group_offsets = rows * weight.scales_per_row + groups
+        scales = tl.load(weight.scales + group_offsets, group_mask, 0)
         if weight.FORMAT == "fp8":
             values = from_e4m3(values)
+        elif weight.FORMAT == "int4":
+            values = _subtract_zero_points(weight, values, group_offsets, group_mask, DTYPE)
+            # In the model's dtype, a product of two exact numbers is rounded once either way.
+            if scales.dtype != DTYPE:
+                scales = scales.to(tl.float32)
+            values = values.to(scales.dtype)
         elif weight.FORMAT == "mxfp4" and DTYPE.primitive_bitwidth == 16:
             # A scale is a power of two, so 16 bits are exact, and a GPU multiplies two at a time.
             # Only float16 cannot hold every scale. Below 2**-24, it gives weights of zero.
@@ -262,10 +305,7 @@ def _load_weights(
             scales = from_e8m0(scales) if weight.FORMAT == "mxfp4" else from_e4m3(scales)
         if weight.row_scales is not None:
             scales *= tl.load(weight.row_scales + rows, row_mask, 0.0)
-        repeated = tl.broadcast_to(
-            scales[:, :, None], scales.shape[0], scales.shape[1], weight.RUN_LEN
-        )
-        values *= tl.reshape(repeated, values.shape)
+        values *= _repeat(scales, weight.RUN_LEN)
     return values
 
 
@@ -306,7 +346,11 @@ def _matmul(
     for step in range(0, tl.cdiv(num_inputs, BLOCK_K)):
         inputs = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
         weights = _load_weights(weight, rows, output_mask, step, BLOCK_K, DTYPE).to(DTYPE)
-        values = tl.load(x_ptrs + inputs, token_mask & (inputs < num_inputs), 0.0)
+        input_mask = inputs < num_inputs
+        if weight.column_order is not None:
+            inputs = tl.load(weight.column_order + expert * num_inputs + inputs, input_mask, -1)
+            input_mask = inputs >= 0
+        values = tl.load(x_ptrs + inputs, token_mask & input_mask, 0.0)
         acc = tl.dot(weights, values.to(DTYPE), acc, input_precision="ieee")
 
     if weight.bias is not None:

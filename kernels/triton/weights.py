@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ..quantised import Quantised
 
-WeightFormat = Literal["plain", "fp8", "mxfp4", "nvfp4"]
+WeightFormat = Literal["plain", "fp8", "mxfp4", "nvfp4", "int4"]
 
 
 class WeightPart(NamedTuple):
     """N consecutive rows of a weight that share one format. See `Quantised` for the fields.
 
-    Every tensor is contiguous and begins with [M, N]. M is 1, or the number of matrices in a stack.
+    Every tensor is contiguous and begins with [M, N], except for `column_order`, which is [M, K].
+    M is 1, or the number of matrices in a stack.
     """
 
     format: WeightFormat
@@ -27,6 +28,12 @@ class WeightPart(NamedTuple):
     scales: Tensor | None
     row_scales: Tensor | None
     bias: Tensor | None
+    zero_points: Tensor | None = None
+    column_order: Tensor | None = None
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.format in ("mxfp4", "nvfp4", "int4")
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -46,7 +53,9 @@ def pack(
     parts = []
     first_row = 0
     for (format, group_size, _), same_format in groupby(sources, _format_key):
-        all_codes, all_scales, all_row_scales = zip(*map(_source_tensors, same_format), strict=True)
+        all_codes, all_scales, all_row_scales, all_zero_points, column_orders = zip(
+            *map(_source_tensors, same_format), strict=True
+        )
         codes = _concatenate(all_codes, device, dtype if format == "plain" else None)
         assert codes is not None
         end_row = first_row + codes.shape[1]
@@ -59,6 +68,8 @@ def pack(
             scales=_concatenate(all_scales, device),
             row_scales=_concatenate(all_row_scales, device),
             bias=_concatenate([part_bias], device, dtype),
+            zero_points=_concatenate(all_zero_points, device),
+            column_order=_concatenate(column_orders[:1], device),
         )
         parts.append(part)
         first_row = end_row
@@ -100,18 +111,22 @@ def _concatenate(
     return joined
 
 
-def _format_key(source: Tensor | Quantised) -> tuple[WeightFormat, int, bool]:
+def _format_key(source: Tensor | Quantised) -> tuple[WeightFormat, int, Hashable]:
     if isinstance(source, Tensor):
         return "plain", 0, False
-    return source.format, source.group_size, source.row_scales is not None
+    order = None if source.column_order is None else source.column_order.numpy().tobytes()
+    extras = (source.row_scales is None, source.zero_points is None, source.scales.dtype, order)
+    return source.format, source.group_size, extras
 
 
 def _source_tensors(source: Tensor | Quantised) -> tuple[Tensor | None, ...]:
     if isinstance(source, Tensor):
-        return source, None, None
-    return source.codes, source.scales, source.row_scales
+        return source, None, None, None, None
+    return source.codes, source.scales, source.row_scales, source.zero_points, source.column_order
 
 
 def _storage_key(weight: WeightParts) -> Hashable:
     fields = [field for part in weight for field in part]
-    return tuple(field.shape if isinstance(field, Tensor) else field for field in fields)
+    return tuple(
+        (field.shape, field.dtype) if isinstance(field, Tensor) else field for field in fields
+    )

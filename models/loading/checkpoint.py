@@ -21,7 +21,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 # By the names that safetensors gives to dtypes.
 FLOAT_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
+ITEM_BYTES = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 
 # Multimodal wrappers nest the text model under these prefixes, in an order that depends on which
 # program saved it. Each pattern's group is a tensor's name without them.
@@ -57,6 +57,10 @@ class CheckpointTensor(TensorForm):
             for offset in offsets:
                 stream.seek(self.start + offset)
                 yield stream.read(min(max_bytes, self.num_bytes - offset))
+
+    def is_all_zeros(self) -> bool:
+        (data,) = self.read([0], self.num_bytes)
+        return data == bytes(self.num_bytes)
 
     def same_values(self, other: CheckpointTensor) -> bool:
         if (self.dtype, self.shape) != (other.dtype, other.shape):
@@ -132,6 +136,12 @@ def read_checkpoint(folder: Path, pattern: re.Pattern[str] = _TEXT_TENSOR) -> Ch
             if first is not tensor and not first.same_values(tensor):
                 raise ConfigError(f"{folder}: holds two different tensors for {name}")
     return checkpoint
+
+
+def select_text_tensors(forms: Mapping[str, TensorForm]) -> dict[str, TensorForm]:
+    """Keep the text model's tensors, keyed as `read_checkpoint` keys them."""
+    matches = map(_TEXT_TENSOR.fullmatch, forms)
+    return {match[1]: forms[match[0]] for match in matches if match}
 
 
 def read_header(file: Path) -> CheckpointHeader:

@@ -25,8 +25,8 @@ def read_config(file: Path, extra_model_types: Iterable[str] = ()) -> Config:
     `extra_model_types` are accepted although they cannot be served.
     """
     raw_config = read_json(file)
-    known_types = [*READERS, *WRAPPERS, *ALIASES, *extra_model_types]
-    _check_model_type(raw_config.get("model_type"), known_types, str(file))
+    if raw_config.get("model_type") not in list(extra_model_types):
+        _check_model_type(raw_config.get("model_type"), [*READERS, *WRAPPERS, *ALIASES], str(file))
     architectures = raw_config.get("architectures") or []
     if not isinstance(architectures, list):
         architectures = [architectures]

@@ -6,14 +6,17 @@ import io
 import logging
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError
+from .checkpoint import TensorForm
 
 log = logging.getLogger(__name__)
 
 _LOG_INTERVAL_SECONDS = 5
+_MAX_HEADER_REQUESTS = 8
 
 
 class HubUnreachable(ConfigError):
@@ -48,6 +51,25 @@ def download(
         error_type = HubUnreachable if isinstance(error, LocalEntryNotFoundError) else ConfigError
         raise error_type(f"{name}: not a folder, and not available from the hub: {cause}") from None
     return Path(folder)
+
+
+def fetch_tensor_forms(name: str, files: list[str], revision: str) -> dict[str, TensorForm] | None:
+    """Return the dtype and shape of each tensor in some weight files, by reading only headers.
+
+    The result is None if the hub does not give them all. A download would then say why, or succeed.
+    """
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    def fetch(file: str) -> dict[str, TensorForm]:
+        tensors = parse_safetensors_file_metadata(name, file, revision=revision).tensors
+        return {key: TensorForm(info.dtype, tuple(info.shape)) for key, info in tensors.items()}
+
+    try:
+        with ThreadPoolExecutor(_MAX_HEADER_REQUESTS) as threads:
+            return {key: form for forms in threads.map(fetch, files) for key, form in forms.items()}
+    except Exception as error:  # as in `download`
+        log.info("%s: cannot check the tensors before they are downloaded: %s", name, error)
+        return None
 
 
 def _make_hidden_bar_class(name: str, log_progress: bool) -> Any:

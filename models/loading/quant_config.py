@@ -11,13 +11,19 @@ from ...core.errors import ConfigError
 # ModelOpt may describe a checkpoint only in this file. `read_raw_config` adds it under this key.
 MODELOPT_FILE = "hf_quant_config.json"
 
+Int4Packing = Literal["awq", "gptq", "gptq_v2", "compressed-tensors"]
+
 
 @dataclass(frozen=True)
 class QuantFormat:
     """A format for quantised matrices."""
 
-    kind: Literal["fp8", "mxfp4", "nvfp4"]
+    kind: Literal["fp8", "mxfp4", "nvfp4", "int4"]
     block: tuple[int, int]  # how many rows and columns share a scale; 0 means all of them
+    # The rest is for int4.
+    packing: Int4Packing | None = None
+    symmetric: bool = False  # whether every zero point is 8
+    reordered: bool = False  # whether a tensor assigns the columns to groups in any order
 
 
 MXFP4 = QuantFormat("mxfp4", (1, 32))
@@ -52,7 +58,8 @@ def read_quant_formats(raw_config: Mapping[str, Any], origin: str) -> tuple[Quan
         return tuple(dict.fromkeys(_declared_formats(raw_config)))
     except ConfigError as error:  # the functions below raise only the unsupported option's name
         raise ConfigError(
-            f"{origin}: quantised weights ({error}) are not supported; FP8, MXFP4 and NVFP4 are"
+            f"{origin}: quantised weights ({error}) are not supported; FP8, MXFP4, NVFP4, and "
+            "4-bit integers from AWQ, GPTQ or compressed-tensors are"
         ) from None
     except (AttributeError, TypeError) as error:
         raise ConfigError(f"{origin}: the quantisation config is malformed: {error}") from None
@@ -85,6 +92,10 @@ def _formats_by_method(config: Mapping[str, Any]) -> Iterator[QuantFormat]:
             yield FP8_PER_TENSOR
     elif method == "mxfp4":
         yield MXFP4
+    elif method == "awq":
+        yield _awq_format(config)
+    elif method == "gptq":
+        yield _gptq_format(config)
     elif method == "compressed-tensors":
         yield from _compressed_tensors_formats(config)
     elif str(method).startswith("modelopt") or (method is None and "quant_algo" in config):
@@ -123,6 +134,18 @@ def _compressed_tensors_formats(config: Mapping[str, Any]) -> Iterator[QuantForm
         number_type = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
         strategy = weights.get("strategy")
         group_size = weights.get("group_size")
+        packing = group.get("format") or config.get("format")
+        is_by_row = strategy in ("group", "channel")
+        if number_type == "int4" and is_by_row and packing in ("pack-quantized", "mixed-precision"):
+            _require(weights, "actorder", False, True, "weight", "static", "group", "dynamic")
+            yield QuantFormat(
+                "int4",
+                _int4_block(group_size if strategy == "group" else -1),
+                packing="compressed-tensors",
+                symmetric=bool(weights.get("symmetric", True)),
+                reordered=weights.get("actorder") in (True, "group", "dynamic"),
+            )
+            continue
         if number_type == "float8" and strategy == "block":
             yield _fp8_block_format(weights.get("block_structure"))
         elif number_type == "float8" and strategy in ("tensor", "channel"):
@@ -130,11 +153,54 @@ def _compressed_tensors_formats(config: Mapping[str, Any]) -> Iterator[QuantForm
         elif number_type == "float4" and group_size in (16, 32):
             yield NVFP4 if group_size == 16 else MXFP4
         else:
-            packing = group.get("format") or config.get("format")
             raise ConfigError(f"compressed-tensors {packing}: {number_type} by {strategy}")
         _require(weights, "symmetric", True)
         _require(weights, "actorder", False, "weight", "static")
         _require(group if group.get("format") else config, "format", *_COMPRESSED_TENSORS_FORMATS)
+
+
+def _awq_format(config: Mapping[str, Any]) -> QuantFormat:
+    _require_four_bits(config)
+    _require(config, "zero_point", True)
+    for key in ("version", "format", "checkpoint_format"):
+        _require(config, key, "gemm", "GEMM")
+    if config.get("backend") == "llm-awq":
+        raise ConfigError("backend: llm-awq")
+    return QuantFormat("int4", _int4_block(config.get("group_size", 128)), packing="awq")
+
+
+def _gptq_format(config: Mapping[str, Any]) -> QuantFormat:
+    _require_four_bits(config)
+    _require(config, "is_marlin_format", False)
+    for key in ("checkpoint_format", "format"):
+        _require(config, key, "gptq", "gptq_v2")
+    return QuantFormat(
+        "int4",
+        _int4_block(config.get("group_size", 128)),
+        packing=config.get("checkpoint_format") or config.get("format") or "gptq",
+        symmetric=bool(config.get("sym")),
+        reordered=bool(config.get("desc_act")),
+    )
+
+
+def _require_four_bits(config: Mapping[str, Any]) -> None:
+    """Check the options that AWQ and GPTQ share."""
+    if config.get("bits") != 4:
+        raise ConfigError(f"{config['quant_method']} with bits: {config.get('bits')}")
+    _require(config, "pack_dtype", "int32", "torch.int32")
+    _require(config, "rotation")
+    for modules, overrides in (config.get("dynamic") or {}).items():
+        leaves_unquantised = modules.startswith("-:")
+        if not leaves_unquantised and any(config.get(key) != overrides[key] for key in overrides):
+            raise ConfigError(f"dynamic: {overrides} for {modules}")
+
+
+def _int4_block(group_size: Any) -> tuple[int, int]:
+    if group_size == -1:
+        return 1, 0
+    if not isinstance(group_size, int) or group_size <= 0 or group_size % 16:
+        raise ConfigError(f"4-bit integers with group_size: {group_size}")
+    return 1, group_size
 
 
 def _fp8_block_format(block_size: Any) -> QuantFormat:

@@ -7,15 +7,18 @@ A ModelSpec names a matrix W as if it were not quantised. Its codes and scales a
            W or W_packed     W_scale                                ModelOpt, compressed-tensors
     nvfp4  W                 W_scale, times W_scale_2               ModelOpt
            W_packed          W_scale, divided by W_global_scale     compressed-tensors
+    int4   M.qweight         M.scales, M.qzeros, and perhaps M.g_idx              AWQ, GPTQ
+           W_packed          W_scale, and perhaps W_zero_point and W_g_idx        compressed-tensors
 
-Where W does not end in `.weight` (fused experts), ModelOpt's scales begin with W_weight_scale.
+M is the module, which is W without `.weight`. Where W does not end in `.weight` (fused experts),
+ModelOpt's scales begin with W_weight_scale.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...core.errors import ConfigError
@@ -30,6 +33,7 @@ _SCALE_DTYPES = {
     "mxfp4": _EXPONENT_DTYPES,
     "nvfp4": ("F8_E4M3",),
 }
+_CODES_PER_WORD = 8
 # Calibration tensors are ignored: activations stay unquantised, and KV caches compute their scales.
 _CALIBRATION = re.compile(
     r".*(?:[._](?:input|input_global|output|activation)_scale|\.(?:[qkv]|kv|prob)_scale|\.[kv]_bias)"
@@ -79,6 +83,8 @@ class QuantLayout:
     scales: QuantTensor
     global_scale: QuantTensor | None = None  # nvfp4's second scale
     global_scale_divides: bool = False
+    zero_points: QuantTensor | None = None  # int4's, packed along the outputs
+    group_index: QuantTensor | None = None  # the group of each of int4's inputs
 
     def widen(self, part: WeightSlice) -> Selection:
         """Widen a slice's inputs so that they have no gaps and, in 4 bits, are whole groups."""
@@ -89,8 +95,9 @@ class QuantLayout:
         return tuple(selection)
 
     def stored_slices(self, part: WeightSlice) -> list[WeightSlice]:
-        selection = self.widen(part)
-        tensors = (self.codes, self.scales, self.global_scale)
+        selection = part.selection if self.format.kind == "int4" else self.widen(part)
+        extras = (self.global_scale, self.zero_points, self.group_index)
+        tensors = (self.codes, self.scales, *extras)
         return [tensor.slice_for(selection) for tensor in tensors if tensor]
 
 
@@ -103,7 +110,8 @@ class TensorCatalogue:
 
     def logical_names(self) -> set[str]:
         """Return the tensors' names as a ModelSpec has them, without the suffixes of codes."""
-        return {name.removesuffix("_packed").removesuffix("_blocks") for name in self.forms}
+        names = (name.removesuffix("_packed").removesuffix("_blocks") for name in self.forms)
+        return {name.replace(".qweight", ".weight") for name in names}
 
     def stored_slices(self, part: WeightSlice) -> list[WeightSlice]:
         """Return what must be read for a slice: the slice itself, or its codes and scales."""
@@ -121,7 +129,8 @@ class TensorCatalogue:
         errors = []
         for format in formats:
             try:
-                layout = self._match_format(format, part)
+                match = self._match_int4 if format.kind == "int4" else self._match_format
+                layout = match(format, part)
             except ConfigError as error:
                 errors.append(error)
                 continue
@@ -129,14 +138,19 @@ class TensorCatalogue:
                 return layout
         if errors:
             raise errors[0]
+        if (codes_name := part.name.removesuffix("weight") + "qweight") in self.forms:
+            raise ConfigError(f"the tensor {codes_name} needs AWQ or GPTQ in quantization_config")
         self._require_tensor([part.name], tuple(FLOAT_DTYPES), {part.shape: ()})
         return None
 
-    def check(self, needed: Iterable[WeightSlice], origin: str) -> None:
+    def check(self, needed: Iterable[WeightSlice], origin: str) -> list[str]:
         """Refuse a checkpoint that lacks a needed tensor, or has one that the model would ignore.
 
         Otherwise a bias or a scale that the config does not declare would be dropped unnoticed.
         Extra layers are allowed, because MTP heads are stored that way.
+
+        AutoGPTQ gives every matrix a bias. Those that the model lacks are returned, for the caller
+        to check that they are zeros.
         """
         parts = {part.name: part for part in needed}
         try:
@@ -144,13 +158,57 @@ class TensorCatalogue:
         except ConfigError as error:
             raise ConfigError(f"{origin}: {error}") from None
         used_layers = {match[0] for match in map(_LAYER_PREFIX.match, parts) if match}
+        spare_biases = []
         for name in sorted(self.forms.keys() - used):
             layer = _LAYER_PREFIX.match(name)
             in_model = layer[0] in used_layers if layer else name != "lm_head.weight"
             is_empty = 0 in self.forms[name].shape
-            is_harmless = name.endswith("rotary_emb.inv_freq") or _CALIBRATION.fullmatch(name)
-            if in_model and not is_empty and not is_harmless:
+            is_redundant = name.endswith(("rotary_emb.inv_freq", ".weight_shape"))
+            if not in_model or is_empty or is_redundant or _CALIBRATION.fullmatch(name):
+                continue
+            if not name.endswith(".bias") or name.removesuffix("bias") + "qweight" not in used:
                 raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
+            spare_biases.append(name)
+        return spare_biases
+
+    def _match_int4(self, format: QuantFormat, part: WeightSlice) -> QuantLayout | None:
+        """Return a matrix's layout as 4-bit integers, or None if it has no such codes."""
+        names, axes = _describe_int4(format, part)
+        codes_name, scales_name, zeros_name, index_name = names
+        codes_form = self.forms.get(codes_name)
+        if codes_form is None or (codes_name.endswith("_packed") and codes_form.dtype != "I32"):
+            return None
+        if len(part.shape) != 2:
+            raise ConfigError(f"the tensor {codes_name} fuses experts, which int4 does not support")
+        has_zero_points = format.packing != "compressed-tensors" or not format.symmetric
+        if not has_zero_points and zeros_name in self.forms:
+            raise ConfigError(f"the tensor {zeros_name} contradicts a symmetric format")
+
+        def require(name: str, dtypes: tuple[str, ...], axes: Axes) -> QuantTensor:
+            return self._require_tensor([name], dtypes, _by_stored_shape(part.shape, [axes]))
+
+        def require_per_group(name: str, dtypes: tuple[str, ...], axes: Axes) -> QuantTensor:
+            tensor = require(name, dtypes, axes)
+            if not format.reordered:
+                return tensor
+            # Any of the inputs may be in any group, so every slice needs all the groups.
+            by_output = tuple(axis if axis and axis.weight_axis == 0 else None for axis in axes)
+            return replace(tensor, axes=by_output)
+
+        codes_axes, scale_axes, zero_axes = axes
+        has_index = format.reordered or index_name in self.forms
+        return QuantLayout(
+            format=format,
+            output_axis=0,
+            input_axis=1,
+            block_sizes=(1, format.block[1] or part.shape[1]),
+            codes=require(codes_name, ("I32",), codes_axes),
+            scales=require_per_group(scales_name, tuple(FLOAT_DTYPES), scale_axes),
+            zero_points=require_per_group(zeros_name, ("I32",), zero_axes)
+            if has_zero_points
+            else None,
+            group_index=require(index_name, ("I32",), (AxisMap(1, 1),)) if has_index else None,
+        )
 
     def _match_format(self, format: QuantFormat, part: WeightSlice) -> QuantLayout | None:
         """Return a matrix's layout in one format, or None if it has no codes of that format."""
@@ -242,6 +300,21 @@ def bounding_range(indices: int | range) -> range:
     if isinstance(indices, int):
         return range(indices, indices + 1)
     return range(indices[0], indices[-1] + 1) if indices else range(0)
+
+
+def _describe_int4(format: QuantFormat, part: WeightSlice) -> tuple[list[str], list[Axes]]:
+    """Name a matrix's codes, scales, zero points and group index, and give the first three's axes."""
+    outputs = AxisMap(0, 1)
+    packed_outputs = AxisMap(0, _CODES_PER_WORD)
+    packed_inputs = AxisMap(1, _CODES_PER_WORD)
+    groups = AxisMap(1, format.block[1] or part.shape[-1])
+    if format.packing == "compressed-tensors":
+        names = [f"{part.name}_{suffix}" for suffix in ("packed", "scale", "zero_point", "g_idx")]
+        return names, [(outputs, packed_inputs), (outputs, groups), (packed_outputs, groups)]
+    module = part.name.removesuffix(".weight")
+    names = [f"{module}.{suffix}" for suffix in ("qweight", "scales", "qzeros", "g_idx")]
+    codes = (AxisMap(1, 1), packed_outputs) if format.packing == "awq" else (packed_inputs, outputs)
+    return names, [codes, (groups, outputs), (groups, packed_outputs)]
 
 
 def _blocks_covering(indices: int | range, block_size: int) -> range:

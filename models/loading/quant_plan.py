@@ -6,6 +6,7 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...core.errors import ConfigError
@@ -33,7 +34,14 @@ class QuantPlan:
     """A config's first quantised format, and the modules that the config excludes from it."""
 
     def __init__(self, raw_config: Mapping[str, Any]) -> None:
-        self._formats = read_quant_formats(raw_config, "config")[:1]
+        formats = read_quant_formats(raw_config, "config")[:1]
+        # All of int4's packings load alike, so take the simplest, with its inputs in order.
+        self._formats = tuple(
+            replace(format, packing="compressed-tensors", reordered=False)
+            if format.packing
+            else format
+            for format in formats
+        )
         self._excluded_modules: set[str] = set()
         self._excluded_patterns: list[re.Pattern[str]] = []
         for entry in _list_exclusions(raw_config):
@@ -67,6 +75,8 @@ def _list_exclusions(section: Mapping[str, Any]) -> Iterator[str]:
     for key in _EXCLUSION_KEYS:
         if isinstance(section.get(key), list):
             yield from map(str, section[key])
+    if isinstance(section.get("dynamic"), Mapping):  # GPTQ's
+        yield from (f"re:{rule[2:]}" for rule in section["dynamic"] if rule.startswith("-:"))
     for key in _QUANT_SECTIONS:
         if isinstance(section.get(key), Mapping):
             yield from _list_exclusions(section[key])
@@ -81,6 +91,8 @@ def _compile_exclusion(entry: str) -> re.Pattern[str]:
 
 def _stored_forms(part: WeightSlice, format: QuantFormat) -> dict[str, TensorForm]:
     """Describe a matrix's codes and scales as ModelOpt stores them, or nothing if it could not."""
+    if format.kind == "int4":
+        return _int4_forms(part, format)
     name = part.name
     scale_name = f"{name}_scale" if name.endswith(".weight") else f"{name}_weight_scale"
     scales_shape = list(part.shape)
@@ -102,3 +114,18 @@ def _stored_forms(part: WeightSlice, format: QuantFormat) -> dict[str, TensorFor
         scale_name: TensorForm("U8" if format.kind == "mxfp4" else "F8_E4M3", tuple(scales_shape)),
         f"{scale_name}_2": TensorForm("F32", ()),  # only nvfp4 reads it
     }
+
+
+def _int4_forms(part: WeightSlice, format: QuantFormat) -> dict[str, TensorForm]:
+    """Describe a matrix's tensors as compressed-tensors stores them. Fused experts have none."""
+    if len(part.shape) != 2:
+        return {}
+    num_rows, num_columns = part.shape
+    num_groups = -(-num_columns // (format.block[1] or num_columns))
+    forms = {
+        f"{part.name}_packed": TensorForm("I32", (num_rows, -(-num_columns // 8))),
+        f"{part.name}_scale": TensorForm("BF16", (num_rows, num_groups)),
+    }
+    if not format.symmetric:
+        forms[f"{part.name}_zero_point"] = TensorForm("I32", (-(-num_rows // 8), num_groups))
+    return forms

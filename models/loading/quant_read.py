@@ -8,12 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...kernels.quantised import Quantised
+from ...kernels.quantised import GROUP_MULTIPLE, Quantised
 from ..spec.weight_map import WeightSlice
+from .int4_read import read_int4
 from .quant_layout import QuantLayout, QuantTensor
 
-# A `Quantised` group must be a multiple of this size, or a whole row.
-_GROUP_MULTIPLE = 16
 _E8M0_BIAS = 127
 
 
@@ -24,6 +23,8 @@ def read_quantised(
 
     The slice is dequantised to float32 only if `Quantised` cannot represent it.
     """
+    if layout.format.kind == "int4":
+        return read_int4(part, layout, read)
     selection = layout.widen(part)
     rows = selection[layout.output_axis]
     columns = selection[layout.input_axis]
@@ -54,7 +55,7 @@ def read_quantised(
     wanted = part.selection[layout.input_axis]
     assert isinstance(wanted, range)
     needs_transpose = part.transposed != (layout.input_axis < layout.output_axis)
-    has_valid_groups = group_size % _GROUP_MULTIPLE == 0 or group_size == len(columns)
+    has_valid_groups = group_size % GROUP_MULTIPLE == 0 or group_size == len(columns)
     if wanted == columns and has_valid_groups and not needs_transpose:
         return matrix
     start = wanted.start - columns.start

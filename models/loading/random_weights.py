@@ -29,6 +29,9 @@ _NUM_KEYS = 1 << 22  # more than any axis has indices
 _INT8_RMS = 73.9
 _FP8_RMS = 0.6
 _FP4_RMS = 2.9
+_INT4_RMS = 4.6
+_WORD_MIXER = 0x2F1B4D67  # spreads a random byte over the eight codes of an int32
+_CENTRED_ZEROS = 0x78787878  # eight zero points whose mean is that of the codes
 _FP8_MASK = 0b1011_1111  # without the exponent's top bit, a code is below 2 and never NaN
 _FP8_ONE = 0b0011_1000
 _E8M0_BIAS = 127
@@ -63,6 +66,8 @@ class RandomReader:
     def _stored(self, layout: QuantLayout, matrix: WeightSlice, part: WeightSlice) -> Tensor:
         """Return a slice of the codes or scales of a quantised matrix."""
         kind = layout.format.kind
+        if kind == "int4":
+            return self._stored_int4(layout, matrix, part)
         if part.name == layout.codes.name:
             codes = self._bytes(part).view(torch.uint8)
             return codes & _FP8_MASK if kind == "fp8" else codes
@@ -71,6 +76,14 @@ class RandomReader:
             return self._uniform(part, deviation=0.1).float().add_(1).mul_(scale)
         lowest = _FP8_ONE if kind == "nvfp4" else _E8M0_BIAS + math.floor(math.log2(scale))
         return (self._bytes(part).view(torch.uint8) & 1).add_(lowest)
+
+    def _stored_int4(self, layout: QuantLayout, matrix: WeightSlice, part: WeightSlice) -> Tensor:
+        if part.name == layout.scales.name:
+            scale = _matrix_deviation(matrix) / _INT4_RMS
+            return self._uniform(part, deviation=0.1).add_(1).mul_(scale)
+        words = self._bytes(part).int()
+        is_codes = part.name == layout.codes.name
+        return words.mul_(_WORD_MIXER) if is_codes else words.fill_(_CENTRED_ZEROS)
 
     def _uniform(self, part: WeightSlice, deviation: float) -> Tensor:
         symmetric = self._bytes(part) | 1  # the odd numbers from -127 to 127

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,9 +25,10 @@ from .checkpoint import (
     list_weight_files,
     read_checkpoint,
     read_raw_config,
+    select_text_tensors,
 )
 from .config import build_spec, read_config
-from .hub import download
+from .hub import download, fetch_tensor_forms
 from .identity import compute_digest, compute_fingerprint, digest_weight_files
 from .quant_config import MODELOPT_FILE, read_quant_formats
 from .quant_layout import TensorCatalogue
@@ -95,12 +97,20 @@ class _WeightsSummary(NamedTuple):
     digest: str
     weight_digests: frozenset[str]
     may_tie_head: bool  # false if the checkpoint has an LM head that differs from the embedding
+    checkpoint: Checkpoint | None = None  # unless the weights are shards
 
 
 def open_model(
-    name: str, dtype: str = "auto", weights: Weights = "checkpoint", revision: str | None = None
+    name: str,
+    dtype: str = "auto",
+    weights: Weights = "checkpoint",
+    revision: str | None = None,
+    precheck: Callable[[ModelSource], object] | None = None,
 ) -> ModelSource:
-    """Open a folder or a hub repository. Its config is checked before weights are downloaded.
+    """Open a folder or a hub repository.
+
+    Before any weights are downloaded, the config and the tensors' names and shapes are checked, and
+    `precheck` is called on the same model with random weights, so that it may refuse it too.
 
     With random weights no weight file is read or downloaded, and `name` may also be a config file.
     """
@@ -126,39 +136,67 @@ def open_model(
     if chosen_dtype is not None:
         check_dtype(chosen_dtype, name)
 
-    sharded = weights == "checkpoint" and (folder / MANIFEST_FILE).exists()
-    if weights == "random":
-        fingerprint = f"random-{compute_fingerprint(raw_config, {})}"
-        digest = compute_digest(raw_config, ["random"])
-        weight_digests = frozenset()
-        stored_dtype = "bfloat16"
-        vision = _NO_RANDOM_TOWER
-    else:
-        if on_hub:
-            _download_weights(name, folder)
-        summarise = _summarise_shards if sharded else _summarise_checkpoint
-        summary = summarise(folder, raw_config, name)
-        spec, stored_dtype = _match_weights(config, summary, name)
-        _, fingerprint, digest, weight_digests, _ = summary
-        vision = open_vision(name, folder, raw_config, spec, on_hub=on_hub, sharded=sharded)
     source = ModelSource(
         name=name,
         folder=folder,
         spec=spec,
-        dtype=chosen_dtype or stored_dtype,
-        fingerprint=fingerprint,
-        digest=digest,
-        weight_digests=weight_digests,
+        dtype=chosen_dtype or "bfloat16",
+        fingerprint=f"random-{compute_fingerprint(raw_config, {})}",
+        digest=compute_digest(raw_config, ["random"]),
+        weight_digests=frozenset(),
         small_files=small_files,
         revision=folder.name if on_hub else None,
-        sharded=sharded,
-        weights=weights,
+        weights="random",
         raw_config=raw_config,
         config=config,
-        vision=vision,
     )
+    if weights == "checkpoint":
+        if on_hub and not _has_weight_files(folder):
+            _check_before_download(source, chosen_dtype, precheck)
+            _download_weights(name, folder)
+        source = _with_checkpoint(source, chosen_dtype)
     check_row_sizes(source.caches, name)
     return source
+
+
+def _check_before_download(
+    source: ModelSource, dtype: str | None, precheck: Callable[[ModelSource], object] | None
+) -> None:
+    """Refuse a hub model for whatever its small files and its weight files' headers show."""
+    forms = fetch_tensor_forms(source.name, list_weight_files(source.folder), source.folder.name)
+    if forms is not None:
+        forms = select_text_tensors(forms)
+        catalogue = TensorCatalogue(forms, read_quant_formats(source.raw_config, source.name))
+        may_tie_head = not any(name.startswith("lm_head.") for name in forms)
+        _, stored_dtype = _match_weights(source.config, catalogue, may_tie_head, source.name)
+        source = replace(source, dtype=dtype or stored_dtype)
+    check_row_sizes(source.caches, source.name)
+    if precheck:
+        precheck(source)
+
+
+def _with_checkpoint(source: ModelSource, dtype: str | None) -> ModelSource:
+    """Give a model the weights in its folder, in place of random ones."""
+    name = source.name
+    folder = source.folder
+    sharded = (folder / MANIFEST_FILE).exists()
+    summarise = _summarise_shards if sharded else _summarise_checkpoint
+    summary = summarise(folder, source.raw_config, name)
+    spec, stored_dtype = _match_weights(
+        source.config, summary.catalogue, summary.may_tie_head, name, summary.checkpoint
+    )
+    on_hub = source.revision is not None
+    return replace(
+        source,
+        spec=spec,
+        dtype=dtype or stored_dtype,
+        fingerprint=summary.fingerprint,
+        digest=summary.digest,
+        weight_digests=summary.weight_digests,
+        sharded=sharded,
+        weights="checkpoint",
+        vision=open_vision(name, folder, source.raw_config, spec, on_hub=on_hub, sharded=sharded),
+    )
 
 
 def find_local_copy(source: ModelSource) -> ModelSource:
@@ -201,13 +239,21 @@ def _match_vision(source: ModelSource, local: ModelSource) -> VisionSource | NoV
     return local.vision
 
 
-def _match_weights(config: Config, summary: _WeightsSummary, origin: str) -> tuple[ModelSpec, str]:
+def _match_weights(
+    config: Config,
+    catalogue: TensorCatalogue,
+    may_tie_head: bool,
+    origin: str,
+    checkpoint: Checkpoint | None = None,
+) -> tuple[ModelSpec, str]:
     """Describe the model as its weights are stored, and return that and the embedding's dtype."""
-    catalogue = summary.catalogue
-    if not summary.may_tie_head:
+    if not may_tie_head:
         config = {**config, "tie_word_embeddings": False}
     spec = build_spec(config, origin, catalogue.logical_names())
-    catalogue.check(iter_weight_slices(spec), origin)
+    spare_biases = catalogue.check(iter_weight_slices(spec), origin)
+    for name in spare_biases:
+        if checkpoint and not checkpoint[name].is_all_zeros():
+            raise ConfigError(f"{origin}: the config has no use for the tensor {name}")
     embedding = catalogue.stored_slices(spec.embedding.parts[0])[0]
     return spec, FLOAT_DTYPES.get(catalogue.forms[embedding.name].dtype, "bfloat16")
 
@@ -228,11 +274,15 @@ def check_row_sizes(caches: LayerCaches, origin: str) -> None:
             )
 
 
+def _has_weight_files(folder: Path) -> bool:
+    return all((folder / file).exists() for file in list_weight_files(folder))
+
+
 def _download_weights(name: str, folder: Path) -> None:
     # A repository whose weight files were merged into one may still have their old index. So if the
     # files that the index lists do not arrive, try the single file.
     for files in (list_weight_files(folder), [SINGLE_FILE]):
-        if not all((folder / file).exists() for file in list_weight_files(folder)):
+        if not _has_weight_files(folder):
             download(name, files, revision=folder.name, show_progress=True)
 
 
@@ -245,6 +295,7 @@ def _summarise_checkpoint(folder: Path, raw_config: Config, origin: str) -> _Wei
         digest=compute_digest(raw_config, weight_digests),
         weight_digests=weight_digests,
         may_tie_head=not _has_separate_head(checkpoint),
+        checkpoint=checkpoint,
     )
 
 
@@ -276,7 +327,7 @@ def _has_separate_head(checkpoint: Checkpoint) -> bool:
 
     As in transformers, such a head is used even if the config says that the two are tied.
     """
-    if "lm_head.weight_packed" in checkpoint:
+    if "lm_head.weight_packed" in checkpoint or "lm_head.qweight" in checkpoint:
         return True
     head = checkpoint.get("lm_head.weight")
     embedding = checkpoint.get("embed_tokens.weight")

@@ -39,6 +39,7 @@ from .vision import TOWER_TENSOR, VisionSource
 
 _CPU = torch.device("cpu")
 _MIN_MAPPED_BYTES = 64 << 10
+_MAPPED_DTYPES = FLOAT_DTYPES | {"I32": "int32"}
 _EMBEDDING = "embed_tokens.weight"
 
 # A reader returns the values of a slice. Unquantised values may be a lazy view of their file.
@@ -214,7 +215,7 @@ def _map_tensor(tensor: CheckpointTensor) -> Tensor:
             access=mmap.ACCESS_COPY,
             offset=tensor.start - padding,
         )
-    dtype = getattr(torch, FLOAT_DTYPES.get(tensor.dtype, "uint8"))  # 8-bit floats stay raw bytes
+    dtype = getattr(torch, _MAPPED_DTYPES.get(tensor.dtype, "uint8"))  # 8-bit floats stay raw bytes
     return torch.frombuffer(mapping, dtype=dtype, offset=padding).view(tensor.shape)
 
 

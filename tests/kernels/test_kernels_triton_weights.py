@@ -13,7 +13,7 @@ from kvspan.kernels.quantised import Quantised
 from kvspan.kernels.reference import TorchOps
 from support.op_checks import assert_matches, host, ints, noise, sliced
 from support.op_checks_hybrid import check_grouped_matmul
-from support.triton_fixtures import interpreter_only, make_ops, ops, quiet_numpy
+from support.triton_fixtures import ON_GPU, interpreter_only, make_ops, ops, quiet_numpy
 
 pytestmark = quiet_numpy
 
@@ -77,6 +77,52 @@ def test_a_weight_dequantises_to_exactly_the_reference_values(ops, format, input
     assert torch.equal(
         dequantise_by_matmul(ops, part, inputs), part.dequantise().to(ops.dtype).float()
     )
+
+
+def int4_matrix(rows, inputs, group_size, scale_dtype, symmetric=False, padding=None, seed=0):
+    """With `padding`, the columns are in a random order, and that many of them are unused."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(256, (rows, inputs // 2), generator=generator, dtype=torch.uint8)
+    scales = (noise(rows, -(-inputs // group_size), seed=seed) / 30).to(scale_dtype)
+    zero_points = torch.randint(16, scales.shape, generator=generator, dtype=torch.uint8)
+    order = None
+    if padding is not None:
+        order = (torch.randperm(inputs, generator=generator) - padding).clamp(min=-1).int()
+    return Quantised(
+        "int4", codes, scales, group_size, None, None if symmetric else zero_points, order
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (144, 128, torch.float16),
+        (96, 16, torch.bfloat16 if ON_GPU else torch.float16, True),
+        (74, 74, torch.float32),
+        (96, 32, torch.float16, False, 7),
+    ],
+)
+def test_int4_dequantises_to_exactly_the_reference_values(ops, arguments):
+    part = int4_matrix(33, *arguments)
+    actual = dequantise_by_matmul(ops, part, part.shape[1])
+    assert torch.equal(actual, part.dequantise().to(ops.dtype).float())
+
+
+def test_int4_parts_and_experts_keep_their_own_column_orders(make_ops):
+    ops = make_ops(torch.float32)
+    parts = [int4_matrix(8, 64, 16, torch.float16, padding=4, seed=seed) for seed in range(3)]
+    experts = [[parts[i], parts[i], parts[i - 1]] for i in range(3)]
+    stack = ops.stack([ops.pack_quantised(expert, None) for expert in experts])
+    assert [len(run) for run in stack] == [2], "neighbours of one order are one launch"
+    reference = TorchOps(torch.float32)
+    dense = reference.stack([reference.pack_quantised(expert, None) for expert in experts])
+    x = noise(3, 2, 60)
+    topk_ids = ints([[2, 0], [1, 2], [0, 1]])
+    expected = torch.zeros(3, 2, 24)
+    reference.grouped_matmul(expected, x, dense, topk_ids)
+    out = sliced(ops, torch.zeros_like(expected))
+    ops.grouped_matmul(out, sliced(ops, x), stack, topk_ids.to(ops.device))
+    assert_matches(out, expected)
 
 
 def test_every_code_and_every_scale_dequantises_exactly(make_ops):

@@ -56,7 +56,13 @@ CASES = [
     ("kimi_linear", "compressed mxfp4", {}),
     ("granitemoehybrid", "compressed blocks", {}),
     ("llama", "compressed rows", {}),
+    ("qwen2", "awq", {"matrices": r".*([qvo]_proj|mlp.*|lm_head)\.weight"}),
+    ("deepseek_v3", "awq", {}),
+    ("qwen3_moe", "gptq", {}),
+    ("qwen3_next", "gptq desc_act", {}),
+    ("deepseek_v3", "compressed int4", {}),
 ]
+SCALE_DTYPES = {"fp8": torch.float32, "int4": torch.float16}
 
 
 class CountingOps(TorchOps):
@@ -69,8 +75,9 @@ class CountingOps(TorchOps):
             if isinstance(part, Quantised):
                 rows, columns = part.shape
                 assert part.codes.dtype == torch.uint8
-                assert part.scales.shape == (rows, -(-columns // part.group_size))
-                assert part.scales.dtype == (torch.float32 if part.format == "fp8" else torch.uint8)
+                num_stored = columns if part.column_order is None else len(part.column_order)
+                assert part.scales.shape == (rows, -(-num_stored // part.group_size))
+                assert part.scales.dtype == SCALE_DTYPES.get(part.format, torch.uint8)
                 assert (part.row_scales is not None) == (part.format == "nvfp4")
                 assert part.group_size % 16 == 0 or part.group_size == columns
                 self.num_packed += rows * columns
@@ -199,6 +206,8 @@ def test_no_part_is_a_view_of_its_file(tmp_path):
 
 NVFP4 = compressed("nvfp4-pack-quantized", 4, "tensor_group", group_size=16)
 HADAMARD = {"config_groups": {"v": {"type": "hadamard"}}}
+AWQ = {"quant_method": "awq", "bits": 4}
+GPTQ = {"quant_method": "gptq", "bits": 4}
 AWQ_LAYER = {"mlp": {"quant_algo": "W4A8_AWQ"}}
 
 
@@ -215,7 +224,15 @@ AWQ_LAYER = {"mlp": {"quant_algo": "W4A8_AWQ"}}
         (modelopt("NVFP4", group_size=32), "group_size: 32"),
         (modelopt("MIXED_PRECISION", quantized_layers=AWQ_LAYER), "W4A8_AWQ"),
         (compressed("int-quantized", 8, "channel", type="int"), "int8"),
-        (compressed("pack-quantized", 4, "group", type="int", group_size=32), "int4"),
+        (compressed("pack-quantized", 8, "group", type="int", group_size=32), "int8"),
+        (compressed("pack-quantized", 4, "tensor", type="int"), "int4 by tensor"),
+        (compressed("marlin-24", 4, "group", type="int", group_size=128), "marlin-24"),
+        (AWQ | {"version": "gemv"}, "version: gemv"),
+        (AWQ | {"zero_point": False}, "zero_point"),
+        (AWQ | {"group_size": 24}, "group_size: 24"),
+        (GPTQ | {"bits": 8}, "gptq with bits: 8"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "dynamic"),
         (compressed("mxfp8-quantized", 8, "group", group_size=32), "mxfp8"),
         (compressed("float-quantized", 8, "channel", symmetric=False), "symmetric"),
         (compressed("nvfp4-pack-quantized", 4, "group", group_size=16, actorder="group"), "actord"),

@@ -132,6 +132,80 @@ def _compressed_nvfp4(name, weight):
     return tensors | _calibration(name, "input_global_scale"), values
 
 
+def int4(weight, group_size, symmetric, reordered):
+    """Return codes, each group's scales and zero points, each input's group, and the values."""
+    num_inputs = weight.shape[1]
+    groups = torch.arange(num_inputs) // (num_inputs if group_size == -1 else group_size)
+    if reordered:  # With "each", matrices of different heights get different orders.
+        seed = torch.Generator().manual_seed(num_inputs + len(weight) * (reordered == "each"))
+        groups = groups[torch.randperm(num_inputs, generator=seed)]
+    members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
+    lows = torch.stack([member.amin(1).clamp(max=0) for member in members], 1)
+    highs = torch.stack([member.amax(1).clamp(min=0) for member in members], 1)
+    scales = (torch.maximum(highs, -lows) / 7.5 if symmetric else (highs - lows) / 15).half()
+    zeros = torch.full_like(lows, 8) if symmetric else (-lows / scales).round().clamp(0, 15)
+    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
+    values = (codes - zeros[:, groups]) * scales[:, groups]
+    return codes.int(), scales, zeros.int(), groups.int(), values
+
+
+def pack_words(codes, order=range(8)):
+    """Pack [n, m] into int32 [n, m / 8]. `order` says which of eight codes each nibble gets."""
+    padded = F.pad(codes, (0, -codes.shape[1] % 8))
+    return sum(padded[:, column::8] << 4 * nibble for nibble, column in enumerate(order))
+
+
+def _awq(group_size):
+    def quantise(name, weight):
+        codes, scales, zeros, _, values = int4(weight, group_size, False, False)
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        tensors = {
+            "qweight": pack_words(codes.T, order),
+            "qzeros": pack_words(zeros.T, order),
+            "scales": scales.T,
+        }
+        return {name.removesuffix("weight") + key: t for key, t in tensors.items()}, values
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": group_size}
+    return quantise, config | {"zero_point": True, "version": "gemm"}
+
+
+def _gptq(group_size, sym, desc_act, version="gptq"):
+    def quantise(name, weight):
+        codes, scales, zeros, groups, values = int4(weight, group_size, sym, desc_act)
+        tensors = {
+            "qweight": pack_words(codes).T,
+            "qzeros": pack_words((zeros.T - int(version == "gptq")) % 16),
+            "scales": scales.T,
+            "g_idx": groups,
+        }
+        return {name.removesuffix("weight") + key: t for key, t in tensors.items()}, values
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": sym}
+    config["desc_act"] = bool(desc_act)
+    return quantise, config if version == "gptq" else config | {"checkpoint_format": version}
+
+
+def _compressed_int4(group_size, symmetric, actorder=None):
+    def quantise(name, weight):
+        codes, scales, zeros, groups, values = int4(weight, group_size, symmetric, actorder)
+        tensors = {"packed": pack_words(codes), "scale": scales, "shape": torch.tensor(codes.shape)}
+        if not symmetric:
+            tensors["zero_point"] = pack_words(zeros.T).T
+        if actorder:
+            tensors["g_idx"] = groups
+        return {f"{name}_{key}": t for key, t in tensors.items()}, values
+
+    strategy = "channel" if group_size == -1 else "group"
+    options = {
+        "type": "int",
+        "group_size": group_size,
+        "symmetric": symmetric,
+        "actorder": actorder,
+    }
+    return quantise, compressed("pack-quantized", 4, strategy, **options)
+
+
 def compressed(format, bits, strategy, **weights):
     weights = {"num_bits": bits, "type": "float", "symmetric": True, "strategy": strategy} | weights
     return {
@@ -181,6 +255,14 @@ SCHEMES = {
         compressed("float-quantized", 8, "block", block_structure=[32, 32]),
     ),
     "compressed rows": (_plain_fp8((1, 0)), compressed("float-quantized", 8, "channel")),
+    "awq": _awq(32),
+    "gptq": _gptq(32, sym=True, desc_act=False),
+    "gptq rows": _gptq(-1, sym=False, desc_act=False),
+    "gptq desc_act": _gptq(32, sym=False, desc_act="each"),
+    "gptq v2": _gptq(64, sym=False, desc_act=False, version="gptq_v2"),
+    "compressed int4": _compressed_int4(32, symmetric=True),
+    "compressed int4 rows": _compressed_int4(-1, symmetric=False),
+    "compressed int4 actorder": _compressed_int4(16, symmetric=False, actorder="group"),
 }
 
 
