@@ -43,16 +43,18 @@ def read_settings(file: Path | None, options: Mapping[str, Any]) -> Settings:
     """Read a deployment's YAML, if there is one, under the options that are not None."""
     try:
         if file:
-            return load_settings(file, overlay(_NO_SECRETS, _drop_unset(options)))
-        return parse_settings(_drop_unset(options), "options")
+            return load_settings(file, overlay(_NO_SECRETS, drop_unset(options)))
+        return parse_settings(drop_unset(options), "options")
     except ConfigError as error:
         raise ConfigError(_keys_to_flags(str(error))) from None
 
 
-def _drop_unset(options: Mapping[str, Any]) -> dict[str, Any]:
+def drop_unset(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return nested options without those that are None, and without empty sections."""
     kept = {}
     for key, value in options.items():
-        value = _drop_unset(value) or None if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping):
+            value = drop_unset(value) or None
         if value is not None:
             kept[key] = value
     return kept

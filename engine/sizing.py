@@ -1,4 +1,4 @@
-"""`kvspan plan`: a model's cache and transfer sizes, calculated with the real groups and pool."""
+"""`kvspan plan`: a model's memory and transfer sizes, calculated with the real groups and pool."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from ..cache.span_size import describe_group, span_bytes
 from ..cache.spec import INDEX, INDEX_TAIL
 from ..core.defaults import resolve_batch_limits
 from ..core.errors import ConfigError
+from ..core.parallel import ParallelConfig
 from ..core.settings import Settings
-from ..models.loading.survey import ModelSurvey, survey_model
+from ..models.loading.survey import ModelSurvey
+from .cost.work import ModelWork
+from .cost.worker import WorkerEstimator
 
 _LINK = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kKmMgGtT])(i?))?(b|B|(?i:bit|byte)s?)(/s|ps)")
 
@@ -58,6 +61,10 @@ class SizingPlan(Struct, frozen=True):
     cache_size: int
     requests_that_fit: int
     max_model_len: int
+    weight_bytes_per_rank: int | None  # None for a model that cannot be served
+    device: str | None  # This and the next two are None unless a device is given.
+    working_bytes_per_rank: int | None
+    fits: bool | None
     notes: list[str]
 
 
@@ -80,21 +87,30 @@ def parse_link(text: str) -> float:
     return speed / 8 if in_bits else speed
 
 
-def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: float) -> SizingPlan:
-    """Calculate the sizes for the decode worker that `settings` describes."""
-    model = survey_model(settings.model, settings.dtype)
+def make_plan(
+    model: ModelSurvey,
+    settings: Settings,
+    prompt_tokens: int,
+    link_bytes_per_second: float,
+    estimator: WorkerEstimator | None = None,
+) -> SizingPlan:
+    """Calculate the sizes for the decode worker that `settings` describes, maybe on a device."""
     role = settings.decode
-    limits = resolve_batch_limits(settings, "decode", on_gpu=False)
+    estimate = estimator.estimate(settings, "decode") if estimator else None
+    limits = estimate.limits if estimate else resolve_batch_limits(settings, "decode", on_gpu=False)
     step_tokens = limits.max_batch_tokens
-    parallel = model.parallel_config(role.tp, role.pp, role.dcp)
+    parallel = model.parallel_config(role.tp, role.pp, role.dcp, role.expert_parallel)
     groups = build_groups(model.caches, role.block_size, parallel, role.kv_dtype)
     sizings = [_size_group(group, prompt_tokens) for group in groups]
     index_groups = [group for group in sizings if group.kind in (INDEX, INDEX_TAIL)]
     kv_groups = [group for group in sizings if group not in index_groups]
     total_span_bytes = sum(group.span_bytes for group in sizings)
-    if role.cache_size is None:
-        raise ConfigError("--cache-size: expected a size; auto is known only once a worker starts")
-    num_fitting = requests_that_fit(groups, role.cache_size, prompt_tokens, step_tokens)
+    cache_size = estimate.cache_size if estimate else role.cache_size
+    if cache_size is None:
+        raise ConfigError("--cache-size: expected a size; auto needs a --gpu or a --profile")
+    usable_size = 0 if estimate and not estimate.fits else cache_size
+    num_fitting = requests_that_fit(groups, usable_size, prompt_tokens, step_tokens)
+    longest = min(settings.max_model_len or model.max_positions, model.max_positions)
     rank_bytes_per_token = [
         sum(group.bytes_per_token(rank_info) for group in groups)
         for rank_info in parallel.rank_infos()
@@ -119,11 +135,13 @@ def make_plan(settings: Settings, prompt_tokens: int, link_bytes_per_second: flo
         span_bytes=total_span_bytes,
         link_bytes_per_second=link_bytes_per_second,
         min_transfer_seconds=total_span_bytes / link_bytes_per_second,
-        cache_size=role.cache_size,
+        cache_size=cache_size,
         requests_that_fit=num_fitting,
-        max_model_len=max_sequence_length(
-            groups, role.cache_size, step_tokens, model.max_positions
-        ),
+        max_model_len=max_sequence_length(groups, usable_size, step_tokens, longest),
+        weight_bytes_per_rank=estimate.memory.weights if estimate else _weigh_rank(model, parallel),
+        device=estimator.device.name if estimator else None,
+        working_bytes_per_rank=estimate.memory.working if estimate else None,
+        fits=estimate.fits if estimate else None,
         notes=_build_notes(model, prompt_tokens, num_fitting, limits.max_running),
     )
 
@@ -145,6 +163,14 @@ def requests_that_fit(
         return not pool.fits(pages)
 
     return bisect.bisect_left(range(1, size), True, key=too_many)
+
+
+def _weigh_rank(model: ModelSurvey, parallel: ParallelConfig) -> int | None:
+    """Return the size of the fullest rank's weights, if the model can be served."""
+    if model.spec is None or model.refusal:
+        return None
+    stages = ModelWork(model.spec, model.raw_config, model.dtype).stages(parallel)
+    return max(stage.weight_bytes for stage in stages)
 
 
 def _pages_per_request(group: KVCacheGroup, prompt_tokens: int) -> int:

@@ -31,6 +31,7 @@ TORCH_FREE = [
     "cli",
     "core",
     "engine.cost",
+    "engine.planning",
     "engine.scheduler",
     "models.spec",
     "proto",

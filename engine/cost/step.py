@@ -68,10 +68,10 @@ class StepCost:
         """Return the time that a step takes through all the stages."""
         return sum(self.stage_seconds(load))
 
-    def prompt_seconds(self, num_tokens: int, max_batch_tokens: int) -> float:
+    def prompt_seconds(self, num_tokens: int, max_batch_tokens: int, num_cached: int = 0) -> float:
         """Return the time that an idle worker takes for a prompt. Its chunks fill the pipeline."""
         stage_ends = [0.0] * len(self.stages)
-        for start in range(0, num_tokens, max_batch_tokens):
+        for start in range(num_cached, num_tokens, max_batch_tokens):
             load = StepLoad.prompt(min(max_batch_tokens, num_tokens - start), start)
             end = 0.0
             for stage, seconds in enumerate(self.stage_seconds(load)):

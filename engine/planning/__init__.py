@@ -1,0 +1,1 @@
+"""The search for a deployment that suits some GPUs, some traffic and its objectives."""
