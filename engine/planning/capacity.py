@@ -111,7 +111,7 @@ class WorkerCapacity:
         return step_seconds / copies * num_tokens / chunk_tokens
 
 
-class Candidate(NamedTuple):
+class CandidateDeployment(NamedTuple):
     """A deployment. Without prefill workers, the decode workers compute the prompts too."""
 
     traffic: Traffic
@@ -180,8 +180,7 @@ class Candidate(NamedTuple):
         answer_seconds = output_tokens * self._mean_per_token(worker_rate, prompt_seconds)
         if answer_seconds == math.inf or waiting_seconds == math.inf:
             return math.inf
-        # The router evens the workers out in part.
-        num_arrivals = worker_rate * answer_seconds * math.sqrt(self.num_decode)
+        num_arrivals = rate * answer_seconds  # The router evens them out among the workers.
         busy_rate = worker_rate * (1 + _DEVIATIONS / math.sqrt(max(1.0, num_arrivals)))
         per_token = self._mean_per_token(busy_rate, prompt_seconds)
         if busy_rate * (output_tokens * per_token + waiting_seconds) > decode.max_running:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...core.errors import ConfigError
-from .capacity import Candidate, find_max_rate
+from .capacity import CandidateDeployment, find_max_rate
 from .search import RatedCandidate
 
 _NUM_POINTS = 200
@@ -46,7 +46,7 @@ def plot_plan(file: Path, deployments: list[RatedCandidate]) -> None:
         raise ConfigError(f"--plot: {file}: {error.strerror}") from None
 
 
-def _trace_curves(candidate: Candidate) -> tuple[np.ndarray, np.ndarray]:
+def _trace_curves(candidate: CandidateDeployment) -> tuple[np.ndarray, np.ndarray]:
     """Return rates up to a deployment's capacity, and both latencies at each, in milliseconds."""
     capacity = find_max_rate(lambda rate: max(candidate.latencies(rate)) < math.inf)
     rates = np.linspace(capacity / _NUM_POINTS, capacity, _NUM_POINTS)

@@ -15,7 +15,7 @@ from ...core.errors import ConfigError
 from ...core.messages import Role
 from ...core.settings import Settings
 from ..cost.worker import WorkerEstimator
-from .capacity import Candidate, WorkerCapacity, find_max_rate, is_within
+from .capacity import CandidateDeployment, WorkerCapacity, find_max_rate, is_within
 from .traffic import Traffic
 
 _PP_SIZES = (1, 2, 3, 4, 8, 16)
@@ -53,11 +53,11 @@ class PlannedDeployment(Struct, frozen=True):
 class RatedCandidate(NamedTuple):
     """A deployment, with the most requests a second at which it meets the objectives."""
 
-    candidate: Candidate
+    candidate: CandidateDeployment
     rate: float
 
     @classmethod
-    def of(cls, candidate: Candidate) -> RatedCandidate:
+    def of(cls, candidate: CandidateDeployment) -> RatedCandidate:
         return cls(candidate, find_max_rate(candidate.meets_objectives))
 
     def report(self) -> PlannedDeployment:
@@ -94,7 +94,7 @@ class DeploymentSearch:
         decode = workers["decode"]
         if decode is None or None in workers.values():
             return []
-        candidate = Candidate(self._traffic, self._link, decode, settings.decode.replicas)
+        candidate = CandidateDeployment(self._traffic, self._link, decode, settings.decode.replicas)
         if "prefill" in workers:
             num_prefill = settings.prefill.replicas
             candidate = candidate._replace(prefill=workers["prefill"], num_prefill=num_prefill)
@@ -111,7 +111,9 @@ class DeploymentSearch:
         rated = []
         for worker in self._build_workers("decode", layouts, is_split=False):
             replicas = num_gpus // worker.estimate.parallel.world_size
-            rated.append(RatedCandidate.of(Candidate(self._traffic, self._link, worker, replicas)))
+            rated.append(
+                RatedCandidate.of(CandidateDeployment(self._traffic, self._link, worker, replicas))
+            )
         plain_layouts = [layout for layout in layouts if layout["dcp"] == 1]
         prefills = list(self._build_workers("prefill", plain_layouts, is_split=True))
         for decode in self._build_workers("decode", layouts, is_split=True):
@@ -164,13 +166,15 @@ class DeploymentSearch:
 
         @functools.cache
         def decode_rate(num_decode: int) -> float:
-            split = Candidate(traffic, self._link, decode, num_decode, prefill=decode)
+            split = CandidateDeployment(traffic, self._link, decode, num_decode, prefill=decode)
             return find_max_rate(lambda r: is_within(split.per_token_seconds(r), traffic.per_token))
 
-        def split_with(prefill: WorkerCapacity, num_decode: int) -> Candidate:
+        def split_with(prefill: WorkerCapacity, num_decode: int) -> CandidateDeployment:
             num_left = num_gpus - num_decode * decode_size
             num_prefill = num_left // prefill.estimate.parallel.world_size
-            return Candidate(traffic, self._link, decode, num_decode, prefill, num_prefill)
+            return CandidateDeployment(
+                traffic, self._link, decode, num_decode, prefill, num_prefill
+            )
 
         def is_short_of_prefill(prefill: WorkerCapacity, num_decode: int) -> bool:
             seconds = split_with(prefill, num_decode).first_token_seconds(decode_rate(num_decode))
