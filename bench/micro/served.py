@@ -20,6 +20,19 @@ from ...router.client import Client
 @contextlib.contextmanager
 def served(model: str, **router: Any) -> Iterator[tuple[Client, int]]:
     """Start a server with these router settings. Yield a client, and the server's process id."""
+    with _run_server(model, router) as (addresses, pid), Client(addresses["grpc"]) as client:
+        yield client, pid
+
+
+@contextlib.contextmanager
+def served_over_http(model: str) -> Iterator[str]:
+    """Start a server with the default settings, and yield the URL of its OpenAI API."""
+    with _run_server(model, router={}) as (addresses, _):
+        yield addresses["http"]
+
+
+@contextlib.contextmanager
+def _run_server(model: str, router: dict[str, Any]) -> Iterator[tuple[dict[str, str], int]]:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "cluster.yaml")
         ports = {"http_port": 0, "grpc_port": 0}
@@ -27,21 +40,20 @@ def served(model: str, **router: Any) -> Iterator[tuple[Client, int]]:
         command = [sys.executable, "-m", "kvspan", "serve", file]
         with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as server:
             try:
-                with Client(_wait_until_serving(server)) as client:
-                    yield client, server.pid
+                yield _wait_until_serving(server), server.pid
             finally:
                 server.terminate()
                 server.wait()
 
 
-def _wait_until_serving(server: subprocess.Popen[str]) -> str:
-    """Return the gRPC address that the server logs, and keep its log drained from then on."""
+def _wait_until_serving(server: subprocess.Popen[str]) -> dict[str, str]:
+    """Return the addresses that the server logs, and keep its log drained from then on."""
     assert server.stderr
     lines = []
     for line in server.stderr:
-        match = re.search(r"gRPC at ([^\s,]+)", line)
+        match = re.search(r"OpenAI API at (?P<http>[^\s,]+), gRPC at (?P<grpc>[^\s,]+)", line)
         if match:
             threading.Thread(target=server.stderr.read, daemon=True).start()
-            return match[1]
+            return match.groupdict()
         lines.append(line)
     raise DeploymentError(f"the server did not start:\n{''.join(lines)}")

@@ -28,13 +28,14 @@ BENCHMARKS = (
     "store",
     "placement",
     "service",
+    "prediction",
 )
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A measurement and its baseline. Lower is better for both."""
+    """A measurement and its baseline. Lower is better for both, unless it is a prediction."""
 
     what: str
     value: float
@@ -42,12 +43,15 @@ class Figure:
     baseline_value: float
     unit: str = "ms"
     at_most: float | None = None  # the target for value / baseline
+    within: float | None = None  # for a prediction: the most by which that ratio may differ from 1
 
     def row(self) -> tuple[str, ...]:
         ratio = self.value / self.baseline_value
         target = ""
         if self.at_most:
             target = f"{self.at_most:.3g}x {'met' if ratio <= self.at_most else 'MISSED'}"
+        if self.within:
+            target = f"±{self.within:.0%} {'met' if abs(ratio - 1) <= self.within else 'MISSED'}"
         value = self._format(self.value)
         baseline_value = self._format(self.baseline_value)
         return self.what, value, self.baseline, baseline_value, f"{ratio:.3g}x", target

@@ -106,7 +106,7 @@ class Scenario:
             config,
             groups=build_groups(estimator.model.caches, unit, estimate.parallel, own.kv_dtype),
             cache_size=estimate.cache_size,
-            timing=ModelledSteps(estimate.cost),
+            timing=ModelledSteps(estimate.cost, estimate.limits.max_batch_tokens),
             limits=estimate.limits,
             host_size=self.host_cache_size or own.host_cache_size,
             bytes_per_second=link * estimate.parallel.world_size,

@@ -80,7 +80,7 @@ class ReplaySimulator:
         self._last_finish = 0.0
         device = scenario.device
         on_cpu = device and not device.is_gpu
-        self._host = SharedHost(self.timeline, device.sharing_slowdown) if on_cpu else None
+        self._host = SharedHost(self.timeline) if on_cpu else None
         settings = RouterSettings(
             policy="prefix" if scenario.policy == "attention_only" else scenario.policy,
             disaggregate=scenario.disaggregate,

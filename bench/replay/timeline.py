@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(slots=True)
@@ -51,32 +52,33 @@ class Timeline:
 class _HostJob:
     num_ranks: int
     callback: Callable[[], None]
-    remaining: float  # The seconds that the rest would take on all the cores.
-    min_slowdown: float  # A step keeps the threads that it began with.
-    slowdown: float = 1.0
+    seconds_among: Callable[[int], float]
+    min_seconds: float  # A step keeps the threads that it began with.
+    seconds: float  # That the whole of it would take at its present speed.
+    remaining: float = 1.0  # The share of it that is left.
     timer: Timer | None = None
 
 
 class SharedHost:
     """A host whose busy ranks divide its cores, as they do through core/cores.py."""
 
-    def __init__(self, timeline: Timeline, slowdown: Callable[[int], float]) -> None:
-        """`slowdown` says how much longer a step takes while so many ranks compute."""
+    def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._slowdown = slowdown
         self._jobs: list[_HostJob] = []
         self._updated = 0.0
 
-    def compute(self, seconds: float, num_ranks: int, callback: Callable[[], None]) -> None:
-        """Call back after work that would take each rank `seconds` if it had all the cores."""
-        num_busy = num_ranks + sum(job.num_ranks for job in self._jobs)
+    def compute(
+        self, seconds_among: Callable[[int], float], num_ranks: int, callback: Callable[[], None]
+    ) -> None:
+        """Call back after a step. `seconds_among` gives its time while so many ranks are busy."""
+        seconds = seconds_among(num_ranks + sum(job.num_ranks for job in self._jobs))
         self._record_progress()
-        self._jobs.append(_HostJob(num_ranks, callback, seconds, self._slowdown(num_busy)))
+        self._jobs.append(_HostJob(num_ranks, callback, seconds_among, seconds, seconds))
         self._set_timers()
 
     def _record_progress(self) -> None:
         for job in self._jobs:
-            job.remaining -= (self._timeline.now - self._updated) / job.slowdown
+            job.remaining -= (self._timeline.now - self._updated) / job.seconds
         self._updated = self._timeline.now
 
     def _set_timers(self) -> None:
@@ -84,9 +86,9 @@ class SharedHost:
         for job in self._jobs:
             if job.timer:
                 job.timer.cancel()
-            job.slowdown = max(job.min_slowdown, self._slowdown(num_busy))
-            seconds = job.remaining * job.slowdown
-            job.timer = self._timeline.call_later(seconds, lambda job=job: self._finish(job))
+            job.seconds = max(job.min_seconds, job.seconds_among(num_busy))
+            finish = partial(self._finish, job)
+            job.timer = self._timeline.call_later(job.remaining * job.seconds, finish)
 
     def _finish(self, job: _HostJob) -> None:
         self._record_progress()

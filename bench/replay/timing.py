@@ -12,13 +12,17 @@ from ...engine.scheduler.batch import ScheduledBatch
 class StepTiming(Protocol):
     """The time of a worker's steps."""
 
-    @property
-    def prompt_speed(self) -> float | None:
-        """The prompt tokens a second, if that is known before any step has run."""
+    def estimate_prompt_speed(self, measured: float | None) -> float:
+        """Return the prompt tokens a second that a worker reports, given what it has measured."""
         ...
 
-    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
-        """Return a step's time on each stage, were every context `shift` tokens longer."""
+    def stage_seconds(
+        self, batch: ScheduledBatch, shift: int = 0, num_busy: int = 1
+    ) -> list[float]:
+        """Return a step's time on each stage.
+
+        Every context counts as `shift` tokens longer. On a CPU, `num_busy` ranks share the cores.
+        """
         ...
 
 
@@ -29,7 +33,12 @@ class ConstantSpeeds:
     prompt_speed: float  # each worker's prompt tokens a second
     answer_speed: float  # each answer's tokens a second
 
-    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
+    def estimate_prompt_speed(self, measured: float | None) -> float:
+        return self.prompt_speed
+
+    def stage_seconds(
+        self, batch: ScheduledBatch, shift: int = 0, num_busy: int = 1
+    ) -> list[float]:
         step = batch.step
         chunks = zip(batch.requests, step.num_computed, step.num_scheduled, strict=True)
         prompt_tokens = 0
@@ -47,9 +56,18 @@ class ModelledSteps:
     """A step takes what the cost model gives it. On a CPU, the router's work is added."""
 
     cost: StepCost
-    prompt_speed: None = None
+    max_batch_tokens: int
 
-    def stage_seconds(self, batch: ScheduledBatch, shift: int = 0) -> list[float]:
+    def estimate_prompt_speed(self, measured: float | None) -> float:
+        """A worker that has measured nothing yet counts as warm, with the speed of a full step."""
+        if measured:
+            return measured
+        load = StepLoad.prompt(self.max_batch_tokens)
+        return self.max_batch_tokens / max(self.cost.stage_seconds(load))
+
+    def stage_seconds(
+        self, batch: ScheduledBatch, shift: int = 0, num_busy: int = 1
+    ) -> list[float]:
         step = batch.step
         contexts = []
         chunks = []
@@ -58,7 +76,8 @@ class ModelledSteps:
                 contexts.append(start + shift)
             else:
                 chunks.append(ChunkLoad(start, num_tokens))
-        times = self.cost.stage_seconds(StepLoad(contexts, chunks=chunks))
+        cost = self.cost.shared_by(num_busy) if num_busy > 1 else self.cost
+        times = cost.stage_seconds(StepLoad(contexts, chunks=chunks))
         device = self.cost.device
         if step.sampling_indices and not device.is_gpu:
             times[-1] += device.router_step_seconds

@@ -128,8 +128,8 @@ class SimulatedWorker:
         self._is_woken = False
 
     @property
-    def prompt_speed(self) -> float | None:
-        return self.config.timing.prompt_speed or self._prompt_rate.per_second
+    def prompt_speed(self) -> float:
+        return self.config.timing.estimate_prompt_speed(self._prompt_rate.per_second)
 
     def add(self, request: SimulatedRequest) -> None:
         self.wake()
@@ -211,7 +211,8 @@ class SimulatedWorker:
         seconds = step.stage_seconds[step.stage]
         finish = partial(self._finish_stage, step)
         if self._host:
-            self._host.compute(seconds, self.config.groups[0].parallel.tp, finish)
+            seconds_among = partial(self._time_on_shared_cores, step)
+            self._host.compute(seconds_among, self.config.groups[0].parallel.tp, finish)
         elif num_steps := self._count_skippable_steps():
             (last_seconds,) = self.config.timing.stage_seconds(step.batch, step.shift + num_steps)
             growth = (last_seconds - seconds) / num_steps
@@ -219,6 +220,9 @@ class SimulatedWorker:
             self._run = run, self.timeline.call_at(run.end_of(num_steps), self.catch_up)
         else:
             self.timeline.call_later(seconds, finish)
+
+    def _time_on_shared_cores(self, step: _QueuedStep, num_busy: int) -> float:
+        return self.config.timing.stage_seconds(step.batch, num_busy=num_busy)[step.stage]
 
     def _count_skippable_steps(self) -> int:
         """Count the coming steps that can only repeat the two in flight, on the fast path."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -81,3 +83,20 @@ def fit_profile(
         else:
             max_change = min(max_change, largest) / 2
     return scaled(changes)
+
+
+def fit_core_scaling(
+    device: DeviceProfile, steps: Sequence[TimedStep], num_busy: int
+) -> DeviceProfile:
+    """Fit a CPU's two powers of scaling to steps that were timed while `num_busy` ranks computed."""
+
+    def error(candidate: DeviceProfile) -> float:
+        shared = candidate.shared_by(num_busy)
+        return sum(math.log(step.predict(shared) / step.seconds) ** 2 for step in steps)
+
+    powers = [tenths / 10 for tenths in range(14)]
+    candidates = (
+        replace(device, bandwidth_scaling=bandwidth, arithmetic_scaling=arithmetic)
+        for bandwidth, arithmetic in itertools.product(powers, powers)
+    )
+    return min(candidates, key=error)

@@ -89,7 +89,9 @@ class DeviceProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     # A CPU's profile is for a step that has all its cores. Workers and the router share them.
     cores: _Count = 0  # 0 for a GPU
-    core_scaling: Annotated[float, Meta(ge=0, le=2)] = 1.0  # speed is threads to this power
+    # A step's bandwidth and its arithmetic grow with its threads, to these powers.
+    bandwidth_scaling: Annotated[float, Meta(ge=0, le=2)] = 0.5
+    arithmetic_scaling: Annotated[float, Meta(ge=0, le=2)] = 1.0
     router_step_seconds: _Seconds = 0.0  # what one step's messages take from those cores
 
     @property
@@ -103,12 +105,16 @@ class DeviceProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             f"Times are modelled, on a profile of the {self.name} that is {label}. {self.basis}"
         ]
 
-    def sharing_slowdown(self, num_busy: int) -> float:
-        """Return how much longer a step takes while `num_busy` ranks of a host compute."""
-        if self.is_gpu:
-            return 1.0
+    def shared_by(self, num_busy: int) -> DeviceProfile:
+        """Return what one rank gets of a CPU while `num_busy` ranks compute on it."""
         num_threads = max(1, self.cores // num_busy)  # as in core/cores.py
-        return (self.cores / num_threads) ** self.core_scaling * max(1, num_busy / self.cores)
+        share = num_threads / self.cores
+        crowding = max(1, num_busy / self.cores)
+        return msgspec.structs.replace(
+            self,
+            bytes_per_second=self.bytes_per_second * share**self.bandwidth_scaling / crowding,
+            flops_per_second=self.flops_per_second * share**self.arithmetic_scaling / crowding,
+        )
 
 
 # The shares of its datasheet that an H100 reached: 3.0 of 3.35 TB/s, and 800 of 989 TFLOPS.

@@ -6,6 +6,7 @@ longer one where they differ much, and 41% more where they are equal, since they
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,6 +64,12 @@ class StepCost:
             _OTHER_LAUNCHES + sum(launches.get(kind, 0) * n for kind, n in blocks.items())
             for blocks in (stage.layers.blocks for stage in self.stages)
         ]
+
+    def shared_by(self, num_busy: int) -> StepCost:
+        """Return the cost on a CPU whose cores `num_busy` ranks divide."""
+        shared = copy.copy(self)
+        shared.device = self.device.shared_by(num_busy)
+        return shared
 
     def seconds(self, load: StepLoad) -> float:
         """Return the time that a step takes through all the stages."""

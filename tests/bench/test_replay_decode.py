@@ -160,12 +160,30 @@ def test_a_hook_adds_and_removes_workers(on_h100):
 
 def test_busy_ranks_divide_a_cpus_cores():
     timeline = Timeline()
-    host = SharedHost(timeline, replace_struct(GPU_PROFILES["h100"], cores=2).sharing_slowdown)
+    host = SharedHost(timeline)
     ends = []
-    host.compute(3, 1, lambda: ends.append(timeline.now))
-    timeline.call_at(1, lambda: host.compute(0.5, 1, lambda: ends.append(timeline.now)))
+
+    def start(seconds):
+        host.compute(lambda num_busy: num_busy * seconds, 1, lambda: ends.append(timeline.now))
+
+    start(3)
+    timeline.call_at(1, lambda: start(0.5))
     timeline.run()
-    assert ends == [2, 3.5]
+    assert ends == pytest.approx([2, 3.5])
+
+
+def test_on_a_cpu_a_prompt_takes_cores_from_a_stream(on_h100):
+    hardware = on_h100(prefill=1).hardware
+    cpu = replace_struct(GPU_PROFILES["h100"], cores=2, bandwidth_scaling=1)
+    scenario = Scenario.of(hardware.settings, WorkerEstimator(hardware.estimator.model, cpu))
+    stream = {"timestamp": 0, "input_length": 1, "output_length": 60}
+    prompt = {"timestamp": 10, "input_length": 4000, "output_length": 1}
+    alone, shared = (
+        ReplaySimulator(trace_of(rows), replace(scenario, disaggregate="always")).run()
+        for rows in ([stream], [stream, prompt])
+    )
+    ratio = shared.inter_token_seconds["p90"] / alone.inter_token_seconds["p90"]
+    assert 1.5 < ratio < 2
 
 
 def test_the_command_takes_a_gpu_and_a_deployment(llama, tmp_path, monkeypatch):

@@ -136,4 +136,4 @@ def test_replay_meets_the_objectives_near_the_planned_rate(llama, num_prefill, n
         trace = make_trace([("", list(row.items())) for row in rows], time_unit="s")
         return ReplaySimulator(trace, scenario).run().good_requests / len(rows)
 
-    assert good_share(0.85 * planned_rate) >= 0.9 > good_share(1.3 * planned_rate)
+    assert good_share(planned_rate) >= 0.9 > good_share(1.5 * planned_rate)
