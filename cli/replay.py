@@ -100,6 +100,12 @@ def replay(
             show_default="100Gb/s, or the device's",
         ),
     ] = None,
+    store_size: Annotated[
+        str | None, Option(help="The size of a store that all workers share, in bytes.")
+    ] = None,
+    store_speed: Annotated[
+        str | None, Option(help="Each worker's speed of reading the store.", show_default="2GB/s")
+    ] = None,
     pulls: Annotated[
         bool, Option(help="Whether workers pull cached prefixes from each other.")
     ] = True,
@@ -144,6 +150,8 @@ def replay(
         "cache_tokens": cache_tokens,
         "cache_size": _parse_size_option("--cache-size", cache_size) if cache_size else None,
         "host_cache_size": _parse_size_option("--host-cache-size", host_cache_size or "0"),
+        "store_size": _parse_store_size(store_size),
+        "store_speed": None if store_speed is None else parse_link(store_speed, "--store-speed"),
         "workers": workers,
         "prefill_workers": prefill_workers,
         "policy": policy,
@@ -185,13 +193,17 @@ def replay(
         plot_replay(plot, summary, simulator.outcomes)
 
 
-def _parse_size_option(option: str, text: str) -> int:
+def _parse_store_size(text: str | None) -> int | None:
+    return None if text is None else _parse_size_option("--store-size", text, max_tib=1 << 20)
+
+
+def _parse_size_option(option: str, text: str, max_tib: int = 4) -> int:
     try:
         size = parse_size(text)
     except ValueError as error:
         raise ConfigError(f"{option}: {error}, got {text!r}") from None
-    if size > 4096 * GiB:
-        raise ConfigError(f"{option}: expected at most 4TiB, got {text!r}")
+    if size > max_tib * 1024 * GiB:
+        raise ConfigError(f"{option}: expected at most {max_tib}TiB, got {text!r}")
     return size
 
 

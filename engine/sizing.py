@@ -68,18 +68,18 @@ class SizingPlan(Struct, frozen=True):
     notes: list[str]
 
 
-def parse_link(text: str) -> float:
+def parse_link(text: str, option: str = "--link") -> float:
     """Parse a link speed as bytes a second. Refuse a unit that could mean bits or bytes."""
     match = _LINK.fullmatch(text.strip())
     # People write gbps for bits only, but gb/s for both.
     if not match or (match[0].islower() and match.group(4, 5) == ("b", "/s")):
         raise ConfigError(
-            f"--link: expected bits a second, such as 100Gb/s, or bytes, such as 12.5GB/s; "
+            f"{option}: expected bits a second, such as 100Gb/s, or bytes, such as 12.5GB/s; "
             f"got {text!r}"
         )
     number, prefix, binary, unit, _ = match.groups()
     if not float(number):
-        raise ConfigError(f"--link: expected a speed above 0, got {text!r}")
+        raise ConfigError(f"{option}: expected a speed above 0, got {text!r}")
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     in_bits = unit == "b" or unit.lower().startswith("bit")
     base = 1024 if binary else 1000

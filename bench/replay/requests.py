@@ -68,7 +68,7 @@ class TracePrefixPolicy(PrefixCachePolicy):
     def on_release(self, request: Request) -> None:
         # The last token of an answer has no cache, so a single token leaves only its prompt.
         if request.finish_reason and request.sampling.max_tokens > 1:
-            self.cache.release(request.prefix.cache_handle)
+            self._release_handle(request)
         else:
             super().on_release(request)
 

@@ -47,6 +47,8 @@ class Scenario:
     cache_tokens: int | None = None  # By default 320,000, or what the hardware has room for.
     cache_size: int | None = None  # in bytes, in place of cache_tokens
     host_cache_size: int = 0
+    store_size: int = 0
+    store_speed: float = 2e9  # each worker's bytes a second
     caches: LayerCaches | None = None
     policy: ReplayPolicy = "prefix"
     prefill_workers: int = 0  # in addition to `workers`
@@ -72,6 +74,7 @@ class Scenario:
             disaggregate=settings.router.disaggregate,
             local_prefill_ms=settings.router.local_prefill_ms,
             checkpoint_interval=settings.checkpoint_interval,
+            store_size=settings.store.size if settings.store.dir else 0,
             hardware=Hardware(estimator, settings),
         )
 

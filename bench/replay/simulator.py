@@ -28,6 +28,7 @@ from ...router.placement.policy import PlacementPolicy
 from ...router.placement.route import Route
 from .requests import SimulatedRequest
 from .scenario import Scenario
+from .store import SimulatedStore
 from .summary import ReplayRecord, ReplayResult, ReplaySummary, summarise_replay
 from .timeline import SharedHost, Timeline
 from .trace import TraceRequest, WorkloadTrace
@@ -87,6 +88,10 @@ class ReplaySimulator:
             local_prefill_ms=scenario.local_prefill_ms,
         )
         self._placement = PlacementPolicy(settings, trace.unit)
+        self._store = None
+        if scenario.store_size:
+            on_stored = self._placement.add_stored
+            self._store = SimulatedStore(scenario.store_size, scenario.store_speed, on_stored)
         counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
         for role, count in counts.items():
             for _ in range(count):
@@ -149,6 +154,9 @@ class ReplaySimulator:
         on_events = partial(self._apply_events, peer)
         config = self._configs[role]
         self.workers[peer] = SimulatedWorker(config, self.timeline, on_events, self._host)
+        if self._store:
+            worker = self.workers[peer]
+            worker.scheduler.prefix_policy.write_behind = partial(self._store.write, worker)
         self.states[peer] = "starting"
         self._lifetimes[peer] = [self.timeline.now]
         if start_seconds:
@@ -222,7 +230,11 @@ class ReplaySimulator:
 
     def _report_rates(self, peer: Peer) -> None:
         worker = self.workers[peer]
-        rates = WorkerRates(worker.prompt_speed, worker.config.bytes_per_second)
+        rates = WorkerRates(
+            prompt_tokens_per_second=worker.prompt_speed,
+            bytes_per_second=worker.config.bytes_per_second,
+            store_bytes_per_second=self._scenario.store_speed,
+        )
         self._placement.set_rates(peer, rates)
 
     def _apply_events(self, peer: Peer, events: list[CacheEvent]) -> None:
@@ -280,8 +292,10 @@ class ReplaySimulator:
         request.on_prefilled = on_first_token
         request.on_finish = on_last_token
         worker = self.workers[route.decode]
-        SimulatedImport(worker, request, self._list_sources(route, len(arrived.chain) - 1))
+        sources = self._list_sources(route, len(arrived.chain) - 1)
+        span_import = SimulatedImport(worker, request, sources)
         worker.add(request)
+        span_import.ask_store(self._store)
 
     def _release(self, peers: list[Peer]) -> None:
         self._num_routes.subtract(peers)
@@ -309,7 +323,7 @@ class ReplaySimulator:
             return cached
         prefill = self.workers[route.prefill]
         own = () if hinted and hinted.peer == route.prefill else tuple(cached)
-        computing = SimulatedPeer(prefill, length, compute=True, sources=own)
+        computing = SimulatedPeer(prefill, length, compute=True, sources=own, store=self._store)
         if hinted and hinted.peer == route.decode:
             return [computing]
         if cached and cached[0].limit >= length:

@@ -92,11 +92,11 @@ def summarise_replay(
     gaps = sum((worker.token_gaps for worker in workers.values()), Counter[float]())
     num_good = sum(outcome.is_good(scenario) for outcome in outcomes)
 
-    # A pooled LRU is a fair baseline only for full attention with no host tier.
+    # A pooled LRU is a fair baseline only for full attention with no lower tier.
     configs = [worker.config for worker in workers.values()]
     is_full = [group.spec.reach == "full" for group in configs[0].groups]
     pooled_lru_hit_rate = None
-    if all(is_full) and not any(config.host_size for config in configs):
+    if all(is_full) and not (scenario.store_size or any(config.host_size for config in configs)):
         total_blocks = sum(config.cache_tokens // trace.unit for config in configs)
         pooled_lru_hit_rate = count_lru_hits(trace, total_blocks) / prompt_tokens
     cache_tokens = min(config.cache_tokens for config in configs)

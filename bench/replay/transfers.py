@@ -14,6 +14,7 @@ from ...engine.scheduler.request import RequestStatus
 from ...engine.step import MAX_CAPTURED_TOKENS
 from ...prefill.policy import LayerwisePolicy, PrefillPolicy
 from .requests import SimulatedRequest
+from .store import SimulatedStore
 from .timeline import Timer
 from .worker import SimulatedWorker
 
@@ -54,6 +55,16 @@ class SimulatedImport:
         request.import_length = sources[0].limit if sources else 0
         request.on_progress = self._follow_status
 
+    def ask_store(self, store: SimulatedStore | None) -> None:
+        """Make the store the first source if it has the most. The request must have been added."""
+        request = self._request
+        if store is None or request.import_length == request.reusable_length:
+            return
+        source = store.look_up(self._worker, request, num_on_peer=request.import_length)
+        if source:
+            self._sources.insert(0, source)
+            request.import_length = source.limit
+
     def _follow_status(self) -> None:
         request = self._request
         if self._cancel:
@@ -88,6 +99,7 @@ class SimulatedPeer:
     limit: int
     compute: bool = False
     sources: tuple[SimulatedSource, ...] = ()  # Where it gets a prefix before it computes.
+    store: SimulatedStore | None = None
 
     def fill(
         self,
@@ -151,9 +163,10 @@ class _Export:
             max_tokens=0,
         )
         self._computing.on_prefilled = self._on_computed
-        SimulatedImport(self._sender, self._computing, list(self._peer.sources))
+        span_import = SimulatedImport(self._sender, self._computing, list(self._peer.sources))
         self._computing.on_progress = self._wrap_progress(self._computing)
         self._sender.add(self._computing)
+        span_import.ask_store(self._peer.store)
 
     def close(self) -> None:
         if self._timer:

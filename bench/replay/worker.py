@@ -120,6 +120,7 @@ class SimulatedWorker:
         self.totals = WorkerTotals()
         self.token_gaps: Counter[float] = Counter()  # By their seconds.
         self.link_free_at = 0.0  # When it will have received all that it has asked for.
+        self.store_free_at = 0.0  # The same, for its reads from the store.
         self._on_events = on_events
         self._host = host
         self._prompt_rate = RateMeter()

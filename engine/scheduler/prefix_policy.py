@@ -157,16 +157,20 @@ class PrefixCachePolicy:
                 closing = bool(request.finish_reason or request.output.on_close)
                 done = closing and position == length - 1
                 self.cache.store(prefix.cache_handle, min(position, length), last=True, done=done)
-            if self.write_behind:
-                stops = {node.stop for node in prefix.cache_handle.resume_nodes}
-                self.write_behind(prefix.cache_handle.chain, sorted(stops))
-        self.cache.release(prefix.cache_handle)
+        self._release_handle(request)
 
     def save_at_fork(self, request: Request, position: int) -> None:
         """Have a request save its state where its prompt diverges from another."""
         aligned = position - position % self.cache.unit
         if self.cache.has_stateful_groups and aligned > request.prefix.stored_until:
             request.prefix.save_points.add_fork(aligned)
+
+    def _release_handle(self, request: Request) -> None:
+        cache_handle = request.prefix.cache_handle
+        if self.write_behind and request.prefix.enabled and request.status is RequestStatus.RUNNING:
+            stops = {node.stop for node in cache_handle.resume_nodes}
+            self.write_behind(cache_handle.chain, sorted(stops))
+        self.cache.release(cache_handle)
 
     def _limit(self, request: Request, num_tokens: int, max_saves: int) -> int:
         """Shorten a chunk so that it has at most `max_saves` save points before its end."""

@@ -245,6 +245,16 @@ def test_prompts_wait_for_room_or_are_refused_and_the_host_tier_helps():
     assert device_only.hit_rate < 0.1 and tiered.hit_rate > 0.2
 
 
+@pytest.mark.parametrize("prefill_workers", [0, 1])
+def test_a_store_helps_if_it_is_large_and_fast_enough(prefill_workers):
+    rows = traffic.generate(traffic.two_turns, 60)
+    tight = {"caches": HYBRID, "workers": 2, "cache_tokens": 20_000, "answer_speed": 20}
+    tight["prefill_workers"] = prefill_workers
+    assert simulate(rows, **tight, store_size=1 << 30).hit_rate > 0.2
+    assert simulate(rows, **tight, store_size=1 << 20).hit_rate < 0.1
+    assert simulate(rows, **tight, store_size=1 << 30, store_speed=1e3).hit_rate < 0.1
+
+
 @pytest.mark.parametrize("character", traffic.PATTERNS)
 def test_any_traffic_gets_what_one_pooled_lru_would(character):
     rows = traffic.generate(character, 300, per_second=0.5)
