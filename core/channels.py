@@ -9,7 +9,18 @@ from typing import Any
 import grpc
 
 # A slow reader gets its backlog of tokens as one message, which logprobs can make large.
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # Find the next router soon, when one has died.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+# The header of a Generate call whose request runs, and the trailer of an error that a router sends
+# itself. By these a client tells a lost router from one that has refused or failed its request.
+ACCEPTED_METADATA = ("kvspan-accepted", "true")
+FINAL_METADATA = ("kvspan-final", "true")
 
 # True trusts the public certificate authorities. A PEM file's path trusts only those in the file.
 Tls = bool | str | Path

@@ -5,9 +5,12 @@ A call that the server refuses or cannot finish raises `grpc.RpcError`.
 
 from __future__ import annotations
 
+import asyncio
 import json
+import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -15,29 +18,49 @@ import grpc
 from ..core.channels import Tls, bearer_metadata, open_channel
 from ..proto import router_pb2 as pb
 from ..proto.router_pb2_grpc import RouterStub
+from .resuming import RETRY_SECONDS, StreamProgress
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Prompt = str | Sequence[int]
 # A user's `content` may also be a list: of texts, and of image files as bytes.
 Messages = Sequence[Mapping[str, str | Sequence[str | bytes]]]
+_StartCall = Callable[..., Any]  # takes a request and `timeout`, and returns a Generate call
 
 
 class Stream:
-    """The replies to one request. Closing it cancels the request."""
+    """The replies to one request. Closing it cancels the request.
 
-    def __init__(self, request_id: str, call: Any) -> None:
-        self.request_id = request_id
-        self._call = call
+    If the router is lost, the stream resumes the request on another, and no reply is missed.
+    """
+
+    def __init__(self, start_call: _StartCall, progress: StreamProgress) -> None:
+        self.request_id = progress.request.request_id
+        self._start_call = start_call
+        self._progress = progress
+        self._call = start_call(progress.request, timeout=progress.timeout)
         self._closed = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> pb.GenerateReply:
-        if self._closed:
-            raise StopIteration
-        return next(self._call)
+        progress = self._progress
+        while not self._closed:
+            try:
+                reply = next(self._call)
+            except grpc.RpcError as error:
+                if progress.is_complete:
+                    break
+                if not progress.prepare_retry(error):
+                    raise
+                time.sleep(RETRY_SECONDS)
+                if not self._closed:
+                    self._call = self._start_call(progress.request, timeout=progress.timeout)
+            else:
+                progress.record(reply)
+                return reply
+        raise StopIteration
 
     def close(self) -> None:
         self._closed = True
@@ -51,23 +74,37 @@ class Stream:
 
 
 class AsyncStream:
-    """The replies to one request. Closing it cancels the request."""
+    """`Stream` for asyncio."""
 
-    def __init__(self, request_id: str, call: Any) -> None:
-        self.request_id = request_id
-        self._call = call
+    def __init__(self, start_call: _StartCall, progress: StreamProgress) -> None:
+        self.request_id = progress.request.request_id
+        self._start_call = start_call
+        self._progress = progress
+        self._call = start_call(progress.request, timeout=progress.timeout)
         self._closed = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> pb.GenerateReply:
-        if self._closed:
-            raise StopAsyncIteration
-        reply = await self._call.read()
-        if reply is grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
-            raise StopAsyncIteration
-        return reply
+        progress = self._progress
+        while not self._closed:
+            try:
+                reply = await self._call.read()
+            except grpc.RpcError as error:
+                if progress.is_complete:
+                    break
+                if not progress.prepare_retry(error):
+                    raise
+                await asyncio.sleep(RETRY_SECONDS)
+                if not self._closed:
+                    self._call = self._start_call(progress.request, timeout=progress.timeout)
+            else:
+                if reply is grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
+                    break
+                progress.record(reply)
+                return reply
+        raise StopAsyncIteration
 
     async def close(self) -> None:
         self._closed = True
@@ -103,8 +140,8 @@ class Client:
         `options` are `request_id`, `cache_salt` and the fields of SamplingOptions.
         """
         request = _build_request(prompt, messages, **options)
-        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
-        return Stream(request.request_id, call)
+        start_call = partial(self._stub.Generate, metadata=self._metadata)
+        return Stream(start_call, StreamProgress(request, timeout))
 
     def place(
         self,
@@ -155,8 +192,8 @@ class AsyncClient:
         **options: Any,
     ) -> AsyncStream:
         request = _build_request(prompt, messages, **options)
-        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
-        return AsyncStream(request.request_id, call)
+        start_call = partial(self._stub.Generate, metadata=self._metadata)
+        return AsyncStream(start_call, StreamProgress(request, timeout))
 
     async def place(
         self,

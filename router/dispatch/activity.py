@@ -46,7 +46,7 @@ class Activity:
         for generation in self.live:
             num_unfinished += generation.num_unfinished
             for choice in generation.choices:
-                if choice.token_ids and not choice.finish_reason:
+                if choice.num_new_tokens and not choice.finish_reason:
                     num_running += 1
         return num_running, num_unfinished - num_running
 
@@ -99,7 +99,7 @@ def _describe(generation: ActiveGeneration, state: str) -> dict[str, Any]:
     seconds = time.monotonic() - generation.started_at
     first_choice = generation.choices[0] if generation.choices else None
     first_token_seconds = None
-    if first_choice and first_choice.token_ids:
+    if first_choice and first_choice.num_new_tokens:
         first_token_seconds = first_choice.first_token_at - generation.started_at
     return {
         "id": generation.request.id,

@@ -13,7 +13,6 @@ from ...core.settings import RouterSettings
 from ..intake.processor import ProcessedRequest
 from ..placement.policy import PlacementPolicy
 from ..placement.route import Route
-from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from .connection import WorkerConnection
 from .failover import Assignments
@@ -154,6 +153,9 @@ class Dispatcher:
         may_wait = self._outage_timer is not None and not self.closed_reason
         if self.problem and not may_wait:
             raise Unavailable(self.problem)
+        if request.resumption:
+            self._check_resume_key(request, request.resumption.key)
+            self.abort(request.id)  # if only the connection broke, the first call may still run
         if request.id in self._generations:
             raise RequestError("request_id", "a running request has this id already")
 
@@ -166,21 +168,39 @@ class Dispatcher:
                 f"the queue is full: {self.num_queued} answers wait, of at most {max_queue}"
             )
 
-        for prompt in request.prompts:
-            for _ in range(request.n):
-                detokenizer = IncrementalDetokenizer(
-                    self._tokenizer,
-                    stop=request.stop,
-                    starts_text=prompt.starts_text,
-                    shown_special_ids=prompt.shown_special_ids,
-                    syntax=prompt.syntax,
-                )
-                choice = Choice(len(generation.choices), generation, prompt, detokenizer)
-                generation.choices.append(choice)
+        self._add_choices(generation)
         self.num_queued += generation.num_unfinished
         self._generations[request.id] = generation
         self._metrics.request_started(generation)
         return generation
+
+    def _check_resume_key(self, request: ProcessedRequest, key: bytes) -> None:
+        prompt = request.prompts[0]
+        prompt = Prompt(prompt.token_ids, request.cache_salt, prompt.images)
+        if key and key != self._assignments.resume_key(self._assignments.build_chain(prompt)):
+            raise RequestError(
+                "resume.key", "the model or the prompt is not the one that gave the earlier tokens"
+            )
+
+    def _add_choices(self, generation: ActiveGeneration) -> None:
+        request = generation.request
+        for prompt in request.prompts:
+            for _ in range(request.n):
+                detokenizer = prompt.build_detokenizer(self._tokenizer, request.stop)
+                choice = Choice(len(generation.choices), generation, prompt, detokenizer)
+                generation.choices.append(choice)
+        if not request.resumption:
+            return
+        for choice, resumed in zip(generation.choices, request.resumption.choices, strict=True):
+            if resumed is None:
+                choice.finish_reason = "stop"  # the client knows the reason, and is not told again
+                generation.num_unfinished -= 1
+            else:
+                choice.detokenizer = resumed.detokenizer
+                choice.token_ids = resumed.token_ids
+                choice.num_resumed_tokens = len(resumed.token_ids)
+                choice.num_moves = 1
+                self._assignments.recoveries["answer_resumed_by_client"] += 1
 
     def _start_prompts(self, generation: ActiveGeneration, first_choice: int) -> None:
         """Start some of a request's prompts, and leave the rest for the loop's next turn."""
@@ -238,7 +258,7 @@ class Dispatcher:
         gap = now - choice.last_token_at
         choice.add_token(token, now)
         self._metrics.token_added(choice, gap)
-        if len(choice.token_ids) == 1:
+        if choice.num_new_tokens == 1:
             self.num_queued -= 1
         if choice.finish_reason:
             # Only the router sees stop strings, so after one the worker is still generating.
@@ -256,7 +276,7 @@ class Dispatcher:
         self._end(generation, "failed", failure)
 
     def _release(self, choice: Choice, abort_on_worker: bool) -> None:
-        if not choice.token_ids:
+        if not choice.num_new_tokens:
             self.num_queued -= 1
             choice.cached_tokens = 0
         self._assignments.release(choice, abort_on_worker)

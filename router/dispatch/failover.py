@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import itertools
 import time
 from collections.abc import Callable, Collection
@@ -23,6 +24,14 @@ from .registry import WorkerRegistry
 
 _POLL_SECONDS = 0.05
 _MAX_REBALANCES = 3  # of one choice, so that no pattern of load can keep it moving
+_RESUME_KEY_BYTES = 16
+_RECOVERIES = (
+    "answer_resumed",
+    "answer_resumed_by_client",
+    "answer_drained",
+    "answer_rebalanced",
+    "request_given_up",
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +70,7 @@ class Assignments:
         on_token: Callable[[Choice, Token, float], None],
         on_failure: Callable[[Choice, str], None],
     ) -> None:
-        self.recoveries = dict.fromkeys(
-            ("answer_resumed", "answer_drained", "answer_rebalanced", "request_given_up"), 0
-        )
+        self.recoveries = dict.fromkeys(_RECOVERIES, 0)
         self._placement = placement
         self._registry = registry
         self._on_token = on_token
@@ -81,15 +88,23 @@ class Assignments:
 
     def build_chain(self, prompt: Prompt) -> TokenChain:
         """Build a prompt's cache keys, under the model identity that the workers report."""
-        connection = next(iter(self._registry.connections.values()), None)
-        identity = connection.report.identity if connection else ""
-        return TokenChain(identity, prompt)
+        return TokenChain(self._identity, prompt)
+
+    def resume_key(self, chain: TokenChain) -> bytes:
+        """Name a prompt and the model, so that a resumed request is known to continue the same."""
+        digest = hashlib.sha256(chain.key(len(chain)) + self._identity.encode()).digest()
+        return digest[:_RESUME_KEY_BYTES]
 
     def start(self, choices: list[Choice]) -> None:
-        """Place the choices of one prompt, which is hashed once for all of them."""
-        chain = self.build_chain(_prompt_of(choices[0]))
+        """Place the unfinished choices of one prompt, which is hashed once for all of them."""
+        prompt_chain = self.build_chain(_prompt_of(choices[0]))
+        if choices[0].index == 0:
+            choices[0].generation.resume_key = self.resume_key(prompt_chain)
         for choice in choices:
+            if choice.finish_reason:
+                continue
             if self._placement.can_place:
+                chain = self._build_choice_chain(choice) if choice.token_ids else prompt_chain
                 route = self._place(choice, chain)
                 self._submit(choice, route, chain)
             else:
@@ -215,6 +230,11 @@ class Assignments:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         return len(running)
+
+    @property
+    def _identity(self) -> str:
+        connection = next(iter(self._registry.connections.values()), None)
+        return connection.report.identity if connection else ""
 
     def _place_waiting(self) -> None:
         if not self._waiting or not self._placement.can_place:

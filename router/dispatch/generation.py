@@ -56,12 +56,18 @@ class Choice:
     num_rebalances: int = 0  # those of the moves that only took it out of a queue
     suspicion: Suspicion = field(default_factory=Suspicion)
     token_ids: list[int] = field(default_factory=list)  # generated so far
+    num_resumed_tokens: int = 0  # those of `token_ids` that the client had from an earlier call
     trace: Trace | None = None  # arrives with the first token
     prompt_logprobs: list[PromptLogprob] | None = None
     cached_tokens: int = 0  # prompt tokens that no worker computed for this choice
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     finish_reason: AnswerFinish | None = None
+
+    @property
+    def num_new_tokens(self) -> int:
+        """The tokens that have come through this router."""
+        return len(self.token_ids) - self.num_resumed_tokens
 
     @property
     def worker_name(self) -> str:
@@ -80,7 +86,7 @@ class Choice:
         if token.token < 0:  # after a move, it would be sent to the next worker
             raise ValueError("a negative token id")
         delta = self.generation.unread_delta(self)
-        if not self.token_ids:
+        if len(self.token_ids) == self.num_resumed_tokens:
             self._record_first_token(token, now)
         self.last_token_at = now
         self.token_ids.append(token.token)
@@ -106,7 +112,9 @@ class Choice:
         self.prompt_logprobs = token.prompt
         self.first_token_at = now
         num_cached = token.trace.cached_tokens if token.trace else 0
-        if self.num_moves:
+        if self.num_resumed_tokens:
+            num_cached = min(num_cached, len(self.prompt.token_ids) - 1)
+        elif self.num_moves:
             # The worker may have hit what an earlier attempt computed for this same choice.
             # The first route's estimate does not include that.
             num_cached = min(num_cached, self.cached_tokens)
@@ -126,6 +134,7 @@ class ActiveGeneration:
         self.choices: list[Choice] = []
         self.num_unfinished = len(request.prompts) * request.n
         self.failure: str | None = None
+        self.resume_key = b""  # names the model and the first prompt
         self.started_at = time.monotonic()
         self._unread: dict[int, ChoiceDelta] = {}  # by choice index
         self.sending: list[ChoiceDelta] = []  # what the reader took last, until it asks for more

@@ -80,9 +80,11 @@ class RequestMetrics:
         """Record a choice's newest token. `gap` is the time since its previous one, if any."""
         now = choice.last_token_at
         self.activity.count("completion_tokens", 1, now)
-        if len(choice.token_ids) > 1:
+        if choice.num_new_tokens > 1:
             self._observe("inter_token_latency_seconds", gap)
             return
+        if choice.num_resumed_tokens:
+            return  # another router has counted its prompt and its first token
         self._observe("time_to_first_token_seconds", now - choice.generation.started_at)
         self.activity.count("prompt_tokens", len(choice.prompt.token_ids), now)
         self.activity.count("cached_tokens", choice.cached_tokens, now)
@@ -91,8 +93,8 @@ class RequestMetrics:
 
     def choice_ended(self, choice: Choice) -> None:
         self._choices[choice.finish_reason or "error"].inc()
-        if choice.finish_reason not in ("stop", "length"):
-            return  # a choice that was cut short would flatter the latencies
+        if choice.finish_reason not in ("stop", "length") or choice.num_resumed_tokens:
+            return  # a part of a choice would flatter the latencies
         num_tokens = len(choice.token_ids)
         seconds = time.monotonic() - choice.generation.started_at
         queue_seconds = choice.trace.queue_seconds if choice.trace else 0

@@ -16,6 +16,7 @@ from ...core.prompt import Image, Prompt
 from ...models.loading.vision import NoVision
 from ..text.chat_template import ChatTemplate
 from ..text.conversation import Conversation, ResponseSyntax
+from ..text.detokenizer import IncrementalDetokenizer
 from ..text.tokenizer import Tokenizer
 from .defaults import ServedModel, read_generation_defaults
 from .grammar_check import GrammarChecker
@@ -63,6 +64,34 @@ class TokenizedPrompt:
     syntax: ResponseSyntax | None = None  # only for a conversation
     images: tuple[Image, ...] = ()
 
+    def build_detokenizer(
+        self, tokenizer: Tokenizer, stop: tuple[str, ...]
+    ) -> IncrementalDetokenizer:
+        """Build the detokenizer of one of its answers."""
+        return IncrementalDetokenizer(
+            tokenizer,
+            stop=stop,
+            starts_text=self.starts_text,
+            shown_special_ids=self.shown_special_ids,
+            syntax=self.syntax,
+        )
+
+
+@dataclass(frozen=True)
+class ResumedChoice:
+    """An unfinished choice's tokens from an earlier call, and a detokenizer that has seen them."""
+
+    token_ids: list[int]
+    detokenizer: IncrementalDetokenizer
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """How far a request had come when its client lost the call."""
+
+    key: bytes  # the `resume_key` that the client was given, if any
+    choices: list[ResumedChoice | None]  # None for a finished one
+
 
 @dataclass(frozen=True)
 class ProcessedRequest:
@@ -75,6 +104,7 @@ class ProcessedRequest:
     cache_salt: str = ""  # only requests with equal salts share cached prefixes
     num_bytes: int = 0  # on the wire
     keep_cached: bool = False
+    resumption: Resumption | None = None
 
 
 class InputProcessor:

@@ -7,12 +7,14 @@ import json
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from ...core.channels import FINAL_METADATA
 from ...core.errors import RequestError, Unavailable
 from ...core.options import MAX_STRUCTURED_OUTPUT_LENGTH, StructuredOutput
 from ..dispatch.generation import ActiveGeneration, ChoiceDelta, Overloaded
@@ -40,7 +42,7 @@ async def abort_on_error(
             code = grpc.StatusCode.INVALID_ARGUMENT
         elif isinstance(error, Overloaded):
             code = grpc.StatusCode.RESOURCE_EXHAUSTED
-        await context.abort(code, str(error)[:_MAX_DETAILS_LENGTH])
+        await context.abort(code, str(error)[:_MAX_DETAILS_LENGTH], (FINAL_METADATA,))
 
 
 async def process_request(
@@ -61,10 +63,13 @@ async def run_request(
     message: Message,
     read: Callable[[Any], GenerationRequest],
     keeps_tokens: bool,
+    resume: Callable[[ProcessedRequest], ProcessedRequest] | None = None,
 ) -> AsyncIterator[ActiveGeneration]:
     """Run a request for the length of the block. If the client hangs up, gRPC cancels the block."""
     async with service.memory.lease() as lease:
         processed = await process_request(service, lease, message, read)
+        if resume:
+            processed = await in_thread_if_long(processed.num_bytes, partial(resume, processed))
         lease.reserve_request(processed, keeps_tokens)
         with service.dispatcher.run(processed) as generation:
             lease.watch(generation, keeps_tokens)

@@ -106,6 +106,7 @@ def check_field_counts(data: bytes, message_type: Descriptor, max_model_len: int
     while pending:
         name, message_type, position, end = pending.pop()
         fields = message_type.fields_by_number
+        choice_bytes_left = _MAX_BYTES_PER_ID * max_model_len
         while position < end:
             tag, position = _read_varint(data, position)
             field = fields.get(tag >> 3) if tag >> 32 == 0 else None
@@ -121,8 +122,11 @@ def check_field_counts(data: bytes, message_type: Descriptor, max_model_len: int
                 if field and field.message_type:
                     pending.append((field.name, field.message_type, position, position + size))
                 elif field and field.type not in _TEXT_TYPES:
-                    packed_bytes_left -= size
-                    if packed_bytes_left < 0:
+                    if message_type.name == "ResumedChoice":  # each of n has its own limit
+                        choice_bytes_left -= size
+                    else:
+                        packed_bytes_left -= size
+                    if min(packed_bytes_left, choice_bytes_left) < 0:
                         problem = f"has more ids than max_model_len, which is {max_model_len}"
                         raise RequestError(field.name, problem)
             position += size

@@ -8,13 +8,15 @@ from functools import partial
 import grpc
 from google.protobuf.json_format import ParseDict
 
+from ...core.channels import ACCEPTED_METADATA
 from ...core.errors import RequestError
 from ...core.options import RequestOptions
 from ...proto import router_pb2 as pb
 from ...proto.router_pb2_grpc import RouterServicer
 from ..dispatch.activity import trace_fields
 from ..dispatch.generation import ChoiceDelta
-from ..intake.processor import GenerationRequest, InputPrompt
+from ..intake.processor import GenerationRequest, InputPrompt, ProcessedRequest
+from ..intake.resume import ReceivedChoice, resume_request
 from ..intake.threads import in_thread_if_long
 from ..service import RouterService
 from ..text.conversation import Conversation
@@ -39,10 +41,14 @@ class RouterRpc(RouterServicer):
     async def Generate(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
     ) -> None:
+        resume = partial(self._resume, request.resume) if request.HasField("resume") else None
         async with (
             abort_on_error(self._service, context),
-            run_request(self._service, request, _read_request, keeps_tokens=False) as generation,
+            run_request(
+                self._service, request, _read_request, keeps_tokens=False, resume=resume
+            ) as generation,
         ):
+            await context.send_initial_metadata((ACCEPTED_METADATA,))
             async for deltas in generation.deltas():
                 for delta in deltas:
                     size = measure_reply(delta, len(delta.tokens), with_prompt=delta.is_first)
@@ -77,6 +83,17 @@ class RouterRpc(RouterServicer):
     async def Status(self, request: pb.StatusRequest, context: object) -> pb.StatusReply:
         return ParseDict(await self._service.status(), pb.StatusReply(), ignore_unknown_fields=True)
 
+    def _resume(self, resume: pb.Resume, request: ProcessedRequest) -> ProcessedRequest:
+        refuse_unknown_fields("resume", resume)
+        received = []
+        for choice in resume.choices:
+            refuse_unknown_fields("resume.choices", choice)
+            received.append(ReceivedChoice(list(choice.token_ids), choice.finished))
+        service = self._service
+        return resume_request(
+            request, resume.key, received, service.tokenizer, service.model.vocab_size
+        )
+
     def _build_reply(self, request_id: str, delta: ChoiceDelta) -> pb.GenerateReply:
         choice = delta.choice
         prompt = choice.prompt.token_ids
@@ -89,6 +106,8 @@ class RouterRpc(RouterServicer):
         if choice.prompt.sampling.logprobs is not None:
             for token in delta.tokens:
                 reply.logprobs.append(self._build_logprob(token.token, token.logprob, token.top))
+        if delta.is_first:
+            reply.resume_key = choice.generation.resume_key
         if delta.is_first and choice.prompt_logprobs:
             for token_id, entry in zip(prompt[1:], choice.prompt_logprobs, strict=True):
                 reply.prompt_logprobs.append(
