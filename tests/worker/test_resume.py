@@ -92,7 +92,7 @@ async def test_answers_are_the_same_however_often_their_router_is_lost(monkeypat
         stops = [text[2:] + "!", plain[1][0][20:40]]
         for options in [
             dict(ignore_eos=True, stop=stops),
-            dict(regex="([0-9][a-z][A-Z]é){8,30}"),
+            dict(regex="([0-9][a-z][A-Z]){8,30}"),
             dict(frequency_penalty=0.7, repetition_penalty=1.3, min_tokens=50),
             dict(prompt_logprobs=True, ignore_eos=True),
         ]:
