@@ -204,23 +204,30 @@ class RouterActor(Actor):
         self._loop = LoopThread("kvspan-loop")
         self._admin_queue = AdminQueue()
 
-    async def start(
-        self, model: ServedModel, settings: RouterSettings, secret: str
-    ) -> tuple[int, int]:
-        """Start listening, and return the HTTP and gRPC ports. The router is not yet healthy."""
+    async def load(
+        self, model: ServedModel, settings: RouterSettings, secret: str, replica: int, node: str
+    ) -> None:
+        """Build the router, which listens once its `start` is called."""
         block_torch_import()
         from ..router.server import RouterServer
+        from ..router.service import RouterIdentity
 
-        async def listen() -> tuple[int, int]:
-            self._server = RouterServer(model, settings, secret, self._admin_queue)
+        async def build() -> None:
+            identity = RouterIdentity(replica, node)
+            self._server = RouterServer(model, settings, secret, self._admin_queue, identity)
             freeze_gc_heap()
-            return await self._server.start()
 
-        return await self._run_on_router_loop(listen())
+        await self._run_on_router_loop(build())
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Call one of `RouterServer`'s async methods."""
-        return await self._run_on_router_loop(getattr(self._server, method)(*arguments))
+        """Call one of `RouterServer`'s async methods.
+
+        A failure to reach a worker is returned, so that it is not taken for the router's own.
+        """
+        try:
+            return await self._run_on_router_loop(getattr(self._server, method)(*arguments))
+        except ConnectionError as error:
+            return error
 
     async def poll(self, timeout: float) -> tuple[AdminCall | None, dict[str, float]]:
         """Wait for the next admin call.

@@ -29,17 +29,20 @@ class AdminQueue:
         self._results: dict[int, asyncio.Future[Any]] = {}
         self._call_ids = itertools.count()
 
-    async def scale(self, role: Role, replicas: int) -> None:
-        await self._call("scale", role, replicas)
+    async def drain(self, name: str, seconds: float) -> int:
+        return await self._call("drain", name, seconds)
+
+    async def restore(self, name: str) -> None:
+        await self._call("restore", name)
+
+    async def scale(self, role: Role, replicas: int) -> list[str]:
+        return await self._call("scale", role, replicas)
 
     async def switch(self, name: str, role: Role) -> str:
         return await self._call("switch", name, role)
 
     async def stop_worker(self, name: str) -> None:
         await self._call("stop_worker", name)
-
-    async def set_drained(self, name: str, drained: bool) -> None:
-        await self._call("set_drained", name, drained)
 
     async def next_call(self, timeout: float) -> AdminCall | None:
         try:

@@ -32,6 +32,10 @@ class RoleConfigs:
         return self._configs[role]
 
     @property
+    def roles(self) -> list[Role]:
+        return list(self._configs)
+
+    @property
     def max_model_len(self) -> int:
         return self._configs["decode"].max_model_len
 

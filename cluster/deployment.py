@@ -1,4 +1,4 @@
-"""Runs a whole deployment, the router and all workers, as a context manager."""
+"""Runs a whole deployment, its routers and workers, as a context manager."""
 
 from __future__ import annotations
 
@@ -44,11 +44,12 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
         supervisor = loop.run(_create_supervisor(settings, configs))
         try:
             loop.run(supervisor.start())
-            router = supervisor.router.settings
+            router = settings.router
+            http_port, grpc_port = supervisor.routers.ports
             host = f"[{router.host}]" if ":" in router.host else router.host
             yield Deployment(
-                http_address=f"{host}:{router.http_port}",
-                grpc_address=f"{host}:{router.grpc_port}",
+                http_address=f"{host}:{http_port}",
+                grpc_address=f"{host}:{grpc_port}",
                 watch=lambda: loop.run(supervisor.watch()),
             )
         finally:

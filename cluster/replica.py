@@ -54,7 +54,8 @@ class Replica:
         self.name = self.peer.name
         self.settings: RoleSettings = getattr(context.settings, role)
         self.serving = False
-        self.drained = False  # whether an operator has taken it out of rotation
+        self.drained = False  # whether it is to stay out of rotation
+        self.is_removed = False  # whether it has been stopped for good
         self.cache_tokens = 0  # the longest request that its cache holds, once it has started
         self._context = context
         self._serving_since = 0.0
@@ -97,7 +98,7 @@ class Replica:
         raise DeploymentError(await first_of([*ranks, self._failure_reason]))
 
     def report_silence(self, seconds: float) -> None:
-        """Fail the worker if the router has not heard from it for `cluster.restart_seconds`."""
+        """Fail the worker if no router has heard from it for `cluster.restart_seconds`."""
         # The router's figure may include silence from before the latest restart.
         seconds = min(seconds, time.monotonic() - self._serving_since)
         if seconds >= self._context.settings.cluster.restart_seconds:

@@ -1,10 +1,7 @@
-"""The supervisor's handle on the router's actor."""
+"""The supervisor's handle on one life of a router's actor."""
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from ..core.errors import DeploymentError
@@ -13,63 +10,68 @@ from .actors import RouterActor
 from .admin_queue import AdminCall
 from .context import DeploymentContext
 from .runtime.nodes import await_actor, kill_actor, start_actor_on_node
+from .runtime.placement import ClusterNode
 
-_ACTOR_NAME = "the router"
+START_SECONDS = 300
+
 _MAX_CONCURRENCY = 1000
-_START_SECONDS = 300
 _POLL_SECONDS = 1
 
 
+class RouterLost(DeploymentError):
+    """A call has failed because of the router, and not because of what it was asked to do."""
+
+
 class RouterHandle:
-    """Starts, calls and kills the router. A restarted router listens on the same ports.
+    """Starts, calls and kills a router. A restart makes a new handle."""
 
-    The router runs on the supervisor's node, so that its address is known in advance.
-    """
-
-    def __init__(self, context: DeploymentContext, model: ServedModel) -> None:
-        self.settings = context.settings.router  # holds the actual ports after the first start
-        self.listening = asyncio.Event()
+    def __init__(self, context: DeploymentContext, replica: int, node: ClusterNode) -> None:
+        self.replica = replica
+        self.node = node
+        self.name = f"router {replica}" if context.settings.router.replicas > 1 else "the router"
+        self.address = ""  # at which the other routers reach it
+        self.is_listening = False
+        # The workers that it has lost, with the seconds for which each has been silent.
+        self.silent_workers: dict[str, float] = {}
         self._context = context
-        self._model = model
-        self._actor: Any = None
+        self._actor = start_actor_on_node(node.id, RouterActor, max_concurrency=_MAX_CONCURRENCY)
 
-    async def start(self) -> None:
-        self._actor = start_actor_on_node(
-            self._context.local_node.id, RouterActor, max_concurrency=_MAX_CONCURRENCY
+    async def load(self, model: ServedModel) -> None:
+        """Build the router, which then takes calls, but does not listen for clients yet."""
+        context = self._context
+        settings = context.settings.router
+        call = self._actor.load.remote(
+            model, settings, context.secret, self.replica, self.node.name
         )
-        call = self._actor.start.remote(self._model, self.settings, self._context.secret)
-        http_port, grpc_port = await await_actor(call, _ACTOR_NAME, _START_SECONDS)
-        ports = {"http_port": http_port, "grpc_port": grpc_port}
-        self.settings = self.settings.model_copy(update=ports)
-        self.listening.set()
-
-    async def set_max_model_len(self, length: int) -> None:
-        """Replace a router that has no workers yet, unless it has this limit already."""
-        if length == self._model.max_model_len:
-            return
-        self._model = dataclasses.replace(self._model, max_model_len=length)
-        await self.call("stop", timeout=_START_SECONDS)  # which frees its ports
-        self.kill()
-        await self.start()
+        await await_actor(call, self.name, START_SECONDS)
+        if settings.replicas > 1:
+            host = f"[{self.node.address}]" if ":" in self.node.address else self.node.address
+            self.address = await self.call("open_to_siblings", host, timeout=START_SECONDS)
 
     async def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Call one of `RouterServer`'s async methods."""
-        if not self.listening.is_set():
-            raise DeploymentError("the router is starting again")
-        return await await_actor(self._actor.call.remote(method, *arguments), _ACTOR_NAME, timeout)
+        """Call one of `RouterServer`'s async methods.
 
-    async def poll(self) -> tuple[AdminCall | None, dict[str, float]]:
-        """Call `RouterActor.poll`. Raises a DeploymentError if the router is dead or frozen."""
+        Raises ConfigError if the router refuses, and DeploymentError if it cannot reach a worker.
+        """
+        call = self._actor.call.remote(method, *arguments)
+        try:
+            result = await await_actor(call, self.name, timeout)
+        except DeploymentError as error:
+            raise RouterLost(str(error)) from None
+        if isinstance(result, ConnectionError):
+            raise DeploymentError(f"{self.name}: {result}")
+        return result
+
+    async def poll(self) -> AdminCall | None:
+        """Wait briefly for an admin call. Raises DeploymentError if it is dead or frozen."""
         timeout = _POLL_SECONDS + self._context.settings.cluster.restart_seconds
-        return await await_actor(self._actor.poll.remote(_POLL_SECONDS), _ACTOR_NAME, timeout)
+        call = self._actor.poll.remote(_POLL_SECONDS)
+        admin_call, self.silent_workers = await await_actor(call, self.name, timeout)
+        return admin_call
 
-    def make_reply_callback(self, call: AdminCall) -> Callable[[Any], object]:
-        """Return a function that sends a call's result to this router, and never to a later one."""
-        actor = self._actor
-        return lambda result: actor.complete_admin_call.remote(call.id, result)
+    def reply(self, call: AdminCall, result: Any) -> None:
+        self._actor.complete_admin_call.remote(call.id, result)
 
     def kill(self) -> None:
-        self.listening.clear()
-        if self._actor is not None:
-            kill_actor(self._actor)
-            self._actor = None
+        self.is_listening = False
+        kill_actor(self._actor)

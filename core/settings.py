@@ -33,6 +33,7 @@ from .variables import Expansion, KeyPath, UnsetVariable
 MiB = 1 << 20
 GiB = 1 << 30
 MAX_CACHE_SIZE = 512 * GiB
+MAX_REPLICAS = 1000  # of one role
 _MAX_IMAGE_PIXELS = 89_000_000  # above this, Pillow takes a file for a decompression bomb
 _ALIASES = {
     "bf16": "bfloat16",
@@ -176,6 +177,8 @@ class TransferSettings(_Section):
 class RouterSettings(_Section):
     """The `router` section: its ports, placement policy and authentication."""
 
+    replicas: Integer = Field(default=1, ge=1, le=64)
+    node_labels: dict[str, str] = {}
     host: str = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 50051
@@ -230,6 +233,46 @@ class SpeculationSettings(_Section):
         return self
 
 
+class ReplicaRange(_Section):
+    """The fewest and the most workers that the autoscaler gives a role."""
+
+    min: Integer = Field(default=1, ge=0, le=MAX_REPLICAS)
+    max: Integer = Field(default=8, ge=1, le=MAX_REPLICAS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, which is more than the max of {self.max}")
+        return self
+
+    def clamp(self, count: int) -> int:
+        return min(max(count, self.min), self.max)
+
+
+class AutoscaleSettings(_Section):
+    """The `autoscale` section: the latency objectives, and the roles that scale to meet them."""
+
+    first_token_ms: Number = Field(default=1000, gt=0)
+    per_token_ms: Number = Field(default=50, gt=0)
+    prefill: ReplicaRange | None = None
+    decode: ReplicaRange | None = None
+    window_seconds: Number = Field(default=30, ge=1, le=3600)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model_fields_set and not self.ranges:
+            raise ValueError("name a role to scale, as in decode: {min: 1, max: 4}")
+        if self.decode and self.decode.min == 0:
+            raise ValueError("decode.min must be at least 1")
+        return self
+
+    @property
+    def ranges(self) -> dict[Role, ReplicaRange]:
+        """The roles that scale."""
+        ranges: dict[Role, ReplicaRange | None] = {"prefill": self.prefill, "decode": self.decode}
+        return {role: limits for role, limits in ranges.items() if limits}
+
+
 class ImageSettings(_Section):
     """The `images` section: the limits on a request's images, and where they may come from."""
 
@@ -275,6 +318,7 @@ class Settings(_Section):
     speculation: SpeculationSettings = SpeculationSettings()
     images: ImageSettings = ImageSettings()
     store: StoreSettings = StoreSettings()
+    autoscale: AutoscaleSettings = AutoscaleSettings()
     checkpoint_interval: Integer | None = Field(default=None, ge=0, multiple_of=16)
     checkpoint_dir: Location | None = None
     checkpoint_size: Size = Field(default=4 * GiB, gt=0)
@@ -332,6 +376,10 @@ def _merge_and_validate(layers: list[_Layer], expansion: Expansion | None) -> Se
             for problem in error.errors()
         )
         raise ConfigError("; ".join(problems)) from None
+    if settings.autoscale.prefill and settings.router.disaggregate == "never":
+        origin = _find_origin(layers, ("autoscale", "prefill"))
+        raise ConfigError(f"{origin}: autoscale.prefill: router.disaggregate is never")
+    settings = _start_within_ranges(settings)
     if settings.decode.replicas == 0:
         origin = _find_origin(layers, ("decode", "replicas"))
         raise ConfigError(f"{origin}: decode.replicas: at least one is needed")
@@ -345,6 +393,16 @@ def _merge_and_validate(layers: list[_Layer], expansion: Expansion | None) -> Se
                 f"{max_batch_tokens}; raise {role}.max_batch_tokens"
             )
     return settings
+
+
+def _start_within_ranges(settings: Settings) -> Settings:
+    """Bring the `replicas` of each role that scales into its range."""
+    roles = {}
+    for role, limits in settings.autoscale.ranges.items():
+        role_settings = getattr(settings, role)
+        replicas = limits.clamp(role_settings.replicas)
+        roles[role] = role_settings.model_copy(update={"replicas": replicas})
+    return settings.model_copy(update=roles)
 
 
 def _find_origin(layers: list[_Layer], path: Sequence[Any]) -> str:

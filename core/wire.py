@@ -48,6 +48,10 @@ def open_dns_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"dns:///{address}", options=OPTIONS)
 
 
+def secret_metadata(secret: str) -> grpc.aio.Metadata:
+    return grpc.aio.Metadata((_SECRET_KEY, secret))
+
+
 async def require_secret(context: grpc.aio.ServicerContext, secret: str) -> None:
     """End the call unless it carries the secret."""
     metadata = context.invocation_metadata() or ()
@@ -61,7 +65,7 @@ class WorkerChannel:
 
     def __init__(self, address: str, secret: str) -> None:
         self._channel = grpc.aio.insecure_channel(address, options=OPTIONS)
-        self._metadata = grpc.aio.Metadata((_SECRET_KEY, secret))
+        self._metadata = secret_metadata(secret)
 
     def stream(self, method: str, reply_type: Any) -> grpc.aio.StreamStreamCall:
         call = self._channel.stream_stream(f"/{SERVICE}/{method}", encode, decoder(reply_type))

@@ -227,7 +227,8 @@ def _step_span_bytes(configs: dict[Role, WorkerConfig]) -> int:
 def _build_options(settings: Settings) -> EngineOptions:
     router = settings.router
     # Without prefill workers, every prompt is decode's own work, and slowing it would gain nothing.
-    throttled = "prefill" in settings.roles and router.disaggregate == "auto"
+    has_prefill = "prefill" in settings.roles or settings.autoscale.prefill is not None
+    throttled = has_prefill and router.disaggregate == "auto"
     worker_names = []
     for role, role_settings in settings.roles.items():
         worker_names += [f"{role}-{replica}" for replica in range(role_settings.replicas)]

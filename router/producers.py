@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ipaddress
-import itertools
 import json
 import logging
 import re
@@ -20,12 +19,14 @@ import grpc
 from ..core.errors import ConfigError, RequestError, Unavailable
 from ..core.messages import Counters, Peer, Report
 from ..core.options import check_token_ids
+from ..core.settings import RouterSettings
 from ..models.loading.identity import compute_digest
 from ..models.loading.quant_config import MODELOPT_FILE
 from ..proto import producer_pb2 as pb
 from ..proto.producer_pb2_grpc import DeploymentServicer
 from .dispatch.connection import WorkerConnection
 from .dispatch.producer_connection import ProducerConnection
+from .group.producers import producer_numbers
 from .intake.defaults import ServedModel
 from .rpc.common import abort_on_error
 from .service import RouterService
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Deployment"].full_name
 
-_FIRST_REPLICA = 1000  # above the number of any worker that the supervisor starts
 _MAX_PRODUCERS = 1000
 _REPLY_SECONDS = 5
 _MAX_CONFIG_BYTES = 4 << 20
@@ -47,12 +47,12 @@ _Context = grpc.aio.ServicerContext
 class DeploymentRpc(DeploymentServicer):
     """Implements kvspan.producer.v1.Deployment."""
 
-    def __init__(self, service: RouterService, token: str, checks_producers: bool) -> None:
+    def __init__(self, service: RouterService, token: str, settings: RouterSettings) -> None:
         self._service = service
         self._dispatcher = service.dispatcher
         self._registry = service.dispatcher.registry
         self._token = token
-        self._checks_producers = checks_producers
+        self._settings = settings
         # By address: the latest connection, even a lost one, so that a producer that comes back
         # has its name again and stays drained.
         self._latest: dict[str, ProducerConnection] = {}
@@ -134,7 +134,8 @@ class DeploymentRpc(DeploymentServicer):
         used = {connection.peer.replica for connection in (*self._latest.values(), *self._joining)}
         if len(used) >= _MAX_PRODUCERS:
             raise ConfigError(f"a deployment takes at most {_MAX_PRODUCERS} producers")
-        return next(number for number in itertools.count(_FIRST_REPLICA) if number not in used)
+        numbers = producer_numbers(self._service.identity.replica, self._settings.replicas)
+        return next(number for number in numbers if number not in used)
 
     async def _admit(self, connection: ProducerConnection) -> None:
         """Put a producer in rotation, once it has answered and has passed any check."""
@@ -145,7 +146,7 @@ class DeploymentRpc(DeploymentServicer):
             raise Unavailable(
                 f"the router cannot reach {peer.address}: {error.details()}"
             ) from None
-        if self._checks_producers:
+        if self._settings.check_producers:
             problem = await self._find_worker().check(peer)
             if problem:
                 raise ConfigError(f"it failed the check: {problem}")

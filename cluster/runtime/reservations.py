@@ -101,6 +101,19 @@ class Reservations:
             remove_placement_group(group)
         self._reserved = [device for device in self._reserved if device.group in used_groups]
 
+    @property
+    def may_gain_nodes(self) -> bool:
+        return not self._private_cluster
+
+    async def count_available_gpus(self, roles: list[RoleSettings]) -> int:
+        """Count the GPUs that are ours or free, on the nodes that any of these roles may use."""
+        nodes = await asyncio.to_thread(list_nodes)
+        return sum(
+            len(self._candidate_gpus(node))
+            for node in nodes
+            if any(matches_labels(node, role.node_labels) for role in roles)
+        )
+
     def count_ranks_on(self, node: ClusterNode) -> int:
         return sum(device.num_ranks for device in self._reserved if device.node.id == node.id)
 

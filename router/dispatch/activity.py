@@ -66,13 +66,6 @@ class Activity:
         buckets = [by_second.get(second, Counter()) for second in range(now - HISTORY_SECONDS, now)]
         return {quantity: [bucket[quantity] for bucket in buckets] for quantity in QUANTITIES}
 
-    def rates(self) -> dict[str, float]:
-        """Return each quantity's mean per second, over the last `RATE_SECONDS`."""
-        return {
-            quantity: sum(amounts[-RATE_SECONDS:]) / RATE_SECONDS
-            for quantity, amounts in self.history().items()
-        }
-
 
 def trace_fields(choice: Choice) -> dict[str, Any]:
     """Return a choice's `trace`, with the fields of the protobuf message Trace."""

@@ -41,6 +41,7 @@ class Dispatcher:
         metrics: RequestMetrics,
         on_health_change: Callable[[], Awaitable[None]],
         settings: RouterSettings,
+        replica: int = 0,
     ) -> None:
         self.registry = WorkerRegistry(
             placement,
@@ -49,10 +50,15 @@ class Dispatcher:
             on_change=self._on_workers_changed,
         )
         self.num_queued = 0  # choices that have no token yet
+        self.queued_elsewhere: dict[int, int] = {}  # the same on each other router
         # Listeners get each request that has ended, and its outcome.
         self.end_listeners: list[Callable[[ActiveGeneration, str], None]] = []
         self._assignments = Assignments(
-            placement, self.registry, on_token=self._on_token, on_failure=self._on_choice_failed
+            placement,
+            self.registry,
+            on_token=self._on_token,
+            on_failure=self._on_choice_failed,
+            replica=replica,
         )
         self._placement = placement
         self._tokenizer = tokenizer
@@ -123,10 +129,10 @@ class Dispatcher:
         self._end(generation, "aborted")
         return True
 
-    async def drain(self, name: str, seconds: float) -> int:
+    async def drain(self, name: str, seconds: float, even_if_last: bool = False) -> int:
         """Take a worker out of rotation and move its choices. Returns how many it had."""
         connection = self.registry.get(name)
-        await self.registry.retire(connection)
+        await self.registry.retire(connection, even_if_last)
         num_moved = await self._assignments.evacuate(connection, seconds)
         self._fail_waiting_if_overdue()
         if connection.admin_state == "draining":
@@ -161,11 +167,12 @@ class Dispatcher:
 
         generation = ActiveGeneration(request)
         max_queue = self._settings.max_queue
+        num_queued = self.num_queued + sum(self.queued_elsewhere.values())
         # An empty queue takes any request, or one with more choices than the limit could never run.
-        if self.num_queued and self.num_queued + generation.num_unfinished > max_queue:
+        if num_queued and num_queued + generation.num_unfinished > max_queue:
             self._metrics.request_refused()
             raise Overloaded(
-                f"the queue is full: {self.num_queued} answers wait, of at most {max_queue}"
+                f"the queue is full: {num_queued} answers wait, of at most {max_queue}"
             )
 
         self._add_choices(generation)

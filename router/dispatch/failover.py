@@ -24,6 +24,7 @@ from .registry import WorkerRegistry
 
 _POLL_SECONDS = 0.05
 _MAX_REBALANCES = 3  # of one choice, so that no pattern of load can keep it moving
+_IDS_PER_ROUTER = 1 << 48
 _RESUME_KEY_BYTES = 16
 _RECOVERIES = (
     "answer_resumed",
@@ -69,13 +70,15 @@ class Assignments:
         registry: WorkerRegistry,
         on_token: Callable[[Choice, Token, float], None],
         on_failure: Callable[[Choice, str], None],
+        replica: int = 0,
     ) -> None:
         self.recoveries = dict.fromkeys(_RECOVERIES, 0)
         self._placement = placement
         self._registry = registry
         self._on_token = on_token
         self._on_failure = on_failure
-        self._attempt_ids = itertools.count(1)
+        # A worker reports the ids in its queue to every router, so no two may use the same.
+        self._attempt_ids = itertools.count(1 + replica * _IDS_PER_ROUTER)
         self._by_id: dict[int, _Attempt] = {}
         self._by_choice: dict[Choice, _Attempt] = {}
         # Each waiting choice, with the location of its KV cache if it was paused.

@@ -125,9 +125,10 @@ class WorkerRegistry:
             self._handle_loss(connection, failed=True)
         await self._on_change()
 
-    async def retire(self, connection: WorkerConnection) -> None:
+    async def retire(self, connection: WorkerConnection, even_if_last: bool = False) -> None:
         """Take a worker out of rotation, so that it gets no new work."""
-        if [peer for peer in self.ready if not peer.is_producer] == [connection.peer]:
+        is_last = [peer for peer in self.ready if not peer.is_producer] == [connection.peer]
+        if is_last and not even_if_last:
             raise ConfigError(f"{connection.peer.name} is the last worker in rotation")
         if connection.state == "ready":
             self._placement.retire(connection.peer)

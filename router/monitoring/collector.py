@@ -7,16 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from msgspec.structs import asdict
-from prometheus_client import Metric
+from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from ...cache.keys import UNIT
 from ...core.messages import Counters, Report, Role
-from ..dispatch.activity import Activity
 from ..dispatch.connection import STATES, WorkerConnection
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.metrics import vllm_labels
+from .ledger import Ledger
+from .overview import Overview
 
 _ROLES: tuple[Role, ...] = get_args(Role)
 _COUNTERS = {
@@ -59,29 +61,28 @@ _GROUP_GAUGES = {
 }
 
 
-class CounterTotals:
-    """Each role's counters, summed over all past and present workers so that none decreases."""
+def record_worker_counters(ledger: Ledger, connections: Iterable[WorkerConnection]) -> None:
+    """Enter what these workers have counted, each under its role."""
+    for connection in connections:
+        peer = connection.peer
+        # Unlike a restarted worker, a reconnected one keeps its address, pids and counters.
+        source = f"{peer.address} {connection.report.pids}"
+        counters = asdict(connection.report.counters)
+        ledger.record(source, {f"{peer.role} {name}": value for name, value in counters.items()})
 
-    def __init__(self) -> None:
-        self._totals: dict[Role, Counter[str]] = {role: Counter() for role in _ROLES}
-        # By worker name: the instance last seen under that name, and what was counted of it.
-        self._last_seen: dict[str, tuple[object, Counter[str]]] = {}
 
-    def update(self, connections: Iterable[WorkerConnection]) -> None:
-        """Add what these workers have counted since the last call."""
-        for connection in connections:
-            peer = connection.peer
-            # Unlike a restarted worker, a reconnected one keeps its address, pids and counters.
-            instance = (peer.address, connection.report.pids)
-            last_instance, counted = self._last_seen.get(peer.name, (None, Counter[str]()))
-            if last_instance != instance:
-                counted = Counter[str]()
-            increase = Counter(asdict(connection.report.counters)) - counted
-            self._totals[peer.role] += increase
-            self._last_seen[peer.name] = (instance, counted + increase)
+def read_request_counters(registry: CollectorRegistry) -> dict[str, float]:
+    """Return the samples of `RequestMetrics`, all of which only grow, by their ledger names."""
+    return {
+        _ledger_name(sample): sample.value
+        for family in registry.collect()
+        for sample in family.samples
+        if not sample.name.endswith("_created")
+    }
 
-    def totals(self, *roles: Role) -> Counter[str]:
-        return sum((self._totals[role] for role in roles), Counter())
+
+def _ledger_name(sample: Sample) -> str:
+    return " ".join([sample.name, *sample.labels.values()])
 
 
 def decode_reports(dispatcher: Dispatcher) -> list[Report]:
@@ -96,26 +97,42 @@ def mean_cache_usage(reports: Sequence[Report]) -> float:
     return sum(report.cache_usage for report in reports) / len(reports) if reports else 0.0
 
 
-class StateCollector(Collector):
-    """The Prometheus collector of gauges and of the workers' counters."""
+class DeploymentCollector(Collector):
+    """The Prometheus collector of one scrape, for the whole deployment."""
 
-    def __init__(self, model: str, dispatcher: Dispatcher, activity: Activity) -> None:
+    def __init__(
+        self, model: str, dispatcher: Dispatcher, requests: CollectorRegistry, overview: Overview
+    ) -> None:
         self._labels = vllm_labels(model)
         self._dispatcher = dispatcher
-        self._activity = activity
-        self.counter_totals = CounterTotals()
+        self._requests = requests
+        self._overview = overview
 
     def collect(self) -> Iterator[Metric]:
-        self.counter_totals.update(self._dispatcher.connections.values())
+        yield from self._collect_requests()
         yield from self._collect_vllm()
         yield from self._collect_router()
         yield from self._collect_roles()
         yield from self._collect_workers()
 
+    def _collect_requests(self) -> Iterator[Metric]:
+        """Yield this router's request metrics, with the totals of all routers as their values."""
+        counters = self._overview.counters
+        for family in self._requests.collect():
+            for index, sample in enumerate(family.samples):
+                if not sample.name.endswith("_created"):
+                    family.samples[index] = sample._replace(value=counters[_ledger_name(sample)])
+            yield family
+
     def _collect_vllm(self) -> Iterator[Metric]:
-        tokens = self._activity.totals
-        workers = self.counter_totals.totals(*_ROLES)
-        running, waiting = self._activity.count_running_and_waiting()
+        overview = self._overview
+        tokens = overview.totals
+        workers = {
+            name: sum(overview.counters[f"{role} {name}"] for role in _ROLES)
+            for name in Counters.__struct_fields__
+        }
+        running = overview.running
+        waiting = overview.waiting
         reports = decode_reports(self._dispatcher)
         gauges = [
             ("num_requests_running", "Answers that have their first token", running),
@@ -145,12 +162,13 @@ class StateCollector(Collector):
         yield family
 
     def _collect_router(self) -> Iterator[Metric]:
-        in_flight = len(self._activity.live)
+        in_flight = self._overview.requests_in_flight
         yield GaugeMetricFamily("kvspan_requests_in_flight", "Requests now", in_flight)
         family = CounterMetricFamily("kvspan_recoveries", "Recoveries", labels=["kind"])
-        for kind, count in self._dispatcher.recoveries.items():
-            family.add_metric([kind], count)
+        for kind in self._dispatcher.recoveries:
+            family.add_metric([kind], self._overview.counters[kind])
         yield family
+        yield GaugeMetricFamily("kvspan_routers", "Routers", len(self._overview.routers))
 
     def _collect_roles(self) -> Iterator[Metric]:
         """Every role has a sample, even one with no workers."""
@@ -161,12 +179,11 @@ class StateCollector(Collector):
             for state in STATES:
                 workers.add_metric([role, state], states[role, state])
         yield workers
-        totals = {role: self.counter_totals.totals(role) for role in _ROLES}
         for name in Counters.__struct_fields__:
             description = _COUNTERS.get(name, name)
             family = CounterMetricFamily(f"kvspan_{name}", description, labels=["role"])
             for role in _ROLES:
-                family.add_metric([role], totals[role][name])
+                family.add_metric([role], self._overview.counters[f"{role} {name}"])
             yield family
 
     def _collect_workers(self) -> Iterator[Metric]:

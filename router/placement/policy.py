@@ -27,6 +27,7 @@ from ...core.messages import (
 from ...core.settings import RouterSettings
 from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
 from .load import LoadTable
+from .meter import LoadMeter, LoadSample
 from .prefix_index import PrefixIndex
 from .rebalance import QueuedRoute, Rebalancer
 from .reuse_predictor import ReusePrediction, ReusePredictor
@@ -49,6 +50,17 @@ class _QueuedPrompt(NamedTuple):
     length: int  # at the time of placement, since the chain may grow
 
 
+class Booking(NamedTuple):
+    """A route, with what is needed to count it against its workers."""
+
+    route: Route
+    chain: KeyChain
+    selection: Selection
+    local_hits: dict[int, float]  # what the computing and the decoding worker have cached, by slot
+    prediction: ReusePrediction
+    is_new: bool  # as opposed to moved from a queue
+
+
 class PlacementPolicy:
     """Routes prompts by cost, from what each worker has cached and the load placed on it.
 
@@ -63,6 +75,7 @@ class PlacementPolicy:
         self._store_index = StoreIndex(unit)
         self._predictor = ReusePredictor()
         self._rebalancer = Rebalancer(self._load)
+        self._meter = LoadMeter(self._load)
         self._route_ids = itertools.count(1)
         self._queued: dict[int, _QueuedPrompt] = {}  # by route id
         self._decode_slots: dict[int, int] = {}  # by route id
@@ -101,6 +114,7 @@ class PlacementPolicy:
         slot = self._load.remove(peer)
         self._index.remove(slot)
         self._rebalancer.remove(slot)
+        self._meter.remove(slot)
         self._queued = {
             route_id: prompt for route_id, prompt in self._queued.items() if prompt.slot != slot
         }
@@ -132,6 +146,12 @@ class PlacementPolicy:
         slot = self._load.slots.get(peer)
         if slot is not None:
             self._rebalancer.set_queue(slot, queue)
+            self._meter.set_queue(slot, queue)
+
+    def sample_load(self, seconds: float, completion_tokens: int) -> LoadSample:
+        """Describe the load, given the time and the tokens generated since the last call."""
+        streaming = len(self._decode_slots.keys() - self._queued.keys())
+        return self._meter.take_sample(seconds, streaming, completion_tokens)
 
     def preview(self, chain: KeyChain, prompt_logprobs: bool = False) -> Route:
         """Return the route that `place` would choose now, and record nothing."""
@@ -156,9 +176,8 @@ class PlacementPolicy:
         if keep_cached:
             priority = route.hints.retention_priority + _HINTED_TURNOVERS
             route = replace(route, hints=structs.replace(route.hints, retention_priority=priority))
-        turnovers = self._add_load(route, chain, selection, cost)
-        self._add_occupancy(route, chain, selection, cost, prediction)
-        self._predictor.record(chain, prediction.prompt_class, route_id, turnovers)
+        hits = _local_hits(cost, selection)
+        self._book(Booking(route, chain, selection, hits, prediction, is_new=True))
         return route
 
     def move(self, queued: QueuedRoute) -> Route | None:
@@ -202,8 +221,8 @@ class PlacementPolicy:
         for slot in (origin, load.slots.get(old.decode)):
             if slot is not None:
                 load.occupancy[slot].mark_moved(old.id)
-        self._add_load(route, queued.chain, selection, cost)
-        self._add_occupancy(route, queued.chain, selection, cost, prediction)
+        hits = _local_hits(cost, selection)
+        self._book(Booking(route, queued.chain, selection, hits, prediction, is_new=False))
         self._rebalancer.record_move(destination, len(queued.chain))
         return replace(
             route, reason=f"Moved from the queue of {queued.worker.name}. {route.reason}"
@@ -225,10 +244,17 @@ class PlacementPolicy:
             self._load.num_running[slot] -= 1
             self._load.occupancy[slot].end(route.id, self._load.now)
 
-    def _add_load(
-        self, route: Route, chain: KeyChain, selection: Selection, cost: CostEstimate
-    ) -> float:
+    def _book(self, booking: Booking) -> None:
+        route, chain, _, local_hits, prediction, is_new = booking
+        turnovers = self._add_load(booking)
+        self._add_occupancy(booking)
+        if is_new:
+            self._predictor.record(chain, prediction.prompt_class, route.id, turnovers)
+            self._meter.count_prompt(len(chain) - route.cached_tokens, local_hits)
+
+    def _add_load(self, booking: Booking) -> float:
         """Count a route against its workers. Returns the share of all the caches that it fills."""
+        route, chain, selection, local_hits, *_ = booking
         load = self._load
         length = len(chain)
         num_uncached = length - route.cached_tokens
@@ -242,32 +268,26 @@ class PlacementPolicy:
         if selection.prefills:
             load.last_chosen_age[selection.prefills[0]] = 0
 
-        for slot in {selection.compute, selection.decode}:
-            load.recent_tokens[slot] += length - cost.local_hit[slot]
+        for slot, local_hit in local_hits.items():
+            load.recent_tokens[slot] += length - local_hit
         load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
         turnovers = num_uncached / load.totals.capacity
         load.now += turnovers
         load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
         return turnovers
 
-    def _add_occupancy(
-        self,
-        route: Route,
-        chain: KeyChain,
-        selection: Selection,
-        cost: CostEstimate,
-        prediction: ReusePrediction,
-    ) -> None:
+    def _add_occupancy(self, booking: Booking) -> None:
         """Count a prompt in its workers' caches, in place of the turn that it extends."""
         occupancy = self._load.occupancy
-        key = chain.keys[cost.num_tokens // chain.unit]
-        for slot in {selection.compute, selection.decode}:
-            local_hit = float(cost.local_hit[slot])
+        route, chain, _, local_hits, prediction, _ = booking
+        num_tokens = len(chain) - 1
+        key = chain.keys[num_tokens // chain.unit]
+        for slot, local_hit in local_hits.items():
             num_own = max(0.0, local_hit - prediction.hot_length)
             num_taken = occupancy[slot].take(prediction.last_route_id, num_own)
             if prediction.is_next_turn:
                 num_taken = num_own
-            occupancy[slot].add(route.id, cost.num_tokens - local_hit + num_taken, key)
+            occupancy[slot].add(route.id, num_tokens - local_hit + num_taken, key)
         source = route.hints.source
         if source and source.moves:
             occupancy[self._load.slots[source.peer]].mark_moved(prediction.last_route_id)
@@ -372,6 +392,10 @@ class PlacementPolicy:
             queued.prompt_logprobs,
             ReusePrediction(),
         )
+
+
+def _local_hits(cost: CostEstimate, selection: Selection) -> dict[int, float]:
+    return {slot: float(cost.local_hit[slot]) for slot in (selection.compute, selection.decode)}
 
 
 def _has_images(chain: KeyChain) -> bool:

@@ -11,6 +11,7 @@ import grpc
 
 from ...core.errors import ConfigError, DeploymentError
 from ...core.messages import Peer, Role
+from ...core.settings import MAX_REPLICAS
 from ...proto import admin_pb2 as pb
 from ...proto.admin_pb2_grpc import AdminServicer
 from ..dispatch.dispatcher import Dispatcher
@@ -22,42 +23,72 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Admin"].full_name
 DRAIN_SECONDS = 60.0
 
 _MAX_DRAIN_SECONDS = 3600
-_MAX_REPLICAS = 1000
+_NO_CLUSTER = "this router runs without a cluster, so it starts and stops nothing"
 _MAX_DETAILS_LENGTH = 2000
 _Context = grpc.aio.ServicerContext
 _Reply = TypeVar("_Reply")
 
 
 class ClusterAdmin(Protocol):
-    """The supervisor's side of the Admin service: it starts and stops workers, one call at a time.
+    """The supervisor's side of the Admin service: it acts on the workers, and tells every router.
 
-    Each call drains, detaches and attaches workers through the RouterServer, and returns when it
-    is done. It raises ConfigError if it refuses, and DeploymentError if it fails.
+    Calls may overlap, and each returns when it is done. It raises ConfigError if it refuses, and
+    DeploymentError if it fails.
     """
 
-    async def scale(self, role: Role, replicas: int) -> None: ...
+    async def drain(self, name: str, seconds: float) -> int:
+        """Take a worker out of rotation until it is restored. Returns how many answers it had."""
+        ...
+
+    async def restore(self, name: str) -> None: ...
+
+    async def scale(self, role: Role, replicas: int) -> list[str]:
+        """Start or stop workers, and return the names of those that the role then has."""
+        ...
 
     async def switch(self, name: str, role: Role) -> str:
         """Give a worker another role, and return its new name."""
         ...
 
     async def stop_worker(self, name: str) -> None:
-        """Stop a worker for good, so that it is not restarted."""
+        """Stop a worker for good, so that it is not restarted, or dismiss a producer."""
         ...
 
-    async def set_drained(self, name: str, drained: bool) -> None:
-        """Record whether a worker is to stay out of rotation when it or the router restarts."""
-        ...
+
+class LocalAdmin:
+    """The ClusterAdmin of a router without a supervisor, which acts on that router alone."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._registry = dispatcher.registry
+
+    async def drain(self, name: str, seconds: float) -> int:
+        return await self._dispatcher.drain(name, seconds)
+
+    async def restore(self, name: str) -> None:
+        await self._registry.restore(self._registry.get(name))
+
+    async def scale(self, role: Role, replicas: int) -> list[str]:
+        raise ConfigError(_NO_CLUSTER)
+
+    async def switch(self, name: str, role: Role) -> str:
+        raise ConfigError(_NO_CLUSTER)
+
+    async def stop_worker(self, name: str) -> None:
+        connection = self._registry.get(name)
+        if not isinstance(connection, ProducerConnection):
+            raise ConfigError(_NO_CLUSTER)
+        connection.dismiss()
+        await self._registry.detach(name)
 
 
 class AdminRpc(AdminServicer):
     """Implements kvspan.v1.Admin, which proto/admin.proto defines."""
 
-    def __init__(self, dispatcher: Dispatcher, cluster: ClusterAdmin | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, cluster: ClusterAdmin) -> None:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
-        self._optional_cluster = cluster
-        self._lock = asyncio.Lock()
+        self._cluster = cluster
         self._operations: set[asyncio.Task[object]] = set()
 
     async def Drain(self, request: pb.DrainRequest, context: _Context) -> pb.DrainReply:
@@ -65,27 +96,20 @@ class AdminRpc(AdminServicer):
             seconds = request.seconds if request.HasField("seconds") else DRAIN_SECONDS
             if not 0 <= seconds <= _MAX_DRAIN_SECONDS:
                 raise ConfigError(f"seconds: must be from 0 to {_MAX_DRAIN_SECONDS}")
-            connection = self._registry.get(request.worker)
-            cluster = self._cluster if request.stop and not connection.peer.is_producer else None
-            if cluster:
-                self._check_not_last_decode(connection.peer)
-            await self._registry.retire(connection)
-            await self._record_drained(request.worker, True)
-            num_answers = await self._dispatcher.drain(request.worker, seconds)
-            log.info("Drained %s", request.worker)
-            if cluster:
-                await cluster.stop_worker(request.worker)
-            elif request.stop and isinstance(connection, ProducerConnection):
-                connection.dismiss()
-                await self._registry.detach(request.worker)
+            peer = self._registry.get(request.worker).peer
+            if request.stop:
+                self._check_not_last_decode(peer)
+            num_answers = await self._cluster.drain(peer.name, seconds)
+            log.info("Drained %s", peer.name)
+            if request.stop:
+                await self._cluster.stop_worker(peer.name)
             return pb.DrainReply(answers=num_answers)
 
         return await self._run_operation(drain, context)
 
     async def Restore(self, request: pb.RestoreRequest, context: _Context) -> pb.RestoreReply:
         async def restore() -> pb.RestoreReply:
-            await self._registry.restore(self._registry.get(request.worker))
-            await self._record_drained(request.worker, False)
+            await self._cluster.restore(self._registry.get(request.worker).peer.name)
             return pb.RestoreReply()
 
         return await self._run_operation(restore, context)
@@ -94,20 +118,10 @@ class AdminRpc(AdminServicer):
         async def scale() -> pb.ScaleReply:
             role = _parse_role(request.role)
             min_replicas = 1 if role == "decode" else 0
-            in_range = min_replicas <= request.replicas <= _MAX_REPLICAS
+            in_range = min_replicas <= request.replicas <= MAX_REPLICAS
             if not request.HasField("replicas") or not in_range:
-                raise ConfigError(f"replicas: {role} takes from {min_replicas} to {_MAX_REPLICAS}")
-            # When scaling down, first stop the workers that are out of rotation. The cluster cannot
-            # tell which those are.
-            peers = self._replicas_of(role)
-            ready = self._registry.ready
-            out_of_rotation = [peer for peer in peers if peer not in ready]
-            num_surplus = max(0, len(peers) - request.replicas)
-            for peer in out_of_rotation[:num_surplus]:
-                await self._cluster.stop_worker(peer.name)
-            await self._cluster.scale(role, request.replicas)
-            peers = sorted(self._replicas_of(role), key=lambda peer: peer.replica)
-            return pb.ScaleReply(workers=[peer.name for peer in peers])
+                raise ConfigError(f"replicas: {role} takes from {min_replicas} to {MAX_REPLICAS}")
+            return pb.ScaleReply(workers=await self._cluster.scale(role, request.replicas))
 
         return await self._run_operation(scale, context)
 
@@ -142,21 +156,6 @@ class AdminRpc(AdminServicer):
 
         return await self._run_operation(checkpoint, context)
 
-    @property
-    def _cluster(self) -> ClusterAdmin:
-        if self._optional_cluster is None:
-            raise ConfigError("this router runs without a cluster, so it starts and stops nothing")
-        return self._optional_cluster
-
-    def _replicas_of(self, role: Role) -> list[Peer]:
-        """Return a role's workers, without the producers, which the cluster does not own."""
-        peers = self._registry.connections
-        return [peer for peer in peers if peer.role == role and not peer.is_producer]
-
-    async def _record_drained(self, name: str, drained: bool) -> None:
-        if self._optional_cluster and not self._registry.get(name).peer.is_producer:
-            await self._optional_cluster.set_drained(name, drained)
-
     def _check_not_last_decode(self, leaving: Peer) -> None:
         if [peer for peer in self._registry.connections if peer.role == "decode"] == [leaving]:
             raise ConfigError(f"{leaving.name} is the last decode worker")
@@ -164,15 +163,14 @@ class AdminRpc(AdminServicer):
     async def _run_operation(
         self, work: Callable[[], Awaitable[_Reply]], context: _Context
     ) -> _Reply:
-        """Run one operation at a time, and finish it even if its caller hangs up."""
+        """Run an operation, and finish it even if its caller hangs up."""
 
-        async def run_locked() -> _Reply:
-            async with self._lock:
-                if self._dispatcher.closed_reason:
-                    raise DeploymentError(self._dispatcher.closed_reason)
-                return await work()
+        async def run() -> _Reply:
+            if self._dispatcher.closed_reason:
+                raise DeploymentError(self._dispatcher.closed_reason)
+            return await work()
 
-        operation = asyncio.create_task(run_locked())
+        operation = asyncio.create_task(run())
         self._operations.add(operation)
         operation.add_done_callback(self._operations.discard)
         try:

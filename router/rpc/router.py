@@ -56,7 +56,7 @@ class RouterRpc(RouterServicer):
                     await context.write(await in_thread_if_long(size, build))
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortReply:
-        return pb.AbortReply(found=self._service.dispatcher.abort(request.request_id))
+        return pb.AbortReply(found=await self._service.abort(request.request_id))
 
     async def Place(
         self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext

@@ -7,7 +7,6 @@ import hashlib
 import importlib.metadata
 import io
 import json
-import time
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -88,7 +87,7 @@ class VllmEngineRpc(VllmEngineServicer):
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortResponse:
         for request_id in request.request_ids:
-            self._service.dispatcher.abort(request_id)
+            await self._service.abort(request_id)
         return pb.AbortResponse()
 
     async def HealthCheck(self, request: object, context: object) -> pb.HealthCheckResponse:
@@ -124,21 +123,21 @@ class VllmEngineRpc(VllmEngineServicer):
         )
 
     async def GetServerInfo(self, request: object, context: object) -> pb.GetServerInfoResponse:
-        activity = self._service.metrics.activity
+        overview = await self._service.overview()
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",  # names the protocol
-            active_requests=len(activity.live),
-            uptime_seconds=time.monotonic() - activity.started_at,
+            active_requests=overview.requests_in_flight,
+            uptime_seconds=overview.uptime_seconds,
             data_parallel_size=1,
             block_size=UNIT,
             constrained_decoding_start="first_token",
         )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: object) -> pb.GetLoadsResponse:
-        await self._service.refresh_reports()
-        activity = self._service.metrics.activity
-        totals = activity.totals
-        running, waiting = activity.count_running_and_waiting()
+        overview = await self._service.overview()
+        totals = overview.totals
+        running = overview.running
+        waiting = overview.waiting
         reports = decode_reports(self._service.dispatcher)
         usage = mean_cache_usage(reports)
         capacity = min(sum(report.cache_tokens for report in reports), _MAX_INT32)
@@ -150,7 +149,7 @@ class VllmEngineRpc(VllmEngineServicer):
             max_total_num_tokens=capacity,
             token_usage=usage,
             utilization=usage,
-            gen_throughput=activity.rates()["completion_tokens"],
+            gen_throughput=overview.rates()["completion_tokens"],
             cache_hit_rate=totals["cached_tokens"] / max(1, totals["prompt_tokens"]),
         )
         return pb.GetLoadsResponse(

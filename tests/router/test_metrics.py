@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -24,6 +26,7 @@ from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.router.dispatch.activity import HISTORY_SECONDS, RECENT_REQUESTS, Activity
 from kvspan.router.monitoring.kv_events import KVEventPublisher
+from kvspan.router.monitoring.overview import Overview
 from support.scripted import EOS, MODEL, WAIT, ScriptedWorker, deploy, read, wait_until
 
 
@@ -137,7 +140,8 @@ def test_history_is_by_whole_seconds(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 1000.5)
     last_ten = [20, *[0] * 8, 10]
     assert activity.history()["completion_tokens"] == [0] * (HISTORY_SECONDS - 10) + last_ten
-    assert activity.rates()["completion_tokens"] == 3
+    router = SimpleNamespace(history=activity.history())
+    assert Overview([router, router], Counter()).rates()["completion_tokens"] == 2 * 3
     assert activity.totals["completion_tokens"] == 50
 
 

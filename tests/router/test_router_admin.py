@@ -40,6 +40,15 @@ class FakeCluster:
         self.proceed = threading.Event()
         self.proceed.set()
 
+    async def drain(self, name, seconds):
+        num_answers = await self.served.router.drain(name, seconds)
+        self.drained[name] = True
+        return num_answers
+
+    async def restore(self, name):
+        await self.served.router.restore(name)
+        self.drained[name] = False
+
     async def scale(self, role, replicas):
         self.calls.append((role, replicas))
         await asyncio.to_thread(self.proceed.wait, WAIT)
@@ -48,6 +57,7 @@ class FakeCluster:
         peers = [peer for peer in self.served.dispatcher.connections if peer.role == role]
         for peer in peers[replicas:]:
             await self.served.router.detach(peer.name)
+        return [peer.name for peer in peers[:replicas]]
 
     async def switch(self, name, role):
         (old,) = [worker.peer for worker in self.served.workers if worker.peer.name == name]
@@ -58,9 +68,6 @@ class FakeCluster:
 
     async def stop_worker(self, name):
         await self.served.router.detach(name)
-
-    async def set_drained(self, name, drained):
-        self.drained[name] = drained
 
 
 def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
@@ -94,7 +101,8 @@ def test_a_drain_moves_the_span_and_ends_once_it_has_been_pulled():
 
 def test_a_drained_worker_stays_drained_when_it_is_attached_again():
     cluster = FakeCluster()
-    with deploy(prefill=0, decode=2, cluster=cluster) as served:
+    with deploy(prefill=0, decode=2, cluster=cluster) as cluster.served:
+        served = cluster.served
         peer = served.decodes[0].peer
         kvspan(served, "drain", "decode-0")
         assert cluster.drained == {"decode-0": True}
@@ -153,16 +161,6 @@ def test_an_answer_that_is_drained_late_into_an_outage_does_not_wait_for_ever(pa
         assert draining.result(WAIT) == 1
 
 
-def test_scaling_down_keeps_the_workers_that_are_in_rotation():
-    cluster = FakeCluster()
-    with deploy(prefill=0, decode=4, cluster=cluster) as cluster.served:
-        served = cluster.served
-        kvspan(served, "drain", "decode-0")
-        served.kill(served.decodes[1])
-        wait_until(lambda: served.states()["decode-1"] == "dead")
-        assert kvspan(served, "scale", "decode", "2") == "decode workers: decode-2, decode-3"
-
-
 def test_scale_switch_and_stop_reach_the_cluster():
     cluster = FakeCluster()
     with deploy(prefill=2, decode=2, cluster=cluster) as cluster.served:
@@ -187,7 +185,7 @@ def test_scale_switch_and_stop_reach_the_cluster():
         assert served.states() == {"decode-0": "ready", "prefill-7": "drained"}
 
 
-def test_operations_take_turns_and_outlive_their_callers():
+def test_operations_overlap_and_outlive_their_callers():
     cluster = FakeCluster()
     cluster.proceed.clear()
     with (
@@ -197,14 +195,13 @@ def test_operations_take_turns_and_outlive_their_callers():
         stub = admin_pb2_grpc.AdminStub(channel)
         token = bearer_metadata(find_token(cluster.served.address))
         to_one = admin_pb2.ScaleRequest(role="prefill", replicas=1)
-        to_zero = admin_pb2.ScaleRequest(role="prefill", replicas=0)
         abandoned = stub.Scale.future(to_one, metadata=token)
         wait_until(lambda: cluster.calls)
-        second = stub.Scale.future(to_zero, metadata=token)
+        assert kvspan(cluster.served, "drain", "prefill-1").startswith("prefill-1 is drained")
         abandoned.cancel()
-        assert len(cluster.served.states()) == 3 and cluster.calls == [("prefill", 1)]
+        assert len(cluster.served.states()) == 3
         cluster.proceed.set()
-        assert second.result(WAIT).workers == []
+        wait_until(lambda: len(cluster.served.states()) == 2)
 
 
 def test_a_snapshot_names_each_worker_that_could_not_save():

@@ -1,0 +1,1 @@
+"""Scaling each role to its load."""

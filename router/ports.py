@@ -1,0 +1,51 @@
+"""Binds a router's public ports, alone or together with the other routers of its node."""
+
+from __future__ import annotations
+
+import errno
+import socket
+
+import grpc
+
+from ..core.errors import ConfigError
+
+
+def bind_http(host: str, port: int, shared: bool) -> socket.socket:
+    listener = _listen("router.http_port", host, port, shared)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def bind_grpc(
+    server: grpc.aio.Server, address: str, port: int, credentials: grpc.ServerCredentials | None
+) -> int:
+    target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    try:
+        if credentials:
+            return server.add_secure_port(target, credentials)
+        return server.add_insecure_port(target)
+    except RuntimeError:
+        problem = f"cannot listen on {target}: the port is in use or not allowed"
+        raise ConfigError(f"router.grpc_port: {problem}") from None
+
+
+def find_unused_ports(host: str, http_port: int, grpc_port: int) -> tuple[int, int]:
+    """Check that nobody listens on two ports, and choose any that is 0.
+
+    Binding a shared port proves nothing, since it would silently join another deployment's routers.
+    """
+    with (
+        _listen("router.http_port", host, http_port, shared=False) as http_listener,
+        _listen("router.grpc_port", host, grpc_port, shared=False) as grpc_listener,
+    ):
+        return http_listener.getsockname()[1], grpc_listener.getsockname()[1]
+
+
+def _listen(key: str, host: str, port: int, shared: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, reuse_port=shared)
+    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+        port_at_fault = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        key = key if port_at_fault else "router.host"
+        raise ConfigError(f"{key}: cannot listen on {host}:{port}: {error}") from None
