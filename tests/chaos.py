@@ -1,4 +1,4 @@
-"""Serve a hybrid model while workers fail in many ways, and judge every answer.
+"""Serve a hybrid model while workers and routers fail in many ways, and judge every answer.
 
     python tests/chaos.py [--requests 2000] [--seed 0] [--gap 5] [--speculation draft_model]
 
@@ -45,6 +45,7 @@ MAX_GROWTH_MIB = 48
 MAX_NEW_FILES = 8
 EXPECTED_TOTALS = (
     "answer_resumed",
+    "answer_resumed_by_client",
     "kvspan_transfer_failures",
     "vllm:spec_decode_num_accepted_tokens",
 )
@@ -290,7 +291,7 @@ def start_server(folder, model, speculation_method):
     return Server(
         folder,
         model,
-        router={"disaggregate": "always", "admin_token": ADMIN_TOKEN},
+        router={"replicas": NUM_REPLICAS, "disaggregate": "always", "admin_token": ADMIN_TOKEN},
         environment=patches.patched_environment(
             folder, patches.inject_faults, folder, DAMAGE_FRACTION
         ),

@@ -47,7 +47,7 @@ def test_from_start_to_stop(caplog):
         served.run(served.router.stop())
         status, text = read(whole)
         assert status == 503 and "shutting down" in text
-        assert read(streamed)[1].startswith('data: {"error": {"message": "the server is shutting')
+        assert read(streamed)[1].startswith('data: {"error":{"message":"the server is shutting')
         assert_unavailable(stream, "shutting down")
         with stalled:
             assert stalled.recv(1) == b""

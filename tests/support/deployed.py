@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
 from pathlib import Path
 
 import openai
@@ -118,9 +119,17 @@ class Api:
             return True
         return False
 
+    def status(self):
+        url = f"{self.url}/status"
+        # A router may be killed as it answers, and another then answers in its place.
+        with contextlib.suppress(OSError, HTTPException), NO_PROXY_OPENER.open(url) as reply:
+            return json.load(reply)
+        time.sleep(0.5)
+        with NO_PROXY_OPENER.open(url) as reply:
+            return json.load(reply)
+
     def workers(self):
-        with NO_PROXY_OPENER.open(f"{self.url}/status") as reply:
-            workers = json.load(reply)["workers"]
+        workers = self.status()["workers"]
         return {f"{worker['role']}-{worker['replica']}": worker for worker in workers}
 
     def states(self):

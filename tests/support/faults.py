@@ -20,8 +20,9 @@ from kvspan.proto import admin_pb2, admin_pb2_grpc
 from support.deployed import wait_until
 
 ADMIN_TOKEN = "admin-token-of-the-chaos-run"
-NUM_REPLICAS = 2  # of each role
+NUM_REPLICAS = 2  # of each role, and of the router
 _REFUSAL = "has changed since kvspan opened the model"
+_RETURN = "listens again"
 
 
 class FaultInjector:
@@ -38,12 +39,13 @@ class FaultInjector:
         self._rng = random.Random(seed)
         self._max_gap_seconds = max_gap_seconds
         self._lanes = [
-            [self.hang, self.kill, self.freeze, self.pause],
+            [self.hang, self.kill, self.kill_router, self.freeze, self.pause],
             [self.drain, self.scale, self.drain, self.replace_weights],
         ]
         self._cycles = [itertools.cycle(lane) for lane in self._lanes]
         self._stop = threading.Event()
         self._threads = []
+        self._num_router_kills = 0
 
     @property
     def has_all(self):
@@ -67,6 +69,18 @@ class FaultInjector:
 
     def kill(self):
         return self._signal(self._choose_rank(), signal.SIGKILL)
+
+    def kill_router(self):
+        """Kill the router with the most answers, unless the other has yet to come back."""
+        routers = self._server.status()["routers"]
+        if (
+            len(routers) < NUM_REPLICAS
+            or self._server.output.count(_RETURN) < self._num_router_kills
+        ):
+            return False
+        busiest = max(routers, key=lambda router: router["running"] + router["waiting"])
+        self._num_router_kills += 1
+        return self._signal(busiest["pid"], signal.SIGKILL)
 
     def freeze(self):
         """Stop a rank for long enough that its worker leaves the rotation."""
@@ -165,6 +179,16 @@ class FaultInjector:
 
     def _call(self, method, **fields):
         request = getattr(admin_pb2, f"{method}Request")(**fields)
-        with open_channel(self._server.grpc_address) as channel:
-            rpc = getattr(admin_pb2_grpc.AdminStub(channel), method)
-            rpc(request, metadata=bearer_metadata(ADMIN_TOKEN), timeout=300)
+
+        def call():
+            with open_channel(self._server.grpc_address) as channel:
+                rpc = getattr(admin_pb2_grpc.AdminStub(channel), method)
+                try:
+                    rpc(request, metadata=bearer_metadata(ADMIN_TOKEN), timeout=300)
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.UNAVAILABLE:
+                        raise
+                    return False  # its router was killed, and each operation can be repeated
+            return True
+
+        wait_until(call)
