@@ -49,6 +49,7 @@ class RouterPool:
         self._handles: list[RouterHandle] = []  # every live actor
         self._loaded: list[RouterHandle] = []  # those that take calls, the oldest first
         self._listen_lock = asyncio.Lock()
+        self._drained_producers: set[str] = set()  # their addresses
 
     async def start(self, model: ServedModel) -> None:
         """Start the routers. Only the first listens, so that /health answers for all."""
@@ -107,6 +108,11 @@ class RouterPool:
                 return error
 
         return await all_of(call(router) for router in self._loaded)
+
+    async def record_drained_producers(self) -> None:
+        """Note which producers are drained now, for the routers that start later."""
+        with contextlib.suppress(RouterLost):
+            self._drained_producers = await self.call_one("list_drained_producers")
 
     def silent_seconds(self, name: str) -> float:
         """Return for how long no router has heard from a worker, or 0 if one still does."""
@@ -191,6 +197,7 @@ class RouterPool:
         if attaching and any(other.is_listening for other in self._loaded):
             await asyncio.wait(attaching, timeout=_ATTACH_SECONDS)
         await self._introduce()
+        await router.call("set_drained_producers", self._drained_producers, timeout=_CALL_SECONDS)
         await self._listen(router)
         log.info("%s listens again", router.name.capitalize())
 

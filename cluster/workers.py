@@ -93,8 +93,10 @@ class WorkerPool:
 
     async def drain(self, name: str, seconds: float) -> int:
         await self._routers.call_one("retire", name)  # which refuses the last worker in rotation
-        if name in self._members:  # and otherwise it is a producer
+        if name in self._members:
             self._members[name].replica.drained = True
+        else:
+            await self._routers.record_drained_producers()
         results = await self._routers.call_all("drain", name, seconds, True)
         return sum(result for result in results if isinstance(result, int))
 
@@ -102,6 +104,8 @@ class WorkerPool:
         if name in self._members:
             self._get_wanted(name).replica.drained = False
         await self._routers.call_all("restore", name)
+        if name not in self._members:
+            await self._routers.record_drained_producers()
 
     async def scale(self, role: Role, replicas: int) -> list[str]:
         """Set a role's number of workers, and wait until it has them."""
@@ -156,6 +160,7 @@ class WorkerPool:
     async def stop_worker(self, name: str) -> None:
         if name not in self._members:
             await self._routers.call_all("dismiss", name)
+            await self._routers.record_drained_producers()
             return
         member = self._members[name]
         if self.wanted("decode") == [member.replica]:

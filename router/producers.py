@@ -54,7 +54,7 @@ class DeploymentRpc(DeploymentServicer):
         self._token = token
         self._settings = settings
         # By address: the latest connection, even a lost one, so that a producer that comes back
-        # has its name again and stays drained.
+        # has its name again.
         self._latest: dict[str, ProducerConnection] = {}
         self._joining: set[ProducerConnection] = set()
         self._cleanups: set[asyncio.Task[None]] = set()
@@ -150,8 +150,7 @@ class DeploymentRpc(DeploymentServicer):
             problem = await self._find_worker().check(peer)
             if problem:
                 raise ConfigError(f"it failed the check: {problem}")
-        previous = self._latest.get(peer.address)
-        was_drained = previous and previous.admin_state != "ready" and not previous.is_dismissed
+        was_drained = peer.address in self._registry.drained_producers
         self._latest[peer.address] = connection
         await self._registry.adopt([connection], drained=[peer.name] if was_drained else [])
         log.info("The producer at %s has joined as %s", peer.address, peer.name)

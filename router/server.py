@@ -149,6 +149,14 @@ class RouterServer:
         """Detach a producer, and tell it not to come back."""
         await self._local_admin.stop_worker(name)
 
+    async def list_drained_producers(self) -> set[str]:
+        """Return the addresses of the producers that are to stay out of rotation."""
+        return set(self._dispatcher.registry.drained_producers)
+
+    async def set_drained_producers(self, addresses: set[str]) -> None:
+        """Give a new router what `list_drained_producers` returned, before it listens."""
+        self._dispatcher.registry.drained_producers = addresses
+
     async def open_to_siblings(self, host: str) -> str:
         """Listen for the deployment's other routers, and return the HOST:PORT."""
         assert self._service.group

@@ -30,6 +30,8 @@ class WorkerRegistry:
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
         self.connections: dict[Peer, WorkerConnection] = {}
+        # Their addresses, since a producer that joins again may be given another name.
+        self.drained_producers: set[str] = set()
         self.started = False  # whether workers have ever been attached
         self.recoveries = {"worker_lost": 0, "worker_reconnected": 0, "cache_resync": 0}
         # Listeners get each worker's cache events without gaps, and AllBlocksCleared when it goes.
@@ -133,6 +135,8 @@ class WorkerRegistry:
         if connection.state == "ready":
             self._placement.retire(connection.peer)
         connection.admin_state = "draining"
+        if connection.peer.is_producer:
+            self.drained_producers.add(connection.peer.address)
         await self._on_change()
 
     async def restore(self, connection: WorkerConnection) -> None:
@@ -140,6 +144,7 @@ class WorkerRegistry:
         if connection.admin_state != "ready" and not connection.fault:
             self._placement.restore(connection.peer)
         connection.admin_state = "ready"
+        self.drained_producers.discard(connection.peer.address)
         await self._on_change()
 
     async def save(self) -> dict[str, SaveResult]:

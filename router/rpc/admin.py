@@ -79,6 +79,7 @@ class LocalAdmin:
         if not isinstance(connection, ProducerConnection):
             raise ConfigError(_NO_CLUSTER)
         connection.dismiss()
+        self._registry.drained_producers.discard(connection.peer.address)
         await self._registry.detach(name)
 
 

@@ -1,6 +1,5 @@
 """Two routers in front of the same real workers must act as one."""
 
-import asyncio
 import contextlib
 import threading
 
@@ -41,7 +40,7 @@ class Group:
         self._stack.push_async_callback(router.stop)
         return router
 
-    async def start_router(self, replica):
+    async def start_router(self, replica, ports=None, drained_producers=()):
         router = self.build_router(replica)
         self.routers[replica] = router
         self._addresses[replica] = await router.open_to_siblings("127.0.0.1")
@@ -49,7 +48,8 @@ class Group:
         await router.attach([Peer("decode", index, each) for index, each in enumerate(addresses)])
         for each in self.routers.values():
             await each.set_siblings(self._addresses)
-        _, port = await router.start()
+        await router.set_drained_producers(set(drained_producers))
+        _, port = await router.start(ports)
         self.grpc_addresses[replica] = f"127.0.0.1:{port}"
         client = AsyncClient(self.grpc_addresses[replica])
         self.clients[replica] = await self._stack.enter_async_context(client)
@@ -166,4 +166,14 @@ async def test_a_producer_that_joins_through_one_router_serves_both():
             await until(lambda: views[0].producers)
             assert views[0].producers == views[1].producers == {"prefill-1001": "ready"}
             assert (await views[0].check(tokens(70))).trace.prefill_worker == "prefill-1001"
-        await asyncio.wait_for(until(lambda: not views[0].producers), 30)
+            for router in served.routers.values():
+                await router.drain("prefill-1001")
+            drained = await served.routers[0].list_drained_producers()
+            # As the supervisor does, so that the producer is still drained when it joins again.
+            ports = (0, int(views[1].address.rpartition(":")[2]))
+            await served.routers.pop(1).stop()
+            await until(lambda: not views[0].producers)
+            await served.start_router(1, ports, drained)
+            await until(lambda: views[0].producers)
+            assert views[0].producers == {"prefill-1001": "drained"}
+        await until(lambda: not views[0].producers)
