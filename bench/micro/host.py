@@ -31,9 +31,9 @@ from .suite import Figure
 _BATCH = 64
 _STEPS = 500
 _ROUNDS = 5
-_SECRET = "benchmark"
+SECRET = "benchmark"
 # While the router is measured, a step takes this long, which allows 12,800 tokens a second.
-_PACED_STEP_SECONDS = 0.005
+PACED_STEP_SECONDS = 0.005
 # For each route, the key of its prompt, and what only the data of an event with a token holds.
 _ROUTES = {
     "/v1/completions": ("prompt", b'"text":'),
@@ -59,7 +59,7 @@ def measure(model: str) -> list[Figure]:
 
 
 @contextlib.asynccontextmanager
-async def _null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[str]:
+async def null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[str]:
     """Start a worker whose forward pass and sampling only sleep. Yield its address."""
     import torch
 
@@ -82,7 +82,7 @@ async def _null_worker(config: WorkerConfig, seconds: float) -> AsyncIterator[st
         mock.patch.multiple(Decoder, forward=lambda *_: None, logits=lambda *_: None),
         mock.patch.object(ops, "sample", sample),
     ):
-        service = WorkerService("decode-0", Worker(config, Executor(Rank(config, ops))), _SECRET)
+        service = WorkerService("decode-0", Worker(config, Executor(Rank(config, ops))), SECRET)
         try:
             yield await service.start("127.0.0.1")
         finally:
@@ -93,8 +93,8 @@ async def _time_worker_step(config: WorkerConfig) -> float:
     """Return the milliseconds per step, from scheduling until its tokens are read from gRPC."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
-    async with _null_worker(config, seconds=0) as address:
-        channel = wire.WorkerChannel(address, _SECRET)
+    async with null_worker(config, seconds=0) as address:
+        channel = wire.WorkerChannel(address, SECRET)
         stream = channel.exchange()
         num_received = 0
         start = 0.0
@@ -120,7 +120,7 @@ async def _time_router_tokens(config: WorkerConfig) -> dict[str, float]:
     source = config.source
     context = multiprocessing.get_context("spawn")
     model = ServedModel(source.name, source.folder, source.spec.vocab_size, config.max_model_len)
-    async with _null_worker(config, _PACED_STEP_SECONDS) as address:
+    async with null_worker(config, PACED_STEP_SECONDS) as address:
         parent_end, child_end = context.Pipe()
         router = context.Process(target=_run_router, args=(model, address, child_end), daemon=True)
         router.start()
@@ -163,8 +163,8 @@ def _run_router(model: ServedModel, worker: str, parent: Connection) -> None:
     from ...router.server import RouterServer
 
     async def serve() -> None:
-        settings = RouterSettings(http_port=0, grpc_port=0, admin_token=SecretStr(_SECRET))
-        server = RouterServer(model, settings, _SECRET)
+        settings = RouterSettings(http_port=0, grpc_port=0, admin_token=SecretStr(SECRET))
+        server = RouterServer(model, settings, SECRET)
         port, _ = await server.start()
         await server.attach([Peer("decode", 0, worker)])
         while True:

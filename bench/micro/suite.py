@@ -21,6 +21,7 @@ BENCHMARKS = (
     "scale",
     "speculation",
     "host",
+    "routers",
     "span",
     "producer",
     "layouts",
