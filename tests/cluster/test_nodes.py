@@ -145,6 +145,7 @@ class Probe:
 
 async def main():
     import ray
+    from kvspan.cluster.runtime.demand import GpuDemand
     from kvspan.cluster.runtime.nodes import kill_actor
     from kvspan.cluster.runtime.reservations import Reservations
 
@@ -168,7 +169,14 @@ async def main():
         await other_job.acquire("decode-0", pair)
     except ConfigError as error:
         seen["refusal"] = str(error)
+    # The demand waits for the two GPUs, and hands them on as soon as it has them.
+    demand = GpuDemand()
+    await demand.update([pair])
+    seen["available"] = await other_job.count_available_gpus([pair])
+    seen["asked"] = [group["state"] for group in ray.util.placement_group_table().values()]
     ours.release(second)
+    while demand._groups:
+        await demand.update([pair])
     other_job.release(await other_job.acquire("decode-0", RoleSettings(tp=3)))
     seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]
     print(json.dumps(seen))
@@ -191,4 +199,5 @@ def test_ray_assigns_gpus_as_planned(tmp_path):
     second = set(seen["second"])
     assert len(first) == len(second) == 2 and first | second == set("012")
     assert seen["refusal"].startswith("decode-0 needs 2 GPUs (tp 2 x pp 1), and lacks 2")
-    assert seen["groups"] == ["REMOVED"] * 3
+    assert seen["groups"] == ["REMOVED"] * 4
+    assert seen["asked"].count("PENDING") == 1 and seen["available"] == 0
