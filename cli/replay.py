@@ -69,6 +69,13 @@ def replay(
     ] = None,
     time_unit: TraceTimeUnit = None,
     speed: Annotated[float, Option(help="Play the trace this many times faster.")] = 1,
+    swing: Annotated[
+        float | None,
+        Option(help="Play the trace as one day, whose highest rate is this many times its lowest."),
+    ] = None,
+    routers: Annotated[
+        int | None, Option(min=1, max=64, help="The number of routers.", show_default="1")
+    ] = None,
     first_token_ms: FirstTokenMs = None,
     per_token_ms: PerTokenMs = None,
     plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
@@ -119,9 +126,13 @@ def replay(
     ] = None,
     tp: Annotated[int | None, cost_option("Every worker's tensor-parallel size.", min=1)] = None,
     pp: Annotated[int | None, cost_option("Every worker's pipeline-parallel size.", min=1)] = None,
+    load_seconds: Annotated[
+        float, cost_option("How long a worker that the autoscaler adds takes to start.")
+    ] = 60,
 ) -> None:
     """Simulate a trace on the real placement, scheduler and cache: hit rate, latency, goodput."""
     block_torch_import()
+    from ..bench.replay.autoscale import SimulatedAutoscaler
     from ..bench.replay.plot import check_plot_path, plot_replay
     from ..bench.replay.scenario import Scenario
     from ..bench.replay.simulator import ReplaySimulator
@@ -141,6 +152,9 @@ def replay(
             "--cache-size, --host-cache-size, --prefill-workers, --gpu and --profile need a --model"
         )
     check_positive("--speed", speed)
+    check_positive("--load-seconds", load_seconds)
+    if swing is not None and not 1 <= swing <= 1000:
+        raise ConfigError(f"--swing: expected from 1 to 1000, got {swing:g}")
     check_positive("--first-token-ms", first_token_ms)
     check_positive("--per-token-ms", per_token_ms)
     if plot:
@@ -153,6 +167,7 @@ def replay(
         "store_size": _parse_store_size(store_size),
         "store_speed": None if store_speed is None else parse_link(store_speed, "--store-speed"),
         "workers": workers,
+        "routers": routers,
         "prefill_workers": prefill_workers,
         "policy": policy,
         "disaggregate": disaggregate,
@@ -182,7 +197,9 @@ def replay(
     scenario = replace(scenario, **{name: v for name, v in given.items() if v is not None})
 
     workload = read_trace(trace, block_tokens, time_unit).at_speed(speed)
-    simulator = ReplaySimulator(workload, scenario)
+    simulator = ReplaySimulator(workload.with_swing(swing) if swing else workload, scenario)
+    if scenario.hardware and scenario.hardware.settings.autoscale.ranges:
+        SimulatedAutoscaler(simulator, scenario.hardware.settings.autoscale, load_seconds)
     with progress_bar("Replaying", total=len(workload.requests)) as advance:
         summary = simulator.run(on_finish=advance)
     if as_json:

@@ -51,6 +51,7 @@ class Scenario:
     store_speed: float = 2e9  # each worker's bytes a second
     caches: LayerCaches | None = None
     policy: ReplayPolicy = "prefix"
+    routers: int = 1
     prefill_workers: int = 0  # in addition to `workers`
     disaggregate: Literal["auto", "always", "never"] = "auto"
     local_prefill_ms: float = 50
@@ -66,16 +67,20 @@ class Scenario:
     @classmethod
     def of(cls, settings: Settings, estimator: WorkerEstimator) -> Scenario:
         """Describe the deployment of some settings on a device."""
+        autoscale = settings.autoscale
         return cls(
             workers=settings.decode.replicas,
             caches=estimator.model.caches,
             policy=settings.router.policy,
+            routers=settings.router.replicas,
             prefill_workers=settings.prefill.replicas if "prefill" in settings.roles else 0,
             disaggregate=settings.router.disaggregate,
             local_prefill_ms=settings.router.local_prefill_ms,
             checkpoint_interval=settings.checkpoint_interval,
             store_size=settings.store.size if settings.store.dir else 0,
             hardware=Hardware(estimator, settings),
+            first_token_ms=autoscale.first_token_ms if autoscale.ranges else None,
+            per_token_ms=autoscale.per_token_ms if autoscale.ranges else None,
         )
 
     @property

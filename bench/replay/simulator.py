@@ -24,9 +24,9 @@ from ...core.messages import (
 )
 from ...core.settings import RouterSettings
 from ...decode.policy import DecodePolicy
-from ...router.placement.policy import PlacementPolicy
 from ...router.placement.route import Route
 from .requests import SimulatedRequest
+from .routers import SimulatedRouters
 from .scenario import Scenario
 from .store import SimulatedStore
 from .summary import ReplayRecord, ReplayResult, ReplaySummary, summarise_replay
@@ -83,14 +83,15 @@ class ReplaySimulator:
         on_cpu = device and not device.is_gpu
         self._host = SharedHost(self.timeline) if on_cpu else None
         settings = RouterSettings(
+            replicas=scenario.routers,
             policy="prefix" if scenario.policy == "attention_only" else scenario.policy,
             disaggregate=scenario.disaggregate,
             local_prefill_ms=scenario.local_prefill_ms,
         )
-        self._placement = PlacementPolicy(settings, trace.unit)
+        self.routers = SimulatedRouters(settings, trace.unit, self.timeline)
         self._store = None
         if scenario.store_size:
-            on_stored = self._placement.add_stored
+            on_stored = self.routers.add_stored
             self._store = SimulatedStore(scenario.store_size, scenario.store_speed, on_stored)
         counts: dict[Role, int] = {"prefill": scenario.prefill_workers, "decode": scenario.workers}
         for role, count in counts.items():
@@ -146,13 +147,16 @@ class ReplaySimulator:
 
         self.timeline.call_later(seconds, tick)
 
-    def add_worker(self, role: Role, start_seconds: float = 0.0) -> Peer:
-        """Add a worker with an empty cache. Its devices count from now, while it starts."""
+    def config_of(self, role: Role) -> SimulatedWorkerConfig:
         if role not in self._configs:
             self._configs[role] = self._scenario.build_config(role, self._trace.unit)
+        return self._configs[role]
+
+    def add_worker(self, role: Role, start_seconds: float = 0.0) -> Peer:
+        """Add a worker with an empty cache. Its devices count from now, while it starts."""
         peer = Peer(role, sum(other.role == role for other in self.workers), address="")
         on_events = partial(self._apply_events, peer)
-        config = self._configs[role]
+        config = self.config_of(role)
         self.workers[peer] = SimulatedWorker(config, self.timeline, on_events, self._host)
         if self._store:
             worker = self.workers[peer]
@@ -169,19 +173,19 @@ class ReplaySimulator:
         """Give a ready worker no new requests. It finishes its own, and still lends its cache."""
         assert self.states[peer] == "ready"
         self.states[peer] = "draining"
-        self._placement.retire(peer)
+        self.routers.retire(peer)
 
     def restore(self, peer: Peer) -> None:
         """Undo `drain`, or a `remove` that has not taken effect yet."""
         assert self.states[peer] in ("draining", "leaving")
         self.states[peer] = "ready"
-        self._placement.restore(peer)
+        self.routers.restore(peer)
 
     def remove(self, peer: Peer) -> None:
         """Drain a worker, and free its devices once no request needs it."""
         assert self.states[peer] != "gone"
         self.states[peer] = "leaving"
-        self._placement.retire(peer)
+        self.routers.retire(peer)
         self._leave_if_idle(peer)
 
     def _join(self, peer: Peer) -> None:
@@ -195,14 +199,14 @@ class ReplaySimulator:
             full_groups = [group for group in report.groups if group.reach == "full"]
             report = replace(report, groups=full_groups)
         self.states[peer] = "ready"
-        self._placement.add(peer, report)
+        self.routers.add(peer, report)
         self._report_rates(peer)
 
     def _leave_if_idle(self, peer: Peer) -> None:
         if self.states[peer] == "leaving" and not self._num_routes[peer]:
             self.states[peer] = "gone"
             self._lifetimes[peer].append(self.timeline.now)
-            self._placement.remove(peer)
+            self.routers.remove(peer)
 
     def _measure_load(
         self, peer: Peer, seconds: float, previous: dict[Peer, tuple[float, int, int]]
@@ -235,7 +239,7 @@ class ReplaySimulator:
             bytes_per_second=worker.config.bytes_per_second,
             store_bytes_per_second=self._scenario.store_speed,
         )
-        self._placement.set_rates(peer, rates)
+        self.routers.set_rates(peer, rates)
 
     def _apply_events(self, peer: Peer, events: list[CacheEvent]) -> None:
         if self._scenario.policy == "attention_only":
@@ -245,13 +249,13 @@ class ReplaySimulator:
                 for event in events
                 if isinstance(event, AllBlocksCleared) or event.groups == full_groups
             ]
-        self._placement.apply_events(peer, events)
+        self.routers.apply_events(peer, events)
 
     def _serve(self, request_id: int, arrived: TraceRequest, on_finish: Callable[[], None]) -> None:
         """Place a request and submit it, as the router does."""
         for window in self._windows:
             window.arrivals.append(arrived)
-        route = self._placement.place(arrived.chain)
+        route = self.routers.place(arrived.chain)
         request = self._build_request(request_id, arrived, route)
         # These are needed until the first token. They may be asked again after a preemption.
         source = route.hints.source
@@ -264,7 +268,7 @@ class ReplaySimulator:
             nonlocal first_token, num_cached
             first_token = self.timeline.now - arrived.arrival
             num_cached = request.cached_tokens
-            self._placement.mark_prefilled(route)
+            self.routers.mark_prefilled(route)
             if self._scenario.hardware:
                 self._report_rates(route.prefill or route.decode)
             for window in self._windows:
@@ -272,7 +276,7 @@ class ReplaySimulator:
             self._release(helpers)
 
         def on_last_token() -> None:
-            self._placement.mark_finished(route)
+            self.routers.mark_finished(route)
             self._last_finish = self.timeline.now
             streaming_seconds = self.timeline.now - arrived.arrival - first_token
             outcome = ReplayResult(

@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from dateutil import parser as dates
 
 from ...cache.groups import ceil_div
@@ -23,6 +24,7 @@ from ...core.messages import Key
 from .time_units import TICKS_PER_SECOND, TimeUnit, doubt_time_unit
 
 _DEFAULT_BLOCK_TOKENS = 512
+_HOURS_PER_DAY = 24
 _MAX_TOKENS = 1 << 24
 _SPREADSHEET_ERROR = r"#(N/A|[A-Z/0]+[!?]|#+)[,;\t|]"  # such as #REF!, and then a separator
 
@@ -88,6 +90,22 @@ class WorkloadTrace:
         """Return the trace with its requests arriving `speed` times as fast."""
         requests = [request._replace(arrival=request.arrival / speed) for request in self.requests]
         return replace(self, requests=requests)
+
+    def with_swing(self, swing: float) -> WorkloadTrace:
+        """Return the trace as one day, whose rate at noon is `swing` times that at midnight.
+
+        Each twenty-fourth of the requests is stretched as a whole. So their bursts remain, and the
+        trace's own slow changes of rate do not add to the swing.
+        """
+        arrivals = np.array([request.arrival for request in self.requests])
+        shares = np.linspace(0, 1, _HOURS_PER_DAY + 1)
+        progress = np.interp(arrivals, np.quantile(arrivals, shares), shares)
+        day = np.linspace(0, 1, 1000)
+        amplitude = (swing - 1) / (swing + 1)
+        arrived_by = day - amplitude * np.sin(2 * np.pi * day) / (2 * np.pi)  # a cosine's integral
+        times = np.interp(progress, arrived_by, day) * arrivals[-1]
+        pairs = zip(self.requests, times.tolist(), strict=True)
+        return replace(self, requests=[request._replace(arrival=time) for request, time in pairs])
 
 
 class _Row(NamedTuple):
