@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..core.messages import AllBlocksCleared, CacheEvent
+from ..core.messages import AllBlocksCleared, CacheEvent, Key
 from .host import HostTier
 from .keys import UNIT, KeyChain, TokenChain
 from .pool import PagePool
@@ -60,6 +60,7 @@ class CacheHandle:
     req_blocks: RequestBlocks
     retention_priority: float = 0.0
     save_points: StateSavePoints = field(default_factory=StateSavePoints)
+    stored_keys: list[Key] = field(default_factory=list)  # of the states that it has stored
     moves_away: bool = False  # whether the request exports a prefix that a peer takes over
     pinned: PrefixNode | None = None  # the node of the request's last whole cached unit
     # The nodes that the request resumed at or stored, in order.
@@ -188,8 +189,7 @@ class PrefixCache:
         cache_handle.reserved_states[position] = state
         node = self.device.nodes.get(cache_handle.chain.key(position))
         is_cached = node is not None and self.device.can_resume_at(node)
-        is_spare = cache_handle.save_points.is_only_periodic(position)
-        if not is_cached and (not is_spare or self._make_room_for_spare()):
+        if not is_cached and self._make_room_for_state(cache_handle, position):
             state.allocate_state()
         return [(group, page) for group, _, page in state.take_table_updates()]
 
@@ -218,7 +218,8 @@ class PrefixCache:
         reserved = cache_handle.reserved_states.pop(position, None)
         if node.stop and not tree.can_resume_at(node):
             if reserved is None:
-                self._save_current_state(node, req_blocks, last)
+                if last or self._make_room_for_state(cache_handle, position):
+                    self._save_current_state(node, req_blocks, last)
             elif reserved.num_pages:
                 self._attach_state(node, req_blocks, recurrent_state=reserved)
         if reserved:
@@ -226,6 +227,9 @@ class PrefixCache:
         if node.stop and tree.can_resume_at(node):
             if self.has_stateful_groups:
                 rate_stored_state(tree, node, chain, cache_handle.save_points, is_last=last)
+                if not node.is_spare:
+                    cache_handle.stored_keys.append(node.key)
+                    node.turn_keys = cache_handle.stored_keys
             if self.has_stateful_groups or (not node.queued and position > aligned):
                 tree.use([node], cache_handle.retention_priority)
             cache_handle.resume_nodes.append(node)
@@ -344,8 +348,10 @@ class PrefixCache:
         pages = tree.pages(node, index, blocks)
         return shared, [(block, tree, page) for block, page in zip(blocks, pages, strict=True)]
 
-    def _make_room_for_spare(self) -> bool:
-        """Make room for a spare recurrent state, unless that would cost a large prefix."""
+    def _make_room_for_state(self, cache_handle: CacheHandle, position: int) -> bool:
+        """Return False if a recurrent state here would save little, and cost a large prefix."""
+        if self.host or not cache_handle.save_points.is_minor(position, self.unit):
+            return True
         pages = [int(group.is_recurrent) for group in self.pool.groups]
         while not self.pool.fits(pages):
             if self.device.eviction_queue.has_only_large_entries or not self.device.evict():

@@ -69,6 +69,10 @@ def rate_stored_state(
     if node.worth >= SPARE_WORTH:
         for earlier in outdated:
             tree.demote(earlier)
+            # A template that rewrites answers leaves the state at an answer's end on a dead branch.
+            for later in _later_in_turn(tree, earlier):
+                if later.key != chain.key(min(later.stop, len(chain))):
+                    tree.demote(later)
 
 
 def rate_resumed_state(tree: PrefixTree, node: PrefixNode, save_points: StateSavePoints) -> None:
@@ -83,7 +87,7 @@ def rate_resumed_state(tree: PrefixTree, node: PrefixNode, save_points: StateSav
 
 def demote_branch(tree: PrefixTree, node: PrefixNode) -> None:
     """Evict a prefix first, back to where it is shared, since another worker has taken it over."""
-    unshared = []
+    unshared = [later.key for later in _later_in_turn(tree, node)]
     for ancestor in node.path_to_root():
         if ancestor.is_fork or ancestor.num_children - len(ancestor.tails) > 1:
             break
@@ -91,6 +95,12 @@ def demote_branch(tree: PrefixTree, node: PrefixNode) -> None:
             ancestor.is_spare = ancestor.saved_state is not None
             unshared.append(ancestor.key)
     tree.eviction_queue.move_to_front(unshared)
+
+
+def _later_in_turn(tree: PrefixTree, node: PrefixNode) -> list[PrefixNode]:
+    """Return the deeper states that the request which stored a state also stored, but no fork."""
+    states = filter(None, map(tree.nodes.get, node.turn_keys))
+    return [each for each in states if each.stop > node.stop and each.queued and not each.is_fork]
 
 
 def _worth(tree: PrefixTree, num_tokens_saved: int) -> float:

@@ -30,12 +30,19 @@ class StateSavePoints:
         return cls(interval, sorted(set(ends)))
 
     def add_fork(self, position: int) -> None:
-        self.forks.add(position)
-        self.positions = sorted({*self.positions, position})
+        if position not in self.positions:
+            self.forks.add(position)
+            bisect.insort(self.positions, position)
 
     def is_only_periodic(self, position: int) -> bool:
         is_periodic = self.interval > 0 and position % self.interval == 0
         return is_periodic and position not in self.positions
+
+    def is_minor(self, position: int, unit: int) -> bool:
+        """Whether a state here is only periodic, or saves at most a unit over the one before."""
+        index = bisect.bisect_left(self.positions, position)
+        previous = self.positions[index - 1] if index else 0
+        return self.is_only_periodic(position) or 0 < position - unit <= previous
 
     def next_after(self, position: int) -> int:
         """Return the first save point after `position`, or `sys.maxsize` if there is none."""

@@ -7,7 +7,7 @@ filling, and the page of the deepest node in a block has all of that block's ear
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..core.messages import BlockRemoved, BlockStored, CacheEvent, Key, Tier
@@ -32,10 +32,12 @@ class PrefixNode:
     pages: list[int] = field(default_factory=list)  # one for each full group
     tokens: list[int] = field(default_factory=list)
     saved_state: SavedState | None = None
-    # These three describe the saved state, and retention.py sets them.
+    # These four describe the saved state, and retention.py sets them.
     worth: float = 1.0
     is_spare: bool = False  # whether it is only periodic, or a later turn has left a newer one
     num_continuations: int = 0  # the prompts that have gone on from it
+    # The keys of the states that the same request stored, such as the one at its answer's end.
+    turn_keys: Sequence[Key] = ()
     num_children: int = 0
     tails: tuple[int, ...] = ()  # the stops of the children that are shorter than a unit
     num_pins: int = 0
@@ -207,6 +209,7 @@ class PrefixTree:
             node.saved_state = None
             node.is_spare = False
             node.num_continuations = 0
+            node.turn_keys = ()
             node.state_announced = False
         self._prune(node)
         return True

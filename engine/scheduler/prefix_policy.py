@@ -112,9 +112,11 @@ class PrefixCachePolicy:
         if not (self.recurrent and prefix.enabled):
             return
         start = step.num_computed[index]
+        unit = self.cache.unit
         positions = list(prefix.save_points.between(start, request.num_scheduled))
-        # The latest states save the most work, so they are the first to get pages.
-        pages = {p: self.cache.reserve_state(prefix.cache_handle, p) for p in reversed(positions)}
+        # The latest states save the most work, so they get pages first, but minor ones come last.
+        by_value = sorted(positions, key=lambda p: (prefix.save_points.is_minor(p, unit), -p))
+        pages = {p: self.cache.reserve_state(prefix.cache_handle, p) for p in by_value}
         saved = [position for position in positions if pages[position]]
         assert len(saved) <= MAX_STEP_SAVES
         for block, position in enumerate(saved, 1):

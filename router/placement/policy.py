@@ -361,7 +361,7 @@ class PlacementPolicy:
             source = PrefixSource(source.peer, source.position, moves=True)
         hints = RoutingHints(
             source=source,
-            fork=num_shared if num_shared > num_cached else 0,
+            fork=num_shared if num_shared > num_cached and not prediction.is_next_turn else 0,
             retention_priority=prediction.retention_priority,
         )
         prefills = [load.peers[slot] for slot in selection.prefills]

@@ -279,8 +279,8 @@ def test_a_fork_is_saved_in_a_step_that_is_already_planned():
     assert bench.scheduler.counters.prefill_tokens == 320 + 3 * 20
 
 
-@pytest.mark.parametrize(("num_spare", "expected"), [(0, []), (1, [39]), (2, [32, 39])])
-def test_a_full_pool_saves_the_latest_states_that_fit_and_delays_no_prompt(num_spare, expected):
+@pytest.mark.parametrize(("num_spare", "expected"), [(0, []), (1, [32]), (2, [32, 39])])
+def test_a_full_pool_saves_the_best_states_that_fit_and_delays_no_prompt(num_spare, expected):
     (group,) = build_groups(KINDS["no full group"], 16)
     bench = bench_for("no full group", size=(1 + num_spare) * group.page_bytes)
     prompt = random_tokens(40)
