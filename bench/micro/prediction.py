@@ -35,7 +35,7 @@ from ..load import generator, report
 from ..replay.scenario import Scenario
 from ..replay.simulator import ReplaySimulator
 from ..replay.summary import ReplaySummary
-from ..replay.trace import make_trace
+from ..replay.trace import RawRecord, make_trace
 from .harness import EngineHarness
 from .served import served_over_http
 from .suite import Figure
@@ -188,7 +188,7 @@ def _replay(
 ) -> ReplaySummary:
     """Replay requests, each (arrival, prompt tokens, output tokens), on the default deployment."""
     names = ("timestamp", "input_length", "output_length")
-    records = [("", list(zip(names, row, strict=True))) for row in rows]
+    records: list[RawRecord] = [("", list(zip(names, row, strict=True))) for row in rows]
     settings = parse_settings({"model": model})
     scenario = Scenario.of(settings, WorkerEstimator(survey_model(model, "auto"), device))
     return ReplaySimulator(make_trace(records, settings.decode.block_size, "s"), scenario).run()

@@ -34,7 +34,8 @@ class SimulatedAutoscaler:
         self._history.append(self._sample(window))
         history = list(self._history)
         roles: dict[Role, RoleState] = {}
-        for role in {"decode": None, **self._settings.ranges}:
+        names: list[Role] = ["decode", *self._settings.ranges]
+        for role in names:
             config = simulator.config_of(role)
             count = len(self._wanted(role))
             roles[role] = RoleState(count, config.num_ranks, config.limits.max_running)

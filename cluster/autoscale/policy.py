@@ -152,8 +152,11 @@ def _fit_to_gpus(
 ) -> dict[Role, int]:
     """Give each free GPU to the role under most pressure, and then take GPUs from the other."""
     counts: dict[Role, int] = {role: min(roles[role].count, wanted[role]) for role in roles}
-    while short := [role for role in roles if counts[role] < wanted[role]]:
-        role = max(short, key=lambda each: _pressure(needs[each], counts[each]))
+    while True:
+        short: list[Role] = [each for each in roles if counts[each] < wanted[each]]
+        if not short:
+            break
+        role: Role = max(short, key=lambda each: _pressure(needs[each], counts[each]))
         num_free = max_gpus - sum(counts[each] * roles[each].gpus for each in roles)
         num_lacking = roles[role].gpus - num_free
         if num_lacking > 0:

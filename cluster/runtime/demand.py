@@ -40,7 +40,7 @@ class GpuDemand:
         self._lacking = lacking
         for role in lacking:
             num_gpus = role.tp * role.pp
-            selectors = [role.node_labels] * num_gpus if role.node_labels else None
+            selectors = [role.node_labels] * num_gpus
             bundles = [{"GPU": 1.0}] * num_gpus
             self._groups.append(placement_group(bundles, "PACK", bundle_label_selector=selectors))
         if lacking:

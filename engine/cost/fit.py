@@ -88,7 +88,7 @@ def fit_profile(
 def fit_core_scaling(
     device: DeviceProfile, steps: Sequence[TimedStep], num_busy: int
 ) -> DeviceProfile:
-    """Fit a CPU's two powers of scaling to steps that were timed while `num_busy` ranks computed."""
+    """Fit a CPU's two powers of scaling to steps timed while `num_busy` ranks computed."""
 
     def error(candidate: DeviceProfile) -> float:
         shared = candidate.shared_by(num_busy)

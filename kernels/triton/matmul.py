@@ -11,6 +11,7 @@ One kernel serves plain and grouped products. A plain weight is a stack of one e
 
 # Triton unwraps constants in ways that its annotations do not allow.
 # pyright: reportArgumentType=false, reportOperatorIssue=false, reportGeneralTypeIssues=false
+# pyright: reportAssignmentType=false, reportAttributeAccessIssue=false
 
 from __future__ import annotations
 

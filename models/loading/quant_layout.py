@@ -303,7 +303,7 @@ def bounding_range(indices: int | range) -> range:
 
 
 def _describe_int4(format: QuantFormat, part: WeightSlice) -> tuple[list[str], list[Axes]]:
-    """Name a matrix's codes, scales, zero points and group index, and give the first three's axes."""
+    """Name a matrix's codes, scales, zero points and group index, with the first three's axes."""
     outputs = AxisMap(0, 1)
     packed_outputs = AxisMap(0, _CODES_PER_WORD)
     packed_inputs = AxisMap(1, _CODES_PER_WORD)

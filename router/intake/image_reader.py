@@ -24,8 +24,6 @@ from ...models.spec.vision import VisionSpec
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory for each pixel of a side.
-# Pillow reads a file's chunks and markers one by one in Python. A real file needs a few thousand.
-_MAX_READS = 1 << 17
 # A scan of 31 bytes makes the decoder pass over all the pixels again. Encoders write about ten.
 _MAX_SCANS = 100
 _SCAN_MARKER = b"\xff\xda\x00"  # with the first byte of its length, which is always short
@@ -141,17 +139,24 @@ def _decode(picture: PIL.Image.Image) -> np.ndarray:
     return np.asarray(convert_to_rgb(picture, return_numpy=True))
 
 
+def _count_scans(data: bytes) -> int:
+    """Count a JPEG's scan markers. Its compressed data never has those bytes."""
+    overlap = len(_SCAN_MARKER) - 1
+    starts = range(0, len(data), _SLICE_BYTES)
+    return sum(data.count(_SCAN_MARKER, at, at + _SLICE_BYTES + overlap) for at in starts)
+
+
 class _CountedFile(io.BytesIO):
     """A file that can be read only so often, lest millions of empty chunks hold up other images."""
 
     def __init__(self, field: str, data: bytes) -> None:
         super().__init__(data)
         self._field = field
-        self._num_reads = 0
+        self._reads_left = _BASE_READS + len(data) // _BYTES_PER_READ
 
     def read(self, size: int | None = -1, /) -> bytes:
-        self._num_reads += 1
-        if self._num_reads > _MAX_READS:
+        self._reads_left -= 1
+        if self._reads_left < 0:
             raise RequestError(self._field, "the image's file has too many parts; save it again")
         return super().read(size)
 

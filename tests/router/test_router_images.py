@@ -254,6 +254,15 @@ def test_a_file_of_endless_parts_is_refused():
             reader.read(reader.inspect("image", data))
 
 
+def test_a_progressive_jpeg_is_read_unless_it_has_endless_scans():
+    reader = vision.reader(vision.chatty("qwen3_5"))
+    jpeg = encode(picture(0), "JPEG", progressive=True)
+    assert reader.read(reader.inspect("image", jpeg))
+    last_scan = jpeg[jpeg.rindex(b"\xff\xda") : -2]
+    with pytest.raises(RequestError, match="at most 100 scans"):
+        reader.inspect("image", jpeg[:-2] + last_scan * 100 + jpeg[-2:])
+
+
 def test_only_a_listed_host_is_asked_and_it_cannot_redirect_elsewhere(served, host, monkeypatch):
     base = f"http://{host.name}"
     expected = prompt_of(served, image_part(URL))
