@@ -67,6 +67,7 @@ def shard(
     def precheck(source: ModelSource) -> None:
         for parallel in list_layouts(source):
             check_parallel_config(source.spec, parallel)
+        open_attached(speculation, source)
 
     source = open_model(
         settings.model, settings.dtype, settings.weights, settings.revision, precheck

@@ -138,9 +138,11 @@ def read_checkpoint(folder: Path, pattern: re.Pattern[str] = _TEXT_TENSOR) -> Ch
     return checkpoint
 
 
-def select_text_tensors(forms: Mapping[str, TensorForm]) -> dict[str, TensorForm]:
-    """Keep the text model's tensors, keyed as `read_checkpoint` keys them."""
-    matches = map(_TEXT_TENSOR.fullmatch, forms)
+def select_tensors(
+    forms: Mapping[str, TensorForm], pattern: re.Pattern[str] = _TEXT_TENSOR
+) -> dict[str, TensorForm]:
+    """Keep the matching tensors, keyed as `read_checkpoint` keys them."""
+    matches = map(pattern.fullmatch, forms)
     return {match[1]: forms[match[0]] for match in matches if match}
 
 

@@ -7,6 +7,7 @@ Their tensors are in a checkpoint, or in the weight shards of the target's last 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from .checkpoint import (
     TensorForm,
     list_weight_files,
     read_checkpoint,
+    select_tensors,
 )
-from .hub import download
+from .hub import download, fetch_tensor_forms
 from .identity import compute_digest, compute_fingerprint, digest_weight_files
 from .quant_config import read_quant_formats
 from .quant_layout import TensorCatalogue
@@ -49,7 +51,9 @@ class DrafterWeights:
         """Tell whether weight shards that describe their drafter as `copy` hold this one."""
         return copy is not None and compute_digest(copy.settings, copy.digests) == self.digest
 
-    def catalogue(self, source: ModelSource, forms: Checkpoint | DrafterCopy) -> TensorCatalogue:
+    def catalogue(
+        self, source: ModelSource, forms: Mapping[str, TensorForm] | DrafterCopy
+    ) -> TensorCatalogue:
         formats = read_quant_formats(self.raw_config or source.raw_config, self.name)
         if isinstance(forms, DrafterCopy):
             tensors = {name: TensorForm(*form) for name, form in forms.tensors.items()}
@@ -59,13 +63,24 @@ class DrafterWeights:
     def locate(self, source: ModelSource) -> Checkpoint:
         """Locate the tensors in their checkpoint. Files that the hub cache lacks are downloaded."""
         folder = self.folder or source.folder
-        if folder.parent.name == "snapshots":
+        if _is_in_hub_cache(folder):
             if not folder.is_dir():  # another node opened it, and has its cache elsewhere
                 folder = download(self.name, [INDEX_FILE, SINGLE_FILE], folder.name)
             files = list_weight_files(folder, self.pattern)
             if not all((folder / file).exists() for file in files):
                 download(self.name, files, revision=folder.name, show_progress=True)
         return read_checkpoint(folder, self.pattern)
+
+    def preview(self, source: ModelSource) -> TensorCatalogue | None:
+        """List the tensors without downloading them, or return None if the hub gives no headers."""
+        folder = self.folder or source.folder
+        files = list_weight_files(folder, self.pattern)
+        if not _is_in_hub_cache(folder) or all((folder / file).exists() for file in files):
+            return self.catalogue(source, read_checkpoint(folder, self.pattern))
+        forms = fetch_tensor_forms(self.name, files, revision=folder.name)
+        if forms is None:
+            return None
+        return self.catalogue(source, select_tensors(forms, self.pattern))
 
 
 def find_carried_drafter(source: ModelSource, method: DrafterMethod) -> DrafterCopy | None:
@@ -77,9 +92,10 @@ def find_carried_drafter(source: ModelSource, method: DrafterMethod) -> DrafterC
 def identify_drafter(
     weights: DrafterWeights, source: ModelSource
 ) -> tuple[DrafterWeights, TensorCatalogue | None]:
-    """Fill in a drafter's hashes, and list its tensors unless the weights are random."""
+    """Fill in a drafter's hashes, and list its tensors unless the weights will stay random."""
     if source.weights == "random":
-        return replace(weights, fingerprint=compute_fingerprint(weights.raw_config, {})), None
+        catalogue = weights.preview(source) if source.awaits_download else None
+        return replace(weights, fingerprint=compute_fingerprint(weights.raw_config, {})), catalogue
     if source.sharded and not weights.folder:
         copy = find_carried_drafter(source, weights.method)
         if not copy:
@@ -97,3 +113,7 @@ def identify_drafter(
         weight_digests=frozenset(digest_weight_files(checkpoint.values()).values()),
     )
     return weights, weights.catalogue(source, checkpoint)
+
+
+def _is_in_hub_cache(folder: Path) -> bool:
+    return folder.parent.name == "snapshots"

@@ -4,7 +4,8 @@ Each packs eight codes into an int32, the first in the lowest bits, and means (c
 They differ in the axis that is packed, which `QuantLayout` describes, and in these:
 
     AWQ                 A word holds its outputs in the order 0, 2, 4, 6, 1, 3, 5, 7.
-    GPTQ                Version 1 stores each zero point less one, modulo 16.
+    GPTQ                Version 1 stores each zero point less one, modulo 16. GPTQModel before
+                        release 7 subtracts from whole words, so a 0 borrows from the next code.
     compressed-tensors  Signed codes and zero points are stored plus 8, which cancels.
 """
 
@@ -23,6 +24,8 @@ from ..spec.weight_map import WeightSlice
 from .quant_layout import QuantLayout, QuantTensor
 
 ReadStored = Callable[[WeightSlice], Tensor]
+
+_ONE_IN_EACH_CODE = 0x11111111
 
 
 class _Grouping(NamedTuple):
@@ -44,19 +47,16 @@ def read_int4(part: WeightSlice, layout: QuantLayout, read: ReadStored) -> Quant
     if grouping.column_order is not None:
         codes = codes.index_select(1, grouping.column_order.clamp(min=0).to(codes.device))
 
-    def read_per_group(tensor: QuantTensor) -> Tensor:
-        values = _read_by_output(part, layout, tensor, read)
+    def select_groups(values: Tensor) -> Tensor:
         return values.index_select(1, grouping.stored_groups.to(values.device))
 
-    zero_points = None
-    if layout.zero_points:
-        zero_points = _decode_zero_points(read_per_group(layout.zero_points), layout)
+    zero_points = _read_zero_points(part, layout, read)
     matrix = Quantised(
         format="int4",
         codes=(codes[:, 0::2] | codes[:, 1::2] << 4).contiguous(),
-        scales=read_per_group(layout.scales),
+        scales=select_groups(_read_by_output(part, layout, layout.scales, read)),
         group_size=grouping.group_size,
-        zero_points=zero_points,
+        zero_points=None if zero_points is None else select_groups(zero_points),
         column_order=grouping.column_order,
     )
     return matrix.dequantise().T if part.transposed else matrix
@@ -94,17 +94,22 @@ def _unpack_words(words: Tensor, interleaved: bool) -> Tensor:
     return codes.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1) if interleaved else codes
 
 
-def _decode_zero_points(stored: Tensor, layout: QuantLayout) -> Tensor | None:
-    zero_points = (stored + 1) & 15 if layout.format.packing == "gptq" else stored
-    if not layout.format.symmetric:
-        return zero_points
-    if (zero_points != SYMMETRIC_ZERO).any():
-        assert layout.zero_points
-        raise ConfigError(
-            f"the tensor {layout.zero_points.name} contradicts the config's sym: true and "
-            f"checkpoint_format: {layout.format.packing}"
-        )
-    return None
+def _read_zero_points(part: WeightSlice, layout: QuantLayout, read: ReadStored) -> Tensor | None:
+    """Read the zero points of a slice's outputs, or return None if the format is symmetric."""
+    format = layout.format
+    tensor = layout.zero_points
+    if tensor is None:
+        return None
+    if format.symmetric:
+        # Some checkpoints of version 1, such as Qwen3.5's, store the 8 itself. Both mean 8.
+        stored = _read_by_output(part, layout, tensor, read)
+        if not ((stored == SYMMETRIC_ZERO).all() or (stored == SYMMETRIC_ZERO - 1).all()):
+            raise ConfigError(f"the tensor {tensor.name} contradicts the config's sym: true")
+        return None
+    if format.zeros_borrow:
+        return _read_by_output(part, layout, tensor, lambda words: read(words) + _ONE_IN_EACH_CODE)
+    stored = _read_by_output(part, layout, tensor, read)
+    return (stored + 1) & 15 if format.packing == "gptq" else stored
 
 
 def _group_columns(part: WeightSlice, layout: QuantLayout, read: ReadStored) -> _Grouping:
@@ -112,23 +117,26 @@ def _group_columns(part: WeightSlice, layout: QuantLayout, read: ReadStored) -> 
     assert isinstance(columns, range)
     stored_size = layout.block_sizes[1]
     groups = torch.arange(columns.start, columns.stop, columns.step) // stored_size
+    is_reordered = layout.format.reordered
     if layout.group_index:
         name = layout.group_index.name
         index = _take(read(layout.group_index.slice_for(part.selection)), columns, columns.start)
-        if layout.format.reordered:
+        # Despite `desc_act`, the inputs are in order with `static_groups`, or one group for a row.
+        if not torch.equal(index.long(), groups):
             num_groups = -(-part.shape[1] // stored_size)
+            if not is_reordered:
+                raise ConfigError(f"the tensor {name} reorders inputs, which the config omits")
             if index.min() < 0 or index.max() >= num_groups:
                 raise ConfigError(f"the tensor {name} names a group outside its {num_groups}")
             return _sort_columns(index.long(), num_groups, stored_size)
-        if not torch.equal(index.long(), groups):
-            raise ConfigError(f"the tensor {name} reorders inputs, which the config does not say")
-    groups -= columns.start // stored_size
-    num_groups = int(groups[-1]) + 1
-    group_size = len(columns) if num_groups == 1 else math.gcd(stored_size, columns.start)
-    has_valid_groups = num_groups == 1 or (group_size % GROUP_MULTIPLE == 0 and columns.step == 1)
+    is_one_group = bool(groups[0] == groups[-1])
+    if not is_reordered:  # Only the groups that these columns are in are read.
+        groups -= columns.start // stored_size
+    group_size = len(columns) if is_one_group else math.gcd(stored_size, columns.start)
+    has_valid_groups = is_one_group or (group_size % GROUP_MULTIPLE == 0 and columns.step == 1)
     if has_valid_groups and len(columns) % 2 == 0:
         return _Grouping(group_size, groups[::group_size], column_order=None)
-    return _sort_columns(groups, num_groups, stored_size)
+    return _sort_columns(groups, int(groups[-1]) + 1, stored_size)
 
 
 def _sort_columns(groups: Tensor, num_groups: int, stored_size: int) -> _Grouping:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,6 +25,7 @@ class QuantFormat:
     packing: Int4Packing | None = None
     symmetric: bool = False  # whether every zero point is 8
     reordered: bool = False  # whether a tensor assigns the columns to groups in any order
+    zeros_borrow: bool = False  # whether GPTQ version 1 took the one from whole words of zeros
 
 
 MXFP4 = QuantFormat("mxfp4", (1, 32))
@@ -43,6 +45,8 @@ _MODELOPT_FORMATS = {
     "W4A16_MXFP4": MXFP4,
     "W4A8_MXFP4_FP8": MXFP4,
 }
+# In `meta.quantizer`, the releases of GPTQModel whose zero points borrow from their neighbours.
+_BORROWING_QUANTISER = re.compile(r"gptqmodel:[0-6]\.")
 _COMPRESSED_TENSORS_FORMATS = (
     "float-quantized",
     "naive-quantized",
@@ -174,12 +178,15 @@ def _gptq_format(config: Mapping[str, Any]) -> QuantFormat:
     _require(config, "is_marlin_format", False)
     for key in ("checkpoint_format", "format"):
         _require(config, key, "gptq", "gptq_v2")
+    packing = config.get("checkpoint_format") or config.get("format") or "gptq"
+    quantisers = str((config.get("meta") or {}).get("quantizer"))
     return QuantFormat(
         "int4",
         _int4_block(config.get("group_size", 128)),
-        packing=config.get("checkpoint_format") or config.get("format") or "gptq",
+        packing=packing,
         symmetric=bool(config.get("sym")),
         reordered=bool(config.get("desc_act")),
+        zeros_borrow=packing == "gptq" and bool(_BORROWING_QUANTISER.search(quantisers)),
     )
 
 

@@ -25,7 +25,7 @@ from .checkpoint import (
     list_weight_files,
     read_checkpoint,
     read_raw_config,
-    select_text_tensors,
+    select_tensors,
 )
 from .config import build_spec, read_config
 from .hub import download, fetch_tensor_forms
@@ -74,6 +74,8 @@ class ModelSource:
     revision: str | None = None  # the commit, if the model is from the hub
     sharded: bool = False  # whether `kvspan shard` wrote the folder
     weights: Weights = "checkpoint"
+    # Whether random weights stand in for the hub's, whose headers can be read. See `open_model`.
+    awaits_download: bool = False
     # The config as it is written, and the text model's as transformers reads it.
     raw_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     config: Config = field(default_factory=dict, compare=False, repr=False)
@@ -165,11 +167,11 @@ def _check_before_download(
     """Refuse a hub model for whatever its small files and its weight files' headers show."""
     forms = fetch_tensor_forms(source.name, list_weight_files(source.folder), source.folder.name)
     if forms is not None:
-        forms = select_text_tensors(forms)
+        forms = select_tensors(forms)
         catalogue = TensorCatalogue(forms, read_quant_formats(source.raw_config, source.name))
         may_tie_head = not any(name.startswith("lm_head.") for name in forms)
         _, stored_dtype = _match_weights(source.config, catalogue, may_tie_head, source.name)
-        source = replace(source, dtype=dtype or stored_dtype)
+        source = replace(source, dtype=dtype or stored_dtype, awaits_download=True)
     check_row_sizes(source.caches, source.name)
     if precheck:
         precheck(source)

@@ -15,7 +15,7 @@ from kvspan.core.errors import ConfigError
 from kvspan.core.settings import parse_settings
 from kvspan.models.families import ALIASES, READERS, WRAPPERS
 from kvspan.models.loading.survey import survey_model
-from support import zoo
+from support import dflash, zoo
 from support.model_cases import SINGLE, edit_config, edit_tensors
 
 
@@ -27,8 +27,8 @@ def hub(tmp_path, monkeypatch):
     """
     remote = shutil.copytree(zoo.tiny("llama"), tmp_path / "remote")
     Tokenizer(models.BPE({"a": 0}, [])).save(str(remote / "tokenizer.json"))
-    cache = tmp_path / ("a" * 40)
-    cache.mkdir()
+    cache = tmp_path / "snapshots" / ("a" * 40)
+    cache.mkdir(parents=True)
 
     def download(name, revision, tqdm_class, **patterns):
         files = [file.name for file in remote.iterdir()]
@@ -86,8 +86,25 @@ def test_no_weights_are_downloaded_for_a_refusal(hub, change, options, cause):
     assert not (cache / SINGLE).exists()
 
 
+def test_no_weights_are_downloaded_for_a_drafter_that_lacks_tensors(hub, tmp_path):
+    remote, cache = hub
+    draft = dflash.write("plain", tmp_path / "draft", architectures=["DFlash2DraftModel"])
+    with pytest.raises(ConfigError, match=r"attention_conv\.base_kernel is missing"):
+        open_from_hub(speculation={"method": "dflash", "model": str(draft)})
+
+    shutil.copytree(zoo.tiny("qwen3_5_text"), remote, dirs_exist_ok=True)
+    with pytest.raises(ConfigError, match=r"has no mtp\.\* tensors"):
+        open_from_hub(speculation={"method": "mtp"})
+    add_tensor("mtp.norm.weight", torch.ones(64))(remote)
+    with pytest.raises(ConfigError, match=r"mtp\.layers\.0\..* is missing"):
+        open_from_hub(speculation={"method": "mtp"})
+    assert not (cache / SINGLE).exists()
+
+
 def test_a_model_that_can_be_served_is_downloaded(hub):
-    source = open_from_hub(decode={"tp": 2})
+    speculation = {"method": "dflash", "model": str(dflash.tiny("plain"))}
+    source = open_from_hub(decode={"tp": 2}, speculation=speculation)
+    assert not source.awaits_download
     assert source.weights == "checkpoint" and (source.folder / SINGLE).exists()
 
 

@@ -79,6 +79,29 @@ def test_any_slice_is_exact_and_stays_packed(scheme):
     check()
 
 
+def test_symmetric_gptq_may_store_its_zero_points_as_either_version():
+    """Qwen3.5's checkpoints are of version 1 by their config, but store 8 as version 2 does."""
+    quantise, config = SCHEMES["gptq"]
+    tensors, values = quantise(
+        NAME, torch.randn(24, 64, generator=torch.Generator().manual_seed(0))
+    )
+    tensors[NAME.replace("weight", "qzeros")] += 0x11111111
+    actual = read_slice(tensors, config, WeightSlice.whole(NAME, 24, 64))
+    assert torch.equal(actual.dequantise(), values)
+
+
+@pytest.mark.parametrize("scheme", ["gptq static", "gptq rows"])
+def test_inputs_that_desc_act_left_in_order_are_neither_gathered_nor_padded(scheme):
+    quantise, config = SCHEMES[scheme]
+    tensors, values = quantise(
+        NAME, torch.randn(24, 128, generator=torch.Generator().manual_seed(0))
+    )
+    second_rank = WeightSlice.whole(NAME, 24, 128).columns(64, 128)
+    actual = read_slice(tensors, config | {"desc_act": True}, second_rank)
+    assert actual.column_order is None and actual.codes.shape == (24, 32)
+    assert torch.equal(actual.dequantise(), values[:, 64:])
+
+
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [("deepseek_v3", "awq"), ("qwen3_next", "gptq desc_act"), ("deepseek_v3", "compressed int4")],
@@ -104,10 +127,10 @@ def test_the_biases_that_autogptq_adds_must_be_zeros(tmp_path):
 @pytest.mark.parametrize(
     ("family", "scheme", "changes", "cause"),
     [
-        ("qwen3_moe", "gptq", {"checkpoint_format": "gptq_v2"}, "qzeros contradicts"),
         ("qwen3_moe", "gptq", {"group_size": 64}, "scales has shape"),
         ("qwen3_moe", "gptq", {"quant_method": "awq"}, "qweight has shape"),
         ("qwen3_moe", "gptq", {"quant_method": "fp8"}, "qweight needs AWQ or GPTQ"),
+        ("qwen3_next", "gptq desc_act", {"sym": True}, "qzeros contradicts"),
         ("qwen3_next", "gptq desc_act", {"desc_act": False}, "g_idx reorders inputs"),
     ],
 )

@@ -170,12 +170,19 @@ def _awq(group_size):
     return quantise, config | {"zero_point": True, "version": "gemm"}
 
 
-def _gptq(group_size, sym, desc_act, version="gptq"):
+def _gptq(group_size, sym, desc_act, version="gptq", quantiser=None):
+    """With a `desc_act` of "static", the config has it, but the inputs stay in order."""
+
     def quantise(name, weight):
-        codes, scales, zeros, groups, values = int4(weight, group_size, sym, desc_act)
+        reordered = desc_act != "static" and desc_act
+        codes, scales, zeros, groups, values = int4(weight, group_size, sym, reordered)
+        if quantiser:  # as its convert_gptq_v2_to_v1_format does
+            stored_zeros = pack_words(zeros.T) - 0x11111111
+        else:
+            stored_zeros = pack_words((zeros.T - int(version == "gptq")) % 16)
         tensors = {
             "qweight": pack_words(codes).T,
-            "qzeros": pack_words((zeros.T - int(version == "gptq")) % 16),
+            "qzeros": stored_zeros,
             "scales": scales.T,
             "g_idx": groups,
         }
@@ -183,6 +190,8 @@ def _gptq(group_size, sym, desc_act, version="gptq"):
 
     config = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": sym}
     config["desc_act"] = bool(desc_act)
+    if quantiser:
+        config["meta"] = {"quantizer": [quantiser]}
     return quantise, config if version == "gptq" else config | {"checkpoint_format": version}
 
 
@@ -259,6 +268,7 @@ SCHEMES = {
     "gptq": _gptq(32, sym=True, desc_act=False),
     "gptq rows": _gptq(-1, sym=False, desc_act=False),
     "gptq desc_act": _gptq(32, sym=False, desc_act="each"),
+    "gptq static": _gptq(32, sym=False, desc_act="static", quantiser="gptqmodel:5.6.12"),
     "gptq v2": _gptq(64, sym=False, desc_act=False, version="gptq_v2"),
     "compressed int4": _compressed_int4(32, symmetric=True),
     "compressed int4 rows": _compressed_int4(-1, symmetric=False),
