@@ -256,3 +256,19 @@ def test_a_draft_that_cannot_work_is_refused_by_name(tmp_path):
             make_config(zoo.tiny("llama"), speculation={"method": "dflash", "model": str(folder)})
     with pytest.raises(ConfigError, match="speculation: model is required"):
         make_config(zoo.tiny("llama"), speculation={"method": "dflash"})
+
+
+@pytest.mark.parametrize(("kind", "kernels"), [("plain", "c"), ("dflash2", "torch")])
+@in_loop
+async def test_a_draft_that_overflows_changes_no_answer(kind, kernels, tmp_path):
+    """Drafts are trained in bfloat16, and may overflow beside a model in float16."""
+    file = dflash.write(kind, tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["fc.weight"][0, 0] = torch.inf
+    save_file(tensors, file)
+    speculation = {"method": "dflash", "model": str(tmp_path)}
+    options = {"speculation": speculation, "kernels": kernels, "cache_size": "200KiB"}
+    async with pair(zoo.tiny("llama"), max_model_len=90, **options) as (prefill, decode):
+        for seed in (0, 3, 6):  # Later prompts get pages that have held the draft's rows.
+            await decode.check([tokens(35, seed + i) for i in range(3)], 6, via=prefill)
+        assert decode.counters.draft_tokens > 0

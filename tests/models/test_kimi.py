@@ -1,6 +1,7 @@
 """Kimi-K3 against an outside reference's recorded logprobs, and Kimi-K2 as DeepSeek-V3."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -81,8 +82,8 @@ def test_k3_needs_the_tensors_outside_its_layers(folder, tmp_path):
 
 
 def test_k3_builds_at_its_published_sizes_and_uses_every_tensor(tmp_path):
-    """There are fewer experts than the published 896, which would take a minute."""
-    config = kimi_k3.PUBLISHED | {"num_experts": 16}
+    """Set K3_EXPERTS=896 for the published number of experts, which takes most of a minute."""
+    config = kimi_k3.PUBLISHED | {"num_experts": int(os.environ.get("K3_EXPERTS", "16"))}
     (tmp_path / "config.json").write_text(json.dumps(kimi_k3.wrap(config)))
     spec = zoo.read_spec(tmp_path)
     forms = {}
@@ -93,9 +94,9 @@ def test_k3_builds_at_its_published_sizes_and_uses_every_tensor(tmp_path):
     parts = iter_weight_slices(spec)
     assert {stored.name for part in parts for stored in catalogue.stored_slices(part)} == set(forms)
 
-    ops = recording_ops(TorchOps(torch.bfloat16, "meta"))
+    ops = TorchOps(torch.bfloat16, "meta")
     groups = build_groups(spec.caches("bfloat16"), 16)
-    storage = KVStorage(groups, 1 << 33, 8, 4096, TorchOps(torch.bfloat16, "meta"))
+    storage = KVStorage(groups, 1 << 33, 8, 4096, ops)
     decoder = Decoder(spec, ops, storage, max_batch_tokens=512, max_model_len=4096)
     assert decoder.streams.outputs.shape == (512, 9, 7168)
 
