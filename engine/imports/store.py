@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from ...cache.keys import KeyChain, TokenChain
+from ...cache.keys import TokenChain
 from ...cache.span_size import describe_group, span_bytes
 from ...core.messages import Trace
 from ...transfer.span.manifest import SpanError
@@ -26,7 +26,7 @@ class StoreSource:
 
     worker: Worker
     store: WorkerStore
-    chain: KeyChain
+    chain: TokenChain
     match: StoreMatch
     limit: int
     trusted: bool = True
@@ -35,7 +35,8 @@ class StoreSource:
         began = time.monotonic()
         match = self.match
         if span.start < match.start:  # The worker's own hit has been evicted since the lookup.
-            match = await self.store.reader.match(self.chain, after=span.window_start)
+            chain = self.chain.frozen_prefix(span.stop)  # The store may have grown meanwhile.
+            match = await self.store.reader.match(chain, after=span.window_start)
             if match.position != span.stop:
                 raise SpanError("the store has changed since the prompt was looked up")
         num_bytes = await self.store.reader.read(match, span, request.req_blocks)

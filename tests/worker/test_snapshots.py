@@ -100,6 +100,7 @@ async def test_rows_are_converted_only_to_a_dtype_that_is_no_finer(tmp_path, cap
     async with start_worker(model, tmp_path, kv_dtype="fp8") as worker:
         rounded = await worker.ask(prompt, 4)
         assert rounded.trace.cached_tokens == 99
+        zoo.judge(model, prompt, rounded.tokens, rounded.logprobs, tolerance=0.3)
         await save(worker)
     async with start_worker(model, tmp_path, kv_dtype="fp8", block_size=32) as worker:
         call = await worker.ask(prompt, 4)

@@ -10,11 +10,15 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvspan.engine.scheduler.speculator import Speculator
 from kvspan.transfer.staging import disk
 from kvspan.transfer.store import folder as store_folder
 from kvspan.transfer.store import reader as store_reader
-from support import zoo
+from support import vision, zoo
+from support.vision import Example, picture
 from support.workers import in_loop, node, pair, tokens, until
+
+FP8_TOLERANCE = 0.3  # As in test_layouts.py.
 
 
 def store_at(folder, size="64MiB"):
@@ -42,6 +46,26 @@ async def count_stored(worker, prompt, **options):
     return await count_cached(worker, prompt, **options)
 
 
+@contextlib.contextmanager
+def stall_first_call(monkeypatch, owner, name):
+    """Hold a blocking function's next call until the block ends. Yield an event for its start."""
+    real = getattr(owner, name)
+    stalled = threading.Event()
+    released = threading.Event()
+
+    def stall(*arguments):
+        if not stalled.is_set():
+            stalled.set()
+            released.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, stall)
+    try:
+        yield stalled
+    finally:
+        released.set()
+
+
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     """Make prompts of a few hundred tokens take several files, and a slow machine read them."""
@@ -59,6 +83,8 @@ def short_runs(monkeypatch):
         ("kimi_linear", {}, {"tp": 2, "dcp": 2}),
         ("glm5_next", {}, {"block_size": 32}),
         ("llama", {"block_size": 32}, {}),
+        ("mistral", {}, {"block_size": 32}),  # It has no full group, so its runs have no rows.
+        ("llama4_text", {}, {"block_size": 32}),
     ],
 )
 @in_loop
@@ -122,6 +148,132 @@ async def test_only_the_same_weights_and_precision_share_prefixes(tmp_path):
             assert await count_cached(worker, tokens(100)) == hit
             identities.append(worker.worker.config.identity.partition("+")[0])
     assert len(set(identities)) == 1
+
+
+@in_loop
+async def test_roles_with_different_kv_dtypes_read_each_others_rows(tmp_path):
+    model = zoo.tiny("llama")
+    exact = {"kv_dtype": "auto"}
+    rounded = {"kv_dtype": "fp8"}
+    options = {"store": store_at(tmp_path), "kernels": "c"}
+    fp8_prefill = {"prefill": {"replicas": 1, **rounded}}
+    async with (
+        node(model, **exact, **fp8_prefill, **options) as first,
+        node(model, **rounded, **options) as second,
+    ):
+        for seed, (writer, reader) in enumerate([(first, second), (second, first)]):
+            cold = await writer.ask(tokens(97, seed), 4)
+            await writer.worker.store.writer.idle.wait()
+            call = await reader.ask(tokens(97, seed), 4)
+            assert call.trace.cached_tokens == 96
+            zoo.judge(model, call.prompt, call.tokens, call.logprobs, tolerance=FP8_TOLERANCE)
+        # Rows that are read in the dtype in which they were written change no bit.
+        second.worker.cache.clear()
+        call = await second.ask(cold.prompt, 4)
+        assert (call.trace.cached_tokens, call.logprobs) == (96, cold.logprobs)
+
+
+@in_loop
+async def test_a_drafters_rows_are_stored_too_and_only_for_that_drafter(tmp_path, monkeypatch):
+    """The target drafts for itself, so one rejection would show a wrong row in that cache."""
+    monkeypatch.setattr(Speculator, "count_useful_drafts", lambda *_: 3)
+    model = zoo.tiny("qwen3_5_text")
+    drafting = {"speculation": {"method": "draft_model", "model": str(model)}}
+    async with node(model, store=store_at(tmp_path), **drafting) as worker:
+        prompt = tokens(50) + (await worker.ask(tokens(50), 32)).tokens + tokens(3)
+        await worker.worker.store.writer.idle.wait()
+        worker.worker.cache.clear()
+        (call,) = await worker.check([prompt], 12)
+        assert call.trace.cached_tokens == 81
+        assert worker.counters.accepted_tokens == worker.counters.draft_tokens > 24
+    async with node(model, store=store_at(tmp_path)) as worker:
+        assert await count_cached(worker, prompt) == 0
+
+
+@in_loop
+async def test_a_stored_picture_serves_only_the_same_picture(tmp_path):
+    folder = vision.tiny("gemma3")
+    async with node(folder, store=store_at(tmp_path)) as worker:
+        hits = []
+        for seed in (0, 1, 0):
+            worker.worker.cache.clear()
+            example = Example.of(folder, tokens(35), picture(seed), tokens(20))
+            hits.append((await example.check(worker, 3)).trace.cached_tokens)
+            await worker.worker.store.writer.idle.wait()
+    assert hits == [0, 0, (len(example.tokens) - 1) // 16 * 16]
+
+
+@pytest.mark.parametrize("host_cache_size", [0, "8MiB"])
+@in_loop
+async def test_pages_that_change_owner_in_mid_write_are_not_written(
+    tmp_path, monkeypatch, host_cache_size
+):
+    options = {"staging": "64KiB", "host_cache_size": host_cache_size}
+    async with node(zoo.tiny("llama"), store=store_at(tmp_path), **options) as worker:
+        with stall_first_call(monkeypatch, disk, "write_segment") as stalled:
+            await worker.ask(tokens(100), 1)
+            await until(stalled.is_set)
+            worker.worker.cache.clear()
+            await worker.ask(tokens(100, 1), 1)
+        await worker.worker.store.writer.idle.wait()
+        # The rest of the first prompt is written from the host tier, if there is one.
+        assert worker.counters.store_skipped == (0 if host_cache_size else 1)
+        assert worker.worker.store.folder.budget.used_bytes == size_of(tmp_path)
+        await worker.idle()
+    async with node(zoo.tiny("llama"), store=store_at(tmp_path)) as worker:
+        assert await count_cached(worker, tokens(100)) == (96 if host_cache_size else 0)
+        assert await count_cached(worker, tokens(100, 1)) == 96
+
+
+@in_loop
+async def test_a_writer_that_was_taken_for_dead_spoils_no_file(tmp_path, monkeypatch):
+    options = {"store": store_at(tmp_path), "staging": "64KiB"}
+    async with (
+        node(zoo.tiny("llama"), **options) as slow,
+        node(zoo.tiny("llama"), **options) as quick,
+    ):
+        with stall_first_call(monkeypatch, quick.worker.store.folder, "finish") as written:
+            with stall_first_call(monkeypatch, disk, "write_segment") as stalled:
+                await slow.ask(tokens(65), 1)
+                await until(stalled.is_set)
+                (unfinished,) = files_in(tmp_path)
+                os.utime(unfinished, (0, 0))
+                await quick.ask(tokens(65)[:49], 1)
+                await until(written.is_set)
+            await slow.worker.store.writer.idle.wait()
+        await quick.worker.store.writer.idle.wait()
+        assert quick.worker.store.folder.budget.used_bytes == size_of(tmp_path)
+        assert await count_stored(slow, tokens(65)) == 48
+
+
+@pytest.mark.parametrize("event", ["evicted", "replaced", "aborted"])
+@in_loop
+async def test_a_read_that_loses_its_file_or_its_request_leaves_nothing_behind(
+    tmp_path, monkeypatch, event
+):
+    store = store_at(tmp_path)
+    async with node(zoo.tiny("llama"), store=store) as worker:
+        await count_cached(worker, tokens(65))
+        worker.worker.cache.clear()
+        with stall_first_call(monkeypatch, disk, "read_segments") as stalled:
+            call = worker.ask(tokens(65), 4)
+            await until(stalled.is_set)
+            if event == "aborted":
+                worker.worker.remove(call.request)
+                call = worker.ask(tokens(65, 1), 4)  # This takes the same pages.
+                await until(lambda: call.messages)
+            else:
+                shutil.rmtree(tmp_path / "v1")
+            if event == "replaced":
+                async with node(zoo.tiny("llama"), store=store) as other:
+                    await other.ask(tokens(65)[:49], 1)
+        await call
+        zoo.judge(worker.folder, call.prompt, call.tokens, call.logprobs)
+        assert call.trace.cached_tokens == 0
+        await worker.worker.store.writer.idle.wait()
+        await worker.idle()
+        assert worker.worker.store.folder.num_damaged == 0
+        assert await count_stored(worker, tokens(65)) == 64
 
 
 @in_loop

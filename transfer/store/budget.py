@@ -13,7 +13,7 @@ import heapq
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 SHARD_DIGITS = 3  # A file lies in the sub-folder that is named after the start of its name.
@@ -40,16 +40,16 @@ class Budget:
         with self._lock():
             pass
 
-    def create(self, path: Path, size: int, keep_from: int) -> bool:
+    def create(self, path: Path, size: int, keep_from: int, check: Callable[[], None]) -> bool:
         """Make room for a new file, and create it at its full size. Return False without room.
 
-        Files that were used at or after the time `keep_from` are not evicted for it.
+        Files that were used at or after the time `keep_from` are not evicted for it. `check` is
+        called first, under the lock, and may raise.
         """
         if size > self.size:
             return False
         with self._lock() as ledger:
-            if path.exists():
-                raise FileExistsError(path)
+            check()
             if not self._make_room(size, keep_from):
                 return False
             self.used_bytes += size

@@ -13,6 +13,8 @@ import functools
 import hashlib
 import logging
 import os
+import re
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +47,8 @@ VERSION = "v1"  # The name of the sub-folder that has this format's files.
 MAX_RUN_TOKENS = 2048
 _ABANDONED_SECONDS = 10  # An unfinished file that is unchanged for this long has lost its writer.
 _MAX_CACHED_INDEXES = 4096
+# What follows the final name in the name of an unfinished file.
+_UNFINISHED_SUFFIX = re.compile(rf"\.w[0-9a-f]+{re.escape(TEMPORARY)}$")
 
 
 class BeingWritten(Exception):
@@ -142,7 +146,7 @@ class StoreFolder:
             stop = int(digits)
             if stop > len(chain) or not run.file.record.start < stop // UNIT * UNIT <= run.stop:
                 continue
-            if name.removesuffix(TEMPORARY) == self.state_path(run, stop, chain.key(stop)).name:
+            if _final_name(name) == self.state_path(run, stop, chain.key(stop)).name:
                 states.append((stop, shard / name))
         return sorted(states, reverse=True)
 
@@ -154,39 +158,46 @@ class StoreFolder:
         path = run.file.path
         return path.with_name(f"{path.name}.{stop}.{self._digest(key)}")
 
-    def begin(self, path: Path, size: int, keep_from: int) -> bool:
-        """Create the unfinished file for `path`. Return False if the budget has no room for it."""
-        temporary = temporary_path(path)
-        if is_abandoned(temporary):
-            self.budget.remove(temporary)
-        try:
-            if not self.budget.create(temporary, size, keep_from):
-                return False
-        except FileExistsError:
-            if not temporary.parent.is_dir():
-                raise
-            raise BeingWritten from None
-        if path.exists():  # Another worker has just finished it.
-            self.budget.remove(temporary)
-            raise BeingWritten
-        return True
+    def begin(self, path: Path, size: int, keep_from: int) -> Path | None:
+        """Create an unfinished file for `path`, or return None if the budget has no room for it.
 
-    def finish(self, path: Path, header: SnapshotHeader, index: bytes, used_at: int) -> None:
-        """Complete a file whose rows are written, and give it its name.
+        The result is its path without the temporary suffix. No other writer has that path, so one
+        that stalls and is taken for dead cannot write into its successor's file.
+        """
+        for unfinished in _list_unfinished(path):
+            if is_abandoned(unfinished):
+                self.budget.remove(unfinished)
+
+        def check_is_unclaimed() -> None:
+            if path.exists() or _list_unfinished(path):
+                raise BeingWritten
+
+        own_path = path.with_name(f"{path.name}.w{secrets.token_hex(8)}")
+        created = self.budget.create(temporary_path(own_path), size, keep_from, check_is_unclaimed)
+        return own_path if created else None
+
+    def finish(self, own_path: Path, header: SnapshotHeader, index: bytes, used_at: int) -> None:
+        """Complete a file from `begin` whose rows are written, and give it its final name.
 
         Nothing is synced. What a power cut tears fails its checksums like any other damage.
         """
-        temporary = temporary_path(path)
+        temporary = temporary_path(own_path)
         with temporary.open("r+b") as stream:
             stream.write(header.encode())
             stream.seek(HEADER_BYTES + header.rows_bytes)
             stream.write(index)
-        touch(temporary, used_at)
+        path = temporary.with_name(_final_name(temporary.name))
         self.budget.rename(temporary, path)
+        touch(path, used_at)  # Any sooner, this would make the file look abandoned.
 
-    def discard(self, path: Path) -> None:
-        """Remove the unfinished file for `path`."""
-        self.budget.remove(temporary_path(path))
+    def discard(self, own_path: Path) -> None:
+        """Remove a file from `begin`."""
+        self.budget.remove(temporary_path(own_path))
+
+    def remove_unreadable(self, file: StoreFile, problem: str) -> None:
+        """Remove a file whose rows could not be read, unless another has taken its place."""
+        if self._open(file.path) == file:
+            self.remove_damaged(file.path, problem)
 
     def remove_damaged(self, path: Path, problem: str) -> None:
         """Remove a file, so that its prefix is written again. Readers never wait for the lock."""
@@ -221,6 +232,20 @@ def is_abandoned(temporary: Path) -> bool:
         return abs(time.time() - temporary.stat().st_mtime) > _ABANDONED_SECONDS
     except FileNotFoundError:
         return False
+
+
+def _final_name(name: str) -> str:
+    return _UNFINISHED_SUFFIX.sub("", name)
+
+
+def _list_unfinished(path: Path) -> list[Path]:
+    """List the unfinished files that are to be named `path`."""
+    try:
+        names = os.listdir(path.parent)
+    except FileNotFoundError:
+        return []
+    unfinished = (name for name in names if name.endswith(TEMPORARY))
+    return [path.with_name(name) for name in unfinished if _final_name(name) == path.name]
 
 
 @functools.lru_cache(maxsize=_MAX_CACHED_INDEXES)

@@ -179,7 +179,7 @@ class StoreReader:
         return sum(group_bytes.values())
 
     async def _remove(self, file: StoreFile, problem: str) -> None:
-        job = in_daemon_thread(self._folder.remove_damaged, file.path, problem)
+        job = in_daemon_thread(self._folder.remove_unreadable, file, problem)
         self._disk_watch.watch(job, LOOKUP_SECONDS)
         with contextlib.suppress(OSError):
             await asyncio.shield(job)

@@ -225,16 +225,17 @@ class StoreWriter:
             index_sha256=sha256_hex(index),
         )
         size = rows_end + len(index)
-        if not await in_daemon_thread(folder.begin, path, size, prefix.used_at(span.stop)):
+        own_path = await in_daemon_thread(folder.begin, path, size, prefix.used_at(span.stop))
+        if own_path is None:
             raise _Skipped
         try:
             for number, chunk in enumerate(chunks):
-                await self._write_chunk(path, span, plan, number, chunk)
+                await self._write_chunk(own_path, span, plan, number, chunk)
             used_at = prefix.used_at(span.stop if span.has_state else span.start)
-            await in_daemon_thread(folder.finish, path, header, index, used_at)
+            await in_daemon_thread(folder.finish, own_path, header, index, used_at)
         except Exception:
             with contextlib.suppress(OSError):  # The first error says more.
-                await in_daemon_thread(folder.discard, path)
+                await in_daemon_thread(folder.discard, own_path)
             raise
         self._counters.store_written_bytes += size
 
