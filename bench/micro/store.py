@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -26,18 +27,20 @@ _READ_ROUNDS = 5
 _WRITE_ROUNDS = 7
 _NUM_STREAMS = 4
 _STREAM_TOKENS = 64
-_ARRIVING_PROMPTS = (384, 384)  # Their lengths. They end, and are written, while the streams run.
+_WRITTEN_TOKENS = 768  # Of a prefix that is written while the streams run.
+_WARM_UP_TOKENS = 256
 _STORE_SIZES = (10_000, 100_000)  # In prefixes.
 
 
 class _StoreHarness(EngineHarness):
     """A worker with a store."""
 
-    def time_first_token(self, prompt: list[int]) -> tuple[float, Trace]:
-        """Return the milliseconds to the first token of a prompt that the worker has forgotten."""
+    def time_first_token(self, prompt: list[int], forget: bool = True) -> tuple[float, Trace]:
+        """Return the milliseconds to a prompt's first token. `forget` empties the device first."""
 
         async def run() -> tuple[float, Trace]:
-            self.worker.cache.clear()
+            if forget:
+                self.worker.cache.clear()
             began = time.perf_counter()
             trace = await self._answer(prompt, max_tokens=1)
             milliseconds = 1000 * (time.perf_counter() - began)
@@ -46,24 +49,29 @@ class _StoreHarness(EngineHarness):
 
         return self._loop.run(run())
 
-    def time_streams(self, writes: bool) -> float:
-        """Return the milliseconds that some streams take, while other prompts come and go."""
-        assert self.worker.store
-        policy = self.worker.scheduler.prefix_policy
+    def time_streams(self, cached_prompt: list[int], writes: bool) -> float:
+        """Return the milliseconds that some streams take, while a cached prompt is written or not.
 
-        async def send_prompts() -> None:
-            for length in _ARRIVING_PROMPTS:
-                await self._answer(_random_prompt(length), max_tokens=1)
+        The prompt is not computed, as on a decode worker, so no prefill hides the write's cost.
+        """
+        store = self.worker.store
+        assert store
+        counters = self.worker.counters
 
         async def run() -> float:
+            written_before = counters.store_written_bytes
             began = time.perf_counter()
             streams = [self._answer(_random_prompt(8), _STREAM_TOKENS) for _ in range(_NUM_STREAMS)]
-            await asyncio.gather(*streams, send_prompts())
+            *_, trace = await asyncio.gather(*streams, self._answer(cached_prompt, max_tokens=1))
             milliseconds = 1000 * (time.perf_counter() - began)
+            assert trace.cached_tokens == len(cached_prompt) - 1, trace
+            was_written = counters.store_written_bytes > written_before
+            assert was_written == writes, "the write must end while the streams are timed"
             await self._wait_for_writes()
             return milliseconds
 
-        policy.write_behind = self.worker.store.write_behind if writes else None
+        shutil.rmtree(store.folder.path, ignore_errors=True)
+        self.worker.scheduler.prefix_policy.write_behind = store.write_behind if writes else None
         return self._loop.run(run())
 
     async def _answer(self, prompt: list[int], max_tokens: int) -> Trace:
@@ -97,22 +105,34 @@ def measure(model: str) -> list[Figure]:
 
 
 def _measure_reads(engine: _StoreHarness, folder: Path) -> list[Figure]:
+    # The first prompt also pays for compiling kernels and for touching the weights.
+    engine.time_first_token(_random_prompt(_WARM_UP_TOKENS))
+    shutil.rmtree(folder / VERSION)
     prompt = _random_prompt(_PREFIX_TOKENS + 1)
     cold_ms, _ = engine.time_first_token(prompt)
     files = list(folder.glob(f"{VERSION}/*/*"))
+    # Like the pages, the plain read's memory is there beforehand, so it pays for no page fault.
+    buffers = [bytearray(b"\1") * file.stat().st_size for file in files]
     first_token_ms = []
 
     def read_through_store(from_disk: bool) -> float:
+        """Time all that a hit in the store adds to one on the device, from lookup to scatter."""
         _prepare_page_cache(files, from_disk)
         milliseconds, trace = engine.time_first_token(prompt)
-        assert trace.cached_tokens == _PREFIX_TOKENS, trace
+        assert (trace.transport, trace.cached_tokens) == ("store", _PREFIX_TOKENS), trace
         if from_disk:
             first_token_ms.append(milliseconds)
-        return 1000 * trace.transfer_seconds
+        device_hit_ms, _ = engine.time_first_token(prompt, forget=False)
+        return milliseconds - device_hit_ms
+
+    def read_files() -> None:
+        for file, buffer in zip(files, buffers, strict=True):
+            with file.open("rb") as stream:
+                stream.readinto(buffer)
 
     def read_plainly(from_disk: bool) -> float:
         _prepare_page_cache(files, from_disk)
-        return time_ms(lambda: [file.read_bytes() for file in files])
+        return time_ms(read_files)
 
     disk_ms, plain_disk_ms, cached_ms, plain_cached_ms = interleaved_medians(
         _READ_ROUNDS,
@@ -131,12 +151,14 @@ def _measure_reads(engine: _StoreHarness, folder: Path) -> list[Figure]:
 
 
 def _measure_writes(engine: _StoreHarness) -> Figure:
+    prompt = _random_prompt(_WRITTEN_TOKENS + 1)
+    engine.time_first_token(prompt)
     with_ms, without_ms = interleaved_medians(
         _WRITE_ROUNDS,
-        lambda: engine.time_streams(writes=True),
-        lambda: engine.time_streams(writes=False),
+        lambda: engine.time_streams(prompt, writes=True),
+        lambda: engine.time_streams(prompt, writes=False),
     )
-    what = f"{_NUM_STREAMS} streams while prompts are written"
+    what = f"{_NUM_STREAMS} streams while {_WRITTEN_TOKENS} tokens are written"
     return Figure(what, with_ms, "no writes", without_ms, at_most=1.03)
 
 
@@ -186,4 +208,4 @@ def _prepare_page_cache(files: list[Path], from_disk: bool) -> None:
 
 
 def _random_prompt(length: int) -> list[int]:
-    return random.choices(range(100, 1000), k=length)
+    return random.choices(range(100, 400), k=length)
