@@ -61,6 +61,7 @@ class StreamProgress:
             self._write_resume()
             return is_lost and self._num_losses <= _MAX_LOSSES
         if self._lost_at is not None:
+            self._write_resume()  # so that no reply can come twice, whatever the headers said
             # The next router may be starting, or full of the other requests that are resuming.
             is_busy = is_unavailable or error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             return is_busy and time.monotonic() - self._lost_at < _MAX_OUTAGE_SECONDS

@@ -160,8 +160,7 @@ class Dispatcher:
         if self.problem and not may_wait:
             raise Unavailable(self.problem)
         if request.resumption:
-            self._check_resume_key(request, request.resumption.key)
-            self.abort(request.id)  # if only the connection broke, the first call may still run
+            self._take_over(request, request.resumption.key)
         if request.id in self._generations:
             raise RequestError("request_id", "a running request has this id already")
 
@@ -181,13 +180,19 @@ class Dispatcher:
         self._metrics.request_started(generation)
         return generation
 
-    def _check_resume_key(self, request: ProcessedRequest, key: bytes) -> None:
+    def _take_over(self, request: ProcessedRequest, given_key: bytes) -> None:
+        """Check a resumed request's key, and end its earlier call if only the connection broke."""
         prompt = request.prompts[0]
         prompt = Prompt(prompt.token_ids, request.cache_salt, prompt.images)
-        if key and key != self._assignments.resume_key(self._assignments.build_chain(prompt)):
+        key = self._assignments.resume_key(self._assignments.build_chain(prompt))
+        if given_key and given_key != key:
             raise RequestError(
                 "resume.key", "the model or the prompt is not the one that gave the earlier tokens"
             )
+        # Two routers may each have accepted this id, so it may be another client's request.
+        running = self._generations.get(request.id)
+        if running and running.resume_key == key:
+            self.abort(request.id)
 
     def _add_choices(self, generation: ActiveGeneration) -> None:
         request = generation.request

@@ -148,3 +148,24 @@ def test_a_resume_that_cannot_be_the_same_request_is_refused():
         ]:
             with pytest.raises(grpc.RpcError, match=cause):
                 resume(choices, **changes)
+
+
+def test_a_resume_replaces_its_own_earlier_call_and_no_other_request():
+    with deploy() as served:
+        served.decode.script = [500]  # and then the request stays running
+
+        def resume(prompt):
+            request = pb.GenerateRequest(
+                token_ids=pb.TokenIds(ids=prompt),
+                request_id="same",
+                sampling=pb.SamplingOptions(max_tokens=1),
+                resume=pb.Resume(choices=[pb.ResumedChoice()]),
+            )
+            return [reply.finish_reason for reply in served.client._stub.Generate(request)]
+
+        with served.client.generate([5, 6], request_id="same") as earlier:
+            next(earlier)
+            with pytest.raises(grpc.RpcError, match="has this id already"):
+                resume([5, 7])
+            assert resume([5, 6]) == ["length"]
+            assert next(earlier).finish_reason == "abort"
