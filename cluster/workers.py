@@ -138,10 +138,11 @@ class WorkerPool:
 
         Its ranks are restarted, because the roles may have different parallel layouts.
         """
+        await self._configs.add_role(role)  # fail now if the new role cannot work
+        # Nothing may be awaited from here to the stop, or two switches could take the same worker.
         old_role = self._get_wanted(name).replica.peer.role
         if old_role == role:
             return name
-        await self._configs.add_role(role)  # fail now if the new role cannot work
         await self.stop_worker(name)
         (member,) = self._register(role, 1)
         self._launch([member])
@@ -149,10 +150,8 @@ class WorkerPool:
         if member.removal:
             await asyncio.wait([member.removal])
         if error and not isinstance(error, StartCancelled):
-            (fallback,) = self._register(old_role, 1)
-            fallback.started.set_result(None)
-            fallback.task = self._tasks.spawn(self._keep_running(fallback.replica))
-            raise type(error)(f"{error}; it is starting again as {fallback.replica.name}")
+            fallback = self._add_fallback(old_role)
+            raise type(error)(f"{error}; it is starting again as {fallback.name}")
         if error:
             raise error
         return member.replica.name
@@ -180,6 +179,13 @@ class WorkerPool:
         self._members |= {member.replica.name: member for member in members}
         return members
 
+    def _add_fallback(self, role: Role) -> Replica:
+        """Add a worker that is started again and again until it works, like one that has failed."""
+        (member,) = self._register(role, 1)
+        member.started.set_result(None)
+        member.task = self._tasks.spawn(self._keep_running(member.replica))
+        return member.replica
+
     def _launch(self, batch: list[_Member]) -> None:
         for member in batch:
             member.task = self._tasks.spawn(self._run(member, batch))
@@ -197,6 +203,8 @@ class WorkerPool:
                     other.started.set_result(error)
                     other.replica.serving = False
                     self._remove(other)
+            if not self.wanted("decode"):  # the others were stopped while this batch was loading
+                self._add_fallback("decode")
             return
         if not member.started.done():
             member.started.set_result(None)
@@ -223,7 +231,8 @@ class WorkerPool:
 
     async def _drain_and_stop(self, member: _Member) -> Exception | None:
         replica = member.replica
-        if replica.serving and member.started.done():
+        has_started = member.started.done() and member.started.result() is None
+        if replica.serving and has_started:
             try:
                 with contextlib.suppress(RouterLost):  # without a router, it has no answers
                     await self.drain(replica.name, _DRAIN_SECONDS)

@@ -34,7 +34,7 @@ class FakeCluster:
         return role
 
     async def add_role(self, role):
-        pass
+        await asyncio.sleep(0)
 
     async def set_device(self, on_gpu):
         pass
@@ -136,3 +136,27 @@ async def test_a_fixed_set_of_gpus_passes_between_the_roles(monkeypatch):
         with pytest.raises(DeploymentError, match="memory; it is starting again as decode-1"):
             await pool.switch("decode-1", "prefill")
         await until(lambda: "decode-1" in cluster.attached)
+
+
+@in_loop
+async def test_two_switches_of_one_worker_start_only_one(monkeypatch):
+    async with pool_of(monkeypatch, prefill=0, decode=2) as (pool, _):
+        switches = [pool.switch("decode-1", "prefill") for _ in range(2)]
+        first, second = await asyncio.gather(*switches, return_exceptions=True)
+        assert first == "prefill-0" and "is being stopped" in str(second)
+        assert [replica.name for replica in pool.replicas] == ["decode-0", "prefill-0"]
+
+
+@in_loop
+async def test_a_failed_start_cannot_leave_a_deployment_without_decode(monkeypatch):
+    async with pool_of(monkeypatch, prefill=1, decode=1) as (pool, cluster):
+        cluster.loaded.clear()
+        growing = asyncio.create_task(pool.scale("decode", 2))
+        await until(lambda: cluster.free_gpus == 5)
+        await pool.stop_worker("decode-0")
+        cluster.broken_roles.add("decode")
+        cluster.loaded.set()
+        with pytest.raises(DeploymentError, match="out of memory"):
+            await growing
+        cluster.broken_roles.clear()
+        await until(lambda: [replica.serving for replica in pool.wanted("decode")] == [True])
