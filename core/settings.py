@@ -256,6 +256,8 @@ class AutoscaleSettings(_Section):
     per_token_ms: Number = Field(default=50, gt=0)
     prefill: ReplicaRange | None = None
     decode: ReplicaRange | None = None
+    # The share of its limits that a worker should use. The rest absorbs growth while another loads.
+    utilization: Number = Field(default=0.8, gt=0, le=1)
     window_seconds: Number = Field(default=30, ge=1, le=3600)
 
     @model_validator(mode="after")

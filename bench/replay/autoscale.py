@@ -58,7 +58,11 @@ class SimulatedAutoscaler:
     def _sample(self, window: ReplayWindow) -> LoadSample:
         routers = self._simulator.routers
         for peer, load in window.workers.items():
-            queue = WorkerQueue([0] * load.waiting, free_req_slots=0, cache_usage=load.cache_usage)
+            # Admission keeps a page free for each answer. A trace's blocks make these pages so
+            # large that a full worker would otherwise seem to have room.
+            config = self._simulator.config_of(peer.role)
+            usage = load.cache_usage + load.running * config.unit / config.cache_tokens
+            queue = WorkerQueue([0] * load.waiting, free_req_slots=0, cache_usage=min(usage, 1.0))
             routers.set_queue(peer, queue)
         num_tokens = sum(load.output_tokens for load in window.workers.values())
         return routers.sample_load(window.seconds, num_tokens)

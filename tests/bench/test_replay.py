@@ -263,6 +263,13 @@ def test_any_traffic_gets_what_one_pooled_lru_would(character):
     assert summary.imbalance < 1.5
 
 
+def test_two_routers_hit_as_much_as_one():
+    rows = traffic.generate(traffic.bursts, 60, per_second=0.5)
+    one, two = (simulate(rows, workers=4, cache_tokens=400_000, routers=n) for n in (1, 2))
+    assert one.hit_rate > 0.3
+    assert two.hit_rate == pytest.approx(one.hit_rate, rel=0.03)
+
+
 def test_learning_beats_one_pooled_lru():
     rows = traffic.generate(traffic.two_turns, 700, per_second=0.5)
     summary = simulate(rows, workers=2, cache_tokens=250_000)

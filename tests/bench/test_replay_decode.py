@@ -9,6 +9,7 @@ import typer
 from msgspec.structs import replace as replace_struct
 from typer.testing import CliRunner
 
+from kvspan.bench.replay.autoscale import SimulatedAutoscaler
 from kvspan.bench.replay.scenario import Scenario
 from kvspan.bench.replay.simulator import ReplaySimulator
 from kvspan.bench.replay.timeline import SharedHost, Timeline
@@ -16,7 +17,7 @@ from kvspan.bench.replay.trace import make_trace
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.cli.replay import replay
 from kvspan.core.errors import ConfigError
-from kvspan.core.settings import parse_settings
+from kvspan.core.settings import AutoscaleSettings, parse_settings
 from kvspan.engine.cost.profiles import GPU_PROFILES
 from kvspan.engine.cost.step import StepLoad
 from kvspan.engine.cost.worker import WorkerEstimator
@@ -156,6 +157,26 @@ def test_a_hook_adds_and_removes_workers(on_h100):
     assert summary.refused == 0 and 100 < seen <= 120
     # The second is paid for from the second second, and the first until its answers have ended.
     assert 12 < summary.device_seconds - (summary.seconds - 2) < 13.5
+
+
+def test_a_swing_makes_noon_that_much_busier_than_midnight():
+    rows = [{"timestamp": ms, "input_length": 1, "output_length": 1} for ms in range(2401)]
+    arrivals = [request.arrival for request in trace_of(rows).with_swing(4).requests]
+    assert (arrivals[0], arrivals[-1]) == (0, pytest.approx(2.4))
+    ratio = (arrivals[10] - arrivals[0]) / (arrivals[1205] - arrivals[1195])
+    assert ratio == pytest.approx(4, rel=0.02)
+
+
+def test_the_autoscaler_adds_a_worker_when_large_pages_fill_the_first(on_h100):
+    # An answer holds one page and is owed another, so a full cache shows as half used.
+    scenario = replace(on_h100(), cache_tokens=20 * 512)
+    rows = [{"timestamp": 0, "input_length": 10, "output_length": 400}] * 10
+    rows.append({"timestamp": 12_000, "input_length": 10, "output_length": 2})
+    simulator = ReplaySimulator(trace_of(rows), scenario)
+    settings = AutoscaleSettings(decode={"min": 1, "max": 4}, window_seconds=1)
+    SimulatedAutoscaler(simulator, settings, start_seconds=0.5)
+    simulator.run()
+    assert sorted(simulator.states.values()) == ["gone", "ready"]
 
 
 def test_busy_ranks_divide_a_cpus_cores():

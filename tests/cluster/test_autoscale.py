@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -93,9 +94,32 @@ def test_a_fixed_set_of_gpus_goes_to_the_role_under_most_pressure():
     prompts = dict(prompt_load=9, answers=200)
     answers = dict(prompt_load=2, answers=900)
     results = run([prompts] * 100 + [answers] * 200, counts=(2, 6), max_gpus=10, prefill_gpus=2)
-    assert (results[99], results[-1]) == ((4, 2), (1, 8))
+    # The needs end at 2.5 and 11.25, so a lone prefill worker would be worse off than decode is.
+    assert (results[99], results[-1]) == ((4, 2), (2, 6))
     assert all(2 * prefill + decode <= 10 for prefill, decode in results)
     assert len(set(results[-100:])) == 1
+
+
+def test_gpus_that_are_too_few_for_one_role_go_to_the_other():
+    load = dict(prompt_load=20, answers=400)
+    assert run([load] * 50, counts=(1, 1), max_gpus=7, prefill_gpus=4)[-1] == (1, 3)
+
+
+@pytest.mark.parametrize(("num_serving", "answers"), [(2, 600), (0, 0)])
+def test_workers_that_are_restarting_are_not_taken_for_a_fall_in_load(num_serving, answers):
+    history = [sample({"prefill": 1, "decode": num_serving}, answers=answers)] * HISTORY_SAMPLES
+    history = [replace(each, streaming=answers) for each in history]
+    roles = {"prefill": RoleState(1, 1, MAX_RUNNING), "decode": RoleState(8, 1, MAX_RUNNING)}
+    assert decide(BOTH, roles, history).counts["decode"] == 8
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(0, 2), (9, 5)])
+def test_prompts_that_wait_for_room_on_decode_are_no_backlog_of_prefill(waiting, expected):
+    calm = sample({"prefill": 2, "decode": 1}, prompt_load=1)
+    workers = [replace(w, queued_tokens=20 * SPEED, waiting=waiting) for w in calm.workers[:2]]
+    history = [replace(calm, workers=[*workers, calm.workers[2]])] * SAMPLES_PER_WINDOW
+    roles = {"prefill": RoleState(2, 1, MAX_RUNNING), "decode": RoleState(1, 1, MAX_RUNNING)}
+    assert decide(BOTH, roles, history).counts["prefill"] == expected
 
 
 def test_a_caches_worth_is_its_recent_hits():
