@@ -12,5 +12,5 @@ autoscale:
   per_token_ms: 50
   prefill: {min: 1, max: 32}
   decode: {min: 1, max: 32}
-  utilization: 0.9
+  utilization: 0.92
   window_seconds: 2  # That day lasts under four minutes. For real traffic, leave this out.
