@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry", bound=Hashable)
@@ -84,14 +84,27 @@ class EvictionQueue(Generic[Entry]):
         self._items.pop(entry, None)
         self._spares.pop(entry, None)
 
-    def next_victim(self) -> Entry | None:
-        """Return the entry to evict next, without removing it."""
+    def next_victim(self, is_in_use: Callable[[Entry], bool] = lambda _: False) -> Entry | None:
+        """Return the entry to evict next, without removing it.
+
+        An entry that is in use counts as used now, and goes only if all the others are in use too.
+        """
         oldest = self._oldest_item()
         for spare, time in itertools.islice(self._spares.items(), 1):
             now = self._clock._now
             if oldest is None or now - time + 1 >= SPARE_WORTH * (now - oldest[0]):
                 return spare
-        return oldest[2] if oldest else None
+        if oldest is None or not is_in_use(oldest[2]):
+            return oldest[2] if oldest else None
+        in_use = []
+        while oldest and is_in_use(oldest[2]):
+            in_use.append(heapq.heappop(self._heap))
+            oldest = self._oldest_item()
+        for time, _, entry in in_use:
+            self._push([entry], max(time, self._clock._now))
+        if self._spares:
+            return next(iter(self._spares))
+        return (oldest or in_use[0])[2]
 
     @property
     def has_only_large_entries(self) -> bool:

@@ -15,7 +15,7 @@ from .host import HostTier
 from .keys import UNIT, KeyChain, TokenChain
 from .pool import PagePool
 from .request_blocks import PageCopy, RequestBlocks
-from .retention import demote_branch, rate_resumed_state, rate_stored_state
+from .retention import demote_branch, demote_outdated, rate_resumed_state, rate_stored_state
 from .save_points import StateSavePoints
 from .tree import NodeSpec, PrefixNode, PrefixTree, SavedState
 
@@ -350,9 +350,13 @@ class PrefixCache:
 
     def _make_room_for_state(self, cache_handle: CacheHandle, position: int) -> bool:
         """Return False if a recurrent state here would save little, and cost a large prefix."""
-        if self.host or not cache_handle.save_points.is_minor(position, self.unit):
-            return True
         pages = [int(group.is_recurrent) for group in self.pool.groups]
+        if not cache_handle.save_points.is_minor(position, self.unit):
+            if not self.pool.fits(pages):
+                demote_outdated(self.device, cache_handle.resume_nodes, cache_handle.save_points)
+            return True
+        if self.host:
+            return True
         while not self.pool.fits(pages):
             if self.device.eviction_queue.has_only_large_entries or not self.device.evict():
                 return False

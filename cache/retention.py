@@ -85,11 +85,27 @@ def rate_resumed_state(tree: PrefixTree, node: PrefixNode, save_points: StateSav
         node.worth = _worth(tree, num_tokens_saved=node.stop)
 
 
+def demote_outdated(
+    tree: PrefixTree, passed: Iterable[PrefixNode], save_points: StateSavePoints
+) -> None:
+    """Offer the states that a request has passed as room for the state that will outdate them."""
+    for node in passed:
+        is_own = node.stop in save_points.positions
+        if tree.holds(node) and node.queued and not (node.is_fork or is_own):
+            tree.eviction_queue.move_to_front([node.key])
+            node.is_spare = True
+
+
 def demote_branch(tree: PrefixTree, node: PrefixNode) -> None:
     """Evict a prefix first, back to where it is shared, since another worker has taken it over."""
     unshared = [later.key for later in _later_in_turn(tree, node)]
     for ancestor in node.path_to_root():
-        if ancestor.is_fork or ancestor.num_children - len(ancestor.tails) > 1:
+        if not tree.stateful_groups:
+            is_shared = ancestor.num_children - len(ancestor.tails) > 1
+        else:
+            # A late fork is the conversation's own retry, and would keep most of the prefix here.
+            is_shared = ancestor.is_fork and 2 * ancestor.stop <= node.stop
+        if is_shared:
             break
         if ancestor.queued:
             ancestor.is_spare = ancestor.saved_state is not None

@@ -193,7 +193,7 @@ class PrefixTree:
 
     def evict(self) -> bool:
         """Evict the least valuable node, which may free no page. Return False if there is none."""
-        key = self.eviction_queue.next_victim()
+        key = self.eviction_queue.next_victim(self._is_in_use)
         if key is None:
             return False
         node = self.nodes[key]
@@ -213,6 +213,16 @@ class PrefixTree:
             node.state_announced = False
         self._prune(node)
         return True
+
+    def _is_in_use(self, key: Key) -> bool:
+        """Whether a node is a saved state in the prefix of a running request.
+
+        Evicting it would free only the state, and yet lose the prefix once the request ends.
+        """
+        node = self.nodes[key]
+        if node.saved_state is None or not node.pages:
+            return False
+        return self.pool.is_held(node.pages[0])
 
     def announce(self, node: PrefixNode) -> None:
         """Queue BlockStored events for a node and its ancestors, which every rank now has."""

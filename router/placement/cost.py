@@ -128,6 +128,7 @@ class CostEstimate:
             return cheapest(costs, allowed)
         load = self._load
         speeds = load.prefill_speeds
+        reuse_rate = load.reuse_rate
         last_route_id = prediction.last_route_id
         costs = np.where(allowed, costs, math.inf)
         best_slot = int(costs.argmin())
@@ -141,7 +142,7 @@ class CostEstimate:
             if num_kept and prediction.is_next_turn and not occupancy.will_keep(last_route_id):
                 num_kept = 0.0
             num_new = self.num_tokens - max(num_kept, prediction.hot_length)
-            loss = occupancy.expected_loss(num_new, last_route_id, load.now)
+            loss = occupancy.expected_loss(num_new, last_route_id, load.now, reuse_rate)
             if load.is_producer[slot]:
                 loss = 0.0  # It keeps no cache that others could use.
             cost = costs[slot] + _COMPUTED_WEIGHT * loss / speeds[slot]

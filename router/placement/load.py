@@ -55,6 +55,9 @@ class LoadTable:
         self.last_chosen_age = np.zeros(0)  # placements since it was last chosen
         self.occupancy: dict[int, CacheOccupancy] = {}  # by slot
         self.now = 0.0  # in turnovers of all the caches
+        # The prompt tokens of all workers, which decay likewise. Hot prefixes are not counted.
+        self.recent_reused = 0.0
+        self.recent_computed = 0.0
         self.totals = ClusterTotals(0, 0)
         self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
         self._measured_rates = np.zeros((3, 0))  # like `rates`, but 0 where unmeasured
@@ -141,6 +144,11 @@ class LoadTable:
     @property
     def prefill_speeds(self) -> Column:
         return self.rates[0]
+
+    @property
+    def reuse_rate(self) -> float:
+        """The share of recent prompt tokens that were cached."""
+        return self.recent_reused / max(1.0, self.recent_reused + self.recent_computed)
 
     def mean_recent_tokens(self) -> Column:
         """Return, for each worker, the mean of `recent_tokens` over its role."""

@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...core.messages import Key
 
 # The chance that a prefix is used again falls by a factor of e in this many turnovers.
 _REUSE_TURNOVERS = 0.15
-# Answers and spare states take the rest of a cache.
+# Answers take the rest of a cache. With saved states, each running request's state is counted.
 _USABLE_SHARE = 0.95
 # A running prompt that is short of pages stalls too, so it counts as this many certain reuses.
 _RUNNING_CHANCE = 3.0
@@ -28,12 +28,14 @@ _MAX_VICTIMS = 8
 class _CachedPrompt:
     num_tokens: float  # that no other prompt on the worker accounts for
     key: Key  # of its last whole unit
+    route_ids: list[int]  # the unfinished routes that hold its pages: its own, and earlier turns'
     ended_at: float = 0.0  # in turnovers
     has_moved: bool = False  # whether its conversation has gone on at another worker
+    is_evicted: bool = False  # whether it lost its saved state while it ran
 
 
 class CacheOccupancy:
-    """The prompts in one worker's cache, by route id.
+    """The prompts in one worker's cache. A prompt's id is that of the route which placed it.
 
     A model without saved states loses a prefix from its end, token by token. One with saved states
     loses a prefix whole, so a wrong guess costs much, and cache events say which have gone.
@@ -41,96 +43,120 @@ class CacheOccupancy:
 
     def __init__(self, capacity: float, state_tokens: float) -> None:
         """`state_tokens` is the size of a saved state, or 0 if the model needs none."""
-        self._capacity = _USABLE_SHARE * capacity
+        self._capacity = capacity if state_tokens else _USABLE_SHARE * capacity
         self._state_tokens = state_tokens
         self._free_tokens = self._capacity  # negative while evictions are still to come
         self._running: dict[int, _CachedPrompt] = {}
         self._ended: OrderedDict[int, _CachedPrompt] = OrderedDict()  # the next victim first
+        self._running_ids: dict[Key, int] = {}
         self._ended_ids: dict[Key, int] = {}
+        self._prompt_ids: dict[
+            int, int
+        ] = {}  # by unfinished route, the prompt whose pages it holds
 
-    def add(self, route_id: int, num_tokens: float, key: Key) -> None:
-        """Record a prompt that has been placed on the worker."""
-        self._running[route_id] = _CachedPrompt(num_tokens, key)
+    def add(
+        self,
+        route_id: int,
+        num_tokens: float,
+        key: Key,
+        earlier_id: int,
+        num_shared: float,
+        is_next_turn: bool,
+    ) -> None:
+        """Record a prompt that has been placed on the worker, and that adds `num_tokens` to it.
+
+        It takes over the `num_shared` tokens that it has in common with the prompt `earlier_id`.
+        """
+        earlier = self._running.get(earlier_id)
+        earlier_routes = list(earlier.route_ids) if earlier else []
+        num_taken = self._take(earlier_id, num_shared)
+        num_tokens += num_shared if is_next_turn else num_taken
+
+        route_ids = [route_id]
+        if earlier_id not in self._running:
+            route_ids += earlier_routes
+        self._running[route_id] = _CachedPrompt(num_tokens, key, route_ids)
+        self._running_ids[key] = route_id
+        self._prompt_ids.update(dict.fromkeys(route_ids, route_id))
         self._free_tokens -= num_tokens + self._state_tokens
         # With saved states, this only bounds the prompts that no event will ever report.
         min_free = -self._capacity if self._state_tokens else 0.0
         while self._free_tokens < min_free and self._ended:
-            self.take(next(iter(self._ended)), math.ceil(min_free - self._free_tokens))
+            self._take(next(iter(self._ended)), math.ceil(min_free - self._free_tokens))
 
     def end(self, route_id: int, now: float) -> None:
-        """Record that the worker has released a prompt's pages."""
-        prompt = self._running.pop(route_id, None)
-        if prompt is None:
+        """Record that the worker has released a route's pages."""
+        prompt_id = self._prompt_ids.pop(route_id, None)
+        if prompt_id is None:
             return
+        prompt = self._running[prompt_id]
+        prompt.route_ids.remove(route_id)
+        if prompt.route_ids:
+            return
+        self._remove(prompt_id)
         same_prompt_id = self._ended_ids.get(prompt.key)
         if same_prompt_id is not None:
-            num_shared = self.take(same_prompt_id, math.inf)
+            num_shared = self._take(same_prompt_id, math.inf)
             prompt.num_tokens += num_shared
             self._free_tokens -= num_shared
         prompt.ended_at = now
-        self._ended[route_id] = prompt
-        self._ended_ids[prompt.key] = route_id
-        if prompt.has_moved:
-            self.mark_moved(route_id)
+        self._ended[prompt_id] = prompt
+        self._ended_ids[prompt.key] = prompt_id
+        if prompt.is_evicted:
+            self._take(prompt_id, math.inf)
+        elif prompt.has_moved:
+            self.mark_moved(prompt_id)
 
-    def mark_moved(self, route_id: int) -> None:
+    def mark_moved(self, prompt_id: int) -> None:
         """Record that a prompt is worth nothing here any more, so that it is the next victim."""
-        if route_id in self._running:
-            self._running[route_id].has_moved = True
-        elif route_id in self._ended:
-            self._ended[route_id].ended_at = -math.inf
-            self._ended.move_to_end(route_id, last=False)
+        if prompt_id in self._running:
+            self._running[prompt_id].has_moved = True
+        elif prompt_id in self._ended:
+            self._ended[prompt_id].ended_at = -math.inf
+            self._ended.move_to_end(prompt_id, last=False)
 
-    def take(self, route_id: int, num_tokens: float) -> float:
-        """Remove up to `num_tokens` of a prompt, and return how many it had."""
-        prompt = self._running.get(route_id) or self._ended.get(route_id)
-        if prompt is None:
-            return 0.0
-        num_taken = min(num_tokens, prompt.num_tokens)
-        prompt.num_tokens -= num_taken
-        self._free_tokens += num_taken
-        if prompt.num_tokens <= self._state_tokens:
-            self._free_tokens += prompt.num_tokens + self._state_tokens
-            if self._running.pop(route_id, None) is None:
-                del self._ended[route_id]
-                del self._ended_ids[prompt.key]
-        return num_taken
-
-    def forget(self, evicted_keys: Iterable[Key]) -> None:
+    def forget(self, evicted_keys: Sequence[Key]) -> None:
         """Remove the prompts that the worker reports as evicted."""
-        if self._state_tokens:
-            for key in self._ended_ids.keys() & evicted_keys:
-                self.take(self._ended_ids[key], math.inf)
+        if not self._state_tokens:
+            return
+        for key in self._ended_ids.keys() & evicted_keys:
+            self._take(self._ended_ids[key], math.inf)
+        for key in self._running_ids.keys() & evicted_keys:
+            self._running[self._running_ids[key]].is_evicted = True
 
-    def will_keep(self, route_id: int) -> bool:
+    def will_keep(self, prompt_id: int) -> bool:
         """Return whether a prompt outlasts the evictions that the placed prompts will cause."""
-        if route_id in self._running:
+        if prompt_id in self._running:
             num_tokens = 0.0
             for other_id in itertools.islice(reversed(self._running), _MAX_VICTIMS):
                 num_tokens += self._running[other_id].num_tokens + self._state_tokens
-                if other_id == route_id:
+                if other_id == prompt_id:
                     break
-            return num_tokens <= self._capacity or route_id == next(reversed(self._running))
+            return num_tokens <= self._capacity or prompt_id == next(reversed(self._running))
         num_lacking = -self._free_tokens
         for victim_id, victim in self._ended.items():
-            if num_lacking <= 0 or victim_id == route_id:
+            if num_lacking <= 0 or victim_id == prompt_id:
                 break
             num_lacking -= victim.num_tokens + self._state_tokens
-        return num_lacking <= 0 and route_id in self._ended
+        return num_lacking <= 0 and prompt_id in self._ended
 
-    def expected_loss(self, num_new_tokens: float, continued_id: int, now: float) -> float:
+    def expected_loss(
+        self, num_new_tokens: float, continued_id: int, now: float, reuse_rate: float
+    ) -> float:
         """Return the tokens that later prompts are expected to recompute, if these are added.
 
-        The new tokens extend the prompt of route `continued_id`, which therefore stays.
+        The new tokens extend the prompt `continued_id`, which therefore stays. `reuse_rate` is the
+        chance that a prompt which has just ended is needed again.
         """
-        num_lacking = num_new_tokens + self._state_tokens - self._free_tokens
+        num_states = 1 + len(self._prompt_ids)
+        num_lacking = num_new_tokens + num_states * self._state_tokens - self._free_tokens
         loss = 0.0
         chance = 0.0
         for victim_id, victim in itertools.islice(self._ended.items(), _MAX_VICTIMS):
             if num_lacking <= 0:
                 return loss
             if victim_id != continued_id:
-                chance = math.exp((victim.ended_at - now) / _REUSE_TURNOVERS)
+                chance = reuse_rate * math.exp((victim.ended_at - now) / _REUSE_TURNOVERS)
                 num_lost = victim.num_tokens
                 loss += chance * (num_lost if self._state_tokens else min(num_lost, num_lacking))
                 num_lacking -= num_lost + self._state_tokens
@@ -143,3 +169,26 @@ class CacheOccupancy:
                 loss += _RUNNING_CHANCE * victim.num_tokens
                 num_lacking -= victim.num_tokens + self._state_tokens
         return loss
+
+    def _take(self, prompt_id: int, num_tokens: float) -> float:
+        """Remove up to `num_tokens` of a prompt, and return how many it had."""
+        prompt = self._running.get(prompt_id) or self._ended.get(prompt_id)
+        if prompt is None:
+            return 0.0
+        num_taken = min(num_tokens, prompt.num_tokens)
+        prompt.num_tokens -= num_taken
+        self._free_tokens += num_taken
+        if prompt.num_tokens <= self._state_tokens:
+            self._free_tokens += prompt.num_tokens + self._state_tokens
+            self._remove(prompt_id)
+        return num_taken
+
+    def _remove(self, prompt_id: int) -> None:
+        if prompt_id in self._ended:
+            del self._ended_ids[self._ended.pop(prompt_id).key]
+            return
+        prompt = self._running.pop(prompt_id)
+        if self._running_ids.get(prompt.key) == prompt_id:
+            del self._running_ids[prompt.key]
+        for route_id in prompt.route_ids:
+            del self._prompt_ids[route_id]

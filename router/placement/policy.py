@@ -78,6 +78,8 @@ class PlacementPolicy:
         self._meter = LoadMeter(self._load)
         self._route_ids = itertools.count(1)
         self._queued: dict[int, _QueuedPrompt] = {}  # by route id
+        # By route id, the peer and the earlier route whose prefix it pulls away.
+        self._moving: dict[int, tuple[Peer, int]] = {}
         self._decode_slots: dict[int, int] = {}  # by route id
 
     @property
@@ -230,6 +232,10 @@ class PlacementPolicy:
 
     def mark_prefilled(self, route: Route) -> None:
         """Release a route's prefill load, because its first token has come or never will."""
+        # The peer holds a prefix's pages until the pull has ended, so they count as free only now.
+        peer, earlier_id = self._moving.pop(route.id, (None, 0))
+        if peer in self._load.slots:
+            self._load.occupancy[self._load.slots[peer]].mark_moved(earlier_id)
         prompt = self._queued.pop(route.id, None)
         if prompt:
             self._load.queued_tokens[prompt.slot] -= prompt.num_uncached
@@ -254,7 +260,7 @@ class PlacementPolicy:
 
     def _add_load(self, booking: Booking) -> float:
         """Count a route against its workers. Returns the share of all the caches that it fills."""
-        route, chain, selection, local_hits, *_ = booking
+        route, chain, selection, local_hits, prediction, _ = booking
         load = self._load
         length = len(chain)
         num_uncached = length - route.cached_tokens
@@ -273,7 +279,11 @@ class PlacementPolicy:
         load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
         turnovers = num_uncached / load.totals.capacity
         load.now += turnovers
-        load.recent_tokens *= math.exp(-turnovers / _RECENT_TURNOVERS)
+        decay = math.exp(-turnovers / _RECENT_TURNOVERS)
+        load.recent_tokens *= decay
+        num_reused = max(0, route.cached_tokens - prediction.hot_length)
+        load.recent_reused = decay * load.recent_reused + num_reused
+        load.recent_computed = decay * load.recent_computed + num_uncached
         return turnovers
 
     def _add_occupancy(self, booking: Booking) -> None:
@@ -283,14 +293,17 @@ class PlacementPolicy:
         num_tokens = len(chain) - 1
         key = chain.keys[num_tokens // chain.unit]
         for slot, local_hit in local_hits.items():
-            num_own = max(0.0, local_hit - prediction.hot_length)
-            num_taken = occupancy[slot].take(prediction.last_route_id, num_own)
-            if prediction.is_next_turn:
-                num_taken = num_own
-            occupancy[slot].add(route.id, num_tokens - local_hit + num_taken, key)
+            occupancy[slot].add(
+                route_id=route.id,
+                num_tokens=num_tokens - local_hit,
+                key=key,
+                earlier_id=prediction.last_route_id,
+                num_shared=max(0.0, local_hit - prediction.hot_length),
+                is_next_turn=prediction.is_next_turn,
+            )
         source = route.hints.source
         if source and source.moves:
-            occupancy[self._load.slots[source.peer]].mark_moved(prediction.last_route_id)
+            self._moving[route.id] = (source.peer, prediction.last_route_id)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
         """Return a bit mask of the slots whose caches a prompt may use."""
