@@ -42,8 +42,7 @@ class EvictionQueue(Generic[Entry]):
         `retention_priority` is how many turnovers longer than usual to keep them.
         """
         entries = list(entries)
-        # Among a few large entries, one that is worth little would not last until the next is used.
-        if worth < max(SPARE_WORTH, 1 / (len(self._items) + 2)):
+        if worth < SPARE_WORTH:
             self.move_to_front([entry for entry in entries if entry not in self._items])
             return
         self._now += sum(entry not in self._items for entry in entries)

@@ -66,6 +66,8 @@ def rate_stored_state(
             break
     node.is_spare = False
     node.worth = _worth(tree, num_tokens_saved=node.stop - kept_stop)
+    if kept_stop and node.stop - kept_stop <= tree.unit:
+        node.worth = 0.0  # Without it, a prompt computes at most one more unit.
     if node.worth >= SPARE_WORTH:
         for earlier in outdated:
             tree.demote(earlier)

@@ -215,12 +215,13 @@ class PrefixTree:
         return True
 
     def _is_in_use(self, key: Key) -> bool:
-        """Whether a node is a saved state in the prefix of a running request.
+        """Whether a node is a saved state that keeps a long part of a running request's prefix.
 
-        Evicting it would free only the state, and yet lose the prefix once the request ends.
+        Evicting it would free only the state, and yet lose that part once the request ends.
         """
         node = self.nodes[key]
-        if node.saved_state is None or not node.pages:
+        saves_its_own_size = node.worth > 0.5
+        if node.saved_state is None or not node.pages or not saves_its_own_size:
             return False
         return self.pool.is_held(node.pages[0])
 

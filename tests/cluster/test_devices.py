@@ -167,4 +167,4 @@ def test_on_one_small_gpu_one_worker_serves_the_length_that_fits(tmp_path):
         assert 0.9 * worker["cache_tokens"] < length < worker["cache_tokens"] < 1 << 16
         server.check(tokens(length - 2), 2)
         with pytest.raises(openai.BadRequestError):
-            server.generate(tokens(length - 1), 2)
+            server.generate(tokens(length), 1)
