@@ -29,7 +29,7 @@ from ...kernels.interface import LaunchCounts, Ops
 from ...models.loading.source import ModelSource, open_model
 from ...models.spec.blocks import Experts
 from ...models.spec.model import LayerSpec
-from ..micro.harness import EngineHarness
+from ..harness import EngineHarness
 from .cases import CaseSizes
 from .floors import StepFloors
 from .kernels import Roofline

@@ -11,7 +11,7 @@ from ...kernels.c.ops import COps
 from ...kernels.device import allocate_bytes
 from ...kernels.reference import TorchOps
 from ...models.loading.source import open_model
-from .harness import EngineHarness, TransformersHarness, interleaved_medians, time_ms
+from ..harness import EngineHarness, TransformersHarness, interleaved_medians, time_ms
 from .suite import Figure
 
 _CONTEXT = 512

@@ -11,7 +11,7 @@ import torch
 from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.layers.recurrent import DeltaModule
-from .harness import EngineHarness, TransformersHarness, interleaved_medians, time_ms
+from ..harness import EngineHarness, TransformersHarness, interleaved_medians, time_ms
 from .seeded import seeded_hybrid
 from .suite import Figure
 

@@ -26,7 +26,7 @@ from ...transfer.span.import_plan import plan_import
 from ...transfer.span.routes import get_routes
 from ...transfer.span.span import Span
 from ...transfer.staging.allocator import StagingAllocator
-from .harness import interleaved_medians, time_ms
+from ..harness import interleaved_medians, time_ms
 from .kv_transfer import LAYERS, transfer_harness
 from .seeded import seeded_hybrid
 from .suite import Figure

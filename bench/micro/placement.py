@@ -142,13 +142,15 @@ def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
         cluster = _Cluster(workers, groups)
         index_gib = (psutil.Process().memory_info().rss - rss_before) / 2**30
         hash_ms, place_ms = cluster.time_prompts(rounds, batch=_BATCH)
-        cold_ms = cluster.time_prompts(rounds // 4, batch=1)[1]
+        cold_ms = cluster.time_prompts(rounds // 2, batch=1)[1]
+        cold_median, cold_p99 = np.percentile(cold_ms, (50, 99))
         median, p99 = np.percentile(place_ms, (50, 99))
         num_entries = cluster.placement.num_index_entries
         capacity = cluster.capacity
         figures += [
             Figure(f"{name}: placing, p99", p99, "the target", 1, at_most=1),
-            Figure("between other work, p99", float(np.percentile(cold_ms, 99)), "in a row", p99),
+            Figure("between cache events, p99", cold_p99, "the target", 1, at_most=1),
+            Figure("between cache events, median", cold_median, "in a row", median),
             Figure("placing, median", median, "hashing", float(np.median(hash_ms))),
             Figure("index", num_entries / 1e6, "caches", capacity / 1e6, unit="M keys", at_most=1),
         ]

@@ -31,12 +31,12 @@ from ...models.loading.survey import survey_model
 from ..gpu.cases import CaseSizes
 from ..gpu.kernels import Roofline
 from ..gpu.profile import build_profile
+from ..harness import EngineHarness
 from ..load import generator, report
 from ..replay.scenario import Scenario
 from ..replay.simulator import ReplaySimulator
 from ..replay.summary import ReplaySummary
 from ..replay.trace import RawRecord, make_trace
-from .harness import EngineHarness
 from .served import served_over_http
 from .suite import Figure
 

@@ -22,7 +22,7 @@ from ...transfer.dense.receiver import DenseReceiver
 from ...transfer.dense.server import ExportArena, SpanServer
 from ...transfer.protocol import Deadlines
 from ...transfer.transport.nixl import NixlTransport
-from .harness import interleaved_medians
+from ..harness import interleaved_medians
 from .kv_transfer import LAYER_SPEC, LAYERS, TOKENS, TransferHarness, transfer_harness
 from .suite import Figure
 

@@ -7,7 +7,7 @@ import torch
 from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.loading.source import open_model
-from .harness import EngineHarness
+from ..harness import EngineHarness
 from .suite import Figure
 
 _BATCH = 8

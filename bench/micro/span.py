@@ -7,7 +7,7 @@ import ctypes
 import torch
 
 from ...core.parallel import ParallelConfig
-from .harness import interleaved_medians, time_ms
+from ..harness import interleaved_medians, time_ms
 from .kv_transfer import LAYERS, SPAN_BYTES, transfer_harness
 from .suite import Figure
 

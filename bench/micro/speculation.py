@@ -13,7 +13,7 @@ from ...core.errors import ConfigError
 from ...core.process import count_usable_cores
 from ...kernels.c.ops import COps
 from ...models.loading.source import open_model
-from .harness import EngineHarness
+from ..harness import EngineHarness
 from .suite import Figure
 
 _ANSWER_TOKENS = 128

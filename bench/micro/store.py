@@ -19,7 +19,7 @@ from ...kernels.select import select_ops
 from ...models.loading.source import open_model
 from ...transfer.store.budget import LEDGER
 from ...transfer.store.folder import VERSION, StoreFolder
-from .harness import EngineHarness, interleaved_medians, time_ms
+from ..harness import EngineHarness, interleaved_medians, time_ms
 from .suite import Figure
 
 _PREFIX_TOKENS = 4096

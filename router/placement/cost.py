@@ -76,6 +76,7 @@ class CostEstimate:
             self.local_hit[pending.slot] = max(self.local_hit[pending.slot], pending.length)
         self.compute_start = self.local_hit
         self.source: PrefixSource | None = None
+        self._reuse_rate = load.reuse_rate
 
         host_seconds = 0.0  # to load the cached prefix from the host tier
         if match.on_device is not match.resumable:
@@ -114,38 +115,29 @@ class CostEstimate:
         computed = self.num_tokens - compute_start
         pulled = compute_start - np.maximum(self.local_hit, hot_length)
         received = self.num_tokens - np.maximum(self.cached, hot_length)
-        compute_penalty = load_tokens + _COMPUTED_WEIGHT * computed + _COPIED_WEIGHT * pulled
-        receive_penalty = load_tokens + _COPIED_WEIGHT * received
-        speed = load.prefill_speeds
-        return (
-            self._compute_seconds + compute_penalty / speed,
-            self._receive_seconds + receive_penalty / speed,
-        )
+        load_seconds = load_tokens / load.prefill_speeds
+        # These costs fall on later requests, wherever those run. At each worker's own speed, the
+        # weights would turn a small error in a measured speed into more than any queue.
+        computed_seconds = _COMPUTED_WEIGHT / load.mean_prefill_speed
+        copied_seconds = _COPIED_WEIGHT / load.mean_prefill_speed
+        compute_penalty = load_seconds + computed_seconds * computed + copied_seconds * pulled
+        receive_penalty = load_seconds + copied_seconds * received
+        return self._compute_seconds + compute_penalty, self._receive_seconds + receive_penalty
 
     def choose(self, costs: Column, allowed: Mask, prediction: ReusePrediction) -> int:
         """Return the allowed slot with the lowest cost, counting what the prompt would evict."""
         if self._settings.policy != "prefix":
             return cheapest(costs, allowed)
-        load = self._load
-        speeds = load.prefill_speeds
-        reuse_rate = load.reuse_rate
-        last_route_id = prediction.last_route_id
+        seconds_per_token = _COMPUTED_WEIGHT / self._load.mean_prefill_speed
         costs = np.where(allowed, costs, math.inf)
         best_slot = int(costs.argmin())
         best_cost = math.inf
         for _ in range(_MAX_CANDIDATES):
             slot = int(costs.argmin())
-            if costs[slot] >= best_cost:
+            cost = costs.item(slot)
+            if cost >= best_cost:
                 break
-            occupancy = load.occupancy[slot]
-            num_kept = float(self.local_hit[slot])
-            if num_kept and prediction.is_next_turn and not occupancy.will_keep(last_route_id):
-                num_kept = 0.0
-            num_new = self.num_tokens - max(num_kept, prediction.hot_length)
-            loss = occupancy.expected_loss(num_new, last_route_id, load.now, reuse_rate)
-            if load.is_producer[slot]:
-                loss = 0.0  # It keeps no cache that others could use.
-            cost = costs[slot] + _COMPUTED_WEIGHT * loss / speeds[slot]
+            cost += seconds_per_token * self._estimate_loss(slot, prediction)
             if cost < best_cost:
                 best_slot = slot
                 best_cost = cost
@@ -172,6 +164,19 @@ class CostEstimate:
         if _LOCAL_SLOWDOWN * (queue[decode] + compute[decode]) < disaggregated:
             return "prefill is the bottleneck" if queue[prefill] else "a KV transfer is slower"
         return None
+
+    def _estimate_loss(self, slot: int, prediction: ReusePrediction) -> float:
+        """Return the tokens that later prompts will recompute, if this one is cached in a slot."""
+        load = self._load
+        if load.is_producer.item(slot):
+            return 0.0  # It keeps no cache that others could use.
+        occupancy = load.occupancy[slot]
+        last_route_id = prediction.last_route_id
+        num_kept = self.local_hit.item(slot)
+        if num_kept and prediction.is_next_turn and not occupancy.will_keep(last_route_id):
+            num_kept = 0.0
+        num_new = self.num_tokens - max(num_kept, prediction.hot_length)
+        return occupancy.expected_loss(num_new, last_route_id, load.now, self._reuse_rate)
 
     def _consider_pull(
         self, host_seconds: Column | float, speed: Column, bandwidth: Column

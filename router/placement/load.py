@@ -62,6 +62,7 @@ class LoadTable:
         self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
         self._measured_rates = np.zeros((3, 0))  # like `rates`, but 0 where unmeasured
         self._rates: Column | None = None  # caches `rates`
+        self._mean_prefill_speed = 0.0  # is set along with it
 
     @property
     def num_slots(self) -> int:
@@ -139,11 +140,16 @@ class LoadTable:
             self._rates = self._measured_rates.copy()
             for row, default in zip(self._rates, _DEFAULT_RATES, strict=True):
                 row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else default
+            self._mean_prefill_speed = float(self._rates[0].mean())
         return self._rates
 
     @property
     def prefill_speeds(self) -> Column:
         return self.rates[0]
+
+    @property
+    def mean_prefill_speed(self) -> float:
+        return float(self.rates[0].mean()) if self._rates is None else self._mean_prefill_speed
 
     @property
     def reuse_rate(self) -> float:

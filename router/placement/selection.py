@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,16 +55,19 @@ def select_workers(
             mask = (in_rotation["decode"] | in_rotation["prefill"]) & ~load.is_producer
         slot = cost.choose(compute_costs, mask, prediction)
         return Selection.local(slot, "no other decode worker is available")
-    local = cost.choose(compute_costs, decode_mask, prediction)
+    choose_local = partial(cost.choose, compute_costs, decode_mask, prediction)
     if mode == "never" or not num_prefills:
-        return Selection.local(local)
+        return Selection.local(choose_local())
     if prompt_logprobs:
-        return Selection.local(local, "its logprobs are wanted")
+        return Selection.local(choose_local(), "its logprobs are wanted")
 
     prefills = [cost.choose(compute_costs, prefill_mask, prediction)]
+    # Evictions take long to estimate, so they count only if a decode worker may be used at all.
+    local = cheapest(compute_costs, decode_mask)
     # A producer cannot pull a prefix, and would compute it again.
     wastes_hit = load.is_producer[prefills[0]] and cost.compute_start[local] > 0
-    if mode == "auto" or wastes_hit:
+    if (mode == "auto" or wastes_hit) and cost.local_prefill_reason(local, prefills[0]):
+        local = choose_local()
         reason = cost.local_prefill_reason(local, prefills[0])
         if reason:
             return Selection.local(local, reason)

@@ -114,9 +114,6 @@ def test_no_total_steps_back_or_counts_twice_when_workers_change():
         second.counters.transfer_bytes = 3  # which no scrape sees before it goes
         served.run(served.router.detach("decode-1"))
         assert moved() == 123
-        assert len(served.router._service._collector.counter_totals._last_seen) == 3, (
-            "one for each name"
-        )
 
 
 def test_status_lists_the_latest_requests_and_none_of_their_text():

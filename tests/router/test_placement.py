@@ -22,6 +22,7 @@ from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHi
 from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.decode.policy import DecodePolicy
+from kvspan.router.placement.occupancy import CacheOccupancy
 from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
 from kvspan.router.placement.reuse_predictor import ReusePredictor
@@ -373,3 +374,45 @@ def test_a_clients_hint_raises_the_retention_priority_by_a_bound():
     cluster = Cluster(D0)
     assert cluster.place(chain(text(50))).hints.retention_priority == 0
     assert cluster.place(chain(text(50, 1)), keep_cached=True).hints.retention_priority == 3
+
+
+def test_prompts_that_share_nothing_spread_by_load_whatever_they_evict_and_the_speeds_say():
+    cluster = Cluster(D0, D1)
+    cluster.placement.set_rates(D1, WorkerRates(1100, 1e9))
+    for seed in range(80):  # These fill both caches.
+        cluster.placement.mark_finished(cluster.place(chain(text(2000, seed))))
+    num_running = Counter()
+    for seed in range(100, 120):
+        route = cluster.place(chain(text(2000, seed)))
+        cluster.placement.mark_prefilled(route)
+        num_running[route.decode] += 1
+    assert min(num_running[D0], num_running[D1]) >= 8
+
+
+def test_a_prefix_stays_taken_until_every_turn_that_uses_it_has_ended():
+    occupancy = CacheOccupancy(capacity=1000, state_tokens=10)
+    occupancy.add(1, 600, b"first", earlier_id=0, num_shared=0, is_next_turn=False)
+    occupancy.add(2, 100, b"second", earlier_id=1, num_shared=600, is_next_turn=True)
+    occupancy.end(2, now=0)
+    assert occupancy.expected_loss(500, continued_id=0, now=0, reuse_rate=0.5) == 3 * 700
+    occupancy.end(1, now=0)
+    assert occupancy.expected_loss(500, continued_id=0, now=0, reuse_rate=0.5) == 0.5 * 700
+
+
+def test_a_prompt_that_loses_its_state_while_it_runs_leaves_its_room():
+    occupancy = CacheOccupancy(capacity=1000, state_tokens=10)
+    occupancy.add(1, 600, b"key", earlier_id=0, num_shared=0, is_next_turn=False)
+    occupancy.forget([b"key"])
+    occupancy.end(1, now=0)
+    assert occupancy.expected_loss(900, continued_id=0, now=0, reuse_rate=1) == 0
+
+
+def test_an_entry_in_use_is_evicted_only_after_all_others():
+    queue = EvictionQueue()
+    for entry in "abc":
+        queue.use([entry], retention_priority=0)
+    order = []
+    while entry := queue.next_victim(is_in_use=lambda each: each == "a"):
+        order.append(entry)
+        queue.discard(entry)
+    assert order == ["b", "c", "a"]

@@ -165,6 +165,7 @@ def test_what_is_evicted_during_a_save_is_saved_rightly_or_not_at_all(tmp_path):
         saving = asyncio.create_task(store.save_async(tmp_path))
         while not store.staging_allocator.num_buffers:
             await asyncio.sleep(0)
+        store.cache.clear()
         store.compute(*(text((100, seed)) for seed in range(10, 20)))
         await saving
 
