@@ -98,17 +98,23 @@ class RouterStream:
             self._worker.remove(request)
 
     def _emit(self, message: Token | Failure) -> None:
-        if isinstance(message, Token):
-            self._update.tokens.append(message)
-            if message.finish:
-                self._requests.pop(message.id, None)
-        elif self._worker.stop_reason:
+        if not isinstance(message, Token):
+            self._emit_failure(message)
+            return
+        tokens = self._update.tokens
+        if not tokens:
+            self._update_due.set()
+        tokens.append(message)
+        if message.finish:
+            self._requests.pop(message.id, None)
+
+    def _emit_failure(self, failure: Failure) -> None:
+        if self._worker.stop_reason:
             # A Failure would be final. The stream is about to end, and the router will then move
             # the request to another worker.
             return
-        else:
-            self._update.failures.append(message)
-            self._requests.pop(message.id, None)
+        self._update.failures.append(failure)
+        self._requests.pop(failure.id, None)
         self._update_due.set()
 
     def _on_paused(self, request_id: int) -> None:

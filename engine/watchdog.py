@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 from typing import Any
 
 from .rate import RateMeter
@@ -82,7 +83,7 @@ class StepWatchdog:
     def _measure_work(self, step: SchedulerOutput) -> tuple[float, float]:
         num_passes = max(step.num_proposals, default=1)
         plain = self._free_tokens * num_passes + len(step.token_ids)
-        num_attended = sum(map(int.__mul__, step.num_scheduled, step.num_computed))
+        num_attended = sum(map(operator.mul, step.num_scheduled, step.num_computed))
         num_attended += len(step.token_ids) * max(step.num_scheduled, default=0) // 2
         return plain, plain + num_attended / _CONTEXT_TOKENS
 

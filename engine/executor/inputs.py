@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -65,20 +66,25 @@ def pack_inputs(
     """
     num_padding = shape.num_seqs - len(step.req_slots)
     padding_len = 1 if shape.max_query_len == 1 else 0
-    req_slots = np.array(step.req_slots + [NO_REQ_SLOT] * num_padding)
-    query_lens = np.array(step.num_scheduled + [padding_len] * num_padding)
-    first_positions = np.array(step.num_computed + [0] * num_padding)
-    query_ends = query_lens.cumsum()
-    position_shifts = first_positions - query_ends + query_lens
+    req_slots = step.req_slots + [NO_REQ_SLOT] * num_padding
+    query_lens = step.num_scheduled + [padding_len] * num_padding
+    query_ends = list(itertools.accumulate(query_lens))
     num_owned = query_ends[-1]  # The tokens that belong to a sequence.
+    # These two have an entry for each sequence, until they are spread over its tokens.
+    positions = step.num_computed + [0] * num_padding
+    token_req_slots = req_slots
+    if shape.max_query_len > 1:
+        position_shifts = np.subtract(positions, query_ends) + query_lens
+        positions = np.arange(num_owned) + position_shifts.repeat(query_lens)
+        token_req_slots = np.repeat(req_slots, query_lens)
 
     where = locate_inputs(shape.num_tokens, shape.num_seqs, shape.num_logits)
     last = where.logits_indices if first_rope_row is None else where.rope_positions
     packed = np.zeros(last.stop, np.int32)
     packed[where.token_ids][: len(step.token_ids)] = step.token_ids
-    packed[where.positions][:num_owned] = np.arange(num_owned) + position_shifts.repeat(query_lens)
+    packed[where.positions][:num_owned] = positions
     packed[where.token_req_slots] = NO_REQ_SLOT
-    packed[where.token_req_slots][:num_owned] = req_slots.repeat(query_lens)
+    packed[where.token_req_slots][:num_owned] = token_req_slots
     packed[where.query_start_loc][1:] = query_ends
     packed[where.req_slots] = req_slots
     for index, offsets in step.save_offsets.items():
@@ -100,15 +106,16 @@ def list_sample_rows(step: SchedulerOutput) -> tuple[list[SampleRow], list[int]]
     rows = []
     logits_indices = []
     query_ends = list(itertools.accumulate(step.num_scheduled))
+    lengths = list(map(operator.add, step.num_computed, step.num_scheduled))
+    req_slots = step.req_slots
     for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
-        req_slot = step.req_slots[index]
-        first_draft = query_ends[index] - num_drafts
-        position = step.num_computed[index] + step.num_scheduled[index] - num_drafts
-        rows.append(SampleRow(req_slot, position))
-        logits_indices.append(first_draft - 1)
+        rows.append(SampleRow(req_slots[index], lengths[index] - num_drafts))
+        logits_indices.append(query_ends[index] - num_drafts - 1)
         if num_drafts:
+            first_draft = query_ends[index] - num_drafts
+            position = rows[-1].position
             drafts = step.token_ids[first_draft : query_ends[index]]
             for count in range(1, num_drafts + 1):
-                rows.append(SampleRow(req_slot, position + count, drafts[:count]))
+                rows.append(SampleRow(req_slots[index], position + count, drafts[:count]))
                 logits_indices.append(first_draft + count - 1)
     return rows, logits_indices

@@ -271,7 +271,7 @@ class ModelRunner:
 
     def _load_inputs(self, program: _Program, inputs: np.ndarray, host: HostLengths) -> None:
         self._inputs[: len(inputs)] = upload(inputs, self._ops.device)
-        self._ops.prepare(dataclasses.replace(program.batch, host=host))
+        self._ops.prepare(program.batch, host)
 
     def _capture(self, shape: StepShape) -> _Program:
         if shape not in self._programs:

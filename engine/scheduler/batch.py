@@ -82,13 +82,14 @@ class ScheduledBatch:
         ends = list(itertools.accumulate(step.num_scheduled))
         row = 0
         for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
-            first_draft = ends[index] - num_drafts
-            num_accepted = 0
-            while num_accepted < num_drafts:
-                if sampled[row + num_accepted] != step.token_ids[first_draft + num_accepted]:
-                    break
-                num_accepted += 1
-            yield self.requests[index], range(row, row + num_accepted + 1), num_drafts
+            rows = [row]
+            if num_drafts:
+                drafts = step.token_ids[ends[index] - num_drafts : ends[index]]
+                for draft in drafts:
+                    if sampled[rows[-1]] != draft:
+                        break
+                    rows.append(rows[-1] + 1)
+            yield self.requests[index], rows, num_drafts
             row += num_drafts + 1
 
     def split_proposals(self, tokens: list[int]) -> list[list[int]]:

@@ -11,7 +11,7 @@ import torch
 
 from ...core.cores import CoreSharing
 from ...core.messages import LibraryCheck
-from .inputs import ForwardBatch
+from .inputs import ForwardBatch, HostLengths
 
 
 @dataclass
@@ -63,10 +63,10 @@ class Backend:
     def use_libraries(self, calls: Mapping[str, str]) -> None:
         """From now on, use these library calls, by shape. No step may have been captured yet."""
 
-    def prepare(self, batch: ForwardBatch) -> None:
+    def prepare(self, batch: ForwardBatch, host: HostLengths) -> None:
         """Do the host's work for the next forward pass, such as planning a library's kernels.
 
-        It is called before every pass, outside any graph, and `batch.host` is always set.
+        It is called before every pass, outside any graph. `host` has that pass's lengths.
         """
 
     def call(self, name: str, code: Callable[[], Any], launches: int = 1) -> None:

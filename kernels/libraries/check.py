@@ -161,9 +161,10 @@ class LibraryChecker:
 
     def _prepare(self, problem: Problem, as_padding: bool = False) -> None:
         if problem.batch and as_padding:
-            self._ops.prepare(dataclasses.replace(problem.batch, host=HostLengths([], [], [])))
+            self._ops.prepare(problem.batch, HostLengths([], [], []))
         elif problem.batch:
-            self._ops.prepare(problem.batch)
+            assert problem.batch.host
+            self._ops.prepare(problem.batch, problem.batch.host)
 
 
 @dataclasses.dataclass(frozen=True)

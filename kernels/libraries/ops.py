@@ -15,6 +15,7 @@ from ...core.messages import LibraryCheck
 from ..interface import (
     AttentionMask,
     ForwardBatch,
+    HostLengths,
     LatentMaps,
     PackedWeight,
     PagedCache,
@@ -82,8 +83,8 @@ class LibraryOps(TritonOps):
     def use_libraries(self, calls: Mapping[str, str]) -> None:
         self._choose = lambda candidate: calls.get(candidate.shape or "")
 
-    def prepare(self, batch: ForwardBatch) -> None:
-        self._fla_planner.prepare(batch)
+    def prepare(self, batch: ForwardBatch, host: HostLengths) -> None:
+        self._fla_planner.prepare(batch, host)
 
     def matmul(self, out: Tensor, x: Tensor, weight: PackedWeight, add: bool = False) -> None:
         parts = cast(WeightParts, weight)

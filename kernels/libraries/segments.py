@@ -88,12 +88,11 @@ class FlaPlanner:
         self._captured: dict[tuple[int, int], FlaPlan] = {}
         self._uncaptured: tuple[HostLengths, FlaPlan] | None = None
 
-    def prepare(self, batch: ForwardBatch) -> None:
-        assert batch.host
-        self._prepared = batch.host
+    def prepare(self, batch: ForwardBatch, host: HostLengths) -> None:
+        self._prepared = host
         plan = self._captured.get((len(batch.positions), len(batch.req_slots)))
         if plan and batch.max_query_len > 1:
-            new = self._make_plan(batch, batch.host, is_captured=True)
+            new = self._make_plan(batch, host, is_captured=True)
             plan.num_done.copy_(new.num_done)
             for target, source in zip(plan.calls[0], new.calls[0], strict=True):
                 target.copy_(source)

@@ -24,11 +24,11 @@ class Activity:
         self.live: dict[ActiveGeneration, None] = {}  # the requests in flight, oldest first
         self._ended: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
         # (second, its counts), for the seconds in which something was counted
-        self._buckets: deque[tuple[int, Counter[str]]] = deque(maxlen=HISTORY_SECONDS + 1)
+        self._buckets: deque[tuple[int, dict[str, int]]] = deque(maxlen=HISTORY_SECONDS + 1)
 
     def count(self, quantity: str, amount: int, now: float) -> None:
         if not self._buckets or self._buckets[-1][0] != int(now):
-            self._buckets.append((int(now), Counter()))
+            self._buckets.append((int(now), dict.fromkeys(QUANTITIES, 0)))
         self._buckets[-1][1][quantity] += amount
         self.totals[quantity] += amount
 

@@ -269,8 +269,10 @@ class Dispatcher:
     def _on_token(self, choice: Choice, token: Token, now: float) -> None:
         gap = now - choice.last_token_at
         choice.add_token(token, now)
-        self._metrics.token_added(choice, gap)
-        if choice.num_new_tokens == 1:
+        if choice.num_new_tokens > 1:
+            self._metrics.later_token_added(now, gap)
+        else:
+            self._metrics.first_token_added(choice)
             self.num_queued -= 1
         if choice.finish_reason:
             # Only the router sees stop strings, so after one the worker is still generating.

@@ -95,7 +95,7 @@ class Choice:
         if token.finish != "stop":
             may_stop = len(self.token_ids) > self.prompt.sampling.min_tokens
             delta.text += self.detokenizer.add(token.token, may_stop)
-        if self.detokenizer.stopped:
+        if self.detokenizer.matched_stop is not None:
             self.finish("stop")
         elif token.finish:
             self.finish(token.finish)
@@ -138,7 +138,7 @@ class ActiveGeneration:
         self.started_at = time.monotonic()
         self._unread: dict[int, ChoiceDelta] = {}  # by choice index
         self.sending: list[ChoiceDelta] = []  # what the reader took last, until it asks for more
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # while the reader waits
 
     @property
     def prompt_tokens(self) -> int:
@@ -165,7 +165,7 @@ class ActiveGeneration:
         if delta is None:
             delta = ChoiceDelta(choice, is_first=not choice.token_ids)
             self._unread[choice.index] = delta
-            self._changed.set()
+            self._wake_reader()
         return delta
 
     def end(self, outcome: str, failure: str | None) -> None:
@@ -175,7 +175,7 @@ class ActiveGeneration:
             f"id={self.request.id} outcome={outcome} prompt_tokens={self.prompt_tokens} "
             f"cached_tokens={self.cached_tokens} completion_tokens={self.completion_tokens}"
         )
-        self._changed.set()
+        self._wake_reader()
 
     async def deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
         """Yield all unread output as it comes. After the last, a failure raises Unavailable."""
@@ -194,8 +194,13 @@ class ActiveGeneration:
             await self._wait_for_change()
         return [self._unread[choice.index] for choice in self.choices]
 
-    async def _wait_for_change(self) -> None:
+    def _wait_for_change(self) -> asyncio.Future[None]:
+        """Return what the reader awaits. It does so for every token, and an Event is slower."""
         if self.failure is not None:
             raise Unavailable(self.failure)
-        self._changed.clear()
-        await self._changed.wait()
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake_reader(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -51,6 +51,7 @@ class RequestMetrics:
             ).labels(**labels)
             for name, description in _HISTOGRAMS.items()
         }
+        self._observe_token_gap = self._histograms["inter_token_latency_seconds"].observe
         self._transfer_seconds = Histogram(
             "kvspan_transfer_seconds",
             "From the end of prefill until the last chunk is verified",
@@ -76,13 +77,14 @@ class RequestMetrics:
         self._requests[outcome].inc()
         self.activity.end(generation, outcome)
 
-    def token_added(self, choice: Choice, gap: float) -> None:
-        """Record a choice's newest token. `gap` is the time since its previous one, if any."""
+    def later_token_added(self, now: float, gap: float) -> None:
+        """Record a token that came `gap` seconds after its choice's previous one."""
+        self.activity.count("completion_tokens", 1, now)
+        self._observe_token_gap(gap)
+
+    def first_token_added(self, choice: Choice) -> None:
         now = choice.last_token_at
         self.activity.count("completion_tokens", 1, now)
-        if choice.num_new_tokens > 1:
-            self._observe("inter_token_latency_seconds", gap)
-            return
         if choice.num_resumed_tokens:
             return  # another router has counted its prompt and its first token
         self._observe("time_to_first_token_seconds", now - choice.generation.started_at)

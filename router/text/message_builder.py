@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from .conversation import ResponseSyntax
 
 
-@dataclass
+@dataclass(slots=True)
 class ToolCallDelta:
     """A streamed part of one tool call."""
 
@@ -16,7 +16,7 @@ class ToolCallDelta:
     arguments: str = ""
 
 
-@dataclass
+@dataclass(slots=True)
 class MessageDelta:
     """What one chunk of text adds to the assistant's message."""
 
@@ -47,11 +47,13 @@ class MessageBuilder:
         return 0 < self.num_calls == self.num_complete_calls
 
     def take_delta(self) -> MessageDelta:
-        calls = [ToolCallDelta(index, name, "".join(parts)) for index, name, parts in self._calls]
-        delta = MessageDelta("".join(self._reasoning), "".join(self._content), calls)
-        self._reasoning.clear()
-        self._content.clear()
-        self._calls.clear()
+        delta = MessageDelta("".join(self._reasoning), "".join(self._content), [])
+        self._reasoning = []
+        self._content = []
+        if self._calls:
+            for index, name, parts in self._calls:
+                delta.calls.append(ToolCallDelta(index, name, "".join(parts)))
+            self._calls = []
         return delta
 
     def add_reasoning(self, text: str) -> None:

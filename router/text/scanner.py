@@ -105,6 +105,14 @@ class Scanner:
             sink(self._take_to(match.start() if match else end))
             yield
 
+    def read_rest(self, sink: Sink) -> Scan[None]:
+        """Pass all the remaining text to `sink`, as it comes."""
+        while True:
+            sink(self.take(len(self._buffer)))
+            if self.ended:
+                return
+            yield
+
     def read_through(self, markers: tuple[str, ...], sink: Sink) -> Scan[str | None]:
         """Do as `read_until` does, and then skip the marker."""
         marker = yield from self.read_until(markers, sink)

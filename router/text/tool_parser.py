@@ -67,7 +67,7 @@ class ResponseParser:
                 yield from self._calls.parse_calls()  # calls can only come first
             else:
                 yield from self._parse_content_and_calls()
-        yield from self._scanner.read_until((), self._message.add_content)
+        yield from self._scanner.read_rest(self._message.add_content)
         if not self._message.num_calls:
             self._message.release_held_space()
 
@@ -157,7 +157,7 @@ class ResponseParser:
             is_content = sink == message.add_content
             # Under a grammar, the content is the last message, even if it quotes an end marker.
             if is_content and syntax.has_structured_output:
-                yield from scanner.read_until((), sink)
+                yield from scanner.read_rest(sink)
                 message.release_held_space()
             elif (yield from _read_harmony_body(scanner, syntax, header, sink)):
                 message.replace_held_space()

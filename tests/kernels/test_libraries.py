@@ -238,7 +238,7 @@ def test_fla_leaves_every_saved_state(ops, layer, is_captured):
     )
     out = sliced(ops, 0 * expected)
     step = replace(batch, host=None) if is_captured else batch
-    ops.prepare(batch)
+    ops.prepare(batch, batch.host)
     launches = run_with(ops, "fla", lambda: ops.gated_delta(out, *inputs, decay, state, step))
     assert launches["_copy_segment_states"] == (2 if is_captured else 6)
     assert_matches(out, expected)
