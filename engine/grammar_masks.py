@@ -74,6 +74,8 @@ class GrammarMasks:
         self._queued[request.sampling.grammar or ""].append(task)
 
     def start_jobs(self) -> None:
+        if not self._queued:
+            return
         for key in self._queued.keys() - self._running.keys():
             self._running[key] = asyncio.create_task(self._run_job(key, self._queued.pop(key)))
 

@@ -259,7 +259,7 @@ class Worker:
         More would delay new requests. The queued one waits for any masks that are about to come,
         so that their requests need not sit it out.
         """
-        num_stages = self.config.parallel.pp
+        num_stages = self.scheduler.num_stages
         if self.grammar_masks.expects_masks_soon:
             return len(self._in_flight) < num_stages
         return len(self._in_flight) <= num_stages

@@ -103,11 +103,13 @@ def pack_inputs(
 
 def list_sample_rows(step: SchedulerOutput) -> tuple[list[SampleRow], list[int]]:
     """List the rows to sample and, for each, the index of the token whose logits it needs."""
+    lengths = list(map(operator.add, step.num_computed, step.num_scheduled))
+    req_slots = step.req_slots
+    if len(step.sampling_indices) == len(step.token_ids):  # Each token is a request's only row.
+        return list(map(SampleRow, req_slots, lengths)), step.sampling_indices
     rows = []
     logits_indices = []
     query_ends = list(itertools.accumulate(step.num_scheduled))
-    lengths = list(map(operator.add, step.num_computed, step.num_scheduled))
-    req_slots = step.req_slots
     for index, num_drafts in zip(step.sampling_indices, step.num_drafts, strict=True):
         rows.append(SampleRow(req_slots[index], lengths[index] - num_drafts))
         logits_indices.append(query_ends[index] - num_drafts - 1)

@@ -89,6 +89,7 @@ class ModelRunner:
         self._draft_logits = self._logits  # A step either proposes or samples.
         if drafter and drafter.vocab_size != model.spec.vocab_size:
             self._draft_logits = torch.empty(self._max_running, drafter.vocab_size, device=device)
+        self._pending_token = torch.tensor(PENDING_TOKEN, dtype=torch.int32, device=device)
         largest = locate_inputs(len(model.hidden), self._max_running, max_logits)
         self._inputs = torch.zeros(largest.rope_positions.stop, dtype=torch.int32, device=device)
 
@@ -192,10 +193,9 @@ class ModelRunner:
         """Replace each PENDING_TOKEN with its request's last sample, on the device."""
         token_ids = program.token_ids
         batch = program.batch
-        last_sampled = self._sampler.last_sampled.index_select(
-            0, batch.token_req_slots.clamp(min=0)
-        )
-        torch.where(token_ids == PENDING_TOKEN, last_sampled, token_ids, out=token_ids)
+        # Padding has slot -1, which reads the last slot. It is never pending.
+        last_sampled = self._sampler.last_sampled[batch.token_req_slots]
+        torch.where(token_ids == self._pending_token, last_sampled, token_ids, out=token_ids)
         if self._recurrent:
             # State cannot rewind, so a request that has sampled a stop token becomes padding.
             batch.token_req_slots.masked_fill_(token_ids < 0, NO_REQ_SLOT)

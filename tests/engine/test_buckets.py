@@ -6,16 +6,18 @@ import contextlib
 import gc
 from unittest import mock
 
+import msgspec
 import pytest
 import torch
 from hypothesis import given, strategies
+from hypothesis import strategies as st
 
 from kvspan.engine.executor import buckets
 from kvspan.engine.executor.buckets import StepBuckets
-from kvspan.engine.executor.inputs import StepShape
+from kvspan.engine.executor.inputs import StepShape, list_sample_rows
 from kvspan.engine.executor.rank import Rank
 from kvspan.engine.scheduler.speculator import Speculator
-from kvspan.engine.step import MAX_CAPTURED_TOKENS
+from kvspan.engine.step import MAX_CAPTURED_TOKENS, SchedulerOutput
 from kvspan.kernels import device, mesh
 from kvspan.kernels.interface import Ops
 from kvspan.kernels.reference import TorchOps
@@ -187,3 +189,24 @@ def test_graphs_share_the_pool_of_a_living_graph(monkeypatch):
     device.capture_graph([], gpu)
     assert failure.traceback and pools[3] is pools[4]
     assert gc.isenabled()
+
+
+@given(st.lists(st.integers(0, 999), min_size=1, max_size=8), st.randoms())
+def test_a_decode_step_lists_the_same_rows_alone_as_beside_a_prompt(lengths, rng):
+    count = len(lengths)
+    step = SchedulerOutput(
+        req_slots=rng.sample(range(20), count),
+        num_computed=lengths,
+        num_scheduled=[1] * count,
+        token_ids=[5] * count,
+        sampling_indices=list(range(count)),
+        num_drafts=[0] * count,
+    )
+    beside = msgspec.structs.replace(
+        step,
+        req_slots=[*step.req_slots, 20],
+        num_computed=[*lengths, 0],
+        num_scheduled=[*step.num_scheduled, 2],
+        token_ids=[*step.token_ids, 5, 5],
+    )
+    assert list_sample_rows(step) == list_sample_rows(beside)
