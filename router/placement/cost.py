@@ -24,7 +24,8 @@ _RECENT_WEIGHT = 0.1
 # cannot attract all the traffic.
 _EXCESS_WEIGHT = 8.0
 _FAIR_SHARE = 1.25  # recent tokens beyond this multiple of the mean are excess
-_MAX_CANDIDATES = 16  # the cheapest workers, for which evictions are estimated too
+# Evictions are estimated for this many of the cheapest workers. Two roles get half each.
+_MAX_CANDIDATES = 16
 TOKENS_PER_ANSWER = 256  # the load of one running answer
 
 _LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts only between its decode steps
@@ -71,8 +72,9 @@ class CostEstimate:
         self._settings = settings
         self.num_tokens = prompt_length - 1  # a KV transfer covers all but the last token
         self.cached = load.to_column(match.resumable)
-        self.local_hit = self.cached.copy()
+        self.local_hit = self.cached
         if pending:
+            self.local_hit = self.cached.copy()
             self.local_hit[pending.slot] = max(self.local_hit[pending.slot], pending.length)
         self.compute_start = self.local_hit
         self.source: PrefixSource | None = None
@@ -84,7 +86,6 @@ class CostEstimate:
             host_seconds = span_bytes(load.groups, on_device, self.cached) / _HOST_BYTES_PER_SECOND
         speed, bandwidth, store_speed = load.rates
         missing_bytes = span_bytes(load.groups, self.cached, self.num_tokens)
-        self._queue_seconds = load.queued_tokens / speed
         self._receive_seconds = host_seconds + missing_bytes / bandwidth
         self._compute_seconds = host_seconds + (self.num_tokens - self.local_hit) / speed
         self._consider_pull(host_seconds, speed, bandwidth)
@@ -108,7 +109,7 @@ class CostEstimate:
             return load_tokens, load.num_running + tie_break
 
         # The allowance for the prompt's own length lets one long conversation stay on its worker.
-        excess = load.recent_tokens - _FAIR_SHARE * load.mean_recent_tokens() - 2 * self.num_tokens
+        excess = load.recent_tokens - load.fair_recent_tokens(_FAIR_SHARE, 2 * self.num_tokens)
         load_tokens += _RECENT_WEIGHT * load.recent_tokens + _EXCESS_WEIGHT * np.maximum(excess, 0)
 
         compute_start = np.maximum(self.compute_start, hot_length)
@@ -130,9 +131,9 @@ class CostEstimate:
             return cheapest(costs, allowed)
         seconds_per_token = _COMPUTED_WEIGHT / self._load.mean_prefill_speed
         costs = np.where(allowed, costs, math.inf)
-        best_slot = int(costs.argmin())
+        best_slot = int(allowed.argmax())
         best_cost = math.inf
-        for _ in range(_MAX_CANDIDATES):
+        for _ in range(_MAX_CANDIDATES // self._load.totals.num_roles):
             slot = int(costs.argmin())
             cost = costs.item(slot)
             if cost >= best_cost:
@@ -150,19 +151,23 @@ class CostEstimate:
 
     def local_prefill_reason(self, decode: int, prefill: int) -> str | None:
         """Return why slot `decode` should compute the prompt in place of `prefill`, or None."""
-        queue = self._queue_seconds
-        compute = self._compute_seconds
+        load = self._load
+        speeds = load.prefill_speeds
         budget = self._settings.local_prefill_ms / 1000
-        num_uncached = self.num_tokens - self.compute_start[decode]
-        if queue[decode] + num_uncached / self._load.prefill_speeds[decode] <= budget:
+        decode_queue = load.queued_tokens.item(decode) / speeds.item(decode)
+        num_uncached = self.num_tokens - self.compute_start.item(decode)
+        if decode_queue + num_uncached / speeds.item(decode) <= budget:
             return "the rest is short"
 
-        disaggregated = queue[prefill] + compute[prefill] + self._receive_seconds[decode]
-        is_idle = not self._load.num_running[decode]
-        if is_idle and compute[decode] <= min(_IDLE_BUDGET_FACTOR * budget, disaggregated + budget):
+        local = self._compute_seconds.item(decode)
+        prefill_queue = load.queued_tokens.item(prefill) / speeds.item(prefill)
+        disaggregated = prefill_queue + self._compute_seconds.item(prefill)
+        disaggregated += self._receive_seconds.item(decode)
+        is_idle = not load.num_running.item(decode)
+        if is_idle and local <= min(_IDLE_BUDGET_FACTOR * budget, disaggregated + budget):
             return "the rest is short, and would delay no answer"
-        if _LOCAL_SLOWDOWN * (queue[decode] + compute[decode]) < disaggregated:
-            return "prefill is the bottleneck" if queue[prefill] else "a KV transfer is slower"
+        if _LOCAL_SLOWDOWN * (decode_queue + local) < disaggregated:
+            return "prefill is the bottleneck" if prefill_queue else "a KV transfer is slower"
         return None
 
     def _estimate_loss(self, slot: int, prediction: ReusePrediction) -> float:
@@ -183,15 +188,15 @@ class CostEstimate:
     ) -> None:
         """Find the longest prefix that a peer can send, and use it wherever a pull pays."""
         load = self._load
-        exportable = self.cached * load.has_transport
+        exportable = np.where(load.has_transport, self.cached, 0.0)
         length = int(exportable[exportable.argmax()])
         if not length:
             return
         slot = cheapest(load.queued_tokens + load.num_running, exportable == length)
         self.source = PrefixSource(load.peers[slot], length)
 
-        transfer_seconds = span_bytes(load.groups, self.local_hit, length) / bandwidth
-        seconds_with_pull = host_seconds + _MIN_PULL_SECONDS + transfer_seconds
+        seconds_with_pull = span_bytes(load.groups, self.local_hit, length) / bandwidth
+        seconds_with_pull += host_seconds + _MIN_PULL_SECONDS
         seconds_with_pull += (self.num_tokens - length) / speed
         pulls = seconds_with_pull < self._compute_seconds
         if self._settings.disaggregate == "always":

@@ -30,6 +30,7 @@ class ClusterTotals(NamedTuple):
     num_prompt_workers: int  # the prefill workers, or the decode workers if there are none
     capacity: float  # in tokens
     num_answering: int = 0  # the workers of either role that can decode, which producers cannot
+    num_roles: int = 1
 
 
 class LoadTable:
@@ -108,6 +109,7 @@ class LoadTable:
             # Each role keeps its own copy of a prompt, so the larger role sets how long it lasts.
             capacity=float(max(masks @ self.capacity)),
             num_answering=int((masks & ~self.is_producer).sum()),
+            num_roles=2 if num_prefill and num_decode else 1,
         )
 
     def remove(self, peer: Peer) -> int:
@@ -156,11 +158,12 @@ class LoadTable:
         """The share of recent prompt tokens that were cached."""
         return self.recent_reused / max(1.0, self.recent_reused + self.recent_computed)
 
-    def mean_recent_tokens(self) -> Column:
-        """Return, for each worker, the mean of `recent_tokens` over its role."""
+    def fair_recent_tokens(self, multiple: float, allowance: float) -> Column:
+        """Return, for each worker, a multiple of its role's mean `recent_tokens`, plus some."""
         # A matrix product would call BLAS, which takes longer to start than this takes to run.
-        prefill_mean, decode_mean = (self._mean_weights * self.recent_tokens).sum(axis=1).tolist()
-        return np.where(self.in_rotation["prefill"], prefill_mean, decode_mean)
+        means = (self._mean_weights * self.recent_tokens).sum(axis=1).tolist()
+        for_prefill, for_decode = (multiple * mean + allowance for mean in means)
+        return np.where(self.in_rotation["prefill"], for_prefill, for_decode)
 
     def to_column(self, hits: Hits) -> Column:
         """Return the length of each slot's cache hit."""
