@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -25,7 +23,8 @@ from ...core.messages import (
     WorkerRates,
 )
 from ...core.settings import RouterSettings
-from .cost import TOKENS_PER_ANSWER, CostEstimate, PendingPrefix
+from .bookings import Booking, Bookings, QueuedPrompt
+from .cost import CostEstimate, PendingPrefix
 from .load import LoadTable
 from .meter import LoadMeter, LoadSample
 from .prefix_index import PrefixIndex
@@ -35,30 +34,8 @@ from .route import Route
 from .selection import Selection, explain, select_workers
 from .store_index import StoreIndex
 
-# The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
-_RECENT_TURNOVERS = 1.0
 # A client's hint keeps its prompt this much longer. The bound keeps the others from starving.
 _HINTED_TURNOVERS = 3.0
-
-
-class _QueuedPrompt(NamedTuple):
-    """A prompt that a worker has yet to compute."""
-
-    slot: int
-    num_uncached: int
-    chain: KeyChain
-    length: int  # at the time of placement, since the chain may grow
-
-
-class Booking(NamedTuple):
-    """A route, with what is needed to count it against its workers."""
-
-    route: Route
-    chain: KeyChain
-    selection: Selection
-    local_hits: dict[int, float]  # what the computing and the decoding worker have cached, by slot
-    prediction: ReusePrediction
-    is_new: bool  # as opposed to moved from a queue
 
 
 class PlacementPolicy:
@@ -77,10 +54,7 @@ class PlacementPolicy:
         self._rebalancer = Rebalancer(self._load)
         self._meter = LoadMeter(self._load)
         self._route_ids = itertools.count(1)
-        self._queued: dict[int, _QueuedPrompt] = {}  # by route id
-        # By route id, the peer and the earlier route whose prefix it pulls away.
-        self._moving: dict[int, tuple[Peer, int]] = {}
-        self._decode_slots: dict[int, int] = {}  # by route id
+        self._bookings = Bookings(self._load)
 
     @property
     def can_place(self) -> bool:
@@ -117,12 +91,7 @@ class PlacementPolicy:
         self._index.remove(slot)
         self._rebalancer.remove(slot)
         self._meter.remove(slot)
-        self._queued = {
-            route_id: prompt for route_id, prompt in self._queued.items() if prompt.slot != slot
-        }
-        self._decode_slots = {
-            route_id: other for route_id, other in self._decode_slots.items() if other != slot
-        }
+        self._bookings.remove(slot)
 
     def apply_events(self, peer: Peer, events: Iterable[CacheEvent]) -> None:
         """Apply all the cache events of one Update.
@@ -152,7 +121,7 @@ class PlacementPolicy:
 
     def sample_load(self, seconds: float, completion_tokens: int) -> LoadSample:
         """Describe the load, given the time and the tokens generated since the last call."""
-        streaming = len(self._decode_slots.keys() - self._queued.keys())
+        streaming = self._bookings.num_streaming
         return self._meter.take_sample(seconds, streaming, completion_tokens)
 
     def preview(self, chain: KeyChain, prompt_logprobs: bool = False) -> Route:
@@ -190,7 +159,7 @@ class PlacementPolicy:
         load = self._load
         old = queued.route
         origin = load.slots[queued.worker]
-        prompt = self._queued.get(old.id)
+        prompt = self._bookings.queued_prompt(old.id)
         num_queued = prompt.num_uncached if prompt and prompt.slot == origin else 0
         may_disaggregate = self._settings.disaggregate != "never" and not queued.prompt_logprobs
         allowed = self._rebalancer.find_destinations(queued, num_queued, may_disaggregate)
@@ -232,78 +201,19 @@ class PlacementPolicy:
 
     def mark_prefilled(self, route: Route) -> None:
         """Release a route's prefill load, because its first token has come or never will."""
-        # The peer holds a prefix's pages until the pull has ended, so they count as free only now.
-        peer, earlier_id = self._moving.pop(route.id, (None, 0))
-        if peer in self._load.slots:
-            self._load.occupancy[self._load.slots[peer]].mark_moved(earlier_id)
-        prompt = self._queued.pop(route.id, None)
-        if prompt:
-            self._load.queued_tokens[prompt.slot] -= prompt.num_uncached
-            if prompt.slot != self._decode_slots.get(route.id):
-                self._load.occupancy[prompt.slot].end(route.id, self._load.now)
+        self._bookings.mark_prefilled(route)
 
     def mark_finished(self, route: Route) -> None:
         """Release all of a route's load."""
         self.mark_prefilled(route)
-        slot = self._decode_slots.pop(route.id, None)
-        if slot is not None:
-            self._load.num_running[slot] -= 1
-            self._load.occupancy[slot].end(route.id, self._load.now)
+        self._bookings.mark_finished(route)
 
     def _book(self, booking: Booking) -> None:
         route, chain, _, local_hits, prediction, is_new = booking
-        turnovers = self._add_load(booking)
-        self._add_occupancy(booking)
+        turnovers = self._bookings.add(booking)
         if is_new:
             self._predictor.record(chain, prediction.prompt_class, route.id, turnovers)
             self._meter.count_prompt(len(chain) - route.cached_tokens, local_hits)
-
-    def _add_load(self, booking: Booking) -> float:
-        """Count a route against its workers. Returns the share of all the caches that it fills."""
-        route, chain, selection, local_hits, prediction, _ = booking
-        load = self._load
-        length = len(chain)
-        num_uncached = length - route.cached_tokens
-        self._queued[route.id] = _QueuedPrompt(selection.compute, num_uncached, chain, length)
-        self._decode_slots[route.id] = selection.decode
-        load.queued_tokens[selection.compute] += num_uncached
-        load.num_running[selection.decode] += 1
-
-        load.last_chosen_age += 1
-        load.last_chosen_age[selection.decode] = 0
-        if selection.prefills:
-            load.last_chosen_age[selection.prefills[0]] = 0
-
-        for slot, local_hit in local_hits.items():
-            load.recent_tokens[slot] += length - local_hit
-        load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
-        turnovers = num_uncached / load.totals.capacity
-        load.now += turnovers
-        decay = math.exp(-turnovers / _RECENT_TURNOVERS)
-        load.recent_tokens *= decay
-        num_reused = max(0, route.cached_tokens - prediction.hot_length)
-        load.recent_reused = decay * load.recent_reused + num_reused
-        load.recent_computed = decay * load.recent_computed + num_uncached
-        return turnovers
-
-    def _add_occupancy(self, booking: Booking) -> None:
-        """Count a prompt in its workers' caches, in place of the turn that it extends."""
-        occupancy = self._load.occupancy
-        route, chain, _, local_hits, prediction, _ = booking
-        num_tokens = len(chain) - 1
-        key = chain.keys[num_tokens // chain.unit]
-        for slot, local_hit in local_hits.items():
-            occupancy[slot].add(
-                route_id=route.id,
-                num_tokens=num_tokens - local_hit,
-                key=key,
-                earlier_id=prediction.last_route_id,
-                num_shared=max(0.0, local_hit - prediction.hot_length),
-                is_next_turn=prediction.is_next_turn,
-            )
-        source = route.hints.source
-        if source and source.moves:
-            self._moving[route.id] = (source.peer, prediction.last_route_id)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
         """Return a bit mask of the slots whose caches a prompt may use."""
@@ -335,7 +245,7 @@ class PlacementPolicy:
         # A similar prompt that is still being computed will soon be a cache hit on its worker.
         num_shared = match.num_shared
         pending = None
-        earlier = self._queued.get(prediction.last_route_id)
+        earlier = self._bookings.queued_prompt(prediction.last_route_id)
         if (
             earlier
             and usable_caches & (1 << earlier.slot)
@@ -416,7 +326,7 @@ def _has_images(chain: KeyChain) -> bool:
     return isinstance(chain, TokenChain) and bool(chain.prompt.images)
 
 
-def _pending_hit_length(chain: KeyChain, earlier: _QueuedPrompt) -> int:
+def _pending_hit_length(chain: KeyChain, earlier: QueuedPrompt) -> int:
     """Return how many of a prompt's tokens a worker will have cached once `earlier` is computed."""
     keys = chain.keys
     earlier_keys = earlier.chain.keys

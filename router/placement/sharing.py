@@ -15,7 +15,8 @@ from msgspec import Struct
 from ...cache.keys import UNIT, KeyChain
 from ...core.messages import Key, Peer, PrefixSource, RoutingHints
 from ...core.settings import RouterSettings
-from .policy import Booking, PlacementPolicy
+from .bookings import Booking
+from .policy import PlacementPolicy
 from .reuse_predictor import ReusePrediction
 from .route import Route
 from .selection import Selection

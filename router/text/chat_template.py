@@ -11,6 +11,7 @@ import re
 from dataclasses import replace
 
 from ...core.errors import RequestError
+from .call_limit import TooManyCalls, limit_calls
 from .conversation import ChatMessage, Conversation, ResponseSyntax, Tool, describe_tool
 from .fitting import fit_messages, simplify_schema
 from .template_traits import TemplateTraits, TurnOrder, probe_template
@@ -50,29 +51,11 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> str:
         """Return the prompt, including special tokens such as BOS. Raises RequestError."""
-        messages = list(map(self._keep_quoted_marker, _normalize_roles(conversation.messages)))
-        conversation = replace(conversation, messages=messages)
-        traits = self._traits
         try:
-            return self._render_whole(conversation, traits)
-        except RequestError as error:
-            problem = error
-        tools = conversation.tools
-        if tools and traits.renders_tools and not self._can_render(tools):
-            with contextlib.suppress(RecursionError):
-                tools = tuple(replace(t, parameters=simplify_schema(t.parameters)) for t in tools)
-            if self._can_render(tools):
-                conversation = replace(conversation, tools=tools)
-            else:
-                traits = replace(traits, renders_tools=False)
-            try:
-                return self._render_whole(conversation, traits)
-            except RequestError as error:
-                problem = error
-        try:  # nearly every template takes turns that alternate
-            return self._render_whole(conversation, replace(traits, order=TurnOrder()))
-        except RequestError:
-            raise problem from None
+            return self._render_in_any_form(conversation)
+        except TooManyCalls:
+            problem = "are too many for this model's chat template; shorten the conversation"
+            raise RequestError("messages", problem) from None
 
     def response_syntax(
         self, conversation: Conversation, prompt: str, has_structured_output: bool
@@ -120,6 +103,32 @@ class ChatTemplate:
                 return reasoning
         return None
 
+    def _render_in_any_form(self, conversation: Conversation) -> str:
+        """Render a conversation, in ever plainer forms if the template refuses it."""
+        messages = list(map(self._keep_quoted_marker, _normalize_roles(conversation.messages)))
+        conversation = replace(conversation, messages=messages)
+        traits = self._traits
+        try:
+            return self._render_whole(conversation, traits)
+        except RequestError as error:
+            problem = error
+        tools = conversation.tools
+        if tools and traits.renders_tools and not self._can_render(tools):
+            with contextlib.suppress(RecursionError):
+                tools = tuple(replace(t, parameters=simplify_schema(t.parameters)) for t in tools)
+            if self._can_render(tools):
+                conversation = replace(conversation, tools=tools)
+            else:
+                traits = replace(traits, renders_tools=False)
+            try:
+                return self._render_whole(conversation, traits)
+            except RequestError as error:
+                problem = error
+        try:  # nearly every template takes turns that alternate
+            return self._render_whole(conversation, replace(traits, order=TurnOrder()))
+        except RequestError:
+            raise problem from None
+
     def _render_whole(self, conversation: Conversation, traits: TemplateTraits) -> str:
         """Render a conversation, and raise RequestError if the prompt lacks one of its messages."""
         prompt = self._render_fitted(conversation, traits)
@@ -151,12 +160,13 @@ class ChatTemplate:
         )
         if conversation.images:
             messages = list(map(conversation.images.as_parts, messages))
-        return self._tokenizer.render_chat(
-            messages,
-            tools=tools if traits.renders_tools else [],
-            ending=conversation.ending,
-            template_kwargs=conversation.template_kwargs,
-        )
+        with limit_calls(len(messages)):
+            return self._tokenizer.render_chat(
+                messages,
+                tools=tools if traits.renders_tools else [],
+                ending=conversation.ending,
+                template_kwargs=conversation.template_kwargs,
+            )
 
     def _can_render(self, tools: tuple[Tool, ...]) -> bool:
         try:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 
 from kvspan.core.errors import ConfigError, RequestError
 from kvspan.core.tokenizer_files import read_chat_template
+from kvspan.router.text import call_limit
 from kvspan.router.text.conversation import Conversation, Tool
 from support.chat_families import FAMILIES, PICKY_TEMPLATES, build_model, load_template
 from support.conversations import call, check_nothing_is_lost, conversations
@@ -122,3 +123,16 @@ def test_a_template_from_a_file_is_checked_at_start(tmp_path):
     for source, problem in [("{% for %}", "fails on a single question"), ("Hi", "leaves the user")]:
         with pytest.raises(ConfigError, match=f"chat_template: {problem}"):
             load_template(source)
+
+
+def test_a_template_whose_time_is_quadratic_is_stopped(monkeypatch):
+    monkeypatch.setattr(call_limit, "_BASE_CALLS", 1000)
+    template = load_template(
+        "{% for m in messages %}{% for other in messages %}{% if other.role %}{% endif %}"
+        "{% endfor %}({{ m.role }}){{ m.content }}{% endfor %}"
+    )
+    turn = [ASK, say("assistant", "Answer")]
+    assert template.render(Conversation(turn * 10 + [ASK])).count("Ask") == 11
+    with pytest.raises(RequestError, match="too many for this model's chat template"):
+        template.render(Conversation(turn * 600 + [ASK]))
+    assert render("qwen3", *turn * 600, ASK).count("Ask") == 601
