@@ -13,7 +13,7 @@ from typer import Option
 from ..bench.replay.time_units import TimeUnit
 from ..core.errors import ConfigError
 from ..core.process import block_torch_import
-from ..core.settings import GiB, parse_size
+from ..core.setting_types import GiB, parse_size
 from .cost_options import (
     FirstTokenMs,
     Gpu,

@@ -6,7 +6,8 @@ import logging
 from dataclasses import dataclass
 
 from .messages import Role
-from .settings import GiB, MiB, Settings
+from .setting_types import GiB, MiB
+from .settings import Settings
 
 log = logging.getLogger(__name__)
 

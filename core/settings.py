@@ -6,13 +6,9 @@ import contextlib
 import difflib
 import functools
 import operator
-import os
-import re
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -20,7 +16,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    SecretStr,
     ValidationError,
     model_validator,
 )
@@ -28,120 +23,29 @@ from pydantic import (
 from .documents import overlay, read_assignments, read_document, read_list
 from .errors import ConfigError
 from .messages import Role
+from .setting_types import (
+    MAX_CACHE_SIZE,
+    CacheSize,
+    GiB,
+    Integer,
+    Location,
+    MiB,
+    Name,
+    Names,
+    Number,
+    Origin,
+    Port,
+    Secret,
+    Size,
+    Word,
+    parse_host,
+    parse_traces_url,
+)
 from .variables import Expansion, KeyPath, UnsetVariable
 
-MiB = 1 << 20
-GiB = 1 << 30
-MAX_CACHE_SIZE = 512 * GiB
 MAX_REPLICAS = 1000  # of one role
 _MAX_IMAGE_PIXELS = 89_000_000  # above this, Pillow takes a file for a decompression bomb
-_ALIASES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "fp32": "float32",
-    "f32": "float32",
-    "fp8_e4m3": "fp8",
-}
-
-
-def parse_size(value: Any) -> Any:
-    """Parse `8GiB`, `8 GB` or `8g` as bytes. Only kB, MB, GB and TB are powers of 1,000."""
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmgt])(ib|i|b)?|(\d+)\s*b?", value.strip().lower())
-    if not match:
-        raise ValueError("expected a size such as 512MiB or 8GB")
-    number, prefix, suffix, plain = match.groups()
-    if plain:
-        return int(plain)
-    base = 1000 if suffix == "b" else 1024
-    power = "kmgt".index(prefix) + 1
-    return int(Fraction(number) * base**power)
-
-
-def _reject_boolean(value: Any) -> Any:
-    if isinstance(value, bool):  # pydantic would take it as 0 or 1
-        raise ValueError("expected a number")
-    return value
-
-
-def _require_plain_integer(value: Any) -> Any:
-    """Refuse text such as 4.000, which means four in some locales and four thousand in others."""
-    if isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(_\d+)*(\.0)?", value.strip()):
-        raise ValueError("expected a number of plain digits")
-    return _reject_boolean(value)
-
-
-def _normalise_word(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower().replace("-", "_").removeprefix("torch.")
-    return _ALIASES.get(word, word)
-
-
-def _reject_null(value: Any) -> Any:
-    if value is None:
-        raise ValueError("has no value")
-    return value
-
-
-def _auto_to_none(value: Any) -> Any:
-    return None if _normalise_word(_reject_null(value)) == "auto" else value
-
-
-def _parse_path(value: Any) -> Any:
-    if not isinstance(value, str | Path) or value == "":
-        raise ValueError("expected a path")
-    try:
-        os.fsencode(value)
-        return Path(value).expanduser().absolute()
-    except UnicodeEncodeError:
-        raise ValueError("this locale cannot spell the path; set LC_ALL=C.UTF-8") from None
-    except RuntimeError:
-        raise ValueError("there is no such home folder") from None
-
-
-def _parse_origin(value: str) -> str:
-    """Return an origin as a browser spells it, which is how it is compared."""
-    origin = value.strip().lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", origin):
-        raise ValueError("expected * or an origin with no path, such as https://chat.example.com")
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
-
-
-def _parse_traces_url(value: str) -> str:
-    url = urlsplit(value)
-    if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc:
-        raise ValueError(
-            "expected an OTLP/HTTP address with no password, such as http://collector:4318"
-        )
-    return value if url.path.strip("/") else url._replace(path="/v1/traces").geturl()
-
-
-def _parse_host(value: str) -> str:
-    host = value.strip().lower()
-    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", host, re.ASCII):
-        raise ValueError("expected a host such as images.example.com, or a host and a port")
-    return host
-
-
-Integer = Annotated[int, BeforeValidator(_require_plain_integer)]
-Number = Annotated[float, BeforeValidator(_reject_boolean), Field(allow_inf_nan=False)]
-Size = Annotated[Integer, BeforeValidator(parse_size)]
-CacheSize = Annotated[
-    Annotated[Size, Field(gt=0, le=MAX_CACHE_SIZE)] | None, BeforeValidator(_auto_to_none)
-]
-Port = Annotated[Integer, Field(ge=0, le=65535)]
-Location = Annotated[Path, BeforeValidator(_parse_path)]
-# A blank secret is most likely an unset variable, so it must not silently disable authentication.
-Secret = Annotated[Annotated[SecretStr, Field(min_length=1)] | None, BeforeValidator(_reject_null)]
-Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(read_list)]
-Origin = Annotated[str, AfterValidator(_parse_origin)]
 _Layer = tuple[str, Mapping[str, Any]]  # where some values came from, and the values
-_Word = BeforeValidator(_normalise_word)
 
 
 class _Section(BaseModel):
@@ -156,7 +60,7 @@ class RoleSettings(_Section):
     pp: Integer = Field(default=1, ge=1)
     dcp: Integer = Field(default=1, ge=1)
     expert_parallel: bool = False
-    kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], _Word] = "auto"
+    kv_dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8"], Word] = "auto"
     block_size: Integer = Field(default=16, gt=0, multiple_of=16)
     cache_size: CacheSize = None  # None means auto
     host_cache_size: Size = Field(default=0, ge=0, le=MAX_CACHE_SIZE)
@@ -169,7 +73,7 @@ class RoleSettings(_Section):
 class TransferSettings(_Section):
     """The `transfer` section: how KV moves between workers."""
 
-    backend: Annotated[Literal["nixl", "ucx"], _Word] = "nixl"
+    backend: Annotated[Literal["nixl", "ucx"], Word] = "nixl"
     require_rdma: bool = False
     staging_size: Size | None = Field(default=None, ge=64 << 10)
 
@@ -182,8 +86,8 @@ class RouterSettings(_Section):
     host: str = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 50051
-    policy: Annotated[Literal["prefix", "least_loaded", "round_robin"], _Word] = "prefix"
-    disaggregate: Annotated[Literal["auto", "always", "never"], _Word] = "auto"
+    policy: Annotated[Literal["prefix", "least_loaded", "round_robin"], Word] = "prefix"
+    disaggregate: Annotated[Literal["auto", "always", "never"], Word] = "auto"
     local_prefill_ms: Number = Field(default=50, gt=0)
     max_queue: Integer = Field(default=4096, ge=1)
     request_memory: Size = Field(default=4 << 30, gt=0)
@@ -198,7 +102,7 @@ class RouterSettings(_Section):
     public_metrics: bool = False
     allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(read_list)] = ()
     access_log: bool = True
-    traces_endpoint: Annotated[str, AfterValidator(_parse_traces_url)] | None = None
+    traces_endpoint: Annotated[str, AfterValidator(parse_traces_url)] | None = None
     cache_events: str | None = None
     cache_events_replay: Name | None = None
     cache_events_pod: Annotated[str, Field(pattern=r"^[^@\s]+$")] | None = None
@@ -218,7 +122,7 @@ class ClusterSettings(_Section):
 class SpeculationSettings(_Section):
     """The `speculation` section: how draft tokens are proposed."""
 
-    method: Annotated[Literal["none", "ngram", "draft_model", "mtp", "dflash"], _Word] = "none"
+    method: Annotated[Literal["none", "ngram", "draft_model", "mtp", "dflash"], Word] = "none"
     model: str | None = Field(default=None, min_length=1)
     tokens: Integer | None = Field(default=None, ge=1, le=16)  # None goes by the method
 
@@ -281,7 +185,7 @@ class ImageSettings(_Section):
     max_count: Integer = Field(default=32, ge=0)  # 0 turns images off
     max_bytes: Size = Field(default=20 * MiB, gt=0)
     max_pixels: Integer = Field(default=64_000_000, gt=0, le=_MAX_IMAGE_PIXELS)
-    allowed_hosts: tuple[Annotated[str, AfterValidator(_parse_host)], ...] = ()
+    allowed_hosts: tuple[Annotated[str, AfterValidator(parse_host)], ...] = ()
 
 
 class StoreSettings(_Section):
@@ -306,8 +210,8 @@ class Settings(_Section):
     model: str = Field(min_length=1)
     revision: Name | None = None
     served_model_name: Names = ()  # empty means `model`
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
-    weights: Annotated[Literal["checkpoint", "random"], _Word] = "checkpoint"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
+    weights: Annotated[Literal["checkpoint", "random"], Word] = "checkpoint"
     batch_invariant: bool = False
     max_model_len: Integer | None = Field(default=None, ge=2)
     chat_template: Location | None = None

@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from ...core.errors import ConfigError
-from ...core.settings import GiB
+from ...core.setting_types import GiB
 from ...kernels.device import release_cached_memory
 from ...kernels.interface import Ops
 from ...kernels.select import create_gpu_ops, select_ops

@@ -17,7 +17,7 @@ from msgspec import Struct
 from torch.profiler import ProfilerActivity, profile
 
 from ...core.errors import ConfigError
-from ...core.settings import MAX_CACHE_SIZE, MiB
+from ...core.setting_types import MAX_CACHE_SIZE, MiB
 from ...engine.cost.fit import TimedStep
 from ...engine.cost.profiles import DeviceProfile
 from ...engine.cost.work import ModelWork

@@ -17,7 +17,8 @@ from unittest import mock
 import torch
 
 from ...core.messages import Peer, Token
-from ...core.settings import MiB, TransferSettings, parse_settings
+from ...core.setting_types import MiB
+from ...core.settings import TransferSettings, parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...engine.executor.executor import Executor
 from ...engine.executor.rank import Rank

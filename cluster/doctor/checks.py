@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from ...core.defaults import MAX_STAGING_SIZE
-from ...core.settings import MiB, RouterSettings, TransferSettings
+from ...core.setting_types import MiB
+from ...core.settings import RouterSettings, TransferSettings
 from ...transfer.transport.nics import SYSFS, RdmaPort, gpu_addresses, nearest_ports, rdma_ports
 
 Level = Literal["ok", "warn", "fail"]

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from ...core.defaults import MIN_STAGING_SIZE
 from ...core.errors import ConfigError
 from ...core.process import count_usable_cores
-from ...core.settings import MiB, TransferSettings
+from ...core.setting_types import MiB
+from ...core.settings import TransferSettings
 from ...transfer.span.manifest import SpanError
 from ...transfer.transport.base import ReadRange, StagingEndpoint
 from ...transfer.transport.nics import gpu_addresses, nearest_ports

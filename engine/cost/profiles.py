@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...core.errors import ConfigError
-from ...core.settings import MiB
+from ...core.setting_types import MiB
 from ...models.loading.checkpoint import read_json
 
 BlockKind = Literal["attention", "latent", "recurrent", "mlp", "experts"]

@@ -17,7 +17,8 @@ from ...core.errors import ConfigError
 from ...core.gpu_memory import CONTEXT_BYTES, HOST_FRACTION, working_margin
 from ...core.messages import Role
 from ...core.parallel import ParallelConfig
-from ...core.settings import MAX_CACHE_SIZE, Settings
+from ...core.setting_types import MAX_CACHE_SIZE
+from ...core.settings import Settings
 from ...models.loading.survey import ModelSurvey
 from .profiles import DeviceProfile
 from .step import StepCost

@@ -10,7 +10,7 @@ from torch import distributed
 from ...cache.pool import max_sequence_length
 from ...core.defaults import CPU_CACHE_SIZE
 from ...core.errors import ConfigError
-from ...core.settings import MAX_CACHE_SIZE, GiB, MiB
+from ...core.setting_types import MAX_CACHE_SIZE, GiB, MiB
 from ...kernels.device import measure_spare_memory
 from ...kernels.mesh import COLLECTIVE_TIMEOUT
 from ..config import WorkerConfig

@@ -15,7 +15,8 @@ from kvspan.cluster.runtime.placement import ClusterNode
 from kvspan.cluster.startup import SharedProgress
 from kvspan.core.defaults import resolve_roles
 from kvspan.core.errors import ConfigError
-from kvspan.core.settings import MiB, parse_settings
+from kvspan.core.setting_types import MiB
+from kvspan.core.settings import parse_settings
 from kvspan.kernels.mesh import choose_nccl_interface
 from kvspan.kernels.select import select_ops
 from kvspan.models.loading.source import open_model

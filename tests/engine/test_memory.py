@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from kvspan.core.errors import ConfigError
-from kvspan.core.settings import GiB, MiB, parse_settings
+from kvspan.core.setting_types import GiB, MiB
+from kvspan.core.settings import parse_settings
 from kvspan.engine.config import build_worker_configs
 from kvspan.engine.executor import memory
 from kvspan.engine.executor.rank import Rank
