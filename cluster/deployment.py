@@ -11,6 +11,7 @@ from ..core.defaults import resolve_roles
 from ..core.process import LoopThread
 from ..core.settings import Settings
 from ..router.auth import check_security_settings
+from ..router.ports import reserve_ports
 from .configs import RoleConfigs, check_configs, open_served_model
 from .runtime.connection import connect
 from .runtime.nodes import count_usable_gpus, kernels_use_gpus
@@ -36,7 +37,12 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
     source = open_served_model(settings, kernels_use_gpus())
     configs = check_configs(settings, source, kernels_use_gpus())
 
-    with connect(settings.cluster), contextlib.closing(LoopThread("kvspan-supervisor")) as loop:
+    router = settings.router
+    with (
+        reserve_ports(router.host, (router.http_port, router.grpc_port)),
+        connect(settings.cluster),
+        contextlib.closing(LoopThread("kvspan-supervisor")) as loop,
+    ):
         num_gpus = count_usable_gpus()
         if num_gpus:
             settings = resolve_roles(settings, num_gpus)
@@ -44,7 +50,6 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
         supervisor = loop.run(_create_supervisor(settings, configs))
         try:
             loop.run(supervisor.start())
-            router = settings.router
             http_port, grpc_port = supervisor.routers.ports
             host = f"[{router.host}]" if ":" in router.host else router.host
             yield Deployment(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import socket
+from collections.abc import Iterable, Iterator
 
 import grpc
 
@@ -39,6 +41,22 @@ def find_unused_ports(host: str, http_port: int, grpc_port: int) -> tuple[int, i
         _listen("router.grpc_port", host, grpc_port, shared=False) as grpc_listener,
     ):
         return http_listener.getsockname()[1], grpc_listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def reserve_ports(host: str, ports: Iterable[int]) -> Iterator[None]:
+    """Keep the kernel from giving ports to a process that asks for any free one, as Ray's do.
+
+    A router can still listen on them. It also reports any port that cannot be used.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.ExitStack() as placeholders:
+        for port in filter(None, ports):
+            with contextlib.suppress(OSError, TypeError):
+                placeholder = placeholders.enter_context(socket.socket(family))
+                placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                placeholder.bind((host, port))
+        yield
 
 
 def _listen(key: str, host: str, port: int, shared: bool) -> socket.socket:
