@@ -18,7 +18,9 @@ demo: setup
 	$(BIN)/kvspan demo
 
 # More processes than two cores, since tests of deployments spend much of their time waiting.
+# They start many processes, each of which would compile the source if bytecode is not written.
 test: setup
+	$(BIN)/python -m compileall -q -x '/\.venv/|/build/' .
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: setup

@@ -39,7 +39,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
 
     router = settings.router
     with (
-        reserve_ports(router.host, (router.http_port, router.grpc_port)),
+        reserve_ports(router.host, router.http_port, router.grpc_port),
         connect(settings.cluster),
         contextlib.closing(LoopThread("kvspan-supervisor")) as loop,
     ):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import grpc
 
@@ -44,25 +44,27 @@ def find_unused_ports(host: str, http_port: int, grpc_port: int) -> tuple[int, i
 
 
 @contextlib.contextmanager
-def reserve_ports(host: str, ports: Iterable[int]) -> Iterator[None]:
+def reserve_ports(host: str, http_port: int, grpc_port: int) -> Iterator[None]:
     """Keep the kernel from giving ports to a process that asks for any free one, as Ray's do.
 
-    A router can still listen on them. It also reports any port that cannot be used.
+    A router can still listen on them. Raises ConfigError if it could not.
     """
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    find_unused_ports(host, http_port, grpc_port)
     with contextlib.ExitStack() as placeholders:
-        for port in filter(None, ports):
-            with contextlib.suppress(OSError, TypeError):
-                placeholder = placeholders.enter_context(socket.socket(family))
-                placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                placeholder.bind((host, port))
+        for port in filter(None, (http_port, grpc_port)):
+            placeholder = placeholders.enter_context(socket.socket(_address_family(host)))
+            placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            placeholder.bind((host, port))
         yield
 
 
+def _address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 def _listen(key: str, host: str, port: int, shared: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, reuse_port=shared)
+        return socket.create_server((host, port), family=_address_family(host), reuse_port=shared)
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         port_at_fault = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
         key = key if port_at_fault else "router.host"

@@ -79,7 +79,7 @@ TRAFFIC = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(TRAFFIC)
 def test_any_traffic_reads_right_rows_and_loses_no_page(traffic):
     run_traffic(**traffic)

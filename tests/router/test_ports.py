@@ -22,7 +22,7 @@ def test_a_reserved_port_is_taken_and_yet_a_router_can_listen_on_it(shared):
         await server.stop(0)
         return port
 
-    with reserve_ports(HOST, ports):
+    with reserve_ports(HOST, *ports):
         with socket.socket() as other, pytest.raises(OSError, match="in use"):
             other.bind((HOST, ports[0]))
         assert find_unused_ports(HOST, *ports) == ports
