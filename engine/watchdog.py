@@ -13,6 +13,11 @@ from .step import ImageChunk, SchedulerOutput
 DEFAULT_HANG_SECONDS = {"cpu": 15.0, "cuda": 90.0}
 _MARGIN = 10  # How many times its predicted time a step may take on top of that.
 _TICK_SECONDS = 0.5
+# Until a step has been measured, a device is taken to be slower than any real one, and the step
+# gets several times the shortest deadline, since it also warms everything up.
+SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
+_WARM_UP_FACTOR = 4
+_FLOPS_PER_IMAGE_TOKEN = 8e9
 # A token is taken to cost as much again for each so many tokens of context. Real models have
 # cheaper attention, so a long context lengthens the deadline by more than it needs.
 _CONTEXT_TOKENS = 1024
@@ -25,11 +30,15 @@ class StepHangError(RuntimeError):
 class StepWatchdog:
     """Gives the oldest queued job a deadline that follows from the worker's measured speed.
 
-    `free_tokens` is the fixed cost of a step, in tokens. Nothing has a deadline until one step has
-    been measured, and no step with images until one of those has.
+    `free_tokens` is the fixed cost of a step, in tokens. `token_flops` is roughly a token's
+    arithmetic, and with `slowest_flops` it gives a deadline before any step has been measured.
     """
 
-    def __init__(self, min_seconds: float, free_tokens: float) -> None:
+    def __init__(
+        self, min_seconds: float, free_tokens: float, token_flops: float, slowest_flops: float
+    ) -> None:
+        self._max_token_seconds = token_flops / slowest_flops
+        self._max_image_token_seconds = _FLOPS_PER_IMAGE_TOKEN / slowest_flops
         self._min_seconds = min_seconds
         self._free_tokens = free_tokens
         # Speed is measured twice: as if attention were free, and as if it were very costly.
@@ -49,19 +58,19 @@ class StepWatchdog:
         for rate, work in zip(self._rates, self._measure_work(step), strict=True):
             rate.add(work, seconds)
 
-    def deadline(self, step: SchedulerOutput) -> float | None:
+    def deadline(self, step: SchedulerOutput) -> float:
         """Return the seconds after which a step counts as hung."""
-        predictions = []
-        for rate, work in zip(self._rates, self._measure_work(step), strict=True):
-            if rate.per_second is None:
-                return None
-            predictions.append(work / rate.per_second)
-        seconds = max(predictions)
-        if step.images:
-            if self._image_rate.per_second is None:
-                return None
-            seconds += _measure_image_work(step.images) / self._image_rate.per_second
-        return self._min_seconds + _MARGIN * seconds
+        works = self._measure_work(step)
+        plain_rate, attention_rate = (rate.per_second for rate in self._rates)
+        if plain_rate and attention_rate:
+            predicted = max(works[0] / plain_rate, works[1] / attention_rate)
+            seconds = self._min_seconds + _MARGIN * predicted
+        else:
+            seconds = _WARM_UP_FACTOR * self._min_seconds + works[1] * self._max_token_seconds
+        image_work = _measure_image_work(step.images)
+        if self._image_rate.per_second:
+            return seconds + _MARGIN * image_work / self._image_rate.per_second
+        return seconds + image_work * self._max_image_token_seconds
 
     async def tick(self, job: asyncio.Future[Any], step: SchedulerOutput) -> None:
         """Wait a moment, and raise StepHangError if `job` has now been the oldest for too long.
@@ -74,7 +83,7 @@ class StepWatchdog:
         await asyncio.sleep(_TICK_SECONDS)
         self._waited_seconds += _TICK_SECONDS
         deadline = self.deadline(step)
-        if not job.done() and deadline is not None and self._waited_seconds > deadline:
+        if not job.done() and self._waited_seconds > deadline:
             raise StepHangError(
                 f"a step of {len(step.token_ids)} tokens has not finished in {deadline:.0f} s; "
                 "if it was only slow, raise cluster.hang_seconds"

@@ -41,7 +41,7 @@ from .scheduler.speculator import Speculator
 from .step import CopyPages, SamplerOutput, SchedulerOutput
 from .store import WorkerStore
 from .tower_loader import TowerLoader
-from .watchdog import DEFAULT_HANG_SECONDS, StepHangError, StepWatchdog
+from .watchdog import DEFAULT_HANG_SECONDS, SLOWEST_FLOPS, StepHangError, StepWatchdog
 
 # The tokens whose arithmetic takes as long as reading 16-bit weights, by device type.
 _FREE_TOKENS = {"cpu": 6, "cuda": 150}
@@ -86,9 +86,13 @@ class Worker:
         self._in_flight: deque[_QueuedStep] = deque()
         self._step_ids = itertools.count(1)
         self._busy_since = 0.0  # When the ranks began the oldest step in flight.
+        spec = config.source.spec
         self._watchdog = StepWatchdog(
             min_seconds=config.options.hang_seconds or DEFAULT_HANG_SECONDS[device_type],
             free_tokens=_FREE_TOKENS[device_type],
+            # A layer has about 16 weights for each square of the hidden size.
+            token_flops=2 * 16 * len(spec.layers) * spec.hidden_size**2,
+            slowest_flops=SLOWEST_FLOPS[device_type],
         )
         self._wakeup = asyncio.Event()
         executor.on_failure = self.wake

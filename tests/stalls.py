@@ -311,7 +311,7 @@ def image_cases(send):
         "A WebP image of 64 million pixels": lambda: largest("WEBP", method=0),
         "A GIF image of 64 million pixels": lambda: largest("GIF", "P"),
         "32 images, of 190 MiB when resized": most,
-        "The same images, `n` 5": lambda: most(n=5),
+        "The same images, `n` 2": lambda: most(n=2),
     }
 
 

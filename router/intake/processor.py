@@ -30,7 +30,7 @@ MAX_TOKENIZED_LENGTH = 1 << 22  # characters for /tokenize, and ids for /detoken
 # These four are totals over all choices, since a worker gets each choice as a request of its own.
 MAX_PROMPT_TOKENS = 1 << 24
 MAX_GRAMMAR_BYTES = 1 << 25
-MAX_PIXEL_BYTES = 1 << 30
+MAX_PIXEL_BYTES = 384 << 20
 MAX_PROMPT_LOGPROBS = 1 << 22  # top logprobs included
 
 _TEXT_SLICE_LENGTH = 1 << 18

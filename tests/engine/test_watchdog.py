@@ -25,14 +25,14 @@ def seconds_on_a_cpu(num_tokens, context):
 @pytest.mark.parametrize("measured", [(1, 10), (1, 100_000), (512, 0), (512, 100_000)])
 @pytest.mark.parametrize("coming", [(1, 10), (1, 100_000), (8192, 0), (8192, 100_000)])
 def test_a_long_step_is_within_its_deadline_whatever_was_measured(measured, coming):
-    meter = StepWatchdog(min_seconds=15, free_tokens=6)
-    assert meter.deadline(step_of(*coming)) is None
+    meter = StepWatchdog(min_seconds=15, free_tokens=6, token_flops=14e9, slowest_flops=5e9)
+    assert meter.deadline(step_of(*coming)) > 3 * seconds_on_a_cpu(*coming)
     meter.record(step_of(*measured), seconds_on_a_cpu(*measured))
     assert meter.deadline(step_of(*coming)) > 3 * seconds_on_a_cpu(*coming)
 
 
 def test_the_deadline_follows_the_measured_speed():
-    meter = StepWatchdog(min_seconds=15, free_tokens=150)
+    meter = StepWatchdog(min_seconds=15, free_tokens=150, token_flops=14e9, slowest_flops=5e12)
     meter.record(step_of(1, 1000), 30.0)  # The first step has compiled its kernels.
     assert meter.deadline(step_of(1, 1000)) == pytest.approx(315)
     for _ in range(100):
@@ -57,3 +57,16 @@ async def test_a_hung_rank_stops_its_worker(hung_rank, with_request, monkeypatch
         finally:
             gate.set()
         assert isinstance(worker.service.run_task.exception(), StepHangError)
+
+
+@in_loop
+async def test_a_worker_whose_very_first_step_hangs_is_stopped(monkeypatch):
+    monkeypatch.setattr(watchdog, "_WARM_UP_FACTOR", 1)
+    gate = threading.Event()
+    async with node(zoo.tiny("llama"), cluster={"hang_seconds": 2}) as worker:
+        worker.ranks[0].device_queue.submit(gate.wait)
+        try:
+            (message,) = (await worker.ask(tokens(20))).messages
+        finally:
+            gate.set()
+        assert "has not finished" in message.message
