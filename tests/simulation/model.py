@@ -33,7 +33,7 @@ def describe_model(family):
         dtype="float32",
         vision=None,
         caches=tuple((layer,) for layer in layers),
-        spec=SimpleNamespace(layers=layers, vocab_size=VOCAB_SIZE),
+        spec=SimpleNamespace(layers=layers, hidden_size=16, vocab_size=VOCAB_SIZE),
     )
 
 
