@@ -138,7 +138,7 @@ def plan(
         _print_plan(sizing, None, as_json, shows_sizes=True)
         return
 
-    max_length = min(settings.max_model_len or survey.max_positions, survey.max_positions)
+    max_length = survey.limit_length(settings.max_model_len)
     if trace:
         traffic, notes = read_traffic(trace, max_length)
     else:

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..core.addresses import bracket_host
 from ..core.cores import CoreSharing
 from ..core.errors import ConfigError
 from ..core.messages import Report
@@ -154,7 +155,7 @@ class RankActor(Actor):
         from ..worker.server import WorkerService
 
         service = WorkerService(spec.name, worker, spec.secret, nodes=spec.nodes)
-        address = await service.start(f"[{host}]" if ":" in host else host)
+        address = await service.start(bracket_host(host))
         await service.warm_up()
         self._run_future = self._loop.start(asyncio.wait_for(service.run_task, timeout=None))
         return address, service.report()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..core.addresses import bracket_host
 from ..core.defaults import resolve_roles
 from ..core.process import LoopThread
 from ..core.settings import Settings
@@ -51,7 +52,7 @@ def deploy(settings: Settings) -> Iterator[Deployment]:
         try:
             loop.run(supervisor.start())
             http_port, grpc_port = supervisor.routers.ports
-            host = f"[{router.host}]" if ":" in router.host else router.host
+            host = bracket_host(router.host)
             yield Deployment(
                 http_address=f"{host}:{http_port}",
                 grpc_address=f"{host}:{grpc_port}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.addresses import bracket_host
 from ..core.errors import DeploymentError
 from ..router.intake.defaults import ServedModel
 from .actors import RouterActor
@@ -45,7 +46,7 @@ class RouterHandle:
         )
         await await_actor(call, self.name, START_SECONDS)
         if settings.replicas > 1:
-            host = f"[{self.node.address}]" if ":" in self.node.address else self.node.address
+            host = bracket_host(self.node.address)
             self.address = await self.call("open_to_siblings", host, timeout=START_SECONDS)
 
     async def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from ..core.aio import Backoff, all_of, cancel_and_wait
+from ..core.defaults import DRAIN_SECONDS
 from ..core.errors import ConfigError, DeploymentError
 from ..core.messages import Role
 from .configs import RoleConfigs
@@ -27,7 +28,6 @@ from .tasks import EXPECTED_ERRORS, BackgroundTasks
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 60.0
 _CALL_SECONDS = 10
 
 _Outcome = asyncio.Future[Exception | None]
@@ -235,7 +235,7 @@ class WorkerPool:
         if replica.serving and has_started:
             try:
                 with contextlib.suppress(RouterLost):  # without a router, it has no answers
-                    await self.drain(replica.name, _DRAIN_SECONDS)
+                    await self.drain(replica.name, DRAIN_SECONDS)
             except ConfigError as error:
                 if self.is_in_rotation(replica):
                     member.removal = None

@@ -11,6 +11,7 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 
+DRAIN_SECONDS = 60.0  # How long a drain waits for its answers to move.
 CPU_CACHE_SIZE = GiB  # What `cache_size: auto` means without a GPU.
 MIN_STAGING_SIZE = 256 * MiB
 MAX_STAGING_SIZE = 2 * GiB

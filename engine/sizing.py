@@ -110,7 +110,7 @@ def make_plan(
         raise ConfigError("--cache-size: expected a size; auto needs a --gpu or a --profile")
     usable_size = 0 if estimate and not estimate.fits else cache_size
     num_fitting = requests_that_fit(groups, usable_size, prompt_tokens, step_tokens)
-    longest = min(settings.max_model_len or model.max_positions, model.max_positions)
+    longest = model.limit_length(settings.max_model_len)
     rank_bytes_per_token = [
         sum(group.bytes_per_token(rank_info) for group in groups)
         for rank_info in parallel.rank_infos()

@@ -18,6 +18,7 @@ import grpc
 import torch
 
 from ..core import wire
+from ..core.addresses import bracket_host
 from ..core.channels import Tls, bearer_metadata, open_channel
 from ..core.errors import ConfigError
 from ..core.settings import TransferSettings
@@ -102,7 +103,7 @@ class ProducerService:
             self._provider, options.token, Deadlines(), self._find_arena, instance=instance
         )
         add_SpanSourceServicer_to_server(span_server, server)
-        host = f"[{self._host}]" if ":" in self._host else self._host
+        host = bracket_host(self._host)
         try:
             port = server.add_insecure_port(f"{host}:{options.port}")
         except RuntimeError:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import grpc
 
+from ..core.addresses import bracket_host
 from ..core.errors import ConfigError
 
 
@@ -21,7 +22,7 @@ def bind_http(host: str, port: int, shared: bool) -> socket.socket:
 def bind_grpc(
     server: grpc.aio.Server, address: str, port: int, credentials: grpc.ServerCredentials | None
 ) -> int:
-    target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    target = f"{bracket_host(address)}:{port}"
     try:
         if credentials:
             return server.add_secure_port(target, credentials)

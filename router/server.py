@@ -14,6 +14,7 @@ import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ..core.defaults import DRAIN_SECONDS
 from ..core.errors import ConfigError
 from ..core.messages import Peer, SaveResult
 from ..core.settings import RouterSettings
@@ -35,8 +36,8 @@ from .placement.meter import LoadSample
 from .ports import bind_grpc, bind_http, find_unused_ports
 from .producers import SERVICE_NAME as PRODUCER_SERVICE
 from .producers import DeploymentRpc
-from .rpc.admin import DRAIN_SECONDS, AdminRpc, ClusterAdmin, LocalAdmin
 from .rpc.admin import SERVICE_NAME as ADMIN_SERVICE
+from .rpc.admin import AdminRpc, ClusterAdmin, LocalAdmin
 from .rpc.receive import ReceiveInterceptor
 from .rpc.register import add_client_services
 from .service import RouterIdentity, RouterService

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...core.addresses import bracket_host
 from ...core.defaults import resolve_roles
 from ...core.errors import ConfigError
 from ...core.process import count_usable_cores
@@ -153,7 +154,7 @@ def _describe_worker(name: str, role: RoleSettings, rank_nodes: list[ClusterNode
 def _describe_endpoint(settings: Settings, head: str) -> str:
     router = settings.router
     host = head if router.host in _ANY_ADDRESS else router.host
-    host = f"[{host}]" if ":" in host else host
+    host = bracket_host(host)
     scheme = "https" if router.tls_certificate else "http"
     http = f"{scheme}://{host}:{router.http_port or 'ANY_PORT'}/v1"
     line = f"OpenAI API at {http}, gRPC at {host}:{router.grpc_port or 'ANY_PORT'}"

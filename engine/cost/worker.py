@@ -78,7 +78,7 @@ class WorkerEstimator:
         cache_size = own.cache_size or CPU_CACHE_SIZE
         if self.device.is_gpu and not own.cache_size:
             cache_size = min(max(memory.room, 0), MAX_CACHE_SIZE)
-        longest = min(settings.max_model_len or model.max_positions, model.max_positions)
+        longest = model.limit_length(settings.max_model_len)
         return WorkerEstimate(
             parallel=parallel,
             groups=groups,

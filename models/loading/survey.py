@@ -36,6 +36,10 @@ class ModelSurvey:
     spec: ModelSpec | None
     raw_config: Config
 
+    def limit_length(self, max_model_len: int | None) -> int:
+        """Return the longest request that both the model and this setting allow."""
+        return min(max_model_len or self.max_positions, self.max_positions)
+
     def parallel_config(
         self, tp: int, pp: int, dcp: int, expert_parallel: bool = False
     ) -> ParallelConfig:

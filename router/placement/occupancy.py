@@ -50,9 +50,8 @@ class CacheOccupancy:
         self._ended: OrderedDict[int, _CachedPrompt] = OrderedDict()  # the next victim first
         self._running_ids: dict[Key, int] = {}
         self._ended_ids: dict[Key, int] = {}
-        self._prompt_ids: dict[
-            int, int
-        ] = {}  # by unfinished route, the prompt whose pages it holds
+        # By unfinished route, the prompt whose pages it holds.
+        self._prompt_ids: dict[int, int] = {}
 
     def add(
         self,

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar, get_args
 
 import grpc
 
+from ...core.defaults import DRAIN_SECONDS
 from ...core.errors import ConfigError, DeploymentError
 from ...core.messages import Peer, Role
 from ...core.settings import MAX_REPLICAS
@@ -20,7 +21,6 @@ from ..dispatch.producer_connection import ProducerConnection
 log = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Admin"].full_name
-DRAIN_SECONDS = 60.0
 
 _MAX_DRAIN_SECONDS = 3600
 _NO_CLUSTER = "this router runs without a cluster, so it starts and stops nothing"
