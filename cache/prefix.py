@@ -62,6 +62,9 @@ class CacheHandle:
     save_points: StateSavePoints = field(default_factory=StateSavePoints)
     stored_keys: list[Key] = field(default_factory=list)  # of the states that it has stored
     moves_away: bool = False  # whether the request exports a prefix that a peer takes over
+    # Whether it restores a snapshot's record. Records come in the order of their eviction, so the
+    # state is not rated again, and the prefix that it builds on does not count as used.
+    restores: bool = False
     pinned: PrefixNode | None = None  # the node of the request's last whole cached unit
     # The nodes that the request resumed at or stored, in order.
     resume_nodes: list[PrefixNode] = field(default_factory=list)
@@ -171,6 +174,8 @@ class PrefixCache:
             req_blocks.release()
             self.release(cache_handle)
             return False
+        if cache_handle.restores:
+            return True
         if match.resume_node and not match.on_host:
             cache_handle.resume_nodes.append(match.resume_node)
             if self.has_stateful_groups and start < stop:
@@ -225,7 +230,7 @@ class PrefixCache:
         if reserved:
             reserved.release()
         if node.stop and tree.can_resume_at(node):
-            if self.has_stateful_groups:
+            if self.has_stateful_groups and not cache_handle.restores:
                 rate_stored_state(tree, node, chain, cache_handle.save_points, is_last=last)
                 if not node.is_spare:
                     cache_handle.stored_keys.append(node.key)

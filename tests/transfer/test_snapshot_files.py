@@ -148,6 +148,35 @@ def test_a_small_budget_or_a_small_cache_keeps_the_best(tmp_path, caches):
     assert Store(caches).restore(tmp_path).has(texts[0])
 
 
+def store_turns(caches, num_turns):
+    """Return a store and its texts, which end as a prompt and then as its long answer do."""
+    store = Store(caches, pages=400)
+    texts = []
+    for seed in range(num_turns):
+        prompt = text((48, seed))
+        answered = text((200, seed))
+        store.compute(answered, prompt)
+        assert store.has(answered)  # This ranks it above the prompt, and outdates nothing.
+        texts += [prompt, answered]
+    return store, texts
+
+
+def test_the_host_gets_every_restored_state_that_the_device_has_no_room_for(tmp_path):
+    store, texts = store_turns(HYBRID, num_turns=8)
+    store.save(tmp_path)
+    restored = Store(HYBRID, pages=60, host_size=1 << 22).restore(tmp_path)
+    assert all(restored.has(tokens) for tokens in texts)
+
+
+def test_restored_states_are_evicted_in_the_same_order_as_before(tmp_path):
+    caches = ((attention(1, 4),), (recurrent(2, 2),))
+    store, _ = store_turns(caches, num_turns=3)
+    store.save(tmp_path)
+    restored = Store(caches).restore(tmp_path)
+    saved_order = list(store.cache.device.eviction_queue.most_valuable_first())
+    assert list(restored.cache.device.eviction_queue.most_valuable_first()) == saved_order
+
+
 def test_the_start_of_a_prefix_that_is_too_long_is_kept(tmp_path):
     store = Store(FULL).compute(text((320, 1)))
     whole = store.save(tmp_path).bytes

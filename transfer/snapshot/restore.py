@@ -189,7 +189,7 @@ class _Restorer:
         context = self._context
         cache = context.cache
         stop = self._usable_stop(record)
-        cache_handle = CacheHandle(chain, RequestBlocks(cache.pool))
+        cache_handle = CacheHandle(chain, RequestBlocks(cache.pool), restores=True)
         on_device = match.position == stop and not match.on_host
         if not cache.resume(cache_handle, match, stop, stop if on_device else stop + 1):
             return
