@@ -60,6 +60,8 @@ class HostTier:
         if node.is_spare:
             return
         tree = self.tree
+        if node.key not in tree.nodes and not self._might_fit(node):
+            return
         missing = list(itertools.takewhile(lambda n: n.key not in tree.nodes, node.path_to_root()))
         last_shared = missing[-1].parent if missing else node
         assert last_shared
@@ -74,6 +76,14 @@ class HostTier:
             host_node.worth = node.worth
             tree.eviction_queue.inherit(host_node.key, self._device.eviction_queue, node.worth)
         tree.unpin(anchor)
+
+    def _might_fit(self, node: PrefixNode) -> bool:
+        """Whether the host could hold a node's whole prefix, after evicting all the others.
+
+        This takes constant time, since the device evicts a long prefix one node after another.
+        """
+        pool = self.tree.pool
+        return pool.might_fit([len(group.blocks(node.stop, node.stop)) for group in pool.groups])
 
     def _copy_to_host(
         self, node: PrefixNode, anchor: PrefixNode, missing: list[PrefixNode]

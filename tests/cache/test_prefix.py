@@ -11,6 +11,7 @@ from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import max_sequence_length
 from kvspan.cache.save_points import MAX_STEP_SAVES
+from kvspan.cache.tree import PrefixNode
 from kvspan.core.messages import RoutingHints, SamplingParams
 from kvspan.core.prompt import Prompt
 from kvspan.decode.policy import DecodePolicy
@@ -251,6 +252,43 @@ def test_a_hit_may_be_part_device_and_part_host(kind):
     match = bench.cache.match(TokenChain("model", Prompt(long)), 199)
     assert (match.position, match.on_host, match.device_node.stop) == (199, True, 100)
     assert bench.finish(make_request(long, 5)).cached_tokens == 199
+
+
+def test_a_prefix_that_the_host_cannot_hold_is_evicted_in_linear_time():
+    (group,) = build_groups(KINDS["full"], 16)
+    num_units = 128
+    bench = bench_for(
+        "full",
+        size=(num_units + 1) * group.page_bytes,
+        token_budget=4096,
+        host_size=8 * group.page_bytes,
+    )
+    prompt = random_tokens(16 * num_units)
+    bench.finish(make_request(prompt))
+    path_to_root = PrefixNode.path_to_root
+    visited = []
+
+    def record_visits(node, above=0):
+        for ancestor in path_to_root(node, above):
+            visited.append(ancestor)
+            yield ancestor
+
+    with mock.patch.object(PrefixNode, "path_to_root", record_visits):
+        bench.cache.clear()
+    assert len(visited) <= num_units
+    assert bench.finish(make_request(prompt)).cached_tokens == 8 * 16
+
+
+def test_the_host_evicts_nothing_for_a_prefix_that_it_cannot_hold():
+    attention_group, _ = build_groups(KINDS["recurrent"], 16)
+    bench = bench_for("recurrent", host_size=32 * attention_group.page_bytes)
+    short = random_tokens(16 * 16 + 1)
+    other = random_tokens(33, 1)
+    for prompt in (short, other, short + random_tokens(20 * 16, 2)):
+        bench.finish(make_request(prompt))
+        bench.cache.clear()
+    assert bench.finish(make_request(other)).cached_tokens == 32
+    account_for_every_page(bench)
 
 
 def saved_positions(bench):
