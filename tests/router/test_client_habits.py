@@ -116,6 +116,13 @@ def test_a_part_in_another_apis_form_is_refused_and_not_lost(served):
 
 
 CACHED_TEXT = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+TOOL_USE = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+CACHED_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": CACHED_TEXT}
+CACHED_TOOL_LOOP = [
+    *HELLO,
+    {"role": "assistant", "content": [TOOL_USE]},
+    {"role": "user", "content": [CACHED_RESULT]},
+]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +134,7 @@ CACHED_TEXT = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemer
         ("responses", {"input": "Hi", "prompt_cache_retention": "24h"}, True),
         ("messages", {"messages": HELLO, "system": CACHED_TEXT}, True),
         ("messages", {"messages": [{"role": "user", "content": CACHED_TEXT}]}, True),
+        ("messages", {"messages": CACHED_TOOL_LOOP}, True),
         ("messages", {"messages": HELLO}, False),
     ],
 )

@@ -50,6 +50,7 @@ class ResultBlock(ContentPart, kw_only=True):
     """A block of a tool's result: `text`, `image`, or a `tool_reference` from a client's search."""
 
     tool_name: str | None = None
+    cache_control: CacheControl | None = None
 
 
 class ContentBlock(ContentPart, kw_only=True):
@@ -192,7 +193,9 @@ def _read_conversation(body: MessagesBody) -> Conversation:
 def _has_cache_control(body: MessagesBody) -> bool:
     contents = [body.system, *(turn.content for turn in body.messages)]
     blocks = [block for content in contents if isinstance(content, list) for block in content]
-    return any(item.cache_control for item in (body, *(body.tools or ()), *blocks))
+    results = [block.content for block in blocks if isinstance(block.content, list)]
+    items = itertools.chain([body], body.tools or (), blocks, *results)
+    return any(item.cache_control for item in items)
 
 
 def _read_system(system: str | list[ContentBlock] | None) -> str:
