@@ -15,7 +15,13 @@ from .host import HostTier
 from .keys import UNIT, KeyChain, TokenChain
 from .pool import PagePool
 from .request_blocks import PageCopy, RequestBlocks
-from .retention import demote_branch, demote_outdated, rate_resumed_state, rate_stored_state
+from .retention import (
+    demote_branch,
+    demote_outdated,
+    rate_resumed_state,
+    rate_stored_state,
+    state_cost_in_tokens,
+)
 from .save_points import StateSavePoints
 from .tree import NodeSpec, PrefixNode, PrefixTree, SavedState
 
@@ -30,7 +36,6 @@ class CacheMatch:
     on_host: bool = False  # whether `resume_node` is in the host tier
     device_node: PrefixNode | None = None  # the deepest match of the full groups, on the device
     host_node: PrefixNode | None = None  # the same, in the host tier
-    device_position: int = 0  # with `on_host`: where the device alone could resume
 
     @property
     def position(self) -> int:
@@ -41,15 +46,6 @@ class CacheMatch:
     def full_length(self) -> int:
         """The number of tokens that the full groups have cached, which may exceed `position`."""
         return max(_stop(self.device_node), _stop(self.host_node))
-
-    @property
-    def num_host_tokens(self) -> int:
-        """The tokens of the hit that count for the host tier. The others count for the device."""
-        if not self.on_host:
-            return 0
-        if _stop(self.device_node) < self.position:
-            return self.position - _stop(self.device_node)
-        return self.position - self.device_position  # The host has only the saved state to add.
 
 
 @dataclass(eq=False)
@@ -123,7 +119,6 @@ class PrefixCache:
             on_host=on_host,
             device_node=device_node,
             host_node=host_node,
-            device_position=_stop(device_resume),
         )
 
     def touch(self, match: CacheMatch, retention_priority: float) -> None:
@@ -142,6 +137,15 @@ class PrefixCache:
                 if self.pool.is_held(node.pages[0]):
                     return node.stop
         return 0
+
+    def count_host_tokens(self, match: CacheMatch) -> int:
+        """Count the tokens of a hit in proportion to the bytes that the host tier supplies."""
+        if not match.on_host:
+            return 0
+        position = match.position
+        num_on_device = min(position, _stop(match.device_node)) if self.device.full_groups else 0
+        size_in_tokens = position + state_cost_in_tokens(self.pool.groups)
+        return max(1, round(position * (1 - num_on_device / size_in_tokens)))
 
     def resume(self, cache_handle: CacheHandle, match: CacheMatch, start: int, stop: int) -> bool:
         """Give a request that has no pages all that it needs to compute tokens [start, stop).

@@ -96,8 +96,9 @@ class Scheduler:
         self.prefix_policy.on_imported(request)
 
     def count_hit(self, match: CacheMatch) -> None:
-        self.counters.host_hit_tokens += match.num_host_tokens
-        self.counters.device_hit_tokens += match.position - match.num_host_tokens
+        num_host_tokens = self.prefix_policy.cache.count_host_tokens(match)
+        self.counters.host_hit_tokens += num_host_tokens
+        self.counters.device_hit_tokens += match.position - num_host_tokens
 
     def schedule(self, prompt_tokens_per_second: float | None = None) -> ScheduledBatch:
         """Plan one step. The argument is the worker's measured speed, for the roles' policies."""

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import TokenChain
 from kvspan.cache.pool import max_sequence_length
+from kvspan.cache.retention import state_cost_in_tokens
 from kvspan.cache.save_points import MAX_STEP_SAVES
 from kvspan.cache.tree import PrefixNode
 from kvspan.core.messages import RoutingHints, SamplingParams
@@ -252,6 +253,26 @@ def test_a_hit_may_be_part_device_and_part_host(kind):
     match = bench.cache.match(TokenChain("model", Prompt(long)), 199)
     assert (match.position, match.on_host, match.device_node.stop) == (199, True, 100)
     assert bench.finish(make_request(long, 5)).cached_tokens == 199
+
+
+@hybrids
+def test_a_hit_is_divided_among_the_tiers_by_the_bytes_that_each_supplies(kind):
+    bench = bench_for(kind, host_size=1 << 20, watermark=0)
+    shared = random_tokens(320)
+    prompts = [shared + random_tokens(40, seed) for seed in (1, 2, 3)]
+    bench.finish(make_request(prompts[0], hints=RoutingHints(fork=320)))
+    bench.cache.clear()
+    bench.finish(make_request(prompts[1]))  # Now only the host has the fork's saved state.
+    counters = bench.scheduler.counters
+    counters.host_hit_tokens = 0
+    assert bench.finish(make_request(prompts[2])).cached_tokens == 320
+    assert counters.device_hit_tokens + counters.host_hit_tokens == 320
+    if kind == "no full group":
+        bench.finish(make_request(prompts[0]))
+        assert counters.device_hit_tokens == 0
+    else:
+        state_tokens = state_cost_in_tokens(bench.cache.pool.groups)
+        assert counters.host_hit_tokens == round(320 * state_tokens / (320 + state_tokens)) > 0
 
 
 def test_a_prefix_that_the_host_cannot_hold_is_evicted_in_linear_time():
