@@ -46,4 +46,4 @@ def span_bytes(groups: Iterable[GroupReport], start: Any, stop: Any) -> Any:
         if group.stride > 1:
             num_tokens = (stop // group.stride - first // group.stride) * group.stride
         num_bytes = num_bytes + num_tokens * group.span_bytes_per_token
-    return np.multiply(num_bytes, start < stop)
+    return np.where(start < stop, num_bytes, 0)

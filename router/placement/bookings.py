@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from msgspec import Struct
 
 from ...cache.keys import KeyChain
 from ...core.messages import Peer
-from .cost import TOKENS_PER_ANSWER
-from .load import LoadTable
+from .load import TOKENS_PER_ANSWER, LoadTable
 from .reuse_predictor import ReusePrediction
 from .route import Route
 from .selection import Selection
 
-# The time constant with which a worker's recent tokens decay, in turnovers of all the caches.
-_RECENT_TURNOVERS = 1.0
 
-
-class QueuedPrompt(NamedTuple):
+class QueuedPrompt(Struct, frozen=True):
     """A prompt that a worker has yet to compute."""
 
     slot: int
@@ -26,7 +21,7 @@ class QueuedPrompt(NamedTuple):
     length: int  # at the time of placement, since the chain may grow
 
 
-class Booking(NamedTuple):
+class Booking(Struct, frozen=True):
     """A route, with what is needed to count it against its workers."""
 
     route: Route
@@ -80,17 +75,19 @@ class Bookings:
         if prompt:
             self._load.queued_tokens[prompt.slot] -= prompt.num_uncached
             if prompt.slot != self._decode_slots.get(route.id):
-                self._load.occupancy[prompt.slot].end(route.id, self._load.now)
+                self._load.occupancy[prompt.slot].end(route.id, self._load.recent.now)
 
     def mark_finished(self, route: Route) -> None:
         """Release the load of a route's answer."""
         slot = self._decode_slots.pop(route.id, None)
         if slot is not None:
             self._load.num_running[slot] -= 1
-            self._load.occupancy[slot].end(route.id, self._load.now)
+            self._load.occupancy[slot].end(route.id, self._load.recent.now)
 
     def _add_load(self, booking: Booking) -> float:
-        route, chain, selection, local_hits, prediction, _ = booking
+        route = booking.route
+        chain = booking.chain
+        selection = booking.selection
         load = self._load
         length = len(chain)
         num_uncached = length - route.cached_tokens
@@ -104,25 +101,25 @@ class Bookings:
         if selection.prefills:
             load.last_chosen_age[selection.prefills[0]] = 0
 
-        for slot, local_hit in local_hits.items():
-            load.recent_tokens[slot] += length - local_hit
-        load.recent_tokens[selection.decode] += TOKENS_PER_ANSWER
+        for slot, local_hit in booking.local_hits.items():
+            num_new = length - local_hit
+            if slot == selection.decode:
+                num_new += TOKENS_PER_ANSWER
+            load.recent.add_tokens(slot, load.peers[slot].role, num_new)
         turnovers = num_uncached / load.totals.capacity
-        load.now += turnovers
-        decay = math.exp(-turnovers / _RECENT_TURNOVERS)
-        load.recent_tokens *= decay
-        num_reused = max(0, route.cached_tokens - prediction.hot_length)
-        load.recent_reused = decay * load.recent_reused + num_reused
-        load.recent_computed = decay * load.recent_computed + num_uncached
+        num_reused = max(0, route.cached_tokens - booking.prediction.hot_length)
+        load.recent.add_prompt(num_reused, num_uncached, turnovers)
         return turnovers
 
     def _add_occupancy(self, booking: Booking) -> None:
         """Count a prompt in its workers' caches, in place of the turn that it extends."""
         occupancy = self._load.occupancy
-        route, chain, _, local_hits, prediction, _ = booking
+        route = booking.route
+        chain = booking.chain
+        prediction = booking.prediction
         num_tokens = len(chain) - 1
         key = chain.keys[num_tokens // chain.unit]
-        for slot, local_hit in local_hits.items():
+        for slot, local_hit in booking.local_hits.items():
             occupancy[slot].add(
                 route_id=route.id,
                 num_tokens=num_tokens - local_hit,

@@ -6,21 +6,26 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from ...cache.span_size import span_bytes
 from ...core.messages import GroupReport, Peer, Report, Role, WorkerRates
 from .occupancy import CacheOccupancy
 from .prefix_index import Hits
+from .rates import MeasuredRate
+from .recent import RecentWork
 
 Column = NDArray[np.float64]  # a number for each slot
 Mask = NDArray[np.bool_]  # a flag for each slot
 
-# The `LoadTable.rates`, until some worker has measured its own.
-_DEFAULT_RATES = (2000.0, 1e9, 1e9)
+TOKENS_PER_ANSWER = 256  # the load of one running answer
+
+# These are assumed until some worker has measured its own.
+_DEFAULT_PREFILL_SPEED = 2000.0
+_DEFAULT_BANDWIDTH = 1e9
+
 _DEFAULT_CAPACITY = 1 << 16  # in tokens, for a cache that does not grow with each token
-_FEW_WORKERS = 8  # a loop over this many is quicker than a call of numpy
+_FEW_WORKERS = 48  # a loop over this many is quicker than unpacking their bits with numpy
 _LONG_PROMPT = (1 << 20) - 1  # every window and chunk is full at this length
 
 
@@ -48,22 +53,19 @@ class LoadTable:
             "decode": np.zeros(0, bool),
         }
         self.has_transport = np.zeros(0, bool)  # whether it can send and pull cached prefixes
+        self.transport_bits = 0  # the same, as a mask for the prefix index
         self.is_producer = np.zeros(0, bool)
         self.capacity = np.zeros(0)  # of the cache, in tokens; 0 marks a free slot
         self.queued_tokens = np.zeros(0)  # prompt tokens that the worker has yet to compute
         self.num_running = np.zeros(0)  # answers that it has yet to finish
-        self.recent_tokens = np.zeros(0)  # new tokens that it was sent; decays with each placement
         self.last_chosen_age = np.zeros(0)  # placements since it was last chosen
         self.occupancy: dict[int, CacheOccupancy] = {}  # by slot
-        self.now = 0.0  # in turnovers of all the caches
-        # The prompt tokens of all workers, which decay likewise. Hot prefixes are not counted.
-        self.recent_reused = 0.0
-        self.recent_computed = 0.0
+        self.recent = RecentWork()
+        self.prefill_speed = MeasuredRate(_DEFAULT_PREFILL_SPEED)  # in prompt tokens a second
+        self.bandwidth = MeasuredRate(_DEFAULT_BANDWIDTH)  # of KV transfers, in bytes a second
+        self.store_speed = MeasuredRate(_DEFAULT_BANDWIDTH)  # in bytes a second
         self.totals = ClusterTotals(0, 0)
-        self._mean_weights = np.zeros((2, 0))  # by role: 1 / n for its n workers in rotation
-        self._measured_rates = np.zeros((3, 0))  # like `rates`, but 0 where unmeasured
-        self._rates: Column | None = None  # caches `rates`
-        self._mean_prefill_speed = 0.0  # is set along with it
+        self._num_in_rotation: dict[Role, int] = {"prefill": 0, "decode": 0}
 
     @property
     def num_slots(self) -> int:
@@ -87,6 +89,7 @@ class LoadTable:
             state_tokens=_state_size_in_tokens(report.groups),
         )
         self.has_transport[slot] = report.transport is not None and not peer.is_producer
+        self.transport_bits |= int(self.has_transport[slot]) << slot
         self.is_producer[slot] = peer.is_producer
         self.set_in_rotation(peer, True)
         return slot
@@ -95,17 +98,14 @@ class LoadTable:
         slot = self.slots.get(peer)
         if slot is None:
             return
-        role_mask = self.in_rotation[peer.role]
-        # A worker starts level with its role, or it would be sent everything until it caught up.
-        self.recent_tokens[slot] = self.recent_tokens[role_mask].min() if role_mask.any() else 0
-        role_mask[slot] = in_rotation
+        self.in_rotation[peer.role][slot] = in_rotation
+        self.recent.set_in_rotation(slot, peer.role, in_rotation)
 
         masks = np.array([self.in_rotation["prefill"], self.in_rotation["decode"]])
-        counts = masks.sum(axis=1)
-        self._mean_weights = masks / np.maximum(counts, 1)[:, None]
-        num_prefill, num_decode = counts
+        num_prefill, num_decode = masks.sum(axis=1).tolist()
+        self._num_in_rotation = {"prefill": num_prefill, "decode": num_decode}
         self.totals = ClusterTotals(
-            num_prompt_workers=int(num_prefill or num_decode),
+            num_prompt_workers=num_prefill or num_decode,
             # Each role keeps its own copy of a prompt, so the larger role sets how long it lasts.
             capacity=float(max(masks @ self.capacity)),
             num_answering=int((masks & ~self.is_producer).sum()),
@@ -120,6 +120,7 @@ class LoadTable:
         del self.peers[slot]
         del self.occupancy[slot]
         self.has_transport[slot] = False
+        self.transport_bits &= ~(1 << slot)
         self.is_producer[slot] = False
         for column in (self.capacity, self.queued_tokens, self.num_running, self.last_chosen_age):
             column[slot] = 0
@@ -127,49 +128,34 @@ class LoadTable:
 
     def set_rates(self, peer: Peer, rates: WorkerRates) -> None:
         slot = self.slots[peer]
-        for row, rate in enumerate(astuple(rates)):
-            is_valid = rate is not None and 0 < rate < math.inf
-            self._measured_rates[row, slot] = rate if is_valid else 0
-        self._rates = None
+        self.prefill_speed.set(slot, rates.prompt_tokens_per_second)
+        self.bandwidth.set(slot, rates.bytes_per_second)
+        self.store_speed.set(slot, rates.store_bytes_per_second)
 
-    @property
-    def rates(self) -> Column:
-        """Three rows: prompt tokens, transferred bytes and bytes from the store, each a second.
+    def count_tokens(self) -> Column:
+        """Return each worker's unfinished work, in prompt tokens."""
+        return self.queued_tokens + TOKENS_PER_ANSWER * self.num_running
 
-        A worker that has not measured a rate gets the mean of those that have.
-        """
-        if self._rates is None:
-            self._rates = self._measured_rates.copy()
-            for row, default in zip(self._rates, _DEFAULT_RATES, strict=True):
-                row[row == 0] = row.sum() / np.count_nonzero(row) if row.any() else default
-            self._mean_prefill_speed = float(self._rates[0].mean())
-        return self._rates
-
-    @property
-    def prefill_speeds(self) -> Column:
-        return self.rates[0]
-
-    @property
-    def mean_prefill_speed(self) -> float:
-        return float(self.rates[0].mean()) if self._rates is None else self._mean_prefill_speed
-
-    @property
-    def reuse_rate(self) -> float:
-        """The share of recent prompt tokens that were cached."""
-        return self.recent_reused / max(1.0, self.recent_reused + self.recent_computed)
-
-    def fair_recent_tokens(self, multiple: float, allowance: float) -> Column:
-        """Return, for each worker, a multiple of its role's mean `recent_tokens`, plus some."""
-        # A matrix product would call BLAS, which takes longer to start than this takes to run.
-        means = (self._mean_weights * self.recent_tokens).sum(axis=1).tolist()
-        for_prefill, for_decode = (multiple * mean + allowance for mean in means)
-        return np.where(self.in_rotation["prefill"], for_prefill, for_decode)
+    def find_available(self, role: Role, avoided: set[int]) -> tuple[Mask, int]:
+        """Return a new mask of a role's workers in rotation but those avoided, and their number."""
+        mask = self.in_rotation[role].copy()
+        num_workers = self._num_in_rotation[role]
+        for slot in avoided:
+            num_workers -= mask.item(slot)
+            mask[slot] = False
+        return mask, num_workers
 
     def to_column(self, hits: Hits) -> Column:
         """Return the length of each slot's cache hit."""
         num_slots = self.num_slots
-        lengths = np.zeros(num_slots)
-        for length, workers in hits:
+        misses = (1 << num_slots) - 1
+        for _, workers in hits:
+            misses ^= workers
+        # Most workers have the same hit, such as a system prompt, so only the others are visited.
+        common, *others = sorted([*hits, (0, misses)], key=lambda hit: -hit[1].bit_count())
+        lengths = np.empty(num_slots)
+        lengths.fill(common[0])
+        for length, workers in others:
             if workers.bit_count() <= _FEW_WORKERS:
                 while workers:
                     slot = workers.bit_length() - 1
@@ -188,10 +174,9 @@ class LoadTable:
         self.capacity = np.append(self.capacity, 0)
         self.queued_tokens = np.append(self.queued_tokens, 0)
         self.num_running = np.append(self.num_running, 0)
-        self.recent_tokens = np.append(self.recent_tokens, 0)
         self.last_chosen_age = np.append(self.last_chosen_age, 0)
-        self._measured_rates = np.pad(self._measured_rates, ((0, 0), (0, 1)))
-        self._rates = None
+        for columns in (self.recent, self.prefill_speed, self.bandwidth, self.store_speed):
+            columns.append_slot()
 
 
 def _state_size_in_tokens(groups: list[GroupReport]) -> float:

@@ -85,6 +85,6 @@ class LoadMeter:
             waiting=len(queue.waiting) if queue else 0,
             queued_tokens=int(load.queued_tokens[slot]),
             cache_usage=queue.cache_usage if queue else 0.0,
-            prompt_tokens_per_second=float(load.prefill_speeds[slot]),
+            prompt_tokens_per_second=load.prefill_speed.by_slot.item(slot),
             hit_tokens=self._hit_tokens[slot],
         )

@@ -149,18 +149,21 @@ class CacheOccupancy:
         """
         num_states = 1 + len(self._prompt_ids)
         num_lacking = num_new_tokens + num_states * self._state_tokens - self._free_tokens
+        if num_lacking <= 0:
+            return 0.0
         loss = 0.0
         chance = 0.0
         for victim_id, victim in itertools.islice(self._ended.items(), _MAX_VICTIMS):
+            if victim_id == continued_id:
+                continue
+            chance = reuse_rate * math.exp((victim.ended_at - now) / _REUSE_TURNOVERS)
+            num_lost = victim.num_tokens
+            loss += chance * (num_lost if self._state_tokens else min(num_lost, num_lacking))
+            num_lacking -= num_lost + self._state_tokens
             if num_lacking <= 0:
                 return loss
-            if victim_id != continued_id:
-                chance = reuse_rate * math.exp((victim.ended_at - now) / _REUSE_TURNOVERS)
-                num_lost = victim.num_tokens
-                loss += chance * (num_lost if self._state_tokens else min(num_lost, num_lacking))
-                num_lacking -= num_lost + self._state_tokens
         if len(self._ended) > _MAX_VICTIMS:
-            return loss + chance * max(0.0, num_lacking)
+            return loss + chance * num_lacking
         for victim_id, victim in self._running.items():
             if num_lacking <= 0:
                 break

@@ -209,11 +209,11 @@ class PlacementPolicy:
         self._bookings.mark_finished(route)
 
     def _book(self, booking: Booking) -> None:
-        route, chain, _, local_hits, prediction, is_new = booking
         turnovers = self._bookings.add(booking)
-        if is_new:
-            self._predictor.record(chain, prediction.prompt_class, route.id, turnovers)
-            self._meter.count_prompt(len(chain) - route.cached_tokens, local_hits)
+        if booking.is_new:
+            route = booking.route
+            self._predictor.record(booking.chain, booking.prediction, route.id, turnovers)
+            self._meter.count_prompt(len(booking.chain) - route.cached_tokens, booking.local_hits)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
         """Return a bit mask of the slots whose caches a prompt may use."""
@@ -276,8 +276,8 @@ class PlacementPolicy:
         route_id: int,
     ) -> Route:
         load = self._load
-        num_cached = int(cost.compute_start[selection.compute])
-        pulls = cost.pull_start[selection.compute] > cost.local_hit[selection.compute]
+        num_cached = int(cost.compute_start.item(selection.compute))
+        pulls = cost.pull_start.item(selection.compute) > cost.local_hit.item(selection.compute)
         source = cost.source if pulls else None
         role = load.peers[selection.compute].role
         if source and prediction.is_next_turn and source.peer.role == role:
@@ -318,7 +318,7 @@ class PlacementPolicy:
 
 
 def _local_hits(cost: CostEstimate, selection: Selection) -> dict[int, float]:
-    return {slot: float(cost.local_hit[slot]) for slot in (selection.compute, selection.decode)}
+    return {slot: cost.local_hit.item(slot) for slot in (selection.compute, selection.decode)}
 
 
 def _has_images(chain: KeyChain) -> bool:
@@ -331,8 +331,10 @@ def _pending_hit_length(chain: KeyChain, earlier: QueuedPrompt) -> int:
     keys = chain.keys
     earlier_keys = earlier.chain.keys
     end = earlier.length - 1
-    if end < len(chain) and chain.key(end) == earlier.chain.key(end):
-        return end
-    depths = range(1, min(len(chain) - 1, end) // chain.unit + 1)
+    max_depth = min(len(chain) - 1, end) // chain.unit
+    if keys[max_depth] == earlier_keys[max_depth]:
+        has_end = end < len(chain) and chain.key(end) == earlier.chain.key(end)
+        return end if has_end else max_depth * chain.unit
+    depths = range(1, max_depth)
     num_common = bisect.bisect(depths, False, key=lambda depth: keys[depth] != earlier_keys[depth])
     return num_common * chain.unit

@@ -10,8 +10,9 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import compress
+
+from msgspec import Struct
 
 from ...cache.keys import KeyChain
 from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport, Key, Tier
@@ -24,8 +25,7 @@ _HolderLookup = Callable[[Key], int]  # returns the mask of the workers that hav
 Hits = list[tuple[int, int]]
 
 
-@dataclass(frozen=True, slots=True)
-class IndexMatch:
+class IndexMatch(Struct, frozen=True):
     """The cache hits of one prompt on all workers."""
 
     resumable: Hits

@@ -13,8 +13,8 @@ import numpy as np
 
 from ...cache.keys import KeyChain
 from ...core.messages import Peer, WorkerQueue
-from .cost import TOKENS_PER_ANSWER, CostEstimate, count_load_tokens
-from .load import LoadTable, Mask, cheapest
+from .cost import CostEstimate
+from .load import TOKENS_PER_ANSWER, LoadTable, Mask, cheapest
 from .route import Route
 
 _MIN_WAIT_SECONDS = 1.0
@@ -83,7 +83,7 @@ class Rebalancer:
         origin = load.slots[queued.worker]
         prefills = load.in_rotation["prefill"]
         decodes = load.in_rotation["decode"]
-        load_tokens = count_load_tokens(load)
+        load_tokens = load.count_tokens()
         if queued.worker != queued.route.decode:
             # If its decode worker is draining, the drain is about to place the request afresh.
             takers &= decodes[load.slots[queued.route.decode]]
@@ -113,9 +113,10 @@ class Rebalancer:
         load = self._load
         route = queued.route
         by_transfer = queued.worker == route.decode and route.prefill is not None
-        seconds = cost.seconds_to_obtain(by_transfer)
+        seconds = cost.receive_seconds if by_transfer else cost.compute_seconds
         extra_seconds = seconds - seconds[load.slots[queued.worker]]
         allowed = allowed & (extra_seconds <= queued.waited_seconds)
         if not allowed.any():
             return None
-        return cheapest(seconds + count_load_tokens(load) / load.prefill_speeds, allowed)
+        load_seconds = load.count_tokens() / load.prefill_speed.by_slot
+        return cheapest(seconds + load_seconds, allowed)

@@ -12,10 +12,11 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ...cache.keys import KeyChain
 from ...core.messages import Key
@@ -43,23 +44,27 @@ def _zeros_by_class() -> Column:
     return np.zeros(_NUM_CLASSES)
 
 
+def _counts_by_class() -> list[float]:
+    return [0.0] * _NUM_CLASSES
+
+
 @dataclass(slots=True)
 class _Cohort:
     """The prompts of one period, counted by class. Reuse of half a prompt counts as a half."""
 
     started_at: float
-    not_reused: Column = field(default_factory=_zeros_by_class)
-    reused: Column = field(default_factory=_zeros_by_class)  # in the current period
+    not_reused: list[float] = field(default_factory=_counts_by_class)
+    reused: list[float] = field(default_factory=_counts_by_class)  # in the current period
 
 
-class _PromptRecord(NamedTuple):
+class _PromptRecord(Struct, frozen=True):
     """One placed prompt. Each list has an item for each of the `_DEPTHS` that it reaches."""
 
     route_id: int
     time: float
     prompt_class: int
     cohort: _Cohort
-    keys: list[Key]
+    keys: Sequence[Key]
     request_counts: list[int]  # how often each key has been requested
     first_route_ids: list[int]  # the first request for each key
     length: int
@@ -69,7 +74,7 @@ class _PromptRecord(NamedTuple):
         return len(chain) > self.length and _end_key(chain, self.length) == self.end_key
 
 
-class ReusePrediction(NamedTuple):
+class ReusePrediction(Struct, frozen=True):
     """What earlier prompts suggest about a new one."""
 
     retention_priority: float = 0.0  # see EvictionQueue.use
@@ -77,6 +82,9 @@ class ReusePrediction(NamedTuple):
     hot_length: int = 0  # the longest prefix that gets more than one worker's share of all requests
     last_route_id: int = 0  # of the latest request with the longest known prefix, or 0
     is_next_turn: bool = False  # whether the prompt extends that request's
+    # What the prediction was made from: the prompt's sampled keys, and the known ones' records.
+    keys: Sequence[Key] = ()
+    records: Sequence[_PromptRecord] = ()
 
 
 class ReusePredictor:
@@ -105,7 +113,10 @@ class ReusePredictor:
 
     def predict(self, chain: KeyChain, num_shared: int, num_workers: int) -> ReusePrediction:
         """Classify a prompt, of which some cache has the first `num_shared` tokens."""
-        records = self._find_records(_sample_keys(chain))
+        keys = _sample_keys(chain)
+        # A key is known only if all those before it are.
+        num_known = bisect.bisect(keys, False, key=lambda key: key not in self._latest)
+        records = list(map(self._latest.__getitem__, keys[:num_known]))
         last = records[-1] if records else None
         num_requests = last.request_counts[len(records) - 1] if last else 0
         known_length = _DEPTHS[len(records) - 1] * chain.unit if last else 0
@@ -130,16 +141,24 @@ class ReusePredictor:
         count_bin = bisect.bisect(_REQUEST_COUNT_BOUNDS, num_requests)
         prompt_class = count_bin * _NUM_SIZE_BINS + size_bin
         return ReusePrediction(
-            retention_priority=float(self._priorities[prompt_class]),
+            retention_priority=self._priorities.item(prompt_class),
             prompt_class=prompt_class,
             hot_length=hot_length,
             last_route_id=last.route_id if last else 0,
             is_next_turn=is_next_turn,
+            keys=keys,
+            records=records,
         )
 
-    def record(self, chain: KeyChain, prompt_class: int, route_id: int, turnovers: float) -> None:
-        """Remember a placed prompt, and advance time by the `turnovers` of its new tokens."""
-        keys = _sample_keys(chain)
+    def record(
+        self, chain: KeyChain, prediction: ReusePrediction, route_id: int, turnovers: float
+    ) -> None:
+        """Remember a placed prompt, and advance time by the `turnovers` of its new tokens.
+
+        No other prompt may have been recorded since the prediction was made.
+        """
+        keys = prediction.keys
+        prompt_class = prediction.prompt_class
         cohort = self._cohorts[-1]
         if keys:
             record = _PromptRecord(
@@ -153,7 +172,7 @@ class ReusePredictor:
                 length=len(chain),
                 end_key=_end_key(chain, len(chain)),
             )
-            self._count_reuse(record)
+            self._count_reuse(record, prediction.records)
             cohort.not_reused[prompt_class] += 1
             self._records[route_id] = record
             self._latest.update(dict.fromkeys(keys, record))
@@ -163,14 +182,10 @@ class ReusePredictor:
         if self._now - cohort.started_at >= _PERIOD:
             self._update_priorities(*self._end_period())
 
-    def _find_records(self, keys: list[Key]) -> list[_PromptRecord]:
-        """Return the latest record of each key, for as many leading keys as have one."""
-        return list(filter(None, map(self._latest.get, keys)))
-
-    def _count_reuse(self, record: _PromptRecord) -> None:
+    def _count_reuse(self, record: _PromptRecord, earlier_records: Sequence[_PromptRecord]) -> None:
         """Credit the earlier prompts that a new one reuses, and carry their counts over to it."""
         start = 0
-        for _, run in itertools.groupby(self._find_records(record.keys), id):
+        for _, run in itertools.groupby(earlier_records, id):
             earlier, *others = run  # consecutive keys with the same latest prompt
             stop = start + 1 + len(others)
             counts = earlier.request_counts[start:stop]
@@ -205,13 +220,14 @@ class ReusePredictor:
         total_age = 0.0
         for cohort in cohorts:
             age = cohorts[-1].started_at - cohort.started_at
-            num_reuses = cohort.reused.sum()
+            reused = np.array(cohort.reused)
+            num_reuses = reused.sum()
             if num_reuses and age:
-                candidates = cohort.not_reused + cohort.reused
-                observed += cohort.reused
+                candidates = np.array(cohort.not_reused) + reused
+                observed += reused
                 expected += candidates * num_reuses / candidates.sum()
                 total_age += num_reuses * age
-            cohort.reused[:] = 0
+            cohort.reused = _counts_by_class()
         cohorts.append(_Cohort(self._now))
         while cohorts[0].started_at < self._now - _HORIZON:
             cohorts.popleft()
@@ -251,4 +267,4 @@ def _end_key(chain: KeyChain, length: int) -> Key:
 def _sample_keys(chain: KeyChain) -> list[Key]:
     keys = chain.keys
     num_depths = bisect.bisect_left(_DEPTHS, len(keys))
-    return [keys[depth] for depth in _DEPTHS[:num_depths]]
+    return list(map(keys.__getitem__, _DEPTHS[:num_depths]))

@@ -302,7 +302,7 @@ def test_retention_priority_is_learnt_from_whichever_class_returns(returning):
     def ask(seed, length):
         prompt = chain([seed] + [0] * (length - 1))
         prediction = predictor.predict(prompt, num_shared=0, num_workers=1)
-        predictor.record(prompt, prediction.prompt_class, next(route_ids), turnovers=0.01)
+        predictor.record(prompt, prediction, next(route_ids), turnovers=0.01)
         return prediction.retention_priority
 
     assert [ask(10**6 + length, length) for length in sizes] == [0, 0]

@@ -1,0 +1,36 @@
+"""The speeds that the workers have measured, which turn tokens and bytes into seconds."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+
+class MeasuredRate:
+    """One kind of speed, by slot. A worker that has not measured it gets the mean of the others.
+
+    Both attributes are kept up to date as reports arrive, so a placement only reads them.
+    """
+
+    def __init__(self, default: float) -> None:
+        """`default` is assumed until some worker has measured the rate."""
+        self.by_slot = np.zeros(0)
+        self.mean = default
+        self._default = default
+        self._measured = np.zeros(0)  # 0 where a worker has not measured it
+
+    def append_slot(self) -> None:
+        self._measured = np.append(self._measured, 0)
+        self.by_slot = np.append(self.by_slot, self.mean)
+
+    def set(self, slot: int, rate: float | None) -> None:
+        if rate is None or not 0 < rate < math.inf:
+            rate = 0.0
+        if rate == self._measured.item(slot):
+            return
+        self._measured[slot] = rate
+        is_measured = self._measured > 0
+        num_measured = np.count_nonzero(is_measured)
+        self.mean = float(self._measured.sum() / num_measured) if num_measured else self._default
+        self.by_slot = np.where(is_measured, self._measured, self.mean)
