@@ -19,14 +19,18 @@ class EvictionQueue(Generic[Entry]):
     """An LRU queue in which a retention priority moves the time of a use later or earlier.
 
     The clock counts new entries. One turnover of the cache therefore advances it by the number of
-    entries in the queue. An entry with a `worth` below 1 stays for that share of its usual time.
+    entries in the queue, or until the first eviction by the number that would fill the cache. An
+    entry with a `worth` below 1 stays for that share of its usual time.
 
     Spares have a queue of their own. In a cache of a few large prefixes, they all go before any
     prefix does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, occupancy: Callable[[], float] = lambda: 1.0) -> None:
+        """`occupancy` returns the share of the cache that is taken."""
         self._now = 0
+        self._occupancy = occupancy
+        self._has_evicted = False
         # The queue of the tier that feeds this one. If there is one, its clock is used.
         self._upper_tier: EvictionQueue[Entry] | None = None
         self._serials = itertools.count()
@@ -45,9 +49,13 @@ class EvictionQueue(Generic[Entry]):
         if worth < SPARE_WORTH:
             self.move_to_front([entry for entry in entries if entry not in self._items])
             return
-        self._now += sum(entry not in self._items for entry in entries)
+        num_new = sum(entry not in self._items for entry in entries)
+        self._now += num_new
         clock = self._clock
-        time = clock._now + retention_priority * len(clock._items)
+        num_per_turnover = len(clock._items)
+        if retention_priority > 0 and not clock._has_evicted:
+            num_per_turnover = (num_per_turnover + num_new) / (clock._occupancy() or 1.0)
+        time = clock._now + retention_priority * num_per_turnover
         self._push(entries, self._discount(time, worth))
 
     def demote(self, entry: Entry) -> None:
@@ -88,6 +96,7 @@ class EvictionQueue(Generic[Entry]):
 
         An entry that is in use counts as used now, and goes only if all the others are in use too.
         """
+        self._has_evicted = True
         oldest = self._oldest_item()
         for spare, time in itertools.islice(self._spares.items(), 1):
             now = self._clock._now

@@ -18,6 +18,7 @@ from .request_blocks import PageCopy, RequestBlocks
 from .retention import (
     demote_branch,
     demote_outdated,
+    find_backing_state,
     rate_resumed_state,
     rate_stored_state,
     state_cost_in_tokens,
@@ -181,9 +182,7 @@ class PrefixCache:
         if cache_handle.restores:
             return True
         if match.resume_node and not match.on_host:
-            cache_handle.resume_nodes.append(match.resume_node)
-            if self.has_stateful_groups and start < stop:
-                rate_resumed_state(self.device, match.resume_node, cache_handle.save_points)
+            self._record_resume(cache_handle, match.resume_node, goes_on=start < stop)
         elif match.resume_node and self.host:
             self.host.touch(match.resume_node, cache_handle.retention_priority)
         return True
@@ -314,6 +313,17 @@ class PrefixCache:
         for tree in self.trees:
             events += tree.resync_events()
         return events
+
+    def _record_resume(self, cache_handle: CacheHandle, node: PrefixNode, goes_on: bool) -> None:
+        """Note the node at which a request resumes on the device, to count as used at its end."""
+        chain = cache_handle.chain
+        if self.has_stateful_groups:
+            if goes_on:
+                rate_resumed_state(self.device, node, chain, cache_handle.save_points)
+            backing = find_backing_state(self.device, node, chain)
+            if backing:
+                cache_handle.resume_nodes.append(backing)
+        cache_handle.resume_nodes.append(node)
 
     def _find_source_pages(
         self, match: CacheMatch, index: int, start: int, stop: int

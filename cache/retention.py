@@ -61,7 +61,7 @@ def rate_stored_state(
     for earlier in _earlier_states(tree, node, chain):
         if not (earlier.is_fork or earlier.stop in save_points.positions):
             outdated.append(earlier)
-        elif not earlier.is_spare and earlier.worth >= SPARE_WORTH:
+        elif _is_kept(earlier):
             kept_stop = earlier.stop
             break
     node.is_spare = False
@@ -77,14 +77,30 @@ def rate_stored_state(
                     tree.demote(later)
 
 
-def rate_resumed_state(tree: PrefixTree, node: PrefixNode, save_points: StateSavePoints) -> None:
+def rate_resumed_state(
+    tree: PrefixTree, node: PrefixNode, chain: KeyChain, save_points: StateSavePoints
+) -> None:
     """Count a prompt that goes on from a state. A spare that is used after all is a fork."""
     if node.stop in save_points.positions and not node.is_spare:
         return  # This is the same prompt again.
+    prompt_key = chain.key(min(len(chain), max(save_points.positions, default=0)))
+    if prompt_key == node.last_continuation and not node.is_spare:
+        return  # This is another choice of the last prompt, or that prompt after a preemption.
+    node.last_continuation = prompt_key
     node.num_continuations += 2 if node.is_spare else 1
     if node.is_fork:
         node.is_spare = False
         node.worth = _worth(tree, num_tokens_saved=node.stop)
+
+
+def find_backing_state(tree: PrefixTree, node: PrefixNode, chain: KeyChain) -> PrefixNode | None:
+    """Return the earlier state that is kept in place of one which is worth too little itself.
+
+    A prompt that is sent again resumes at such a state, so its use has to count for the other.
+    """
+    if node.is_spare or node.worth >= SPARE_WORTH:
+        return None
+    return next(filter(_is_kept, _earlier_states(tree, node, chain)), None)
 
 
 def demote_outdated(
@@ -113,6 +129,10 @@ def demote_branch(tree: PrefixTree, node: PrefixNode) -> None:
             ancestor.is_spare = ancestor.saved_state is not None
             unshared.append(ancestor.key)
     tree.eviction_queue.move_to_front(unshared)
+
+
+def _is_kept(node: PrefixNode) -> bool:
+    return not node.is_spare and node.worth >= SPARE_WORTH
 
 
 def _later_in_turn(tree: PrefixTree, node: PrefixNode) -> list[PrefixNode]:

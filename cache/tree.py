@@ -32,10 +32,11 @@ class PrefixNode:
     pages: list[int] = field(default_factory=list)  # one for each full group
     tokens: list[int] = field(default_factory=list)
     saved_state: SavedState | None = None
-    # These four describe the saved state, and retention.py sets them.
+    # These five describe the saved state, and retention.py sets them.
     worth: float = 1.0
     is_spare: bool = False  # whether it is only periodic, or a later turn has left a newer one
     num_continuations: int = 0  # the prompts that have gone on from it
+    last_continuation: Key | None = None  # the key of the last of those prompts
     # The keys of the states that the same request stored, such as the one at its answer's end.
     turn_keys: Sequence[Key] = ()
     num_children: int = 0
@@ -72,7 +73,7 @@ class PrefixTree:
         self.full_groups = tuple(i for i, reach in enumerate(reaches) if reach == "full")
         self.stateful_groups = tuple(i for i, reach in enumerate(reaches) if reach != "full")
         self.nodes: dict[Key, PrefixNode] = {}
-        self.eviction_queue: EvictionQueue[Key] = EvictionQueue()
+        self.eviction_queue: EvictionQueue[Key] = EvictionQueue(lambda: pool.occupancy)
         self.before_eviction: Callable[[PrefixNode], None] = lambda _: None
         self._events = events
         pool.evict = self.evict
@@ -209,6 +210,7 @@ class PrefixTree:
             node.saved_state = None
             node.is_spare = False
             node.num_continuations = 0
+            node.last_continuation = None
             node.turn_keys = ()
             node.state_announced = False
         self._prune(node)

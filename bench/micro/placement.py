@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from ...cache.keys import UNIT, TokenChain
-from ...core.messages import BlockRemoved, BlockStored, GroupReport, Peer
+from ...core.messages import BlockRemoved, BlockStored, GroupReport, Peer, Tier, WorkerRates
 from ...core.prompt import Prompt
 from ...core.settings import RouterSettings
 from ...router.placement.policy import PlacementPolicy
@@ -25,6 +25,8 @@ _PROMPT_TOKENS = 32_768
 _SYSTEM_TOKENS = 2048
 _STATE_INTERVAL = 4096
 _BATCH = 250
+_PROMPT_SPEED = 20_000
+_BANDWIDTH = 12.5e9
 _FULL = GroupReport(
     "full", layers=10, block_size=16, page_bytes=0, pages_in_use=0, span_bytes_per_token=20 << 10
 )
@@ -37,6 +39,11 @@ _STATE = GroupReport(
     reach="recurrent",
     span_fixed_bytes=61 << 20,
 )
+_CASES: dict[str, tuple[list[GroupReport], list[Tier]]] = {
+    "hybrid": ([_FULL, _STATE], ["device"]),
+    "attention": ([_FULL], ["device"]),
+    "hybrid with a host tier": ([_FULL, _STATE], ["device", "host"]),
+}
 
 
 class _Cluster:
@@ -44,28 +51,31 @@ class _Cluster:
 
     Every worker has the system prompt cached. After it, nine in ten have a conversation of their
     own. The rest share one document, each up to a different length, which is the hardest lookup.
+    With a host tier, each worker has a second such text there.
     """
 
-    def __init__(self, num_workers: int, groups: list[GroupReport]) -> None:
+    def __init__(self, num_workers: int, groups: list[GroupReport], tiers: list[Tier]) -> None:
         self.placement = PlacementPolicy(RouterSettings())
         self._is_hybrid = _STATE in groups
+        self._tiers = tiers
         self._random = random.Random(0)
         self._system = self._random_tokens(_SYSTEM_TOKENS)
         self._document = self._random_tokens(_PROMPT_TOKENS - _SYSTEM_TOKENS)
         self._peers = [Peer("prefill" if n % 2 else "decode", n, "") for n in range(num_workers)]
-        self._cached: dict[Peer, tuple[int, int]] = {}  # a text's id, and its cached length
+        self._cached: dict[tuple[Peer, Tier], tuple[int, int]] = {}  # a text's id, and its length
         self._num_texts = 0
         self._running = deque[Route]()
         report = idle_report(groups, cache_tokens=_PROMPT_TOKENS, transport="nixl")
         for peer in self._peers:
             self.placement.add(peer, report)
-            self._replace_cache(peer)
+            for tier in tiers:
+                self._send_update(peer, tier)
 
     @property
     def capacity(self) -> int:
         """The number of units and saved states that all the caches can hold."""
         num_states = _PROMPT_TOKENS // _STATE_INTERVAL + 1 if self._is_hybrid else 0
-        return len(self._peers) * (_PROMPT_TOKENS // UNIT + num_states)
+        return len(self._cached) * (_PROMPT_TOKENS // UNIT + num_states)
 
     def time_prompts(self, rounds: int, batch: int) -> tuple[list[float], list[float]]:
         """Return each prompt's milliseconds to hash and to place. Caches change between batches."""
@@ -74,7 +84,7 @@ class _Cluster:
         for first in range(0, rounds, batch):
             count = min(batch, rounds - first)
             for peer in self._random.choices(self._peers, k=count):
-                self._replace_cache(peer)
+                self._send_update(peer, self._random.choice(self._tiers))
             chains = [TokenChain("", Prompt(self._random_prompt())) for _ in range(count)]
             hash_ms += [_timed(chain.key, _PROMPT_TOKENS)[0] for chain in chains]
             gc.collect(1)  # or the collector's walk through these lists of tokens would be timed
@@ -88,14 +98,18 @@ class _Cluster:
 
     def _random_prompt(self) -> list[int]:
         """Return a prompt that continues a cached text, or shares only the system prompt."""
-        text_id, length = self._cached[self._random.choice(self._peers)]
+        peer = self._random.choice(self._peers)
+        text_id, length = self._cached[peer, self._random.choice(self._tiers)]
         num_shared = self._random.choice((_SYSTEM_TOKENS, length, length))
         prefix = self._text(text_id)[:num_shared]
         return [*prefix, self._random.getrandbits(31), *self._document][:_PROMPT_TOKENS]
 
-    def _replace_cache(self, peer: Peer) -> None:
-        if peer in self._cached:
-            stored = self._stored_events(*self._cached[peer])
+    def _send_update(self, peer: Peer, tier: Tier) -> None:
+        """Have a worker report new speeds, and another text in place of the one in a tier."""
+        factor = self._random.uniform(0.9, 1.1)
+        self.placement.set_rates(peer, WorkerRates(factor * _PROMPT_SPEED, factor * _BANDWIDTH))
+        if (peer, tier) in self._cached:
+            stored = self._stored_events(*self._cached[peer, tier], tier)
             removed = [BlockRemoved(event.keys, event.groups, event.tier) for event in stored]
             self.placement.apply_events(peer, removed)
         self._num_texts += 1
@@ -104,21 +118,21 @@ class _Cluster:
         if self._random.random() < 0.1:
             text_id = 0  # the shared document
             length = self._random.randrange(_SYSTEM_TOKENS + UNIT, _PROMPT_TOKENS)
-        self._cached[peer] = (text_id, length)
-        self.placement.apply_events(peer, self._stored_events(text_id, length))
+        self._cached[peer, tier] = (text_id, length)
+        self.placement.apply_events(peer, self._stored_events(text_id, length, tier))
 
-    def _stored_events(self, text_id: int, length: int) -> list[BlockStored]:
+    def _stored_events(self, text_id: int, length: int, tier: Tier) -> list[BlockStored]:
         chain = TokenChain("", Prompt(self._text(text_id)[:length]))
         keys = chain.keys[1:]
         if length % UNIT:
             keys.append(chain.key(length))
-        events = [BlockStored(chain.keys[0], 0, length, keys, groups=(0,), tier="device")]
+        events = [BlockStored(chain.keys[0], 0, length, keys, groups=(0,), tier=tier)]
         if self._is_hybrid:
             for stop in (_SYSTEM_TOKENS, *range(_STATE_INTERVAL, length, _STATE_INTERVAL), length):
                 start = (stop - 1) // UNIT * UNIT
                 keys = [chain.key(stop)]
                 events.append(
-                    BlockStored(chain.key(start), start, stop, keys, groups=(1,), tier="device")
+                    BlockStored(chain.key(start), start, stop, keys, groups=(1,), tier=tier)
                 )
         return events
 
@@ -137,9 +151,9 @@ def _timed(job: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
 
 def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
     figures = []
-    for name, groups in (("hybrid", [_FULL, _STATE]), ("attention", [_FULL])):
+    for name, (groups, tiers) in _CASES.items():
         rss_before = psutil.Process().memory_info().rss
-        cluster = _Cluster(workers, groups)
+        cluster = _Cluster(workers, groups, tiers)
         index_gib = (psutil.Process().memory_info().rss - rss_before) / 2**30
         hash_ms, place_ms = cluster.time_prompts(rounds, batch=_BATCH)
         cold_ms = cluster.time_prompts(rounds // 2, batch=1)[1]
@@ -154,7 +168,7 @@ def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
             Figure("placing, median", median, "hashing", float(np.median(hash_ms))),
             Figure("index", num_entries / 1e6, "caches", capacity / 1e6, unit="M keys", at_most=1),
         ]
-        if _STATE in groups:  # only once, since the second cluster reuses the first one's memory
+        if name == "hybrid":  # only once, since later clusters reuse the first one's memory
             kv_gib = num_entries * UNIT * _FULL.span_bytes_per_token / 2**30
             figures.append(Figure("memory", index_gib, "KV indexed", kv_gib, unit="GiB"))
         del cluster

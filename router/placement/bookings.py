@@ -30,6 +30,7 @@ class Booking(Struct, frozen=True):
     local_hits: dict[int, float]  # what the computing and the decoding worker have cached, by slot
     prediction: ReusePrediction
     is_new: bool  # as opposed to moved from a queue
+    is_hinted: bool = False  # whether its client asked to keep it cached
 
 
 class Bookings:
@@ -109,6 +110,7 @@ class Bookings:
         turnovers = num_uncached / load.totals.capacity
         num_reused = max(0, route.cached_tokens - booking.prediction.hot_length)
         load.recent.add_prompt(num_reused, num_uncached, turnovers)
+        load.losses.advance(turnovers)
         return turnovers
 
     def _add_occupancy(self, booking: Booking) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...cache.span_size import span_bytes
 from ...core.messages import PrefixSource
 from ...core.settings import RouterSettings
-from .load import Column, LoadTable, cheapest
+from .load import LoadTable, cheapest
 from .prefix_index import Hits, IndexMatch
 
 _LOCAL_SLOWDOWN = 2.0  # a decode worker computes prompts only between its decode steps
@@ -60,19 +60,19 @@ class CostEstimate:
         self.compute_start = self.local_hit
         self.source = self._find_source(match.resumable)
 
-        host_seconds = 0.0  # to load the cached prefix from the host tier
-        if match.on_device is not match.resumable:
-            on_device = load.to_column(match.on_device)
-            host_seconds = span_bytes(load.groups, on_device, self.cached) / _HOST_BYTES_PER_SECOND
-        speed = load.prefill_speed.by_slot
         missing_bytes = span_bytes(load.groups, self.cached, self.num_tokens)
-        self.receive_seconds = host_seconds + missing_bytes / load.bandwidth.by_slot
-        self.compute_seconds = host_seconds + (self.num_tokens - self.local_hit) / speed
+        self.receive_seconds = missing_bytes / load.bandwidth.by_slot
+        self.compute_seconds = (self.num_tokens - self.local_hit) / load.prefill_speed.by_slot
         if self.source:
-            self._consider_pull(self.source.position, host_seconds)
+            self._consider_pull(self.source.position)
         self.pull_start = self.compute_start
         if num_stored:
-            self._consider_store(num_stored, host_seconds)
+            self._consider_store(num_stored)
+        if match.on_device is not match.resumable:
+            host_bytes = span_bytes(load.groups, load.to_column(match.on_device), self.cached)
+            host_seconds = host_bytes / _HOST_BYTES_PER_SECOND
+            self.receive_seconds += host_seconds
+            self.compute_seconds += host_seconds
 
     def local_prefill_reason(self, decode: int, prefill: int) -> str | None:
         """Return why slot `decode` should compute the prompt in place of `prefill`, or None."""
@@ -108,12 +108,12 @@ class CostEstimate:
                 return PrefixSource(load.peers[slot], length)
         return None
 
-    def _consider_pull(self, length: int, host_seconds: Column | float) -> None:
+    def _consider_pull(self, length: int) -> None:
         """Use the source's prefix of `length` tokens wherever it is longer, and a pull pays."""
         load = self._load
         speed = load.prefill_speed.by_slot
         seconds_with_pull = span_bytes(load.groups, self.local_hit, length) / load.bandwidth.by_slot
-        seconds_with_pull += host_seconds + _MIN_PULL_SECONDS
+        seconds_with_pull += _MIN_PULL_SECONDS
         seconds_with_pull += (self.num_tokens - length) / speed
         pulls = seconds_with_pull < self.compute_seconds
         if self._settings.disaggregate == "always":
@@ -122,11 +122,11 @@ class CostEstimate:
         self.compute_start = np.where(pulls, length, self.local_hit)
         self.compute_seconds = np.where(pulls, seconds_with_pull, self.compute_seconds)
 
-    def _consider_store(self, length: int, host_seconds: Column | float) -> None:
+    def _consider_store(self, length: int) -> None:
         """Use the store's prefix of `length` tokens wherever it is longer, and a read pays."""
         load = self._load
         read_seconds = span_bytes(load.groups, self.local_hit, length) / load.store_speed.by_slot
-        seconds_with_read = host_seconds + _MIN_PULL_SECONDS + read_seconds
+        seconds_with_read = _MIN_PULL_SECONDS + read_seconds
         seconds_with_read += (self.num_tokens - length) / load.prefill_speed.by_slot
         reads = (seconds_with_read < self.compute_seconds) & (self.compute_start < length)
         reads &= ~load.is_producer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...cache.span_size import span_bytes
 from ...core.messages import GroupReport, Peer, Report, Role, WorkerRates
+from .loss_table import LossTable
 from .occupancy import CacheOccupancy
 from .prefix_index import Hits
 from .rates import MeasuredRate
@@ -60,6 +62,7 @@ class LoadTable:
         self.num_running = np.zeros(0)  # answers that it has yet to finish
         self.last_chosen_age = np.zeros(0)  # placements since it was last chosen
         self.occupancy: dict[int, CacheOccupancy] = {}  # by slot
+        self.losses = LossTable()
         self.recent = RecentWork()
         self.prefill_speed = MeasuredRate(_DEFAULT_PREFILL_SPEED)  # in prompt tokens a second
         self.bandwidth = MeasuredRate(_DEFAULT_BANDWIDTH)  # of KV transfers, in bytes a second
@@ -87,7 +90,9 @@ class LoadTable:
         self.occupancy[slot] = CacheOccupancy(
             capacity=float(self.capacity[slot]),
             state_tokens=_state_size_in_tokens(report.groups),
+            on_change=partial(self._update_losses, slot),
         )
+        self.losses.set(slot, [])
         self.has_transport[slot] = report.transport is not None and not peer.is_producer
         self.transport_bits |= int(self.has_transport[slot]) << slot
         self.is_producer[slot] = peer.is_producer
@@ -167,6 +172,10 @@ class LoadTable:
                 lengths[bits.view(bool)] = length
         return lengths
 
+    def _update_losses(self, slot: int) -> None:
+        if not self.is_producer.item(slot):
+            self.losses.set(slot, self.occupancy[slot].outline_loss(self.recent.now))
+
     def _append_slot(self) -> None:
         self.in_rotation = {role: np.append(mask, False) for role, mask in self.in_rotation.items()}
         self.has_transport = np.append(self.has_transport, False)
@@ -175,8 +184,10 @@ class LoadTable:
         self.queued_tokens = np.append(self.queued_tokens, 0)
         self.num_running = np.append(self.num_running, 0)
         self.last_chosen_age = np.append(self.last_chosen_age, 0)
-        for columns in (self.recent, self.prefill_speed, self.bandwidth, self.store_speed):
-            columns.append_slot()
+        self.losses.append_slot()
+        self.recent.append_slot()
+        for rate in (self.prefill_speed, self.bandwidth, self.store_speed):
+            rate.append_slot()
 
 
 def _state_size_in_tokens(groups: list[GroupReport]) -> float:

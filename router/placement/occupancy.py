@@ -9,19 +9,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...core.messages import Key
 
 # The chance that a prefix is used again falls by a factor of e in this many turnovers.
-_REUSE_TURNOVERS = 0.15
+REUSE_TURNOVERS = 0.15
 # Answers take the rest of a cache. With saved states, each running request's state is counted.
 _USABLE_SHARE = 0.95
 # A running prompt that is short of pages stalls too, so it counts as this many certain reuses.
 _RUNNING_CHANCE = 3.0
 # Beyond this many victims, the rest are taken to be like the last.
 _MAX_VICTIMS = 8
+NUM_PIECES = 3  # the victims that `outline_loss` describes
+
+# (start, intercept, slope): adding x tokens, for x above start, loses intercept + slope * x.
+LossPiece = tuple[float, float, float]
 
 
 @dataclass(slots=True)
@@ -41,8 +45,11 @@ class CacheOccupancy:
     loses a prefix whole, so a wrong guess costs much, and cache events say which have gone.
     """
 
-    def __init__(self, capacity: float, state_tokens: float) -> None:
+    def __init__(
+        self, capacity: float, state_tokens: float, on_change: Callable[[], None] = lambda: None
+    ) -> None:
         """`state_tokens` is the size of a saved state, or 0 if the model needs none."""
+        self._on_change = on_change
         self._capacity = capacity if state_tokens else _USABLE_SHARE * capacity
         self._state_tokens = state_tokens
         self._free_tokens = self._capacity  # negative while evictions are still to come
@@ -82,6 +89,7 @@ class CacheOccupancy:
         min_free = -self._capacity if self._state_tokens else 0.0
         while self._free_tokens < min_free and self._ended:
             self._take(next(iter(self._ended)), math.ceil(min_free - self._free_tokens))
+        self._on_change()
 
     def end(self, route_id: int, now: float) -> None:
         """Record that the worker has released a route's pages."""
@@ -90,21 +98,9 @@ class CacheOccupancy:
             return
         prompt = self._running[prompt_id]
         prompt.route_ids.remove(route_id)
-        if prompt.route_ids:
-            return
-        self._remove(prompt_id)
-        same_prompt_id = self._ended_ids.get(prompt.key)
-        if same_prompt_id is not None:
-            num_shared = self._take(same_prompt_id, math.inf)
-            prompt.num_tokens += num_shared
-            self._free_tokens -= num_shared
-        prompt.ended_at = now
-        self._ended[prompt_id] = prompt
-        self._ended_ids[prompt.key] = prompt_id
-        if prompt.is_evicted:
-            self._take(prompt_id, math.inf)
-        elif prompt.has_moved:
-            self.mark_moved(prompt_id)
+        if not prompt.route_ids:
+            self._end_prompt(prompt_id, prompt, now)
+        self._on_change()
 
     def mark_moved(self, prompt_id: int) -> None:
         """Record that a prompt is worth nothing here any more, so that it is the next victim."""
@@ -113,6 +109,7 @@ class CacheOccupancy:
         elif prompt_id in self._ended:
             self._ended[prompt_id].ended_at = -math.inf
             self._ended.move_to_end(prompt_id, last=False)
+            self._on_change()
 
     def forget(self, evicted_keys: Sequence[Key]) -> None:
         """Remove the prompts that the worker reports as evicted."""
@@ -120,6 +117,7 @@ class CacheOccupancy:
             return
         for key in self._ended_ids.keys() & evicted_keys:
             self._take(self._ended_ids[key], math.inf)
+            self._on_change()
         for key in self._running_ids.keys() & evicted_keys:
             self._running[self._running_ids[key]].is_evicted = True
 
@@ -156,7 +154,7 @@ class CacheOccupancy:
         for victim_id, victim in itertools.islice(self._ended.items(), _MAX_VICTIMS):
             if victim_id == continued_id:
                 continue
-            chance = reuse_rate * math.exp((victim.ended_at - now) / _REUSE_TURNOVERS)
+            chance = reuse_rate * math.exp((victim.ended_at - now) / REUSE_TURNOVERS)
             num_lost = victim.num_tokens
             loss += chance * (num_lost if self._state_tokens else min(num_lost, num_lacking))
             num_lacking -= num_lost + self._state_tokens
@@ -171,6 +169,46 @@ class CacheOccupancy:
                 loss += _RUNNING_CHANCE * victim.num_tokens
                 num_lacking -= victim.num_tokens + self._state_tokens
         return loss
+
+    def outline_loss(self, now: float) -> list[LossPiece]:
+        """Return `expected_loss` for the first victims, at a reuse rate of 1, as linear pieces."""
+        start = self._free_tokens - (1 + len(self._prompt_ids)) * self._state_tokens
+        loss = 0.0
+        pieces = []
+        victims = itertools.chain(self._ended.items(), self._running.items())
+        for victim_id, victim in itertools.islice(victims, _MAX_VICTIMS):
+            is_running = victim_id in self._running
+            chance = _RUNNING_CHANCE
+            if not is_running:
+                chance = math.exp((victim.ended_at - now) / REUSE_TURNOVERS)
+            # Among many small prompts, the last piece stands for all the rest.
+            is_rest = len(pieces) == NUM_PIECES - 1 and len(self._ended) > _MAX_VICTIMS
+            if is_running or (self._state_tokens and not is_rest):
+                piece = (start, loss + chance * victim.num_tokens, 0.0)
+            else:
+                piece = (start, loss - chance * start, chance)
+            if chance:
+                pieces.append(piece)
+            if len(pieces) == NUM_PIECES:
+                break
+            start += victim.num_tokens + self._state_tokens
+            loss += chance * victim.num_tokens
+        return pieces
+
+    def _end_prompt(self, prompt_id: int, prompt: _CachedPrompt, now: float) -> None:
+        self._remove(prompt_id)
+        same_prompt_id = self._ended_ids.get(prompt.key)
+        if same_prompt_id is not None:
+            num_shared = self._take(same_prompt_id, math.inf)
+            prompt.num_tokens += num_shared
+            self._free_tokens -= num_shared
+        prompt.ended_at = now
+        self._ended[prompt_id] = prompt
+        self._ended_ids[prompt.key] = prompt_id
+        if prompt.is_evicted:
+            self._take(prompt_id, math.inf)
+        elif prompt.has_moved:
+            self.mark_moved(prompt_id)
 
     def _take(self, prompt_id: int, num_tokens: float) -> float:
         """Remove up to `num_tokens` of a prompt, and return how many it had."""

@@ -25,6 +25,7 @@ from ...core.messages import (
 from ...core.settings import RouterSettings
 from .bookings import Booking, Bookings, QueuedPrompt
 from .cost import CostEstimate, PendingPrefix
+from .hints import HintBudget
 from .load import LoadTable
 from .meter import LoadMeter, LoadSample
 from .prefix_index import PrefixIndex
@@ -33,9 +34,6 @@ from .reuse_predictor import ReusePrediction, ReusePredictor
 from .route import Route
 from .selection import Selection, explain, select_workers
 from .store_index import StoreIndex
-
-# A client's hint keeps its prompt this much longer. The bound keeps the others from starving.
-_HINTED_TURNOVERS = 3.0
 
 
 class PlacementPolicy:
@@ -51,6 +49,7 @@ class PlacementPolicy:
         self._index = PrefixIndex(unit)
         self._store_index = StoreIndex(unit)
         self._predictor = ReusePredictor()
+        self._hints = HintBudget()
         self._rebalancer = Rebalancer(self._load)
         self._meter = LoadMeter(self._load)
         self._route_ids = itertools.count(1)
@@ -145,10 +144,12 @@ class PlacementPolicy:
         route_id = next(self._route_ids)
         route, selection, cost, prediction = self._decide(chain, avoid, prompt_logprobs, route_id)
         if keep_cached:
-            priority = route.hints.retention_priority + _HINTED_TURNOVERS
+            priority = route.hints.retention_priority + self._grant_hint(route, chain, prediction)
             route = replace(route, hints=structs.replace(route.hints, retention_priority=priority))
         hits = _local_hits(cost, selection)
-        self._book(Booking(route, chain, selection, hits, prediction, is_new=True))
+        self._book(
+            Booking(route, chain, selection, hits, prediction, is_new=True, is_hinted=keep_cached)
+        )
         return route
 
     def move(self, queued: QueuedRoute) -> Route | None:
@@ -212,8 +213,17 @@ class PlacementPolicy:
         turnovers = self._bookings.add(booking)
         if booking.is_new:
             route = booking.route
-            self._predictor.record(booking.chain, booking.prediction, route.id, turnovers)
+            slots = tuple(booking.local_hits)
+            self._predictor.record(booking.chain, booking.prediction, route.id, slots, turnovers)
             self._meter.count_prompt(len(booking.chain) - route.cached_tokens, booking.local_hits)
+
+    def _grant_hint(self, route: Route, chain: KeyChain, prediction: ReusePrediction) -> float:
+        """Return the turnovers that a client's hint adds. A hot prefix would be kept anyway."""
+        load = self._load
+        num_tokens = len(chain) - prediction.hot_length
+        num_shared = len(chain) if prediction.is_next_turn else route.cached_tokens
+        self._hints.take_over(prediction.last_route_id, max(0, num_shared - prediction.hot_length))
+        return self._hints.grant(route.id, num_tokens, load.recent.now, load.totals.capacity)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:
         """Return a bit mask of the slots whose caches a prompt may use."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from msgspec import Struct
@@ -20,7 +20,6 @@ from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport,
 # A lookup visits at most this many depths. A worker with a shorter hit counts as having none.
 _MAX_LOOKUP_DEPTHS = 10
 
-_HolderLookup = Callable[[Key], int]  # returns the mask of the workers that have a key
 # (length, the mask of the workers whose cache hit has exactly that length), longest first
 Hits = list[tuple[int, int]]
 
@@ -38,7 +37,7 @@ class _KeyHolders:
     """The workers that hold each key, in each tier."""
 
     def __init__(self) -> None:
-        self._masks: dict[Tier, dict[Key, int]] = {"device": {}, "host": {}}
+        self.masks: dict[Tier, dict[Key, int]] = {"device": {}, "host": {}}
         # By worker and tier. The values are dicts because the garbage collector would walk through
         # sets key by key.
         self._keys: defaultdict[tuple[int, Tier], dict[Key, None]] = defaultdict(dict)
@@ -46,21 +45,14 @@ class _KeyHolders:
     def __len__(self) -> int:
         return sum(map(len, self._keys.values()))
 
-    @property
-    def uses_host(self) -> bool:
-        return bool(self._masks["host"])
-
-    def on_device(self, key: Key) -> int:
-        return self._masks["device"].get(key, 0)
-
-    def in_any_tier(self, key: Key) -> int:
-        return self._masks["device"].get(key, 0) | self._masks["host"].get(key, 0)
+    def in_any_tier(self, key: Key) -> bool:
+        return key in self.masks["device"] or key in self.masks["host"]
 
     def keys_of(self, worker: int, tier: Tier) -> list[Key]:
         return list(self._keys[worker, tier])
 
     def add(self, worker: int, tier: Tier, keys: Sequence[Key]) -> None:
-        masks = self._masks[tier]
+        masks = self.masks[tier]
         bit = 1 << worker
         self._keys[worker, tier].update(dict.fromkeys(keys))
         for key in keys:
@@ -68,7 +60,7 @@ class _KeyHolders:
             masks[key] = masks[key] | bit if key in masks else bit
 
     def remove(self, worker: int, tier: Tier, keys: Iterable[Key]) -> None:
-        masks = self._masks[tier]
+        masks = self.masks[tier]
         held = self._keys[worker, tier]
         bit = 1 << worker
         for key in held.keys() & keys:
@@ -120,24 +112,22 @@ class PrefixIndex:
 
     def match(self, chain: KeyChain, workers: int) -> IndexMatch:
         """Find a prompt's cache hit on each worker in a mask. No hit includes the last token."""
-        units = self._units
-        ends = self._ends
-        on_device, num_shared = self._find_hits(chain, workers, units.on_device, ends.on_device)
-        resumable = on_device
-        if units.uses_host or ends.uses_host:
-            resumable, num_shared = self._find_hits(
-                chain, workers, units.in_any_tier, ends.in_any_tier
-            )
-        return IndexMatch(resumable, on_device, num_shared)
+        on_device, num_shared = self._find_hits(chain, workers, "device")
+        if not (self._units.masks["host"] or self._ends.masks["host"]):
+            return IndexMatch(on_device, on_device, num_shared)
+        # Each tier holds a prefix from its first token on, so a hit never needs both.
+        on_host, num_shared_on_host = self._find_hits(chain, workers, "host")
+        resumable = _keep_longest(on_device, on_host)
+        return IndexMatch(resumable, on_device, max(num_shared, num_shared_on_host))
 
-    def _find_hits(
-        self, chain: KeyChain, workers: int, unit_holders: _HolderLookup, end_holders: _HolderLookup
-    ) -> tuple[Hits, int]:
-        """Return the hits and the longest shared prefix.
+    def _find_hits(self, chain: KeyChain, workers: int, tier: Tier) -> tuple[Hits, int]:
+        """Return the hits and the longest shared prefix in one tier.
 
         This walks back from the deepest unit that any worker has. Each worker gets the first resume
         point that it holds.
         """
+        unit_holders = self._units.masks[tier]
+        end_holders = self._ends.masks[tier]
         keys = chain.keys
         length = len(chain)
         hits: Hits = []
@@ -146,14 +136,14 @@ class PrefixIndex:
         depth = (length - 1) // self._unit
         for _ in range(_MAX_LOOKUP_DEPTHS):
             depth = _find_deepest(keys, depth, unit_holders, unmatched)
-            holders = unit_holders(keys[depth]) if depth else unmatched
+            holders = unit_holders[keys[depth]] if depth else unmatched
             if not num_shared:
                 num_shared = depth * self._unit
 
-            positions = sorted(self._end_positions.get(keys[depth], ()), reverse=True)
-            resume_points = [
-                (end, end_holders(chain.key(end))) for end in positions if end < length
-            ]
+            resume_points = []
+            for end in sorted(self._end_positions.get(keys[depth], ()), reverse=True):
+                if end < length:
+                    resume_points.append((end, end_holders.get(chain.key(end), 0)))
             resume_points.append((depth * self._unit, self._stateless_workers))
             for position, can_resume in resume_points:
                 matched = can_resume & holders & unmatched
@@ -218,13 +208,27 @@ class PrefixIndex:
             self._remove_ends(worker, tier, self._ends.keys_of(worker, tier))
 
 
-def _find_deepest(keys: Sequence[Key], max_depth: int, holders: _HolderLookup, workers: int) -> int:
+def _keep_longest(on_device: Hits, on_host: Hits) -> Hits:
+    """Give each worker the longer of its two hits. Returns `on_device` if none is longer."""
+    holders_by_length: dict[int, int] = {}
+    matched = 0
+    for length, workers in sorted([*on_device, *on_host], reverse=True):
+        if workers & ~matched:
+            holders_by_length[length] = holders_by_length.get(length, 0) | workers & ~matched
+            matched |= workers
+    hits = list(holders_by_length.items())
+    return on_device if hits == on_device else hits
+
+
+def _find_deepest(
+    keys: Sequence[Key], max_depth: int, holders: dict[Key, int], workers: int
+) -> int:
     """Return the greatest depth, up to `max_depth`, that any of these workers has cached."""
     if not workers:
         return 0
-    if holders(keys[max_depth]) & workers:
+    if holders.get(keys[max_depth], 0) & workers:
         return max_depth
     first_miss = bisect.bisect(
-        keys, False, lo=1, hi=max(max_depth, 1), key=lambda key: not holders(key) & workers
+        keys, False, lo=1, hi=max(max_depth, 1), key=lambda key: not holders.get(key, 0) & workers
     )
     return first_miss - 1

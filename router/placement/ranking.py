@@ -23,8 +23,8 @@ _RECENT_WEIGHT = 0.1
 # cannot attract all the traffic.
 _EXCESS_WEIGHT = 8.0
 _FAIR_SHARE = 1.25  # recent tokens beyond this multiple of the mean are excess
-# Evictions are estimated for this many of the cheapest workers. Two roles get half each.
-_MAX_CANDIDATES = 16
+# Evictions are worked out exactly for at most this many workers in each choice.
+_MAX_CANDIDATES = 4
 
 
 class WorkerRanking:
@@ -40,7 +40,6 @@ class WorkerRanking:
         self._cost = cost
         self._prediction = prediction
         self._counts_evictions = policy == "prefix"
-        self._eviction_seconds: dict[int, float] = {}  # by slot, for those that were estimated
 
         tie_break = 1e-6 / (1.0 + load.last_chosen_age)  # favours the least recently chosen
         if policy == "round_robin":
@@ -51,26 +50,25 @@ class WorkerRanking:
             self.receive_costs = load.num_running + tie_break
         else:
             self.compute_costs, self.receive_costs = self._add_penalties(tie_break)
+            self._eviction_estimates = self._estimate_evictions()
 
     def choose(self, costs: Column, allowed: Mask) -> int:
         """Return the allowed slot with the lowest cost, counting what the prompt would evict."""
         if not self._counts_evictions:
             return cheapest(costs, allowed)
-        costs = np.where(allowed, costs, math.inf)
+        # An estimate is at most the exact figure, so the search can end at one that is too high.
+        estimates = np.where(allowed, costs + self._eviction_estimates, math.inf)
         best_slot = int(allowed.argmax())
         best_cost = math.inf
-        for _ in range(_MAX_CANDIDATES // self._load.totals.num_roles):
-            slot = int(costs.argmin())
-            cost = costs.item(slot)
-            if cost >= best_cost:
+        for _ in range(_MAX_CANDIDATES):
+            slot = int(estimates.argmin())
+            if estimates.item(slot) >= best_cost:
                 break
-            if slot not in self._eviction_seconds:
-                self._eviction_seconds[slot] = self._price_evictions(slot)
-            cost += self._eviction_seconds[slot]
+            cost = costs.item(slot) + self._price_evictions(slot)
             if cost < best_cost:
                 best_slot = slot
                 best_cost = cost
-            costs[slot] = math.inf
+            estimates[slot] = math.inf
         return best_slot
 
     def _add_penalties(self, tie_break: Column) -> tuple[Column, Column]:
@@ -109,6 +107,19 @@ class WorkerRanking:
         )
         excess = np.maximum(recent.tokens - fair_tokens, 0.0)
         return _RECENT_WEIGHT * recent.tokens + _EXCESS_WEIGHT * excess
+
+    def _estimate_evictions(self) -> Column:
+        """Return a quick estimate of `_price_evictions` for every slot."""
+        load = self._load
+        prediction = self._prediction
+        num_kept = float(prediction.hot_length)
+        if not prediction.is_next_turn:
+            num_kept = np.maximum(self._cost.local_hit, num_kept)
+        estimates = load.losses.estimate(self._cost.num_tokens - num_kept)
+        estimates *= _COMPUTED_WEIGHT / load.prefill_speed.mean * load.recent.reuse_rate
+        for slot in prediction.last_slots:
+            estimates[slot] = 0.0  # The table would count the prompt's own prefix as a victim.
+        return estimates
 
     def _price_evictions(self, slot: int) -> float:
         """Return the penalty for what later prompts will recompute, if a slot caches this one."""

@@ -61,6 +61,7 @@ class _PromptRecord(Struct, frozen=True):
     """One placed prompt. Each list has an item for each of the `_DEPTHS` that it reaches."""
 
     route_id: int
+    slots: tuple[int, ...]  # of the workers that cache it
     time: float
     prompt_class: int
     cohort: _Cohort
@@ -81,6 +82,7 @@ class ReusePrediction(Struct, frozen=True):
     prompt_class: int = 0
     hot_length: int = 0  # the longest prefix that gets more than one worker's share of all requests
     last_route_id: int = 0  # of the latest request with the longest known prefix, or 0
+    last_slots: tuple[int, ...] = ()  # of the workers on which that request was placed
     is_next_turn: bool = False  # whether the prompt extends that request's
     # What the prediction was made from: the prompt's sampled keys, and the known ones' records.
     keys: Sequence[Key] = ()
@@ -145,13 +147,19 @@ class ReusePredictor:
             prompt_class=prompt_class,
             hot_length=hot_length,
             last_route_id=last.route_id if last else 0,
+            last_slots=last.slots if last else (),
             is_next_turn=is_next_turn,
             keys=keys,
             records=records,
         )
 
     def record(
-        self, chain: KeyChain, prediction: ReusePrediction, route_id: int, turnovers: float
+        self,
+        chain: KeyChain,
+        prediction: ReusePrediction,
+        route_id: int,
+        slots: tuple[int, ...],
+        turnovers: float,
     ) -> None:
         """Remember a placed prompt, and advance time by the `turnovers` of its new tokens.
 
@@ -163,6 +171,7 @@ class ReusePredictor:
         if keys:
             record = _PromptRecord(
                 route_id=route_id,
+                slots=slots,
                 time=self._now,
                 prompt_class=prompt_class,
                 cohort=cohort,

@@ -36,6 +36,7 @@ class RoutePlaced(Struct, frozen=True, tag=True, array_like=True):
     decode_hit: float
     compute_hit: float
     is_new: bool  # as opposed to moved from a queue
+    is_hinted: bool
 
 
 class RoutePrefilled(Struct, frozen=True, tag=True, array_like=True):
@@ -135,6 +136,7 @@ class SharedPlacement(PlacementPolicy):
             decode_hit=booking.local_hits[selection.decode],
             compute_hit=booking.local_hits[selection.compute],
             is_new=booking.is_new,
+            is_hinted=booking.is_hinted,
         )
         self._own_routes[route.id] = [event]
         self._publish(event)
@@ -159,6 +161,8 @@ class SharedPlacement(PlacementPolicy):
             cached_tokens=event.cached_tokens,
             id=next(self._route_ids),
         )
+        if event.is_hinted:
+            self._grant_hint(route, chain, prediction)
         booking = Booking(
             route=route,
             chain=chain,

@@ -94,6 +94,30 @@ def test_a_retention_priority_outlasts_as_many_turnovers_and_no_more():
     assert hits == [False, True, False]
 
 
+def test_a_retention_priority_counts_in_full_on_a_cache_that_is_still_empty():
+    bench = bench_with_room_for(8)
+    ask(bench, text(LENGTH, 0), retention_priority=3)
+    for seed in range(1, 13):
+        ask(bench, text(LENGTH, seed))
+    assert ask(bench, text(LENGTH, 0)).cached_tokens >= LENGTH - 16
+
+
+def test_a_retention_priority_counts_for_a_prompt_that_is_sent_again():
+    bench = bench_with_room_for(8)
+    ask(bench, text(LENGTH, 0))
+    assert ask(bench, text(LENGTH, 0), retention_priority=3).cached_tokens == LENGTH - 1
+    for seed in range(1, 13):
+        ask(bench, text(LENGTH, seed))
+    assert ask(bench, text(LENGTH, 0)).cached_tokens >= LENGTH - 16
+
+
+def test_two_choices_of_one_turn_make_no_fork():
+    bench = bench_with_room_for(9)
+    turn = ask(bench, text(LENGTH, 0)).tokens + text(30, 1)
+    bench.finish(*[Request(0, list(turn), SamplingParams(3), DecodePolicy(), print) for _ in "ab"])
+    assert not any(node.is_fork for node in bench.cache.device.nodes.values())
+
+
 def test_the_default_interval_follows_the_size_of_a_state():
     assert 4 * STATE_TOKENS <= default_state_interval(GROUPS) < 8 * STATE_TOKENS
     small_window = ((attention(1, 8),), (attention(1, 8, reach="sliding", extent=24),))

@@ -22,10 +22,13 @@ from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHi
 from kvspan.core.prompt import Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.decode.policy import DecodePolicy
+from kvspan.router.placement.loss_table import LossTable
 from kvspan.router.placement.occupancy import CacheOccupancy
 from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
+from kvspan.router.placement.rates import MeasuredRate
 from kvspan.router.placement.reuse_predictor import ReusePredictor
+from kvspan.router.placement.sharing import SharedPlacement
 
 ROW = (TensorSpec("kv", 1, ("d",), (64,), "float32"),)
 FULL = KVCacheSpec("full", ROW)
@@ -136,7 +139,7 @@ def test_the_index_says_what_each_cache_would(model, host_size, block_size):
 
     for slot in range(3):
         index.remove(slot)
-    assert not (len(index) or index._anchors or index._end_positions or index._units.uses_host)
+    assert not (len(index) or index._anchors or index._end_positions or index._units.masks["host"])
 
 
 def test_a_hybrid_goes_where_it_can_resume_and_is_told_of_the_fork():
@@ -302,7 +305,7 @@ def test_retention_priority_is_learnt_from_whichever_class_returns(returning):
     def ask(seed, length):
         prompt = chain([seed] + [0] * (length - 1))
         prediction = predictor.predict(prompt, num_shared=0, num_workers=1)
-        predictor.record(prompt, prediction, next(route_ids), turnovers=0.01)
+        predictor.record(prompt, prediction, next(route_ids), slots=(0,), turnovers=0.01)
         return prediction.retention_priority
 
     assert [ask(10**6 + length, length) for length in sizes] == [0, 0]
@@ -350,7 +353,7 @@ def test_eviction_never_takes_a_parent_first():
 
 def test_the_benchmark_runs_and_its_index_stays_within_the_caches():
     indexes = [f for f in benchmark.measure("", workers=8, rounds=8) if f.what == "index"]
-    assert len(indexes) == 2 and all(0.5 < f.value / f.baseline_value <= 1 for f in indexes)
+    assert len(indexes) == 3 and all(0.5 < f.value / f.baseline_value <= 1 for f in indexes)
 
 
 @pytest.mark.parametrize("model", ["dense", "hybrid"])
@@ -370,10 +373,111 @@ def test_a_conversation_that_outgrows_its_worker_moves_to_one_with_room(model):
     assert route.hints.source == PrefixSource(D0, len(history), moves=True)
 
 
-def test_a_clients_hint_raises_the_retention_priority_by_a_bound():
+def place_hinted(placement, tokens):
+    """Return the turnovers that a client's hint adds to a prompt's retention priority."""
+    usual = placement.preview(chain(tokens)).hints.retention_priority
+    route = placement.place(chain(tokens), keep_cached=True)
+    placement.mark_finished(route)
+    return route.hints.retention_priority - usual
+
+
+def test_the_turns_of_one_conversation_share_one_hint():
     cluster = Cluster(D0)
-    assert cluster.place(chain(text(50))).hints.retention_priority == 0
-    assert cluster.place(chain(text(50, 1)), keep_cached=True).hints.retention_priority == 3
+    history = text(20_000)
+    for turn in range(10):
+        history += text(100, turn)
+        assert place_hinted(cluster.placement, history) == 3
+    assert place_hinted(cluster.placement, text(50, 99)) == pytest.approx(3 - 6 * 21_000 / 2**16)
+
+
+def test_hints_leave_the_other_clients_their_hits():
+    """Half of the prompts are hinted and never return. The others return after 0.3 turnovers."""
+    prompt_tokens = 4 * UNIT
+    config = worker_config("dense")
+    config = worker_config("dense", cache_size=400 * config.groups[0].page_bytes)
+    placement = PlacementPolicy(RouterSettings())
+    placement.add(D0, build_report(config, cache_tokens=400 * UNIT, linked=False))
+    worker = SimulatedWorker(config, Timeline(), functools.partial(placement.apply_events, D0))
+
+    def serve(seed, keep_cached):
+        prompt = chain([seed] * prompt_tokens)
+        route = placement.place(prompt, keep_cached=keep_cached)
+        worker.add(SimulatedRequest.create(0, prompt, route.hints, DecodePolicy(), max_tokens=1))
+        worker.timeline.run()
+        placement.mark_finished(route)
+
+    def is_cached(seed):
+        return placement.preview(chain([seed] * prompt_tokens)).cached_tokens > 0
+
+    for seed in range(0, 1000, 2):
+        serve(seed, keep_cached=False)
+        serve(seed + 1, keep_cached=True)
+        assert seed < 30 or is_cached(seed - 30)
+    assert is_cached(seed - 99) and not is_cached(seed - 100)
+
+
+def test_routers_share_the_room_for_hints():
+    report = Cluster().report
+    first = SharedPlacement(RouterSettings())
+    second = SharedPlacement(RouterSettings())
+    first.listeners.append(lambda event: second.follow(0, [event]))
+    for placement in (first, second):
+        placement.add(D0, report)
+    assert place_hinted(first, text(2**14)) == 3
+    assert place_hinted(second, text(50, 1)) == 1.5
+
+
+@pytest.mark.parametrize("model", ["dense", "hybrid"])
+def test_the_one_worker_with_room_is_found_among_many(model):
+    peers = [Peer("decode", replica, "") for replica in range(40)]
+    cluster = Cluster(*peers, model=model)
+    placement = cluster.placement
+    routes = [placement.place(chain(text(40_000, seed)), avoid=peers[39:]) for seed in range(39)]
+    for route in routes:
+        placement.mark_finished(route)
+    # The last worker is the busiest, but its cache is nearly empty.
+    for seed in range(100, 120):
+        placement.place(chain(text(10, seed)), avoid=peers[:39])
+    placement._load.recent.add_prompt(num_reused=10**6, num_computed=0, turnovers=0)
+    assert cluster.preview(text(40_000, 999)).decode == peers[39]
+
+
+@pytest.mark.parametrize("state_tokens", [0, 50])
+def test_the_quick_estimate_of_a_loss_is_exact_for_the_first_victims(state_tokens):
+    rng = random.Random(0)
+    for _ in range(200):
+        occupancy = CacheOccupancy(capacity=10_000, state_tokens=state_tokens)
+        sizes = [rng.randrange(100, 1000) for _ in range(rng.randint(4, 8))]
+        for route_id, size in enumerate(sizes, 1):
+            key = bytes([route_id])
+            occupancy.add(route_id, size, key, earlier_id=0, num_shared=0, is_next_turn=False)
+            occupancy.end(route_id, now=route_id / 50)
+        table = LossTable()
+        table.append_slot()
+        table.set(0, occupancy.outline_loss(now=0.2))
+        table.advance(turnovers=0.1)
+
+        room = occupancy._free_tokens - state_tokens
+        num_new = rng.uniform(room - 100, room + sum(sizes))
+        exact = occupancy.expected_loss(num_new, continued_id=0, now=0.3, reuse_rate=1)
+        (estimate,) = table.estimate(num_new)
+        if num_new < room + sum(sizes[:3]):
+            assert estimate == pytest.approx(exact)
+        else:
+            assert 0 < estimate <= exact * (1 + 1e-9)
+
+
+def test_a_worker_that_has_measured_nothing_gets_the_mean_rate():
+    rate = MeasuredRate(default=7)
+    for _ in range(3):
+        rate.append_slot()
+    rate.set(0, 10)
+    rate.set(1, 20)
+    assert rate.by_slot.tolist() == [10, 20, 15]
+    rate.set(0, float("nan"))
+    assert (rate.by_slot.tolist(), rate.mean) == ([20, 20, 20], 20)
+    rate.set(1, None)
+    assert rate.by_slot.tolist() == [7, 7, 7]
 
 
 def test_prompts_that_share_nothing_spread_by_load_whatever_they_evict_and_the_speeds_say():
