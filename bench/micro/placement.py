@@ -25,8 +25,8 @@ _PROMPT_TOKENS = 32_768
 _SYSTEM_TOKENS = 2048
 _STATE_INTERVAL = 4096
 _BATCH = 250
-_PROMPT_SPEED = 20_000
-_BANDWIDTH = 12.5e9
+_PROMPT_SPEED = 2000
+_BANDWIDTH = 1e9
 _FULL = GroupReport(
     "full", layers=10, block_size=16, page_bytes=0, pages_in_use=0, span_bytes_per_token=20 << 10
 )

@@ -37,7 +37,6 @@ class ClusterTotals(NamedTuple):
     num_prompt_workers: int  # the prefill workers, or the decode workers if there are none
     capacity: float  # in tokens
     num_answering: int = 0  # the workers of either role that can decode, which producers cannot
-    num_roles: int = 1
 
 
 class LoadTable:
@@ -114,7 +113,6 @@ class LoadTable:
             # Each role keeps its own copy of a prompt, so the larger role sets how long it lasts.
             capacity=float(max(masks @ self.capacity)),
             num_answering=int((masks & ~self.is_producer).sum()),
-            num_roles=2 if num_prefill and num_decode else 1,
         )
 
     def remove(self, peer: Peer) -> int:

@@ -24,7 +24,7 @@ _RECENT_WEIGHT = 0.1
 _EXCESS_WEIGHT = 8.0
 _FAIR_SHARE = 1.25  # recent tokens beyond this multiple of the mean are excess
 # Evictions are worked out exactly for at most this many workers in each choice.
-_MAX_CANDIDATES = 4
+_MAX_CANDIDATES = 8
 
 
 class WorkerRanking:
