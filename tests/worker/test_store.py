@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -19,6 +22,31 @@ from support.vision import Example, picture
 from support.workers import in_loop, node, pair, tokens, until
 
 FP8_TOLERANCE = 0.3  # As in test_layouts.py.
+
+# This worker stores a prompt's attention rows, and is killed halfway through its saved state.
+DYING_WRITER = """
+import os, signal, sys
+from pathlib import Path
+from kvspan.transfer.staging import disk
+from support.workers import in_loop, node, tokens
+
+write_segment = disk.write_segment
+
+def write_or_die(path, position, data):
+    is_state = Path(path).name.split(".")[1].isdigit()
+    write_segment(path, position, data[: len(data) // 2] if is_state else data)
+    if is_state:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+@in_loop
+async def serve(model, folder):
+    async with node(Path(model), store={"dir": folder, "size": "64MiB"}) as worker:
+        await worker.ask(tokens(100), 4)
+        await worker.worker.store.writer.idle.wait()
+
+disk.write_segment = write_or_die
+serve(*sys.argv[1:])
+"""
 
 
 def store_at(folder, size="64MiB"):
@@ -326,7 +354,7 @@ async def test_workers_share_one_budget_and_evict_the_least_recently_used(tmp_pa
 
 
 @in_loop
-async def test_a_full_disk_or_a_killed_writer_loses_nothing_for_good(tmp_path, monkeypatch, caplog):
+async def test_a_full_disk_loses_nothing_for_good(tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(28, "No space left on device")
 
@@ -337,13 +365,31 @@ async def test_a_full_disk_or_a_killed_writer_loses_nothing_for_good(tmp_path, m
             await count_cached(worker, tokens(100))
             assert "No space left" in caplog.text
             assert (files_in(tmp_path), folder.budget.used_bytes) == ([], 0)
-            patch.setattr(folder, "discard", lambda path: None)  # As if it had been killed.
+            patch.setattr(folder, "discard", lambda path: None)  # It cannot clean up either.
             await count_cached(worker, tokens(100))
         (unfinished,) = files_in(tmp_path)
         os.utime(unfinished, (0, 0))
         assert await count_stored(worker, tokens(100)) == 0
         assert await count_stored(worker, tokens(100)) == 96
         assert folder.budget.used_bytes == size_of(tmp_path)
+
+
+@in_loop
+async def test_a_writer_that_is_killed_costs_one_recompute(tmp_path, caplog):
+    model = zoo.tiny("qwen3_5_text")
+    command = [sys.executable, "-c", DYING_WRITER, model, tmp_path]
+    writer = subprocess.run(command, cwd=Path(__file__).parents[1])
+    assert writer.returncode == -signal.SIGKILL
+    run, unfinished = files_in(tmp_path)
+    assert (run.suffix, unfinished.suffix) == ("", ".tmp")
+
+    os.utime(unfinished, (0, 0))  # Otherwise the next writer would wait ten seconds for it.
+    async with node(model, store=store_at(tmp_path)) as worker:
+        assert await count_stored(worker, tokens(100)) == 0
+        assert str(unfinished) in caplog.text
+        assert await count_stored(worker, tokens(100)) == 96
+        assert not unfinished.exists()
+        assert worker.worker.store.folder.budget.used_bytes == size_of(tmp_path)
 
 
 @pytest.mark.parametrize("call", ["match", "read_segments", "write_segment"])

@@ -166,6 +166,7 @@ class StoreFolder:
         """
         for unfinished in _list_unfinished(path):
             if is_abandoned(unfinished):
+                log.warning("A writer has died or stalled, so its file is removed: %s", unfinished)
                 self.budget.remove(unfinished)
 
         def check_is_unclaimed() -> None:
