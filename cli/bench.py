@@ -110,8 +110,8 @@ def serve(
 ) -> None:
     """Put an OpenAI endpoint under load, and report latency, throughput and goodput."""
     from ..bench.load import generator, report
-    from ..bench.replay.plot import check_plot_path
     from ..bench.replay.trace import read_trace
+    from ..core.plot_file import check_plot_path
 
     check_positive("--rate", rate)
     check_positive("--speed", speed)

@@ -12,6 +12,7 @@ from rich.table import Table
 from typer import Option
 
 from ..core.errors import ConfigError
+from ..core.plot_file import check_plot_path
 from ..core.process import block_torch_import
 from .cost_options import (
     FirstTokenMs,
@@ -84,15 +85,13 @@ def plan(
 ) -> None:
     """Show a model's memory and transfer sizes, and choose a deployment for some GPUs."""
     block_torch_import()
-    from ..bench.replay.plot import check_plot_path
     from ..engine.cost.profiles import choose_profile
     from ..engine.cost.worker import WorkerEstimator
     from ..engine.planning.plot import plot_plan
     from ..engine.planning.search import DeploymentSearch, advise, shortlist
-    from ..engine.planning.traffic import Traffic
     from ..engine.sizing import make_plan, parse_link
     from ..models.loading.survey import survey_model
-    from .plan_search import check_output_path, read_traffic, write_deployment
+    from .plan_search import check_output_path, describe_traffic, write_deployment
 
     device = choose_profile(gpu, profile)
     file = Path(model).expanduser() if model.lower().endswith((".yaml", ".yml")) else None
@@ -139,16 +138,8 @@ def plan(
         return
 
     max_length = survey.limit_length(settings.max_model_len)
-    if trace:
-        traffic, notes = read_traffic(trace, max_length)
-    else:
-        traffic = Traffic.of([prompt_tokens], [output_tokens or _DEFAULT_OUTPUT_TOKENS])
-        notes = []
-    if traffic.longest > max_length:
-        raise ConfigError(
-            f"a request of {traffic.longest:,} tokens, answer included, exceeds the limit of "
-            f"{max_length:,}; lower --prompt-tokens or --output-tokens"
-        )
+    output_tokens = output_tokens or _DEFAULT_OUTPUT_TOKENS
+    traffic, notes = describe_traffic(trace, prompt_tokens, output_tokens, max_length)
     traffic = replace(
         traffic,
         hit_rate=hit_rate,

@@ -18,7 +18,22 @@ from ..engine.planning.traffic import Traffic
 from .output import plain_table
 
 
-def read_traffic(trace: Path, max_length: int) -> tuple[Traffic, list[str]]:
+def describe_traffic(
+    trace: Path | None, prompt_tokens: int, output_tokens: int, max_length: int
+) -> tuple[Traffic, list[str]]:
+    """Return a trace's traffic, or else that of requests of these lengths, and notes on it."""
+    if trace:
+        return _read_traffic(trace, max_length)
+    traffic = Traffic.of([prompt_tokens], [output_tokens])
+    if traffic.longest > max_length:
+        raise ConfigError(
+            f"a request of {traffic.longest:,} tokens, answer included, exceeds the limit of "
+            f"{max_length:,}; lower --prompt-tokens or --output-tokens"
+        )
+    return traffic, []
+
+
+def _read_traffic(trace: Path, max_length: int) -> tuple[Traffic, list[str]]:
     """Summarise the requests of a trace that the model allows. Also returns notes on them."""
     # Only the lengths are used, so the unit of the timestamps does not matter.
     workload = read_trace(trace, time_unit="ms")

@@ -12,6 +12,7 @@ from typer import Option
 
 from ..bench.replay.time_units import TimeUnit
 from ..core.errors import ConfigError
+from ..core.plot_file import check_plot_path
 from ..core.process import block_torch_import
 from ..core.setting_types import GiB, parse_size
 from .cost_options import (
@@ -133,7 +134,7 @@ def replay(
     """Simulate a trace on the real placement, scheduler and cache: hit rate, latency, goodput."""
     block_torch_import()
     from ..bench.replay.autoscale import SimulatedAutoscaler
-    from ..bench.replay.plot import check_plot_path, plot_replay
+    from ..bench.replay.plot import plot_replay
     from ..bench.replay.scenario import Scenario
     from ..bench.replay.simulator import ReplaySimulator
     from ..bench.replay.trace import read_trace

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
+from ...core.plot_file import save_plot
 from .generator import LoadResult
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -100,7 +101,7 @@ def plot_load(file: Path, summary: LoadSummary, outcomes: list[LoadResult]) -> N
     axes.hlines(rows, sent, first_piece, "C0", label="waiting")
     axes.hlines(rows, first_piece, last_piece, "C1", label="streaming")
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig(file)
+    save_plot(figure, file)
 
 
 def _first_token_ms(outcome: LoadResult) -> float:

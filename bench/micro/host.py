@@ -4,34 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import AsyncIterator
-from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
 import aiohttp
 import uvloop
-from pydantic import SecretStr
 
 from ...core import wire
-from ...core.messages import Peer, SamplingParams, Submit
-from ...core.process import block_torch_import
+from ...core.messages import SamplingParams, Submit
 from ...core.prompt import Prompt
-from ...core.settings import RouterSettings, parse_settings
+from ...core.settings import parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...models.loading.source import open_model
-from ...router.intake.defaults import ServedModel
 from ..load.generator import random_words
+from .router_process import SECRET, RouterProcess
 from .suite import Figure
 
 _BATCH = 64
 _STEPS = 500
 _ROUNDS = 5
-SECRET = "benchmark"
 # While the router is measured, a step takes this long, which allows 12,800 tokens a second.
 PACED_STEP_SECONDS = 0.005
 # For each route, the key of its prompt, and what only the data of an event with a token holds.
@@ -117,22 +112,18 @@ async def _time_worker_step(config: WorkerConfig) -> float:
 
 async def _time_router_tokens(config: WorkerConfig) -> dict[str, float]:
     """Return, by route, the microseconds of router CPU for each piece that is streamed."""
-    source = config.source
-    context = multiprocessing.get_context("spawn")
-    model = ServedModel(source.name, source.folder, source.spec.vocab_size, config.max_model_len)
     async with null_worker(config, PACED_STEP_SECONDS) as address:
-        parent_end, child_end = context.Pipe()
-        router = context.Process(target=_run_router, args=(model, address, child_end), daemon=True)
-        router.start()
-        port = int(await _read_number(parent_end))
+        router = RouterProcess(config)
+        await router.start(address)
         microseconds = {}
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{router.port}") as session:
             for path in _ROUTES:
-                before = await _read_number(parent_end)
+                before = await router.call("cpu_seconds")
                 streams = (_count_pieces(session, path, seed) for seed in range(_BATCH))
                 num_pieces = sum(await asyncio.gather(*streams))
-                microseconds[path] = 1e6 * (await _read_number(parent_end) - before) / num_pieces
-        router.kill()
+                seconds = await router.call("cpu_seconds") - before
+                microseconds[path] = 1e6 * seconds / num_pieces
+        router.process.kill()
     return microseconds
 
 
@@ -150,26 +141,3 @@ async def _count_pieces(session: aiohttp.ClientSession, path: str, seed: int) ->
         events = await reply.read()
     assert b'"error":{' not in events
     return events.count(marker)
-
-
-async def _read_number(router: Connection) -> float:
-    router.send_bytes(b"")
-    return float(await asyncio.to_thread(router.recv_bytes))
-
-
-def _run_router(model: ServedModel, worker: str, parent: Connection) -> None:
-    """Run the router. It answers its parent first with its port, and then with its CPU time."""
-    block_torch_import()
-    from ...router.server import RouterServer
-
-    async def serve() -> None:
-        settings = RouterSettings(http_port=0, grpc_port=0, admin_token=SecretStr(SECRET))
-        server = RouterServer(model, settings, SECRET)
-        port, _ = await server.start()
-        await server.attach([Peer("decode", 0, worker)])
-        while True:
-            await asyncio.to_thread(parent.recv_bytes)
-            parent.send_bytes(repr(port or time.process_time()).encode())
-            port = 0
-
-    uvloop.run(serve())

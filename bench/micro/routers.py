@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import multiprocessing
-import time
 from collections.abc import AsyncIterator
-from multiprocessing.connection import Connection
-from typing import Any
 
 import aiohttp
 import uvloop
-from pydantic import SecretStr
 
-from ...core.messages import Peer
-from ...core.process import block_torch_import
-from ...core.settings import RouterSettings, parse_settings
+from ...core.settings import parse_settings
 from ...engine.config import WorkerConfig, build_worker_configs
 from ...models.loading.source import open_model
-from ...router.intake.defaults import ServedModel
 from ..load.generator import random_words
-from .host import PACED_STEP_SECONDS, SECRET, null_worker
+from .host import PACED_STEP_SECONDS, null_worker
+from .router_process import RouterProcess
 from .suite import Figure
 
 _STREAMS = 64  # on each router that serves
@@ -47,22 +40,6 @@ def measure(model: str) -> list[Figure]:
     ]
 
 
-class _RouterProcess:
-    """A router in a process of its own, whose `RouterServer` methods can be called."""
-
-    def __init__(self, model: ServedModel, replica: int, num_routers: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, child_end = context.Pipe()
-        arguments = (model, replica, num_routers, child_end)
-        self.process = context.Process(target=_run_router, args=arguments, daemon=True)
-        self.process.start()
-        self.port = 0
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        self._pipe.send((method, arguments))
-        return await asyncio.to_thread(self._pipe.recv)
-
-
 async def _time_routers(config: WorkerConfig) -> tuple[float, float, float]:
     """Return the microseconds for a token: alone, as one of two, and as one that only watches."""
     async with null_worker(config, PACED_STEP_SECONDS) as worker:
@@ -78,15 +55,12 @@ async def _time_routers(config: WorkerConfig) -> tuple[float, float, float]:
 @contextlib.asynccontextmanager
 async def _start_routers(
     config: WorkerConfig, worker: str, count: int
-) -> AsyncIterator[list[_RouterProcess]]:
+) -> AsyncIterator[list[RouterProcess]]:
     """Start routers on ports of their own, so that each gets exactly its share of the streams."""
-    source = config.source
-    model = ServedModel(source.name, source.folder, source.spec.vocab_size, config.max_model_len)
-    routers = [_RouterProcess(model, replica, count) for replica in range(count)]
+    routers = [RouterProcess(config, replica, count) for replica in range(count)]
     try:
         for router in routers:
-            router.port, _ = await router.call("start")
-            await router.call("attach", [Peer("decode", 0, worker)])
+            await router.start(worker)
         if count > 1:
             addresses = [await router.call("open_to_siblings", "127.0.0.1") for router in routers]
             for router in routers:
@@ -98,7 +72,7 @@ async def _start_routers(
 
 
 async def _time_tokens(
-    routers: list[_RouterProcess], serving: list[_RouterProcess], seed: str
+    routers: list[RouterProcess], serving: list[RouterProcess], seed: str
 ) -> list[float]:
     """Return each router's microseconds of CPU, over the tokens that one serving router streams."""
     before = [await router.call("cpu_seconds") for router in routers]
@@ -127,23 +101,3 @@ async def _stream_answers(session: aiohttp.ClientSession, port: int, seed: objec
         url = f"http://127.0.0.1:{port}/v1/completions"
         async with session.post(url, json=body, raise_for_status=True) as reply:
             assert b'"finish_reason":"length"' in await reply.read()
-
-
-def _run_router(model: ServedModel, replica: int, num_routers: int, parent: Connection) -> None:
-    block_torch_import()
-    from ...router.server import RouterServer
-    from ...router.service import RouterIdentity
-
-    async def serve() -> None:
-        settings = RouterSettings(
-            replicas=num_routers, http_port=0, grpc_port=0, admin_token=SecretStr(SECRET)
-        )
-        server = RouterServer(model, settings, SECRET, identity=RouterIdentity(replica))
-        while True:
-            method, arguments = await asyncio.to_thread(parent.recv)
-            if method == "cpu_seconds":
-                parent.send(time.process_time())
-            else:
-                parent.send(await getattr(server, method)(*arguments))
-
-    uvloop.run(serve())

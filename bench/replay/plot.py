@@ -7,19 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...core.errors import ConfigError
+from ...core.plot_file import save_plot
 from .summary import ReplayResult, ReplaySummary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-def check_plot_path(file: Path) -> None:
-    """Check `--plot` before a run, so that a mistyped path does not waste the run."""
-    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ConfigError(f"--plot: expected a .png, .svg or .pdf file, got {file}")
-    if not file.parent.is_dir():
-        raise ConfigError(f"--plot: there is no folder {file.parent}")
 
 
 def plot_replay(file: Path, summary: ReplaySummary, outcomes: list[ReplayResult]) -> None:
@@ -35,10 +27,7 @@ def plot_replay(file: Path, summary: ReplaySummary, outcomes: list[ReplayResult]
     axes.ecdf(latencies)
     axes.set(title="Modelled time to first token", xlabel="seconds", xscale="log")
     axes.set_ylabel("share of requests")
-    try:
-        figure.savefig(file)
-    except OSError as error:
-        raise ConfigError(f"--plot: {file}: {error.strerror}") from None
+    save_plot(figure, file)
 
 
 def _plot_hit_rate(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import ConfigError
+from ...core.plot_file import save_plot
 from .capacity import CandidateDeployment, find_max_rate
 from .search import RatedCandidate
 
@@ -40,10 +40,7 @@ def plot_plan(file: Path, deployments: list[RatedCandidate]) -> None:
             axes.axvline(1000 * objective, color="grey", linestyle="--")
     panels[0].set_ylabel("requests a second")
     panels[1].legend(frameon=False, fontsize="small", loc="lower right")
-    try:
-        figure.savefig(file)
-    except OSError as error:
-        raise ConfigError(f"--plot: {file}: {error.strerror}") from None
+    save_plot(figure, file)
 
 
 def _trace_curves(candidate: CandidateDeployment) -> tuple[np.ndarray, np.ndarray]:
