@@ -159,6 +159,8 @@ class PlacementPolicy:
         """
         load = self._load
         old = queued.route
+        if queued.worker not in load.slots or old.decode not in load.slots:
+            return None
         origin = load.slots[queued.worker]
         prompt = self._bookings.queued_prompt(old.id)
         num_queued = prompt.num_uncached if prompt and prompt.slot == origin else 0
@@ -190,9 +192,8 @@ class PlacementPolicy:
             route_id=next(self._route_ids),
         )
         self.mark_finished(old)
-        for slot in (origin, load.slots.get(old.decode)):
-            if slot is not None:
-                load.occupancy[slot].mark_moved(old.id)
+        for slot in (origin, load.slots[old.decode]):
+            load.occupancy[slot].mark_moved(old.id)
         hits = _local_hits(cost, selection)
         self._book(Booking(route, queued.chain, selection, hits, prediction, is_new=False))
         self._rebalancer.record_move(destination, len(queued.chain))
@@ -317,6 +318,8 @@ class PlacementPolicy:
         avoided = {slot for slot, peer in load.peers.items() if peer.role == role}
         if role == "prefill" and queued.route.decode.role == "decode":
             avoided = set(load.peers) - {load.slots[queued.route.decode]}  # only the prompt moves
+        if _has_images(queued.chain):
+            avoided.update(np.flatnonzero(load.is_producer).tolist())
         return select_workers(
             load,
             self._settings,

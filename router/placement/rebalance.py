@@ -77,10 +77,10 @@ class Rebalancer:
         """
         load = self._load
         takers = np.zeros(load.num_slots, bool)
-        if queued.waited_seconds < _MIN_WAIT_SECONDS:
+        origin = load.slots[queued.worker]
+        if queued.waited_seconds < _MIN_WAIT_SECONDS or origin not in self._rooms:
             return takers
         takers[list(self._takers)] = True
-        origin = load.slots[queued.worker]
         prefills = load.in_rotation["prefill"]
         decodes = load.in_rotation["decode"]
         load_tokens = load.count_tokens()

@@ -9,7 +9,7 @@ import pytest
 
 from kvspan.bench.micro import placement as benchmark
 from kvspan.bench.replay.requests import SimulatedRequest
-from kvspan.bench.replay.simulator import build_report
+from kvspan.bench.replay.simulator import build_report, idle_report
 from kvspan.bench.replay.timeline import Timeline
 from kvspan.bench.replay.timing import ConstantSpeeds
 from kvspan.bench.replay.worker import SimulatedWorker, SimulatedWorkerConfig
@@ -18,8 +18,15 @@ from kvspan.cache.groups import build_groups
 from kvspan.cache.keys import UNIT, TokenChain
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.core.defaults import BatchLimits
-from kvspan.core.messages import AllBlocksCleared, Peer, PrefixSource, RoutingHints, WorkerRates
-from kvspan.core.prompt import Prompt
+from kvspan.core.messages import (
+    AllBlocksCleared,
+    Peer,
+    PrefixSource,
+    RoutingHints,
+    WorkerQueue,
+    WorkerRates,
+)
+from kvspan.core.prompt import Image, Prompt
 from kvspan.core.settings import RouterSettings
 from kvspan.decode.policy import DecodePolicy
 from kvspan.router.placement.loss_table import LossTable
@@ -27,6 +34,7 @@ from kvspan.router.placement.occupancy import CacheOccupancy
 from kvspan.router.placement.policy import PlacementPolicy
 from kvspan.router.placement.prefix_index import PrefixIndex
 from kvspan.router.placement.rates import MeasuredRate
+from kvspan.router.placement.rebalance import QueuedRoute
 from kvspan.router.placement.reuse_predictor import ReusePredictor
 from kvspan.router.placement.sharing import SharedPlacement
 
@@ -520,3 +528,33 @@ def test_an_entry_in_use_is_evicted_only_after_all_others():
         order.append(entry)
         queue.discard(entry)
     assert order == ["b", "c", "a"]
+
+
+def queue_on_first_worker(cluster, prompt):
+    """Leave a prompt waiting on D0 behind other answers, while D1 has room."""
+    placement = cluster.placement
+    for seed in range(3):
+        placement.place(chain(text(10, seed)), avoid=[D1])
+    route = placement.place(prompt, avoid=[D1])
+    placement.set_queue(D0, WorkerQueue(waiting=[1], free_req_slots=0, cache_usage=0))
+    placement.set_queue(D1, WorkerQueue(waiting=[], free_req_slots=1, cache_usage=0))
+    return QueuedRoute(route, prompt, D0, waited_seconds=10)
+
+
+def test_a_prompt_with_an_image_gets_no_producer_when_it_moves():
+    cluster = Cluster(D0, D1, disaggregate="always")
+    producer = Peer("prefill", 0, "", is_producer=True)
+    cluster.placement.add(producer, idle_report([], cache_tokens=0, transport="nixl"))
+    image = Image.of(offset=0, rows=2, columns=2, pixels=b"")
+    prompt = TokenChain("model", Prompt(text(500), images=(image,)))
+    route = cluster.placement.move(queue_on_first_worker(cluster, prompt))
+    assert (route.decode, route.prefill) == (D1, None)
+
+
+def test_nothing_moves_from_a_worker_that_has_gone():
+    cluster = Cluster(D0, D1)
+    queued = queue_on_first_worker(cluster, chain(text(500)))
+    cluster.placement.remove(D0)
+    assert cluster.placement.move(queued) is None
+    cluster.placement.add(D0, cluster.report)
+    assert cluster.placement.move(queued) is None
