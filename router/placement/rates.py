@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
+
+# A rate beyond these bounds counts as not measured. It could make a cost infinite, and an infinite
+# cost is what marks the workers that must not be chosen.
+_MIN_RATE = 1e-6
+_MAX_RATE = 1e18
 
 
 class MeasuredRate:
@@ -25,7 +28,7 @@ class MeasuredRate:
         self.by_slot = np.append(self.by_slot, self.mean)
 
     def set(self, slot: int, rate: float | None) -> None:
-        if rate is None or not 0 < rate < math.inf:
+        if rate is None or not _MIN_RATE <= rate <= _MAX_RATE:
             rate = 0.0
         if rate == self._measured.item(slot):
             return

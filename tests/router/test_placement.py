@@ -558,3 +558,14 @@ def test_nothing_moves_from_a_worker_that_has_gone():
     assert cluster.placement.move(queued) is None
     cluster.placement.add(D0, cluster.report)
     assert cluster.placement.move(queued) is None
+
+
+@pytest.mark.parametrize("rate", [5e-324, 1e-306, 1e-6, 1e18, 1.7e308, -1.0, float("inf")])
+def test_no_reported_rate_brings_in_a_worker_that_is_out_of_rotation(rate):
+    cluster = Cluster(D0, D1, P0, P1, disaggregate="always")
+    cluster.placement.retire(D0)
+    for peer in cluster.workers:
+        cluster.placement.set_rates(peer, WorkerRates(rate, rate, rate))
+    route = cluster.place(chain(text(500)))
+    assert route.decode == D1
+    assert {route.prefill, *route.fallback_prefills} == {P0, P1}
