@@ -125,6 +125,7 @@ class Bookings:
             occupancy[slot].add(
                 route_id=route.id,
                 num_tokens=num_tokens - local_hit,
+                length=num_tokens,
                 key=key,
                 earlier_id=prediction.last_route_id,
                 num_shared=max(0.0, local_hit - prediction.hot_length),

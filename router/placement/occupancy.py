@@ -31,6 +31,7 @@ LossPiece = tuple[float, float, float]
 @dataclass(slots=True)
 class _CachedPrompt:
     num_tokens: float  # that no other prompt on the worker accounts for
+    length: int  # all of its cached tokens, with those that other prompts account for
     key: Key  # of its last whole unit
     route_ids: list[int]  # the unfinished routes that hold its pages: its own, and earlier turns'
     ended_at: float = 0.0  # in turnovers
@@ -64,6 +65,7 @@ class CacheOccupancy:
         self,
         route_id: int,
         num_tokens: float,
+        length: int,
         key: Key,
         earlier_id: int,
         num_shared: float,
@@ -71,7 +73,8 @@ class CacheOccupancy:
     ) -> None:
         """Record a prompt that has been placed on the worker, and that adds `num_tokens` to it.
 
-        It takes over the `num_shared` tokens that it has in common with the prompt `earlier_id`.
+        The worker will cache its first `length` tokens. It takes over the `num_shared` tokens that
+        it has in common with the prompt `earlier_id`.
         """
         earlier = self._running.get(earlier_id)
         earlier_routes = list(earlier.route_ids) if earlier else []
@@ -81,7 +84,7 @@ class CacheOccupancy:
         route_ids = [route_id]
         if earlier_id not in self._running:
             route_ids += earlier_routes
-        self._running[route_id] = _CachedPrompt(num_tokens, key, route_ids)
+        self._running[route_id] = _CachedPrompt(num_tokens, length, key, route_ids)
         self._running_ids[key] = route_id
         self._prompt_ids.update(dict.fromkeys(route_ids, route_id))
         self._free_tokens -= num_tokens + self._state_tokens
@@ -199,7 +202,9 @@ class CacheOccupancy:
         self._remove(prompt_id)
         same_prompt_id = self._ended_ids.get(prompt.key)
         if same_prompt_id is not None:
-            num_shared = self._take(same_prompt_id, math.inf)
+            # Both may have counted the same tokens, which the cache keeps only once.
+            num_uncounted = max(0.0, prompt.length - prompt.num_tokens)
+            num_shared = min(num_uncounted, self._take(same_prompt_id, math.inf))
             prompt.num_tokens += num_shared
             self._free_tokens -= num_shared
         prompt.ended_at = now

@@ -458,7 +458,7 @@ def test_the_quick_estimate_of_a_loss_is_exact_for_the_first_victims(state_token
         sizes = [rng.randrange(100, 1000) for _ in range(rng.randint(4, 8))]
         for route_id, size in enumerate(sizes, 1):
             key = bytes([route_id])
-            occupancy.add(route_id, size, key, earlier_id=0, num_shared=0, is_next_turn=False)
+            occupancy.add(route_id, size, size, key, earlier_id=0, num_shared=0, is_next_turn=False)
             occupancy.end(route_id, now=route_id / 50)
         table = LossTable()
         table.append_slot()
@@ -503,8 +503,8 @@ def test_prompts_that_share_nothing_spread_by_load_whatever_they_evict_and_the_s
 
 def test_a_prefix_stays_taken_until_every_turn_that_uses_it_has_ended():
     occupancy = CacheOccupancy(capacity=1000, state_tokens=10)
-    occupancy.add(1, 600, b"first", earlier_id=0, num_shared=0, is_next_turn=False)
-    occupancy.add(2, 100, b"second", earlier_id=1, num_shared=600, is_next_turn=True)
+    occupancy.add(1, 600, 600, b"first", earlier_id=0, num_shared=0, is_next_turn=False)
+    occupancy.add(2, 100, 700, b"second", earlier_id=1, num_shared=600, is_next_turn=True)
     occupancy.end(2, now=0)
     assert occupancy.expected_loss(500, continued_id=0, now=0, reuse_rate=0.5) == 3 * 700
     occupancy.end(1, now=0)
@@ -513,7 +513,7 @@ def test_a_prefix_stays_taken_until_every_turn_that_uses_it_has_ended():
 
 def test_a_prompt_that_loses_its_state_while_it_runs_leaves_its_room():
     occupancy = CacheOccupancy(capacity=1000, state_tokens=10)
-    occupancy.add(1, 600, b"key", earlier_id=0, num_shared=0, is_next_turn=False)
+    occupancy.add(1, 600, 600, b"key", earlier_id=0, num_shared=0, is_next_turn=False)
     occupancy.forget([b"key"])
     occupancy.end(1, now=0)
     assert occupancy.expected_loss(900, continued_id=0, now=0, reuse_rate=1) == 0
@@ -569,3 +569,19 @@ def test_no_reported_rate_brings_in_a_worker_that_is_out_of_rotation(rate):
     route = cluster.place(chain(text(500)))
     assert route.decode == D1
     assert {route.prefill, *route.fallback_prefills} == {P0, P1}
+
+
+def expected_loss(placement, num_new_tokens):
+    """Return what the first worker would lose to some new tokens, at a reuse rate of 1."""
+    load = placement._load
+    return load.occupancy[0].expected_loss(num_new_tokens, 0, load.recent.now, reuse_rate=1)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_choices_of_one_prompt_leave_one_copy_of_it(model):
+    cluster = Cluster(D0, P0, model=model, disaggregate="always")
+    routes = [cluster.place(chain(text(5000))) for _ in range(8)]
+    for route in routes:
+        cluster.placement.mark_finished(route)
+    assert expected_loss(cluster.placement, 55_000) == 0
+    assert expected_loss(cluster.placement, 62_000) > 0
