@@ -16,6 +16,8 @@ from ...core.messages import Key
 
 # The chance that a prefix is used again falls by a factor of e in this many turnovers.
 REUSE_TURNOVERS = 0.15
+# After this many turnovers that chance is too small to matter, so a prefix is as good as free room.
+_STALE_TURNOVERS = 1.0
 # Answers take the rest of a cache. With saved states, each running request's state is counted.
 _USABLE_SHARE = 0.95
 # A running prompt that is short of pages stalls too, so it counts as this many certain reuses.
@@ -114,10 +116,20 @@ class CacheOccupancy:
             self._ended.move_to_end(prompt_id, last=False)
             self._on_change()
 
-    def forget(self, evicted_keys: Sequence[Key]) -> None:
-        """Remove the prompts that the worker reports as evicted."""
+    def forget(self, evicted_keys: Sequence[Key], now: float) -> None:
+        """Remove the prompts that the worker reports as evicted, and those that are stale.
+
+        No event ever reports a prompt that was aborted or moved before the worker cached it. Such
+        prompts would remain the next victims for good, and hide the real ones.
+        """
         if not self._state_tokens:
             return
+        while self._ended:
+            victim_id, victim = next(iter(self._ended.items()))
+            if victim.ended_at > now - _STALE_TURNOVERS:
+                break
+            self._take(victim_id, math.inf)
+            self._on_change()
         for key in self._ended_ids.keys() & evicted_keys:
             self._take(self._ended_ids[key], math.inf)
             self._on_change()

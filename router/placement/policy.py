@@ -102,7 +102,7 @@ class PlacementPolicy:
             for event in events:
                 self._index.apply(slot, event)
                 if isinstance(event, BlockRemoved) and event.tier == "device":
-                    self._load.occupancy[slot].forget(event.keys)
+                    self._load.occupancy[slot].forget(event.keys, self._load.recent.now)
 
     def add_stored(self, prefix: StoredPrefix) -> None:
         """Learn of a prefix in the store, which every worker can read."""

@@ -514,7 +514,7 @@ def test_a_prefix_stays_taken_until_every_turn_that_uses_it_has_ended():
 def test_a_prompt_that_loses_its_state_while_it_runs_leaves_its_room():
     occupancy = CacheOccupancy(capacity=1000, state_tokens=10)
     occupancy.add(1, 600, 600, b"key", earlier_id=0, num_shared=0, is_next_turn=False)
-    occupancy.forget([b"key"])
+    occupancy.forget([b"key"], now=0)
     occupancy.end(1, now=0)
     assert occupancy.expected_loss(900, continued_id=0, now=0, reuse_rate=1) == 0
 
@@ -585,3 +585,21 @@ def test_the_choices_of_one_prompt_leave_one_copy_of_it(model):
         cluster.placement.mark_finished(route)
     assert expected_loss(cluster.placement, 55_000) == 0
     assert expected_loss(cluster.placement, 62_000) > 0
+
+
+def test_aborted_prompts_do_not_hide_what_a_hybrid_would_evict():
+    def loss_after(num_aborted):
+        config = worker_config("hybrid", cache_size=1 << 20)
+        placement = PlacementPolicy(RouterSettings())
+        placement.add(D0, build_report(config, cache_tokens=3500, linked=False))
+        worker = SimulatedWorker(config, Timeline(), functools.partial(placement.apply_events, D0))
+        for seed in range(num_aborted):
+            placement.mark_finished(placement.place(chain(text(100, 1000 + seed))))
+        for seed in range(30):
+            route = placement.place(chain(text(500, seed)))
+            compute(worker, text(500, seed))
+            placement.mark_finished(route)
+        return expected_loss(placement, 3000)
+
+    assert loss_after(num_aborted=0) > 100
+    assert loss_after(num_aborted=9) == pytest.approx(loss_after(num_aborted=0))
