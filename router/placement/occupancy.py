@@ -22,8 +22,9 @@ _STALE_TURNOVERS = 1.0
 _USABLE_SHARE = 0.95
 # A running prompt that is short of pages stalls too, so it counts as this many certain reuses.
 _RUNNING_CHANCE = 3.0
-# Beyond this many victims, the rest are taken to be like the last.
+# Beyond this many victims, each token that is still lacking is lost with the last one's chance.
 _MAX_VICTIMS = 8
+_MAX_RUNNING_VICTIMS = 32  # the same, for the running and queued prompts of an overloaded worker
 NUM_PIECES = 3  # the victims that `outline_loss` describes
 
 # (start, intercept, slope): adding x tokens, for x above start, loses intercept + slope * x.
@@ -145,12 +146,14 @@ class CacheOccupancy:
                 if other_id == prompt_id:
                     break
             return num_tokens <= self._capacity or prompt_id == next(reversed(self._running))
+        if prompt_id not in self._ended:
+            return False
         num_lacking = -self._free_tokens
         for victim_id, victim in self._ended.items():
             if num_lacking <= 0 or victim_id == prompt_id:
                 break
             num_lacking -= victim.num_tokens + self._state_tokens
-        return num_lacking <= 0 and prompt_id in self._ended
+        return num_lacking <= 0
 
     def expected_loss(
         self, num_new_tokens: float, continued_id: int, now: float, reuse_rate: float
@@ -177,12 +180,15 @@ class CacheOccupancy:
                 return loss
         if len(self._ended) > _MAX_VICTIMS:
             return loss + chance * num_lacking
-        for victim_id, victim in self._running.items():
+        for victim_id, victim in itertools.islice(self._running.items(), _MAX_RUNNING_VICTIMS):
+            if victim_id == continued_id:
+                continue
+            loss += _RUNNING_CHANCE * victim.num_tokens
+            num_lacking -= victim.num_tokens + self._state_tokens
             if num_lacking <= 0:
-                break
-            if victim_id != continued_id:
-                loss += _RUNNING_CHANCE * victim.num_tokens
-                num_lacking -= victim.num_tokens + self._state_tokens
+                return loss
+        if len(self._running) > _MAX_RUNNING_VICTIMS:
+            return loss + _RUNNING_CHANCE * num_lacking
         return loss
 
     def outline_loss(self, now: float) -> list[LossPiece]:

@@ -56,7 +56,8 @@ class WorkerRanking:
         """Return the allowed slot with the lowest cost, counting what the prompt would evict."""
         if not self._counts_evictions:
             return cheapest(costs, allowed)
-        # An estimate is at most the exact figure, so the search can end at one that is too high.
+        # An estimate is usually at most the exact figure, so the search ends at one that is too
+        # high. It can be more if many victims are smaller than their saved states.
         estimates = np.where(allowed, costs + self._eviction_estimates, math.inf)
         best_slot = int(allowed.argmax())
         best_cost = math.inf

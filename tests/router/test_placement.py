@@ -603,3 +603,13 @@ def test_aborted_prompts_do_not_hide_what_a_hybrid_would_evict():
 
     assert loss_after(num_aborted=0) > 100
     assert loss_after(num_aborted=9) == pytest.approx(loss_after(num_aborted=0))
+
+
+def test_the_loss_on_an_overloaded_worker_takes_no_walk_through_its_queue():
+    occupancy = CacheOccupancy(capacity=1000, state_tokens=0)
+    for route_id in range(1, 1001):
+        key = route_id.to_bytes(2)
+        occupancy.add(route_id, 100, 100, key, earlier_id=0, num_shared=0, is_next_turn=False)
+    occupancy._running[500] = None  # A walk would fail here.
+    loss = occupancy.expected_loss(50, continued_id=0, now=0, reuse_rate=1)
+    assert loss == 3 * (100_050 - 950)
