@@ -222,7 +222,11 @@ class PlacementPolicy:
         """Return the turnovers that a client's hint adds. A hot prefix would be kept anyway."""
         load = self._load
         num_tokens = len(chain) - prediction.hot_length
-        num_shared = len(chain) if prediction.is_next_turn else route.cached_tokens
+        if not prediction.keys:
+            # A prompt shorter than a unit has no earlier one to take over from, if it is repeated.
+            num_tokens -= route.cached_tokens + 1
+        # A hit never includes the last token, so one is added for a prompt that is sent again.
+        num_shared = len(chain) if prediction.is_next_turn else route.cached_tokens + 1
         self._hints.take_over(prediction.last_route_id, max(0, num_shared - prediction.hot_length))
         return self._hints.grant(route.id, num_tokens, load.recent.now, load.totals.capacity)
 

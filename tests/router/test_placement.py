@@ -613,3 +613,12 @@ def test_the_loss_on_an_overloaded_worker_takes_no_walk_through_its_queue():
     occupancy._running[500] = None  # A walk would fail here.
     loss = occupancy.expected_loss(50, continued_id=0, now=0, reuse_rate=1)
     assert loss == 3 * (100_050 - 950)
+
+
+@pytest.mark.parametrize("length", [10, 1000])
+def test_a_prompt_that_is_sent_again_and_again_takes_one_hint(length):
+    cluster = Cluster(D0)
+    cluster.serve(text(length))
+    for _ in range(100):
+        place_hinted(cluster.placement, text(length))
+    assert place_hinted(cluster.placement, text(50, 1)) >= 3 - 6 * length / 2**16
