@@ -107,7 +107,10 @@ class Bookings:
             if slot == selection.decode:
                 num_new += TOKENS_PER_ANSWER
             load.recent.add_tokens(slot, load.peers[slot].role, num_new)
-        turnovers = num_uncached / load.totals.capacity
+        # What is read from the store is new to the caches too, unlike what a peer sends.
+        source = route.hints.source
+        num_in_caches = source.position if source else booking.local_hits[selection.compute]
+        turnovers = (length - num_in_caches) / load.totals.capacity
         num_reused = max(0, route.cached_tokens - booking.prediction.hot_length)
         load.recent.add_prompt(num_reused, num_uncached, turnovers)
         load.losses.advance(turnovers)

@@ -29,17 +29,24 @@ class HintBudget:
     def __init__(self) -> None:
         self._periods: dict[int, _Expiring] = {}  # by the number of the period
 
-    def take_over(self, route_id: int, num_tokens: int) -> None:
-        """Stop counting some tokens of an earlier prompt, since a new hint covers them."""
+    def pass_on(self, earlier_id: int, route_id: int, num_tokens: int) -> None:
+        """Count some tokens of an earlier prompt under a later one, which shares them."""
         for period in self._periods.values():
-            if route_id in period.by_route:
-                num_left = period.by_route.pop(route_id) - num_tokens
-                period.num_tokens -= num_tokens + min(0, num_left)
-                if num_left > 0:
-                    period.by_route[route_id] = num_left
+            num_held = period.by_route.pop(earlier_id, 0)
+            num_passed = min(num_held, num_tokens)
+            num_tokens -= num_passed
+            if num_passed:
+                period.by_route[route_id] = num_passed
+            if num_held > num_passed:
+                period.by_route[earlier_id] = num_held - num_passed
 
     def grant(self, route_id: int, num_tokens: int, now: float, capacity: float) -> float:
-        """Count a hinted prompt, and return its extra time. Times are in turnovers."""
+        """Count a hinted prompt, in place of what was passed on to it. Return its extra time.
+
+        Times are in turnovers.
+        """
+        for period in self._periods.values():
+            period.num_tokens -= period.by_route.pop(route_id, 0)
         self._periods = {
             number: period for number, period in self._periods.items() if number * _PERIOD > now
         }

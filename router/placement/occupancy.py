@@ -22,9 +22,9 @@ _STALE_TURNOVERS = 1.0
 _USABLE_SHARE = 0.95
 # A running prompt that is short of pages stalls too, so it counts as this many certain reuses.
 _RUNNING_CHANCE = 3.0
-# Beyond this many victims, each token that is still lacking is lost with the last one's chance.
+# Beyond this many victims, the rest are taken to be like the last.
 _MAX_VICTIMS = 8
-_MAX_RUNNING_VICTIMS = 32  # the same, for the running and queued prompts of an overloaded worker
+_MAX_RUNNING_VICTIMS = 32  # beyond these, each token that is still lacking counts as lost
 NUM_PIECES = 3  # the victims that `outline_loss` describes
 
 # (start, intercept, slope): adding x tokens, for x above start, loses intercept + slope * x.
@@ -168,7 +168,7 @@ class CacheOccupancy:
         if num_lacking <= 0:
             return 0.0
         loss = 0.0
-        chance = 0.0
+        loss_per_token = 0.0
         for victim_id, victim in itertools.islice(self._ended.items(), _MAX_VICTIMS):
             if victim_id == continued_id:
                 continue
@@ -178,8 +178,9 @@ class CacheOccupancy:
             num_lacking -= num_lost + self._state_tokens
             if num_lacking <= 0:
                 return loss
+            loss_per_token = chance * self._token_share(victim)
         if len(self._ended) > _MAX_VICTIMS:
-            return loss + chance * num_lacking
+            return loss + loss_per_token * num_lacking
         for victim_id, victim in itertools.islice(self._running.items(), _MAX_RUNNING_VICTIMS):
             if victim_id == continued_id:
                 continue
@@ -207,7 +208,8 @@ class CacheOccupancy:
             if is_running or (self._state_tokens and not is_rest):
                 piece = (start, loss + chance * victim.num_tokens, 0.0)
             else:
-                piece = (start, loss - chance * start, chance)
+                slope = chance * self._token_share(victim)
+                piece = (start, loss - slope * start, slope)
             if chance:
                 pieces.append(piece)
             if len(pieces) == NUM_PIECES:
@@ -215,6 +217,12 @@ class CacheOccupancy:
             start += victim.num_tokens + self._state_tokens
             loss += chance * victim.num_tokens
         return pieces
+
+    def _token_share(self, prompt: _CachedPrompt) -> float:
+        """Return the share of a prompt's room that its tokens take, beside its saved state."""
+        if not self._state_tokens:
+            return 1.0
+        return prompt.num_tokens / (prompt.num_tokens + self._state_tokens)
 
     def _end_prompt(self, prompt_id: int, prompt: _CachedPrompt, now: float) -> None:
         self._remove(prompt_id)

@@ -143,8 +143,9 @@ class PlacementPolicy:
         """
         route_id = next(self._route_ids)
         route, selection, cost, prediction = self._decide(chain, avoid, prompt_logprobs, route_id)
-        if keep_cached:
-            priority = route.hints.retention_priority + self._grant_hint(route, chain, prediction)
+        extra_turnovers = self._count_hint(route, chain, prediction, keep_cached)
+        if extra_turnovers:
+            priority = route.hints.retention_priority + extra_turnovers
             route = replace(route, hints=structs.replace(route.hints, retention_priority=priority))
         hits = _local_hits(cost, selection)
         self._book(
@@ -212,22 +213,31 @@ class PlacementPolicy:
 
     def _book(self, booking: Booking) -> None:
         turnovers = self._bookings.add(booking)
+        route = booking.route
+        chain = booking.chain
+        slots = tuple(booking.local_hits)
         if booking.is_new:
-            route = booking.route
-            slots = tuple(booking.local_hits)
-            self._predictor.record(booking.chain, booking.prediction, route.id, slots, turnovers)
-            self._meter.count_prompt(len(booking.chain) - route.cached_tokens, booking.local_hits)
+            self._predictor.record(chain, booking.prediction, route.id, slots, turnovers)
+            self._meter.count_prompt(len(chain) - route.cached_tokens, booking.local_hits)
+        else:
+            old_id = self._predictor.record_move(chain, route.id, slots)
+            self._hints.pass_on(old_id, route.id, len(chain))
 
-    def _grant_hint(self, route: Route, chain: KeyChain, prediction: ReusePrediction) -> float:
+    def _count_hint(
+        self, route: Route, chain: KeyChain, prediction: ReusePrediction, is_hinted: bool
+    ) -> float:
         """Return the turnovers that a client's hint adds. A hot prefix would be kept anyway."""
-        load = self._load
+        # A hit never includes the last token, so one is added for a prompt that is sent again.
+        num_shared = len(chain) if prediction.is_next_turn else route.cached_tokens + 1
+        num_shared = max(0, num_shared - prediction.hot_length)
+        self._hints.pass_on(prediction.last_route_id, route.id, num_shared)
+        if not is_hinted:
+            return 0.0
         num_tokens = len(chain) - prediction.hot_length
         if not prediction.keys:
             # A prompt shorter than a unit has no earlier one to take over from, if it is repeated.
-            num_tokens -= route.cached_tokens + 1
-        # A hit never includes the last token, so one is added for a prompt that is sent again.
-        num_shared = len(chain) if prediction.is_next_turn else route.cached_tokens + 1
-        self._hints.take_over(prediction.last_route_id, max(0, num_shared - prediction.hot_length))
+            num_tokens -= num_shared
+        load = self._load
         return self._hints.grant(route.id, num_tokens, load.recent.now, load.totals.capacity)
 
     def _usable_caches(self, avoided: Collection[int], prompt_logprobs: bool) -> int:

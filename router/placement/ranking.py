@@ -56,8 +56,7 @@ class WorkerRanking:
         """Return the allowed slot with the lowest cost, counting what the prompt would evict."""
         if not self._counts_evictions:
             return cheapest(costs, allowed)
-        # An estimate is usually at most the exact figure, so the search ends at one that is too
-        # high. It can be more if many victims are smaller than their saved states.
+        # An estimate seldom exceeds the exact figure, so the search ends at one that is too high.
         estimates = np.where(allowed, costs + self._eviction_estimates, math.inf)
         best_slot = int(allowed.argmax())
         best_cost = math.inf
@@ -90,8 +89,8 @@ class WorkerRanking:
         received = num_tokens - np.maximum(cost.cached, hot_length)
         # These costs fall on later requests, wherever those run. At each worker's own speed, the
         # weights would turn a small error in a measured speed into more than any queue.
-        computed_seconds = _COMPUTED_WEIGHT / load.prefill_speed.mean
-        copied_seconds = _COPIED_WEIGHT / load.prefill_speed.mean
+        computed_seconds = _COMPUTED_WEIGHT / load.prefill_speed.median
+        copied_seconds = _COPIED_WEIGHT / load.prefill_speed.median
         compute_penalty = load_seconds + computed_seconds * computed + copied_seconds * pulled
         receive_penalty = load_seconds + copied_seconds * received
         return cost.compute_seconds + compute_penalty, cost.receive_seconds + receive_penalty
@@ -117,7 +116,7 @@ class WorkerRanking:
         if not prediction.is_next_turn:
             num_kept = np.maximum(self._cost.local_hit, num_kept)
         estimates = load.losses.estimate(self._cost.num_tokens - num_kept)
-        estimates *= _COMPUTED_WEIGHT / load.prefill_speed.mean * load.recent.reuse_rate
+        estimates *= _COMPUTED_WEIGHT / load.prefill_speed.median * load.recent.reuse_rate
         for slot in prediction.last_slots:
             estimates[slot] = 0.0  # The table would count the prompt's own prefix as a victim.
         return estimates
@@ -139,4 +138,4 @@ class WorkerRanking:
             now=load.recent.now,
             reuse_rate=load.recent.reuse_rate,
         )
-        return _COMPUTED_WEIGHT / load.prefill_speed.mean * num_lost
+        return _COMPUTED_WEIGHT / load.prefill_speed.median * num_lost

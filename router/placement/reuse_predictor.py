@@ -57,10 +57,11 @@ class _Cohort:
     reused: list[float] = field(default_factory=_counts_by_class)  # in the current period
 
 
-class _PromptRecord(Struct, frozen=True):
+class _PromptRecord(Struct):
     """One placed prompt. Each list has an item for each of the `_DEPTHS` that it reaches."""
 
-    route_id: int
+    id: int  # of its first route
+    route_id: int  # of its latest route, if it was moved from a queue
     slots: tuple[int, ...]  # of the workers that cache it
     time: float
     prompt_class: int
@@ -98,7 +99,7 @@ class ReusePredictor:
     def __init__(self) -> None:
         self._now = 0.0
         self._latest: dict[Key, _PromptRecord] = {}  # the latest prompt with each key
-        self._records: OrderedDict[int, _PromptRecord] = OrderedDict()  # the same, by route id
+        self._records: OrderedDict[int, _PromptRecord] = OrderedDict()  # the same, by id
         self._last_route_id = 0
         self._cohorts = deque([_Cohort(0.0)])
         self._priorities = _zeros_by_class()
@@ -170,6 +171,7 @@ class ReusePredictor:
         cohort = self._cohorts[-1]
         if keys:
             record = _PromptRecord(
+                id=route_id,
                 route_id=route_id,
                 slots=slots,
                 time=self._now,
@@ -191,6 +193,17 @@ class ReusePredictor:
         if self._now - cohort.started_at >= _PERIOD:
             self._update_priorities(*self._end_period())
 
+    def record_move(self, chain: KeyChain, route_id: int, slots: tuple[int, ...]) -> int:
+        """Give a recorded prompt a new route. Returns the id of its old one, or 0 without one."""
+        keys = _sample_keys(chain)
+        record = self._latest.get(keys[-1]) if keys else None
+        if record is None or record.length != len(chain):
+            return 0
+        old_id = record.route_id
+        record.route_id = route_id
+        record.slots = slots
+        return old_id
+
     def _count_reuse(self, record: _PromptRecord, earlier_records: Sequence[_PromptRecord]) -> None:
         """Credit the earlier prompts that a new one reuses, and carry their counts over to it."""
         start = 0
@@ -206,7 +219,7 @@ class ReusePredictor:
             earlier.cohort.not_reused[earlier.prompt_class] -= reused_share
             earlier.cohort.reused[earlier.prompt_class] += reused_share
             if stop == len(earlier.keys):  # the new record takes over all its keys
-                del self._records[earlier.route_id]
+                del self._records[earlier.id]
             start = stop
 
     def _forget_old_records(self) -> None:

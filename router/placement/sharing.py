@@ -161,8 +161,7 @@ class SharedPlacement(PlacementPolicy):
             cached_tokens=event.cached_tokens,
             id=next(self._route_ids),
         )
-        if event.is_hinted:
-            self._grant_hint(route, chain, prediction)
+        self._count_hint(route, chain, prediction, event.is_hinted)
         booking = Booking(
             route=route,
             chain=chain,

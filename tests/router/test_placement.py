@@ -15,7 +15,7 @@ from kvspan.bench.replay.timing import ConstantSpeeds
 from kvspan.bench.replay.worker import SimulatedWorker, SimulatedWorkerConfig
 from kvspan.cache.eviction import EvictionQueue
 from kvspan.cache.groups import build_groups
-from kvspan.cache.keys import UNIT, TokenChain
+from kvspan.cache.keys import UNIT, TokenChain, describe_stored_prefix
 from kvspan.cache.spec import KVCacheSpec, TensorSpec
 from kvspan.core.defaults import BatchLimits
 from kvspan.core.messages import (
@@ -424,6 +424,54 @@ def test_hints_leave_the_other_clients_their_hits():
     assert is_cached(seed - 99) and not is_cached(seed - 100)
 
 
+def test_a_prompt_that_is_hinted_only_at_times_counts_once():
+    cluster = Cluster(D0)
+    for _ in range(5):
+        cluster.serve(text(8000))
+        assert place_hinted(cluster.placement, text(8000)) == 3
+
+
+def test_reads_from_the_store_use_up_the_time_of_a_hint():
+    placement = Cluster(D0).placement
+    place_hinted(placement, text(2**15))
+    for seed in range(1, 22):
+        prompt = chain(text(10_000, seed))
+        placement.add_stored(describe_stored_prefix(prompt, 9984, [9984], 1, 0))
+        route = placement.place(prompt)
+        assert route.cached_tokens == 9984
+        placement.mark_finished(route)
+    assert place_hinted(placement, text(50, 99)) == 3
+
+
+def test_a_prompt_that_was_moved_is_awaited_on_its_new_worker():
+    cluster = Cluster(D0, D1)
+    moved = cluster.placement.move(queue_on_first_worker(cluster, chain(text(5000))))
+    route = cluster.preview(text(5100))
+    assert (route.decode, route.cached_tokens) == (moved.decode, 4999)
+
+
+def test_one_odd_speed_does_not_draw_a_prompt_from_its_cache():
+    cluster = Cluster(D0, D1, D2, linked=False)
+    cluster.cache(D0, text(2000))
+    cluster.placement.retire(D2)
+    cluster.placement.set_rates(D2, WorkerRates(1e9, 1e9))
+    cluster.place(chain(text(3000, 5)), avoid=[D1])
+    assert cluster.preview(text(2100)).decode == D0
+
+
+def test_evicting_short_prompts_with_large_states_loses_only_their_tokens():
+    occupancy = CacheOccupancy(capacity=100 * 3600, state_tokens=3100)
+    for route_id in range(1, 101):
+        occupancy.add(route_id, 500, 500, bytes([route_id]), 0, 0, is_next_turn=False)
+        occupancy.end(route_id, now=0)
+    table = LossTable()
+    table.append_slot()
+    table.set(0, occupancy.outline_loss(now=0))
+    num_new = 20 * 3600 - 3100
+    assert occupancy.expected_loss(num_new, 0, now=0, reuse_rate=1) == pytest.approx(20 * 500)
+    assert table.estimate(num_new) == pytest.approx([20 * 500])
+
+
 def test_routers_share_the_room_for_hints():
     report = Cluster().report
     first = SharedPlacement(RouterSettings())
@@ -475,7 +523,7 @@ def test_the_quick_estimate_of_a_loss_is_exact_for_the_first_victims(state_token
             assert 0 < estimate <= exact * (1 + 1e-9)
 
 
-def test_a_worker_that_has_measured_nothing_gets_the_mean_rate():
+def test_a_worker_that_has_measured_nothing_gets_the_median_rate():
     rate = MeasuredRate(default=7)
     for _ in range(3):
         rate.append_slot()
@@ -483,7 +531,7 @@ def test_a_worker_that_has_measured_nothing_gets_the_mean_rate():
     rate.set(1, 20)
     assert rate.by_slot.tolist() == [10, 20, 15]
     rate.set(0, float("nan"))
-    assert (rate.by_slot.tolist(), rate.mean) == ([20, 20, 20], 20)
+    assert (rate.by_slot.tolist(), rate.median) == ([20, 20, 20], 20)
     rate.set(1, None)
     assert rate.by_slot.tolist() == [7, 7, 7]
 
