@@ -19,6 +19,7 @@ from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport,
 
 # A lookup visits at most this many depths. A worker with a shorter hit counts as having none.
 _MAX_LOOKUP_DEPTHS = 10
+_ALL = -1  # the mask with every worker's bit set
 
 # (length, the mask of the workers whose cache hit has exactly that length), longest first
 Hits = list[tuple[int, int]]
@@ -44,6 +45,10 @@ class _KeyHolders:
 
     def __len__(self) -> int:
         return sum(map(len, self._keys.values()))
+
+    def get(self, key: Key) -> tuple[int, int]:
+        """Return the masks of a key's holders on the device and on the host."""
+        return self.masks["device"].get(key, 0), self.masks["host"].get(key, 0)
 
     def in_any_tier(self, key: Key) -> bool:
         return key in self.masks["device"] or key in self.masks["host"]
@@ -111,56 +116,79 @@ class PrefixIndex:
             self._clear(worker)
 
     def match(self, chain: KeyChain, workers: int) -> IndexMatch:
-        """Find a prompt's cache hit on each worker in a mask. No hit includes the last token."""
-        on_device, num_shared = self._find_hits(chain, workers, "device")
-        if not (self._units.masks["host"] or self._ends.masks["host"]):
-            return IndexMatch(on_device, on_device, num_shared)
-        # Each tier holds a prefix from its first token on, so a hit never needs both.
-        on_host, num_shared_on_host = self._find_hits(chain, workers, "host")
-        resumable = _keep_longest(on_device, on_host)
-        return IndexMatch(resumable, on_device, max(num_shared, num_shared_on_host))
-
-    def _find_hits(self, chain: KeyChain, workers: int, tier: Tier) -> tuple[Hits, int]:
-        """Return the hits and the longest shared prefix in one tier.
+        """Find a prompt's cache hit on each worker in a mask. No hit includes the last token.
 
         This walks back from the deepest unit that any worker has. Each worker gets the first resume
-        point that it holds.
+        point that it holds in either tier, and the first that it holds on the device. Each tier
+        holds a prefix from its first token on, so a hit never needs both.
         """
-        unit_holders = self._units.masks[tier]
-        end_holders = self._ends.masks[tier]
         keys = chain.keys
-        length = len(chain)
-        hits: Hits = []
+        resumable: Hits = []
+        on_device: Hits = []
         num_shared = 0
         unmatched = workers
-        depth = (length - 1) // self._unit
+        unmatched_on_device = workers  # includes those whose hit so far is on the host
+        depth = (len(chain) - 1) // self._unit
         for _ in range(_MAX_LOOKUP_DEPTHS):
-            depth = _find_deepest(keys, depth, unit_holders, unmatched)
-            holders = unit_holders[keys[depth]] if depth else unmatched
+            depth = self._find_deepest(keys, depth, unmatched_on_device, unmatched)
+            device_holders, host_holders = self._units.get(keys[depth]) if depth else (_ALL, _ALL)
             if not num_shared:
                 num_shared = depth * self._unit
 
-            resume_points = []
-            for end in sorted(self._end_positions.get(keys[depth], ()), reverse=True):
-                if end < length:
-                    resume_points.append((end, end_holders.get(chain.key(end), 0)))
-            resume_points.append((depth * self._unit, self._stateless_workers))
-            for position, can_resume in resume_points:
-                matched = can_resume & holders & unmatched
-                if position and matched:
-                    hits.append((position, matched))
+            for position, device_ends, host_ends in self._list_resume_points(chain, keys, depth):
+                matched_on_device = device_ends & device_holders & unmatched_on_device
+                if matched_on_device:
+                    on_device.append((position, matched_on_device))
+                    unmatched_on_device ^= matched_on_device
+                matched = (matched_on_device | host_ends & host_holders) & unmatched
+                if matched:
+                    resumable.append((position, matched))
                     unmatched ^= matched
 
-            if not unmatched or not depth:
+            if not unmatched_on_device or not depth:
                 break
             depth -= 1
-            if holders & unmatched:
+            if device_holders & unmatched_on_device or host_holders & unmatched:
                 # Some workers have this unit but no saved state. Skip back to the next anchor, but
                 # not past the hit of a worker that needs no saved state.
-                stateless = unmatched & self._stateless_workers
-                min_depth = _find_deepest(keys, depth, unit_holders, stateless)
+                stateless = self._stateless_workers
+                min_depth = self._find_deepest(
+                    keys, depth, unmatched_on_device & stateless, unmatched & stateless
+                )
                 depth = self._find_anchor(keys, depth, min_depth)
-        return hits, num_shared
+        return IndexMatch(on_device if resumable == on_device else resumable, on_device, num_shared)
+
+    def _list_resume_points(
+        self, chain: KeyChain, keys: Sequence[Key], depth: int
+    ) -> list[tuple[int, int, int]]:
+        """Return the resume points in the unit after a depth, the last first.
+
+        With each position come the masks of the workers that have its end on the device and on the
+        host. They can resume there if the same tier has the units before it.
+        """
+        points = []
+        for position in sorted(self._end_positions.get(keys[depth], ()), reverse=True):
+            if position < len(chain):
+                points.append((position, *self._ends.get(chain.key(position))))
+        if depth and self._stateless_workers:
+            points.append((depth * self._unit, self._stateless_workers, self._stateless_workers))
+        return points
+
+    def _find_deepest(
+        self, keys: Sequence[Key], max_depth: int, device_workers: int, host_workers: int
+    ) -> int:
+        """Return the greatest depth, up to `max_depth`, that a tier's given workers have cached."""
+        device = self._units.masks["device"]
+        host = self._units.masks["host"]
+
+        def is_missing(key: Key) -> bool:
+            return not (device.get(key, 0) & device_workers or host.get(key, 0) & host_workers)
+
+        if not (device_workers or host_workers):
+            return 0
+        if not is_missing(keys[max_depth]):
+            return max_depth
+        return bisect.bisect(keys, False, lo=1, hi=max(max_depth, 1), key=is_missing) - 1
 
     def _find_anchor(self, keys: Sequence[Key], max_depth: int, min_depth: int) -> int:
         """Return the greatest depth in a range whose unit anchors an end, or else `min_depth`."""
@@ -206,29 +234,3 @@ class PrefixIndex:
         for tier in ("device", "host"):
             self._units.remove(worker, tier, self._units.keys_of(worker, tier))
             self._remove_ends(worker, tier, self._ends.keys_of(worker, tier))
-
-
-def _keep_longest(on_device: Hits, on_host: Hits) -> Hits:
-    """Give each worker the longer of its two hits. Returns `on_device` if none is longer."""
-    holders_by_length: dict[int, int] = {}
-    matched = 0
-    for length, workers in sorted([*on_device, *on_host], reverse=True):
-        if workers & ~matched:
-            holders_by_length[length] = holders_by_length.get(length, 0) | workers & ~matched
-            matched |= workers
-    hits = list(holders_by_length.items())
-    return on_device if hits == on_device else hits
-
-
-def _find_deepest(
-    keys: Sequence[Key], max_depth: int, holders: dict[Key, int], workers: int
-) -> int:
-    """Return the greatest depth, up to `max_depth`, that any of these workers has cached."""
-    if not workers:
-        return 0
-    if holders.get(keys[max_depth], 0) & workers:
-        return max_depth
-    first_miss = bisect.bisect(
-        keys, False, lo=1, hi=max(max_depth, 1), key=lambda key: not holders.get(key, 0) & workers
-    )
-    return first_miss - 1
