@@ -7,12 +7,12 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from ...cache.keys import UNIT, TokenChain
+from ...cache.keys import UNIT, TokenChain, describe_stored_prefix
 from ...core.messages import BlockRemoved, BlockStored, GroupReport, Peer, Tier, WorkerRates
 from ...core.prompt import Prompt
 from ...core.settings import RouterSettings
@@ -39,10 +39,18 @@ _STATE = GroupReport(
     reach="recurrent",
     span_fixed_bytes=61 << 20,
 )
-_CASES: dict[str, tuple[list[GroupReport], list[Tier]]] = {
-    "hybrid": ([_FULL, _STATE], ["device"]),
-    "attention": ([_FULL], ["device"]),
-    "hybrid with a host tier": ([_FULL, _STATE], ["device", "host"]),
+
+
+class _Case(NamedTuple):
+    groups: list[GroupReport]
+    tiers: list[Tier]
+    has_store: bool = False
+
+
+_CASES = {
+    "hybrid": _Case([_FULL, _STATE], ["device"]),
+    "attention": _Case([_FULL], ["device"]),
+    "hybrid with a host tier and a store": _Case([_FULL, _STATE], ["device", "host"], True),
 }
 
 
@@ -51,13 +59,14 @@ class _Cluster:
 
     Every worker has the system prompt cached. After it, nine in ten have a conversation of their
     own. The rest share one document, each up to a different length, which is the hardest lookup.
-    With a host tier, each worker has a second such text there.
+    With a host tier, each worker has a second such text there. A store gets every text.
     """
 
-    def __init__(self, num_workers: int, groups: list[GroupReport], tiers: list[Tier]) -> None:
+    def __init__(self, num_workers: int, case: _Case) -> None:
         self.placement = PlacementPolicy(RouterSettings())
-        self._is_hybrid = _STATE in groups
-        self._tiers = tiers
+        self._is_hybrid = _STATE in case.groups
+        self._tiers = case.tiers
+        self._has_store = case.has_store
         self._random = random.Random(0)
         self._system = self._random_tokens(_SYSTEM_TOKENS)
         self._document = self._random_tokens(_PROMPT_TOKENS - _SYSTEM_TOKENS)
@@ -65,10 +74,10 @@ class _Cluster:
         self._cached: dict[tuple[Peer, Tier], tuple[int, int]] = {}  # a text's id, and its length
         self._num_texts = 0
         self._running = deque[Route]()
-        report = idle_report(groups, cache_tokens=_PROMPT_TOKENS, transport="nixl")
+        report = idle_report(case.groups, cache_tokens=_PROMPT_TOKENS, transport="nixl")
         for peer in self._peers:
             self.placement.add(peer, report)
-            for tier in tiers:
+            for tier in case.tiers:
                 self._send_update(peer, tier)
 
     @property
@@ -120,6 +129,12 @@ class _Cluster:
             length = self._random.randrange(_SYSTEM_TOKENS + UNIT, _PROMPT_TOKENS)
         self._cached[peer, tier] = (text_id, length)
         self.placement.apply_events(peer, self._stored_events(text_id, length, tier))
+        if self._has_store:
+            chain = TokenChain("", Prompt(self._text(text_id)[:length]))
+            ends = [_SYSTEM_TOKENS, length]
+            self.placement.add_stored(
+                describe_stored_prefix(chain, length, ends, self._num_texts, evicted_until=0)
+            )
 
     def _stored_events(self, text_id: int, length: int, tier: Tier) -> list[BlockStored]:
         chain = TokenChain("", Prompt(self._text(text_id)[:length]))
@@ -151,9 +166,9 @@ def _timed(job: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
 
 def measure(_: str, workers: int = 1000, rounds: int = 1000) -> list[Figure]:
     figures = []
-    for name, (groups, tiers) in _CASES.items():
+    for name, case in _CASES.items():
         rss_before = psutil.Process().memory_info().rss
-        cluster = _Cluster(workers, groups, tiers)
+        cluster = _Cluster(workers, case)
         index_gib = (psutil.Process().memory_info().rss - rss_before) / 2**30
         hash_ms, place_ms = cluster.time_prompts(rounds, batch=_BATCH)
         cold_ms = cluster.time_prompts(rounds // 2, batch=1)[1]

@@ -124,11 +124,14 @@ class CostEstimate:
 
     def _consider_store(self, length: int) -> None:
         """Use the store's prefix of `length` tokens wherever it is longer, and a read pays."""
+        is_longer = self.compute_start < length
+        if not np.count_nonzero(is_longer):
+            return  # This is usual, since a prefix that is in use is in some worker's cache too.
         load = self._load
         read_seconds = span_bytes(load.groups, self.local_hit, length) / load.store_speed.by_slot
         seconds_with_read = _MIN_PULL_SECONDS + read_seconds
         seconds_with_read += (self.num_tokens - length) / load.prefill_speed.by_slot
-        reads = (seconds_with_read < self.compute_seconds) & (self.compute_start < length)
+        reads = is_longer & (seconds_with_read < self.compute_seconds)
         reads &= ~load.is_producer
         self.compute_start = np.where(reads, length, self.compute_start)
         self.compute_seconds = np.where(reads, seconds_with_read, self.compute_seconds)
