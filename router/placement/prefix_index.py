@@ -19,7 +19,6 @@ from ...core.messages import BlockRemoved, BlockStored, CacheEvent, GroupReport,
 
 # A lookup visits at most this many depths. A worker with a shorter hit counts as having none.
 _MAX_LOOKUP_DEPTHS = 10
-_ALL = -1  # the mask with every worker's bit set
 
 # (length, the mask of the workers whose cache hit has exactly that length), longest first
 Hits = list[tuple[int, int]]
@@ -49,9 +48,6 @@ class _KeyHolders:
     def get(self, key: Key) -> tuple[int, int]:
         """Return the masks of a key's holders on the device and on the host."""
         return self.masks["device"].get(key, 0), self.masks["host"].get(key, 0)
-
-    def in_any_tier(self, key: Key) -> bool:
-        return key in self.masks["device"] or key in self.masks["host"]
 
     def keys_of(self, worker: int, tier: Tier) -> list[Key]:
         return list(self._keys[worker, tier])
@@ -131,11 +127,14 @@ class PrefixIndex:
         depth = (len(chain) - 1) // self._unit
         for _ in range(_MAX_LOOKUP_DEPTHS):
             depth = self._find_deepest(keys, depth, unmatched_on_device, unmatched)
-            device_holders, host_holders = self._units.get(keys[depth]) if depth else (_ALL, _ALL)
+            if depth:
+                device_holders, host_holders = self._units.get(keys[depth])
+            else:
+                device_holders = host_holders = workers
             if not num_shared:
                 num_shared = depth * self._unit
 
-            for position, device_ends, host_ends in self._list_resume_points(chain, keys, depth):
+            for position, device_ends, host_ends in self._list_resume_points(chain, depth):
                 matched_on_device = device_ends & device_holders & unmatched_on_device
                 if matched_on_device:
                     on_device.append((position, matched_on_device))
@@ -158,16 +157,14 @@ class PrefixIndex:
                 depth = self._find_anchor(keys, depth, min_depth)
         return IndexMatch(on_device if resumable == on_device else resumable, on_device, num_shared)
 
-    def _list_resume_points(
-        self, chain: KeyChain, keys: Sequence[Key], depth: int
-    ) -> list[tuple[int, int, int]]:
+    def _list_resume_points(self, chain: KeyChain, depth: int) -> list[tuple[int, int, int]]:
         """Return the resume points in the unit after a depth, the last first.
 
         With each position come the masks of the workers that have its end on the device and on the
         host. They can resume there if the same tier has the units before it.
         """
         points = []
-        for position in sorted(self._end_positions.get(keys[depth], ()), reverse=True):
+        for position in sorted(self._end_positions.get(chain.keys[depth], ()), reverse=True):
             if position < len(chain):
                 points.append((position, *self._ends.get(chain.key(position))))
         if depth and self._stateless_workers:
@@ -224,7 +221,7 @@ class PrefixIndex:
         ends = self._anchors.keys() & keys
         self._ends.remove(worker, tier, ends)
         for end in ends:
-            if not self._ends.in_any_tier(end):
+            if not any(self._ends.get(end)):
                 anchor, position = self._anchors.pop(end)
                 self._end_positions[anchor] -= Counter([position])
                 if not self._end_positions[anchor]:
