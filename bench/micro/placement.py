@@ -50,7 +50,9 @@ class _Case(NamedTuple):
 _CASES = {
     "hybrid": _Case([_FULL, _STATE], ["device"]),
     "attention": _Case([_FULL], ["device"]),
-    "hybrid with a host tier and a store": _Case([_FULL, _STATE], ["device", "host"], True),
+    "hybrid with a host tier and a store": _Case(
+        [_FULL, _STATE], ["device", "host"], has_store=True
+    ),
 }
 
 
@@ -118,7 +120,7 @@ class _Cluster:
         factor = self._random.uniform(0.9, 1.1)
         self.placement.set_rates(peer, WorkerRates(factor * _PROMPT_SPEED, factor * _BANDWIDTH))
         if (peer, tier) in self._cached:
-            stored = self._stored_events(*self._cached[peer, tier], tier)
+            stored = self._stored_events(self._chain(*self._cached[peer, tier]), tier)
             removed = [BlockRemoved(event.keys, event.groups, event.tier) for event in stored]
             self.placement.apply_events(peer, removed)
         self._num_texts += 1
@@ -128,16 +130,16 @@ class _Cluster:
             text_id = 0  # the shared document
             length = self._random.randrange(_SYSTEM_TOKENS + UNIT, _PROMPT_TOKENS)
         self._cached[peer, tier] = (text_id, length)
-        self.placement.apply_events(peer, self._stored_events(text_id, length, tier))
+        chain = self._chain(text_id, length)
+        self.placement.apply_events(peer, self._stored_events(chain, tier))
         if self._has_store:
-            chain = TokenChain("", Prompt(self._text(text_id)[:length]))
             ends = [_SYSTEM_TOKENS, length]
             self.placement.add_stored(
                 describe_stored_prefix(chain, length, ends, self._num_texts, evicted_until=0)
             )
 
-    def _stored_events(self, text_id: int, length: int, tier: Tier) -> list[BlockStored]:
-        chain = TokenChain("", Prompt(self._text(text_id)[:length]))
+    def _stored_events(self, chain: TokenChain, tier: Tier) -> list[BlockStored]:
+        length = len(chain)
         keys = chain.keys[1:]
         if length % UNIT:
             keys.append(chain.key(length))
@@ -150,6 +152,9 @@ class _Cluster:
                     BlockStored(chain.key(start), start, stop, keys, groups=(1,), tier=tier)
                 )
         return events
+
+    def _chain(self, text_id: int, length: int) -> TokenChain:
+        return TokenChain("", Prompt(self._text(text_id)[:length]))
 
     def _text(self, text_id: int) -> list[int]:
         return [*self._system, text_id, *self._document[1:]]
